@@ -1,0 +1,1 @@
+"""Arrays in, arrays out. Modules that use Numba are imported on first use."""
