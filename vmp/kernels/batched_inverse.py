@@ -1,0 +1,85 @@
+"""Inverses of many small positive definite matrices, vectorised across the batch."""
+
+import numpy as np
+from numba import njit, uint64
+
+from vmp.kernels.threads import parallel_map, split
+
+STRIP = 64  # matrices worked on at once: enough for SIMD, few enough to stay in cache
+WORK_PER_PART = 4_000_000
+
+
+def invert_many(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Inverses (N, D, D) and log-determinants (N,) of symmetric `matrices` (N, D, D).
+
+    Only lower triangles are read. A matrix that is not positive definite gives NaN. The inverses are
+    laid out batch-last, which is also the fastest layout for the input.
+    """
+    count, size, _ = matrices.shape
+    if matrices.flags.c_contiguous:
+        entry_step, matrix_step = 1, size * size
+    else:
+        matrices, entry_step, matrix_step = matrices.transpose(1, 2, 0), count, 1
+    source = np.ascontiguousarray(matrices, np.float64).reshape(-1)
+    source.flags.writeable = False
+    inverse = np.empty((size, size, count))
+
+    def invert(part: slice) -> np.ndarray:
+        pivots = _sweep(source, entry_step, matrix_step, part.start, part.stop, inverse)
+        return np.log(pivots, out=pivots).sum(axis=0)
+
+    parts = split(count, min(count * (size + 3) ** 3 // WORK_PER_PART, count // STRIP))
+    return inverse.transpose(2, 0, 1), np.concatenate(parallel_map(invert, parts))
+
+
+@njit(nogil=True, cache=True, error_model="numpy", fastmath={"contract"})
+def _sweep(
+    source: np.ndarray, entry_step: int, matrix_step: int, begin: int, end: int, inverse: np.ndarray
+) -> np.ndarray:
+    """Fill `inverse[:, :, begin:end]` by symmetric Gauss-Jordan sweeps, and return the pivots."""
+    size = len(inverse)
+    pivots = np.empty((size, end - begin))
+    # One buffer, aligned to cache lines: the packed lower triangles, a column, and that column scaled.
+    column = size * (size + 1) // 2
+    scaled = column + size
+    buffer = np.ones((scaled + size + 1) * STRIP)
+    skip = np.int64(-buffer.ctypes.data % 64) // 8
+    work = buffer[skip : skip + (scaled + size) * STRIP].reshape(-1, STRIP)
+    reciprocal = np.empty(STRIP)
+    for start in range(begin, end, STRIP):
+        width = min(STRIP, end - start)
+        for i in range(size):
+            for j in range(i + 1):
+                entry, first = _packed(i, j), (i * size + j) * entry_step + start * matrix_step
+                for n in range(width):
+                    work[entry, n] = source[uint64(first + n * matrix_step)]
+        for k in range(size):
+            diagonal = _packed(k, k)
+            for n in range(width):
+                pivot = work[diagonal, n] if work[diagonal, n] > 0 else np.nan
+                pivots[k, uint64(start - begin + n)] = pivot
+                reciprocal[n] = 1 / pivot
+                work[diagonal, n] = -1.0
+            # With this column zeroed and -1 for its pivot, one rank-one update does the whole sweep.
+            for i in range(size):
+                entry = _packed(i, k)
+                for n in range(STRIP):
+                    work[column + i, n] = work[entry, n]
+                    work[scaled + i, n] = work[entry, n] * reciprocal[n]
+                    work[entry, n] = 0.0
+            for i in range(size):
+                for j in range(i + 1):
+                    entry = _packed(i, j)
+                    for n in range(STRIP):
+                        work[entry, n] -= work[scaled + i, n] * work[column + j, n]
+        for i in range(size):
+            for j in range(size):
+                entry = _packed(i, j)
+                for n in range(width):
+                    inverse[i, j, uint64(start + n)] = -work[entry, n]
+    return pivots
+
+
+@njit(inline="always")
+def _packed(i: int, j: int) -> int:
+    return max(i, j) * (max(i, j) + 1) // 2 + min(i, j)
