@@ -28,7 +28,14 @@ def check(tables, indices, counts):
 @pytest.mark.parametrize("spread", [1, 100, 3000])
 @pytest.mark.parametrize(
     ("sizes", "classes", "rows"),
-    [((5,), 1, 20), ((1, 9), 8, 50), ((3000, 4000), 50, 12_000), ((7, 4), 3, 140_000), ((3,) * 30, 11, 200)],
+    [
+        ((5,), 1, 20),
+        ((1, 9), 8, 50),
+        ((3000, 4000), 50, 12_000),
+        ((7, 4), 3, 140_000),
+        ((3,) * 30, 11, 200),
+        ((4, 5), 131, 40),
+    ],
 )
 def test_matches_dense_softmax(sizes, classes, rows, spread):
     check(*problem(sizes, classes, rows, spread))

@@ -16,7 +16,9 @@ TINY = 1e-150  # smaller products become zero, so that no product of two is deno
 LOG_FLOOR = -346.0  # just under log(TINY)
 SAFE_TOTAL = 1e-120  # above this, the zeroed products cannot matter
 TILE = 65_536
-LOOK_AHEAD = 8  # rows between a prefetch and its use
+LOOK_AHEAD = 6  # rows between a prefetch and its use
+CACHED = 32_768  # tables with no more entries than this need no prefetch
+MAX_UNROLLED = 128
 MAX_PARTS = 16
 MAX_PARTIAL_SUMS = 2**25  # entries, over all parts
 
@@ -41,6 +43,7 @@ def lookup_pass(
     rows = int(sizes.sum())
     logits = np.concatenate(tables, out=np.empty((rows, classes)))
     scaled, peaks = _aligned(rows, width), np.empty(rows)
+    unrolled = (0,) * (width // LANES) if width <= MAX_UNROLLED else ()
     row_blocks = split(rows, rows * width // (2 * TILE))
 
     def exponentiate(block: slice) -> None:
@@ -55,7 +58,7 @@ def lookup_pass(
         ends = np.cumsum(high - low + 1)
         sums = _aligned(ends[-1], width)
         sums.fill(0)
-        layout = tuple(offsets.tolist()), tuple((ends - 1 - high).tolist())
+        layout = tuple(offsets.tolist()), tuple((ends - 1 - high).tolist()), unrolled
         log_normalizer = 0.0
         for start in range(part.start, part.stop, TILE):
             totals = np.empty(min(TILE, part.stop - start))
@@ -136,26 +139,36 @@ def _pass(
     sums: np.ndarray,
     table_offsets: tuple[int, ...],
     sum_offsets: tuple[int, ...],
+    unrolled: tuple[int, ...],
 ) -> float:
     """Add a tile to `sums`. Each row's normaliser is `totals[n] * exp(shift)`; return the weighted shifts.
 
-    The offsets are tuples so that the loops over tables unroll.
+    A tuple's length is a constant to the compiler, which unrolls the loops over tables, and over the
+    vectors of a row unless `unrolled` is empty.
     """
-    tables, classes, width = len(table_offsets), logits.shape[1], scaled.shape[1]
-    product = np.zeros(width)
+    tables, classes, width = len(table_offsets), logits.shape[1], LANES * len(unrolled) or scaled.shape[1]
+    product, distant = scratch(width), scaled.size > CACHED
     shifts = 0.0
     for i in range(len(totals)):
         n, ahead = uint64(start + i), uint64(min(start + i + LOOK_AHEAD, len(counts) - 1))
-        lane_totals = _splat(0.0)
-        for k in range(0, width, LANES):
-            lanes = _splat(1.0)
-            for t in range(tables):
-                _prefetch(scaled, (table_offsets[t] + indices[t, ahead]) * width + k)
-                factor = _load(scaled, (table_offsets[t] + indices[t, n]) * width + k)
-                lanes = _zero_below(_multiply(lanes, factor), _splat(TINY))
-            _store(product, k, lanes)
-            lane_totals = _add(lane_totals, lanes)
-        total, shift = _sum(lane_totals), 0.0
+        for t in range(tables):
+            if distant and indices[t, ahead] != indices[t, n]:
+                for k in range(0, width, LANES):
+                    prefetch(scaled, (table_offsets[t] + indices[t, ahead]) * width + k)
+                    prefetch(sums, (sum_offsets[t] + indices[t, ahead]) * width + k)
+        lane_totals = splat(0.0)
+        for t in range(tables):
+            row = (table_offsets[t] + indices[t, n]) * width
+            for k in range(0, width, LANES):
+                lanes = load(scaled, row + k)
+                if t > 0:
+                    lanes = multiply(lanes, load(product, k))
+                if t > 0 or tables == 1:
+                    lanes = zero_below(lanes, splat(TINY))
+                store(product, k, lanes)
+                if t == tables - 1:
+                    lane_totals = add(lane_totals, lanes)
+        total, shift = sum_lanes(lane_totals), 0.0
         if total > SAFE_TOTAL:
             for t in range(tables):
                 shift += peaks[uint64(table_offsets[t] + indices[t, n])]
@@ -171,18 +184,25 @@ def _pass(
                 total += product[k]
         totals[i] = total
         shifts += counts[n] * shift
-        weight = _splat(counts[n] / total)
-        for k in range(0, width, LANES):
-            lanes = _multiply(_load(product, k), weight)
-            for t in range(tables):
-                _prefetch(sums, (sum_offsets[t] + indices[t, ahead]) * width + k)
-                position = (sum_offsets[t] + indices[t, n]) * width + k
-                _store(sums, position, _add(_load(sums, position), lanes))
+        weight = splat(counts[n] / total)
+        for t in range(tables):
+            row = (sum_offsets[t] + indices[t, n]) * width
+            for k in range(0, width, LANES):
+                store(sums, row + k, add(load(sums, row + k), multiply(load(product, k), weight)))
     return shifts
 
 
 # Explicit SIMD: on rows this short, LLVM's own vectoriser spends most of its time on set-up and remainders.
 # LLVM lowers these vectors to whatever the processor has. Positions index the flattened array.
+
+
+@njit(inline="always")
+def scratch(length: int) -> np.ndarray:
+    """Zeros that start on a cache line, and share none with memory that another thread uses."""
+    buffer = np.zeros(length + 4 * LANES)
+    skip = np.int64(-buffer.ctypes.data % 64) // 8 + LANES
+    return buffer[skip : skip + length]
+
 
 _VECTOR = ir.VectorType(ir.DoubleType(), LANES)
 _INT = ir.IntType(32)
@@ -207,31 +227,62 @@ def _shuffle(builder: Any, vector: Any, order: list[int]) -> Any:
 
 
 @_intrinsic
-def _load(_: Any, array: Any, position: Any) -> Any:
+def load(_: Any, array: Any, position: Any) -> Any:
     return _lanes(array, types.intp), lambda c, b, s, args: b.load(_address(c, b, s, args), align=8)
 
 
 @_intrinsic
-def _store(_: Any, array: Any, position: Any, lanes: Any) -> Any:
+def store(_: Any, array: Any, position: Any, lanes: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         builder.store(args[2], _address(context, builder, signature, args), align=8)
 
     return types.void(array, types.intp, lanes), emit
 
 
+def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
+    kind = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
+
+
+def _first_lanes(builder: Any, count: Any) -> Any:
+    integers = ir.VectorType(count.type, LANES)
+    counts = _shuffle(builder, builder.insert_element(integers(None), count, _INT(0)), [0] * LANES)
+    return builder.icmp_signed("<", integers(list(range(LANES))), counts)
+
+
 @_intrinsic
-def _prefetch(_: Any, array: Any, position: Any) -> Any:
+def load_first(_: Any, array: Any, position: Any, count: Any) -> Any:
+    """At most `count` entries, and zero in the other lanes."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address, mask = _address(context, builder, signature, args), _first_lanes(builder, args[2])
+        return _call(builder, "llvm.masked.load.v8f64.p0", _VECTOR, address, _INT(8), mask, _VECTOR(None))
+
+    return _lanes(array, types.intp, types.intp), emit
+
+
+@_intrinsic
+def store_first(_: Any, array: Any, position: Any, count: Any, lanes: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address, mask = _address(context, builder, signature, args), _first_lanes(builder, args[2])
+        _call(builder, "llvm.masked.store.v8f64.p0", ir.VoidType(), args[3], address, _INT(8), mask)
+
+    return types.void(array, types.intp, types.intp, lanes), emit
+
+
+@_intrinsic
+def prefetch(_: Any, array: Any, position: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         address = _address(context, builder, signature, args, ir.IntType(8))
-        kind = ir.FunctionType(ir.VoidType(), [address.type, _INT, _INT, _INT])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [address, _INT(0), _INT(3), _INT(1)])  # read, keep close, data
+        _call(
+            builder, "llvm.prefetch.p0", ir.VoidType(), address, _INT(0), _INT(3), _INT(1)
+        )  # read, L1, data
 
     return types.void(array, types.intp), emit
 
 
 @_intrinsic
-def _splat(_: Any, value: Any) -> Any:
+def splat(_: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return _shuffle(builder, builder.insert_element(_VECTOR(None), args[0], _INT(0)), [0] * LANES)
 
@@ -239,17 +290,17 @@ def _splat(_: Any, value: Any) -> Any:
 
 
 @_intrinsic
-def _add(_: Any, left: Any, right: Any) -> Any:
+def add(_: Any, left: Any, right: Any) -> Any:
     return _lanes(left, right), lambda c, builder, s, args: builder.fadd(*args)
 
 
 @_intrinsic
-def _multiply(_: Any, left: Any, right: Any) -> Any:
+def multiply(_: Any, left: Any, right: Any) -> Any:
     return _lanes(left, right), lambda c, builder, s, args: builder.fmul(*args)
 
 
 @_intrinsic
-def _zero_below(_: Any, lanes: Any, bound: Any) -> Any:
+def zero_below(_: Any, lanes: Any, bound: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.select(builder.fcmp_ordered("<", *args), _VECTOR(None), args[0])
 
@@ -257,7 +308,7 @@ def _zero_below(_: Any, lanes: Any, bound: Any) -> Any:
 
 
 @_intrinsic
-def _sum(_: Any, lanes: Any) -> Any:
+def sum_lanes(_: Any, lanes: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         total = args[0]
         for distance in (4, 2, 1):
