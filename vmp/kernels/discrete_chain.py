@@ -8,11 +8,26 @@ Every function takes the same log potentials, for S sequences with T steps in al
     starts      (S + 1,) strictly increasing offsets from 0 to T
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from numba import njit, uint64
 
+from vmp.kernels.lookup_pass import (
+    LANES,
+    add,
+    load,
+    load_first,
+    multiply,
+    scratch,
+    splat,
+    store,
+    store_first,
+    sum_lanes,
+    zero_below,
+)
 from vmp.kernels.threads import parallel_map, split
 
 # The scaled recursion raises potentials to this floor under their peak, so nothing underflows. That adds at
@@ -20,15 +35,14 @@ from vmp.kernels.threads import parallel_map, split
 LOG_FLOOR = -231.0
 TINY = 1e-100  # just over exp(LOG_FLOOR)
 SAFE_OVERLAP = 1e-70
-TILE = 65_536  # entries
-MAX_UNROLLED = 12
+TILE = 131_072  # entries of the unary
+MAX_UNROLLED = 16
 
-_kernel = njit(nogil=True, cache=True, error_model="numpy", fastmath={"contract", "reassoc", "nsz"})
-_exact_kernel = njit(nogil=True, cache=True, error_model="numpy")
+_kernel = njit(nogil=True, cache=True, error_model="numpy")
 
 
 class ChainMarginals(NamedTuple):
-    states: np.ndarray  # (T, K), a view of a (K, T) array
+    states: np.ndarray  # (T, K)
     pairs: np.ndarray  # (1, K, K) summed over steps, or (T, K, K) with zeros at starts
     log_normalizer: np.ndarray  # (S,)
 
@@ -38,12 +52,6 @@ class _Chain(NamedTuple):
     initial: np.ndarray  # (S, K)
     transition: np.ndarray
     starts: np.ndarray
-
-    def select(self, sequences: slice) -> tuple[slice, "_Chain"]:
-        starts = self.starts[sequences.start : sequences.stop + 1]
-        steps = slice(starts[0], starts[-1])
-        transition = during(self.transition, steps)
-        return steps, _Chain(self.unary[:, steps], self.initial[sequences], transition, starts - starts[0])
 
 
 def forward_backward(
@@ -60,20 +68,23 @@ def forward_backward(
     multiplies each step's pair, and nothing else.
     """
     chain = _prepare(unary, initial, transition, starts)
-    size, length = chain.unary.shape
+    length = len(unary)
+    weights = np.ones(1) if weights is None else plain(np.broadcast_to(weights, length))
     per_step = per_step or len(transition) > 1
-    states = np.empty((size, length))
-    pairs = np.empty((length, size, size)) if per_step else None
-    step_weights = np.ones(length) if weights is None else np.array(weights, np.float64)
-    step_weights[chain.starts[:-1]] = 0
-
-    def smooth(sequences: slice) -> tuple[np.ndarray, np.ndarray]:
-        steps, part = chain.select(sequences)
-        return _smooth(part, step_weights[steps], states[:, steps], None if pairs is None else pairs[steps])
-
-    totals, log_normalizers = zip(*parallel_map(smooth, group_sequences(chain.starts, TILE // size)))
-    pairs = np.sum(totals, axis=0)[None] if pairs is None else pairs
-    return ChainMarginals(states.T, pairs, np.concatenate(log_normalizers))
+    result, unsafe = _smooth_scaled(chain, weights, per_step)
+    if unsafe.any():
+        lengths = np.diff(chain.starts)
+        redo = np.repeat(unsafe, lengths)
+        result, _ = _smooth_scaled(chain, np.where(redo, 0, weights), per_step)  # without their pairs
+        starts = np.append(0, np.cumsum(lengths[unsafe]))
+        hard = _Chain(chain.unary[:, redo], chain.initial[unsafe], during(chain.transition, redo), starts)
+        messages, result.log_normalizer[unsafe] = _filter(hard, maximize=False)
+        pairs = during(result.pairs, redo)
+        _smooth_back(messages, hard.transition, starts, np.broadcast_to(weights, length)[redo], pairs)
+        result.states[redo] = messages
+        if len(result.pairs) > 1:
+            result.pairs[redo] = pairs
+    return result
 
 
 def viterbi(unary: np.ndarray, initial: np.ndarray, transition: np.ndarray, starts: np.ndarray) -> np.ndarray:
@@ -102,6 +113,15 @@ def group_sequences(starts: np.ndarray, steps: int) -> list[slice]:
     return [slice(*bound) for bound in zip(bounds, bounds[1:])]
 
 
+def run_all(tasks: list[Callable[[], None]], large: bool) -> None:
+    """Run the tasks, at once if they are large enough to repay waking a thread."""
+    if large:
+        parallel_map(lambda task: task(), tasks)
+    else:
+        for task in tasks:
+            task()
+
+
 def checked_starts(starts: np.ndarray, length: int) -> np.ndarray:
     starts = np.array(starts, np.int64)
     if len(starts) < 2 or starts[0] != 0 or starts[-1] != length or (starts[1:] <= starts[:-1]).any():
@@ -109,8 +129,8 @@ def checked_starts(starts: np.ndarray, length: int) -> np.ndarray:
     return starts
 
 
-def during(array: np.ndarray, steps: slice) -> np.ndarray:
-    """A slice of an array whose first axis may be broadcast."""
+def during(array: np.ndarray, steps: slice | np.ndarray) -> np.ndarray:
+    """Some steps of an array whose first axis may be broadcast."""
     return array if len(array) == 1 else array[steps]
 
 
@@ -124,153 +144,178 @@ def _prepare(unary: np.ndarray, initial: np.ndarray, transition: np.ndarray, sta
     starts = checked_starts(starts, length)
     if transition.shape not in ((1, size, size), (length, size, size)):
         raise ValueError(f"the transition must have shape (1 or {length}, {size}, {size})")
-    transition = plain(transition)
-    if len(transition) > 1 and not np.isfinite(transition[starts[:-1]]).all():
-        transition = transition.copy()
-        transition[starts[:-1]] = 0
     initial = np.broadcast_to(initial, (len(starts) - 1, size))
-    return _Chain(np.asarray(unary, np.float64).T, initial, transition, starts)
+    return _Chain(plain(unary.T), initial, plain(transition), starts)
 
 
-def _exponentiate(potentials: np.ndarray, axis: int | tuple[int, ...], out: np.ndarray) -> np.ndarray:
-    """Fill `out` with the exponentials, scaled to peak at one and floored, and return the log peaks."""
-    peaks = potentials.max(axis=axis, keepdims=True)
-    with np.errstate(invalid="ignore"):
-        np.subtract(potentials, peaks, out=out)
-    np.exp(np.maximum(out, LOG_FLOOR, out=out), out=out)
-    return peaks.reshape(-1)
+def _exponentiate(potentials: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The floored exponentials of each item on the first axis, scaled to peak at one, and the log peaks."""
+    columns = plain(potentials).reshape(len(potentials), -1).T
+    scaled, peaks = np.empty(potentials.shape), np.empty(len(potentials))
+    _shift((), columns, 0, scaled.reshape(len(scaled), -1), peaks)
+    return np.exp(scaled, out=scaled), peaks
 
 
-def _smooth(
-    chain: _Chain, weights: np.ndarray, states: np.ndarray, pairs: np.ndarray | None
-) -> tuple[np.ndarray, np.ndarray]:
-    """Fill `states` (K, T) and any `pairs`; return the sum of pairs if there are none, and log-normalisers.
-
-    One long sequence is spread over the threads here; groups of short ones already are.
-    """
+def _smooth_scaled(chain: _Chain, weights: np.ndarray, per_step: bool) -> tuple[ChainMarginals, np.ndarray]:
+    """The marginals, and the sequences (S,) for which the floor may have spoiled them."""
     size, length = chain.unary.shape
-    tiles = split(length, length * size // TILE)
-    evidence, forward, backward = (np.empty((size, length)) for _ in range(3))
-    initial, transition = np.empty(chain.initial.shape), np.empty(chain.transition.shape)
-    scales, overlaps = np.empty(length), np.empty(length)
-    firsts = chain.starts[:-1]
-
-    shifts = np.concatenate(
-        parallel_map(lambda t: _exponentiate(chain.unary[:, t], 0, evidence[:, t]), tiles)
-    )
-    step_shifts = np.full(length, _exponentiate(chain.transition, (1, 2), transition))
-    step_shifts[firsts] = _exponentiate(chain.initial.T, 0, initial.T)
-
     unrolled = (0,) * size if size <= MAX_UNROLLED else ()
-    directions = [
-        (transition.transpose(0, 2, 1).copy(), initial, False, forward, scales),
-        (transition, np.ones(initial.shape), True, backward, overlaps),  # its scales are not needed
-    ]
-    parallel_map(lambda direction: _recurse(unrolled, evidence, chain.starts, *direction), directions)
-    transition[transition < TINY] = 0  # an impossible step must get no probability at all
+    states = np.empty((length, size))
+    pairs = np.zeros((length if per_step else 0, size, size))
 
-    def combine(tile: slice) -> np.ndarray:
-        left, right = _combine(evidence, forward, backward, scales, weights, tile.start, overlaps[tile])
-        np.multiply(forward[:, tile], right, out=states[:, tile])
-        if pairs is None:
-            return transition[0] * (left @ right.T)
-        np.multiply(left.T[:, :, None] * right.T[:, None, :], during(transition, tile), out=pairs[tile])
-        return np.zeros((size, size))
+    def smooth(sequences: slice) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        starts = chain.starts[sequences.start : sequences.stop + 1]
+        steps, count, starts = slice(starts[0], starts[-1]), starts[-1] - starts[0], starts - starts[0]
+        evidence, shifts, scales = np.empty((count, size)), np.empty(count), np.empty(count)
+        transition, step_shifts = _exponentiate(during(chain.transition, steps))
+        initial, initial_shifts = _exponentiate(chain.initial[sequences])
+        totals, unsafe = np.empty((2, size, size)), np.zeros(len(initial), bool)
 
-    totals = parallel_map(combine, tiles)
-    log_normalizer = np.add.reduceat(np.log(scales) + shifts + step_shifts, firsts)
-    unsafe = np.logical_or.reduceat(overlaps < SAFE_OVERLAP, firsts)
-    if unsafe.any():
-        redo = np.repeat(unsafe, np.diff(chain.starts))
-        redo_weights, weights = weights[redo], np.where(redo, 0, weights)
-        totals = parallel_map(combine, tiles)
-        starts = np.append(0, np.cumsum(np.diff(chain.starts)[unsafe]))
-        log_transition = chain.transition if len(transition) == 1 else chain.transition[redo]
-        hard = _Chain(chain.unary[:, redo], chain.initial[unsafe], log_transition, starts)
-        messages, log_normalizer[unsafe] = _filter(hard, maximize=False)
-        redone = np.zeros((1 if pairs is None else len(messages), size, size))
-        _smooth_back(messages, log_transition, starts, redo_weights, redone)
-        states[:, redo] = messages.T
-        if pairs is None:
-            totals.append(redone[0])
-        else:
-            pairs[redo] = redone
-    return np.sum(totals, axis=0), log_normalizer
+        def exponentiate(tile: slice) -> None:
+            _shift(unrolled, chain.unary, steps.start + tile.start, evidence[tile], shifts[tile])
+            np.exp(evidence[tile], out=evidence[tile])
+
+        # Groups of short sequences already share the threads, so only a long one gains from these maps.
+        parallel_map(exponentiate, split(count, count * size // TILE))
+        shared = (
+            unrolled,
+            starts,
+            evidence,
+            during(weights, steps),
+            states[steps],
+            pairs[steps],
+            scales,
+            unsafe,
+        )
+        directions = [
+            (False, transition, initial, totals[0]),
+            (True, transition.transpose(0, 2, 1).copy(), np.ones(initial.shape), totals[1]),
+        ]
+        large = evidence.size > TILE // 2
+        for finish in (False, True):
+            run_all([partial(_sweep, *shared, finish, *d) for d in directions], large)
+        shifts += np.log(scales, out=scales)
+        initial_shifts += shifts[starts[:-1]]
+        shifts += step_shifts
+        shifts[starts[:-1]] = initial_shifts
+        return totals[0] + totals[1].T, np.add.reduceat(shifts, starts[:-1]), unsafe
+
+    totals, log_normalizers, unsafe = zip(*parallel_map(smooth, group_sequences(chain.starts, TILE // size)))
+    pairs = pairs if per_step else np.sum(totals, axis=0)[None]
+    return ChainMarginals(states, pairs, np.concatenate(log_normalizers)), np.concatenate(unsafe)
 
 
 @_kernel
-def _recurse(
+def _shift(
+    unrolled: tuple[int, ...], columns: np.ndarray, start: int, rows: np.ndarray, peaks: np.ndarray
+) -> None:
+    """Copy the columns from `start` into `rows`, less their peaks and floored."""
+    size = len(unrolled) or len(columns)
+    for i in range(len(rows)):
+        t, peak = uint64(start + i), -np.inf
+        for k in range(size):
+            peak = columns[k, t] if columns[k, t] > peak else peak
+        peaks[i] = peak
+        for k in range(size):
+            gap = columns[k, t] - peak
+            rows[i, k] = LOG_FLOOR if gap < LOG_FLOOR else gap
+
+
+@_kernel
+def _sweep(
     unrolled: tuple[int, ...],
-    evidence: np.ndarray,
     starts: np.ndarray,
+    evidence: np.ndarray,
+    weights: np.ndarray,
+    states: np.ndarray,
+    pairs: np.ndarray,
+    scales: np.ndarray,
+    unsafe: np.ndarray,
+    finish: bool,
+    reverse: bool,
     matrices: np.ndarray,
     edges: np.ndarray,
-    reverse: bool,
-    messages: np.ndarray,
-    scales: np.ndarray,
+    totals: np.ndarray,
 ) -> None:
-    """The message (K, T) that reaches each step from one side, and its product with that step's evidence.
+    """Half of the recursion in one direction. The two directions can run at once.
 
-    A tuple's length is a constant to the compiler, so `unrolled`, if not empty, fixes the number of states.
+    The first half goes from `edges` to the middle of each sequence, leaves its messages in `states`, and
+    its last belief in `edges`. The `finish` goes on from there, and turns the messages that the other
+    direction left into marginals. Pairs go to `pairs`, or if that is empty, to `totals`, oriented like
+    `matrices`. A tuple's length is a constant to the compiler, so `unrolled`, if not empty, fixes K.
     """
-    size = len(unrolled) or len(evidence)
-    belief = np.empty(size)
+    size = len(unrolled) or evidence.shape[1]
+    width = (size + LANES - 1) // LANES * LANES
+    # A belief is a message times the evidence. The old and the new one swap places at each step.
+    work = scratch((4 + size) * width)
+    old, new, joint, onward, sums = 0, width, 2 * width, 3 * width, 4 * width
     for s in range(len(starts) - 1):
-        first, last = starts[s], starts[s + 1] - 1
-        scale = 1.0
+        length = starts[s + 1] - starts[s]
+        middle = length - length // 2 if reverse else length // 2
+        scale = 0.0
         for k in range(size):
-            messages[k, last if reverse else first] = edges[s, k]
-        for i in range(last - first + 1):
-            t = uint64(last - i if reverse else first + i)
-            if i:
-                step = uint64(min(last - i + 1 if reverse else first + i, len(matrices) - 1))
-                reciprocal = 1 / scale
-                for k in range(size):
-                    total = 0.0
+            work[old + k] = edges[s, k]
+            scale += edges[s, k]
+        for i in range(middle if finish else 0, length if finish else middle):
+            t = starts[s + 1] - 1 - i if reverse else starts[s] + i
+            step = t + reverse
+            matrix = min(step, len(matrices) - 1) * size * size
+            reciprocal, beliefs, overlaps = 1 / scale, splat(0.0), splat(0.0)
+            for k in range(0, size, LANES):
+                if i == 0:
+                    message = load(work, old + k)
+                else:
+                    message = splat(0.0)
                     for j in range(size):
-                        total += matrices[step, k, j] * belief[j]
-                    messages[k, t] = total * reciprocal
-            scale = 0.0
-            for k in range(size):
-                belief[k] = messages[k, t] * evidence[k, t]
-                scale += belief[k]
-            scales[t] = scale
-
-
-@_exact_kernel
-def _combine(
-    evidence: np.ndarray,
-    forward: np.ndarray,
-    backward: np.ndarray,
-    scales: np.ndarray,
-    weights: np.ndarray,
-    start: int,
-    overlaps: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray]:
-    """For one tile, fill `overlaps` and return the factors of the marginals.
-
-    A weighted pair is `left[j] * transition[j, k] * right[k]`, and a state `forward[k] * right[k]`.
-    """
-    size, length = len(evidence), len(overlaps)
-    left, right = np.zeros((size, length)), np.empty((size, length))
-    overlaps[:] = 0
-    for k in range(size):
-        for i in range(length):
-            t = uint64(start + i)
-            overlaps[i] += forward[k, t] * evidence[k, t] * backward[k, t]
-    reciprocals = 1 / overlaps
-    skip = int(start == 0)
-    left_scales = weights[start + skip : start + length] / scales[start + skip - 1 : start + length - 1]
-    for k in range(size):
-        for i in range(length):
-            t = uint64(start + i)
-            onward = evidence[k, t] * backward[k, t]
-            right[k, i] = 0.0 if onward * forward[k, t] < TINY else onward * reciprocals[i]
-        for i in range(length - skip):
-            t = uint64(start + skip + i - 1)
-            belief = forward[k, t] * evidence[k, t]
-            left[k, uint64(skip + i)] = 0.0 if belief < TINY else belief * left_scales[i]
-    return left, right
+                        row = load_first(matrices, matrix + j * size + k, size - k)
+                        message = add(message, multiply(splat(work[uint64(old + j)]), row))
+                    message = multiply(message, splat(reciprocal))
+                local = load_first(evidence, t * size + k, size - k)
+                belief = multiply(message, local)
+                store(work, new + k, belief)
+                beliefs = add(beliefs, belief)
+                if finish:
+                    other = load_first(states, t * size + k, size - k)
+                    product = multiply(belief, other)
+                    overlaps = add(overlaps, product)
+                    store(work, joint + k, zero_below(product, splat(TINY)))
+                    store(work, onward + k, zero_below(multiply(local, other), splat(TINY)))
+                else:
+                    store_first(states, t * size + k, size - k, message)
+            scale = sum_lanes(beliefs)
+            if not reverse:
+                scales[uint64(t)] = scale
+            if finish:
+                overlap = sum_lanes(overlaps)
+                if overlap < SAFE_OVERLAP:
+                    unsafe[s] = True
+                share = 1 / overlap
+                for k in range(0, size, LANES):
+                    store_first(states, t * size + k, size - k, multiply(load(work, joint + k), splat(share)))
+                if i > (middle if reverse else 0):  # the pair across the middle belongs to the forward half
+                    share *= reciprocal * weights[uint64(min(step, len(weights) - 1))]
+                    for k in range(0, size, LANES):
+                        right = multiply(load(work, onward + k), splat(share))
+                        for j in range(size):
+                            # An impossible step must get no probability at all.
+                            row = zero_below(
+                                load_first(matrices, matrix + j * size + k, size - k), splat(TINY)
+                            )
+                            pair = multiply(multiply(splat(work[uint64(old + j)]), right), row)
+                            store(work, sums + j * width + k, add(load(work, sums + j * width + k), pair))
+                    if len(pairs):
+                        for j in range(size):
+                            for k in range(size):
+                                pairs[step, k if reverse else j, j if reverse else k] = work[
+                                    sums + j * width + k
+                                ]
+                                work[sums + j * width + k] = 0.0
+            old, new = new, old
+        for k in range(size):
+            edges[s, k] = work[old + k]
+    for j in range(size):
+        for k in range(size):
+            totals[j, k] = work[sums + j * width + k]
 
 
 def _filter(chain: _Chain, maximize: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -280,7 +325,7 @@ def _filter(chain: _Chain, maximize: bool) -> tuple[np.ndarray, np.ndarray]:
     return messages, _filter_in_place(messages, chain.transition, chain.starts, maximize)
 
 
-@_exact_kernel
+@_kernel
 def _filter_in_place(
     messages: np.ndarray, transition: np.ndarray, starts: np.ndarray, maximize: bool
 ) -> np.ndarray:
@@ -301,7 +346,7 @@ def _filter_in_place(
     return log_normalizer
 
 
-@_exact_kernel
+@_kernel
 def _smooth_back(
     messages: np.ndarray, transition: np.ndarray, starts: np.ndarray, weights: np.ndarray, pairs: np.ndarray
 ) -> None:
@@ -324,7 +369,7 @@ def _smooth_back(
                 messages[t - 1, j] = earlier[j]
 
 
-@_exact_kernel
+@_kernel
 def _trace_back(
     messages: np.ndarray, transition: np.ndarray, starts: np.ndarray, uniforms: np.ndarray, maximize: bool
 ) -> np.ndarray:
@@ -341,13 +386,13 @@ def _trace_back(
     return paths
 
 
-@_exact_kernel
+@_kernel
 def _incoming(messages: np.ndarray, transition: np.ndarray, t: int, state: int, terms: np.ndarray) -> None:
     for j in range(len(terms)):
         terms[j] = messages[t - 1, j] + transition[min(t, len(transition) - 1), j, state]
 
 
-@_exact_kernel
+@_kernel
 def _peak(terms: np.ndarray) -> float:
     peak = terms[0]
     for k in range(1, len(terms)):
@@ -355,7 +400,7 @@ def _peak(terms: np.ndarray) -> float:
     return peak
 
 
-@_exact_kernel
+@_kernel
 def _softmax(terms: np.ndarray) -> float:
     """Turn log weights into probabilities in place, and return their log-normaliser."""
     peak, total = _peak(terms), 0.0
@@ -369,7 +414,7 @@ def _softmax(terms: np.ndarray) -> float:
     return peak + np.log(total)
 
 
-@_exact_kernel
+@_kernel
 def _draw(terms: np.ndarray, uniform: float) -> int:
     _softmax(terms)
     state = 0
