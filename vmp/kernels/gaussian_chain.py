@@ -21,7 +21,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import njit, uint64
 
-from vmp.kernels.discrete_chain import checked_starts, during, group_sequences, plain
+from vmp.kernels.discrete_chain import checked_starts, during, group_sequences, plain, run_all
 from vmp.kernels.threads import parallel_map
 
 SETTLED = 1e-15  # a relative change this small is rounding
@@ -70,11 +70,7 @@ def smooth(
             lambda: _covariances(*factor, covariances[steps], lagged[steps]),
             lambda: _solve(*factor, linear[steps], np.empty((0, size)), means[steps], logdet[sequences]),
         ]
-        if len(factor.slots) * size > GROUP:
-            parallel_map(lambda task: task(), tasks)
-        else:
-            for task in tasks:
-                task()
+        run_all(tasks, len(factor.slots) * size > GROUP)
 
     parallel_map(smooth_group, group_sequences(starts, GROUP // size))
     return ChainMoments(means, covariances, lagged, logdet)
