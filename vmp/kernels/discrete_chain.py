@@ -206,9 +206,7 @@ def _smooth_scaled(chain: _Chain, weights: np.ndarray, per_step: bool) -> tuple[
 
 
 @_kernel
-def _shift(
-    unrolled: tuple[int, ...], columns: np.ndarray, start: int, rows: np.ndarray, peaks: np.ndarray
-) -> None:
+def _shift(unrolled: tuple[int, ...], columns: np.ndarray, start: int, rows: np.ndarray, peaks: np.ndarray) -> None:
     """Copy the columns from `start` into `rows`, less their peaks and floored."""
     size = len(unrolled) or len(columns)
     for i in range(len(rows)):
@@ -298,17 +296,13 @@ def _sweep(
                         right = multiply(load(work, onward + k), splat(share))
                         for j in range(size):
                             # An impossible step must get no probability at all.
-                            row = zero_below(
-                                load_first(matrices, matrix + j * size + k, size - k), splat(TINY)
-                            )
+                            row = zero_below(load_first(matrices, matrix + j * size + k, size - k), splat(TINY))
                             pair = multiply(multiply(splat(work[uint64(old + j)]), right), row)
                             store(work, sums + j * width + k, add(load(work, sums + j * width + k), pair))
                     if len(pairs):
                         for j in range(size):
                             for k in range(size):
-                                pairs[step, k if reverse else j, j if reverse else k] = work[
-                                    sums + j * width + k
-                                ]
+                                pairs[step, k if reverse else j, j if reverse else k] = work[sums + j * width + k]
                                 work[sums + j * width + k] = 0.0
             old, new = new, old
         for k in range(size):
@@ -326,9 +320,7 @@ def _filter(chain: _Chain, maximize: bool) -> tuple[np.ndarray, np.ndarray]:
 
 
 @_kernel
-def _filter_in_place(
-    messages: np.ndarray, transition: np.ndarray, starts: np.ndarray, maximize: bool
-) -> np.ndarray:
+def _filter_in_place(messages: np.ndarray, transition: np.ndarray, starts: np.ndarray, maximize: bool) -> np.ndarray:
     size = messages.shape[1]
     log_normalizer, terms = np.zeros(len(starts) - 1), np.empty(size)
     for s in range(len(starts) - 1):

@@ -63,9 +63,7 @@ def lookup_pass(
         for start in range(part.start, part.stop, TILE):
             totals = np.empty(min(TILE, part.stop - start))
             log_normalizer += _pass(logits, scaled, peaks, indices, counts, start, totals, sums, *layout)
-            log_normalizer += np.einsum(
-                "n,n", np.log(totals, out=totals), counts[start : start + len(totals)]
-            )
+            log_normalizer += np.einsum("n,n", np.log(totals, out=totals), counts[start : start + len(totals)])
         return log_normalizer, sums, np.stack([offsets + low, offsets + high + 1, ends - 1 - high + low], 1)
 
     def merge(block: slice) -> None:
@@ -274,9 +272,7 @@ def store_first(_: Any, array: Any, position: Any, count: Any, lanes: Any) -> An
 def prefetch(_: Any, array: Any, position: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         address = _address(context, builder, signature, args, ir.IntType(8))
-        _call(
-            builder, "llvm.prefetch.p0", ir.VoidType(), address, _INT(0), _INT(3), _INT(1)
-        )  # read, L1, data
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _INT(0), _INT(3), _INT(1))  # read, L1, data
 
     return types.void(array, types.intp), emit
 

@@ -39,9 +39,7 @@ class SparsePattern:
 
     def __init__(self, rows: np.ndarray, columns: np.ndarray, size: int) -> None:
         links = sparse.csr_array((np.ones(len(rows), bool), (rows, columns)), shape=(size, size))
-        self._order, self._layout = _analyze(
-            links + links.T + sparse.eye_array(size, dtype=bool, format="csr")
-        )
+        self._order, self._layout = _analyze(links + links.T + sparse.eye_array(size, dtype=bool, format="csr"))
         self._rank = np.argsort(self._order)
         self._positions = _locate(*self._layout, self._rank[rows], self._rank[columns])
         self._shares = np.where(np.equal(rows, columns), 1.0, 0.5)
@@ -162,9 +160,7 @@ def _find(pointers: np.ndarray, rows: np.ndarray, tail: int, row: int, column: i
 
 
 @_kernel
-def _locate(
-    pointers: np.ndarray, rows: np.ndarray, tail: int, first: np.ndarray, second: np.ndarray
-) -> np.ndarray:
+def _locate(pointers: np.ndarray, rows: np.ndarray, tail: int, first: np.ndarray, second: np.ndarray) -> np.ndarray:
     positions = np.empty(len(first), np.int64)
     for e in range(len(first)):
         row, column = max(first[e], second[e]), min(first[e], second[e])
@@ -205,9 +201,7 @@ def _eliminate(pointers: np.ndarray, rows: np.ndarray, tail: int, lower: np.ndar
 
 
 @_kernel
-def _invert(
-    pointers: np.ndarray, rows: np.ndarray, tail: int, lower: np.ndarray, inverse: np.ndarray
-) -> None:
+def _invert(pointers: np.ndarray, rows: np.ndarray, tail: int, lower: np.ndarray, inverse: np.ndarray) -> None:
     """Takahashi's recursion: extend the tail's inverse to the sparse columns, last to first."""
     partners = np.empty(len(pointers) + tail, np.uint64)
     for column in range(len(pointers) - 2, -1, -1):
@@ -240,9 +234,7 @@ def _substitute_forward(
 
 
 @_kernel
-def _substitute_back(
-    pointers: np.ndarray, rows: np.ndarray, tail: int, lower: np.ndarray, vectors: np.ndarray
-) -> None:
+def _substitute_back(pointers: np.ndarray, rows: np.ndarray, tail: int, lower: np.ndarray, vectors: np.ndarray) -> None:
     for v in range(len(vectors)):
         for column in range(len(pointers) - 2, -1, -1):
             total = vectors[v, column]

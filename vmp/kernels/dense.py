@@ -1,0 +1,125 @@
+"""Functions for dense operations, built once from integer subscripts. None depends on a tile's length."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from string import ascii_letters
+
+import numpy as np
+
+from .tensors import Labels
+
+Function = Callable[..., np.ndarray]
+_TINY = 700  # multiplications; under this, einsum's one call beats reshaping for BLAS
+
+
+def aligner(labels: Labels, out: Labels) -> Function | None:
+    """Puts an array's axes in the order `out`, with length 1 for those it lacks. None if nothing need be done."""
+    if labels == out:
+        return None
+    order = tuple(labels.index(label) for label in out if label in labels)
+    index = tuple(slice(None) if label in labels else None for label in out)
+    if order == tuple(range(len(order))):
+        return lambda array: array[index]
+    return lambda array: array.transpose(order)[index]
+
+
+def pointwise(function: Function, subscripts: Sequence[Labels], order: Labels) -> Function:
+    aligners = [aligner(labels, order) for labels in subscripts]
+    if not any(aligners):
+        return function
+    return lambda *arrays: function(*[x if align is None else align(x) for x, align in zip(arrays, aligners)])
+
+
+def weighted_sum(weights: Sequence[float], subscripts: Sequence[Labels], out: Labels) -> Function:
+    """Give the inputs with the fewest axes first, so that they are added while still small."""
+    if not out:
+        vector = np.array(weights)
+        return lambda *scalars: vector @ np.array(scalars, like=vector)
+    steps, seen = [], set[int]()
+    for position, (weight, labels) in enumerate(zip(weights, subscripts)):
+        in_place = (position > 1 or (position == 1 and weights[0] != 1)) and seen.issuperset(labels)
+        steps.append((weight, aligner(labels, out), in_place))
+        seen.update(labels)
+
+    def add(*arrays: np.ndarray) -> np.ndarray:
+        total = None
+        for array, (weight, align, in_place) in zip(arrays, steps):
+            part = array if align is None else align(array)
+            if weight != 1:
+                part = weight * part
+            if in_place:
+                total += part  # type: ignore[operator]
+            else:
+                total = part if total is None else total + part
+        return total  # type: ignore[return-value]
+
+    return add
+
+
+def _einsum(subscripts: Sequence[Labels], out: Labels) -> Function:
+    *inputs, result = ("".join(ascii_letters[label] for label in labels) for labels in (*subscripts, out))
+    return partial(np.einsum, f"{','.join(inputs)}->{result}")
+
+
+def reduction(labels: Labels, out: Labels) -> Function:
+    return _einsum([labels], out)
+
+
+def contraction(left: Labels, right: Labels, out: Labels, sizes: dict[int, int]) -> Function:
+    """The product of two arrays, summed over the labels that `out` lacks: a matrix product where it can be."""
+    inner = tuple(label for label in left if label not in out)
+    batch = tuple(label for label in out if label in left and label in right)
+    rows, columns = (tuple(x for x in own if x not in inner + batch) for own in (left, right))
+    if not inner:
+        return pointwise(np.multiply, (left, right), out)
+    if math.prod(sizes.values()) <= _TINY or not (rows or columns) or (batch and not (rows and columns)):
+        return _einsum((left, right), out)
+    # The longer side goes last: later steps then run along long contiguous rows.
+    if math.prod(sizes[x] for x in rows) > math.prod(sizes[x] for x in columns):
+        flipped = _matrix_product(right, left, out, batch, columns, inner, rows)
+        return lambda a, b: flipped(b, a)
+    return _matrix_product(left, right, out, batch, rows, inner, columns)
+
+
+def _matrix_product(
+    left: Labels, right: Labels, out: Labels, batch: Labels, rows: Labels, inner: Labels, columns: Labels
+) -> Function:
+    left_order = tuple(map(left.index, batch + rows + inner))
+    right_order = tuple(map(right.index, batch + inner + columns))
+    out_order = tuple(map((batch + rows + columns).index, out))
+    lead, left_cut, right_cut = len(batch), len(batch + rows), len(batch + inner)
+    if len(rows) == len(inner) == len(columns) == 1:
+        return lambda a, b: (a.transpose(left_order) @ b.transpose(right_order)).transpose(out_order)
+
+    def multiply(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        a, b = a.transpose(left_order), b.transpose(right_order)
+        head, tail, depth = a.shape[:left_cut], b.shape[right_cut:], math.prod(a.shape[left_cut:])
+        a = a.reshape(*head[:lead], math.prod(head[lead:]), depth)
+        product = a @ b.reshape(*head[:lead], depth, math.prod(tail))
+        return product.reshape(head + tail).transpose(out_order)
+
+    return multiply
+
+
+def packed_pairs(dim: int) -> Function:
+    """The D (D + 1) / 2 distinct products x[i] x[j] along the axis `dim`, in the order of `pair_positions`."""
+
+    def pack(array: np.ndarray) -> np.ndarray:
+        x = array.swapaxes(0, dim).copy()
+        order, start = len(x), 0
+        pairs = np.empty_like(x, shape=(order * (order + 1) // 2, *x.shape[1:]))
+        for i in range(order):
+            np.multiply(x[i], x[i:], out=pairs[start : start + order - i])
+            start += order - i
+        return pairs.swapaxes(0, dim)
+
+    return pack
+
+
+def pair_positions(order: int) -> np.ndarray:
+    """(D, D): where each product lies among the packed ones."""
+    positions = np.empty((order, order), dtype=np.intp)
+    upper = np.triu_indices(order)
+    positions[upper] = positions.T[upper] = np.arange(len(upper[0]))
+    return positions

@@ -1,0 +1,54 @@
+"""Batches of symmetric positive definite matrices."""
+
+import math
+
+import numpy as np
+from scipy.linalg import lapack
+
+_MANY = 512  # a batch this long repays loading the compiled kernel
+_WIDE = 24  # from this order on, LAPACK's time dwarfs a Python loop's
+
+
+def invert(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Inverses (..., D, D) and log determinants (...) of (..., D, D); NaN where not positive definite."""
+    *batch, order, _ = matrices.shape
+    count = math.prod(batch)
+    if order < _WIDE and count > 1:
+        if count >= _MANY:
+            from .batched_inverse import invert_many
+
+            inverse, logdet = invert_many(matrices.reshape(count, order, order))
+            return inverse.reshape(matrices.shape), logdet.reshape(batch)
+        try:
+            roots = np.linalg.cholesky(matrices)
+        except np.linalg.LinAlgError:
+            pass  # the loop below finds which ones
+        else:
+            halves = np.linalg.inv(roots)
+            return halves.mT @ halves, 2 * np.log(roots.diagonal(0, -2, -1)).sum(-1)
+    inverse, logdet = np.full(matrices.shape, np.nan), np.full(batch, np.nan)
+    for position in np.ndindex(*batch):
+        root, failed = lapack.dpotrf(matrices[position], lower=True)
+        if not failed:
+            half = lapack.dtrtri(root, lower=True)[0]
+            inverse[position] = half.T @ half
+            logdet[position] = 2 * np.log(root.diagonal()).sum()
+    return inverse, logdet
+
+
+def apply(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+    """Symmetric (..., D, D) times (..., D). A matrix that all vectors share makes one matrix product."""
+    order = vectors.shape[-1]
+    if matrices.size == order * order and vectors.ndim >= matrices.ndim - 1:
+        return (matrices.reshape(order, order) @ vectors.reshape(-1, order).T).T.reshape(vectors.shape)
+    return np.einsum("...ij,...j->...i", matrices, vectors)
+
+
+def outer(vectors: np.ndarray) -> np.ndarray:
+    """(..., D) to (..., D, D)."""
+    return vectors[..., :, None] * vectors[..., None, :]
+
+
+def diagonal(matrices: np.ndarray) -> np.ndarray:
+    """(..., D, D) to (..., D)."""
+    return matrices.diagonal(0, -2, -1)

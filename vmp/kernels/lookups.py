@@ -1,0 +1,160 @@
+"""Products with look-ups. Gathering, scattering and both at once are one sparse matrix product."""
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from .dense import aligner
+from .tensors import Labels, Operation, Rows, Tensor
+
+
+class Codes(NamedTuple):
+    """An operand that is 1 where its last axis, of length `size`, is at `codes`, and 0 elsewhere."""
+
+    codes: np.ndarray
+    size: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.codes.shape, self.size)
+
+
+class Entries:
+    """The product of look-ups and known weights, which has one entry for each point of their `source` axes."""
+
+    def __init__(self, operands: list[tuple[Codes | Tensor, Labels]], sizes: dict[int, int]) -> None:
+        self._links = {labels[-1]: (x.codes, labels[:-1]) for x, labels in operands if isinstance(x, Codes)}
+        self._weights = [(x, labels) for x, labels in operands if not isinstance(x, Codes)]
+        self.source = max((labels for _, labels in self._links.values()), key=len)
+        self.sizes, self.count = sizes, math.prod(sizes[label] for label in self.source)
+
+    def _spread(self, array: np.ndarray, labels: Labels) -> np.ndarray:
+        align = aligner(labels, self.source)
+        return np.broadcast_to(align(array) if align else array, [self.sizes[x] for x in self.source]).reshape(-1)
+
+    def coordinate(self, label: int) -> np.ndarray:
+        """(count,): each entry's position along an axis."""
+        return self._spread(*self._links.get(label) or (np.arange(self.sizes[label]), (label,)))
+
+    @cached_property
+    def weights(self) -> np.ndarray | None:
+        spread = [self._spread(tensor.get(), labels) for tensor, labels in self._weights]
+        return math.prod(spread[1:], start=spread[0]) if spread else None  # type: ignore
+
+    def dense(self, labels: Labels) -> np.ndarray:
+        shape = [self.sizes[label] for label in labels]
+        flat = _ravel([self.coordinate(label) for label in labels], shape, self.count)
+        return np.bincount(flat, self.weights, math.prod(shape)).astype(float, copy=False).reshape(shape)
+
+
+def _ravel(coordinates: list[np.ndarray], shape: list[int], count: int) -> np.ndarray:
+    flat = coordinates[0] if coordinates else np.zeros(count, dtype=np.intp)
+    for coordinate, size in zip(coordinates[1:], shape[1:]):
+        flat = flat.astype(np.intp, copy=False) * size + coordinate
+    return flat
+
+
+class SparseProduct(Operation):
+    """`entries` times a dense table, whose axes are `columns` and then `rest`; it gives `rows` and `rest`."""
+
+    def __init__(self, entries: Entries, table: Tensor, rows: Labels, columns: Labels, rest: Labels) -> None:
+        super().__init__(self._whole, (table,), (columns + rest,), rows + rest, entries.sizes, entries.count)
+        self._entries, self._rows, self._columns = entries, rows, columns
+        self._prepared: dict[Any, Callable[[np.ndarray], np.ndarray]] = {}
+        self._coordinates: dict[int, np.ndarray] = {}
+        self._sorted: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        self.work = entries.count * (4 + math.prod(entries.sizes[label] for label in rest))
+        self.sizes = {label: entries.sizes[label] for label in rows + columns + rest}
+        # Threads are best given whole rows: a cut along the columns makes every tile write the whole result.
+        self.rigid = tuple(x for x in columns + rest if x not in rows) if rows and table.stored else ()
+
+    def _coordinate(self, label: int) -> np.ndarray:
+        if label not in self._coordinates:
+            self._coordinates[label] = self._entries.coordinate(label)
+        return self._coordinates[label]
+
+    def _whole(self, table: np.ndarray) -> np.ndarray:
+        if None not in self._prepared:
+            self._prepared[None] = self._product(slice(None), {})
+        return self._prepared[None](table)
+
+    def _product(self, chosen: Any, cut: dict[int, tuple[np.ndarray, int]], own: bool = False) -> Callable[..., Any]:
+        """The product with the `chosen` entries. `cut` gives new coordinates and lengths along some axes.
+
+        With `own`, the table has one row for each chosen entry.
+        """
+        entries = self._entries
+        count = entries.count if isinstance(chosen, slice) else len(chosen)
+
+        def flatten(labels: Labels) -> tuple[np.ndarray, list[int]]:
+            pairs = [cut.get(x) or (self._coordinate(x)[chosen], entries.sizes[x]) for x in labels]
+            shape = [size for _, size in pairs]
+            return _ravel([coordinate for coordinate, _ in pairs], shape, count), shape
+
+        rows, shape = flatten(self._rows)
+        columns, column_shape = (np.arange(count), [count]) if own else flatten(self._columns)
+        height, width, lead = math.prod(shape), math.prod(column_shape), len(self._columns)
+        gather = entries.weights is None and self._rows == entries.source and bool((rows[1:] > rows[:-1]).all())
+        if not gather:
+            weights = np.ones(count) if entries.weights is None else entries.weights[chosen]
+            matrix = _matrix(weights, rows, columns, (height, width))
+
+        def multiply(table: np.ndarray) -> np.ndarray:
+            rest = table.shape[lead:]
+            flat = table.reshape(width, math.prod(rest))
+            return (flat.take(columns, 0) if gather else matrix @ flat).reshape((*shape, *rest))
+
+        return multiply
+
+    def _select(self, label: int, index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The entries at some positions along an axis, and which of those positions each is at."""
+        if label not in self._sorted:
+            coordinate = self._coordinate(label)
+            ends = np.cumsum(np.bincount(coordinate, minlength=self._entries.sizes[label]))
+            self._sorted[label] = np.argsort(coordinate, kind="stable"), np.concatenate([[0], ends])
+        order, offsets = self._sorted[label]
+        places, owners = runs(offsets, index)
+        return order[places], owners
+
+    def on_tile(self, label: int, tile: slice) -> Callable[..., np.ndarray]:
+        if label not in self._rows + self._columns:
+            return self.function
+        key = (label, tile.start, tile.stop)
+        if key not in self._prepared:
+            chosen, owners = self._select(label, np.arange(tile.start, tile.stop))
+            self._prepared[key] = self._product(chosen, {label: (owners, tile.stop - tile.start)})
+        return self._prepared[key]
+
+    def _on_rows(self, label: int, rows: Rows) -> np.ndarray:
+        (table,), columns = self.inputs, self._columns
+        if label not in self._rows:
+            return self.function(table.take(self.subscripts[0].index(label), rows))
+        if (self, label) not in rows.prepared:
+            chosen, owners = self._select(label, rows.index)
+            # For a few rows, fetch only the table rows that they read.
+            own = len(columns) == 1 and label not in columns and 4 * len(chosen) < table.shape[0]
+            read = Rows(self._coordinate(columns[0])[chosen]) if own else None
+            rows.prepared[self, label] = self._product(chosen, {label: (owners, len(rows.index))}, own), read
+        multiply, read = rows.prepared[self, label]
+        if label in columns:
+            return multiply(table.take(columns.index(label), rows))
+        return multiply(table.get() if read is None else table.take(0, read))
+
+
+def runs(offsets: np.ndarray, index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The ranges offsets[i] to offsets[i + 1] for each i of `index`, end to end, and whose each position is."""
+    starts = offsets[index]
+    lengths = offsets[index + 1] - starts
+    owners = np.repeat(np.arange(len(index)), lengths)
+    return np.arange(len(owners)) + (starts - (np.cumsum(lengths) - lengths))[owners], owners
+
+
+def _matrix(weights: np.ndarray, rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> Any:
+    if (rows[1:] >= rows[:-1]).all():
+        ends = np.cumsum(np.bincount(rows, minlength=shape[0]))
+        return sparse.csr_array((weights, columns, np.concatenate([[0], ends])), shape=shape)
+    return sparse.csr_array((weights, (rows, columns)), shape=shape)

@@ -1,0 +1,235 @@
+"""Building tensors from named axes, so that equal work is shared and nothing is built only to be summed."""
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import cache, partial
+from itertools import combinations
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from . import dense
+from .lookups import Codes, Entries, SparseProduct
+from .ordering import Sketch, Tree, best_order, members, stays_sparse
+from .tensors import Input, Labels, Operation, Source
+
+Names = tuple[Hashable, ...]
+Built = TypeVar("Built")
+_PACK_ROWS = 1024  # fewer rows than this do not repay packing a symmetric product
+_pair_positions = cache(dense.pair_positions)
+
+
+class Operand(NamedTuple):
+    """A tensor or a look-up, with a name for each axis."""
+
+    tensor: Any
+    axes: Names
+
+
+def _numbered(*groups: Names) -> tuple[dict[Hashable, int], list[Labels]]:
+    numbers: dict[Hashable, int] = {}
+    return numbers, [tuple([numbers.setdefault(axis, len(numbers)) for axis in group]) for group in groups]
+
+
+def _sizes(operands: Iterable[Operand], subscripts: Iterable[Labels]) -> dict[int, int]:
+    return {label: size for x, own in zip(operands, subscripts) for label, size in zip(own, x.tensor.shape)}
+
+
+def _identity(operand: Operand) -> tuple[int, int]:
+    tensor = operand.tensor
+    return (id(tensor.codes), tensor.size) if isinstance(tensor, Codes) else (id(tensor), -1)
+
+
+class Planner:
+    """Makes each distinct tensor once."""
+
+    def __init__(self) -> None:
+        self._made: dict[Hashable, Any] = {}
+        self._ranks: dict[tuple[int, int], tuple[int, Any]] = {}
+
+    def _once(self, key: Hashable, make: Callable[[], Built]) -> Built:
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
+
+    def rank(self, operand: Operand) -> int:
+        """A number for each tensor, which orders operands the same way on every run."""
+        return self._ranks.setdefault(_identity(operand), (len(self._ranks), operand.tensor))[0]
+
+    def constant(self, values: np.ndarray) -> Input:
+        return self._once(id(values), lambda: Input(values.shape, lambda: values))
+
+    def apply(
+        self,
+        function: Callable[..., Any],
+        operands: Sequence[Operand],
+        batch: Names,
+        core: Names = (),
+        kept: int = 0,
+    ) -> Operand:
+        """`function` of arrays with the axes (*batch, *core), which returns `batch` and the first `kept` of `core`."""
+        present = {axis for operand in operands for axis in operand.axes}
+        batch = tuple(axis for axis in batch if axis in present)
+        _, (order, *subscripts) = _numbered(batch + core, *(operand.axes for operand in operands))
+        tensors, out = tuple(operand.tensor for operand in operands), order[: len(batch) + kept]
+
+        def make() -> Operation:
+            aligned = dense.pointwise(function, subscripts, order)
+            operation = Operation(aligned, tensors, tuple(subscripts), out, _sizes(operands, subscripts))
+            operation.rigid = order[len(batch) :]
+            operation.work = 0 if function is _contiguous else 4 * math.prod(operation.shape)
+            return operation
+
+        return Operand(self._once((function, tensors, tuple(subscripts), out), make), batch + core[:kept])
+
+    @staticmethod
+    def merged(terms: Iterable[tuple[float, Operand]]) -> dict[Operand, float]:
+        """Each operand's total weight. The sum is exact, so a term and its negative leave no trace."""
+        weights: dict[Operand, list[float]] = {}
+        for weight, operand in terms:
+            weights.setdefault(operand, []).append(weight)
+        return {operand: total for operand, parts in weights.items() if (total := math.fsum(parts))}
+
+    def add(self, terms: Iterable[tuple[float, Operand]], order: Names) -> Operand | None:
+        """A weighted sum, with those axes of `order` that some term has; None if it is zero."""
+        totals = self.merged(terms)
+        if not totals:
+            return None
+        operands = sorted(totals, key=lambda operand: math.prod(operand.tensor.shape))
+        axes = tuple(axis for axis in order if any(axis in operand.axes for operand in operands))
+        if totals == {Operand(operands[0].tensor, axes): 1}:
+            return operands[0]
+        _, (out, *subscripts) = _numbered(axes, *(operand.axes for operand in operands))
+        tensors, scales = tuple(x.tensor for x in operands), tuple(totals[x] for x in operands)
+
+        def make() -> Operation:
+            function = dense.weighted_sum(scales, subscripts, out)
+            return Operation(function, tensors, tuple(subscripts), out, _sizes(operands, subscripts))
+
+        return Operand(self._once((scales, tensors, tuple(subscripts)), make), axes)
+
+    def contract(self, operands: Sequence[Operand], keep: Names) -> Operand:
+        """The product of the operands, summed over every axis not in `keep`."""
+        if not operands:
+            return Operand(self.constant(_ONE), ())
+        operands = chosen = sorted(operands, key=self.rank)
+        least, tree = self._order(operands, keep) if len(operands) > 1 else (0.0, 1)
+        for a, b in combinations(range(len(operands)), 2):
+            if packed := self._packed(operands[a], operands[b]):
+                option = [x for i, x in enumerate(operands) if i not in (a, b)] + packed
+                cost, order = self._order(option, keep)
+                pairs = packed[0].tensor
+                cost += 0 if pairs.stored and not pairs.sources else math.prod(pairs.shape)
+                if cost < least:
+                    least, tree, chosen = cost, order, option
+        return self._dense(*self._build(tree, chosen, keep)[1:])
+
+    def _order(self, operands: list[Operand], keep: Names) -> tuple[float, Tree]:
+        numbers, subscripts = _numbered(*(operand.axes for operand in operands))
+        bits: dict[Source, int] = {}
+        sketches = []
+        for (tensor, _), labels in zip(operands, subscripts):
+            is_lookup = isinstance(tensor, Codes)
+            sources = () if is_lookup else tensor.sources
+            sketches.append(Sketch(labels, sum(1 << bits.setdefault(s, len(bits)) for s in sources), is_lookup))
+        sizes = _sizes(operands, subscripts)
+        out = tuple(sorted(numbers[axis] for axis in set(keep) if axis in numbers))
+        return best_order(tuple(sketches), out, tuple(sizes[label] for label in range(len(sizes))))
+
+    def _packed(self, a: Operand, b: Operand) -> list[Operand] | None:
+        """x[n, i] x[n, j] as its distinct products, and a look-up of (i, j) among them."""
+        tensor = a.tensor
+        differing = [dim for dim, (i, j) in enumerate(zip(a.axes, b.axes)) if i != j]
+        if tensor is not b.tensor or isinstance(tensor, Codes) or len(differing) != 1:
+            return None
+        (dim,) = differing
+        order, pair = tensor.shape[dim], object()
+        if order < 2 or math.prod(tensor.shape) < _PACK_ROWS * order:
+            return None
+        labels, count = tuple(range(len(a.axes))), order * (order + 1) // 2
+
+        def make() -> Operation:
+            out = (*labels[:dim], len(labels), *labels[dim + 1 :])
+            sizes = dict(enumerate((*tensor.shape, count)))
+            operation = Operation(dense.packed_pairs(dim), (tensor,), (labels,), out, sizes)
+            operation.rigid = (dim, len(labels))
+            return operation
+
+        return [
+            Operand(self._once(("packed", tensor, dim), make), (*a.axes[:dim], pair, *a.axes[dim + 1 :])),
+            Operand(Codes(_pair_positions(order), count), (a.axes[dim], b.axes[dim], pair)),
+        ]
+
+    def _build(self, tree: Tree, operands: list[Operand], keep: Names) -> tuple[int, list[Operand], Names]:
+        """The subset that a tree covers, its product, and that product's axes. Look-ups are left unmultiplied."""
+        if isinstance(tree, int):
+            subset, parts = tree, [operands[i] for i in members(tree)]
+        else:
+            (a, *left), (b, *right) = (self._build(branch, operands, keep) for branch in tree)
+            subset, parts = a | b, [operands[i] for i in members(a | b)]
+        needed = {*keep, *(axis for i, x in enumerate(operands) if not subset >> i & 1 for axis in x.axes)}
+        axes = tuple(dict.fromkeys(axis for part in parts for axis in part.axes if axis in needed))
+        if isinstance(tree, int):
+            return (subset, parts, axes)
+        product = self._multiply(left, right, needed)
+        return subset, [product], product.axes
+
+    def _entries(self, parts: list[Operand], *more: Operand) -> tuple[dict[Hashable, int], Entries, Hashable]:
+        numbers, subscripts = _numbered(*(x.axes for x in (*parts, *more)))
+        entries = Entries([(x.tensor, own) for x, own in zip(parts, subscripts)], _sizes((*parts, *more), subscripts))
+        return numbers, entries, (tuple(map(self.rank, (*parts, *more))), tuple(subscripts))
+
+    def _dense(self, parts: list[Operand], axes: Names) -> Operand:
+        if any(isinstance(part.tensor, Codes) for part in parts):
+            numbers, entries, key = self._entries(parts)
+            out = tuple(numbers[axis] for axis in axes)
+            shape = tuple(entries.sizes[label] for label in out)
+            return Operand(self._once((key, out), lambda: Input(shape, partial(entries.dense, out))), axes)
+        (operand,) = parts
+        if len(axes) == len(operand.axes):
+            return operand
+        _, (labels, out) = _numbered(operand.axes, axes)
+        sizes = _sizes(parts, [labels])
+        make = partial(Operation, dense.reduction(labels, out), (operand.tensor,), (labels,), out, sizes)
+        return Operand(self._once(("sum", operand.tensor, out), make), axes)
+
+    def _sparse_count(self, parts: list[Operand], axes: Names) -> int:
+        if not any(isinstance(part.tensor, Codes) for part in parts):
+            return 0
+        numbers, entries, _ = self._entries(parts)
+        size = math.prod(entries.sizes[numbers[axis]] for axis in axes)
+        return max(entries.count, 1) if stays_sparse(size, entries.count) else 0
+
+    def _multiply(self, left: Any, right: Any, needed: set[Hashable]) -> Operand:
+        counts = self._sparse_count(*left), self._sparse_count(*right)
+        if any(counts):
+            (parts, axes), other = (left, right) if counts[0] >= counts[1] else (right, left)
+            return self._sparse_product(parts, axes, self._dense(*other), needed)
+        a, b = sorted((self._dense(*left), self._dense(*right)), key=self.rank)
+        axes = tuple(axis for axis in dict.fromkeys(a.axes + b.axes) if axis in needed)
+        _, (first, second, out) = _numbered(a.axes, b.axes, axes)
+
+        def make() -> Operation:
+            sizes = _sizes((a, b), (first, second))
+            function = dense.contraction(first, second, out, sizes)
+            operation = Operation(function, (a.tensor, b.tensor), (first, second), out, sizes)
+            operation.work = math.prod(sizes.values()) // 8
+            return operation
+
+        return Operand(self._once((a.tensor, b.tensor, first, second, out), make), axes)
+
+    def _sparse_product(self, parts: list[Operand], axes: Names, table: Operand, needed: set[Hashable]) -> Operand:
+        rows = tuple(axis for axis in axes if axis in needed)
+        columns = tuple(axis for axis in axes if axis in table.axes)
+        rest = tuple(axis for axis in table.axes if axis not in axes)
+        table = self.apply(_contiguous, [table], columns + rest)
+        numbers, entries, key = self._entries(parts, table)
+        labels = [tuple(numbers[axis] for axis in group) for group in (rows, columns, rest)]
+        return Operand(self._once((key, labels[0]), lambda: SparseProduct(entries, table.tensor, *labels)), rows + rest)
+
+
+_ONE = np.ones(())
+
+
+def _contiguous(array: np.ndarray) -> np.ndarray:
+    return array if array.flags.c_contiguous else array.copy()

@@ -1,0 +1,57 @@
+"""Special functions that stay finite at the edge of a support."""
+
+import numpy as np
+from scipy import special
+
+LOG_2PI = float(np.log(2 * np.pi))
+LOG_ZERO = -1e100  # stands for log 0, so that 0 * log 0 is 0 inside a matrix product
+_EXP_FLOOR = -500.0  # exp is ten times slower where it underflows
+_MANY = 50_000  # an array this long repays loading the compiled kernel
+
+
+def log(values: np.ndarray) -> np.ndarray:
+    with np.errstate(divide="ignore"):
+        return np.maximum(np.log(values), LOG_ZERO)
+
+
+def log1m(values: np.ndarray) -> np.ndarray:
+    """log(1 - values)."""
+    with np.errstate(divide="ignore"):
+        return np.maximum(np.log1p(-values), LOG_ZERO)
+
+
+def log_factorial(values: np.ndarray) -> np.ndarray:
+    return special.gammaln(values + 1.0)
+
+
+def log_choose(values: np.ndarray, trials: np.ndarray) -> np.ndarray:
+    return log_factorial(trials) - log_factorial(values) - log_factorial(trials - values)
+
+
+def logdet(matrices: np.ndarray) -> np.ndarray:
+    """(..., D, D) to (...)."""
+    return np.linalg.slogdet(matrices)[1]
+
+
+def log_multigamma(values: np.ndarray, order: int) -> np.ndarray:
+    halves = np.asarray(values)[..., None] - 0.5 * np.arange(order)
+    return special.gammaln(halves).sum(-1) + 0.25 * order * (order - 1) * np.log(np.pi)
+
+
+def digamma_and_gammaln(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Both functions of positive values."""
+    if values.size < _MANY:
+        return special.digamma(values), special.gammaln(values)
+    from .gamma_functions import digamma_and_gammaln_many
+
+    return digamma_and_gammaln_many(values)
+
+
+def softmax(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Probabilities (..., K) and log normalisers (..., 1). No probability is under about 1e-217."""
+    peak = logits.max(-1, keepdims=True)
+    probs = logits - peak
+    np.exp(np.maximum(probs, _EXP_FLOOR, out=probs), out=probs)
+    total = probs.sum(-1, keepdims=True)
+    probs *= 1 / total
+    return probs, np.log(total) + peak

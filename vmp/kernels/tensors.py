@@ -1,0 +1,248 @@
+"""Arrays that are computed on demand, and kept until something that they depend on changes."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from .threads import parallel_map, split
+
+Labels = tuple[int, ...]
+SMALL = 2**17  # entries; an array of this size is always worth keeping, and fits the cache
+_HEAVY = 2**19  # work, in elementwise operations, that repays the use of threads
+
+
+class Source:
+    """Something that changes, such as a belief."""
+
+    def __init__(self) -> None:
+        self.dependents: list[Cell] = []
+
+    def changed(self) -> None:
+        for dependent in self.dependents:
+            dependent.value = None
+
+
+class Cell:
+    """Holds `value`, which is reset to None when any of its sources changes."""
+
+    def __init__(self, sources: Iterable[Source]) -> None:
+        self.value: Any = None
+        self.sources = frozenset(sources)
+        for source in self.sources:
+            source.dependents.append(self)
+
+
+class Input(Cell):
+    """An array that comes from outside: `read()`, called again after its sources change."""
+
+    stored = True
+
+    def __init__(self, shape: tuple[int, ...], read: Callable[[], np.ndarray], sources: Iterable[Source] = ()) -> None:
+        super().__init__(sources)
+        self.shape, self.read, self.extent = shape, read, math.prod(shape)
+
+    def get(self) -> np.ndarray:
+        if self.value is None:
+            self.value = self.read()
+        return self.value
+
+    def take(self, dim: int, rows: "Rows") -> np.ndarray:
+        return take(self.get(), dim, rows.index)
+
+
+class Operation(Cell):
+    """`function` of its inputs, whose axes carry the integer labels `subscripts`, giving the axes `out`.
+
+    It acts separately at each point of a label in `out`, and is a sum over any other label, except
+    for the `rigid` ones. So it can be computed in tiles. A result much larger than what it is made
+    from is not `stored`: it only ever exists a tile at a time.
+    """
+
+    rigid: Labels = ()
+    work = 0
+
+    def __init__(
+        self,
+        function: Callable[..., np.ndarray],
+        inputs: tuple["Tensor", ...],
+        subscripts: tuple[Labels, ...],
+        out: Labels,
+        sizes: dict[int, int],
+        extent: int = 0,
+    ) -> None:
+        super().__init__(source for tensor in inputs for source in tensor.sources)
+        self.function, self.inputs, self.subscripts, self.out, self.sizes = (
+            function,
+            inputs,
+            subscripts,
+            out,
+            sizes,
+        )
+        self.shape = tuple(sizes[label] for label in out)
+        self.extent: int = max([extent, *(tensor.extent for tensor in inputs)])
+        self.stored = math.prod(self.shape) <= max(SMALL, 2 * self.extent)
+        self._compute: Callable[[], np.ndarray] | None = None
+
+    def get(self) -> np.ndarray:
+        value = self.value
+        if value is None:
+            if self._compute is None:
+                self._compute = self._whole_or_tiled()
+            value = self._compute()
+            if self.stored:
+                self.value = value
+        return value
+
+    def _whole_or_tiled(self) -> Callable[[], np.ndarray]:
+        function, inputs = self.function, self.inputs
+        pairs = zip(inputs, self.subscripts)
+        unstored = [label for x, own in pairs if not x.stored and math.prod(x.shape) > SMALL for label in own]
+        labels = [x for x in unstored or (self.sizes if self.work > _HEAVY else ()) if x not in self.rigid]
+        if labels:
+            tiled = Pass([(self, max(labels, key=self.sizes.__getitem__))])
+            return lambda: tiled.run()[0]
+        if len(inputs) == 2:
+            left, right = inputs[0].get, inputs[1].get
+            return lambda: function(left(), right())
+        return lambda: function(*[tensor.get() for tensor in inputs])
+
+    def on_tile(self, label: int, tile: slice) -> Callable[..., np.ndarray]:
+        """The function, for inputs that are cut to a tile along `label`."""
+        return self.function
+
+    def take(self, dim: int, rows: "Rows") -> np.ndarray:
+        """Some positions along one axis, at a cost that follows their number."""
+        label = self.out[dim]
+        if self.value is not None or label in self.rigid or (self.stored and not self.sources):
+            return take(self.get(), dim, rows.index)
+        return self._on_rows(label, rows)
+
+    def _on_rows(self, label: int, rows: "Rows") -> np.ndarray:
+        pairs = zip(self.inputs, self.subscripts)
+        return self.function(*[x.take(own.index(label), rows) if label in own else x.get() for x, own in pairs])
+
+
+Tensor = Input | Operation
+
+
+class Rows:
+    """Positions along an axis, with room for what operations prepare for them."""
+
+    def __init__(self, index: np.ndarray) -> None:
+        self.index = index
+        self.prepared: dict[Any, Any] = {}
+
+
+def take(array: np.ndarray, dim: int, index: np.ndarray) -> np.ndarray:
+    """`array.take` that keeps the memory layout, and never copies the whole array first."""
+    if array.flags.c_contiguous:
+        return array.take(index, dim)
+    if array.flags.f_contiguous:
+        return array.T.take(index, array.ndim - 1 - dim).T
+    return array[(slice(None),) * dim + (index,)]
+
+
+def stream_into(tensor: Tensor, dim: int) -> None:
+    """Stops storing the steps that lead to a tensor, where they change and carry its axis `dim`."""
+    if isinstance(tensor, Operation) and tensor.sources:
+        tensor.stored = False
+        for source, own in zip(tensor.inputs, tensor.subscripts):
+            if tensor.out[dim] in own:
+                stream_into(source, own.index(tensor.out[dim]))
+
+
+def sums_along(root: Tensor, results: Iterable[Tensor]) -> list[tuple[Operation, int]]:
+    """On the way from `root` to the results, the operations that sum out its first axis, with their labels for it."""
+    sums: dict[Operation, int] = {}
+
+    def dim_of(tensor: Tensor) -> int | None:
+        if tensor is root or isinstance(tensor, Input):
+            return 0 if tensor is root else None
+        for source, own in zip(tensor.inputs, tensor.subscripts):
+            if (dim := dim_of(source)) is not None:
+                if own[dim] in tensor.out:
+                    return tensor.out.index(own[dim])
+                sums[tensor], tensor.stored = own[dim], True
+                stream_into(source, dim)
+        return None
+
+    for result in results:
+        dim_of(result)
+    return list(sums.items())
+
+
+class Pass:
+    """Computes several operations in one pass along an axis, in cache-sized tiles, on threads.
+
+    `outputs` pairs each operation with its label for that axis. Sums run in an order that does not
+    depend on the number of threads.
+    """
+
+    def __init__(self, outputs: list[tuple[Operation, int]]) -> None:
+        self._outputs = outputs
+        self._slots: dict[tuple[Tensor, int | None], int] = {}
+        self._leaves: list[tuple[int, Tensor, int | None]] = []
+        self._steps: list[tuple[int, Operation, int, list[int]]] = []
+        self._results = [self._step(operation, label, None) for operation, label in outputs]
+        length = outputs[0][0].sizes[outputs[0][1]]
+        cut = [(op, op.out.index(label)) for _, op, label, _ in self._steps if label in op.out]
+        cut += [(tensor, dim) for _, tensor, dim in self._leaves if dim is not None]  # type: ignore[misc]
+        width = max((math.prod(tensor.shape) // max(length, 1) for tensor, _ in cut), default=1)
+        summed = max((math.prod(op.shape) for op, label in outputs if label not in op.out), default=1)
+        rows = max(32, min(max(SMALL, 4 * summed) // max(width, 1), max(2**14, 4 * summed)))
+        tiles = split(length, -(-length // rows))
+        self._groups = [tiles[part] for part in split(len(tiles), min(64, max(2, 2**22 // max(summed, 1))))]
+        self._last_use = {slot: step for step, *_, arguments in self._steps for slot in arguments}
+
+    def _step(self, operation: Operation, label: int, dim: int | None) -> int:
+        pairs = zip(operation.inputs, operation.subscripts)
+        arguments = [self._slot(tensor, own.index(label) if label in own else None) for tensor, own in pairs]
+        slot = self._slots[operation, -1 - label] = len(self._slots)
+        self._steps.append((slot, operation, label, arguments))
+        return slot
+
+    def _slot(self, tensor: Tensor, dim: int | None) -> int:
+        if isinstance(tensor, Operation) and not tensor.stored and dim is not None:
+            label = tensor.out[dim]
+            if label not in tensor.rigid:
+                known = self._slots.get((tensor, -1 - label))
+                return self._step(tensor, label, dim) if known is None else known
+        if (tensor, dim) not in self._slots:
+            self._slots[tensor, dim] = len(self._slots)
+            self._leaves.append((self._slots[tensor, dim], tensor, dim))
+        return self._slots[tensor, dim]
+
+    def run(self) -> list[np.ndarray]:
+        leaves = [(slot, tensor.get(), dim) for slot, tensor, dim in self._leaves]
+        joined: dict[int, np.ndarray] = {}
+
+        def run_group(tiles: list[slice]) -> dict[int, np.ndarray]:
+            sums: dict[int, np.ndarray] = {}
+            for tile in tiles:
+                for position, part in enumerate(self._run_tile(leaves, tile)):
+                    operation, label = self._outputs[position]
+                    if label not in operation.out:
+                        sums[position] = sums[position] + part if position in sums else part
+                        continue
+                    if position not in joined:
+                        joined.setdefault(position, np.empty_like(part, shape=operation.shape))
+                    joined[position][(slice(None),) * operation.out.index(label) + (tile,)] = part
+            return sums
+
+        first, *others = parallel_map(run_group, self._groups)
+        for position in first:
+            joined[position] = sum((sums[position] for sums in others), first[position])
+        return [joined[position] for position in range(len(self._outputs))]
+
+    def _run_tile(self, leaves: list[tuple[int, np.ndarray, int | None]], tile: slice) -> list[np.ndarray]:
+        values: list[Any] = [None] * len(self._slots)
+        for slot, array, dim in leaves:
+            values[slot] = array if dim is None else array[(slice(None),) * dim + (tile,)]
+        for slot, operation, label, arguments in self._steps:
+            values[slot] = operation.on_tile(label, tile)(*[values[i] for i in arguments])
+            for i in arguments:
+                if self._last_use[i] == slot and i not in self._results:
+                    values[i] = None  # freed at once, its memory is still in the cache for the next step
+        return [values[slot] for slot in self._results]
