@@ -1,0 +1,195 @@
+"""What a family and a belief must provide."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from types import ModuleType
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from ..errors import ModelError
+from .domains import Domain
+
+Shape = tuple[int, ...]
+Natural = Mapping[str, np.ndarray]
+Statistics = Mapping[str, Callable[[np.ndarray], np.ndarray]]
+
+NARROW = 1e6  # the concentration of a belief that stands for a starting value
+
+
+def identity(values: np.ndarray) -> np.ndarray:
+    return values
+
+
+def scipy_stats() -> ModuleType:
+    """`scipy.stats`, which is too slow to import before it is needed."""
+    import scipy.stats
+
+    return scipy.stats
+
+
+def sum_last(array: np.ndarray, count: int) -> np.ndarray:
+    return array.sum(tuple(range(-count, 0))) if count else array
+
+
+def each(build: Callable[..., Any], plates: Shape, *arrays: np.ndarray) -> Any:
+    """One object for each plate element, for the SciPy distributions that take no batch."""
+    built = np.empty(plates, dtype=object)
+    for position in np.ndindex(plates):
+        built[position] = build(*(array[position] for array in arrays))
+    return built[()]
+
+
+class Family(ABC):
+    """An exponential family: q(x) is proportional to h(x) exp(sum of natural[s] * statistics[s](x)).
+
+    log h(x) is the sum of `base[s] * statistics[s](x)`. Keeping it apart makes a Dirichlet's
+    natural parameter its concentration, which 1e-10 - 1 would round away.
+    """
+
+    shape: Shape
+    base: ClassVar[Mapping[str, float]] = {}
+
+    @property
+    @abstractmethod
+    def support(self) -> Domain: ...
+
+    @property
+    @abstractmethod
+    def statistics(self) -> Statistics:
+        """The sufficient statistics by name, as functions of values (..., *shape). "x" is the value."""
+
+    @property
+    @abstractmethod
+    def neutral(self) -> Natural:
+        """The natural parameters of some proper member. Its keys are the statistics that take messages."""
+
+    @abstractmethod
+    def belief(self, natural: Natural) -> "Belief":
+        """The member with these natural parameters, each (..., *statistic's shape)."""
+
+    def near(self, values: np.ndarray, prior: Any) -> Natural:
+        """The natural parameters of a member with almost no spread about `values`. `prior` may set the units."""
+        raise ModelError(f"init cannot set a {type(self).__name__} variable. Set its neighbours instead.")
+
+    @cached_property
+    def example(self) -> np.ndarray:
+        """A value in the support."""
+        return self.belief(self.neutral).draw(np.random.default_rng(0), self.shape)
+
+    def statistic_shape(self, name: str) -> Shape:
+        return np.shape(self.statistics[name](self.example))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "example"}
+
+
+@dataclass(eq=False)
+class Summary(ABC):
+    """Independent distributions, one for each plate element, as a user reads them.
+
+    Every field but `family` is an array with the plates first. A plate has length 1 in a field
+    that does not vary along it. The defaults below lean on `to_scipy`; override them for speed.
+    """
+
+    family: Any
+
+    @abstractmethod
+    def to_scipy(self) -> Any: ...
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return self.arrays()
+
+    @property
+    def mean(self) -> np.ndarray:
+        return self.coordinates().mean()
+
+    @property
+    def var(self) -> np.ndarray:
+        return self.coordinates().var()
+
+    def coordinates(self) -> Any:
+        """The marginal of each coordinate, as one SciPy distribution."""
+        return self.to_scipy()
+
+    def interval(self, level: float) -> tuple[np.ndarray, np.ndarray]:
+        return self.coordinates().interval(level)
+
+    def draw(self, rng: np.random.Generator, size: Shape) -> np.ndarray:
+        """Values of shape `size`, which is (*samples, *plates, *value)."""
+        return np.asarray(self.to_scipy().rvs(size, random_state=rng))
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {field.name: getattr(self, field.name) for field in fields(self)[1:]}
+
+    def map(self, function: Callable[[np.ndarray], np.ndarray]) -> Self:
+        return replace(self, **{name: function(array) for name, array in self.arrays().items()})
+
+    def expanded(self, plates: Shape) -> Self:
+        """The same belief with every plate at its full length, as read-only views."""
+        return self.map(lambda array: np.broadcast_to(array, plates + array.shape[len(plates) :]))
+
+
+@dataclass(eq=False)
+class Belief(Summary):
+    """Members of one exponential family: what the engine holds for a variable."""
+
+    @abstractmethod
+    def expect(self, statistic: str) -> np.ndarray:
+        """The expectation of a sufficient statistic, (*plates, *statistic's shape)."""
+
+    @abstractmethod
+    def natural(self) -> Natural: ...
+
+    @abstractmethod
+    def log_normalizer(self) -> np.ndarray:
+        """(*plates,). Not finite where the belief is improper."""
+
+    def expect_total(self, statistic: str, plates: Shape, over: tuple[int, ...]) -> np.ndarray:
+        """`expect`, summed over the plates at positions `over`."""
+        moment = self.expect(statistic)
+        if moment.shape[: len(plates)] != plates:
+            moment = np.broadcast_to(moment, plates + moment.shape[len(plates) :])
+        return moment.sum(over) if over else moment
+
+    def _pair(self, weights: Mapping[str, Any], statistic: Callable[[str], np.ndarray]) -> Any:
+        return sum(
+            sum_last(weight * statistic(name), len(self.family.statistic_shape(name)))
+            for name, weight in weights.items()
+        )
+
+    def entropy_over_base(self) -> np.ndarray:
+        """-E[log q - log h], (*plates,)."""
+        return self.log_normalizer() - self._pair(self.natural(), self.expect)
+
+    def entropy(self) -> np.ndarray:
+        return self.entropy_over_base() - self._pair(self.family.base, self.expect)
+
+    def kl(self, other: Self) -> np.ndarray:
+        """KL(self || other), (*plates,)."""
+        return other.log_normalizer() - self._pair(other.natural(), self.expect) - self.entropy_over_base()
+
+    def log_density(self, values: np.ndarray) -> np.ndarray:
+        """(..., *plates, *value) to (..., *plates)."""
+
+        def statistic(name: str) -> np.ndarray:
+            return self.family.statistics[name](values)
+
+        exponent = self._pair(self.natural(), statistic) + self._pair(self.family.base, statistic)
+        return exponent - self.log_normalizer()
+
+    def standardized_change(self, other: Self) -> np.ndarray:
+        """How far each coordinate's mean or sd is from `other`'s, in sds."""
+        sd, other_sd = np.sqrt(self.var), np.sqrt(other.var)
+        change = np.maximum(np.abs(self.mean - other.mean), np.abs(sd - other_sd))
+        return change / np.maximum(np.maximum(sd, other_sd), 1e-300)
+
+
+def sampled_interval(belief: Summary, level: float) -> tuple[np.ndarray, np.ndarray]:
+    """A central interval from 10,000 seeded draws, for coordinates with no closed-form quantile."""
+    draws = belief.draw(np.random.default_rng(0), (10_000, *belief.mean.shape))
+    lower, upper = np.quantile(draws, [(1 - level) / 2, (1 + level) / 2], axis=0)
+    return lower, upper

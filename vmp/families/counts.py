@@ -1,0 +1,157 @@
+"""Families of counts. Such a variable is nearly always observed; a latent one needs its `trials`."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from scipy.special import expit, logsumexp
+
+from ..kernels import special
+from .base import Belief, Family, Natural, Shape, Statistics, identity, scipy_stats, sum_last
+from .domains import COUNT, Domain
+
+
+class _CountFamily(Family):
+    support = COUNT
+
+    def statistic_shape(self, name: str) -> Shape:
+        return self.shape
+
+    @property
+    def neutral(self) -> Natural:
+        return {"x": np.zeros(self.shape)}
+
+
+@dataclass(eq=False)
+class _CountBelief(Belief):
+    logits: np.ndarray
+
+    def natural(self) -> Natural:
+        return {"x": self.logits}
+
+    def expect(self, statistic: str) -> np.ndarray:
+        if statistic == "x":
+            return self.mean
+        # The base measure cancels from the ELBO; only its split between nodes asks for this sum.
+        marginal = self.coordinates()
+        first, last = marginal.ppf(1e-17), np.ceil(marginal.mean() + 10 * marginal.std() + 20)
+        counts = first + np.arange(np.max(last - first) + 1).reshape((-1,) + (1,) * np.ndim(first))
+        mass = marginal.pmf(counts)
+        return (mass * self.family.statistics[statistic](np.where(mass > 0, counts, 0))).sum(0)
+
+
+@dataclass(frozen=True)
+class Poisson(_CountFamily):
+    shape: Shape = ()
+    statistics = {"x": identity, "log_factorial": special.log_factorial}
+    base = {"log_factorial": -1.0}
+
+    def belief(self, natural: Natural) -> "PoissonBelief":
+        return PoissonBelief(self, natural["x"])
+
+
+class PoissonBelief(_CountBelief):
+    @property
+    def params(self) -> dict[str, Any]:
+        return {"rate": self.mean}
+
+    @property
+    def mean(self) -> np.ndarray:
+        return np.exp(self.logits)
+
+    var = mean
+
+    def log_normalizer(self) -> np.ndarray:
+        return sum_last(self.mean, len(self.family.shape))
+
+    def to_scipy(self) -> Any:
+        return scipy_stats().poisson(self.mean)
+
+
+@dataclass(frozen=True)
+class Binomial(_CountFamily):
+    """`trials` is None where it varies by element."""
+
+    trials: int | None = None
+    shape: Shape = ()
+    base = {"log_choose": 1.0}
+
+    @property
+    def example(self) -> np.ndarray:
+        return np.zeros(self.shape)
+
+    @property
+    def statistics(self) -> Statistics:
+        return {"x": identity, "log_choose": partial(special.log_choose, trials=np.asarray(self.trials))}
+
+    def belief(self, natural: Natural) -> "BinomialBelief":
+        return BinomialBelief(self, natural["x"])
+
+
+class BinomialBelief(_CountBelief):
+    @property
+    def params(self) -> dict[str, Any]:
+        return {"n": self.family.trials, "p": expit(self.logits)}
+
+    @property
+    def mean(self) -> np.ndarray:
+        return self.family.trials * expit(self.logits)
+
+    def log_normalizer(self) -> np.ndarray:
+        return self.family.trials * sum_last(np.logaddexp(0, self.logits), len(self.family.shape))
+
+    def to_scipy(self) -> Any:
+        return scipy_stats().binom(self.family.trials, expit(self.logits))
+
+
+def _all_counts(values: np.ndarray) -> np.ndarray:
+    return COUNT.contains(values).all(-1)
+
+
+@dataclass(frozen=True)
+class Multinomial(_CountFamily):
+    """`trials` is None where it varies by element."""
+
+    size: int
+    trials: int | None = None
+    support = Domain("a vector of whole numbers that are not negative", _all_counts, 1)
+    statistics = Poisson.statistics
+    base = Poisson.base
+
+    @property
+    def shape(self) -> Shape:  # type: ignore[override]
+        return (self.size,)
+
+    @property
+    def example(self) -> np.ndarray:
+        return np.zeros(self.shape)
+
+    def belief(self, natural: Natural) -> "MultinomialBelief":
+        return MultinomialBelief(self, natural["x"])
+
+
+class MultinomialBelief(_CountBelief):
+    @property
+    def probs(self) -> np.ndarray:
+        return special.softmax(self.logits)[0]
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return {"n": self.family.trials, "probs": self.probs}
+
+    @property
+    def mean(self) -> np.ndarray:
+        return self.family.trials * self.probs
+
+    def log_normalizer(self) -> np.ndarray:
+        return self.family.trials * logsumexp(self.logits, -1) - special.log_factorial(self.family.trials)
+
+    def coordinates(self) -> Any:
+        return scipy_stats().binom(self.family.trials, self.probs)
+
+    def draw(self, rng: np.random.Generator, size: Shape) -> np.ndarray:
+        return rng.multinomial(self.family.trials, self.probs, size[:-1])
+
+    def to_scipy(self) -> Any:
+        return scipy_stats().multinomial(self.family.trials, self.probs)

@@ -1,0 +1,67 @@
+"""Sets of values: the supports of families, and what a factor's argument may be."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..kernels.linalg import diagonal
+
+_SLACK = 1e-6  # wide enough for values that passed through float32
+
+
+@dataclass(frozen=True)
+class Domain:
+    """`contains` maps (..., *value) to (...), where one value has `ndim` axes."""
+
+    description: str
+    contains: Callable[[np.ndarray], np.ndarray]
+    ndim: int = 0
+    infinite: bool = False
+
+
+def _positive(x: np.ndarray) -> np.ndarray:
+    return x > 0
+
+
+def _not_negative(x: np.ndarray) -> np.ndarray:
+    return x >= 0
+
+
+def _count(x: np.ndarray) -> np.ndarray:
+    return (x >= 0) & (x == np.floor(x))
+
+
+def _probability(x: np.ndarray) -> np.ndarray:
+    return (x >= 0) & (x <= 1)
+
+
+def _proportion(x: np.ndarray) -> np.ndarray:
+    return (x > 0) & (x < 1)
+
+
+def _simplex(x: np.ndarray) -> np.ndarray:
+    return (x >= 0).all(-1) & (np.abs(x.sum(-1) - 1) <= _SLACK)
+
+
+def _open_simplex(x: np.ndarray) -> np.ndarray:
+    return (x > 0).all(-1) & _simplex(x)
+
+
+def _positive_definite(x: np.ndarray) -> np.ndarray:
+    positive = diagonal(x) > 0
+    scale = np.sqrt(np.where(positive, diagonal(x), 1.0))
+    unit = x / scale[..., :, None] / scale[..., None, :]  # so that the test does not depend on units
+    symmetric = (np.abs(unit - unit.mT) <= _SLACK).all((-2, -1))
+    return positive.all(-1) & symmetric & (np.linalg.eigvalsh(unit)[..., 0] > 1e-15 * x.shape[-1])
+
+
+REAL = Domain("a real number", np.isfinite)
+POSITIVE = Domain("a positive number", _positive)
+NOT_NEGATIVE = Domain("a number that is not negative", _not_negative)
+COUNT = Domain("a whole number that is not negative", _count)
+PROBABILITY = Domain("a probability, from 0 to 1", _probability)
+PROPORTION = Domain("a number strictly between 0 and 1", _proportion)
+SIMPLEX = Domain("a vector of probabilities that sum to 1", _simplex, 1)
+OPEN_SIMPLEX = Domain("a vector of positive numbers that sum to 1", _open_simplex, 1)
+POSITIVE_DEFINITE = Domain("a symmetric positive definite matrix", _positive_definite, 2)

@@ -1,0 +1,98 @@
+"""The Wishart family."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.special import digamma, gammaln
+
+from ..kernels import linalg, special
+from .base import NARROW, Belief, Family, Natural, Shape, each, identity, sampled_interval, scipy_stats
+from .domains import POSITIVE_DEFINITE
+
+_LOG_2 = float(np.log(2))
+_LOG_PI = float(np.log(np.pi))
+
+
+@dataclass(frozen=True)
+class Wishart(Family):
+    order: int
+    support = POSITIVE_DEFINITE
+    statistics = {"x": identity, "logdet": special.logdet}
+
+    @property
+    def shape(self) -> Shape:  # type: ignore[override]
+        return (self.order, self.order)
+
+    def statistic_shape(self, name: str) -> Shape:
+        return self.shape if name == "x" else ()
+
+    @property
+    def neutral(self) -> Natural:
+        return {"x": -0.5 * (self.order + 1) * np.eye(self.order), "logdet": np.zeros(())}
+
+    def near(self, values: np.ndarray, prior: Any) -> Natural:
+        return {
+            "x": -0.5 * NARROW * linalg.invert(values)[0],
+            "logdet": np.full(values.shape[:-2], 0.5 * (NARROW - self.order - 1)),
+        }
+
+    def belief(self, natural: Natural) -> "WishartBelief":
+        return self.from_scatter(2 * natural["logdet"] + (self.order + 1), -(natural["x"] + natural["x"].mT))
+
+    def from_scatter(self, df: np.ndarray, scatter: np.ndarray) -> "WishartBelief":
+        """From degrees of freedom (...) and the inverse of the scale (..., D, D)."""
+        scale, logdet = linalg.invert(scatter)
+        halves = 0.5 * (df[..., None] - np.arange(self.order))
+        halves[halves <= 0] = np.nan
+        log_volume = self.order * _LOG_2 - logdet
+        constant = 0.25 * self.order * (self.order - 1) * _LOG_PI
+        normalizer = 0.5 * df * log_volume + gammaln(halves).sum(-1) + constant
+        return WishartBelief(self, df, scale, scatter, digamma(halves).sum(-1) + log_volume, normalizer)
+
+
+@dataclass(eq=False)
+class WishartBelief(Belief):
+    df: np.ndarray
+    scale: np.ndarray
+    scatter: np.ndarray
+    expected_logdet: np.ndarray
+    normalizer: np.ndarray
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return {"df": self.df, "scale": self.scale}
+
+    @property
+    def mean(self) -> np.ndarray:
+        return self.df[..., None, None] * self.scale
+
+    @property
+    def var(self) -> np.ndarray:
+        return self.df[..., None, None] * (self.scale**2 + linalg.outer(linalg.diagonal(self.scale)))
+
+    def expect(self, statistic: str) -> np.ndarray:
+        return self.mean if statistic == "x" else self.expected_logdet
+
+    def natural(self) -> Natural:
+        return {"x": -0.5 * self.scatter, "logdet": 0.5 * (self.df - (self.family.order + 1))}
+
+    def log_normalizer(self) -> np.ndarray:
+        return self.normalizer
+
+    def entropy_over_base(self) -> np.ndarray:
+        order = self.family.order
+        return self.normalizer + 0.5 * (order * self.df - (self.df - (order + 1)) * self.expected_logdet)
+
+    def draw(self, rng: np.random.Generator, size: Shape) -> np.ndarray:
+        order = self.family.order  # Bartlett's decomposition
+        lengths = np.sqrt(rng.chisquare(self.df[..., None] - np.arange(order), size[:-1]))
+        triangle = np.tril(rng.standard_normal(size), -1) + lengths[..., None] * np.eye(order)
+        root = np.linalg.cholesky(self.scale) @ triangle
+        return root @ root.mT
+
+    def interval(self, level: float) -> tuple[np.ndarray, np.ndarray]:
+        return sampled_interval(self, level)
+
+    def to_scipy(self) -> Any:
+        return each(scipy_stats().wishart, self.df.shape, self.df, self.scale)
