@@ -1,0 +1,23 @@
+from typing import Any
+
+from .. import families
+from ..graph.expressions import Expression
+from ..graph.factor import Distribution
+from ..graph.functions import gammaln, log, log1m
+from .ports import KNOWN_POSITIVE
+
+
+class Beta(Distribution):
+    """A number between 0 and 1 with mean `a / (a + b)`, elementwise over any shape."""
+
+    ports = {"a": KNOWN_POSITIVE, "b": KNOWN_POSITIVE}
+
+    def __init__(self, a: Any, b: Any) -> None:
+        super().__init__(a=a, b=b)
+
+    @property
+    def family(self) -> families.Beta:
+        return families.Beta(self.shape)
+
+    def log_density(self, x: Expression, a: Expression, b: Expression) -> Expression:
+        return gammaln(a + b) - gammaln(a) - gammaln(b) + a * log(x) - log(x) + b * log1m(x) - log1m(x)

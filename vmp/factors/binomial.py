@@ -1,0 +1,32 @@
+from typing import Any
+
+import numpy as np
+
+from .. import families
+from ..graph.expressions import Expression
+from ..graph.factor import Distribution, exactly_one
+from ..graph.functions import log, log1m, statistic
+from ..graph.nodes import Variable
+from ..kernels.special import log_choose
+from .ports import KNOWN_COUNT, PROBABILITY
+from .trials import check_trials, fixed_trials
+
+
+class Binomial(Distribution):
+    """The successes in `n` trials of probability `p`, elementwise over any shape."""
+
+    ports = {"n": KNOWN_COUNT, "p": PROBABILITY}
+
+    def __init__(self, n: Any, p: Any = None) -> None:
+        super().__init__(n=n, **exactly_one(self, p=p))
+
+    @property
+    def family(self) -> families.Binomial:
+        return families.Binomial(fixed_trials(self.arguments["n"]), self.shape)
+
+    def check(self, out: Variable | None) -> None:
+        if out is not None and out.observed is not None:
+            check_trials(self.arguments["n"], out, out.numbers, np.greater, "{:g} is more than n = {:g}")
+
+    def log_density(self, x: Expression, n: Expression, p: Expression) -> Expression:
+        return statistic("log_choose", log_choose, x, n) + x * log(p) + (n - x) * log1m(p)

@@ -1,0 +1,30 @@
+from typing import Any
+
+from .. import families
+from ..graph.expressions import Expression
+from ..graph.factor import Distribution, Port, exactly_one
+from ..graph.functions import log
+from ..kernels.special import LOG_2PI
+from .ports import LOCATION, RATE
+
+_SPREAD = Port(families.domains.POSITIVE, accepts="known values only; to learn it, give precision= a Gamma variable")
+
+
+class Normal(Distribution):
+    """A Gaussian, elementwise over any shape. Give one of `sd`, `variance` and `precision`."""
+
+    ports = {"mean": LOCATION, "sd": _SPREAD, "variance": _SPREAD, "precision": RATE}
+
+    def __init__(self, mean: Any, *, sd: Any = None, variance: Any = None, precision: Any = None) -> None:
+        super().__init__(mean=mean, **exactly_one(self, sd=sd, variance=variance, precision=precision))
+
+    @property
+    def family(self) -> families.Gaussian:
+        return families.Gaussian(self.shape)
+
+    def log_density(
+        self, x: Expression, mean: Expression, sd: Any = None, variance: Any = None, precision: Any = None
+    ) -> Expression:
+        if precision is None:
+            precision = 1 / (variance if sd is None else sd * sd)
+        return 0.5 * (log(precision) - LOG_2PI - precision * (x - mean) ** 2)

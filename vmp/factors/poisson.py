@@ -1,0 +1,29 @@
+from typing import Any
+
+from .. import families
+from ..graph.expressions import Expression
+from ..graph.factor import Distribution, Port
+from ..graph.functions import log_factorial, xlog
+
+
+class Poisson(Distribution):
+    """A count with mean `rate`, elementwise over any shape."""
+
+    ports = {
+        "rate": Port(
+            families.domains.NOT_NEGATIVE,
+            (families.Gamma, families.Bernoulli),
+            "known values, Gamma variables, and their sums and products; a Bernoulli variable may multiply a product",
+            arithmetic=True,
+        )
+    }
+
+    def __init__(self, rate: Any) -> None:
+        super().__init__(rate=rate)
+
+    @property
+    def family(self) -> families.Poisson:
+        return families.Poisson(self.shape)
+
+    def log_density(self, x: Expression, rate: Expression) -> Expression:
+        return xlog(x, rate) - rate - log_factorial(x)

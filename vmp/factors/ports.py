@@ -1,0 +1,20 @@
+"""The kinds of argument that several factors share."""
+
+from ..families import Beta, Dirichlet, Gamma, Gaussian, StickBreaking, domains
+from ..families.categorical import Discrete
+from ..graph.factor import Port
+
+KNOWN_REAL = Port(domains.REAL)
+KNOWN_POSITIVE = Port(domains.POSITIVE)
+KNOWN_COUNT = Port(domains.COUNT)
+LOCATION = Port(
+    domains.REAL,
+    (Gaussian, Discrete),
+    "known values, Gaussian, Bernoulli or Categorical variables, and their sums and products",
+    arithmetic=True,
+)
+RATE = Port(domains.POSITIVE, (Gamma,), "known values, Gamma variables, and their products", arithmetic=True)
+PROBABILITY = Port(domains.PROBABILITY, (Beta,), "a known value or a Beta variable")
+PROBABILITIES = Port(
+    domains.SIMPLEX, (Dirichlet, StickBreaking), "a known vector, or a Dirichlet or StickBreaking variable"
+)

@@ -1,0 +1,51 @@
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ..errors import ModelError
+from ..families.categorical import Discrete
+from ..families.domains import COUNT, Domain
+from ..graph.expressions import Expression
+from ..graph.factor import Factor, Port
+from ..graph.functions import statistic
+from ..graph.nodes import Variable
+from ..graph.validate import referent
+from ..kernels.special import LOG_ZERO
+
+
+def _below_infinity(values: np.ndarray) -> np.ndarray:
+    return values < np.inf
+
+
+def _floored(log_table: np.ndarray) -> np.ndarray:
+    return np.maximum(log_table, LOG_ZERO)
+
+
+_TABLE = Port(Domain("a real number or -inf", _below_infinity, infinite=True))
+_STATE = Port(COUNT, (Discrete,), "a Categorical or Bernoulli variable")
+
+
+class Potential(Factor):
+    """An undirected factor over discrete variables: `log_table[a, b, ...]`, with -inf for a forbidden state."""
+
+    def __init__(self, log_table: Any, *variables: Expression) -> None:
+        super().__init__(log_table=log_table, **{f"variable_{i}": value for i, value in enumerate(variables, 1)})
+
+    @property
+    def ports(self) -> Mapping[str, Port]:  # type: ignore[override]
+        return {name: _TABLE if name == "log_table" else _STATE for name in self.arguments}
+
+    def check(self, out: Variable | None) -> None:
+        table, *arguments = self.arguments.values()
+        states = []
+        for argument in arguments:
+            source = referent(argument)
+            if not (isinstance(source, Variable) and isinstance(source.family, Discrete)) or argument.shape:
+                raise ModelError(f"{argument} is not a scalar Categorical or Bernoulli variable.")
+            states.append(source.family.states)
+        if table.shape != tuple(states):
+            raise ModelError(f"log_table has shape {table.shape}, and its variables have {tuple(states)} states.")
+
+    def log_density(self, log_table: Expression, **variables: Expression) -> Expression:
+        return statistic("floor", _floored, log_table)[(..., *variables.values())]

@@ -1,0 +1,1 @@
+"""The structure of a model: plates, nodes, expressions and the factor protocol. No inference state."""

@@ -1,0 +1,101 @@
+"""Users' values as private, read-only NumPy arrays."""
+
+import math
+import numbers
+import os
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from ..errors import DataError, ModelError
+from ..families.domains import Domain
+
+
+def require_memory(entries: int, what: str) -> None:
+    """Refuses work that needs this many float64 values at once, if the machine could never hold them."""
+    if hasattr(os, "sysconf"):
+        installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        if 8 * entries > installed:
+            raise ModelError(
+                f"{what} needs about {8 * entries / 1e9:,.0f} GB, and this machine has {installed / 1e9:,.0f} GB. "
+                "Use smaller plates or value shapes, or give sparse data as rows with look-ups."
+            )
+
+
+def is_missing(value: Any) -> bool:
+    return value is None or type(value).__name__ in ("NAType", "NaTType", "MaskedConstant") or value != value
+
+
+def first(where: np.ndarray) -> tuple[int, ...]:
+    """The position of the first true entry."""
+    return tuple(int(i) for i in np.unravel_index(np.argmax(where), where.shape))
+
+
+def at(position: tuple[int, ...]) -> str:
+    return f" at position {position[0] if len(position) == 1 else position}" if position else ""
+
+
+def show(value: Any) -> str:
+    return np.array2string(value, threshold=8, separator=", ") if np.ndim(value) else repr(np.asarray(value).item())
+
+
+def frozen(array: np.ndarray) -> np.ndarray:
+    array.flags.writeable = False
+    return array
+
+
+def densified(values: Any) -> np.ndarray:
+    require_memory(math.prod(values.shape), f"a dense copy of this {values.shape} sparse array")
+    return values.toarray()
+
+
+def as_array(values: Any) -> np.ndarray:
+    """Numbers or labels, with NaN or None for a missing entry. May share the caller's memory."""
+    if sparse.issparse(values):
+        return densified(values)
+    if isinstance(values, np.ma.MaskedArray):
+        numeric = values.dtype.kind in "biuf"
+        return np.where(np.ma.getmaskarray(values), np.nan if numeric else None, values.data)  # type: ignore
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        raise DataError("the rows have unequal lengths. Lay them end to end, or fill with NaN.") from None
+    if array.dtype.kind in "US" and not isinstance(values, np.ndarray):
+        return np.asarray(values, dtype=object)  # NumPy would turn a list's numbers and NaN into text
+    return array
+
+
+def as_numbers(values: Any) -> np.ndarray:
+    """A float64 copy, with NaN for a missing entry."""
+    array = as_array(values)
+    if array.dtype.kind in "biuf":
+        return np.array(array, dtype=np.float64, order="C")
+    if array.dtype.kind != "O":
+        raise DataError(f"the values are {array.dtype}, not real numbers. Convert or encode them first.")
+    converted = np.empty(array.shape)
+    for position, value in np.ndenumerate(array):
+        if is_missing(value):
+            converted[position] = np.nan
+        elif isinstance(value, numbers.Number | np.bool_) and not isinstance(value, complex):
+            converted[position] = float(value)  # type: ignore[arg-type]
+        else:
+            raise DataError(f"{value!r}{at(position)} is not a real number. Convert or encode it first.")
+    return converted
+
+
+def require_finite(values: np.ndarray, missing_allowed: bool = False) -> None:
+    bad = np.isinf(values) if missing_allowed else ~np.isfinite(values)
+    if bad.any():
+        position = first(bad)
+        remedy = "Correct it, or mark it missing with NaN" if missing_allowed else "Correct or remove it"
+        raise DataError(f"{show(values[position])}{at(position)} is not finite. {remedy}.")
+
+
+def outside(domain: Domain, values: np.ndarray) -> str | None:
+    """A description of the first value that is not in the domain, if there is one."""
+    inside = np.asarray(domain.contains(values))
+    if inside.all():
+        return None
+    position = first(~inside)
+    return f"{show(values[position])}{at(position)} is not {domain.description}"

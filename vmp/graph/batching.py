@@ -1,0 +1,158 @@
+"""Folding like nodes, added one at a time in a loop, onto hidden plates."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .expressions import Constant, Expression, Indexed, Position
+from .factor import Factor
+from .factor_graph import FactorGraph
+from .nodes import Data, FactorNode, Variable
+from .plates import Plate
+
+FEWEST = 8  # like nodes that are worth folding
+
+
+class Place(NamedTuple):
+    """Where a node went: `node` itself, or the element `position` of its first plate."""
+
+    node: Any
+    position: int | None = None
+
+
+class _Indices(Data):
+    """Positions, whatever labels the plate has."""
+
+    def codes(self, target: Plate | int) -> np.ndarray:
+        return self.values
+
+
+class LookedUpDensity(Factor):
+    """A distribution whose variable is reached through a look-up."""
+
+    undirected = False
+
+    def __init__(self, distribution: Factor, value: Expression) -> None:
+        super().__init__(value=value, **distribution.arguments)
+        self.distribution = distribution
+
+    def log_density(self, value: Expression, **arguments: Expression) -> Expression:
+        return self.distribution.log_density(value, **arguments)
+
+
+class Batching:
+    """`graph` is the same model with each group of like nodes as one node. `members` lists each group."""
+
+    def __init__(self, original: FactorGraph) -> None:
+        self.original, self.graph = original, original
+        self.members: dict[Any, list[Any]] = {}
+        self._places: dict[Any, Place] = {}
+        self._plates: dict[int, Plate] = {}
+        if len(original.nodes) < FEWEST:
+            return
+        # A wholly missing leaf leaves the model, and need not stop its fellows from folding.
+        gone = {variable for variable in original.dropped() if variable.missing.all()}  # type: ignore[union-attr]
+        factors = [node for node in original.factors if node.out not in gone]
+        variables = self._like_variables([v for v in original.variables if v not in gone], factors)
+        if not variables and len({node.form.key for node in factors}) + FEWEST > len(factors) + 1:
+            return
+        self.graph = original.without_nodes()
+        for variable in original.variables:
+            if variable in variables and variable not in self._places:
+                self._fold_variables(variables[variable])
+            elif variable not in variables and variable not in gone:
+                self.graph.put(variable)
+        groups: dict[Hashable, list[FactorNode]] = defaultdict(list)
+        for node in factors:
+            read = tuple(self.place(leaf).node for leaf in node.form.leaves if isinstance(leaf, Variable))
+            groups[node.form.key, read].append(node)
+        for nodes in groups.values():
+            folded = any(self.place(variable).position is not None for variable in nodes[0].variables)
+            for node in (
+                [self._fold_factors(nodes)] if folded or (len(nodes) >= FEWEST and nodes[0].out is None) else nodes
+            ):
+                self.graph.put(node)
+
+    def place(self, node: Any) -> Place:
+        return self._places.get(node) or Place(node)
+
+    def _like_variables(self, variables: list[Variable], factors: list[FactorNode]) -> dict[Variable, list[Variable]]:
+        """Variables are alike if they play the same parts in factors of the same forms."""
+        graph, numbers = self.original, dict[Hashable, int]()
+        parts: dict[Expression, set[tuple[int, int]]] = defaultdict(set)
+        for node in factors:
+            number = numbers.setdefault(node.form.key, len(numbers))
+            for position, leaf in enumerate(node.form.leaves):
+                if isinstance(leaf, Variable):
+                    parts[leaf].add((number, position))
+        apart = {*graph.scales, *graph.scales.values(), *(v for joint in graph.joints for v in joint)}
+        apart.update(v for node in factors if node.steps for v in node.variables)
+        groups: dict[Hashable, list[Variable]] = defaultdict(list)
+        for variable in variables:
+            dense = variable.observed is None or (variable.complete and isinstance(variable.observed, np.ndarray))
+            if dense and variable not in apart:
+                groups[_family(variable), variable.plates, variable.complete, frozenset(parts[variable])].append(
+                    variable
+                )
+        return {variable: group for group in groups.values() if len(group) >= FEWEST for variable in group}
+
+    def _name(self, nodes: list[Any]) -> str:
+        name = f"{nodes[0].name} ... {nodes[-1].name}"
+        while name in self.original or name in self.graph:
+            name += "'"
+        return name
+
+    def _plate(self, size: int) -> Plate:
+        """Groups of one size share a plate, so factors that run through variables in order need no look-up."""
+        return self._plates.setdefault(size, Plate(size, name=f"{size} like nodes"))
+
+    def _register(self, folded: Any, nodes: list[Any]) -> Any:
+        self.members[folded] = nodes
+        self._places.update((node, Place(folded, position)) for position, node in enumerate(nodes))
+        return folded
+
+    def _fold_variables(self, variables: list[Variable]) -> None:
+        first, name = variables[0], self._name(variables)
+        observed = np.array([variable.observed for variable in variables]) if first.complete else None
+        folded = Variable(name, _family(first), (self._plate(len(variables)), *first.plates), observed)
+        self.graph.put(self._register(folded, variables))
+
+    def _fold_factors(self, nodes: list[FactorNode]) -> FactorNode:
+        first, name = nodes[0], self._name(nodes)
+        columns = list(zip(*(node.form.leaves for node in nodes)))
+        plate = self._plate(len(nodes))
+        leaves = {column[0]: self._fold_leaves(column, plate) for column in columns}
+        factor = first.factor.with_arguments({k: _substituted(x, leaves) for k, x in first.factor.arguments.items()})
+        out = None if first.out is None else leaves[first.out]
+        if out is not None and not (isinstance(out, Variable) and plate in out.plates):
+            factor, out = LookedUpDensity(factor, out), None
+        return self._register(FactorNode(name, factor, (plate, *first.plates), out, first.steps), nodes)
+
+    def _fold_leaves(self, leaves: tuple[Any, ...], plate: Plate) -> Expression:
+        first = leaves[0]
+        if isinstance(first, Variable):
+            home, positions = self.place(first).node, [self.place(leaf).position for leaf in leaves]
+            if home is first or (home.plates[0] is plate and self.members[home] == list(leaves)):
+                return home
+            return Indexed((home, _Indices(home.name, np.array(positions), (plate,))), home.plates[:1])
+        if all(leaf is first for leaf in leaves):
+            return first
+        values = np.array([leaf.values for leaf in leaves])
+        if isinstance(first, Constant) and (values == values[0]).all():
+            return first
+        return (_Indices if isinstance(first, Position) else Data)(plate.name, values, (plate, *first.plates))
+
+
+def _family(variable: Variable) -> Any:
+    """Observed counts are alike whatever their numbers of trials."""
+    varies = variable.complete and hasattr(variable.family, "trials")
+    return replace(variable.family, trials=None) if varies else variable.family  # type: ignore[type-var]
+
+
+def _substituted(expression: Expression, leaves: Mapping[Expression, Expression]) -> Expression:
+    if not expression.children:
+        return leaves.get(expression, expression)
+    return replace(expression, children=tuple(_substituted(x, leaves) for x in expression.children))  # type: ignore

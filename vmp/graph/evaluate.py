@@ -1,0 +1,91 @@
+"""The value of an expression at given values of its variables."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+
+import numpy as np
+
+from ..kernels import special
+from .axes import aligned
+from .expressions import (
+    Add,
+    Apply,
+    Constant,
+    Expression,
+    Indexed,
+    Pick,
+    PlateSum,
+    Position,
+    Previous,
+    Product,
+    XLog,
+)
+from .nodes import Data, Variable, sizes
+from .plates import Plate
+
+Values = Mapping[Variable, np.ndarray]
+_SAMPLES = "samples"
+
+
+def evaluate(expression: Expression, values: Values = MappingProxyType({})) -> np.ndarray:
+    """(samples, *expression.plates, *expression.shape), with one sample if nothing is drawn.
+
+    `values` holds (samples, *plates, *shape) for each variable that is not to take its observed value.
+    """
+    match expression:
+        case Constant():
+            return expression.values[None]
+        case Variable() if expression in values:
+            return values[expression]
+        case Data() | Variable():
+            return expression.numbers[None]
+        case PlateSum():
+            (inner,) = expression.children
+            return evaluate(inner, values).sum(1 + inner.plates.index(expression.over))
+        case Indexed() | Pick():
+            return _choose(expression, evaluate(expression.children[0], values), values)
+    arrays = [along(evaluate(child, values), child.plates, expression.plates) for child in expression.children]
+    if isinstance(expression, Product):
+        pairs = [part for array, own in zip(arrays, expression.subscripts) for part in (array, [..., *own])]
+        return np.einsum(*pairs, [..., *expression.out], optimize=not expression.elementwise)
+    ndim = max(array.ndim for array in arrays)
+    arrays = [array.reshape(array.shape + (1,) * (ndim - array.ndim)) for array in arrays]
+    if isinstance(expression, Add):
+        return sum(arrays[1:], arrays[0])
+    if isinstance(expression, XLog):
+        return arrays[0] * special.log(arrays[1])
+    assert isinstance(expression, Apply)
+    return expression.function(*arrays)
+
+
+def along(array: np.ndarray, plates: tuple[Plate, ...], order: tuple[Plate, ...]) -> np.ndarray:
+    """(samples, *plates, ...) as (samples, *order, ...), of length 1 along a plate that it lacks."""
+    return aligned(array, (_SAMPLES, *plates), (_SAMPLES, *order))
+
+
+def choices(index: Expression, target: Plate | int, values: Values) -> np.ndarray:
+    """The positions (samples, *index.plates) that an index chooses."""
+    if isinstance(index, Indexed | Pick):
+        return _choose(index, choices(index.children[0], target, values), values)
+    if isinstance(index, Position):
+        return index.values[None]
+    if isinstance(index, Variable) and index in values:
+        return values[index].astype(np.intp)
+    assert isinstance(index, Data | Variable | Previous)
+    return index.codes(target)[None]
+
+
+def _choose(expression: Indexed | Pick, array: np.ndarray, values: Values) -> np.ndarray:
+    inner, *indices = expression.children
+    order = expression.plates
+    targets = expression.used if isinstance(expression, Indexed) else (inner.shape[-1],)
+    chosen = {
+        target: along(choices(index, target, values), index.plates, order) for target, index in zip(targets, indices)
+    }
+    samples = along(np.arange(len(array)), (), order)
+    keys = [chosen[p] if p in chosen else along(np.arange(p.size)[None], (p,), order) for p in inner.plates]
+    if isinstance(expression, Pick):
+        array = np.moveaxis(array, -1, 1 + len(keys))
+        keys += chosen.values()
+    result = array[(samples, *keys)]
+    return np.broadcast_to(result, (len(result), *sizes(order), *expression.shape))

@@ -1,0 +1,273 @@
+"""Expanding an expression into a polynomial in its variables' statistics."""
+
+from collections.abc import Collection, Mapping
+from functools import cache, reduce
+
+import numpy as np
+from scipy import sparse
+
+from ..errors import ModelError
+from ..families.base import identity
+from ..families.categorical import Discrete
+from ..families.gamma import GEOMETRIC, Gamma
+from ..kernels import special
+from .axes import Axes, Axis, Gate, Lookup, looked_up_from, next_depth, positions, unique
+from .expectation import expected
+from .expressions import (
+    Add,
+    Apply,
+    Constant,
+    Expression,
+    Indexed,
+    Pick,
+    PlateSum,
+    Position,
+    Previous,
+    Product,
+    XLog,
+)
+from .functions import log
+from .nodes import Data, FactorNode, Named, Variable
+from .plates import Plate
+from .polynomial import Function, Link, Moment, Polynomial, Rule, Table, Term, product, summed
+
+Scope = Mapping[Plate, Axis]
+_SUM = Rule(identity)
+
+
+def _reciprocal(values: np.ndarray) -> np.ndarray:
+    return 1 / np.maximum(values, 1e-290)
+
+
+_LOG = Rule(special.log, (_reciprocal,))
+
+
+class Expander:
+    """Expands factors. `scope` says which axis each plate stands for; `own` are the axes of the value.
+
+    `dropped` are variables whose missing entries that mask removes altogether. `scales` maps a Gaussian to the
+    precision that it is joint with. A Gaussian in `origins` is expanded as origin + deviation,
+    and its moments are the deviation's.
+    """
+
+    def __init__(
+        self,
+        dropped: Collection[Variable] = (),
+        scales: Mapping[Variable, Variable] | None = None,
+        origins: Mapping[Variable, np.ndarray] | None = None,
+    ) -> None:
+        self.dropped, self.scales, self.origins = dropped, scales or {}, origins or {}
+        self._gathered: dict[tuple[int, Axes], tuple[np.ndarray, Table]] = {}
+        self._out: Variable | None = None
+        self._geometric = False
+
+    def factor(self, node: FactorNode, childless: bool = False) -> Polynomial:
+        """The expected log of a factor at one element of its plates.
+
+        If its variable is `childless`, a mask removes what is wholly missing.
+        """
+        self._out = node.out
+        density = node.log_density()
+        own = tuple(Axis(size) for size in density.shape)
+        terms = self.expand(density, {plate: plate for plate in node.plates}, own)
+        if childless and node.out is not None and node.out.missing is not None:
+            whole = node.out.missing.all(tuple(range(len(node.plates) + len(own), node.out.missing.ndim)))
+            seen = Table(np.asarray(~whole, dtype=float), node.out.plates + own)
+            terms = [term.times(seen) for term in terms]
+        return expected(summed(terms, own), self.scales)
+
+    def is_latent(self, node: Expression) -> bool:
+        return isinstance(node, Variable) and not node.complete and node not in self.dropped
+
+    def expand(self, expression: Expression, scope: Scope, own: Axes) -> Polynomial:
+        own = own if expression.shape else ()
+        match expression:
+            case Constant():
+                return self._table(expression.values, own)
+            case Named():
+                return self._node(expression, tuple(scope[plate] for plate in expression.plates) + own)
+            case Add():
+                return [term for child in expression.children for term in self.expand(child, scope, own)]
+            case Product():
+                return self._product(expression, scope, own)
+            case Indexed() | Pick():
+                return self.expand(*self._enter(expression, scope, own))
+            case PlateSum():
+                axis = Axis(expression.over.size)
+                return summed(self.expand(expression.children[0], {**scope, expression.over: axis}, own), (axis,))
+            case Apply():
+                return self._apply(expression, scope, own)
+            case XLog():
+                return self._xlog(expression, scope, own)
+        raise TypeError(f"not an expression: {expression!r}")
+
+    # Indices
+
+    def _enter(self, expression: Indexed | Pick, scope: Scope, own: Axes) -> tuple[Expression, Scope, Axes]:
+        inner, *indices = expression.children
+        if isinstance(expression, Pick):
+            return inner, scope, (*own, self._choice(indices[0], inner.shape[-1], scope))
+        chosen = {plate: self._choice(index, plate, scope) for plate, index in zip(expression.used, indices)}
+        return inner, {**scope, **chosen}, own
+
+    def _choice(self, index: Expression, target: Plate | int, scope: Scope) -> Axis:
+        """The axis along which `index` chooses."""
+        size, own = target.size if isinstance(target, Plate) else target, ()
+        if isinstance(index, Position):
+            return Lookup(_fixed(int(index.values)), (), size)
+        while isinstance(index, Indexed | Pick):
+            index, scope, own = self._enter(index, scope, own)  # type: ignore[assignment]
+        assert isinstance(index, Data | Variable | Previous)
+        axes = tuple(scope[plate] for plate in index.plates) + own
+        if self.is_latent(index):
+            return Gate(index, axes)
+        return Lookup(*self._gather(index.codes(target), axes), size)
+
+    def _gather(self, values: np.ndarray, axes: Axes) -> Table:
+        """A known array with its look-ups done."""
+        if not any(isinstance(axis, Lookup) for axis in axes) and len(set(axes)) == len(axes):
+            return Table(values, axes)
+        if (id(values), axes) not in self._gathered:
+            order = looked_up_from(axes)
+            gathered = np.asarray(values[tuple(positions(axis, order) for axis in axes)])
+            self._gathered[id(values), axes] = values, Table(gathered, order)
+        return self._gathered[id(values), axes][1]
+
+    # Leaves
+
+    def _table(self, values: np.ndarray, axes: Axes) -> Polynomial:
+        table = self._gather(values, axes)
+        coefficient, atoms = (1.0, (table,)) if table.axes else (float(table.values), ())
+        vanishes = coefficient == 0 or (values.size <= 4096 and not values.any())
+        return [] if vanishes else [Term(coefficient, atoms)]
+
+    def _node(self, node: Named, axes: Axes) -> Polynomial:
+        assert isinstance(node, Data | Variable)
+        if self._is_sparse(node):
+            return [self._entries(node.observed.data, node, axes)[0]]  # type: ignore[union-attr]
+        if not self.is_latent(node):
+            return self._table(node.numbers, axes)
+        assert isinstance(node, Variable)
+        if isinstance(node.family, Discrete):
+            return [Term(1.0, (Table(_numbered(node.family.states), (Gate(node, axes),)),))]
+        if self._geometric and isinstance(node.family, Gamma):
+            return [Term(1.0, (Moment(node, GEOMETRIC, axes),))]
+        terms = [Term(1.0, (self._moment(node, "x", axes),))]
+        if (origin := self.origins.get(node)) is not None:
+            terms += self._table(origin, axes[len(axes) - origin.ndim :])
+        return terms
+
+    def _moment(self, variable: Variable, statistic: str, axes: Axes) -> Moment:
+        if statistic not in variable.family.statistics:
+            what = "the value itself" if statistic == "x" else f"{statistic}({variable})"
+            raise ModelError(
+                f"it needs the expectation of {what}, and the {type(variable.family).__name__} variable "
+                f"{variable.name!r} has only {', '.join(variable.family.statistics)}: the pair is not conjugate."
+            )
+        return Moment(variable, statistic, axes)
+
+    def _is_sparse(self, node: Expression) -> bool:
+        return node is self._out and isinstance(node, Variable) and sparse.issparse(node.observed)
+
+    def _entries(self, values: np.ndarray, variable: Named, axes: Axes) -> tuple[Term, dict[Axis, Axis]]:
+        """A sparse array as a sum over its stored entries, and its axes as look-ups from those entries."""
+        assert isinstance(variable, Variable)
+        entry, pairs = Axis(len(values)), list(zip(variable.observed.coords, axes))
+        term = Term(1.0, (Table(values, (entry,)), *(Link(codes, (entry, axis)) for codes, axis in pairs)))
+        return term, {axis: Lookup(codes, (entry,), axis.size) for codes, axis in pairs}
+
+    # Products and functions
+
+    def _product(self, expression: Product, scope: Scope, own: Axes) -> Polynomial:
+        inner = {s: Axis(size) for s, size in expression.sizes.items() if s not in expression.out}
+        axes, depth = inner | dict(zip(expression.out, own)), next_depth()
+        factors = [
+            self.expand(child, scope, tuple(axes[s] for s in subscripts))
+            for child, subscripts in zip(expression.children, expression.subscripts)
+        ]
+        if sum(len(factor) > 1 or any(term.atoms for term in factor) for factor in factors) > 1:
+            factors = [self._collected(factor, depth) for factor in factors]
+        return summed(reduce(product, factors), tuple(inner.values()))
+
+    def _collected(self, polynomial: Polynomial, depth: int) -> Polynomial:
+        """Adds up the known terms before they are multiplied: x - origin is exact where x x - 2 x origin is not."""
+        pointwise = [_pointwise(term, depth) for term in polynomial]
+        if sum(pointwise) < 2:
+            return polynomial
+        known = [term for term, flag in zip(polynomial, pointwise) if flag]
+        return self.function(_SUM, [known], depth) + [t for t, flag in zip(polynomial, pointwise) if not flag]
+
+    def function(self, rule: Rule, inputs: list[Polynomial], depth: int, core: Axes = (), kept: int = 0) -> Polynomial:
+        """`rule` of the inputs' expectations. Axes deeper than `depth` are summed inside; shallower gates stay open."""
+        if not core and not any(term.atoms for polynomial in inputs for term in polynomial):
+            values = (np.float64(sum(term.coefficient for term in polynomial)) for polynomial in inputs)
+            with np.errstate(all="ignore"):
+                return self._table(np.asarray(rule.value(*values)), ())
+        used = looked_up_from(axis for terms in inputs for term in terms for atom in term.atoms for axis in atom.axes)
+        batch = unique(axis for axis in used if axis.depth < depth and axis not in core)
+        ready = tuple(expected(polynomial, self.scales, open_gates=batch) for polynomial in inputs)
+        return [Term(1.0, (Function(rule, ready, batch, core, kept),))]
+
+    def _apply(self, expression: Apply, scope: Scope, own: Axes) -> Polynomial:
+        subject = expression.children[0]
+        if isinstance(subject, Variable):
+            axes = tuple(scope[plate] for plate in subject.plates) + (own if subject.shape else ())
+            if self.is_latent(subject) and not isinstance(subject.family, Discrete):
+                return [Term(1.0, (self._moment(subject, expression.name, axes),))]
+            if self._is_sparse(subject) and expression.name == "log_factorial":
+                return [self._entries(expression.function(subject.observed.data), subject, axes)[0]]
+        batch = own[: len(own) - expression.kept]
+        shape = subject.shape[len(subject.shape) - expression.core :] if expression.core else ()
+        if any(isinstance(axis, Gate | Lookup) for axis in own[len(batch) :]):
+            raise ModelError(f"a coordinate cannot be picked from {expression}.")
+        core = own[len(batch) :] + tuple(Axis(size) for size in shape[expression.kept :])
+        depth = next_depth()
+        inputs = [self.expand(child, scope, batch + core) for child in expression.children]
+        if not all(_pointwise(term, depth) for polynomial in inputs for term in polynomial):
+            raise ModelError(
+                f"the expectation of {expression} has no closed form, so the factor is not conjugate. "
+                "Use a single parent, or a product of parents and known values."
+            )
+        return self.function(Rule(expression.function), inputs, depth, core, expression.kept)
+
+    def _xlog(self, expression: XLog, scope: Scope, own: Axes) -> Polynomial:
+        counts, rate = expression.children
+        sums = (part for part in rate.walk() if isinstance(part, Add | PlateSum) or _contracts(part))
+        if not any(self.is_latent(inner) for part in sums for inner in part.operands()):
+            return self.expand(counts * log(rate), scope, own)
+        if any(self.is_latent(part) and not isinstance(part.family, Gamma) for part in rate.operands()):  # type: ignore
+            raise ModelError(f"the sum {rate} may hold only Gamma variables and known values.")
+        if self.is_latent(counts):
+            raise ModelError("counts whose rate is a sum must be observed, or missing with no children.")
+        weights = self.expand(counts, scope, own)
+        if self._is_sparse(counts):
+            assert isinstance(counts, Variable)
+            term, at_entries = self._entries(counts.observed.data, counts, tuple(map(scope.get, counts.plates)) + own)  # type: ignore
+            weights, own = [term], tuple(at_entries[axis] for axis in own)
+            scope = {plate: at_entries[axis] for plate, axis in scope.items()}
+        # Splitting each count among the rate's terms in the best proportions gives
+        # E[log sum of terms] >= log sum of exp(E[log term]), with no variable for the split.
+        depth, self._geometric = next_depth(), True
+        geometric, self._geometric = self.expand(rate, scope, own), False
+        return product(weights, self.function(_LOG, [geometric], depth))
+
+
+@cache
+def _fixed(position: int) -> np.ndarray:
+    """Cached, because look-ups are equal when they share their codes."""
+    return np.array(position)
+
+
+@cache
+def _numbered(states: int) -> np.ndarray:
+    return np.arange(float(states))
+
+
+def _pointwise(term: Term, depth: int) -> bool:
+    """Whether a term is known once the gates that are open at this depth are."""
+    inner_gate = any(isinstance(axis, Gate) and axis.depth > depth for axis in term.axes)
+    return term.known and not inner_gate and not any(isinstance(atom, Link) for atom in term.atoms)
+
+
+def _contracts(expression: Expression) -> bool:
+    return isinstance(expression, Product) and not expression.elementwise

@@ -1,0 +1,290 @@
+"""Expressions over nodes: the arguments of factors, and the log-densities that factors state.
+
+An expression has plates, which align by name, and a value shape, which never broadcasts
+except from a scalar.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..errors import DataError, ModelError
+from ..families.base import Shape
+from .arrays import as_numbers, frozen
+from .plates import Plate
+
+
+class Expression:
+    """`children` are the operands. A subclass's other fields say what is done with them."""
+
+    children: tuple["Expression", ...]
+    shape: Shape
+    plates: tuple[Plate, ...]
+
+    __array_ufunc__ = None  # so that `array @ expression` comes here
+    __pandas_priority__ = 10_000
+    __iter__ = None
+
+    def __add__(self, other: Any) -> "Expression":
+        sides = (self, as_expression(other))
+        return Add(tuple(term for side in sides for term in (side.children if isinstance(side, Add) else (side,))))
+
+    __radd__ = __add__
+
+    def __neg__(self) -> "Expression":
+        return self * -1.0
+
+    def __sub__(self, other: Any) -> "Expression":
+        return self + -as_expression(other)
+
+    def __rsub__(self, other: Any) -> "Expression":
+        return -self + other
+
+    def __mul__(self, other: Any) -> "Expression":
+        sides = (self, as_expression(other))
+        out = tuple(range(len(common_shape(sides))))
+        return Product(sides, tuple(out if side.shape else () for side in sides), out)
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, other: Any) -> "Expression":
+        return self * Apply((as_expression(other),), "reciprocal", np.reciprocal)
+
+    def __rtruediv__(self, other: Any) -> "Expression":
+        return as_expression(other) / self
+
+    def __pow__(self, power: Any) -> "Expression":
+        if isinstance(power, int | float) and power == 2:
+            return self * self
+        return Apply((self, as_expression(power)), "power", np.power)
+
+    def __matmul__(self, other: Any) -> "Expression":
+        other = as_expression(other)
+        if not (1 <= len(self.shape) <= 2 and 1 <= len(other.shape) <= 2 and self.shape[-1] == other.shape[0]):
+            raise ModelError(
+                f"`@` cannot multiply values of shapes {self.shape} and {other.shape}. It works on the "
+                "value's own shape; to sum over a plate, use vmp.sum(a * b, over=plate)."
+            )
+        left, right = (0, 1)[-len(self.shape) :], (1, 2)[: len(other.shape)]
+        return Product((self, other), (left, right), left[:-1] + right[1:])
+
+    def __rmatmul__(self, other: Any) -> "Expression":
+        return as_expression(other) @ self
+
+    def __getitem__(self, key: Any) -> "Expression":
+        keys = key if isinstance(key, tuple) else (key,)
+        cut = next((i for i, one in enumerate(keys) if one is Ellipsis), len(keys))
+        if cut > len(self.plates):
+            raise ModelError(
+                f"{cut} indices were given to {self}, which has the plates {[p.name for p in self.plates]}. "
+                "To pick a coordinate of the value, write v[..., k]."
+            )
+        result = self
+        if chosen := [(plate, one) for plate, one in zip(self.plates, keys[:cut]) if not _is_colon(one)]:
+            result = Indexed((self, *(_index(one, plate) for plate, one in chosen)), tuple(p for p, _ in chosen))
+        if len(keys) - cut - 1 > len(self.shape):
+            raise ModelError(f"too many coordinates were picked from {self}, whose value has shape {self.shape}.")
+        for one in reversed(keys[cut + 1 :]):
+            size = result.shape[-1]
+            one = one + size if isinstance(one, int | np.integer) and -size <= one < 0 else one
+            result = Pick((result, _index(one, Plate(size, name="coordinates"))))
+        return result
+
+    def __bool__(self) -> bool:
+        raise ModelError("an expression has no truth value. To choose by a discrete variable z, index by it: v[z].")
+
+    def walk(self) -> Iterator["Expression"]:
+        """This expression and every one inside it."""
+        waiting: list[Expression] = [self]
+        while waiting:
+            expression = waiting.pop()
+            yield expression
+            waiting.extend(reversed(expression.children))
+
+    def operands(self) -> list["Expression"]:
+        """The leaves whose values it reads, as opposed to those that it indexes by."""
+        read = self.children[:1] if isinstance(self, Indexed | Pick) else self.children
+        return [leaf for child in read for leaf in child.operands()] if read else [self]
+
+
+def _is_colon(key: Any) -> bool:
+    return isinstance(key, slice) and key == slice(None)
+
+
+def _index(key: Any, plate: Plate) -> Expression:
+    if isinstance(key, Expression):
+        if key.shape:
+            raise DataError(f"the index {key} has the value shape {key.shape}. It needs one label per element.")
+        return key
+    if isinstance(key, slice) or key is Ellipsis or np.ndim(key):
+        raise ModelError("an index is a discrete variable, one label, or an array given through g.data.")
+    return Position(frozen(plate.locate(key)))
+
+
+def as_expression(value: Any) -> Expression:
+    if isinstance(value, Expression):
+        return value
+    if isinstance(value, list | tuple) and any(isinstance(item, Expression) for item in value):
+        raise ModelError("a list of nodes is not an expression. Put them on a plate, as one variable.")
+    return Constant(frozen(np.array(value) if isinstance(value, float) else as_numbers(value)))
+
+
+def common_shape(expressions: Sequence[Expression]) -> Shape:
+    shapes = list(dict.fromkeys(expression.shape for expression in expressions if expression.shape))
+    if len(shapes) > 1:
+        raise ModelError(
+            f"values of shapes {shapes[0]} and {shapes[1]} do not match, and only a scalar broadcasts. "
+            "What varies along a plate goes through g.data(name, values, plates=...)."
+        )
+    return shapes[0] if shapes else ()
+
+
+def common_plates(expressions: Sequence[Expression]) -> tuple[Plate, ...]:
+    return tuple(dict.fromkeys(plate for expression in expressions for plate in expression.plates))
+
+
+@dataclass(eq=False, repr=False)
+class Constant(Expression):
+    """One value for every plate element."""
+
+    values: np.ndarray
+    children = ()
+
+    def __post_init__(self) -> None:
+        self.shape, self.plates = self.values.shape, ()
+
+    def __repr__(self) -> str:
+        return f"array{self.shape}" if self.shape else f"{self.values:g}"
+
+
+class Position(Constant):
+    """A fixed index."""
+
+
+@dataclass(eq=False, repr=False)
+class Previous(Expression):
+    """The index of the step before, along a chain."""
+
+    along: Plate
+    children = ()
+
+    def __post_init__(self) -> None:
+        self.shape, self.plates = (), (self.along,)
+
+    def codes(self, target: Plate | int) -> np.ndarray:
+        return self.along.previous
+
+    def __repr__(self) -> str:
+        return "previous"
+
+
+@dataclass(eq=False, repr=False)
+class Add(Expression):
+    children: tuple[Expression, ...]
+
+    def __post_init__(self) -> None:
+        self.shape, self.plates = common_shape(self.children), common_plates(self.children)
+
+    def __repr__(self) -> str:
+        return "(" + " + ".join(map(repr, self.children)) + ")"
+
+
+@dataclass(eq=False, repr=False)
+class Product(Expression):
+    """An einsum over the values' own axes, with integers for subscripts."""
+
+    children: tuple[Expression, ...]
+    subscripts: tuple[tuple[int, ...], ...]
+    out: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        self.sizes = {s: n for child, own in zip(self.children, self.subscripts) for s, n in zip(own, child.shape)}
+        self.shape, self.plates = tuple(self.sizes[s] for s in self.out), common_plates(self.children)
+
+    @property
+    def elementwise(self) -> bool:
+        return all(own in ((), self.out) for own in self.subscripts)
+
+    def __repr__(self) -> str:
+        return (" * " if self.elementwise else " @ ").join(map(repr, self.children))
+
+
+@dataclass(eq=False, repr=False)
+class Indexed(Expression):
+    """`children` are the expression and then one index for each plate of `used`."""
+
+    children: tuple[Expression, ...]
+    used: tuple[Plate, ...]
+
+    def __post_init__(self) -> None:
+        inner, *indices = self.children
+        rest = tuple(plate for plate in inner.plates if plate not in self.used)
+        self.shape, self.plates = inner.shape, tuple(dict.fromkeys(common_plates(indices) + rest))
+
+    def __repr__(self) -> str:
+        return f"{self.children[0]}{list(self.children[1:])}"
+
+
+@dataclass(eq=False, repr=False)
+class Pick(Expression):
+    """The coordinate `children[1]` along the last axis of the value of `children[0]`."""
+
+    children: tuple[Expression, ...]
+
+    def __post_init__(self) -> None:
+        self.shape, self.plates = self.children[0].shape[:-1], common_plates(self.children)
+
+    def __repr__(self) -> str:
+        return f"{self.children[0]}[..., {self.children[1]}]"
+
+
+@dataclass(eq=False, repr=False)
+class PlateSum(Expression):
+    children: tuple[Expression, ...]
+    over: Plate
+
+    def __post_init__(self) -> None:
+        (inner,) = self.children
+        self.shape, self.plates = (
+            inner.shape,
+            tuple(plate for plate in inner.plates if plate is not self.over),
+        )
+
+    def __repr__(self) -> str:
+        return f"sum({self.children[0]}, over={self.over.name})"
+
+
+@dataclass(eq=False, repr=False)
+class Apply(Expression):
+    """A function of known values, or the sufficient statistic `name` of a latent first argument.
+
+    The function is elementwise, or takes the last `core` axes of its argument and gives `kept` of them back.
+    """
+
+    children: tuple[Expression, ...]
+    name: str
+    function: Callable[..., np.ndarray]
+    core: int = 0
+    kept: int = 0
+
+    def __post_init__(self) -> None:
+        shape = common_shape(self.children)
+        self.shape, self.plates = shape[: len(shape) - self.core + self.kept], common_plates(self.children)
+
+    def __repr__(self) -> str:
+        return f"{self.name}({', '.join(map(repr, self.children))})"
+
+
+@dataclass(eq=False, repr=False)
+class XLog(Expression):
+    """x log(rate) for counts x. Where the rate is a sum of latent terms, its tightest lower bound."""
+
+    children: tuple[Expression, ...]
+
+    def __post_init__(self) -> None:
+        self.shape, self.plates = common_shape(self.children), common_plates(self.children)
+
+    def __repr__(self) -> str:
+        return f"xlog({self.children[0]}, {self.children[1]})"

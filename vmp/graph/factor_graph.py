@@ -1,0 +1,298 @@
+"""The factor graph: a model, built node by node and checked as it grows."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from copy import copy
+from typing import Any, Self
+
+from ..errors import ModelError, about
+from ..families import Family, Gamma, Gaussian, Wishart
+from .expand import Expander
+from .expressions import Expression, Indexed, Previous
+from .factor import Distribution, Factor
+from .nodes import Data, FactorNode, Variable
+from .plates import Plate
+from .validate import check_structure, check_values
+
+Plates = Plate | str | Sequence[Plate | str]
+Node = Plate | Data | Variable | FactorNode
+
+
+class FactorGraph:
+    """A Bayesian model as variables, factors and known data on named plates.
+
+    `g[name]` is a node or a plate. `nodes` holds them all, in the order they were added.
+    """
+
+    def __init__(self) -> None:
+        self.nodes: dict[str, Node] = {}
+        self.scales: dict[Variable, Variable] = {}  # a Gaussian, and the precision that it is joint with
+        self.joints: list[tuple[Variable, ...]] = []  # Gaussians that share one q
+        self.chains: list[Variable] = []  # variables whose q is joint along their last plate
+        self._factors: dict[Variable, list[FactorNode]] = {}
+        self._forms: set[Hashable] = set()  # of the factors that have passed the checks
+
+    # Building
+
+    def plate(self, name: str, size_or_labels: Any, counts: Any = None, lengths: Any = None) -> Plate:
+        """A named axis of repetition; see `Plate`."""
+        with self._adding(name):
+            return self.put(Plate(size_or_labels, counts, lengths, name=name))
+
+    def data(self, name: str, values: Any, plates: Plates = ()) -> Data:
+        """A known input of shape (*plates, *value): a covariate, an index, a per-element constant."""
+        with self._adding(name):
+            return self.put(Data(name, values, self._plates(plates)))
+
+    def variable(self, name: str, family: Family, plates: Plates = (), observed: Any = None) -> Variable:
+        """A variable node alone. `observed` is (*plates, *value), with NaN where missing."""
+        with self._adding(name):
+            if not isinstance(family, Family):
+                raise ModelError(f"{family!r} is not a family, such as vmp.families.Gaussian(shape=(3,)).")
+            return self.put(Variable(name, family, self._plates(plates), observed))
+
+    def factor(self, name: str, factor: Factor, plates: Plates = (), out: Variable | None = None) -> FactorNode:
+        """A factor node alone. `out` is the variable that a distribution is the density of."""
+        with self._adding(name):
+            listed = self._plates(plates)
+            if not isinstance(factor, Factor):
+                raise ModelError(f"{factor!r} is not a factor, such as vmp.Normal(0, sd=1).")
+            if isinstance(factor, Distribution) != (out is not None):
+                raise ModelError("a distribution needs out=, the variable it is a density of; no other factor has one.")
+            if out is not None:
+                out = self._variable(out)
+                if listed and set(listed) != set(out.plates):
+                    raise ModelError(f"its plates must be those of {out.name!r}: {[p.name for p in out.plates]}.")
+                if densities := self.densities(out):
+                    raise ModelError(f"{out.name!r} already has the density {densities[0].name!r}.")
+            return self._attach(FactorNode(name, factor, listed if out is None else out.plates, out))
+
+    def add(self, name: str, distribution: Distribution, plates: Plates = (), observed: Any = None) -> Variable:
+        """The variable `name` and its density, the factor `p(name)`."""
+        with self._adding(name, f"p({name})"):
+            variable = self.put(Variable(name, _family(distribution), self._plates(plates), observed))
+            self._attach(FactorNode(f"p({name})", distribution, variable.plates, variable))
+            return variable
+
+    def chain(
+        self,
+        name: str,
+        first: Distribution,
+        step: Callable[[Expression], Distribution],
+        along: Plate | str,
+        plates: Plates = (),
+        observed: Any = None,
+        joint: bool = True,
+    ) -> Variable:
+        """A Markov chain of two factors, `p(name[0])` and `p(name)`, with arrays (*plates, along, *value).
+
+        `step(previous)` is the density of each later state, and reads its other inputs at that state's time.
+        q is joint along the chain; with `joint=False` it is fully factorised.
+        """
+        with self._adding(name, f"p({name}[0])", f"p({name})"):
+            (time,) = self._plates(along)
+            listed = self._plates((*self._plates(plates), time))
+            if time.counts is not None:
+                raise ModelError(f"a chain cannot run along {time.name!r}, which has counts.")
+            variable = self.put(Variable(name, _family(first), listed, observed))
+            later = step(Indexed((variable, Previous(time)), (time,)))
+            _family(later)
+            self._attach(FactorNode(f"p({name}[0])", first, listed, variable, "first"))
+            self._attach(FactorNode(f"p({name})", later, listed, variable, "later"))
+            if joint and not variable.complete:
+                self.chains.append(variable)
+            return variable
+
+    def joint(self, *variables: Variable | str) -> None:
+        """One q for each element of the plates that the variables share, joint over the rest.
+
+        They are any Gaussians, or a Gaussian and its own Gamma or Wishart precision.
+        """
+        members = tuple(dict.fromkeys(self._variable(variable) for variable in variables))
+        taken = {
+            *self.scales,
+            *self.scales.values(),
+            *self.chains,
+            *(v for joint in self.joints for v in joint),
+        }
+        with about(f"joint({', '.join(member.name for member in members)})"):
+            for member in members:
+                if member.observed is not None or member in taken:
+                    state = "observed" if member.observed is not None else "already in a joint or a chain"
+                    raise ModelError(
+                        f"{member.name!r} is {state}. Name all of one joint's latent variables in one call."
+                    )
+            gaussians = [member for member in members if isinstance(member.family, Gaussian)]
+            precisions = [member for member in members if isinstance(member.family, Gamma | Wishart)]
+            if members and len(gaussians) == len(members):
+                self.joints.append(members)
+            elif len(members) == 2 and gaussians and precisions:
+                self._join_scale(gaussians[0], precisions[0])
+            else:
+                raise ModelError("a joint takes Gaussians, or one Gaussian and its own Gamma or Wishart precision.")
+
+    def _join_scale(self, gaussian: Variable, precision: Variable) -> None:
+        if isinstance(precision.family, Wishart):
+            fits = precision.plates == gaussian.plates and precision.shape == gaussian.shape * 2
+        else:
+            shared = tuple(plate for plate in gaussian.plates if plate in precision.plates)
+            uncounted = all(plate.counts is None for plate in gaussian.plates if plate not in shared)
+            fits = shared == precision.plates and uncounted and precision.shape in ((), gaussian.shape)
+        if not fits:
+            raise ModelError(
+                f"{precision.name!r} does not have the plates and shape of a precision of {gaussian.name!r}."
+            )
+        scales = self.scales | {gaussian: precision}
+        for node in self.factors_of(gaussian):
+            with about(node.name):
+                Expander(self._dropped_by(node), scales).factor(node)
+        self.scales = scales
+
+    @contextmanager
+    def _adding(self, *names: str) -> Iterator[None]:
+        """Names the node in any fault, and leaves the graph as it was."""
+        for name in names:
+            if not isinstance(name, str) or not name:
+                raise ModelError(f"a name must be a string that is not empty, and {name!r} is not.")
+            if name in self.nodes:
+                raise ModelError(f"the name {name!r} is taken. Plates and nodes share one namespace.")
+        try:
+            with about(names[0]):
+                yield
+        except BaseException:
+            for name in reversed(names):
+                node = self.nodes.pop(name, None)
+                if isinstance(node, FactorNode):
+                    for variable in node.variables:
+                        self._factors[variable].remove(node)
+                elif isinstance(node, Variable):
+                    del self._factors[node]
+            raise
+
+    def put(self, node: Any) -> Any:
+        """Adds a finished node, unchecked: for code that derives one graph from another."""
+        self.nodes[node.name] = node
+        if isinstance(node, Variable):
+            self._factors[node] = []
+        elif isinstance(node, FactorNode):
+            for variable in node.variables:
+                self._factors[variable].append(node)
+        return node
+
+    def _attach(self, node: FactorNode) -> FactorNode:
+        for source in node.inputs:
+            if self.nodes.get(source.name) is not source:
+                raise ModelError(f"{source.name!r} belongs to another graph. Add it to this one.")
+        if node.out in node.inputs and node.steps != "later":
+            raise ModelError("a variable cannot be an argument of its own density. For a sequence, use g.chain.")
+        # In a loop, the form is the same each time: only the numbers and labels need checking again.
+        repeats = node.form.key in self._forms and not any(
+            v.missing is not None or v in self.scales for v in node.variables
+        )
+        if not repeats:
+            check_structure(node)
+        check_values(node)
+        if not repeats:
+            Expander(self._dropped_by(node), self.scales).factor(node)
+            self._forms.add(node.form.key)
+        return self.put(node)
+
+    def _plates(self, plates: Plates) -> tuple[Plate, ...]:
+        given = tuple(plates) if isinstance(plates, list | tuple) else (plates,)
+        found = tuple(self.nodes.get(plate) if isinstance(plate, str) else plate for plate in given)
+        for original, plate in zip(given, found):
+            if not isinstance(plate, Plate) or self.nodes.get(plate.name) is not plate:
+                raise ModelError(f"{original!r} is not a plate of this graph. Make one with g.plate(name, size).")
+        if len(set(found)) < len(found):
+            raise ModelError("a plate is listed twice. For pairs of elements, make a plate of pairs and look them up.")
+        return found  # type: ignore[return-value]
+
+    def _variable(self, variable: Variable | str) -> Variable:
+        found = self.nodes.get(variable) if isinstance(variable, str) else variable
+        if not isinstance(found, Variable) or found not in self._factors:
+            raise ModelError(f"{variable!r} is not a variable of this graph.")
+        return found
+
+    # Reading
+
+    def __getitem__(self, name: str) -> Any:
+        return self.nodes[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.nodes
+
+    @property
+    def variables(self) -> list[Variable]:
+        return list(self._factors)
+
+    @property
+    def factors(self) -> list[FactorNode]:
+        return [node for node in self.nodes.values() if isinstance(node, FactorNode)]
+
+    def factors_of(self, variable: Variable) -> list[FactorNode]:
+        return self._factors[variable]
+
+    def densities(self, variable: Variable) -> list[FactorNode]:
+        """The factors that `variable` is the `out` of: none, one, or a chain's two."""
+        return [node for node in self._factors[variable] if node.out is variable]
+
+    def is_childless(self, density: FactorNode) -> bool:
+        """Whether no other factor reads the variable that this one is the density of."""
+        return density.out is not None and not density.steps and self._factors[density.out] in ([], [density])
+
+    def dropped(self) -> set[Variable]:
+        """The variables whose missing entries leave the model exactly, with no q."""
+        return {variable for node in self.factors for variable in self._dropped_by(node)}
+
+    def _dropped_by(self, node: FactorNode) -> list[Variable]:
+        out = node.out
+        if out is None or out.missing is None or not self.is_childless(node):
+            return []
+        own = tuple(range(len(out.plates), out.missing.ndim))
+        independent = node.log_density().shape == out.shape
+        return [out] if independent or (out.missing.any(own) == out.missing.all(own)).all() else []
+
+    def copy(self) -> Self:
+        """A graph that later additions to this one do not change. Nodes never change, and are shared."""
+        other = type(self)()
+        vars(other).update({name: copy(value) for name, value in vars(self).items()})
+        other._factors = {variable: list(nodes) for variable, nodes in self._factors.items()}
+        return other
+
+    def without_nodes(self) -> Self:
+        """An empty graph with the same choices of q."""
+        other = type(self)()
+        other.scales, other.joints, other.chains = dict(self.scales), list(self.joints), list(self.chains)
+        return other
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_forms": set()}
+
+    def __repr__(self) -> str:
+        lines = [_describe(node) for node in list(self.nodes.values())[:_LISTED]]
+        if len(self.nodes) > _LISTED:
+            lines.append(f"... and {len(self.nodes) - _LISTED:,} more")
+        lines += [f"joint    {', '.join(map(repr, joint))}" for joint in [*self.scales.items(), *self.joints][:_LISTED]]
+        return "\n  ".join(
+            [f"FactorGraph with {len(self._factors):,} variables and {len(self.factors):,} factors", *lines]
+        )
+
+
+_LISTED = 60
+
+
+def _family(distribution: Distribution) -> Family:
+    if not isinstance(distribution, Distribution):
+        raise ModelError(f"{distribution!r} is not a distribution, such as vmp.Normal(0, sd=1). Others go in g.factor.")
+    return distribution.family
+
+
+def _describe(node: Node) -> str:
+    if isinstance(node, Plate):
+        return f"plate    {node.name}: {node.size:,}"
+    on = f" on {', '.join(plate.name for plate in node.plates)}" if node.plates else ""
+    if isinstance(node, FactorNode):
+        return f"factor   {node}{on}"
+    if isinstance(node, Data):
+        return f"data     {node.name}{on}"
+    return f"variable {node.name}: {node.family}{on}{'' if node.observed is None else ', observed'}"

@@ -1,0 +1,99 @@
+"""Functions of expressions, for models and for the log-densities of factors."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from scipy import special as scipy_special
+
+from ..errors import ModelError
+from ..kernels import linalg, special
+from .expressions import Apply, Expression, Indexed, Pick, PlateSum, Product, XLog, as_expression
+from .plates import Plate
+
+
+def plate_sum(expression: Expression, over: Plate | str) -> Expression:
+    """The sum of an expression over one of its plates."""
+    expression = as_expression(expression)
+    plate = next((plate for plate in expression.plates if plate is over or plate.name == over), None)
+    if plate is None:
+        names = [plate.name for plate in expression.plates]
+        raise ModelError(f"cannot sum {expression} over {over!r}: its plates are {names}.")
+    if plate.counts is not None:
+        raise ModelError(f"cannot sum over {plate.name!r}, which has counts. Repeat its elements instead.")
+    return PlateSum((expression,), plate)
+
+
+def statistic(name: str, function: Callable[..., np.ndarray], *arguments: Any, core: int = 0) -> Expression:
+    """`function` of known arguments; of a latent one, the statistic that its family calls `name`.
+
+    The function is elementwise, or reduces the last `core` axes of the value.
+    """
+    first, *rest = map(as_expression, arguments)
+    if not rest and (isinstance(first, Indexed) or (isinstance(first, Pick) and not core)):
+        inner, *indices = first.children  # before the indices: a table is smaller than its look-ups
+        return replace(first, children=(statistic(name, function, inner, core=core), *indices))
+    return Apply((first, *rest), name, function, core)
+
+
+def exp(expression: Any) -> Expression:
+    """The elementwise exponential."""
+    return Apply((as_expression(expression),), "exp", np.exp)
+
+
+def log(expression: Expression) -> Expression:
+    if isinstance(expression, Apply) and expression.name == "exp":
+        return expression.children[0]
+    if isinstance(expression, Product) and expression.elementwise:
+        left, right = expression.children
+        return log(left) + log(right)
+    if isinstance(expression, Indexed | Pick):
+        return replace(expression, children=(log(expression.children[0]), *expression.children[1:]))
+    return statistic("log", special.log, expression)
+
+
+def log1m(expression: Expression) -> Expression:
+    """log(1 - expression)."""
+    return statistic("log1m", special.log1m, expression)
+
+
+def xlog(counts: Expression, rate: Expression) -> Expression:
+    return XLog((counts, rate))
+
+
+def logdet(matrix: Expression) -> Expression:
+    if isinstance(matrix, Product) and matrix.elementwise and () in matrix.subscripts:
+        scalar, inner = sorted(matrix.children, key=lambda child: len(child.shape))
+        return inner.shape[0] * log(scalar) + logdet(inner)
+    if isinstance(matrix, Indexed):
+        return replace(matrix, children=(logdet(matrix.children[0]), *matrix.children[1:]))
+    return statistic("logdet", special.logdet, matrix, core=2)
+
+
+def _inverse(matrices: np.ndarray) -> np.ndarray:
+    return linalg.invert(matrices)[0]
+
+
+def inverse(matrix: Expression) -> Expression:
+    """Of a known positive definite matrix."""
+    if isinstance(matrix, Indexed):
+        return replace(matrix, children=(inverse(matrix.children[0]), *matrix.children[1:]))
+    return Apply((matrix,), "inverse", _inverse, 2, 2)
+
+
+def gammaln(expression: Expression) -> Expression:
+    return statistic("gammaln", scipy_special.gammaln, expression)
+
+
+def log_factorial(expression: Expression) -> Expression:
+    return statistic("log_factorial", special.log_factorial, expression)
+
+
+def total(expression: Expression) -> Expression:
+    """The sum over the value's own axes."""
+    return Product((expression,), (tuple(range(len(expression.shape))),), ())
+
+
+def quadratic_form(vector: Expression, matrix: Expression) -> Expression:
+    return Product((vector, matrix, vector), ((0,), (0, 1), (1,)), ())

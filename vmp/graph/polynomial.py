@@ -1,0 +1,153 @@
+"""Sums of products of arrays and expected statistics: the form in which the engine sees a factor."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from .axes import Axes, Axis, Gate, Lookup, unique, with_sources
+from .nodes import Variable
+
+
+class Table(NamedTuple):
+    """A known array."""
+
+    values: np.ndarray
+    axes: Axes
+
+
+class Mask(Table):
+    """Zeros and ones that switch a term off at some points."""
+
+
+class Link(NamedTuple):
+    """1 where the last axis is at `codes`, whose own axes are the others, and 0 elsewhere. Never built."""
+
+    codes: np.ndarray
+    axes: Axes
+
+
+class Moment(NamedTuple):
+    """An expected sufficient statistic. `axes` stand for the variable's plates, then the statistic's own."""
+
+    variable: Variable
+    statistic: str
+    axes: Axes
+
+    @property
+    def element(self) -> Axes:
+        return self.axes[: len(self.variable.plates)]
+
+    @property
+    def own(self) -> Axes:
+        return self.axes[len(self.variable.plates) :]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A function of arrays, and its derivative with respect to each: needed only of latent inputs."""
+
+    value: Callable[..., np.ndarray]
+    derivatives: tuple[Callable[..., np.ndarray], ...] = ()
+
+
+class Function(NamedTuple):
+    """A rule applied to the expectations of polynomials, pointwise along `batch`.
+
+    Each input has the axes `batch` and then `core`; the result has `batch` and the first `kept` of `core`.
+    """
+
+    rule: Rule
+    inputs: tuple["Polynomial", ...]
+    batch: Axes
+    core: Axes = ()
+    kept: int = 0
+
+    @property
+    def axes(self) -> Axes:
+        return self.batch + self.core[: self.kept]
+
+
+Atom = Table | Link | Moment | Function
+
+
+class Term(NamedTuple):
+    """A product, summed over every axis that is not asked for."""
+
+    coefficient: float
+    atoms: tuple[Atom, ...] = ()
+
+    def times(self, *atoms: Atom) -> "Term":
+        return Term(self.coefficient, self.atoms + atoms)
+
+    def without(self, *positions: int) -> "Term":
+        return Term(self.coefficient, tuple(atom for i, atom in enumerate(self.atoms) if i not in positions))
+
+    @property
+    def axes(self) -> Axes:
+        """Those of its atoms, and those that they derive from."""
+        return unique(with_sources(axis for atom in self.atoms for axis in atom.axes))
+
+    def moments(self) -> Iterator[Moment]:
+        """Every moment that it depends on, also inside functions."""
+        for atom in self.atoms:
+            if isinstance(atom, Moment):
+                yield atom
+            elif isinstance(atom, Function):
+                yield from (moment for inner in atom.inputs for term in inner for moment in term.moments())
+
+    @property
+    def known(self) -> bool:
+        return next(self.moments(), None) is None
+
+
+Polynomial = list[Term]
+
+
+def product(left: Polynomial, right: Polynomial) -> Polynomial:
+    return [Term(a.coefficient * b.coefficient, a.atoms + b.atoms) for a in left for b in right]
+
+
+def summed(polynomial: Polynomial, axes: Axes) -> Polynomial:
+    """Accounts for a sum over `axes`: a term that lacks one is repeated along it."""
+    if not axes:
+        return polynomial
+    result = []
+    for term in polynomial:
+        present, repeats = term.axes, 1
+        for axis in axes:
+            repeats *= 1 if axis in present else axis.size
+        result.append(Term(term.coefficient * repeats, term.atoms))
+    return result
+
+
+def renamed(term: Term, names: Mapping[Axis, Axis]) -> Term:
+    def rename(axes: Axes) -> Axes:
+        return tuple(
+            replace(axis, source=rename(axis.source)) if isinstance(axis, Gate | Lookup) else names.get(axis, axis)
+            for axis in axes
+        )
+
+    def rename_atom(atom: Atom) -> Atom:
+        if not isinstance(atom, Function):
+            return atom._replace(axes=rename(atom.axes))
+        inputs = tuple([renamed(inner, names) for inner in polynomial] for polynomial in atom.inputs)
+        return atom._replace(inputs=inputs, batch=unique(rename(atom.batch)), core=rename(atom.core))
+
+    return Term(term.coefficient, tuple(map(rename_atom, term.atoms)))
+
+
+def linked(term: Term) -> Term:
+    """The term with its look-ups spelled out as links, and no axis twice in one atom."""
+    atoms: list[Atom] = []
+    for atom in term.atoms:
+        if not isinstance(atom, Function) and len(set(atom.axes)) < len(atom.axes):
+            axes = tuple(Axis(axis.size) if axis in atom.axes[:i] else axis for i, axis in enumerate(atom.axes))
+            atoms += [Link(np.arange(new.size), (old, new)) for old, new in zip(atom.axes, axes) if new is not old]
+            atom = atom._replace(axes=axes)
+        atoms.append(atom)
+    for axis in unique(axis for atom in term.atoms for axis in atom.axes if isinstance(axis, Lookup)):
+        assert isinstance(axis, Lookup)
+        atoms.append(Link(axis.codes, (*axis.source, axis)))
+    return Term(term.coefficient, tuple(atoms))
