@@ -49,9 +49,7 @@ def check(unary, *rest):
 
 @pytest.mark.parametrize("varying", [False, True])
 @pytest.mark.parametrize("spread", [1, 60, 150, 3000])
-@pytest.mark.parametrize(
-    ("lengths", "size"), [([1], 3), ([5, 1, 1, 2, 6] * 8, 3), ([3, 2], 13), ([3, 1], 17)]
-)
+@pytest.mark.parametrize(("lengths", "size"), [([1], 3), ([5, 1, 1, 2, 6] * 8, 3), ([3, 2], 13), ([3, 1], 17)])
 def test_matches_enumeration(lengths, size, spread, varying):
     check(*problem(lengths, size, spread, varying))
 

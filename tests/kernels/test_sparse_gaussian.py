@@ -10,9 +10,7 @@ def mixed_model(levels, fixed, width=1):
     rng = np.random.default_rng(0)
     count = len(levels[0])
     designs = [
-        sparse.csr_array((rng.normal(size=count), (np.arange(count), level)))
-        for level in levels
-        for _ in range(width)
+        sparse.csr_array((rng.normal(size=count), (np.arange(count), level))) for level in levels for _ in range(width)
     ]
     design = sparse.hstack([sparse.csr_array(rng.normal(size=(count, fixed))), *designs])
     return sparse.coo_array(design.T @ design + sparse.eye_array(design.shape[1]))
@@ -56,9 +54,7 @@ def test_matches_dense_algebra(name):
 
 
 def test_entries_add_up_and_are_symmetrised():
-    factor = SparsePattern(np.array([0, 0, 1, 1]), np.array([0, 0, 0, 1]), 2).factorize(
-        np.array([1, 2, 2, 4])
-    )
+    factor = SparsePattern(np.array([0, 0, 1, 1]), np.array([0, 0, 0, 1]), 2).factorize(np.array([1, 2, 2, 4]))
     inverse = np.linalg.inv([[3, 1], [1, 4]])
     np.testing.assert_allclose(factor.selected_inverse(), inverse[[0, 0, 1, 1], [0, 0, 0, 1]])
 

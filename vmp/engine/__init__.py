@@ -1,0 +1,1 @@
+"""Compiling a graph into blocks; beliefs, messages, residuals and the ELBO."""

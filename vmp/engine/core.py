@@ -1,0 +1,280 @@
+"""Coordinate ascent on a compiled graph, one update at a time."""
+
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import DataError, ModelError, NumericalError
+from ..graph.batching import Batching
+from ..graph.factor_graph import FactorGraph
+from ..graph.nodes import FactorNode, Variable
+from ..kernels.tensors import Rows
+from . import inspection
+from .blocks import Block, make_blocks
+from .centring import Centring, Origins
+from .checks import check_graph
+from .plain import PlainSite
+from .program import Program
+from .residuals import Residuals
+from .site import Site
+
+IMPOSSIBLE = -1e30  # an ELBO under this holds a log 0
+
+
+class State(NamedTuple):
+    """q, as plain arrays: the origins, and one belief for each of the program's sites."""
+
+    origins: Origins
+    beliefs: list[Any]
+
+
+class Core:
+    """The engine, with beliefs that start neutral. `vmp.Engine` adds a start, and the `Fit`.
+
+    A block argument is a `Block`, or a variable's name. Elements are flat positions in its plates.
+    """
+
+    def __init__(self, graph: FactorGraph) -> None:
+        if not isinstance(graph, FactorGraph):
+            raise ModelError(f"inference needs a FactorGraph, and was given {type(graph).__name__}.")
+        self.graph = graph.copy()
+        check_graph(self.graph)
+        self.batching = Batching(self.graph)
+        self._compile({})
+        self.blocks: tuple[Block, ...] = make_blocks(self.program, self.batching)
+        self.blocks_of: dict[Variable, list[Block]] = {}
+        for block in self.blocks:
+            for variable in self.site(block).variables:
+                self.blocks_of.setdefault(variable, []).append(block)
+        self._known = set(self.blocks)
+        self.updates = 0  # of elements, so far
+
+    def _compile(self, origins: Origins) -> None:
+        self.program = Program(self.batching.graph, origins)
+        self._centring, self._residuals = Centring(self.program), Residuals(self.program)
+        self._inspected: Program | None = None
+
+    def site(self, block: Block) -> Site:
+        """The site behind a block. Ask again after any update: moving an origin makes new sites."""
+        return self.program.site_of[block.anchor]
+
+    # Naming blocks
+
+    def _node(self, name: Any) -> Any:
+        name = getattr(name, "name", name)
+        if not isinstance(name, str) or not isinstance(self.graph.nodes.get(name), Variable | FactorNode):
+            raise ModelError(f"{name!r} is not a block of this engine, nor a variable or factor of its graph.")
+        return self.graph[name]
+
+    def parts(self, block: Block | str, elements: Any = None) -> list[tuple[Block, np.ndarray | None]]:
+        """The blocks that a request touches, each with its share of the elements; None stands for all of a block."""
+        if isinstance(block, Block) and block in self._known:
+            blocks, size, offset = [block], math.prod(block.shape), None
+        else:
+            node, position = self.batching.place(self._node(block))
+            if node not in self.blocks_of:
+                raise ModelError(f"{self._node(block).name!r} is not a latent variable, so it has no belief to update.")
+            blocks = self.blocks_of[node]
+            size = math.prod(blocks[0].shape[position is not None :])
+            offset = None if position is None else position * size
+        if elements is None and offset is None:
+            return [(one, None) for one in blocks]
+        chosen = (np.arange(size) if elements is None else _positions(elements, size, block)) + (offset or 0)
+        return [(one, own) for one in blocks if len(own := one.among(chosen))]
+
+    # Updating
+
+    def update(self, block: Block | str, elements: Any = None) -> None:
+        """One coordinate step on a block, or on each block of a variable in turn; or on some `elements` of it."""
+        with np.errstate(all="ignore"):
+            for one, chosen in self.parts(block, elements):
+                self._update(one, chosen)
+
+    def _update(self, block: Block, chosen: np.ndarray | None) -> None:
+        site, rows = self.site(block), block.rows if chosen is None else Rows(chosen)
+        if rows is None or not (site.by_rows and self._update_rows(site, rows)):
+            site, belief = self.trusted(block.anchor)
+            self.assign(site, belief if rows is None else site.blend(belief, rows.index), disturb=False)
+        self._residuals.updated(site, None if rows is None else rows.index)
+        self.updates += site.size if rows is None else len(rows.index)
+
+    def _update_rows(self, site: Any, rows: Rows) -> bool:
+        assert isinstance(site, PlainSite)
+        part = self._residuals.proposal(site, rows)
+        if not self._centring.can_trust(site, part) or not math.isfinite(site.entropies(part).sum()):
+            return False
+        site.commit_rows(part, rows)
+        return True
+
+    def trusted(self, variable: Variable, senders: Iterable[Any] | None = None) -> tuple[Site, Any]:
+        """A variable's site and its proposal, from all its messages or from some, with the origins moved as needed."""
+        for last in (False, False, False, True):
+            site = self.program.site_of[variable]
+            messages = site.messages() if senders is None else self.program.messages(site, senders)
+            belief = site.proposal() if senders is None else site.propose(messages)
+            if last or not (origins := self._centring.moves(site, belief, messages)):
+                break
+            self.move_origins(origins)
+        return site, belief
+
+    def centre(self, variable: Variable) -> None:
+        """Moves the origins of a variable's site, if a belief that was assigned to it calls for that."""
+        site = self.program.site_of[variable]
+        if site.gaussians and (origins := self._centring.moves(site, site.belief, site.messages())):
+            self.move_origins(origins)
+
+    def move_origins(self, origins: Origins) -> None:
+        old = self.program
+        self._compile(old.origins | origins)
+        self.program.adopt(old)
+
+    def assign(self, site: Site, belief: Any, disturb: bool = True) -> None:
+        """Sets a belief. Pass `disturb=False` only if the caller then notes which residuals changed."""
+        if belief is not site.belief:
+            entropy = site.entropy_of(belief)
+            if not math.isfinite(entropy):
+                raise NumericalError(
+                    f"{site.name!r}: its update is not a proper distribution, or is not finite. Give it a proper "
+                    "prior, and check that the data and the priors are of sizes that float64 can square."
+                )
+            site.commit(belief, entropy)
+        if disturb:
+            self._residuals.forget()
+
+    # Residuals
+
+    def residual(self, block: Block | str, per_element: bool = False) -> Any:
+        """The ELBO that updating a block would gain now; for a name, the sum over its blocks.
+
+        With `per_element`, an array with the shape of the plates, which is zero outside the block.
+        """
+        parts = self.parts(block)
+        with np.errstate(all="ignore"):
+            if not per_element and len(parts) == 1 and parts[0][1] is None and parts[0][0].rows is None:
+                return max(self.trusted(parts[0][0].anchor)[0].gain(), 0.0)
+            gains = [self._residuals.gains(self.site(one), one.rows) for one, _ in parts]
+        if not parts:
+            return np.zeros(0) if per_element else 0.0
+        shape, result = parts[0][0].shape, np.zeros(len(gains[0]))
+        for (one, _), found in zip(parts, gains):
+            where = slice(None) if one.elements is None else one.elements
+            result[where] = found[where]
+        if not isinstance(block, Block) and (position := self.batching.place(self._node(block)).position) is not None:
+            result, shape = result.reshape(shape)[position], shape[1:]
+        return result.reshape(shape) if per_element else float(result.sum())
+
+    def pending(self, block: Block, threshold: float) -> tuple[np.ndarray, np.ndarray]:
+        """The elements of a block whose residuals are over `threshold`, and those residuals."""
+        with np.errstate(all="ignore"):
+            return self._residuals.over(self.site(block), block, threshold)
+
+    def neighbors(self, block: Block | str) -> list[Block]:
+        """The blocks whose residuals an update of this one can change."""
+        own = [one for one, _ in self.parts(block)]
+        sources = {self.site(one).source for one in own}
+        others = (other for other in self.blocks if own != [other])
+        return [other for other in others if not sources.isdisjoint(self.site(other).heard)]
+
+    # The ELBO and the messages
+
+    def elbo(self, node: str | None = None) -> float:
+        """The bound, in nats; or one node's share of it: a factor's expected log, or a variable's entropy."""
+        with np.errstate(all="ignore"):
+            if node is not None:
+                place = self.batching.place(self._node(node))
+                return inspection.share(self.program if place.position is None else self._inspection(), place)
+            value = self.program.elbo()
+        if not math.isfinite(value):
+            raise NumericalError(
+                f"{self._worst_factor()!r}: its share of the ELBO is not finite. Check that its data and priors "
+                "are of sizes that float64 can square."
+            )
+        return value
+
+    def elbo_terms(self) -> dict[str, float]:
+        """Every factor's and latent variable's share of the ELBO, by name."""
+        latent = [variable for variable in self.graph.variables if self.batching.place(variable).node in self.blocks_of]
+        return {node.name: self.elbo(node.name) for node in (*self.graph.factors, *latent)}
+
+    def rounding(self) -> float:
+        """The least change of the ELBO that is more than rounding error."""
+        return 16 * np.finfo(float).eps * self.program.magnitude()
+
+    def _worst_factor(self) -> str:
+        with np.errstate(all="ignore"):
+            shares = {node.name: inspection.share(self.program, (node, None)) for node in self.program.graph.factors}
+        return min(shares, key=lambda name: shares[name] if math.isfinite(shares[name]) else -math.inf)
+
+    def require_possible(self, elbo: float) -> None:
+        if elbo < IMPOSSIBLE:
+            raise DataError(
+                f"{self._worst_factor()!r}: the data has probability zero under this factor. "
+                "Correct the data, or replace the exact zeros in the model by small numbers."
+            )
+
+    def _inspection(self) -> Program:
+        """The same q with nothing collapsed and every origin at zero, as the user wrote the model."""
+        if self._inspected is None:
+            self._inspected = Program(self.batching.graph, {}, collapse=False)
+        self._inspected.adopt(self.program)
+        return self._inspected
+
+    def message(self, sender: str, receiver: str) -> dict[str, np.ndarray]:
+        """From a factor, natural parameters; from a variable, expected statistics. Keyed by the statistic."""
+        source, target = self._node(sender), self._node(receiver)
+        factor, variable = (source, target) if isinstance(source, FactorNode) else (target, source)
+        if not isinstance(factor, FactorNode) or variable not in factor.variables:
+            raise ModelError(
+                f"no edge joins {source.name!r} and {target.name!r}. A message joins a factor and its variable."
+            )
+        place = self.batching.place
+        with np.errstate(all="ignore"):
+            if source is factor:
+                return inspection.natural_parameters(self._inspection(), place(factor), place(variable))
+            return inspection.expected_statistics(self._inspection(), place(variable))
+
+    # State
+
+    def state(self) -> State:
+        """q as it is now. Later updates do not change it."""
+        return State(self.program.origins, [site.snapshot() for site in self.program.sites])
+
+    def restore(self, state: State) -> None:
+        if state.origins is not self.program.origins and (state.origins or self.program.origins):
+            self._compile(state.origins)
+        for site, belief in zip(self.program.sites, state.beliefs):
+            site.commit(belief)
+        self._residuals.forget()
+
+    def __getstate__(self) -> dict[str, Any]:
+        origins, beliefs = self.state()
+        named = {variable.name: origin for variable, origin in origins.items()}
+        return {"graph": self.graph, "origins": named, "beliefs": beliefs, "updates": self.updates}
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        Core.__init__(self, saved["graph"])
+        self.load(saved)
+        self.updates = saved["updates"]
+
+    def load(self, saved: dict[str, Any]) -> None:
+        """Takes q from the `__getstate__` of an engine on the same graph."""
+        self.restore(State({self.batching.graph[name]: x for name, x in saved["origins"].items()}, saved["beliefs"]))
+
+    def __repr__(self) -> str:
+        names = ", ".join(repr(block.name) for block in self.blocks[:8]) + (", ..." if len(self.blocks) > 8 else "")
+        return f"Engine(blocks=[{names}], updates={self.updates:,}, elbo={self.elbo():.10g})"
+
+
+def _positions(elements: Any, size: int, block: Any) -> np.ndarray:
+    """Distinct flat positions, from positions, a slice or a mask."""
+    array = np.arange(size)[elements] if isinstance(elements, slice) else np.ravel(elements)
+    if array.dtype == bool and array.size == size:
+        return np.flatnonzero(array)
+    if array.size and (array.dtype.kind not in "iu" or array.min() < 0 or array.max() >= size):
+        raise ModelError(
+            f"the elements of {block!r} are the whole numbers 0 to {size - 1}, and {elements!r} is not among them."
+        )
+    array = array.astype(np.intp, copy=False)
+    return array if (array[1:] > array[:-1]).all() else np.unique(array)

@@ -1,0 +1,98 @@
+"""Which elements share a factor: to colour a plate, and to know what an update disturbs."""
+
+import math
+from collections.abc import Iterator
+from itertools import combinations
+
+import numpy as np
+from scipy import sparse
+
+from ..errors import ModelError
+from ..graph.arrays import at, first, require_memory
+from ..graph.axes import Axes, aligned, looked_up_from, positions
+from ..graph.polynomial import Function, Mask, Moment, Term
+from .program import Program
+from .site import Site
+
+
+def _flat(element: Axes, order: Axes) -> np.ndarray:
+    flat = np.zeros((1,) * len(order), dtype=np.intp)
+    for axis in element:
+        flat = flat * axis.size + positions(axis, order)
+    return flat
+
+
+def _meetings(a: Axes, b: Axes, masks: list[Mask]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Over the rows of a term: the flat elements that two references read, and whether the term applies."""
+    order = looked_up_from(a + b)
+    require_memory(4 * math.prod(axis.size for axis in order), "listing which of its elements share a factor")
+    live = np.ones((1,) * len(order), dtype=bool)
+    for mask in masks:
+        if set(mask.axes) <= set(order):
+            live = live & (aligned(mask.values, mask.axes, order) != 0)
+    return np.broadcast_arrays(_flat(a, order), _flat(b, order), live)  # type: ignore[return-value]
+
+
+def _products(term: Term, masks: list[Mask]) -> Iterator[tuple[list[Moment], list[Mask]]]:
+    masks = masks + [atom for atom in term.atoms if isinstance(atom, Mask)]
+    yield [atom for atom in term.atoms if isinstance(atom, Moment)], masks
+    for atom in term.atoms:
+        for inner in (x for terms in atom.inputs for x in terms) if isinstance(atom, Function) else ():
+            yield from _products(inner, masks)
+
+
+def _relation(pairs: list[tuple[np.ndarray, np.ndarray]], shape: tuple[int, int]) -> sparse.csr_array:
+    rows, columns = (np.concatenate(side) for side in zip(*pairs))
+    return sparse.csr_array((np.ones(len(rows), dtype=bool), (rows, columns)), shape=shape)
+
+
+def colour_classes(program: Program, site: Site) -> np.ndarray | None:
+    """A colour for each flat element, such that no term holds two of one colour; None if one colour will do."""
+    found = []
+    for owner in dict.fromkeys(owner for owner, _, _ in program.incoming[site]):
+        for moments, masks in (product for term in program.terms[owner] for product in _products(term, [])):
+            elements = [site.element(moment) for moment in moments if moment.variable in site.variables]
+            found += [(owner, a, b, masks) for a, b in combinations(elements, 2)]
+    if not found:
+        return None
+    # Plates that every pair shares play no part: the colours repeat along them.
+    dims = [i for i in range(len(site.plates)) if any(a[i] != b[i] for _, a, b, _ in found)]  # type: ignore
+    pairs, seen = [], set()
+    for owner, a, b, masks in found:
+        left, right = (tuple(element[i] for i in dims) for element in (a, b))  # type: ignore[index]
+        if (key := (owner, frozenset((left, right)))) not in seen:
+            seen.add(key)
+            rows, columns, live = _meetings(left, right, masks)
+            if (same := live & (rows == columns)).any():
+                raise ModelError(
+                    f"{owner.name!r}: two references to {site.name!r} can be the same element{at(first(same))}, "
+                    "and they multiply. Drop that row, or use one index for both."
+                )
+            pairs += [(rows[live], columns[live]), (columns[live], rows[live])]
+    from ..kernels.colouring import greedy_colours
+
+    shape = tuple(size if i in dims else 1 for i, size in enumerate(site.shape))
+    graph = _relation(pairs, (math.prod(shape),) * 2)
+    colours = greedy_colours(graph.indptr.astype(np.int64), graph.indices.astype(np.int64))
+    colours = np.broadcast_to(colours.reshape(shape), site.shape).ravel()
+    return colours if colours.any() else None
+
+
+def influence(program: Program, sender: Site, receiver: Site) -> sparse.csr_array | None:
+    """(sender's elements, receiver's elements): whose messages read whom. None means that all may read all."""
+    if not (sender.by_rows and receiver.by_rows):
+        return None
+    pairs, seen = [], set()
+    for _, moment, rest in program.incoming[receiver]:
+        for other in rest.moments():
+            a, b = (
+                sender.element(other) if other.variable in sender.variables else None,
+                receiver.element(moment),
+            )
+            if a is not None and b is not None and (a, b) not in seen:
+                seen.add((a, b))
+                if not set(looked_up_from(a)) & set(looked_up_from(b)):
+                    return None
+                rows, columns, _ = _meetings(a, b, [])
+                pairs.append((rows.ravel(), columns.ravel()))
+    return _relation(pairs, (sender.size, receiver.size)) if pairs else None

@@ -1,0 +1,63 @@
+"""Messages and shares of the ELBO, in the user's terms."""
+
+from typing import Any
+
+import numpy as np
+
+from ..errors import ModelError
+from ..graph.nodes import FactorNode, Variable
+from ..graph.polynomial import Mask, Polynomial
+from . import terms
+from .program import Program
+
+Message = dict[str, np.ndarray]
+Place = tuple[Any, int | None]  # a node; or the node that it was folded into, and its position there
+
+
+def _terms(program: Program, place: Place) -> Polynomial:
+    node, position = place
+    if position is None:
+        return program.terms.get(node, [])
+    only = Mask((np.arange(node.plates[0].size) == position).astype(float), node.plates[:1])
+    return program.prepare(terms.counted([term.times(only) for term in program.element_terms(node)], node.plates))
+
+
+def _at(message: Message, position: int | None) -> Message:
+    return {name: np.array(array if position is None else array[position]) for name, array in message.items()}
+
+
+def natural_parameters(program: Program, factor: Place, place: Place) -> Message:
+    """The coefficient of each of the variable's statistics in the factor's expected log."""
+    variable, position = place
+    if variable not in program.site_of:
+        raise ModelError(f"{variable.name!r} is observed, so it receives no message.")
+    own = (pair for pair in terms.messages(_terms(program, factor)) if pair[0].variable is variable)
+    inboxes = program.inboxes(program.site_of[variable], own)
+    return _at({key[1]: np.broadcast_to(inbox.read(), inbox.shape) for key, inbox in inboxes.items()}, position)
+
+
+def expected_statistics(program: Program, place: Place) -> Message:
+    """What a variable tells every factor next to it. An entry that has left the model is NaN."""
+    variable, position = place
+    if site := program.site_of.get(variable):
+        return _at({key[1]: site.moment(key, ()) for key in site.inboxes if key[0] is variable}, position)
+    values = variable.numbers if variable.missing is None else np.where(variable.missing, np.nan, variable.numbers)
+    wanted = {*variable.family.neutral, "outer"}
+    return _at({name: of(values) for name, of in variable.family.statistics.items() if name in wanted}, position)
+
+
+def share(program: Program, place: Place) -> float:
+    """A factor's expected log, or a variable's entropy. Variables that share a q share its entropy equally."""
+    node, position = place
+    if isinstance(node, FactorNode):
+        return float(program.tensor(_terms(program, place)).tensor.get())
+    assert isinstance(node, Variable)
+    if (site := program.site_of.get(node)) is None:
+        return 0.0
+    base = [term for variable in site.variables for term in _terms(program, (variable, position))]
+    if position is None:
+        entropy = site.entropy()
+    else:
+        weighted = site.entropies(site.belief) * (1 if site.counts is None else site.counts)
+        entropy = float(np.broadcast_to(weighted, site.shape)[position].sum())
+    return (entropy + float(program.tensor(base).tensor.get())) / len(site.variables)

@@ -1,0 +1,187 @@
+"""A graph compiled into sites, and into tensors for their messages and for the ELBO."""
+
+from collections.abc import Iterable
+from functools import cached_property, partial
+
+import numpy as np
+
+from ..errors import about
+from ..graph.axes import Axes
+from ..graph.expand import Expander
+from ..graph.factor_graph import FactorGraph
+from ..graph.nodes import FactorNode, Variable
+from ..graph.polynomial import Atom, Function, Link, Mask, Moment, Polynomial, Table, Term
+from ..kernels.lookups import Codes
+from ..kernels.planner import Operand, Planner
+from ..kernels.tensors import Input, Tensor
+from . import terms
+from .checks import require_room
+from .clamped import ClampedSite
+from .collapsed import CollapsedSite, can_collapse
+from .plain import PlainSite
+from .scaled import ScaledSite
+from .site import Inbox, Key, Messages, Site
+
+Owner = FactorNode | Variable
+
+
+class Program:
+    """The sites of q, with beliefs that start neutral.
+
+    `terms` holds each factor's expected log, and each variable's base measure. With `collapse`
+    off, every belief is stored in full.
+    """
+
+    def __init__(self, graph: FactorGraph, origins: dict[Variable, np.ndarray], collapse: bool = True) -> None:
+        self.graph, self.origins, self.planner = graph, origins, Planner()
+        self._readings: dict[tuple[Key, tuple[int, ...]], Input] = {}
+        self._products_made: dict[tuple[int, Axes], tuple[Term, Operand]] = {}
+        dropped = graph.dropped()
+        latent = [variable for variable in graph.variables if not variable.complete and variable not in dropped]
+        self._scaled_pairs = {variable: pair for pair in graph.scales.items() for variable in pair}
+        self.site_of: dict[Variable, Site] = {}
+        for variable in latent:
+            if variable not in self.site_of:
+                site = self._site(variable)
+                self.site_of |= dict.fromkeys(site.variables, site)
+        self.expander = Expander(dropped, graph.scales, origins)
+        self.terms: dict[Owner, Polynomial] = {}
+        for owner in (*graph.factors, *latent):
+            with about(owner.name):
+                self.terms[owner] = self.prepare(terms.counted(self.element_terms(owner), owner.plates))
+        if collapse:
+            self._collapse(latent)
+        self.sites = list(dict.fromkeys(self.site_of.values()))
+        self.position = {site: position for position, site in enumerate(self.sites)}
+        self.incoming: dict[Site, list[tuple[Owner, Moment, Term]]] = {site: [] for site in self.sites}
+        for owner, polynomial in self.terms.items():
+            for moment, rest in terms.messages(polynomial):
+                self.incoming[self.site_of[moment.variable]].append((owner, moment, rest))
+        for site in self.sites:
+            site.origins = self.origins
+            site.connect(self.inboxes(site, (message[1:] for message in self.incoming[site])))
+            require_room(site)
+            site.belief = site.neutral()
+
+    def _site(self, variable: Variable) -> Site:
+        graph = self.graph
+        if pair := self._scaled_pairs.get(variable):
+            return ScaledSite(*pair)
+        if variable.missing is not None:
+            return ClampedSite(variable, any(map(graph.is_childless, graph.densities(variable))))
+        return PlainSite(variable)
+
+    def _collapse(self, latent: list[Variable]) -> None:
+        for variable in latent:
+            owners = self.graph.factors_of(variable)
+            touching = (term for owner in owners for term in self.terms[owner])
+            if type(self.site_of[variable]) is PlainSite and can_collapse(variable, touching):
+                site = self.site_of[variable] = CollapsedSite(variable, self.planner, self.operand)
+                for owner in owners:
+                    self.terms[owner] = [site.collapse(term) for term in self.terms[owner]]
+
+    # Terms
+
+    def element_terms(self, owner: Owner) -> Polynomial:
+        """A node's terms at one element of its plates."""
+        if isinstance(owner, Variable):
+            return terms.base_measure(owner)
+        polynomial = self.expander.factor(owner, self.graph.is_childless(owner))
+        if owner.mask is None:
+            return polynomial
+        return [term.times(Mask(owner.mask, owner.plates[-1:])) for term in polynomial]
+
+    def prepare(self, polynomial: Polynomial) -> Polynomial:
+        return [terms.prepared(term, self.site_of) for term in polynomial]
+
+    # Tensors
+
+    def operand(self, atom: Atom, private: Axes = ()) -> Operand:
+        """A moment is summed inside its belief over those plates that are `private` to it."""
+        if isinstance(atom, Table):
+            return Operand(self.planner.constant(atom.values), atom.axes)
+        if isinstance(atom, Link):
+            return Operand(Codes(atom.codes, atom.axes[-1].size), atom.axes)
+        if isinstance(atom, Function):
+            inputs = [self.tensor(polynomial, atom.batch + atom.core) for polynomial in atom.inputs]
+            return self.planner.apply(atom.rule.value, inputs, atom.batch, atom.core, atom.kept)
+        site, key = self.site_of[atom.variable], (atom.variable, atom.statistic)
+        over = tuple(i for i, axis in enumerate(atom.axes[: site.plate_count(key)]) if axis in private)
+        axes = tuple(axis for i, axis in enumerate(atom.axes) if i not in over)
+        if (key, over) not in self._readings:
+            shape = tuple(axis.size for axis in axes)
+            self._readings[key, over] = Input(shape, partial(site.moment, key, over), [site.source])
+        return Operand(self._readings[key, over], axes)
+
+    def _product(self, term: Term, keep: Axes) -> tuple[float, Operand]:
+        """A term summed over the axes not in `keep`, whose axes are named by their positions there."""
+        if made := self._products_made.get((id(term), keep)):
+            return term.coefficient, made[1]
+        axes = [axis for atom in term.atoms for axis in atom.axes]
+        private = tuple(axis for axis in axes if axes.count(axis) == 1 and axis not in keep)
+        tensor, kept = self.planner.contract([self.operand(atom, private) for atom in term.atoms], keep)
+        self._products_made[id(term), keep] = term, Operand(tensor, tuple(map(keep.index, kept)))  # type: ignore[arg-type]
+        return self._product(term, keep)
+
+    def tensor(self, polynomial: Iterable[Term], keep: Axes = ()) -> Operand:
+        """The value of prepared terms, with those axes of `keep` that it varies along, in that order."""
+        total = self.planner.add([self._product(term, keep) for term in polynomial], tuple(range(len(keep))))
+        if total is None:
+            return Operand(self.planner.constant(_ZERO), ())
+        return Operand(total.tensor, tuple(keep[position] for position in total.axes))  # type: ignore[call-overload]
+
+    def inboxes(self, site: Site, messages: Iterable[tuple[Moment, Term]]) -> dict[Key, Inbox]:
+        """The sums of some messages to a site."""
+        parts: dict[Key, list[tuple[float, Operand]]] = {}
+        shapes = {}
+        for moment, rest in messages:
+            key = (moment.variable, moment.statistic)
+            parts.setdefault(key, []).append(self._product(rest, moment.axes))
+            shapes[key] = tuple(axis.size for axis in moment.axes)
+        sums = {key: self.planner.add(parts[key], tuple(range(len(shape)))) for key, shape in shapes.items()}
+        return {key: Inbox(total, shapes[key], site.plate_count(key)) for key, total in sums.items() if total}
+
+    def messages(self, site: Site, senders: Iterable[Owner]) -> Messages:
+        """What a site would receive if only some nodes spoke."""
+        speaking = set(senders)
+        heard = self.inboxes(site, ((moment, rest) for owner, moment, rest in self.incoming[site] if owner in speaking))
+        return {key: (heard.get(key) or Inbox(None, x.shape, x.plates)).read() for key, x in site.inboxes.items()}
+
+    # The ELBO
+
+    @cached_property
+    def _products(self) -> list[tuple[float, Operand]]:
+        return [self._product(term, ()) for polynomial in self.terms.values() for term in polynomial]
+
+    @cached_property
+    def _energies(self) -> list[Tensor]:
+        """The sum of the terms that never change, and that of the others."""
+        groups = ([x for x in self._products if bool(x[1].tensor.sources) == changes] for changes in (False, True))
+        return [(self.planner.add(group, ()) or Operand(self.planner.constant(_ZERO), ())).tensor for group in groups]
+
+    def known_energy(self) -> float:
+        return float(self._energies[0].get())
+
+    def elbo(self) -> float:
+        return self.known_energy() + float(self._energies[1].get()) + sum(site.entropy() for site in self.sites)
+
+    def magnitude(self) -> float:
+        """The size of what is added up to give the ELBO, which sets its rounding error."""
+        live = self.planner.merged(self._products)
+        energy = sum(abs(weight * float(operand.tensor.get())) for operand, weight in live.items())
+        return energy + sum(abs(site.entropy()) for site in self.sites)
+
+    def adopt(self, other: "Program") -> None:
+        """Takes the beliefs of another compilation of the same graph."""
+        for site in self.sites:
+            old = other.site_of[site.variables[0]]
+            belief = old.portable()
+            for variable in site.gaussians:
+                if other.origins.get(variable) is not self.origins.get(variable):
+                    offset = other.origins.get(variable, 0.0) - self.origins.get(variable, 0.0)
+                    belief = site.shifted(belief, variable, np.asarray(offset))
+            if belief is not None:
+                site.receive(belief)
+
+
+_ZERO = np.zeros(())

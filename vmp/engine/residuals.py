@@ -1,0 +1,96 @@
+"""Each element's residual, recomputed only next to a change."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..kernels.lookups import runs
+from ..kernels.tensors import Rows, take
+from .blocks import Block
+from .coupling import influence
+from .plain import PlainSite
+from .program import Program
+from .site import Site
+
+
+@dataclass
+class _Tracked:
+    gains: np.ndarray
+    stale: np.ndarray
+    last: tuple[np.ndarray, Any] | None = None  # the rows last refreshed, and their proposal
+
+
+class Residuals:
+    """Tracks a site from the first time that its elements' residuals are asked for."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._tracked: dict[Site, _Tracked] = {}
+        self._influence: dict[tuple[Site, Site], tuple[np.ndarray, np.ndarray] | None] = {}
+
+    def gains(self, site: Site, rows: Rows | None) -> np.ndarray:
+        """What updating each element would gain, flat. It is up to date at `rows`, or everywhere."""
+        if site not in self._tracked:
+            self._tracked[site] = _Tracked(np.zeros(site.size), np.ones(site.size, dtype=bool))
+        tracked = self._tracked[site]
+        due = np.flatnonzero(tracked.stale)
+        if rows is not None and len(due):
+            due = due[_members(rows, site.size)[due]]
+        if not len(due):
+            return tracked.gains
+        if isinstance(site, PlainSite) and site.by_rows and (rows is not None or 3 * len(due) < site.size):
+            part = rows if rows is not None and 3 * len(due) > len(rows.index) else Rows(due)
+            proposal, due = site.propose_rows(part), part.index
+            found = site.divergences(site.belief_at(part), proposal)
+            tracked.last, where = (due, proposal), due
+        else:
+            found = np.broadcast_to(site.divergences(site.belief, site.proposal()), site.shape).ravel()
+            where = slice(None)  # type: ignore[assignment]
+        counts = 1.0 if site.counts is None else np.broadcast_to(site.counts, site.shape).ravel()[where]
+        tracked.gains[where], tracked.stale[where] = np.maximum(found * counts, 0.0), False
+        return tracked.gains
+
+    def over(self, site: Site, block: Block, threshold: float) -> tuple[np.ndarray, np.ndarray]:
+        gains = self.gains(site, block.rows)
+        elements = block.among(np.flatnonzero(gains > threshold))
+        return elements, gains[elements]
+
+    def proposal(self, site: PlainSite, rows: Rows) -> Any:
+        """The proposal at some rows: the one that gave their residuals, if that still stands."""
+        if (tracked := self._tracked.get(site)) and tracked.last:
+            index, proposal = tracked.last
+            found = np.minimum(np.searchsorted(index, rows.index), len(index) - 1)
+            if (index[found] == rows.index).all():
+                return proposal.map(lambda array: take(array, 0, found) if len(array) > 1 else array)
+        return site.propose_rows(rows)
+
+    def updated(self, site: Site, elements: np.ndarray | None) -> None:
+        """Notes that some elements, or all, took their proposals."""
+        if tracked := self._tracked.get(site):
+            where = slice(None) if elements is None else elements
+            tracked.gains[where], tracked.stale[where] = 0.0, False
+        for other, tracked in self._tracked.items():
+            if site.source in other.heard:
+                tracked.stale[self._reached(site, other, elements)] = True
+                tracked.last = None
+
+    def forget(self) -> None:
+        self._tracked.clear()
+
+    def _reached(self, site: Site, other: Site, elements: np.ndarray | None) -> np.ndarray | slice:
+        if elements is None:
+            return slice(None)
+        if (site, other) not in self._influence:
+            relation = influence(self._program, site, other)
+            self._influence[site, other] = None if relation is None else (relation.indptr, relation.indices)
+        if (found := self._influence[site, other]) is None:
+            return slice(None)
+        offsets, readers = found
+        return readers[runs(offsets, elements)[0]]
+
+
+def _members(rows: Rows, size: int) -> np.ndarray:
+    if "members" not in rows.prepared:
+        rows.prepared["members"] = np.bincount(rows.index, minlength=size) > 0
+    return rows.prepared["members"]

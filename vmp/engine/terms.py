@@ -1,0 +1,64 @@
+"""From a factor to its terms, and from a term to its messages."""
+
+from collections.abc import Iterable, Iterator
+
+from ..families.gamma import GEOMETRIC
+from ..graph.axes import Axis
+from ..graph.nodes import Variable
+from ..graph.plates import Plate
+from ..graph.polynomial import Function, Moment, Polynomial, Rule, Table, Term, linked, summed
+from .site import Site
+
+
+def base_measure(variable: Variable) -> Polynomial:
+    """-E[log h(x)]: the part of a variable's entropy that cancels exactly against its prior's like term."""
+    family = variable.family
+    return [
+        Term(
+            -weight,
+            (Moment(variable, name, variable.plates + tuple(map(Axis, family.statistic_shape(name)))),),
+        )
+        for name, weight in family.base.items()
+    ]
+
+
+def counted(polynomial: Polynomial, plates: tuple[Plate, ...]) -> Polynomial:
+    """The sum over the plates' elements and their copies."""
+    counts = [Table(plate.counts, (plate,)) for plate in plates if plate.counts is not None]
+    return summed([term.times(*counts) for term in polynomial], plates)
+
+
+def prepared(term: Term, sites: dict[Variable, Site]) -> Term:
+    """The term in the sites' own statistics and with its look-ups as links, inside its functions too."""
+    for site in dict.fromkeys(sites[atom.variable] for atom in term.atoms if isinstance(atom, Moment)):
+        term = site.absorb(term)
+    atoms = tuple(
+        atom._replace(inputs=tuple([prepared(inner, sites) for inner in terms] for terms in atom.inputs))
+        if isinstance(atom, Function)
+        else atom
+        for atom in term.atoms
+    )
+    return linked(Term(term.coefficient, atoms))
+
+
+def derivatives(term: Term) -> Iterator[tuple[Moment, Term]]:
+    """Each moment in a term, with the term's derivative by it. For a product, that is the product without it."""
+    for position, atom in enumerate(term.atoms):
+        if isinstance(atom, Moment) and atom.statistic == GEOMETRIC:
+            yield atom._replace(statistic="log"), term
+        elif isinstance(atom, Moment):
+            yield atom, term.without(position)
+        elif isinstance(atom, Function):
+            for derivative, polynomial in zip(atom.rule.derivatives, atom.inputs):
+                outer = term.without(position).times(atom._replace(rule=Rule(derivative), kept=len(atom.core)))
+                for moment, inner in (pair for part in polynomial for pair in derivatives(part)):
+                    yield moment, Term(outer.coefficient * inner.coefficient, outer.atoms + inner.atoms)
+
+
+def messages(polynomial: Iterable[Term]) -> Iterator[tuple[Moment, Term]]:
+    """The derivatives for one copy of each element: counts multiply only the messages that leave their plate."""
+    for term in polynomial:
+        for moment, rest in derivatives(term):
+            own = [plate.counts for plate in moment.variable.plates if plate.counts is not None]
+            within = (i for i, x in enumerate(rest.atoms) if isinstance(x, Table) and any(x.values is c for c in own))
+            yield moment, rest.without(*within)

@@ -1,0 +1,8 @@
+"""Drivers that run the engine, and the `Fit` that they return."""
+
+from .batch import infer
+from .engine import Engine
+from .fit import Fit
+from .marginal import Marginal
+
+__all__ = ["Engine", "Fit", "Marginal", "infer"]

@@ -1,0 +1,79 @@
+"""A start for Gaussians that multiply each other, where all-zero means are a fixed point."""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from ..engine.core import Core
+from ..engine.program import Program
+from ..families import Gaussian
+from ..graph.nodes import FactorNode, Variable, sizes
+from ..graph.polynomial import Function, Moment, Term
+
+_ROUNDS = 3
+
+
+def _multiplied(term: Term) -> list[list[Variable]]:
+    """Each product of second moments in a term: they arise when a product of Gaussians is squared."""
+    squared = [
+        atom.variable
+        for atom in term.atoms
+        if isinstance(atom, Moment) and isinstance(atom.variable.family, Gaussian) and not atom.statistic.endswith("x")
+    ]
+    functions = (atom for atom in term.atoms if isinstance(atom, Function))
+    inner = [found for atom in functions for terms in atom.inputs for x in terms for found in _multiplied(x)]
+    return [squared] * (len(squared) > 1 and all(v.observed is None for v in squared)) + inner
+
+
+def products(program: Program) -> dict[tuple[Variable, ...], FactorNode]:
+    """The sets of latent Gaussians that multiply, the largest last, each with a factor in which they do."""
+    found: dict[tuple[Variable, ...], FactorNode] = {}
+    for node in program.graph.factors:
+        for variables in (variables for term in program.terms[node] for variables in _multiplied(term)):
+            key = tuple(sorted(dict.fromkeys(variables), key=lambda v: (program.site_of[v].weight, v.name)))
+            if node.out not in key:
+                found.setdefault(key, node)
+    return found
+
+
+def sharpen(engine: Core, variable: Variable) -> None:
+    """Updates a Gaussian to a point mass at its new mean, so that its spread does not shrink the other side."""
+    site, _ = engine.trusted(variable)
+    engine.assign(site, site.propose({key: 1e6 * message for key, message in site.messages().items()}))
+
+
+def _curvature(engine: Core, variable: Variable, senders: Collection[Any]) -> float:
+    site = engine.program.site_of[variable]
+    curvature = site.curvature(site.belief, engine.program.messages(site, senders), variable)
+    return float(np.mean(curvature))
+
+
+def _scatter(engine: Core, variable: Variable, rng: np.random.Generator, other: Variable, node: FactorNode) -> None:
+    """Moves a variable's mean at random, so far that the product could explain the data if `other` kept to its prior."""
+    site, shape = engine.program.site_of[variable], sizes(variable.plates) + variable.shape
+    marginal = site.marginal(site.belief, variable)
+    step = np.sqrt(marginal.var) * rng.standard_normal(shape)
+    prior, mean = site.snapshot(), marginal.mean
+    engine.assign(site, site.near({variable: mean + step}))
+    held = _curvature(engine, other, engine.program.graph.densities(other))
+    pulled = _curvature(engine, other, [node])
+    entries = math.prod(sizes(node.plates) + (node.out.shape if node.out is not None else ()))
+    wanted = max(entries / max(engine.program.site_of[other].weight, 1), 1.0)
+    if other is not variable and held > 0 and pulled > 0:
+        engine.assign(site, prior)
+        engine.assign(site, site.near({variable: mean + step * np.sqrt(wanted * held / pulled)}))
+
+
+def start_product(engine: Core, variables: tuple[Variable, ...], node: FactorNode, rng: np.random.Generator) -> None:
+    """Alternating least squares from a random direction, which turns to the data's leading subspace."""
+    graph, (*small, large) = engine.program.graph, variables
+    for variable in small or [large]:
+        _scatter(engine, variable, rng, large, node)
+        for parent in (parent for density in graph.densities(variable) for parent in density.parents):
+            if parent in engine.program.site_of and not isinstance(parent.family, Gaussian):
+                engine.assign(*engine.trusted(parent))  # a learned prior takes the new scale
+    for _ in range(_ROUNDS if small else 0):
+        for variable in reversed(variables):
+            sharpen(engine, variable)

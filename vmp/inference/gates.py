@@ -1,0 +1,201 @@
+"""What the data says about each element of a gate, as features that can be clustered."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from ..engine.core import Core
+from ..families import Categorical, Gaussian
+from ..graph.evaluate import along, choices, evaluate
+from ..graph.expressions import Expression, Indexed, Pick, Previous
+from ..graph.nodes import Data, FactorNode, Variable, sizes
+from ..graph.validate import is_unknown, referent
+from .clustering import embedded, k_means
+
+_DENSE_COLUMNS = 64
+
+
+@dataclass
+class Features:
+    """`rows` describe the gate's elements; or the `groups` that they fall in, as documents do tokens."""
+
+    rows: np.ndarray
+    measured: bool  # real measurements, not an embedding of categories
+    groups: np.ndarray | None = None
+    weights: np.ndarray | None = None
+
+    def cluster(self, states: int, rng: np.random.Generator) -> np.ndarray:
+        labels = k_means(self.rows, states, rng, self.weights)
+        if self.groups is not None:
+            labels = labels[self.groups]
+        # A category that a state never saw would be shut out of it for good.
+        share = 0.5 if self.groups is not None else 0.0 if self.measured else 0.1
+        return (
+            np.where(rng.random(len(labels)) < share, rng.integers(states, size=len(labels)), labels)
+            if share
+            else labels
+        )
+
+
+def selections(node: FactorNode, gate: Variable) -> Iterator[tuple[Indexed, int]]:
+    """Where a gate chooses among latent variables' elements: the expression, and the index's place in it."""
+    for part in (part for argument in node.factor.arguments.values() for part in argument.walk()):
+        if isinstance(part, Indexed) and is_unknown(part.children[0]):
+            yield from ((part, i) for i, index in enumerate(part.children[1:]) if referent(index) is gate)
+
+
+def _is_step(index: Expression) -> bool:
+    return any(isinstance(part, Previous) for part in index.walk())
+
+
+def _grid(index: Expression, node: FactorNode, values: Mapping[Variable, np.ndarray], target: Any = 0) -> np.ndarray:
+    """An index's choice at each element of a factor, flat."""
+    chosen = along(choices(index, target, values), index.plates, node.plates)[0]
+    return np.broadcast_to(chosen, sizes(node.plates)).ravel()
+
+
+def _numbering(variable: Variable) -> np.ndarray:
+    return np.arange(math.prod(sizes(variable.plates))).reshape(1, *sizes(variable.plates))
+
+
+def _evidence(engine: Core, out: Variable) -> Any:
+    """A variable's values (rows, coordinates), with NaN where missing; for a latent one, its current means."""
+    shape = (math.prod(sizes(out.plates)), math.prod(out.shape))
+    if out.observed is None:
+        engine.assign(*engine.trusted(out))
+        site = engine.program.site_of[out]
+        return np.broadcast_to(site.marginal(site.belief, out).mean, sizes(out.plates) + out.shape).reshape(shape)
+    if sparse.issparse(out.observed):
+        return out.observed.reshape(shape)
+    return (out.observed if out.missing is None else np.where(out.missing, np.nan, out.observed)).reshape(shape)
+
+
+def _standardised(columns: np.ndarray) -> np.ndarray:
+    seen = ~np.isnan(columns)
+    complete, count = seen.all(), np.maximum(len(columns) if seen.all() else seen.sum(0), 1)
+    centred = columns - np.einsum("nc->c", columns if complete else np.where(seen, columns, 0)) / count
+    if not complete:
+        centred[~seen] = 0
+    spread = np.sqrt(np.einsum("nc,nc->c", centred, centred) / count)
+    centred /= np.where(spread > 0, spread, 1)
+    return centred
+
+
+def _tabulated(values: Any, out: Variable, owners: np.ndarray, context: np.ndarray, size: int) -> sparse.csr_array:
+    """(gate's elements, context x coordinate or category): the sum of the values that each element owns."""
+    if sparse.issparse(values):
+        (rows, columns), entries, width = values.coords, values.data, values.shape[1]
+    else:
+        rows, columns = np.nonzero(~np.isnan(values))
+        entries, width = values[rows, columns], values.shape[1]
+    if isinstance(out.family, Categorical):
+        columns, entries, width = entries.astype(np.intp), np.ones(len(rows)), out.family.states
+    columns = context[rows] * width + columns
+    shape = (size, int(columns.max(initial=0)) + 1)
+    return sparse.csr_array((entries, (owners[rows], columns)), shape=shape)
+
+
+def _context(node: FactorNode, gate: Variable, part: Indexed, place: int) -> np.ndarray:
+    """For each element of a factor, what else picks the parameter: another plate, a rater, the other end of an edge."""
+    index, context = part.children[1 + place], np.zeros(math.prod(sizes(node.plates)), dtype=np.intp)
+    for plate in node.plates:
+        if plate not in index.plates:
+            positions = along(np.arange(plate.size)[None], (plate,), node.plates)[0]
+            context = context * plate.size + np.broadcast_to(positions, sizes(node.plates)).ravel()
+    for i, (plate, other) in enumerate(zip(part.used, part.children[1:])):
+        if i != place and referent(other) is gate:
+            context = context * _numbering(gate).size + _grid(other, node, {gate: _numbering(gate)})
+        elif not is_unknown(other):
+            context = context * plate.size + _grid(other, node, {}, plate)
+    return context
+
+
+def gate_features(
+    engine: Core,
+    gate: Variable,
+    seeded: Mapping[Variable, np.ndarray],
+    rng: np.random.Generator,
+    with_covariates: bool,
+) -> Features | None:
+    """None if no data hangs on the gate. `seeded` holds the states (1, *plates) of gates that index this one."""
+    graph, size = engine.program.graph, _numbering(gate).size
+    dense, by_context = [], dict[FactorNode, Any]()
+    for node in graph.factors_of(gate):
+        done = set()
+        for part, place in selections(node, gate) if node.out is not gate else ():
+            index = part.children[1 + place]
+            others = {x for x in index.walk() if isinstance(x, Variable) and not x.complete} - {gate, *seeded}
+            if others or repr(index) in done or _is_step(index) or node.out is None:
+                continue
+            done.add(repr(index))
+            values = _evidence(engine, node.out)
+            if index is gate and not sparse.issparse(values) and not isinstance(node.out.family, Categorical):
+                dense.append(_by_element(values, node, gate))
+                dense += [_by_element(x.numbers, node, gate) for x in covariates(node)] if with_covariates else []
+                continue
+            owners = _grid(index, node, {**seeded, gate: _numbering(gate)})
+            context = _context(node, gate, part, place)
+            table = _tabulated(values, node.out, owners, context, size)
+            if isinstance(node.out.family, Gaussian):
+                seen = _tabulated(values * 0 + 1, node.out, owners, context, size)
+                if table.shape[1] <= _DENSE_COLUMNS:
+                    dense.append(table.toarray() / np.where(seen.toarray() > 0, seen.toarray(), np.nan))
+                    continue
+                table = table - seen * np.nanmean(values)
+            if node in by_context:  # both ends of an edge describe a node in the same terms
+                shape = (size, max(table.shape[1], by_context[node].shape[1]))
+                table.resize(shape), by_context[node].resize(shape)
+                table = table + by_context[node]
+            by_context[node] = table
+    return _combined(gate, graph.densities(gate), dense, list(by_context.values()), rng)
+
+
+def covariates(node: FactorNode) -> list[Data]:
+    found = dict.fromkeys(x for argument in node.factor.arguments.values() for x in argument.operands())
+    return [x for x in found if isinstance(x, Data) and x.plates == node.plates]
+
+
+def _by_element(values: np.ndarray, node: FactorNode, gate: Variable) -> np.ndarray:
+    """From a factor's rows to (gate's elements, everything else)."""
+    order = gate.plates + tuple(plate for plate in node.plates if plate not in gate.plates)
+    return along(values.reshape(1, *sizes(node.plates), -1), node.plates, order).reshape(_numbering(gate).size, -1)
+
+
+def _combined(
+    gate: Variable,
+    densities: list[FactorNode],
+    dense: list[np.ndarray],
+    tables: list[Any],
+    rng: np.random.Generator,
+) -> Features | None:
+    states = gate.family.states  # type: ignore[attr-defined]
+    weights = gate.plates[0].counts if len(gate.plates) == 1 else None
+    columns = [_standardised(np.hstack(dense) if len(dense) > 1 else dense[0])] if dense else []
+    if tables:
+        table = sparse.hstack(tables, format="csr")
+        if not dense and table.nnz <= table.shape[0] and (groups := _groups(gate, densities)) is not None:
+            counts = np.ones(len(groups)) if weights is None else weights
+            pooled = sparse.csr_array((counts, (groups, np.arange(len(groups))))) @ table
+            return Features(embedded(pooled.sqrt(), states, rng), False, groups)
+        columns.append(embedded(table, states, rng))
+    return (
+        Features(np.hstack(columns) if len(columns) > 1 else columns[0], not tables, None, weights) if columns else None
+    )
+
+
+def _groups(gate: Variable, densities: list[FactorNode]) -> np.ndarray | None:
+    """The element of its own parent that each of the gate's elements reads, where that varies."""
+    for node in densities:
+        for argument in node.factor.arguments.values():
+            parent = referent(argument)
+            if isinstance(parent, Variable) and parent.plates and not parent.complete:
+                latent = {x for x in argument.walk() if isinstance(x, Variable) and not x.complete}
+                if latent == {parent} and not any(isinstance(x, Pick) for x in argument.walk()):
+                    numbers = _numbering(parent)[(...,) + (None,) * len(parent.shape)]
+                    read = evaluate(argument, {parent: numbers})[(...,) + (0,) * len(parent.shape)]
+                    return np.broadcast_to(along(read, argument.plates, node.plates)[0], sizes(node.plates)).ravel()
+    return None

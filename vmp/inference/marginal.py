@@ -1,0 +1,113 @@
+"""One variable's posterior, as users read it."""
+
+from typing import Any
+
+import numpy as np
+
+from ..errors import ModelError
+from ..families import Gaussian
+from ..families.base import Summary
+from ..graph.nodes import sizes
+from ..graph.plates import Plate
+
+
+class _GaussianParams(dict[str, Any]):
+    """Holds the precision, so that it unpacks into a factor, and answers to the other names for a spread too."""
+
+    def __init__(self, params: dict[str, Any], marginal: "Marginal") -> None:
+        super().__init__(params)
+        self._marginal = marginal
+
+    def __missing__(self, name: str) -> Any:
+        if name not in ("sd", "variance", "cov"):
+            raise KeyError(name)
+        return getattr(self._marginal, "var" if name == "variance" else name)
+
+
+def _own(array: Any) -> Any:
+    """A copy that the user may change, or a scalar."""
+    return np.array(array, order="C")[()]
+
+
+class Marginal:
+    """A distribution for each plate element. Arrays are (*plates, *value), and are the caller's to keep."""
+
+    def __init__(self, name: str, plates: tuple[Plate, ...], distribution: Summary) -> None:
+        self.name, self.plates, self.family = name, plates, distribution.family
+        self.distribution: Any = distribution.expanded(sizes(plates))
+        self.shape = sizes(plates) + self.family.shape
+
+    @property
+    def labels(self) -> dict[str, np.ndarray]:
+        """Each plate's labels, by the plate's name."""
+        return {plate.name: plate.index for plate in self.plates}
+
+    @property
+    def mean(self) -> Any:
+        return _own(np.broadcast_to(self.distribution.mean, self.shape))
+
+    @property
+    def var(self) -> Any:
+        return _own(np.broadcast_to(self.distribution.var, self.shape))
+
+    @property
+    def sd(self) -> Any:
+        return np.sqrt(self.var)
+
+    def _optional(self, name: str) -> Any:
+        if (value := getattr(self.distribution, name, None)) is None:
+            raise AttributeError(f"{self.name!r} is a {type(self.family).__name__} variable, which has no {name}.")
+        return _own(value)
+
+    @property
+    def cov(self) -> Any:
+        """(*plates, *value, *value)."""
+        return self._optional("cov")
+
+    @property
+    def probs(self) -> Any:
+        """(*plates, *value, states)."""
+        return self._optional("probs")
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """Keyed by the distribution's argument names."""
+        params = {name: _own(value) for name, value in self.distribution.params.items()}
+        return _GaussianParams(params, self) if isinstance(self.family, Gaussian) else params
+
+    def interval(self, level: float = 0.95) -> tuple[Any, Any]:
+        """The lower and upper ends of each coordinate's central interval."""
+        if not 0 < level < 1:
+            raise ModelError(f"level is a probability between 0 and 1, such as 0.95, and {level!r} is not.")
+        lower, upper = self.distribution.interval(level)
+        return _own(np.broadcast_to(lower, self.shape)), _own(np.broadcast_to(upper, self.shape))
+
+    def sample(self, n: int = 1, seed: Any = None) -> np.ndarray:
+        """(n, *plates, *value)."""
+        return self.distribution.draw(np.random.default_rng(seed), (n, *self.shape))
+
+    def to_scipy(self) -> Any:
+        """A frozen SciPy distribution; an array of them over the plates, where SciPy's takes no batch."""
+        return self.distribution.to_scipy()
+
+    def to_pandas(self, quantity: str = "mean") -> Any:
+        """`mean`, `sd`, `var` or `probs`, indexed by the plates' labels: a Series, or a DataFrame for a vector."""
+        import pandas as pd
+
+        values = np.asarray(getattr(self, quantity))
+        levels = [pd.Index(plate.index, name=plate.name, tupleize_cols=False) for plate in self.plates]
+        index = (
+            pd.MultiIndex.from_product(levels) if len(levels) > 1 else levels[0] if levels else pd.Index([self.name])
+        )
+        if values.ndim == len(self.plates):
+            return pd.Series(values.ravel(), index, name=self.name)
+        return pd.DataFrame(values.reshape(len(index), int(np.prod(values.shape[len(self.plates) :]))), index)
+
+    def __repr__(self) -> str:
+        on = f" on {', '.join(plate.name for plate in self.plates)}" if self.plates else ""
+        shown = {"probs": self.probs} if hasattr(self.distribution, "probs") else {"mean": self.mean, "sd": self.sd}
+        lines = (
+            f"  {name:5} " + np.array2string(np.asarray(value), precision=4, threshold=40, prefix=" " * 8)
+            for name, value in shown.items()
+        )
+        return "\n".join([f"q({self.name}): {type(self.family).__name__}{on}", *lines])

@@ -1,0 +1,48 @@
+"""The options of a run, checked once."""
+
+import numbers
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+from .. import schedules
+from ..errors import ModelError
+
+Schedule = Callable[[Any], Any]
+_NAMED = {"cyclic": schedules.Cyclic, "random": schedules.Random, "residual": schedules.Residual}
+
+
+def require_count(name: str, value: Any, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least:
+        raise ModelError(f"{name} must be a whole number, {least} or more, and is {value!r}.")
+
+
+@dataclass(frozen=True)
+class Settings:
+    schedule: Schedule
+    max_sweeps: int
+    tol: float
+    param_tol: float
+    accelerate: bool
+    restarts: int | None = None
+    callback: Callable[[Any], Any] | None = None
+    progress: bool | None = False
+    threads: int | None = None
+
+    @classmethod
+    def checked(cls, schedule: Any, *options: Any) -> Self:
+        schedule = _NAMED.get(schedule, schedule) if isinstance(schedule, str) else schedule
+        schedule = schedule() if schedule in _NAMED.values() else schedule
+        if not callable(schedule):
+            raise ModelError(f"schedule is one of {list(_NAMED)} or a callable, and {schedule!r} is not.")
+        settings = cls(schedule, *options)
+        require_count("max_sweeps", settings.max_sweeps, 0)
+        for name in ("restarts", "threads"):
+            if getattr(settings, name) is not None:
+                require_count(name, getattr(settings, name))
+        for name in ("tol", "param_tol"):
+            if not (isinstance(value := getattr(settings, name), numbers.Real) and value >= 0):
+                raise ModelError(f"{name} must be a number that is not negative, and is {value!r}.")
+        if settings.callback is not None and not callable(settings.callback):
+            raise ModelError(f"callback must be a function of the engine, and {settings.callback!r} is not.")
+        return settings

@@ -1,0 +1,194 @@
+"""The first beliefs: priors, then a seeded look at the data, then one update of everything else."""
+
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ..engine.checks import parents_first
+from ..engine.collapsed import CollapsedSite
+from ..engine.site import Site
+from ..families import Gaussian
+from ..families.categorical import Discrete
+from ..families.gamma import GEOMETRIC
+from ..graph.nodes import Variable, sizes
+from . import bilinear
+from .fit import Fit
+from .gates import Features, covariates, gate_features, selections
+from .warm_start import set_from_fit, set_from_values
+
+
+class Start:
+    """Starts an engine, as many times as there are restarts."""
+
+    def __init__(self, engine: Any) -> None:
+        self.engine, self.graph = engine, engine.program.graph
+        self.latent = [v for v in parents_first(self.graph) if v in engine.program.site_of]
+        self.features: dict[Variable, Features | None] = {}
+        self._priors: Any = None
+        self.is_random = False  # whether another attempt could start elsewhere
+
+    def _site(self, variable: Variable) -> Site:
+        return self.engine.program.site_of[variable]
+
+    @cached_property
+    def gates(self) -> dict[Variable, list[tuple[Variable, Any]]]:
+        """The discrete variables that choose among latent ones, the largest first: what each chooses, along which plate."""
+        gates = {}
+        for gate in sorted(self.latent, key=lambda variable: -self._site(variable).weight):
+            if isinstance(gate.family, Discrete) and gate.family.states > 1 and self._site(gate).weight:
+                chosen = [
+                    (operand, part.used[place])
+                    for node in self.graph.factors_of(gate)
+                    for part, place in selections(node, gate)
+                    for operand in part.children[0].operands()
+                    if operand in self.engine.program.site_of
+                ]
+                if chosen:
+                    gates[gate] = chosen
+        return gates  # type: ignore[return-value]
+
+    def begin(self, init: Fit | Mapping[str, Any] | None = None, attempt: int = 0) -> None:
+        engine = self.engine
+        with np.errstate(all="ignore"):
+            self._take_priors()
+            given = (
+                set()
+                if init is None
+                else set_from_fit(engine, init)
+                if isinstance(init, Fit)
+                else set_from_values(engine, init)
+            )
+            free = [variable for variable in self.latent if variable not in given]
+            seeded = self._seed_gates(given, attempt)
+            seeded |= self._seed_products(given, seeded)
+            self._seed_rates(given)
+            self._perturb(
+                v for v in free if v not in seeded and any(f.factor.undirected for f in self.graph.factors_of(v))
+            )
+            # Discrete variables go first if anything tells their states apart; else they wait for the schedule.
+            self.update(
+                v for v in free if v not in seeded and isinstance(v.family, Discrete) and self._follows(v, given)
+            )
+            self.settle(v for v in free if not isinstance(v.family, Discrete))
+        engine.updates = 0
+
+    def _follows(self, variable: Variable, given: set[Variable]) -> bool:
+        if variable in self.gates:
+            return variable.missing is None or bool(given)
+        return any(self._site(other).source in self._site(variable).heard for other in given)
+
+    def update(self, variables: Iterable[Variable]) -> None:
+        for variable in dict.fromkeys(self._site(variable).variables[0] for variable in list(variables)):
+            for block in self.engine.blocks_of[variable]:
+                self.engine.update(block)
+
+    def settle(self, variables: Iterable[Variable]) -> None:
+        """Updates the means before the spreads, which a vague mean would inflate."""
+        variables = list(variables)
+        means = [variable for variable in variables if isinstance(variable.family, Gaussian)]
+        self.update(means)
+        if len(means) > 1:
+            self.update(means)
+        self.update(v for v in variables if not self._site(v).gaussians)
+
+    def _take_priors(self) -> None:
+        engine = self.engine
+        if self._priors is not None:
+            return engine.restore(self._priors)
+        for variable in self.latent:
+            site = self._site(variable)
+            densities = [node for member in site.variables for node in self.graph.densities(member)]
+            last = max(site.variables, key=self.latent.index) if len(site.variables) > 1 else variable
+            if variable is last and len(densities) >= len(site.variables) and not isinstance(site, CollapsedSite):
+                engine.assign(*engine.trusted(variable, [*densities, *site.variables]))
+        self._priors = engine.state()
+        return None
+
+    # Breaking symmetry
+
+    def _is_symmetric(self, gate: Variable) -> bool:
+        """Whether all its states choose like priors."""
+        for variable, plate in self.gates[gate]:
+            site = self._site(variable)
+            if plate in variable.plates:
+                mean = site.marginal(site.belief, variable).mean + site.origins.get(variable, 0.0)
+                mean = np.broadcast_to(mean, sizes(variable.plates) + variable.shape)
+                if (mean != mean.take([0], variable.plates.index(plate))).any():
+                    return False
+        return True
+
+    def _seed_gates(self, given: set[Variable], attempt: int) -> set[Variable]:
+        engine, states = self.engine, dict[Variable, np.ndarray]()
+        for gate, chosen in self.gates.items():
+            if gate in given or any(variable in given for variable, _ in chosen):
+                continue
+            self.is_random = True
+            if attempt == 0 and not self._is_symmetric(gate):
+                continue
+            if gate not in self.features or len(self.gates) > 1 or attempt > 0 and self._has_covariates(gate):
+                self.features[gate] = gate_features(engine, gate, states, engine.rng, with_covariates=attempt % 2 == 1)
+            features, count, shape = self.features[gate], gate.family.states, sizes(gate.plates)  # type: ignore
+            labels = engine.rng.integers(count, size=shape) if features is None else features.cluster(count, engine.rng)
+            labels = labels.reshape(shape)
+            if gate.missing is not None:
+                labels = _matched(labels, gate, count)
+            states[gate] = labels[None]
+            engine.assign(self._site(gate), self._site(gate).from_states(labels))
+        return set(states)
+
+    def _has_covariates(self, gate: Variable) -> bool:
+        return any(covariates(node) for node in self.graph.factors_of(gate))
+
+    def _seed_products(self, given: set[Variable], seeded: set[Variable]) -> set[Variable]:
+        engine = self.engine
+        products = {key: node for key, node in bilinear.products(engine.program).items() if given.isdisjoint(key)}
+        if not products:
+            return set()
+        self.is_random = True
+        members = {variable for key in products for variable in key}
+        priors = {p for v in members for density in self.graph.densities(v) for p in density.parents}
+        # With the products at their prior means, the noise takes the data's whole variance, and so its units.
+        for variable in members:
+            site = self._site(variable)
+            engine.assign(site, site.propose({key: 1e12 * x for key, x in site.natural(site.belief).items()}))
+        self.settle(v for v in self.latent if v not in members | priors | given and not isinstance(v.family, Discrete))
+        for variable in members:
+            engine.assign(*engine.trusted(variable, self.graph.densities(variable)))
+        for key, node in products.items():
+            bilinear.start_product(engine, key, node, engine.rng)
+        self.update(v for v in self.latent if v not in members | given and not isinstance(v.family, Discrete))
+        return members
+
+    def _seed_rates(self, given: set[Variable]) -> None:
+        """The terms of a sum of rates are interchangeable, so each starts at its own random size."""
+        engine = self.engine
+        moments = (x for polynomial in engine.program.terms.values() for term in polynomial for x in term.moments())
+        summed = {moment.variable for moment in moments if moment.statistic == GEOMETRIC}
+        for variable in (v for v in self.latent if v in summed and given.isdisjoint(summed)):
+            self.is_random, site = True, self._site(variable)
+            noise = engine.rng.gamma(4.0, 0.25, sizes(variable.plates) + variable.shape)
+            engine.assign(site, site.near({variable: noise * site.belief.mean}))
+
+    def _perturb(self, variables: Iterable[Variable]) -> None:
+        """Under an undirected factor with no field, the uniform belief is a saddle."""
+        for variable in variables:
+            site = self._site(variable)
+            if isinstance(variable.family, Discrete) and not isinstance(site, CollapsedSite):
+                natural = site.natural(site.belief)
+                shape = sizes(variable.plates) + variable.family.statistic_shape("onehot")
+                natural[variable, "onehot"] = natural[variable, "onehot"] + 1e-3 * self.engine.rng.standard_normal(
+                    shape
+                )
+                self.engine.assign(site, site.propose(natural))
+
+
+def _matched(labels: np.ndarray, gate: Variable, count: int) -> np.ndarray:
+    """Renames clusters to agree best with the states that were observed."""
+    from scipy.optimize import linear_sum_assignment
+
+    assert gate.missing is not None
+    agreement = np.zeros((count, count))
+    np.add.at(agreement, (labels[~gate.missing], gate.codes(count)[~gate.missing]), 1)
+    return linear_sum_assignment(-agreement)[1][labels]

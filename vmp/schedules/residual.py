@@ -1,0 +1,60 @@
+"""Updating first what has most to gain, and leaving alone what has next to nothing."""
+
+import heapq
+from collections.abc import Iterator
+from typing import Any
+
+_MANY = 256  # elements; a block with fewer is cheaper to update whole
+_DEPTH = 1e-4  # a sweep ends when no element's residual is over this share of the largest at its start
+_FLOOR = 1e-15  # nats; a smaller residual is rounding error
+
+
+class Residual:
+    """Whole blocks, each once, the one with the largest residual first; then rounds on the coupled plates.
+
+    A round updates only the elements whose residuals are over a threshold, and the engine then looks
+    again only at their neighbours. Rounds go on until none is over it, or until they have made as
+    many updates as a cyclic sweep would.
+    """
+
+    def __call__(self, engine: Any) -> Iterator[Any]:
+        large = {block.anchor for block in engine.blocks if block.elements is not None and block.size >= _MANY}
+        yield from _by_block(engine, [block for block in engine.blocks if block.anchor not in large])
+        coupled = [block for block in engine.blocks if block.anchor in large]
+        if coupled:
+            yield from _by_element(engine, coupled)
+
+    def __repr__(self) -> str:
+        return "Residual()"
+
+
+def _by_block(engine: Any, blocks: list[Any]) -> Iterator[Any]:
+    order = {block: position for position, block in enumerate(blocks)}
+    waiting = {block: engine.residual(block) for block in blocks}
+    heap = [(-residual, order[block]) for block, residual in waiting.items()]
+    heapq.heapify(heap)
+    while heap:
+        priority, position = heapq.heappop(heap)
+        block = blocks[position]
+        if waiting.get(block) != -priority:
+            continue  # an entry that a later one replaced
+        del waiting[block]
+        yield block
+        # The colours of a dense plate all touch each other: asking again after each would cost a sweep each.
+        for other in engine.neighbors(block) if waiting and block.elements is None else ():
+            if other in waiting:
+                waiting[other] = engine.residual(other)
+                heapq.heappush(heap, (-waiting[other], order[other]))
+
+
+def _by_element(engine: Any, blocks: list[Any]) -> Iterator[Any]:
+    largest = max(engine.pending(block, _FLOOR)[1].max(initial=0.0) for block in blocks)
+    threshold, budget = max(_DEPTH * largest, _FLOOR), sum(block.size for block in blocks)
+    busy = True
+    while busy and budget > 0:
+        busy = False
+        for block in blocks:
+            elements, _ = engine.pending(block, threshold)
+            if len(elements):
+                yield block, elements
+                busy, budget = True, budget - len(elements) - _MANY
