@@ -265,6 +265,31 @@ class FactorGraph:
         other.scales, other.joints, other.chains = dict(self.scales), list(self.joints), list(self.chains)
         return other
 
+    # Drawing: `viz` sits above the graph and loads NetworkX, so it is imported when asked for
+
+    def to_networkx(self, **options: Any) -> Any:
+        """The graph in NetworkX; see `vmp.viz.to_networkx`."""
+        from .. import viz
+
+        return viz.to_networkx(self, **options)
+
+    def to_dot(self, **options: Any) -> str:
+        """The graph as Graphviz source; see `vmp.viz.to_dot`."""
+        from .. import viz
+
+        return viz.to_dot(self, **options)
+
+    def draw(self, path: Any = None, **options: Any) -> Any:
+        """A picture of the graph, written to `path` if given; see `vmp.viz.draw`."""
+        from .. import viz
+
+        return viz.draw(self, path, **options)
+
+    def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> Any:
+        from .. import viz
+
+        return viz.mimebundle(self)
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_forms": set()}
 
