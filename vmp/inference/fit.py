@@ -124,6 +124,41 @@ class Fit:
         """The names of the latent variables."""
         return (variable.name for variable in self.graph.variables if variable.name in self)
 
+    def linear_response(self, name: Any, *others: Any) -> Any:
+        """The `.sd` and `.cov` of variables, corrected for the dependence that q leaves out."""
+        from .linear_response import linear_response
+
+        return linear_response(self, name, *others)
+
+    def summary(self, *names: Any, **options: Any) -> Any:
+        """A table of estimates, labelled by plate."""
+        from .summary import summarize
+
+        return summarize(self, *names, **options)
+
+    def save(self, path: Any, **options: Any) -> None:
+        """Writes the model and the posterior to one file, which `vmp.load` reads."""
+        from .storage import save
+
+        save(self, path, **options)
+
+    def draw(self, path: Any = None, **options: Any) -> Any:
+        """A picture of the graph with its posteriors."""
+        from .. import viz
+
+        return viz.draw(self, path, **options)
+
+    def report(self, path: Any) -> Any:
+        """Writes an HTML page about the model and the run."""
+        from .. import viz
+
+        return viz.report(self, path)
+
+    def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> Any:
+        from .. import viz
+
+        return viz.mimebundle(self)
+
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_compiled"}
 
