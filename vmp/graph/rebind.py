@@ -1,0 +1,180 @@
+"""The same model on new data."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from ..errors import DataError, about
+from .arrays import as_array, frozen
+from .expressions import Expression, Indexed, PlateSum, Position, Previous
+from .factor_graph import FactorGraph
+from .nodes import Data, FactorNode, Variable
+from .plates import Plate
+from .validate import check_values, referent
+
+
+def rebind(graph: FactorGraph, data: Mapping[str, Any], over: str | None = None) -> "Rebound":
+    """`graph` on `data`, which maps names to arrays, and a plate's name to a `Plate`.
+
+    A plate is new if it is given, or if an array has another size along it. Failing those, an array makes one of
+    its plates new: `over`, or else its first. So more rows of a table keep the fitted columns.
+    """
+    return Rebound(graph, data, over)
+
+
+class Rebound:
+    """`graph` is the model on the new data, and `new_plates` maps each replaced plate to its replacement.
+
+    `rebound[old]` is the counterpart of a plate, node or expression: `old` itself, if the data does not touch it.
+    A variable on a new plate is observed only if it is given. Nodes are made when first asked for, so a part of
+    the model needs only its own data.
+    """
+
+    def __init__(self, original: FactorGraph, data: Mapping[str, Any], over: str | None = None) -> None:
+        if not hasattr(data, "keys"):
+            raise DataError(
+                f"new data maps names to arrays, such as {{'x': values}}, and is not a {type(data).__name__}."
+            )
+        self.original = original
+        self.new_plates: dict[Plate, Plate] = {}
+        self.given: dict[Data | Variable, Any] = {}
+        for name in data.keys():  # noqa: SIM118 (a DataFrame will do)
+            node = self._replaceable(name)
+            if isinstance(node, Plate):
+                self.new_plates[node] = _named(data[name], name)
+            else:
+                self.given[node] = data[name]
+        self._size_plates(over)
+        self._made: dict[Any, Any] = dict(self.new_plates)
+
+    def _replaceable(self, name: Any) -> Plate | Data | Variable:
+        node = self.original.nodes.get(name)
+        if not isinstance(node, Plate | Data | Variable):
+            names = [key for key, other in self.original.nodes.items() if not isinstance(other, FactorNode)]
+            raise DataError(f"the new data has {name!r}, which is none of the model's {names[:30]}.")
+        return node
+
+    def _size_plates(self, over: str | None) -> None:
+        lengths = {node: _lengths(node, values) for node, values in self.given.items()}
+        for own in lengths.values():
+            for plate, size in own.items():
+                if size != plate.size and plate not in self.new_plates:
+                    self.new_plates[plate] = Plate(size, name=plate.name)
+        for own in sorted(lengths.values(), key=len):
+            if own and not any(plate in self.new_plates for plate in own):
+                plate = next((plate for plate in own if plate.name == over), next(iter(own)))
+                self.new_plates[plate] = Plate(plate.size, name=plate.name)
+
+    def is_new(self, node: Data | Variable | FactorNode) -> bool:
+        """Whether a node of the original graph lies on a new plate, or is given."""
+        return node in self.given or any(plate in self.new_plates for plate in node.plates)
+
+    def __getitem__(self, old: Any) -> Any:
+        if old not in self._made:
+            self._made[old] = self._make(old)
+        return self._made[old]
+
+    def _make(self, old: Any) -> Any:
+        if isinstance(old, Data | Variable):
+            return self._named_node(old) if self.is_new(old) else old
+        if isinstance(old, FactorNode):
+            return self._factor(old)
+        return old if isinstance(old, Plate) else self._expression(old)
+
+    def _plates(self, plates: tuple[Plate, ...]) -> tuple[Plate, ...]:
+        return tuple(self.new_plates.get(plate, plate) for plate in plates)
+
+    def _named_node(self, old: Data | Variable) -> Data | Variable:
+        plates = self._plates(old.plates)
+        with about(old.name):
+            if isinstance(old, Variable):
+                return Variable(old.name, old.family, plates, self.given.get(old))
+            if old not in self.given:
+                new = next(plate.name for plate in old.plates if plate in self.new_plates)
+                raise DataError(f"the plate {new!r} is new, so the new data needs values for {old.name!r} too.")
+            node = Data(old.name, self.given[old], plates)
+            if node.shape != old.shape:
+                raise DataError(f"each element has shape {node.shape}, and the model was built for {old.shape}.")
+            return node
+
+    def _expression(self, old: Expression) -> Expression:
+        if isinstance(old, Previous):
+            return Previous(self[old.along]) if old.along in self.new_plates else old
+        children = tuple(self[child] for child in old.children)
+        if all(new is child for new, child in zip(children, old.children)):
+            return old
+        if isinstance(old, Indexed):
+            indices = (self._index(index, plate) for index, plate in zip(old.children[1:], old.used))
+            return Indexed((children[0], *indices), self._plates(old.used))
+        if isinstance(old, PlateSum):
+            return PlateSum(children, self[old.over])
+        return replace(old, children=children)  # type: ignore[type-var]
+
+    def _index(self, index: Expression, plate: Plate) -> Expression:
+        if plate in self.new_plates:
+            if isinstance(index, Position):
+                return Position(frozen(self[plate].locate(plate.index[index.values])))
+            if isinstance(source := referent(index), Data) and not self.is_new(source):
+                raise DataError(f"the plate {plate.name!r} is new, so the new data needs its look-up {source.name!r}.")
+        return self[index]
+
+    def _factor(self, old: FactorNode) -> FactorNode:
+        arguments = {port: self[argument] for port, argument in old.factor.arguments.items()}
+        out = None if old.out is None else self[old.out]
+        same = all(arguments[port] is argument for port, argument in old.factor.arguments.items())
+        if same and out is old.out and not self.is_new(old):
+            return old
+        return FactorNode(old.name, old.factor.with_arguments(arguments), self._plates(old.plates), out, old.steps)
+
+    @cached_property
+    def graph(self) -> FactorGraph:
+        """The whole model, with its new values checked."""
+        graph = FactorGraph()
+        for old in self.original.nodes.values():
+            node = graph.put(self[old])
+            if isinstance(node, FactorNode) and node is not old:
+                with about(node.name):
+                    check_values(node)
+        self.copy_joints(graph)
+        return graph
+
+    def copy_joints(self, graph: FactorGraph) -> None:
+        """Gives `graph` the original's choices of q, for those counterparts that it holds and does not observe."""
+
+        def held(variables: Any) -> tuple[Variable, ...]:
+            found = (self[variable] for variable in variables if variable.name in graph)
+            return tuple(variable for variable in found if graph[variable.name] is variable)
+
+        def latent(variables: Any) -> tuple[Variable, ...]:
+            return tuple(variable for variable in held(variables) if variable.observed is None)
+
+        original = self.original
+        graph.scales = {pair[0]: pair[1] for pair in map(latent, original.scales.items()) if len(pair) == 2}
+        graph.joints = [members for members in map(latent, original.joints) if members]
+        # A chain that was wholly observed made no choice, and takes the default.
+        seen = [node.out for node in original.factors if node.steps == "later" and node.out.complete]  # type: ignore
+        graph.chains = [variable for variable in held([*original.chains, *seen]) if not variable.complete]
+
+
+def _named(given: Any, name: str) -> Plate:
+    """The caller's plate is not changed, and may serve again."""
+    if not isinstance(given, Plate):
+        raise DataError(f"{name!r} is a plate. Give its new elements as vmp.Plate(size_or_labels).")
+    plate = Plate.__new__(Plate)
+    vars(plate).update(vars(given), name=name)
+    return plate
+
+
+def _lengths(node: Data | Variable, values: Any) -> dict[Plate, int]:
+    with about(node.name):
+        shape = values.shape if sparse.issparse(values) or isinstance(values, np.ndarray) else as_array(values).shape
+        if len(shape) != len(node.plates) + len(node.shape):
+            raise DataError(
+                f"the new values have shape {shape}, and need one axis for each of the plates "
+                f"{[plate.name for plate in node.plates]}, then the value's shape {node.shape}."
+            )
+    return dict(zip(node.plates, shape))
