@@ -1,1 +1,23 @@
-"""Ready-made models. Each function returns an ordinary graph."""
+"""Ready-made models. Each function returns an ordinary graph, with priors in the data's own units."""
+
+from .factorization import factor_analysis, matrix_factorization, pca, poisson_factorization
+from .mixtures import dawid_skene, dirichlet_process_mixture, gaussian_mixture, latent_class
+from .networks import markov_random_field, stochastic_block_model
+from .regression import ard_regression
+from .topics import lda, lda_data
+
+__all__ = [
+    "ard_regression",
+    "dawid_skene",
+    "dirichlet_process_mixture",
+    "factor_analysis",
+    "gaussian_mixture",
+    "latent_class",
+    "lda",
+    "lda_data",
+    "markov_random_field",
+    "matrix_factorization",
+    "pca",
+    "poisson_factorization",
+    "stochastic_block_model",
+]

@@ -1,0 +1,96 @@
+"""Models of a matrix as a product of two thin ones."""
+
+from typing import Any
+
+import numpy as np
+
+from ..errors import about
+from ..factors import Gamma, Normal, Poisson
+from ..graph.arrays import as_numbers
+from ..graph.factor_graph import FactorGraph
+from .inputs import count_table, distinct, require_size, table
+from .scaling import units, vague_precision
+
+
+def pca(X: Any, rank: int = 10) -> FactorGraph:
+    """Bayesian principal components of `X` (rows, columns), observed as `x`, with NaN where missing.
+
+    `x` is `scores @ loadings + mean`, with one `noise` precision. Each component has its own
+    `relevance`, a precision that switches it off if the data needs fewer than `rank`.
+    """
+    return _linear_factors(X, rank, by_column=False)
+
+
+def factor_analysis(X: Any, rank: int = 10) -> FactorGraph:
+    """As `pca`, with a `noise` precision for each column, so that the columns may have different units."""
+    return _linear_factors(X, rank, by_column=True)
+
+
+def _linear_factors(X: Any, rank: int, by_column: bool) -> FactorGraph:
+    require_size("rank", rank)
+    values, rows, columns = table("X", X)
+    data = units(values)
+    g = FactorGraph()
+    row, column = g.plate("row", rows), g.plate("column", columns)
+    centre = g.data("centre", data.centre, plates=column)
+    if by_column:
+        scale: Any = g.data("scale", data.scale, plates=column)
+        noise = g.add("noise", vague_precision(scale, 1e-3), plates=column)
+    else:
+        scale = units((values - data.centre).ravel()).scale
+        noise = g.add("noise", vague_precision(scale))
+
+    relevance = g.add("relevance", vague_precision(np.ones(rank), 1e-3))
+    loadings = g.add("loadings", Normal(0, precision=relevance / scale**2), plates=column)
+    mean = g.add("mean", Normal(centre, sd=scale), plates=column)
+    scores = g.add("scores", Normal(np.zeros(rank), sd=1), plates=row)
+    g.add("x", Normal(scores @ loadings + mean, precision=noise), plates=(row, column), observed=values)
+    return g
+
+
+def matrix_factorization(
+    user: Any, item: Any, rating: Any, rank: int = 10, *, users: Any = None, items: Any = None
+) -> FactorGraph:
+    """Ratings given as three equal-length lists, with labels of any type for `user` and `item`.
+
+    A `rating` is `mean + user_bias + item_bias + taste @ traits`, with the precision `noise`. New pairs go in
+    as `{"user": ..., "item": ...}`. To predict for labels with no rating yet, list all of them in `users` and `items`.
+    """
+    require_size("rank", rank)
+    with about("rating"):
+        data = units(as_numbers(rating).ravel())
+    g = FactorGraph()
+    users = g.plate("users", distinct(user) if users is None else users)
+    items = g.plate("items", distinct(item) if items is None else items)
+    pair = g.plate("pair", len(rating))
+    who, what = g.data("user", user, plates=pair), g.data("item", item, plates=pair)
+
+    def effect(name: str, plate: Any, scale: np.ndarray) -> Any:
+        return g.add(name, Normal(0, precision=g.add(f"{name}_precision", vague_precision(scale, 1e-3))), plates=plate)
+
+    mean = g.add("mean", Normal(data.centre, sd=data.scale))
+    user_bias, item_bias = effect("user_bias", users, data.scale), effect("item_bias", items, data.scale)
+    taste = g.add("taste", Normal(np.zeros(rank), sd=1), plates=users)
+    traits = effect("traits", items, np.full(rank, data.scale))
+    noise = g.add("noise", vague_precision(data.scale))
+    expected = mean + user_bias[who] + item_bias[what] + taste[who] @ traits[what]
+    g.add("rating", Normal(expected, precision=noise), plates=pair, observed=rating)
+    return g
+
+
+def poisson_factorization(counts: Any, rank: int = 10, *, shape: float = 0.3) -> FactorGraph:
+    """A matrix (rows, columns) of counts, observed as `count`, with the rates `scores @ loadings`.
+
+    Both are Gamma variables, and a small `shape` makes them sparse. With a SciPy sparse matrix, the
+    cost follows the nonzeros.
+    """
+    require_size("rank", rank)
+    values, rows, columns = count_table("counts", counts)
+    total = np.nansum(values) if isinstance(values, np.ndarray) else values.sum()
+    average = (total if 0 < total < np.inf else 1.0) / max(values.shape[0] * values.shape[1], 1)
+    g = FactorGraph()
+    row, column = g.plate("row", rows), g.plate("column", columns)
+    scores = g.add("scores", Gamma(np.full(rank, shape), rate=shape), plates=row)
+    loadings = g.add("loadings", Gamma(np.full(rank, shape), rate=shape * rank / average), plates=column)
+    g.add("count", Poisson(scores @ loadings), plates=(row, column), observed=values)
+    return g

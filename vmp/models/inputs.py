@@ -1,0 +1,80 @@
+"""Users' tables and labels, read into what plates and variables take."""
+
+import numbers
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from ..errors import DataError, ModelError, about
+from ..graph.arrays import as_array, as_numbers, is_missing
+
+
+class Table(NamedTuple):
+    """`values` is (rows, columns). `rows` and `columns` are what `g.plate` takes: labels, or a size."""
+
+    values: Any
+    rows: Any
+    columns: Any
+
+
+def labels_of(data: Any, size: int, axis: int = 0) -> Any:
+    """A pandas object's labels along an axis, if they tell its elements apart; else the size."""
+    axes = getattr(data, "axes", ())
+    return axes[axis] if axis < len(axes) and axes[axis].is_unique and not axes[axis].isin([np.nan]).any() else size
+
+
+def _labelled(name: str, data: Any, values: Any) -> Table:
+    if values.ndim != 2 or not values.shape[1]:
+        raise DataError(
+            f"{name!r} has shape {values.shape}, and needs (rows, columns) with a column or more. "
+            "For a single column, reshape it to (rows, 1)."
+        )
+    return Table(values, labels_of(data, values.shape[0]), labels_of(data, values.shape[1], 1))
+
+
+def table(name: str, data: Any) -> Table:
+    """A matrix of float64, with NaN where missing."""
+    with about(name):
+        values = as_array(data)
+        values = values if values.dtype == np.float64 else as_numbers(values)
+    return _labelled(name, data, values)
+
+
+def count_table(name: str, data: Any) -> Table:
+    """As `table`, but a sparse matrix stays sparse."""
+    return _labelled(name, data, data) if sparse.issparse(data) else table(name, data)
+
+
+def label_table(name: str, data: Any) -> Table:
+    """A matrix of labels of any type."""
+    with about(name):
+        values = as_array(data)
+    return _labelled(name, data, values)
+
+
+def _present(labels: np.ndarray) -> np.ndarray:
+    return ~np.vectorize(is_missing, otypes=[bool])(labels) if labels.dtype.kind == "O" else labels == labels
+
+
+def distinct(labels: Any) -> np.ndarray:
+    """The labels that occur, sorted."""
+    array = as_array(labels)
+    array = array[_present(array)]
+    if array.dtype.kind != "O":
+        return np.unique(array)
+    found = sorted(set(array), key=lambda label: ("" if isinstance(label, numbers.Real) else str(type(label)), label))
+    return np.fromiter(found, dtype=object)
+
+
+def encoded(labels: Any, plate: Any) -> np.ndarray:
+    """Each label's position in a plate, as the states of a Categorical variable, with NaN where missing."""
+    array = as_array(labels)
+    present, states = _present(array), np.full(array.shape, np.nan)
+    states[present] = plate.locate(array[present])
+    return states
+
+
+def require_size(name: str, size: Any) -> None:
+    if isinstance(size, bool) or not isinstance(size, numbers.Integral) or int(size) < 1:
+        raise ModelError(f"{name} must be a whole number, 1 or more, and is {size!r}.")

@@ -1,0 +1,112 @@
+"""Models that put each row in one of several groups."""
+
+from typing import Any, Literal
+
+import numpy as np
+
+from ..errors import ModelError
+from ..factors import Categorical, Dirichlet, Gamma, MultivariateNormal, Normal, StickBreaking, Wishart
+from ..graph.factor_graph import FactorGraph
+from .inputs import distinct, encoded, label_table, require_size, table
+from .scaling import Units, units
+
+Covariance = Literal["full", "diagonal"]
+
+
+def gaussian_mixture(
+    X: Any, components: int = 10, *, covariance: Covariance = "full", concentration: float = 1e-3, spread: float = 1.0
+) -> FactorGraph:
+    """A mixture of Gaussians for `X` (points, columns), observed as `x`.
+
+    The variables are `weights`, each component's `mean` and `precision`, and each point's component `z`.
+    A small `concentration` empties the components that the data does not need. `spread` is a weak
+    guess at a component's sd, as a fraction of the whole data's.
+    """
+    require_size("components", components)
+    return _mixture(X, components, Dirichlet(np.full(components, concentration)), covariance, spread)
+
+
+def dirichlet_process_mixture(
+    X: Any, components: int = 20, *, covariance: Covariance = "full", concentration: float = 1.0, spread: float = 1.0
+) -> FactorGraph:
+    """As `gaussian_mixture`, with the weights of a Dirichlet process truncated at `components`."""
+    require_size("components", components)
+    return _mixture(X, components, StickBreaking(concentration, components), covariance, spread)
+
+
+def _mixture(X: Any, components: int, weights_prior: Any, covariance: Covariance, spread: float) -> FactorGraph:
+    values, rows, _ = table("X", X)
+    g = FactorGraph()
+    component, point = g.plate("component", components), g.plate("point", rows)
+    weights = g.add("weights", weights_prior)
+    emission = gaussian_components(g, component, units(values), covariance, spread)
+    z = g.add("z", Categorical(weights), plates=point)
+    g.add("x", emission(z), plates=point, observed=values)
+    return g
+
+
+def gaussian_components(
+    g: FactorGraph, component: Any, data: Units, covariance: Covariance = "full", spread: float = 1.0
+) -> Any:
+    """Adds a joint `mean` and `precision` on a plate. Returns a function from a choice of one to its Gaussian."""
+    if not spread > 0:
+        raise ModelError(f"spread must be positive, and is {spread!r}.")
+    variance = (spread * data.scale) ** 2
+    gaussian: Any
+    if covariance == "full":
+        gaussian = MultivariateNormal
+        precision = g.add("precision", Wishart(len(variance), np.diag(1 / variance)), plates=component)
+    elif covariance == "diagonal":
+        gaussian = Normal
+        precision = g.add("precision", Gamma(1.0, rate=variance / 2), plates=component)
+    else:
+        raise ModelError(f'covariance is "full" or "diagonal", and {covariance!r} is neither.')
+    mean = g.add("mean", gaussian(data.centre, precision=spread**2 * precision), plates=component)
+    g.joint(mean, precision)
+    return lambda z: gaussian(mean[z], precision=precision[z])
+
+
+def latent_class(answers: Any, classes: int = 2, *, concentration: float = 1.0) -> FactorGraph:
+    """Classes of respondents, from a table (respondents, questions) of categorical answers of any type.
+
+    The variables are the classes' `weights`, each respondent's class `z`, and `profile`
+    (class, question, category), the chance of each answer. The observed `answer` holds
+    positions in `g["category"].labels`, the sorted distinct answers.
+    """
+    require_size("classes", classes)
+    values, rows, columns = label_table("answers", answers)
+    g = FactorGraph()
+    group, respondent, question = g.plate("class", classes), g.plate("respondent", rows), g.plate("question", columns)
+    category = g.plate("category", distinct(values))
+    states = encoded(values, category)
+
+    # Questions may offer different answers: one that a question never got has next to no prior weight there.
+    offered = np.array([np.isin(np.arange(len(category)), column) for column in states.T])
+    pseudo_counts = g.data("pseudo_counts", np.where(offered, 1.0, 1e-3), plates=question)
+
+    weights = g.add("weights", Dirichlet(np.full(classes, concentration)))
+    profile = g.add("profile", Dirichlet(pseudo_counts), plates=(group, question))
+    z = g.add("z", Categorical(weights), plates=respondent)
+    g.add("answer", Categorical(profile[z]), plates=(respondent, question), observed=states)
+    return g
+
+
+def dawid_skene(item: Any, rater: Any, label: Any) -> FactorGraph:
+    """The true classes of items, from the `label` that each `rater` gave each `item`: three equal-length lists.
+
+    The variables are each item's `truth`, the classes' `prevalence`, and `confusion`
+    (rater, true class, label given). States are positions in `g["classes"].labels`, the sorted labels.
+    """
+    g = FactorGraph()
+    items, raters = g.plate("items", distinct(item)), g.plate("raters", distinct(rater))
+    classes, rating = g.plate("classes", distinct(label)), g.plate("rating", len(label))
+    which, who = g.data("item", item, plates=rating), g.data("rater", rater, plates=rating)
+
+    # Raters are expected to beat chance, which ties each class to its own label.
+    pseudo_counts = g.data("pseudo_counts", 1 + 2 * np.eye(len(classes)), plates=classes)
+
+    prevalence = g.add("prevalence", Dirichlet(np.ones(len(classes))))
+    confusion = g.add("confusion", Dirichlet(pseudo_counts), plates=(raters, classes))
+    truth = g.add("truth", Categorical(prevalence), plates=items)
+    g.add("label", Categorical(confusion[who, truth[which]]), plates=rating, observed=encoded(label, classes))
+    return g

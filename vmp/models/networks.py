@@ -1,0 +1,78 @@
+"""Models on the nodes and edges of a NetworkX graph."""
+
+from typing import Any
+
+import numpy as np
+
+from .. import families
+from ..errors import DataError, ModelError
+from ..factors import Bernoulli, Beta, Categorical, Dirichlet, Potential
+from ..graph.arrays import as_numbers
+from ..graph.factor_graph import FactorGraph
+from .inputs import require_size, table
+
+
+def markov_random_field(network: Any, field: Any, coupling: Any = 1.0, *, weight: str | None = None) -> FactorGraph:
+    """A discrete `state` at each node, with log potentials on nodes and on edges.
+
+    `field` is (nodes, states), in the network's order of nodes, or the name of a node attribute that holds
+    each row. `coupling` is a table (states, states), or the reward for neighbours that agree. `weight`
+    names an edge attribute that multiplies it. The ELBO bounds the log partition function.
+    """
+    if isinstance(field, str):
+        field = [_attribute(attributes, field, f"node {name!r}") for name, attributes in network.nodes(data=True)]
+    states = table("field", field).values.shape[1]
+    coupling = as_numbers(coupling)
+    coupling = coupling if coupling.ndim else np.diag(np.full(states, coupling))
+    if not network.is_directed() and not np.array_equal(coupling, coupling.T, equal_nan=True):
+        raise ModelError("coupling is not symmetric, and the edges have no direction. Use a networkx.DiGraph.")
+
+    g = FactorGraph()
+    node = g.plate("node", list(network))
+    state = g.variable("state", families.Categorical(states), plates=node)
+    g.factor("evidence", Potential(g.data("field", field, plates=node), state), plates=node)
+
+    edges = list(network.edges(data=True))
+    edge = g.plate("edge", len(edges))
+    source = g.data("source", np.fromiter((ends[0] for ends in edges), dtype=object), plates=edge)
+    target = g.data("target", np.fromiter((ends[1] for ends in edges), dtype=object), plates=edge)
+    if weight is not None:
+        strengths = [_attribute(attributes, weight, f"edge {(a, b)!r}") for a, b, attributes in edges]
+        coupling = g.data("weight", strengths, plates=edge) * coupling
+    g.factor("coupling", Potential(coupling, state[source], state[target]), plates=edge)
+    return g
+
+
+def _attribute(attributes: dict[str, Any], name: str, owner: str) -> Any:
+    if name not in attributes:
+        raise DataError(f"the {owner} has no attribute {name!r}. Set it throughout the network.")
+    return attributes[name]
+
+
+def stochastic_block_model(network: Any, blocks: int = 2, *, concentration: float = 1.0) -> FactorGraph:
+    """Blocks of nodes that link alike. The cost follows the pairs of nodes; self-loops and weights are not read.
+
+    The variables are each node's block `z`, the blocks' `weights`, and `density`, the chance of a link from one
+    block to another, on a plate labelled by pairs of blocks. An undirected network has each pair once.
+    """
+    import networkx as nx
+
+    require_size("blocks", blocks)
+    directed = network.is_directed()
+    adjacency = nx.to_numpy_array(network, weight=None) > 0
+    i, j = np.nonzero(~np.eye(len(network), dtype=bool)) if directed else np.triu_indices(len(network), 1)
+    kinds = np.empty((blocks, blocks), dtype=object)
+    for a, b in np.ndindex(blocks, blocks):
+        kinds[a, b] = (a, b) if directed or a <= b else (b, a)
+
+    g = FactorGraph()
+    node, pair = g.plate("node", list(network)), g.plate("pair", len(i))
+    block_pair = g.plate("block_pair", sorted(set(kinds.flat)))
+    kind = g.data("kind", kinds, plates=(g.plate("source_block", blocks), g.plate("target_block", blocks)))
+    source, target = g.data("source", node.index[i], plates=pair), g.data("target", node.index[j], plates=pair)
+
+    weights = g.add("weights", Dirichlet(np.full(blocks, concentration)))
+    density = g.add("density", Beta(1, 1), plates=block_pair)
+    z = g.add("z", Categorical(weights), plates=node)
+    g.add("link", Bernoulli(density[kind][z[source], z[target]]), plates=pair, observed=adjacency[i, j])
+    return g

@@ -1,0 +1,39 @@
+"""Linear regression that learns which features matter."""
+
+from typing import Any
+
+import numpy as np
+
+from ..errors import about
+from ..factors import Normal
+from ..graph.arrays import as_numbers
+from ..graph.factor_graph import FactorGraph
+from .inputs import table
+from .scaling import units, vague_precision
+
+
+def ard_regression(X: Any, y: Any) -> FactorGraph:
+    """Regression of `y` (rows,) on `X` (rows, features), with automatic relevance determination.
+
+    `weights` has one coefficient per feature, and `relevance` their prior precisions, which grow for
+    features that explain nothing. `level` is the response at the average row of `X`, and `noise`
+    is a precision. Gaps in `X` are inferred. New rows go in as `{"X": ...}`.
+    """
+    values, rows, _ = table("X", X)
+    with about("y"):
+        response = as_numbers(y)
+    inputs, output = units(values), units(response.ravel())
+    g = FactorGraph()
+    row = g.plate("row", rows)
+    features: Any
+    if np.isnan(values).any():
+        features = g.add("X", Normal(inputs.centre, sd=inputs.scale), plates=row, observed=values)
+    else:
+        features = g.data("X", values, plates=row)
+
+    relevance = g.add("relevance", vague_precision(output.scale / inputs.scale))
+    weights = g.add("weights", Normal(0, precision=relevance))
+    level = g.add("level", Normal(output.centre, sd=10 * output.scale))
+    noise = g.add("noise", vague_precision(output.scale))
+    g.add("y", Normal(level + (features - inputs.centre) @ weights, precision=noise), plates=row, observed=y)
+    return g
