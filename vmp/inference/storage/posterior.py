@@ -1,0 +1,141 @@
+"""q as a list of beliefs over the user's variables, whatever sites a release compiles them into."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...engine.collapsed import CollapsedSite
+from ...engine.core import State
+from ...engine.program import Program
+from ...engine.site import Site
+from ...graph.batching import Batching
+from ...graph.nodes import Variable, sizes
+from .parameters import Parameters, belief_from, parameters_of
+from .values import Reader, Writer
+
+UPDATE = "update"
+
+
+@dataclass(eq=False)
+class Stated:
+    """The belief over `variables` jointly; or, if `stacked`, over each in turn along the arrays' first axis.
+
+    One of the kind "update" has no parameters: it is what an update makes of the beliefs in `given`.
+    """
+
+    variables: list[str]
+    stacked: bool
+    kind: str
+    parameters: Parameters
+    origins: list[np.ndarray | None]
+    given: list["Stated"]
+
+    def encoded(self, values: Writer) -> dict[str, Any]:
+        return {
+            "variables": self.variables,
+            "stacked": self.stacked,
+            "kind": self.kind,
+            "parameters": values.each({name: np.asarray(array) for name, array in self.parameters.items()}),
+            "origins": values.encode(self.origins),
+            "given": [other.encoded(values) for other in self.given],
+        }
+
+    @classmethod
+    def decoded(cls, entry: dict[str, Any], values: Reader) -> "Stated":
+        given = [cls.decoded(other, values) for other in entry["given"]]
+        parameters, origins = values.each(entry["parameters"]), values.decode(entry["origins"])
+        return cls(entry["variables"], entry["stacked"], entry["kind"], parameters, origins, given)
+
+
+def state_beliefs(batching: Batching, program: Program, state: State, without: Collection[Site]) -> list[Stated]:
+    sites = {site.name: site for site in program.sites}
+
+    def stated(site: Site, belief: Any) -> Stated:
+        members = batching.members.get(site.variables[0])
+        names, stacked = [variable.name for variable in members or site.variables], members is not None
+        origins = [state.origins.get(variable) for variable in site.variables]
+        if isinstance(site, CollapsedSite):
+            if (given := getattr(belief, "given", None)) is not None:
+                return Stated(names, stacked, UPDATE, {}, origins, [stated(sites[x], given[x]) for x in given])
+            belief = site.expand(belief)
+        return Stated(names, stacked, *parameters_of(site, belief), origins, [])
+
+    return [stated(site, belief) for site, belief in zip(program.sites, state.beliefs) if site not in without]
+
+
+def origins_of(beliefs: list[Stated], batching: Batching) -> dict[Variable, np.ndarray]:
+    pairs = (
+        pair for anchor, stated in _regrouped(beliefs, batching).items() for pair in _origins(anchor, stated, batching)
+    )
+    return {variable: origin for variable, origin in pairs if origin is not None}
+
+
+def _origins(anchor: Variable, stated: Stated, batching: Batching) -> Iterable[tuple[Variable, Any]]:
+    return zip([anchor] if stated.stacked else [batching.graph[name] for name in stated.variables], stated.origins)
+
+
+def set_beliefs(beliefs: list[Stated], batching: Batching, program: Program) -> None:
+    """Gives every site of a program, compiled about `origins_of(beliefs)`, its belief."""
+    stated = {program.site_of[anchor]: one for anchor, one in _regrouped(beliefs, batching).items()}
+    if lacking := [site.name for site in program.sites if site not in stated]:
+        raise ValueError(f"it has no belief for {lacking[0]!r}")
+    for site, one in stated.items():
+        if one.kind == UPDATE:
+            for anchor, other in _regrouped(one.given, batching, beliefs).items():
+                _receive(program.site_of[anchor], other)
+            site.commit(site.proposal())
+    for site, one in stated.items():
+        if one.kind != UPDATE:
+            _receive(site, one)
+
+
+def _receive(site: Site, stated: Stated) -> None:
+    site.receive(belief_from(site, stated.kind, stated.parameters))
+    if not np.isfinite(site.entropy()):
+        raise ValueError(f"the belief of {site.name!r} is not a distribution")
+    for variable in () if isinstance(site, CollapsedSite) else site.variables:
+        np.broadcast_to(site.marginal(site.belief, variable).mean, sizes(variable.plates) + variable.shape)
+
+
+# The release that reads a file may fold like nodes into other groups than the one that wrote it.
+
+
+def _regrouped(beliefs: list[Stated], batching: Batching, others: Iterable[Stated] = ()) -> dict[Variable, Stated]:
+    """The beliefs by the first variable of each site. `others` fill the rest of a group that `beliefs` only touch."""
+    homes = {name: (one, i) for one in (*others, *beliefs) for i, name in enumerate(one.variables)}
+    names = (name for one in beliefs for name in (one.variables if one.stacked else one.variables[:1]))
+    anchors = dict.fromkeys(batching.place(batching.original[name]).node for name in names)
+    grouped = {}
+    for anchor in anchors:
+        members = batching.members.get(anchor)
+        first, position = homes[(members or [anchor])[0].name]
+        if members is None:
+            grouped[anchor] = _element(first, position, anchor)
+        elif first.stacked and first.variables == [member.name for member in members]:
+            grouped[anchor] = first
+        else:
+            grouped[anchor] = _stack([_element(*homes[member.name], member) for member in members], members[0])
+    return grouped
+
+
+def _element(stated: Stated, position: int, variable: Variable) -> Stated:
+    if not stated.stacked:
+        return stated
+    parameters = {name: array[position if len(array) > 1 else 0, ...] for name, array in stated.parameters.items()}
+    (origin,) = stated.origins
+    if origin is not None and origin.ndim > len(variable.plates) + len(variable.shape):
+        origin = origin[position, ...]
+    return Stated([variable.name], False, stated.kind, parameters, [origin], stated.given)
+
+
+def _stack(parts: list[Stated], like: Variable) -> Stated:
+    first, origin = parts[0], None
+    parameters = {
+        name: np.stack(np.broadcast_arrays(*(x.parameters[name] for x in parts))) for name in first.parameters
+    }
+    if any(part.origins[0] is not None for part in parts):
+        zero = np.zeros(sizes(like.plates) + like.shape)
+        origin = np.stack([zero if part.origins[0] is None else zero + part.origins[0] for part in parts])
+    return Stated([part.variables[0] for part in parts], True, first.kind, parameters, [origin], first.given)

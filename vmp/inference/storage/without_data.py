@@ -1,0 +1,45 @@
+"""Nodes whose values were left out of a file. Whatever reads them is refused, and told the remedy."""
+
+from typing import Any, NoReturn
+
+import numpy as np
+
+from ...errors import DataError
+from ...families import Family
+from ...families.base import Shape
+from ...graph.nodes import Data, Variable, sizes
+from ...graph.plates import Plate
+
+
+def refuse(name: str) -> NoReturn:
+    raise DataError(
+        f"this needs the values of {name!r}, which were left out of the saved file. Give them as new data, or keep "
+        f"them with fit.save(path, data=[{name!r}]). To resume, build the graph and call vmp.infer(g, init=fit)."
+    )
+
+
+class _Absent:
+    name: str
+
+    @property
+    def numbers(self) -> np.ndarray:
+        refuse(self.name)
+
+    def codes(self, target: Any) -> np.ndarray:
+        refuse(self.name)
+
+
+class AbsentData(_Absent, Data):  # type: ignore[misc]
+    def __init__(self, name: str, shape: Shape, plates: tuple[Plate, ...]) -> None:
+        self.name, self.plates, self.shape = name, plates, shape
+        self.values = np.broadcast_to(np.nan, sizes(plates) + shape)
+
+
+class AbsentVariable(_Absent, Variable):  # type: ignore[misc]
+    def __init__(self, name: str, family: Family, plates: tuple[Plate, ...]) -> None:
+        Variable.__init__(self, name, family, plates)
+        self.observed = np.broadcast_to(np.nan, sizes(plates) + self.shape)
+
+
+def is_absent(node: Any) -> bool:
+    return isinstance(node, _Absent)
