@@ -6,6 +6,7 @@ from typing import Any
 
 from ..engine.blocks import Block
 from ..errors import ModelError
+from .acceleration import Accelerator
 from .engine import Engine
 from .fit import History
 from .recording import Recorder
@@ -21,7 +22,11 @@ class Run:
         self._began, self._updates = time.perf_counter(), 0
         self._unfinished: Iterator[Any] | None = None
         # A schedule that never ends is cut into sweeps, so that the stopping rules still get a turn.
-        self._longest = 1000 + 10 * len(engine.blocks), 10 * sum(block.size for block in engine.blocks)
+        self._elements = sum(block.size for block in engine.blocks)
+        self._longest = 1000 + 10 * len(engine.blocks), 10 * self._elements
+        self._accelerator: Accelerator | None = None
+        self._complete, self._elbo = False, 0.0
+        self._beliefs = [site.belief for site in engine.program.sites]
 
     def _requests(self) -> Iterator[Any]:
         requests = self.settings.schedule(self.engine)
@@ -44,18 +49,35 @@ class Run:
             if count >= self._longest[0] and engine.updates - before + count >= self._longest[1]:
                 self._unfinished = requests
                 break
+
+    def _advance(self) -> None:
+        engine, before = self.engine, self.engine.updates
+        if self._complete and self.settings.accelerate:
+            if self._accelerator is None or self._accelerator.program is not engine.program:
+                self._accelerator = Accelerator(engine)
+            self._accelerator.jump(self._elbo)
+        elif self._accelerator is not None:
+            self._accelerator.forget()
+        self._follow_schedule()
         self._updates += engine.updates - before
+        # Acceleration updates every block, so it must not serve a schedule that leaves some out on purpose.
+        self._complete = self.settings.accelerate and engine.updates - before >= self._elements and self._all_moved()
+
+    def _all_moved(self) -> bool:
+        before, self._beliefs = self._beliefs, [site.belief for site in self.engine.program.sites]
+        return all(site.belief is not old or not site.heard or site.gain() == 0 for site, old in zip(self.engine.program.sites, before))
 
     def sweep(self) -> str | None:
         """One sweep; then why the run should stop, if it should."""
         history, settings = self.history, self.settings
-        self._follow_schedule()
-        history.trace.append(self.engine.elbo())
+        self._advance()
+        self._elbo = self.engine.elbo()
+        history.trace.append(self._elbo)
         self.recorder.end_sweep(self.engine)
         history.seconds.append(time.perf_counter() - self._began)
         history.updates.append(self._updates)
         if settings.callback is not None and settings.callback(self.engine) in (True,):
             return "callback"
-        if self.stopping.is_met(history.trace[-1]):
+        if self.stopping.is_met(self._elbo, self._accelerator.slowness if self._accelerator else 1.0):
             return "converged"
         return "max_sweeps" if len(history.trace) >= settings.max_sweeps else None

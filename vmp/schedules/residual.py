@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import Any
 
 _MANY = 256  # elements; a block with fewer is cheaper to update whole
@@ -31,6 +32,8 @@ class Residual:
 def _by_block(engine: Any, blocks: list[Any]) -> Iterator[Any]:
     order = {block: position for position, block in enumerate(blocks)}
     waiting = {block: engine.residual(block) for block in blocks}
+    for block in takewhile(lambda block: waiting[block] == 0, blocks):
+        del waiting[block]  # a jump has just updated the leading blocks
     heap = [(-residual, order[block]) for block, residual in waiting.items()]
     heapq.heapify(heap)
     while heap:

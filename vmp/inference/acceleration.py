@@ -1,0 +1,142 @@
+"""Jumps between sweeps, kept only if the ELBO does not fall.
+
+A jump sets the sites that carry the run from one sweep to the next, and updates the leading sites
+to suit. The next sweep would have begun with those updates, so a jump that is kept costs little.
+"""
+
+import math
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from ..engine.blocks import leading_sites
+from ..engine.core import Core
+from ..engine.site import Key, Site
+from ..errors import NumericalError
+from ..families import Beta, Dirichlet, Gamma
+from ..families.categorical import Discrete
+from .expansion import Expansion, expansions
+from .extrapolation import Anderson, Point
+
+_MEMORY = 8
+_ROOM = 2**23  # entries of history; models with more parameters than half of this are not extrapolated
+
+
+def _is_signed(key: Key) -> bool:
+    variable, statistic = key
+    return statistic == "square" or isinstance(variable.family, Beta | Dirichlet | Gamma)
+
+
+class _Backoff:
+    """Tries less often what keeps failing."""
+
+    def __init__(self, patience: int) -> None:
+        self._patience, self._failures, self._wait = patience, 0, 0
+
+    def is_due(self) -> bool:
+        self._wait -= 1
+        return self._wait < 0
+
+    def report(self, worked: bool) -> None:
+        self._failures = 0 if worked else self._failures + 1
+        self._wait = min(2 ** (self._failures - self._patience), 32) if self._failures >= self._patience else 0
+
+
+class Accelerator:
+    """Serves one compilation of the graph: `engine.program`, as it is now."""
+
+    def __init__(self, engine: Core) -> None:
+        self.engine, self.program = engine, engine.program
+        leaders = leading_sites(self.program)
+        self._leading = [block for block in engine.blocks if engine.site(block) in leaders]
+        self._carried = [
+            site for site in self.program.sites if site not in leaders and not isinstance(site.variables[0].family, Discrete)
+        ]
+        self._expansions = [x for x in expansions(self.program) if x.large.site in leaders]
+        self._anderson: Anderson | None = None
+        self._start: Point | None = None
+        self._turning, self._jumping = _Backoff(1), _Backoff(3)
+        self._lengths: deque[float] = deque([0.0], maxlen=12)
+        self._layout: list[tuple[Site, Key, tuple[int, ...], slice]] = []
+
+    @property
+    def slowness(self) -> float:
+        """How much longer than the last move a move along the slowest direction seen lately would be."""
+        return (1 + max(self._lengths)) / (1 + self._lengths[-1])
+
+    def _lay_out(self) -> None:
+        size = 0
+        for site in self._carried:
+            for key, natural in site.natural(site.belief).items():
+                shape = site.inboxes[key].shape if key in site.inboxes else natural.shape
+                self._layout.append((site, key, shape, slice(size, size := size + math.prod(shape))))
+        if 0 < size <= _ROOM // 2:
+            signed = np.zeros(size, dtype=bool)
+            for _, key, _, where in self._layout:
+                signed[where] = _is_signed(key)
+            self._anderson = Anderson(signed, min(_MEMORY, _ROOM // size))
+
+    def _point(self) -> Point:
+        point = Point(*np.empty((2, self._layout[-1][3].stop)))
+        naturals = {site: site.natural(site.belief) for site in self._carried}
+        for site, key, shape, where in self._layout:
+            point.natural[where].reshape(shape)[...] = naturals[site][key]
+            point.moments[where].reshape(shape)[...] = site.moment(key, ())
+        return point
+
+    def _set(self, flat: np.ndarray) -> None:
+        for site in self._carried:
+            now, messages = site.natural(site.belief), {}
+            for owner, key, shape, where in self._layout:
+                if owner is site:  # what the belief shares along a plate stays shared
+                    messages[key] = flat[where].reshape(shape)[tuple(slice(size) for size in now[key].shape)]
+            self.engine.assign(site, site.propose(messages))
+
+    def _turn(self, expansion: Expansion) -> None:
+        self.engine.assign(expansion.small.site, expansion.turned())
+        for parent in expansion.small.parents:
+            self.engine.assign(*self.engine.trusted(parent))
+
+    def _succeeds(self, change: Any, elbo: float) -> bool:
+        engine, before = self.engine, self.engine.state()
+        try:
+            change()
+            for block in self._leading:
+                engine.update(block)
+            reached = engine.elbo()
+            if reached >= elbo or reached >= elbo - 0.25 * min(engine.rounding(), 1e-12 * abs(elbo)):
+                return True
+        except (NumericalError, np.linalg.LinAlgError):
+            pass  # the jump left the family; that is one more way to fail
+        except KeyboardInterrupt:
+            engine.restore(before)
+            raise
+        engine.restore(before)
+        return False
+
+    def jump(self, elbo: float) -> None:
+        """Call between two sweeps that each update every block, with the ELBO as it stands."""
+        with np.errstate(all="ignore"):
+            if not self._layout:
+                self._lay_out()
+            self._lengths.append(0.0)
+            if self._expansions and self._turning.is_due():
+                worked = self._succeeds(lambda: [self._turn(x) for x in self._expansions], elbo)
+                self._turning.report(worked)
+                elbo = self.engine.elbo()
+            if self._anderson is None or self.engine.program is not self.program:
+                return
+            start, self._start = self._start, self._point()
+            if start is not None:
+                self._anderson.observe(start, self._start)
+            if self._jumping.is_due() and (proposal := self._anderson.propose()) is not None:
+                worked = self._succeeds(lambda: self._set(proposal), elbo)
+                self._anderson.report(worked)
+                self._jumping.report(worked)
+                if worked and self.engine.program is self.program:
+                    self._start, self._lengths[-1] = self._point(), self._anderson.length
+
+    def forget(self) -> None:
+        """Call after a sweep that was not one application of the same map."""
+        self._start = None
