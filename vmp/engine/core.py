@@ -19,6 +19,7 @@ from .plain import PlainSite
 from .program import Program
 from .residuals import Residuals
 from .site import Site
+from .stepping import Stepper
 
 IMPOSSIBLE = -1e30  # an ELBO under this holds a log 0
 
@@ -54,6 +55,7 @@ class Core:
     def _compile(self, origins: Origins) -> None:
         self.program = Program(self.batching.graph, origins)
         self._centring, self._residuals = Centring(self.program), Residuals(self.program)
+        self.stepper = Stepper(self.program)
         self._inspected: Program | None = None
 
     def site(self, block: Block) -> Site:
@@ -94,11 +96,33 @@ class Core:
 
     def _update(self, block: Block, chosen: np.ndarray | None) -> None:
         site, rows = self.site(block), block.rows if chosen is None else Rows(chosen)
-        if rows is None or not (site.by_rows and self._update_rows(site, rows)):
+        if self.is_stepped(site):
+            site = self._step(site, None if rows is None else rows.index)
+        elif rows is None or not (site.by_rows and self._update_rows(site, rows)):
             site, belief = self.trusted(block.anchor)
             self.assign(site, belief if rows is None else site.blend(belief, rows.index), disturb=False)
         self._residuals.updated(site, None if rows is None else rows.index)
         self.updates += site.size if rows is None else len(rows.index)
+
+    def is_stepped(self, site: Site) -> bool:
+        """Whether a non-conjugate factor reads a site, so that its proposal may overshoot."""
+        return site in self.stepper.sites
+
+    def energy(self, site: Site) -> tuple[float, float]:
+        """The terms of the ELBO that hold a site, less its entropy; and their rounding error."""
+        return self.stepper.energy(site)
+
+    def _step(self, site: Site, elements: np.ndarray | None) -> Site:
+        messages = self.stepper.step(site, elements, self.energy)
+        # Centred afterwards, because a proposal that overshoots is no place for an origin.
+        if site.gaussians and (origins := self._centring.moves(site, site.belief, messages)):
+            self.move_origins(origins)
+        return self.program.site_of[site.variables[0]]
+
+    def sharpen(self, variable: Variable) -> None:
+        """Narrows a belief that was set to its prior, if a non-conjugate factor reads it."""
+        self.stepper.sharpen(self.program.site_of[variable])
+        self._residuals.forget()
 
     def _update_rows(self, site: Any, rows: Rows) -> bool:
         assert isinstance(site, PlainSite)
@@ -152,9 +176,10 @@ class Core:
         """
         parts = self.parts(block)
         with np.errstate(all="ignore"):
-            if not per_element and len(parts) == 1 and parts[0][1] is None and parts[0][0].rows is None:
+            whole = len(parts) == 1 and parts[0][1] is None and parts[0][0].rows is None
+            if whole and not per_element and not self.is_stepped(self.site(parts[0][0])):
                 return max(self.trusted(parts[0][0].anchor)[0].gain(), 0.0)
-            gains = [self._residuals.gains(self.site(one), one.rows) for one, _ in parts]
+            gains = [self._gains(one) for one, _ in parts]
         if not parts:
             return np.zeros(0) if per_element else 0.0
         shape, result = parts[0][0].shape, np.zeros(len(gains[0]))
@@ -165,10 +190,18 @@ class Core:
             result, shape = result.reshape(shape)[position], shape[1:]
         return result.reshape(shape) if per_element else float(result.sum())
 
+    def _gains(self, block: Block) -> np.ndarray:
+        site = self.site(block)
+        return self.stepper.gains(site).ravel() if self.is_stepped(site) else self._residuals.gains(site, block.rows)
+
     def pending(self, block: Block, threshold: float) -> tuple[np.ndarray, np.ndarray]:
         """The elements of a block whose residuals are over `threshold`, and those residuals."""
         with np.errstate(all="ignore"):
-            return self._residuals.over(self.site(block), block, threshold)
+            if not self.is_stepped(self.site(block)):
+                return self._residuals.over(self.site(block), block, threshold)
+            gains = self._gains(block)
+        elements = block.among(np.flatnonzero(gains > threshold))
+        return elements, gains[elements]
 
     def neighbors(self, block: Block | str) -> list[Block]:
         """The blocks whose residuals an update of this one can change."""

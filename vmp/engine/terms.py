@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
+from ..errors import ModelError
 from ..families.gamma import GEOMETRIC
 from ..graph.axes import Axis
 from ..graph.nodes import Variable
@@ -32,6 +33,7 @@ def prepared(term: Term, sites: dict[Variable, Site]) -> Term:
     """The term in the sites' own statistics and with its look-ups as links, inside its functions too."""
     for site in dict.fromkeys(sites[atom.variable] for atom in term.atoms if isinstance(atom, Moment)):
         term = site.absorb(term)
+    _require_independent(term, sites)
     atoms = tuple(
         atom._replace(inputs=tuple([prepared(inner, sites) for inner in terms] for terms in atom.inputs))
         if isinstance(atom, Function)
@@ -39,6 +41,19 @@ def prepared(term: Term, sites: dict[Variable, Site]) -> Term:
         for atom in term.atoms
     )
     return linked(Term(term.coefficient, atoms))
+
+
+def _require_independent(term: Term, sites: dict[Variable, Site]) -> None:
+    """A function's expectation multiplies those of the other atoms only if q keeps them apart."""
+    for position, atom in enumerate(term.atoms):
+        if isinstance(atom, Function):
+            inside = {sites[moment.variable] for moment in Term(1.0, (atom,)).moments()}
+            for moment in term.without(position).moments():
+                if (site := sites[moment.variable]) in inside:
+                    raise ModelError(
+                        f"{moment.variable.name!r} multiplies a function of the joint ({site.name}) that it belongs "
+                        "to, which has no closed form. Take it out of that joint."
+                    )
 
 
 def derivatives(term: Term) -> Iterator[tuple[Moment, Term]]:
@@ -50,6 +65,8 @@ def derivatives(term: Term) -> Iterator[tuple[Moment, Term]]:
             yield atom, term.without(position)
         elif isinstance(atom, Function):
             for derivative, polynomial in zip(atom.rule.derivatives, atom.inputs):
+                if derivative is None:
+                    continue
                 outer = term.without(position).times(atom._replace(rule=Rule(derivative), kept=len(atom.core)))
                 for moment, inner in (pair for part in polynomial for pair in derivatives(part)):
                     yield moment, Term(outer.coefficient * inner.coefficient, outer.atoms + inner.atoms)

@@ -3,21 +3,25 @@ from typing import Any
 from .. import families
 from ..graph.expressions import Expression
 from ..graph.factor import Distribution, exactly_one
-from ..graph.functions import log, log1m
-from .ports import PROBABILITY
+from ..graph.functions import log, log1m, log_probit, softplus
+from .ports import LOCATION, PROBABILITY
 
 
 class Bernoulli(Distribution):
-    """1 with probability `p` and otherwise 0, elementwise over any shape."""
+    """1 or 0, elementwise over any shape. Give one of the probability `p` of a 1, its `logits` and its `probits`."""
 
-    ports = {"p": PROBABILITY}
+    ports = {"p": PROBABILITY, "logits": LOCATION, "probits": LOCATION}
 
-    def __init__(self, p: Any = None) -> None:
-        super().__init__(**exactly_one(self, p=p))
+    def __init__(self, p: Any = None, *, logits: Any = None, probits: Any = None) -> None:
+        super().__init__(**exactly_one(self, p=p, logits=logits, probits=probits))
 
     @property
     def family(self) -> families.Bernoulli:
         return families.Bernoulli(self.shape)
 
-    def log_density(self, x: Expression, p: Expression) -> Expression:
+    def log_density(self, x: Expression, p: Any = None, logits: Any = None, probits: Any = None) -> Expression:
+        if logits is not None:
+            return x * logits - softplus(logits)
+        if probits is not None:
+            return log_probit(probits, x)
         return x * log(p) + (1 - x) * log1m(p)

@@ -5,20 +5,20 @@ import numpy as np
 from .. import families
 from ..graph.expressions import Expression
 from ..graph.factor import Distribution, exactly_one
-from ..graph.functions import log, log1m, statistic
+from ..graph.functions import log, log1m, softplus, statistic
 from ..graph.nodes import Variable
 from ..kernels.special import log_choose
-from .ports import KNOWN_COUNT, PROBABILITY
+from .ports import KNOWN_COUNT, LOCATION, PROBABILITY
 from .trials import check_trials, fixed_trials
 
 
 class Binomial(Distribution):
-    """The successes in `n` trials of probability `p`, elementwise over any shape."""
+    """The successes in `n` trials of probability `p`, or of log odds `logits`; elementwise over any shape."""
 
-    ports = {"n": KNOWN_COUNT, "p": PROBABILITY}
+    ports = {"n": KNOWN_COUNT, "p": PROBABILITY, "logits": LOCATION}
 
-    def __init__(self, n: Any, p: Any = None) -> None:
-        super().__init__(n=n, **exactly_one(self, p=p))
+    def __init__(self, n: Any, p: Any = None, *, logits: Any = None) -> None:
+        super().__init__(n=n, **exactly_one(self, p=p, logits=logits))
 
     @property
     def family(self) -> families.Binomial:
@@ -28,5 +28,8 @@ class Binomial(Distribution):
         if out is not None and out.observed is not None:
             check_trials(self.arguments["n"], out, out.numbers, np.greater, "{:g} is more than n = {:g}")
 
-    def log_density(self, x: Expression, n: Expression, p: Expression) -> Expression:
-        return statistic("log_choose", log_choose, x, n) + x * log(p) + (n - x) * log1m(p)
+    def log_density(self, x: Expression, n: Expression, p: Any = None, logits: Any = None) -> Expression:
+        ways = statistic("log_choose", log_choose, x, n)
+        if logits is not None:
+            return ways + x * logits - n * softplus(logits)
+        return ways + x * log(p) + (n - x) * log1m(p)

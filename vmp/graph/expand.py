@@ -1,7 +1,8 @@
 """Expanding an expression into a polynomial in its variables' statistics."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cache, reduce
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -10,7 +11,7 @@ from ..errors import ModelError
 from ..families.base import identity
 from ..families.categorical import Discrete
 from ..families.gamma import GEOMETRIC, Gamma
-from ..kernels import special
+from ..kernels import links, special
 from .axes import Axes, Axis, Gate, Lookup, looked_up_from, next_depth, positions, unique
 from .expectation import expected
 from .expressions import (
@@ -19,6 +20,7 @@ from .expressions import (
     Constant,
     Expression,
     Indexed,
+    Nonlinear,
     Pick,
     PlateSum,
     Position,
@@ -30,6 +32,7 @@ from .functions import log
 from .nodes import Data, FactorNode, Named, Variable
 from .plates import Plate
 from .polynomial import Function, Link, Moment, Polynomial, Rule, Table, Term, product, summed
+from .rules import Reads, rule_of
 
 Scope = Mapping[Plate, Axis]
 _SUM = Rule(identity)
@@ -40,6 +43,7 @@ def _reciprocal(values: np.ndarray) -> np.ndarray:
 
 
 _LOG = Rule(special.log, (_reciprocal,))
+_EXP = Rule(np.exp, (np.exp,))
 
 
 class Expander:
@@ -79,6 +83,9 @@ class Expander:
     def is_latent(self, node: Expression) -> bool:
         return isinstance(node, Variable) and not node.complete and node not in self.dropped
 
+    def _reads_latent(self, expression: Expression) -> bool:
+        return any(map(self.is_latent, expression.operands()))
+
     def expand(self, expression: Expression, scope: Scope, own: Axes) -> Polynomial:
         own = own if expression.shape else ()
         match expression:
@@ -95,6 +102,13 @@ class Expander:
             case PlateSum():
                 axis = Axis(expression.over.size)
                 return summed(self.expand(expression.children[0], {**scope, expression.over: axis}, own), (axis,))
+            case Nonlinear() if self._reads_latent(expression):
+                return self._nonlinear(expression, expression.kernel, expression.reads, scope, own)
+            case Apply(name="exp") if self._reads_latent(expression):
+                if self._geometric:
+                    depth = next_depth()
+                    return self.function(_EXP, [self.expand(expression.children[0], scope, own)], depth)
+                return self._nonlinear(expression, links.exp, (Reads.GAUSSIAN,), scope, own)
             case Apply():
                 return self._apply(expression, scope, own)
             case XLog():
@@ -230,13 +244,29 @@ class Expander:
             )
         return self.function(Rule(expression.function), inputs, depth, core, expression.kept)
 
+    def _nonlinear(
+        self, expression: Apply, kernel: Callable[..., Any], reads: tuple[Reads, ...], scope: Scope, own: Axes
+    ) -> Polynomial:
+        depth, inputs = next_depth(), []
+        for child, kind in zip(expression.children, reads):
+            terms = self.expand(child, scope, own)
+            known, latent = _parted(terms, depth)
+            if kind is Reads.GAUSSIAN:
+                # Expanded again, so that the axes summed inside the two copies are distinct.
+                inputs += [known, latent, product(latent, _parted(self.expand(child, scope, own), depth)[1])]
+            elif kind is Reads.MEAN or not latent:
+                inputs.append(terms)
+            else:
+                raise ModelError(f"in {expression}, {child} must be known: observed, or missing with no children.")
+        return self.function(rule_of(kernel, reads), inputs, depth)
+
     def _xlog(self, expression: XLog, scope: Scope, own: Axes) -> Polynomial:
         counts, rate = expression.children
-        sums = (part for part in rate.walk() if isinstance(part, Add | PlateSum) or _contracts(part))
-        if not any(self.is_latent(inner) for part in sums for inner in part.operands()):
+        if not any(map(self._reads_latent, _sums(rate))):
             return self.expand(counts * log(rate), scope, own)
-        if any(self.is_latent(part) and not isinstance(part.family, Gamma) for part in rate.operands()):  # type: ignore
-            raise ModelError(f"the sum {rate} may hold only Gamma variables and known values.")
+        parts = rate.operands(whole_exponentials=True)
+        if any(self.is_latent(part) and not isinstance(part.family, Gamma) for part in parts):  # type: ignore
+            raise ModelError(f"the sum {rate} may hold only Gamma variables, exponentials and known values.")
         if self.is_latent(counts):
             raise ModelError("counts whose rate is a sum must be observed, or missing with no children.")
         weights = self.expand(counts, scope, own)
@@ -269,5 +299,19 @@ def _pointwise(term: Term, depth: int) -> bool:
     return term.known and not inner_gate and not any(isinstance(atom, Link) for atom in term.atoms)
 
 
-def _contracts(expression: Expression) -> bool:
-    return isinstance(expression, Product) and not expression.elementwise
+def _parted(polynomial: Polynomial, depth: int) -> tuple[Polynomial, Polynomial]:
+    """The terms that are known once the open gates are, and the others."""
+    known = [
+        term.known and not any(isinstance(axis, Gate) and axis.depth > depth for axis in term.axes)
+        for term in polynomial
+    ]
+    return [t for t, flag in zip(polynomial, known) if flag], [t for t, flag in zip(polynomial, known) if not flag]
+
+
+def _sums(expression: Expression) -> Iterator[Expression]:
+    """The outermost sums, other than those in an exponent."""
+    if isinstance(expression, Add | PlateSum) or (isinstance(expression, Product) and not expression.elementwise):
+        yield expression
+    elif expression.exponent is None:
+        for child in expression.children:
+            yield from _sums(child)

@@ -5,7 +5,7 @@ except from a scalar.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -50,12 +50,22 @@ class Expression:
     __rmul__ = __mul__
 
     def __truediv__(self, other: Any) -> "Expression":
-        return self * Apply((as_expression(other),), "reciprocal", np.reciprocal)
+        return self * as_expression(other) ** -1
 
     def __rtruediv__(self, other: Any) -> "Expression":
         return as_expression(other) / self
 
     def __pow__(self, power: Any) -> "Expression":
+        if isinstance(power, int | float) and any(part.exponent is not None for part in self.walk()):
+            # Powers go inside an exponential, where they keep a closed form.
+            if self.exponent is not None:
+                return replace(self, children=(self.exponent * power,))  # type: ignore[type-var]
+            if isinstance(self, Product) and self.elementwise:
+                return replace(self, children=tuple(child**power for child in self.children))
+            if isinstance(self, Indexed | Pick):
+                return replace(self, children=(self.children[0] ** power, *self.children[1:]))
+        if isinstance(power, int | float) and power == -1:
+            return Apply((self,), "reciprocal", np.reciprocal)
         if isinstance(power, int | float) and power == 2:
             return self * self
         return Apply((self, as_expression(power)), "power", np.power)
@@ -103,10 +113,17 @@ class Expression:
             yield expression
             waiting.extend(reversed(expression.children))
 
-    def operands(self) -> list["Expression"]:
+    def operands(self, whole_exponentials: bool = False) -> list["Expression"]:
         """The leaves whose values it reads, as opposed to those that it indexes by."""
         read = self.children[:1] if isinstance(self, Indexed | Pick) else self.children
-        return [leaf for child in read for leaf in child.operands()] if read else [self]
+        if not read or (whole_exponentials and self.exponent is not None):
+            return [self]
+        return [leaf for child in read for leaf in child.operands(whole_exponentials)]
+
+    @property
+    def exponent(self) -> "Expression | None":
+        """e, if this is `vmp.exp(e)`."""
+        return self.children[0] if isinstance(self, Apply) and self.name == "exp" else None
 
 
 def _is_colon(key: Any) -> bool:
@@ -275,6 +292,14 @@ class Apply(Expression):
 
     def __repr__(self) -> str:
         return f"{self.name}({', '.join(map(repr, self.children))})"
+
+
+@dataclass(eq=False, repr=False)
+class Nonlinear(Apply):
+    """A function of latent values. `kernel` gives its expectation, from what it `reads` of each child."""
+
+    kernel: Any = None
+    reads: tuple[Any, ...] = ()
 
 
 @dataclass(eq=False, repr=False)

@@ -8,9 +8,10 @@ import numpy as np
 from scipy import special as scipy_special
 
 from ..errors import ModelError
-from ..kernels import linalg, special
-from .expressions import Apply, Expression, Indexed, Pick, PlateSum, Product, XLog, as_expression
+from ..kernels import linalg, links, special
+from .expressions import Apply, Expression, Indexed, Nonlinear, Pick, PlateSum, Product, XLog, as_expression
 from .plates import Plate
+from .rules import Reads
 
 
 def plate_sum(expression: Expression, over: Plate | str) -> Expression:
@@ -43,8 +44,8 @@ def exp(expression: Any) -> Expression:
 
 
 def log(expression: Expression) -> Expression:
-    if isinstance(expression, Apply) and expression.name == "exp":
-        return expression.children[0]
+    if expression.exponent is not None:
+        return expression.exponent
     if isinstance(expression, Product) and expression.elementwise:
         left, right = expression.children
         return log(left) + log(right)
@@ -56,6 +57,25 @@ def log(expression: Expression) -> Expression:
 def log1m(expression: Expression) -> Expression:
     """log(1 - expression)."""
     return statistic("log1m", special.log1m, expression)
+
+
+def _softplus(values: np.ndarray) -> np.ndarray:
+    return np.logaddexp(0.0, values)
+
+
+def softplus(expression: Expression) -> Expression:
+    """log(1 + exp(expression))."""
+    return Nonlinear((expression,), "softplus", _softplus, kernel=links.softplus, reads=(Reads.GAUSSIAN,))
+
+
+def _log_probit(probits: np.ndarray, outcomes: np.ndarray) -> np.ndarray:
+    return scipy_special.log_ndtr((2 * outcomes - 1) * probits)
+
+
+def log_probit(probits: Expression, outcome: Expression) -> Expression:
+    """log Phi(probits) for an outcome of 1, and log Phi(-probits) for 0."""
+    reads = (Reads.GAUSSIAN, Reads.VALUE)
+    return Nonlinear((probits, outcome), "log_probit", _log_probit, kernel=links.log_probit, reads=reads)
 
 
 def xlog(counts: Expression, rate: Expression) -> Expression:

@@ -44,12 +44,33 @@ class Moment(NamedTuple):
         return self.axes[len(self.variable.plates) :]
 
 
+class Part(NamedTuple):
+    """One of the `count` arrays that `evaluate` returns at once."""
+
+    evaluate: Callable[..., list[np.ndarray]]
+    position: int
+    count: int  # type: ignore[assignment]
+
+    def __call__(self, *inputs: np.ndarray) -> np.ndarray:
+        return self.evaluate(*inputs)[self.position]
+
+
 @dataclass(frozen=True)
 class Rule:
-    """A function of arrays, and its derivative with respect to each: needed only of latent inputs."""
+    """A function of arrays, and its derivative with respect to each: needed only of latent inputs.
+
+    `curved` are the inputs in which its tangent is not a lower bound, so that a full step may lower the ELBO.
+    """
 
     value: Callable[..., np.ndarray]
-    derivatives: tuple[Callable[..., np.ndarray], ...] = ()
+    derivatives: tuple[Callable[..., np.ndarray] | None, ...] = ()
+    curved: tuple[int, ...] = ()
+
+    @staticmethod
+    def together(evaluate: Callable[..., list[np.ndarray]], latent: list[bool], curved: tuple[int, ...]) -> "Rule":
+        """From one function that returns the value, and then the derivative by each input that is `latent`."""
+        parts = (Part(evaluate, position, 1 + sum(latent)) for position in range(1 + sum(latent)))
+        return Rule(next(parts), tuple(next(parts) if flag else None for flag in latent), curved)
 
 
 class Function(NamedTuple):

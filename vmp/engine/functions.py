@@ -1,0 +1,50 @@
+"""The tensor of a `Function` atom."""
+
+import math
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+
+from ..graph.polynomial import Function, Part
+from ..kernels.planner import Operand, Planner
+from ..kernels.tensors import SMALL
+
+_PARTS = "parts"
+
+
+@cache
+def _template(shape: tuple[int, ...]) -> np.ndarray:
+    return np.broadcast_to(0.0, shape)
+
+
+@cache
+def _stacked(evaluate: Callable[..., list[np.ndarray]]) -> Callable[..., np.ndarray]:
+    def stack(template: np.ndarray, *inputs: np.ndarray) -> np.ndarray:
+        shape = np.broadcast_shapes(template.shape, *(array.shape for array in inputs))
+        result = np.empty((shape[-1], *shape[:-1]))
+        for position, part in enumerate(evaluate(*(array[..., 0] for array in inputs))):
+            result[position] = part
+        return np.moveaxis(result, 0, -1)
+
+    return stack
+
+
+@cache
+def _picker(position: int) -> Callable[[np.ndarray], np.ndarray]:
+    return lambda stack: stack[..., position]
+
+
+def function_operand(planner: Planner, atom: Function, inputs: list[Operand]) -> Operand:
+    """The parts of one evaluation, such as a value and its derivatives, share one tensor."""
+    part = atom.rule.value
+    if not isinstance(part, Part):
+        return planner.apply(part, inputs, atom.batch, atom.core, atom.kept)
+    core = (*atom.core, _PARTS)
+    template = Operand(planner.constant(_template((*(axis.size for axis in atom.core), part.count))), core)
+    stack = planner.apply(_stacked(part.evaluate), [template, *inputs], atom.batch, core, len(core))
+    size = math.prod(stack.tensor.shape) // part.count
+    stack.tensor.stored, stack.tensor.work = size <= max(SMALL, 2 * stack.tensor.extent), 32 * size
+    picked = planner.apply(_picker(part.position), [stack], atom.batch, core, len(atom.core))
+    picked.tensor.work = 0
+    return picked

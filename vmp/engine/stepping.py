@@ -1,0 +1,140 @@
+"""Safeguarded steps, for the sites that non-conjugate factors read.
+
+Such a site's messages are the gradient of the ELBO by its mean parameters, so its proposal is a
+natural-gradient step of length 1. That may overshoot. The step is shortened until the site's share
+of the ELBO has risen.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from ..errors import NumericalError
+from ..families import Gamma
+from ..graph.polynomial import Function, Moment, Term
+from ..kernels.tensors import Tensor
+from .program import Program
+from .site import Messages, Site
+
+_SHARP = 1e30  # times the precision: as good as a point, however vague the belief was
+_SHARP_SHAPE = 10.0
+_ENOUGH = 0.6  # of the gain that a conjugate factor would have given; under this, shorter steps are tried too
+_LENGTHS = [1.0, 0.5, 0.25, *(0.25 * 0.3**i for i in range(1, 12)), *(10.0**-i for i in range(8, 40, 2))]
+
+Energy = Callable[[Site], tuple[float, float]]  # the terms that hold a site, and their rounding error
+
+
+def _curved(term: Term) -> Iterator[Moment]:
+    """The moments in which a term's tangent is not a lower bound."""
+    for atom in term.atoms:
+        for position, polynomial in enumerate(atom.inputs) if isinstance(atom, Function) else ():
+            for inner in polynomial:
+                yield from inner.moments() if position in atom.rule.curved else _curved(inner)  # type: ignore[union-attr]
+
+
+def _mixed(old: Messages, new: Messages, length: float) -> Messages:
+    return {key: (1 - length) * old.get(key, 0.0) + length * new.get(key, 0.0) for key in new | old}
+
+
+class Stepper:
+    """`sites` are those of a program that need safeguarding."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        terms = [term for polynomial in program.terms.values() for term in polynomial]
+        self.sites = dict.fromkeys(program.site_of[moment.variable] for term in terms for moment in _curved(term))
+        self._shares: dict[Site, list[Tensor]] = {}
+
+    def energy(self, site: Site) -> tuple[float, float]:
+        """The sum of the terms that hold a site, and its rounding error."""
+        program = self._program
+        if site not in self._shares:
+            owners = dict.fromkeys(owner for owner, _, _ in program.incoming[site])
+            tensors = (program.tensor([term]).tensor for owner in owners for term in program.terms[owner])
+            self._shares[site] = [tensor for tensor in tensors if site.source in tensor.sources]
+        values = np.array([tensor.get() for tensor in self._shares[site]], dtype=float)
+        size = float(np.abs(values).sum())
+        return (math.fsum(values), 8 * np.finfo(float).eps * size) if math.isfinite(size) else (-math.inf, 0.0)
+
+    def sharpen(self, site: Site) -> None:
+        """Narrows a belief about its mean. Under a vague one, E[exp(x)] overflows and gradients say little."""
+        variable = site.variables[0]
+        if site not in self.sites:
+            return
+        if site.gaussians:
+            site.commit(_tempered(site, site.natural(site.belief), _SHARP))
+        elif isinstance(variable.family, Gamma):
+            natural = site.natural(site.belief)
+            site.commit(_tempered(site, natural, np.maximum(_SHARP_SHAPE / natural[variable, "log"], 1.0)))
+
+    def step(self, site: Site, elements: np.ndarray | None, energy: Energy) -> Messages:
+        """Moves a site, or some of its elements, as far as pays toward the messages, which it returns."""
+        if not math.isfinite(energy(site)[0]):
+            for other in self.sites:
+                if other.source in site.heard:
+                    self.sharpen(other)
+        old, messages, proposal = site.snapshot(), site.messages(), site.proposal()
+        (before, noise), entropy = energy(site), site.entropy()
+        if not (math.isfinite(before) and all(np.isfinite(message).all() for message in messages.values())):
+            raise NumericalError(
+                f"{site.name!r}: a factor that reads it is not finite near its current mean. Check that no "
+                "exponent is in the hundreds there, or start it elsewhere with init=."
+            )
+        noise += 8 * np.finfo(float).eps * abs(entropy)
+        best, most = old, -noise
+
+        def search(path: Callable[[float], Any], lengths: list[float]) -> bool:
+            """Shortens the step while that helps. Whether the first length would do."""
+            nonlocal best, most
+            last = -math.inf
+            for length in lengths:
+                trial = path(length) if elements is None else site.blend(path(length), elements)
+                if not math.isfinite(trial_entropy := site.entropy_of(trial)):
+                    continue
+                site.commit(trial, trial_entropy)
+                gain = (energy(site)[0] - before) + (trial_entropy - entropy)
+                if gain > most:
+                    best, most = trial, gain
+                promised = min(site.divergence(old, trial), site.divergence(trial, old)) / length
+                if gain + noise >= _ENOUGH * promised and gain >= -noise or promised <= noise or last >= max(gain, 0):
+                    return length == 1
+                last = gain
+            return False
+
+        try:
+            natural = site.natural(old)
+            # Nearly all of a much narrower belief survives any mixing, so then its mean is moved instead.
+            widens = bool(site.gaussians) and site.entropy_of(proposal) - entropy > 5 * site.weight
+            if widens:
+                done = search(lambda x: proposal if x == 1 else _toward(site, old, messages, x), _LENGTHS)
+            if not widens or (not done and best is old):
+                search(lambda x: proposal if x == 1 else site.propose(_mixed(natural, messages, x)), _LENGTHS[widens:])
+        finally:
+            site.commit(best)
+        return messages
+
+    def gains(self, site: Site) -> np.ndarray:
+        """An estimate of what each element's update would gain, with the shape of the site."""
+        old, trial = site.belief, site.proposal()
+        for length in _LENGTHS:
+            if length < 1:
+                trial = site.propose(_mixed(site.natural(old), site.messages(), length))
+            if np.isfinite(found := site.divergences(old, trial)).all():
+                found = np.minimum(found, site.divergences(trial, old)) / length**2
+                return np.broadcast_to(np.maximum(found, 0.0) * (1 if site.counts is None else site.counts), site.shape)
+        return np.full(site.shape, math.inf)
+
+
+def _tempered(site: Site, natural: Messages, power: Any) -> Any:
+    return site.propose({key: power * value for key, value in natural.items()})
+
+
+def _toward(site: Site, old: Any, messages: Messages, length: float) -> Any:
+    """The mean and the covariance that lie `length` of the way from a point at the old mean to the proposal."""
+    belief = _tempered(site, messages, 1 / length)
+    for variable in site.gaussians:
+        back = site.deviation(old, variable) - site.deviation(belief, variable)
+        belief = site.shifted(belief, variable, (1 - length) * back)
+    return belief

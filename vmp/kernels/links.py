@@ -1,0 +1,93 @@
+"""Expectations of link functions under a Gaussian.
+
+Each takes the Gaussian as `(mean, variance)` and returns the expectation with its derivatives by
+both, `(value, (by_mean, by_variance))`. Arrays broadcast, and every mean and variance is safe.
+"""
+
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+from scipy.special import erfcx
+
+Moments = tuple[np.ndarray, np.ndarray]  # a mean and a variance, or the derivatives by them
+Curve = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray, np.ndarray]]  # a function and two derivatives
+
+# Up to each sd, this many nodes give about ten digits. Gauss-Hermite serves the first _HERMITE of them.
+_SDS = np.array([1e-8, 0.004, 0.05, 0.2, 0.5, 1.0, 5.0, 50.0, 1e4])
+_NODES = (1, 2, 3, 6, 12, 26, 48, 96, 192, 384)
+_HERMITE = 6
+_REACH = 7.5  # sds
+_CHUNK = 2**14  # evaluations that fit the cache
+
+
+@cache
+def hermite(count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The nodes and weights of Gauss-Hermite quadrature under a standard normal."""
+    nodes, weights = np.polynomial.hermite_e.hermegauss(count)
+    return nodes, weights / weights.sum()
+
+
+def _narrow(curve: Curve, mean: np.ndarray, sd: np.ndarray, count: int) -> list[np.ndarray]:
+    nodes, weights = hermite(count)
+    return [weights @ part for part in curve(mean + sd * nodes[:, None])]
+
+
+def _wide(curve: Curve, mean: np.ndarray, sd: np.ndarray, count: int) -> list[np.ndarray]:
+    """The trapezoid rule in asinh(x / 3), which resolves both the Gaussian and the curve's bend at zero."""
+    first, last = np.arcsinh((mean - _REACH * sd) / 3), np.arcsinh((mean + _REACH * sd) / 3)
+    x = 3 * np.sinh(first + (last - first) * np.linspace(0, 1, count)[:, None])
+    weights = np.sqrt(9 + x * x) * np.exp(-0.5 * ((x - mean) / sd) ** 2)
+    weights /= weights.sum(0)
+    return [np.einsum("qn,qn->n", weights, part) for part in curve(x)]
+
+
+def integrate(curve: Curve, gaussian: Moments) -> tuple[np.ndarray, Moments]:
+    """The expectation of a smooth curve that bends only within a few units of zero."""
+    mean, variance = np.broadcast_arrays(*gaussian)
+    shape, mean, sd = mean.shape, mean.ravel(), np.sqrt(variance).ravel()
+    result = np.empty((3, mean.size))
+    least, most = np.searchsorted(_SDS, [sd.min(initial=np.inf), sd.max(initial=0.0)])
+    # Sorting elements by their need costs more than a few spare nodes do.
+    tiers = None if most <= least or _NODES[most] <= 6 else np.searchsorted(_SDS[2:], sd) + 2
+    for tier in [most] if tiers is None else np.flatnonzero(np.bincount(tiers)):
+        rule, count = _narrow if tier < _HERMITE else _wide, _NODES[tier]
+        rows, step = None if tiers is None else np.flatnonzero(tiers == tier), _CHUNK // count
+        for start in range(0, mean.size if rows is None else len(rows), step):
+            part = slice(start, start + step) if rows is None else rows[start : start + step]
+            for row, values in zip(result, rule(curve, mean[part], sd[part], count)):
+                row[part] = values
+    value, slope, bend = result.reshape(3, *shape)
+    return value, (slope, 0.5 * bend)
+
+
+def _softplus(x: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    small = np.exp(-np.minimum(np.abs(x), 500.0))
+    larger = 1 / (1 + small)
+    smaller = small * larger
+    return np.maximum(x, 0.0) + np.log1p(small), np.maximum(smaller, larger * (x > 0)), smaller * larger
+
+
+def _log_phi(x: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    half_square, mills = 0.5 * x * x, 0.5 * erfcx(np.abs(x) * 0.5**0.5)
+    bell, left = np.exp(-np.minimum(half_square, 500.0)), x < 0
+    value = np.where(left, np.log(mills) - half_square, np.log1p(-mills * bell))
+    slope = np.where(left, 1 / mills, bell / (1 - mills * bell)) * (2 * np.pi) ** -0.5
+    return value, slope, np.where(x < -1e3, 0.5 / np.maximum(half_square, 1.0) - 1, -slope * (x + slope))
+
+
+def exp(exponent: Moments) -> tuple[np.ndarray, Moments]:
+    value = np.exp(exponent[0] + 0.5 * exponent[1])
+    return value, (value, 0.5 * value)
+
+
+def softplus(logit: Moments) -> tuple[np.ndarray, Moments]:
+    """log(1 + exp(logit))."""
+    return integrate(_softplus, logit)
+
+
+def log_probit(probit: Moments, outcome: np.ndarray) -> tuple[np.ndarray, Moments]:
+    """The log probability of an outcome of 0 or 1."""
+    sign = 2 * outcome - 1
+    value, (by_mean, by_variance) = integrate(_log_phi, (sign * probit[0], probit[1]))
+    return value, (sign * by_mean, by_variance)
