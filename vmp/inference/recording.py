@@ -1,14 +1,164 @@
-"""A bounded record of a run, for plots and reports."""
+"""A bounded record of a run, for plots and reports.
 
-from typing import Any
+Nothing is computed while the run lasts. The beliefs before and after some sweeps are kept by
+reference, and compared when a plot asks.
+"""
+
+from dataclasses import is_dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..engine.core import Core, State
+from ..engine.plain import PlainSite
+from ..engine.site import Site
+from ..families import Belief
+
+MOST_STEPS = 4096  # updates
+MOST_SWEEPS = 48  # whose beliefs are kept; beyond it, every other one is let go
+MOST_BYTES = 2**24
+_LONG = 1024  # rows; a longer plate is sampled
+_SAMPLE = 128
+
+
+class Record(NamedTuple):
+    """What a run did, as plain names and arrays.
+
+    Step i updated `elements[i]` elements of `blocks[block[i]]`, in sweep `sweep[i]`; sweeps count from 1.
+    `residuals[j, k]` is KL(before || after) of `sites[k]` over sweep `sampled[j]`: the ELBO that its update
+    gained, if it had one conjugate update. It is NaN where a belief was too large to keep, and where
+    `estimated[k]` it is scaled up from a sample of the rows.
+    """
+
+    blocks: tuple[str, ...]
+    variables: tuple[tuple[str, ...], ...]
+    block: np.ndarray
+    sweep: np.ndarray
+    elements: np.ndarray
+    complete: bool  # whether the steps reach the end of the run
+    sites: tuple[str, ...]
+    sampled: np.ndarray
+    residuals: np.ndarray
+    estimated: np.ndarray
 
 
 class Recorder:
+    """Call `begin_sweep`, then `note` after each update that the schedule asked for, then `end_sweep`."""
+
     def __init__(self) -> None:
         self.sweeps = 0
+        self._engine: Any = None
+        self._record: Record | None = None
+        self._steps: list[tuple[Any, int, int]] = []  # a block, the sweep, and the elements updated
+        self._updates = 0
+        self._complete = True
+        self._kept: list[tuple[int, State, State]] = []
+        self._before: State | None = None
+        self._stride, self._capacity = 1, MOST_SWEEPS
+        self._strides: list[int] = []  # for each site: 1 to keep its belief, n for every nth row, 0 for none
+        self._whole = True
+
+    def begin_sweep(self, engine: Core) -> None:
+        self._engine, self._updates = engine, engine.updates
+        if not self.sweeps % self._stride:
+            self._before = engine.state() if self._whole else self._parts(engine.program.sites)
 
     def note(self, block: Any, elements: Any) -> None:
-        """Called after each update that a schedule asked for: a block or a name, and its elements or None."""
+        if len(self._steps) == MOST_STEPS:
+            self._complete = False
+        elif self._engine is not None:
+            updates = self._engine.updates
+            self._steps.append((block, self.sweeps, updates - self._updates))
+            self._updates = updates
 
-    def end_sweep(self, engine: Any) -> None:
+    def end_sweep(self, engine: Core) -> None:
         self.sweeps += 1
+        before, self._before = self._before, None
+        if before is None:
+            return
+        sites = engine.program.sites
+        if not self._kept:
+            self._plan(sites)
+            before = State(before.origins, [_part(*pair) for pair in zip(before.beliefs, self._strides)])
+        self._kept.append((self.sweeps, before, engine.state() if self._whole else self._parts(sites)))
+        if len(self._kept) > self._capacity:
+            self._kept, self._stride = self._kept[::2], 2 * self._stride
+
+    def _plan(self, sites: list[Site]) -> None:
+        """Shares out the memory, once the first sweep has given the beliefs their full sizes."""
+        total = 0
+        for site in sites:
+            long = isinstance(site, PlainSite) and isinstance(site.belief, Belief) and site.shape[:1] > (_LONG,)
+            stride = site.shape[0] // _SAMPLE if long else 1
+            size = _bytes(site.belief) // stride
+            fits = total + size <= MOST_BYTES // 16
+            self._strides.append(stride * fits)
+            total += size * fits
+        self._capacity = min(MOST_SWEEPS, MOST_BYTES // (2 * total + 1))
+        self._whole = all(stride == 1 for stride in self._strides)
+
+    def _parts(self, sites: list[Site]) -> State:
+        # A snapshot makes the site's next update copy its belief, so none is taken of a large one.
+        parts = [site.snapshot() if n == 1 else _part(site.belief, n) for site, n in zip(sites, self._strides)]
+        return State(self._engine.program.origins, parts)
+
+    def record(self) -> Record:
+        """The run so far."""
+        if self._record is not None:
+            return self._record
+        blocks = {getattr(block, "name", block): block for block, _, _ in self._steps}
+        numbers = {name: number for number, name in enumerate(blocks)}
+        steps = [(numbers[getattr(block, "name", block)], sweep + 1, count) for block, sweep, count in self._steps]
+        sites = self._engine.program.sites if self._kept else []
+        with np.errstate(all="ignore"):
+            residuals = [
+                [_divergence(site, stride, before, after, k) for k, (site, stride) in enumerate(zip(sites, self._strides))]
+                for _, before, after in self._kept
+            ]
+        block, sweep, elements = np.array(steps, dtype=np.int64).reshape(-1, 3).T
+        return Record(
+            blocks=tuple(blocks),
+            variables=tuple(getattr(block, "variables", (name,)) for name, block in blocks.items()),
+            block=block,
+            sweep=sweep,
+            elements=elements,
+            complete=self._complete,
+            sites=tuple(site.name for site in sites),
+            sampled=np.array([sweep for sweep, _, _ in self._kept], dtype=np.int64),
+            residuals=np.maximum(np.array(residuals, dtype=float).reshape(len(self._kept), len(sites)), 0.0),
+            estimated=np.array(self._strides) > 1,
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"sweeps": self.sweeps} | self.record()._asdict()
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        Recorder.__init__(self)
+        self.sweeps, self._record = saved["sweeps"], Record(*(saved[name] for name in Record._fields))
+
+
+def _bytes(belief: Any) -> int:
+    if isinstance(belief, np.ndarray):
+        return belief.nbytes
+    if isinstance(belief, list | tuple):
+        return sum(map(_bytes, belief))
+    return sum(map(_bytes, vars(belief).values())) if is_dataclass(belief) else 0
+
+
+def _part(belief: Any, stride: int) -> Any:
+    if stride <= 1:
+        return belief if stride else None
+    return belief.map(lambda array: array[::stride].copy())
+
+
+def _divergence(site: Site, stride: int, before: State, after: State, position: int) -> float:
+    old, new = before.beliefs[position], after.beliefs[position]
+    if new is None:
+        return np.nan
+    for variable in site.gaussians:
+        if before.origins.get(variable) is not after.origins.get(variable):
+            offset = np.asarray(before.origins.get(variable, 0.0) - after.origins.get(variable, 0.0))
+            old = site.shifted(old, variable, offset[::stride] if stride > 1 else offset)
+    if stride == 1:
+        return 0.0 if old is new else site.divergence(old, new)
+    return site.size * float(np.mean(old.kl(new) * (1.0 if site.counts is None else site.counts[::stride])))
