@@ -37,6 +37,7 @@ class Collapsed:
     tables: list[np.ndarray] | None = None
     labels: np.ndarray | None = None
     stored: DiscreteBelief | None = None
+    given: dict[str, Any] | None = None  # the neighbours' beliefs that `tables` came from, by site name
 
 
 class Feature(NamedTuple):
@@ -66,6 +67,7 @@ def can_collapse(variable: Variable, terms: Iterable[Term]) -> bool:
 
 class CollapsedSite(Site):
     resolves_elements = False
+    site_of: dict[Variable, Site] = {}  # the program's, to find its neighbours in
 
     def __init__(self, variable: Variable, planner: Planner, operand: Callable[[Atom], Operand]) -> None:
         super().__init__((variable,), variable.plates)
@@ -191,6 +193,12 @@ class CollapsedSite(Site):
     def propose(self, messages: Messages) -> Collapsed:
         self._use(list(messages.values()))
         return self._pass()
+
+    def proposal(self) -> Collapsed:
+        belief = super().proposal()
+        if belief.given is None:
+            belief.given = {x.name: x.snapshot() for x in self.site_of.values() if x.source in self.heard}
+        return belief
 
     def natural(self, belief: Collapsed) -> Messages:
         assert belief.tables is not None

@@ -51,7 +51,9 @@ class Accelerator:
         leaders = leading_sites(self.program)
         self._leading = [block for block in engine.blocks if engine.site(block) in leaders]
         self._carried = [
-            site for site in self.program.sites if site not in leaders and not isinstance(site.variables[0].family, Discrete)
+            site
+            for site in self.program.sites
+            if site not in leaders and not isinstance(site.variables[0].family, Discrete)
         ]
         self._expansions = [x for x in expansions(self.program) if x.large.site in leaders]
         self._anderson: Anderson | None = None
@@ -99,13 +101,14 @@ class Accelerator:
             self.engine.assign(*self.engine.trusted(parent))
 
     def _succeeds(self, change: Any, elbo: float) -> bool:
-        engine, before = self.engine, self.engine.state()
+        engine, before, counted = self.engine, self.engine.state(), self.engine.updates
         try:
             change()
             for block in self._leading:
                 engine.update(block)
             reached = engine.elbo()
             if reached >= elbo or reached >= elbo - 0.25 * min(engine.rounding(), 1e-12 * abs(elbo)):
+                engine.updates = counted  # the sweep will count them, and find them already made
                 return True
         except (NumericalError, np.linalg.LinAlgError):
             pass  # the jump left the family; that is one more way to fail

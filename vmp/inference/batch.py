@@ -22,11 +22,31 @@ def infer(
     tol: float = 1e-4,
     param_tol: float = 1e-3,
     accelerate: bool = True,
+    moves: bool | None = None,
+    anneal: int = 0,
     callback: Callable[[Engine], Any] | None = None,
     progress: bool | None = None,
     threads: int | None = None,
 ) -> Fit:
-    """Fits a graph by coordinate ascent."""
-    settings = Settings.checked(schedule, max_sweeps, tol, param_tol, accelerate, restarts, callback, progress, threads)
+    """Fits a graph by coordinate ascent, and leaves the graph as it was.
+
+    - `schedule`: "cyclic", "random", "residual", or a callable that yields one sweep's updates.
+    - `init`: an earlier fit, or starting values by name.
+    - `restarts`: the number of starts. By default, as many as it takes to find the best optimum more
+      than once, within a budget. A model with one optimum gets one start.
+    - `tol`, `param_tol`: how near the fixed point a converged run is, in nats of ELBO and in posterior
+      sds. `tol=0` runs all `max_sweeps`, and by default makes no restarts or moves.
+    - `accelerate`: extrapolate between sweeps, and rotate factor models.
+    - `moves`: split and merge a mixture's components.
+    - `anneal`: a number of tempered sweeps to make before each run.
+    - `callback(engine)`: runs after each sweep, and may return True to stop.
+    - `progress`: by default, a bar on an interactive run of over a second.
+    - `threads`: by default, every core. The result does not depend on it.
+
+    Ctrl-C ends the run and returns the best posterior so far.
+    """
+    settings = Settings.checked(
+        schedule, max_sweeps, tol, param_tol, accelerate, restarts, callback, progress, threads, moves, anneal
+    )
     with using_threads(threads):
         return search(Engine(graph, seed, init), settings)

@@ -34,7 +34,11 @@ class _Side:
     def second_moment(self) -> np.ndarray:
         site = self.site
         key, plates = (site.variable, "outer"), tuple(range(len(site.plates)))
-        return site.moment(key, plates) if site.counts is None else np.tensordot(site.counts, site.moment(key, ()), len(plates))
+        return (
+            site.moment(key, plates)
+            if site.counts is None
+            else np.tensordot(site.counts, site.moment(key, ()), len(plates))
+        )
 
     def prior_precision(self) -> np.ndarray:
         precision = self.site.curvature(None, {key: x.read() for key, x in self._prior.items()}, self.site.variable)

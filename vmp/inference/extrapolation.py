@@ -40,7 +40,9 @@ class Anderson:
             np.subtract(end[side], start[side], out=self._steps[side, last])
         self._logs[last] = np.log(np.abs(end.natural[self._signed]))
         naturals, moments = self._steps[:, :count]
-        self._gram[last, :count] = self._gram[:count, last] = 0.5 * (naturals @ moments[last] + moments @ naturals[last])
+        self._gram[last, :count] = self._gram[:count, last] = 0.5 * (
+            naturals @ moments[last] + moments @ naturals[last]
+        )
         self._start = start
 
     def _weights(self) -> np.ndarray:

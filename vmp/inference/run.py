@@ -25,7 +25,7 @@ class Run:
         self._elements = sum(block.size for block in engine.blocks)
         self._longest = 1000 + 10 * len(engine.blocks), 10 * self._elements
         self._accelerator: Accelerator | None = None
-        self._complete, self._elbo = False, 0.0
+        self._complete, self._resumed = False, 0
         self._beliefs = [site.belief for site in engine.program.sites]
 
     def _requests(self) -> Iterator[Any]:
@@ -55,7 +55,7 @@ class Run:
         if self._complete and self.settings.accelerate:
             if self._accelerator is None or self._accelerator.program is not engine.program:
                 self._accelerator = Accelerator(engine)
-            self._accelerator.jump(self._elbo)
+            self._accelerator.jump(engine.elbo())
         elif self._accelerator is not None:
             self._accelerator.forget()
         self._follow_schedule()
@@ -65,19 +65,34 @@ class Run:
 
     def _all_moved(self) -> bool:
         before, self._beliefs = self._beliefs, [site.belief for site in self.engine.program.sites]
-        return all(site.belief is not old or not site.heard or site.gain() == 0 for site, old in zip(self.engine.program.sites, before))
+        return all(
+            site.belief is not old or not site.heard or site.gain() == 0
+            for site, old in zip(self.engine.program.sites, before)
+        )
+
+    def resume(self) -> None:
+        """Call after the engine's beliefs were changed from outside."""
+        self.stopping.reset()
+        self._accelerator, self._complete, self._resumed = None, False, len(self.history.trace)
+
+    def is_hopeless(self, target: float) -> bool:
+        """Whether the recent gains, kept up for long, would still not reach `target`."""
+        trace = self.history.trace[self._resumed :]
+        if len(trace) < 3:
+            return False
+        gains = [after - before for before, after in zip(trace[-4:], trace[-4:][1:])]
+        return target - trace[-1] > 20 * max(gains[-2:]) and gains[-1] <= gains[0]
 
     def sweep(self) -> str | None:
         """One sweep; then why the run should stop, if it should."""
         history, settings = self.history, self.settings
         self._advance()
-        self._elbo = self.engine.elbo()
-        history.trace.append(self._elbo)
+        history.trace.append(self.engine.elbo())
         self.recorder.end_sweep(self.engine)
         history.seconds.append(time.perf_counter() - self._began)
         history.updates.append(self._updates)
         if settings.callback is not None and settings.callback(self.engine) in (True,):
             return "callback"
-        if self.stopping.is_met(self._elbo, self._accelerator.slowness if self._accelerator else 1.0):
+        if self.stopping.is_met(history.trace[-1], self._accelerator.slowness if self._accelerator else 1.0):
             return "converged"
         return "max_sweeps" if len(history.trace) >= settings.max_sweeps else None

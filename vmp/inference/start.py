@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 from ..engine.checks import parents_first
+from ..engine.clamped import ClampedSite
 from ..engine.collapsed import CollapsedSite
+from ..engine.plain import PlainSite
 from ..engine.site import Site
 from ..families import Gaussian
 from ..families.categorical import Discrete
 from ..families.gamma import GEOMETRIC
-from ..graph.nodes import Variable, sizes
+from ..graph.nodes import FactorNode, Variable, sizes
 from . import bilinear
 from .fit import Fit
 from .gates import Features, covariates, gate_features, selections
@@ -27,7 +29,7 @@ class Start:
         self.latent = [v for v in parents_first(self.graph) if v in engine.program.site_of]
         self.features: dict[Variable, Features | None] = {}
         self._priors: Any = None
-        self.is_random = False  # whether another attempt could start elsewhere
+        self.was_given = False
 
     def _site(self, variable: Variable) -> Site:
         return self.engine.program.site_of[variable]
@@ -49,10 +51,43 @@ class Start:
                     gates[gate] = chosen
         return gates  # type: ignore[return-value]
 
+    @cached_property
+    def _rates(self) -> list[Variable]:
+        """The Gamma variables in sums of rates."""
+        moments = (
+            x for polynomial in self.engine.program.terms.values() for term in polynomial for x in term.moments()
+        )
+        summed = {moment.variable for moment in moments if moment.statistic == GEOMETRIC}
+        return [variable for variable in self.latent if variable in summed]
+
+    @cached_property
+    def _products(self) -> dict[tuple[Variable, ...], FactorNode]:
+        return bilinear.products(self.engine.program)
+
+    @cached_property
+    def _fields(self) -> list[Variable]:
+        """The discrete variables whose elements pull on each other, as in a Markov random field."""
+        sites = ((variable, self._site(variable)) for variable in self.latent if isinstance(variable.family, Discrete))
+        undirected = {v for node in self.graph.factors if node.factor.undirected for v in node.variables}
+        return [v for v, site in sites if v not in self.gates and (v in undirected or site.source in site.heard)]
+
+    @property
+    def has_many_optima(self) -> bool:
+        """Whether another attempt could start, and so end, elsewhere."""
+        return bool(self.gates or self._products or self._rates or self._fields)
+
+    def features_of(self, gate: Variable) -> Features | None:
+        if gate not in self.features and gate.missing is None:
+            state = self.engine.state()
+            self.features[gate] = gate_features(self.engine, gate, {}, self.engine.rng, with_covariates=False)
+            self.engine.restore(state)
+        return self.features.get(gate)
+
     def begin(self, init: Fit | Mapping[str, Any] | None = None, attempt: int = 0) -> None:
         engine = self.engine
         with np.errstate(all="ignore"):
             self._take_priors()
+            self.was_given |= init is not None
             given = (
                 set()
                 if init is None
@@ -64,9 +99,7 @@ class Start:
             seeded = self._seed_gates(given, attempt)
             seeded |= self._seed_products(given, seeded)
             self._seed_rates(given)
-            self._perturb(
-                v for v in free if v not in seeded and any(f.factor.undirected for f in self.graph.factors_of(v))
-            )
+            self._perturb((v for v in self._fields if v not in given), 1.0 if attempt else 1e-3)
             # Discrete variables go first if anything tells their states apart; else they wait for the schedule.
             self.update(
                 v for v in free if v not in seeded and isinstance(v.family, Discrete) and self._follows(v, given)
@@ -124,7 +157,6 @@ class Start:
         for gate, chosen in self.gates.items():
             if gate in given or any(variable in given for variable, _ in chosen):
                 continue
-            self.is_random = True
             if attempt == 0 and not self._is_symmetric(gate):
                 continue
             if gate not in self.features or len(self.gates) > 1 or attempt > 0 and self._has_covariates(gate):
@@ -143,10 +175,9 @@ class Start:
 
     def _seed_products(self, given: set[Variable], seeded: set[Variable]) -> set[Variable]:
         engine = self.engine
-        products = {key: node for key, node in bilinear.products(engine.program).items() if given.isdisjoint(key)}
+        products = {key: node for key, node in self._products.items() if given.isdisjoint(key)}
         if not products:
             return set()
-        self.is_random = True
         members = {variable for key in products for variable in key}
         priors = {p for v in members for density in self.graph.densities(v) for p in density.parents}
         # With the products at their prior means, the noise takes the data's whole variance, and so its units.
@@ -164,21 +195,19 @@ class Start:
     def _seed_rates(self, given: set[Variable]) -> None:
         """The terms of a sum of rates are interchangeable, so each starts at its own random size."""
         engine = self.engine
-        moments = (x for polynomial in engine.program.terms.values() for term in polynomial for x in term.moments())
-        summed = {moment.variable for moment in moments if moment.statistic == GEOMETRIC}
-        for variable in (v for v in self.latent if v in summed and given.isdisjoint(summed)):
-            self.is_random, site = True, self._site(variable)
+        for variable in self._rates if given.isdisjoint(self._rates) else ():
+            site = self._site(variable)
             noise = engine.rng.gamma(4.0, 0.25, sizes(variable.plates) + variable.shape)
             engine.assign(site, site.near({variable: noise * site.belief.mean}))
 
-    def _perturb(self, variables: Iterable[Variable]) -> None:
+    def _perturb(self, variables: Iterable[Variable], size: float) -> None:
         """Under an undirected factor with no field, the uniform belief is a saddle."""
         for variable in variables:
             site = self._site(variable)
-            if isinstance(variable.family, Discrete) and not isinstance(site, CollapsedSite):
+            if type(site) in (PlainSite, ClampedSite):
                 natural = site.natural(site.belief)
                 shape = sizes(variable.plates) + variable.family.statistic_shape("onehot")
-                natural[variable, "onehot"] = natural[variable, "onehot"] + 1e-3 * self.engine.rng.standard_normal(
+                natural[variable, "onehot"] = natural[variable, "onehot"] + size * self.engine.rng.standard_normal(
                     shape
                 )
                 self.engine.assign(site, site.propose(natural))
