@@ -4,5 +4,6 @@ from .batch import infer
 from .engine import Engine
 from .fit import Fit
 from .marginal import Marginal
+from .storage import checkpoint, load
 
-__all__ = ["Engine", "Fit", "Marginal", "infer"]
+__all__ = ["Engine", "Fit", "Marginal", "checkpoint", "infer", "load"]
