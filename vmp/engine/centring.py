@@ -29,9 +29,11 @@ Origins = dict[Variable, np.ndarray]
 
 
 class Centring:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, scale: float = 1.0) -> None:
+        """For a minibatch, `scale` is what its messages are multiplied by."""
         self._program = program
-        self._limits = {v: _LOAD_PER_ENTRY * self._entries(v) for site in program.sites for v in site.gaussians}
+        gaussians = (variable for site in program.sites for variable in site.gaussians)
+        self._limits = {v: _LOAD_PER_ENTRY * scale * self._entries(v) for v in gaussians}
         self._strain = dict.fromkeys(self._limits, 1.0)  # an upper bound on load / limit
         self._scaled = {
             site: [v for v in self._limits if site.source in program.site_of[v].heard and v not in site.variables]

@@ -9,17 +9,10 @@ from scipy import sparse
 
 from ..errors import ModelError
 from ..graph.arrays import at, first, require_memory
-from ..graph.axes import Axes, aligned, looked_up_from, positions
+from ..graph.axes import Axes, aligned, looked_up_from
 from ..graph.polynomial import Function, Mask, Moment, Term
 from .program import Program
-from .site import Site
-
-
-def _flat(element: Axes, order: Axes) -> np.ndarray:
-    flat = np.zeros((1,) * len(order), dtype=np.intp)
-    for axis in element:
-        flat = flat * axis.size + positions(axis, order)
-    return flat
+from .site import Site, flat_positions
 
 
 def _meetings(a: Axes, b: Axes, masks: list[Mask]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -30,7 +23,7 @@ def _meetings(a: Axes, b: Axes, masks: list[Mask]) -> tuple[np.ndarray, np.ndarr
     for mask in masks:
         if set(mask.axes) <= set(order):
             live = live & (aligned(mask.values, mask.axes, order) != 0)
-    return np.broadcast_arrays(_flat(a, order), _flat(b, order), live)  # type: ignore[return-value]
+    return np.broadcast_arrays(flat_positions(a, order), flat_positions(b, order), live)  # type: ignore[return-value]
 
 
 def _products(term: Term, masks: list[Mask]) -> Iterator[tuple[list[Moment], list[Mask]]]:

@@ -1,5 +1,6 @@
 """A graph compiled into sites, and into tensors for their messages and for the ELBO."""
 
+import math
 from collections.abc import Iterable
 from functools import cached_property, partial
 
@@ -9,15 +10,18 @@ from ..errors import about
 from ..graph.axes import Axes
 from ..graph.expand import Expander
 from ..graph.factor_graph import FactorGraph
-from ..graph.nodes import FactorNode, Variable
+from ..graph.nodes import FactorNode, Variable, sizes
 from ..graph.polynomial import Atom, Function, Link, Mask, Moment, Polynomial, Table, Term
 from ..kernels.lookups import Codes
 from ..kernels.planner import Operand, Planner
 from ..kernels.tensors import Input, Tensor
 from . import terms
+from .chains import chain_site
 from .checks import require_room
 from .clamped import ClampedSite
 from .collapsed import CollapsedSite, can_collapse
+from .functions import function_operand
+from .joint import JointSite
 from .plain import PlainSite
 from .scaled import ScaledSite
 from .site import Inbox, Key, Messages, Site
@@ -39,6 +43,8 @@ class Program:
         dropped = graph.dropped()
         latent = [variable for variable in graph.variables if not variable.complete and variable not in dropped]
         self._scaled_pairs = {variable: pair for pair in graph.scales.items() for variable in pair}
+        self._joints = {variable: joint for joint in graph.joints if len(joint) > 1 for variable in joint}
+        self._chains = set(graph.chains)
         self.site_of: dict[Variable, Site] = {}
         for variable in latent:
             if variable not in self.site_of:
@@ -48,7 +54,14 @@ class Program:
         self.terms: dict[Owner, Polynomial] = {}
         for owner in (*graph.factors, *latent):
             with about(owner.name):
-                self.terms[owner] = self.prepare(terms.counted(self.element_terms(owner), owner.plates))
+                self.terms[owner] = terms.counted(self.element_terms(owner), owner.plates)
+        for site in dict.fromkeys(self.site_of[variable] for variable in self._joints):
+            assert isinstance(site, JointSite)
+            owners = dict.fromkeys(node for variable in site.variables for node in graph.factors_of(variable))
+            site.survey({owner.name: self.terms[owner] for owner in owners})
+        for owner, polynomial in self.terms.items():
+            with about(owner.name):
+                self.terms[owner] = self.prepare(polynomial)
         if collapse:
             self._collapse(latent)
         self.sites = list(dict.fromkeys(self.site_of.values()))
@@ -67,6 +80,10 @@ class Program:
         graph = self.graph
         if pair := self._scaled_pairs.get(variable):
             return ScaledSite(*pair)
+        if joint := self._joints.get(variable):
+            return JointSite(joint, {member.plates[-1] for member in joint if member in self._chains})
+        if variable in self._chains and math.prod(sizes(variable.plates)):
+            return chain_site(variable, graph.densities(variable))
         if variable.missing is not None:
             return ClampedSite(variable, any(map(graph.is_childless, graph.densities(variable))))
         return PlainSite(variable)
@@ -77,6 +94,7 @@ class Program:
             touching = (term for owner in owners for term in self.terms[owner])
             if type(self.site_of[variable]) is PlainSite and can_collapse(variable, touching):
                 site = self.site_of[variable] = CollapsedSite(variable, self.planner, self.operand)
+                site.site_of = self.site_of
                 for owner in owners:
                     self.terms[owner] = [site.collapse(term) for term in self.terms[owner]]
 
@@ -104,7 +122,7 @@ class Program:
             return Operand(Codes(atom.codes, atom.axes[-1].size), atom.axes)
         if isinstance(atom, Function):
             inputs = [self.tensor(polynomial, atom.batch + atom.core) for polynomial in atom.inputs]
-            return self.planner.apply(atom.rule.value, inputs, atom.batch, atom.core, atom.kept)
+            return function_operand(self.planner, atom, inputs)
         site, key = self.site_of[atom.variable], (atom.variable, atom.statistic)
         over = tuple(i for i, axis in enumerate(atom.axes[: site.plate_count(key)]) if axis in private)
         axes = tuple(axis for i, axis in enumerate(atom.axes) if i not in over)

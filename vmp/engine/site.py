@@ -10,7 +10,7 @@ import numpy as np
 from ..errors import ModelError
 from ..families import Family
 from ..families.base import Summary
-from ..graph.axes import Axes, aligned
+from ..graph.axes import Axes, aligned, positions
 from ..graph.nodes import Variable, sizes
 from ..graph.plates import Plate
 from ..graph.polynomial import Moment, Term
@@ -232,3 +232,11 @@ def where(chosen: np.ndarray, new: Any, old: Any) -> Any:
     if is_dataclass(new) and not isinstance(new, Family | type):
         return replace(new, **{f.name: where(chosen, getattr(new, f.name), getattr(old, f.name)) for f in fields(new)})
     return new
+
+
+def flat_positions(element: Axes, order: Axes) -> np.ndarray:
+    """The flat position that the axes `element` choose at each point of the grid `order`, broadcastable to it."""
+    flat = np.zeros((1,) * len(order), dtype=np.intp)
+    for axis in element:
+        flat = flat * axis.size + positions(axis, order)
+    return flat

@@ -4,31 +4,19 @@ Every function takes the same log potentials, for S sequences with T steps in al
 
     unary       (T, K), fastest as a view of a (K, T) array
     initial     (1 or S, K)
-    transition  (1 or T, K, K): entry [t, j, k] is from j at t - 1 to k at t, and is ignored at starts
+    transition  (1, S or T, K, K): entry [t, j, k] is from j at t - 1 to k at t, and is ignored at starts
     starts      (S + 1,) strictly increasing offsets from 0 to T
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from numba import njit, uint64
 
-from vmp.kernels.lookup_pass import (
-    LANES,
-    add,
-    load,
-    load_first,
-    multiply,
-    scratch,
-    splat,
-    store,
-    store_first,
-    sum_lanes,
-    zero_below,
-)
-from vmp.kernels.threads import parallel_map, split
+from .sequences import checked_starts, during, group_sequences, plain, run_all
+from .simd import LANES, add, load, load_first, multiply, scratch, splat, store, store_first, sum_lanes, zero_below
+from .threads import parallel_map, split
 
 # The scaled recursion raises potentials to this floor under their peak, so nothing underflows. That adds at
 # most TINY / overlap to any probability, where the overlap is the product of the two messages at a step.
@@ -43,7 +31,7 @@ _kernel = njit(nogil=True, cache=True, error_model="numpy")
 
 class ChainMarginals(NamedTuple):
     states: np.ndarray  # (T, K)
-    pairs: np.ndarray  # (1, K, K) summed over steps, or (T, K, K) with zeros at starts
+    pairs: np.ndarray  # (1 or S, K, K) summed over steps, or (T, K, K) with zeros at starts
     log_normalizer: np.ndarray  # (S,)
 
 
@@ -61,29 +49,32 @@ def forward_backward(
     starts: np.ndarray,
     weights: np.ndarray | None = None,
     per_step: bool = False,
+    per_sequence: bool = False,
 ) -> ChainMarginals:
     """Marginals of the states and of consecutive pairs, and each sequence's log-normaliser.
 
-    The pairs are summed over steps unless `per_step` is set or the transition varies. `weights` (T,)
-    multiplies each step's pair, and nothing else.
+    The pairs are summed, unless they are asked for, or the transition varies, `per_step` or `per_sequence`.
+    `weights` (T,) multiplies each step's pair, and nothing else.
     """
     chain = _prepare(unary, initial, transition, starts)
     length = len(unary)
     weights = np.ones(1) if weights is None else plain(np.broadcast_to(weights, length))
-    per_step = per_step or len(transition) > 1
-    result, unsafe = _smooth_scaled(chain, weights, per_step)
+    slots = max(len(transition), length if per_step else len(chain.initial) if per_sequence else 1)
+    result, unsafe = _smooth_scaled(chain, weights, slots)
     if unsafe.any():
         lengths = np.diff(chain.starts)
         redo = np.repeat(unsafe, lengths)
-        result, _ = _smooth_scaled(chain, np.where(redo, 0, weights), per_step)  # without their pairs
+        result, _ = _smooth_scaled(chain, np.where(redo, 0, weights), slots)  # without their pairs
         starts = np.append(0, np.cumsum(lengths[unsafe]))
-        hard = _Chain(chain.unary[:, redo], chain.initial[unsafe], during(chain.transition, redo), starts)
+        transition = during(chain.transition, redo if len(transition) == length else unsafe)
+        hard = _Chain(chain.unary[:, redo], chain.initial[unsafe], transition, starts)
         messages, result.log_normalizer[unsafe] = _filter(hard, maximize=False)
-        pairs = during(result.pairs, redo)
+        own = redo if slots == length else unsafe
+        pairs = during(result.pairs, own)
         _smooth_back(messages, hard.transition, starts, np.broadcast_to(weights, length)[redo], pairs)
         result.states[redo] = messages
         if len(result.pairs) > 1:
-            result.pairs[redo] = pairs
+            result.pairs[own] = pairs
     return result
 
 
@@ -105,45 +96,11 @@ def sample_paths(
     return _trace_back(messages, chain.transition, chain.starts, plain(uniforms), False)
 
 
-def group_sequences(starts: np.ndarray, steps: int) -> list[slice]:
-    """Runs of whole sequences with about this many steps each."""
-    length = starts[-1]
-    cuts = np.searchsorted(starts, [part.start for part in split(length, length // max(steps, 1))])
-    bounds = sorted({*cuts.tolist(), len(starts) - 1})
-    return [slice(*bound) for bound in zip(bounds, bounds[1:])]
-
-
-def run_all(tasks: list[Callable[[], None]], large: bool) -> None:
-    """Run the tasks, at once if they are large enough to repay waking a thread."""
-    if large:
-        parallel_map(lambda task: task(), tasks)
-    else:
-        for task in tasks:
-            task()
-
-
-def checked_starts(starts: np.ndarray, length: int) -> np.ndarray:
-    starts = np.array(starts, np.int64)
-    if len(starts) < 2 or starts[0] != 0 or starts[-1] != length or (starts[1:] <= starts[:-1]).any():
-        raise ValueError(f"starts must increase strictly from 0 to {length}")
-    return starts
-
-
-def during(array: np.ndarray, steps: slice | np.ndarray) -> np.ndarray:
-    """Some steps of an array whose first axis may be broadcast."""
-    return array if len(array) == 1 else array[steps]
-
-
-def plain(array: np.ndarray) -> np.ndarray:
-    """Numba would otherwise compile once for each layout and flag."""
-    return np.require(array, np.float64, ["C", "W"])
-
-
 def _prepare(unary: np.ndarray, initial: np.ndarray, transition: np.ndarray, starts: np.ndarray) -> _Chain:
     length, size = unary.shape
     starts = checked_starts(starts, length)
-    if transition.shape not in ((1, size, size), (length, size, size)):
-        raise ValueError(f"the transition must have shape (1 or {length}, {size}, {size})")
+    if transition.shape not in [(count, size, size) for count in (1, len(starts) - 1, length)]:
+        raise ValueError(f"the transition must have shape (1, {len(starts) - 1} or {length}, {size}, {size})")
     initial = np.broadcast_to(initial, (len(starts) - 1, size))
     return _Chain(plain(unary.T), initial, plain(transition), starts)
 
@@ -156,20 +113,23 @@ def _exponentiate(potentials: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.exp(scaled, out=scaled), peaks
 
 
-def _smooth_scaled(chain: _Chain, weights: np.ndarray, per_step: bool) -> tuple[ChainMarginals, np.ndarray]:
-    """The marginals, and the sequences (S,) for which the floor may have spoiled them."""
+def _smooth_scaled(chain: _Chain, weights: np.ndarray, slots: int) -> tuple[ChainMarginals, np.ndarray]:
+    """The marginals, with the pairs in 1, S or T slots, and the sequences (S,) for which the floor may have spoiled them."""
     size, length = chain.unary.shape
     unrolled = (0,) * size if size <= MAX_UNROLLED else ()
     states = np.empty((length, size))
+    per_step, varies = slots == length, len(chain.transition) == length
+    per_sequence = slots > 1 and not per_step
     pairs = np.zeros((length if per_step else 0, size, size))
 
     def smooth(sequences: slice) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         starts = chain.starts[sequences.start : sequences.stop + 1]
         steps, count, starts = slice(starts[0], starts[-1]), starts[-1] - starts[0], starts - starts[0]
         evidence, shifts, scales = np.empty((count, size)), np.empty(count), np.empty(count)
-        transition, step_shifts = _exponentiate(during(chain.transition, steps))
+        transition, step_shifts = _exponentiate(during(chain.transition, steps if varies else sequences))
         initial, initial_shifts = _exponentiate(chain.initial[sequences])
-        totals, unsafe = np.empty((2, size, size)), np.zeros(len(initial), bool)
+        totals = np.empty((2, len(initial) if per_sequence else 1, size, size))
+        unsafe = np.zeros(len(initial), bool)
 
         def exponentiate(tile: slice) -> None:
             _shift(unrolled, chain.unary, steps.start + tile.start, evidence[tile], shifts[tile])
@@ -196,12 +156,13 @@ def _smooth_scaled(chain: _Chain, weights: np.ndarray, per_step: bool) -> tuple[
             run_all([partial(_sweep, *shared, finish, *d) for d in directions], large)
         shifts += np.log(scales, out=scales)
         initial_shifts += shifts[starts[:-1]]
-        shifts += step_shifts
+        shifts += step_shifts if varies or len(step_shifts) == 1 else np.repeat(step_shifts, np.diff(starts))
         shifts[starts[:-1]] = initial_shifts
-        return totals[0] + totals[1].T, np.add.reduceat(shifts, starts[:-1]), unsafe
+        return totals[0] + totals[1].mT, np.add.reduceat(shifts, starts[:-1]), unsafe
 
     totals, log_normalizers, unsafe = zip(*parallel_map(smooth, group_sequences(chain.starts, TILE // size)))
-    pairs = pairs if per_step else np.sum(totals, axis=0)[None]
+    if not per_step:
+        pairs = np.concatenate(totals) if per_sequence else np.sum(totals, axis=0)
     return ChainMarginals(states, pairs, np.concatenate(log_normalizers)), np.concatenate(unsafe)
 
 
@@ -257,7 +218,7 @@ def _sweep(
         for i in range(middle if finish else 0, length if finish else middle):
             t = starts[s + 1] - 1 - i if reverse else starts[s] + i
             step = t + reverse
-            matrix = min(step, len(matrices) - 1) * size * size
+            matrix = _slot(len(matrices), len(evidence), s, step) * size * size
             reciprocal, beliefs, overlaps = 1 / scale, splat(0.0), splat(0.0)
             for k in range(0, size, LANES):
                 if i == 0:
@@ -307,9 +268,17 @@ def _sweep(
             old, new = new, old
         for k in range(size):
             edges[s, k] = work[old + k]
-    for j in range(size):
-        for k in range(size):
-            totals[j, k] = work[sums + j * width + k]
+        if len(totals) > 1 or s == len(starts) - 2:
+            for j in range(size):
+                for k in range(size):
+                    totals[min(s, len(totals) - 1), j, k] = work[sums + j * width + k]
+                    work[sums + j * width + k] = 0.0
+
+
+@njit(inline="always")
+def _slot(slots: int, length: int, sequence: int, step: int) -> int:
+    """The place of a step in an array with 1, S or T entries."""
+    return step if slots == length else min(sequence, slots - 1)
 
 
 def _filter(chain: _Chain, maximize: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -327,7 +296,7 @@ def _filter_in_place(messages: np.ndarray, transition: np.ndarray, starts: np.nd
         for t in range(starts[s], starts[s + 1]):
             if t > starts[s]:
                 for k in range(size):
-                    _incoming(messages, transition, t, k, terms)
+                    _incoming(messages, transition, s, t, k, terms)
                     messages[t, k] += _peak(terms) if maximize else _softmax(terms)
             for k in range(size):
                 terms[k] = messages[t, k]
@@ -342,7 +311,7 @@ def _filter_in_place(messages: np.ndarray, transition: np.ndarray, starts: np.nd
 def _smooth_back(
     messages: np.ndarray, transition: np.ndarray, starts: np.ndarray, weights: np.ndarray, pairs: np.ndarray
 ) -> None:
-    """Turn log forward messages into marginals in place, and add to `pairs` (1 or T, K, K)."""
+    """Turn log forward messages into marginals in place, and add to `pairs` (1, S or T, K, K)."""
     size = messages.shape[1]
     terms, earlier = np.empty(size), np.empty(size)
     for s in range(len(starts) - 1):
@@ -352,11 +321,11 @@ def _smooth_back(
             for k in range(size):
                 if messages[t, k] < TINY:
                     continue
-                _incoming(messages, transition, t, k, terms)
+                _incoming(messages, transition, s, t, k, terms)
                 _softmax(terms)
                 for j in range(size):
                     earlier[j] += terms[j] * messages[t, k]
-                    pairs[min(t, len(pairs) - 1), j, k] += weights[t] * terms[j] * messages[t, k]
+                    pairs[_slot(len(pairs), len(messages), s, t), j, k] += weights[t] * terms[j] * messages[t, k]
             for j in range(size):
                 messages[t - 1, j] = earlier[j]
 
@@ -374,14 +343,14 @@ def _trace_back(
             for t in range(starts[s + 1] - 1, starts[s] - 1, -1):
                 paths[draw, t] = np.argmax(terms) if maximize else _draw(terms, uniforms[draw, t])
                 if t > starts[s]:
-                    _incoming(messages, transition, t, paths[draw, t], terms)
+                    _incoming(messages, transition, s, t, paths[draw, t], terms)
     return paths
 
 
 @_kernel
-def _incoming(messages: np.ndarray, transition: np.ndarray, t: int, state: int, terms: np.ndarray) -> None:
+def _incoming(messages: np.ndarray, transition: np.ndarray, s: int, t: int, state: int, terms: np.ndarray) -> None:
     for j in range(len(terms)):
-        terms[j] = messages[t - 1, j] + transition[min(t, len(transition) - 1), j, state]
+        terms[j] = messages[t - 1, j] + transition[_slot(len(transition), len(messages), s, t), j, state]
 
 
 @_kernel

@@ -1,17 +1,24 @@
 """The pass over categorical variables whose logits are sums of table rows (LDA, latent classes)."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-from llvmlite import ir
-from numba import njit, types, uint64
-from numba.core import cgutils
-from numba.extending import intrinsic, models, register_model
+from numba import njit, uint64
 
-from vmp.kernels.threads import parallel_map, split
+from .simd import (
+    LANES,
+    add,
+    load,
+    multiply,
+    prefetch,
+    scratch,
+    splat,
+    store,
+    sum_lanes,
+    zero_below,
+)
+from .threads import parallel_map, split
 
-LANES = 8
 TINY = 1e-150  # smaller products become zero, so that no product of two is denormal
 LOG_FLOOR = -346.0  # just under log(TINY)
 SAFE_TOTAL = 1e-120  # above this, the zeroed products cannot matter
@@ -188,127 +195,3 @@ def _pass(
             for k in range(0, width, LANES):
                 store(sums, row + k, add(load(sums, row + k), multiply(load(product, k), weight)))
     return shifts
-
-
-# Explicit SIMD: on rows this short, LLVM's own vectoriser spends most of its time on set-up and remainders.
-# LLVM lowers these vectors to whatever the processor has. Positions index the flattened array.
-
-
-@njit(inline="always")
-def scratch(length: int) -> np.ndarray:
-    """Zeros that start on a cache line, and share none with memory that another thread uses."""
-    buffer = np.zeros(length + 4 * LANES)
-    skip = np.int64(-buffer.ctypes.data % 64) // 8 + LANES
-    return buffer[skip : skip + length]
-
-
-_VECTOR = ir.VectorType(ir.DoubleType(), LANES)
-_INT = ir.IntType(32)
-_intrinsic: Any = intrinsic  # its annotations count the typing context as an argument
-
-
-class _Lanes(types.Type):
-    pass
-
-
-_lanes = _Lanes("lanes")
-register_model(_Lanes)(lambda manager, kind: models.PrimitiveModel(manager, kind, _VECTOR))
-
-
-def _address(context: Any, builder: Any, signature: Any, args: Any, pointee: Any = _VECTOR) -> Any:
-    data = context.make_array(signature.args[0])(context, builder, args[0]).data
-    return builder.bitcast(builder.gep(data, [args[1]]), pointee.as_pointer())
-
-
-def _shuffle(builder: Any, vector: Any, order: list[int]) -> Any:
-    return builder.shuffle_vector(vector, vector, ir.VectorType(_INT, LANES)(order))
-
-
-@_intrinsic
-def load(_: Any, array: Any, position: Any) -> Any:
-    return _lanes(array, types.intp), lambda c, b, s, args: b.load(_address(c, b, s, args), align=8)
-
-
-@_intrinsic
-def store(_: Any, array: Any, position: Any, lanes: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.store(args[2], _address(context, builder, signature, args), align=8)
-
-    return types.void(array, types.intp, lanes), emit
-
-
-def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
-    kind = ir.FunctionType(result, [arg.type for arg in args])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
-
-
-def _first_lanes(builder: Any, count: Any) -> Any:
-    integers = ir.VectorType(count.type, LANES)
-    counts = _shuffle(builder, builder.insert_element(integers(None), count, _INT(0)), [0] * LANES)
-    return builder.icmp_signed("<", integers(list(range(LANES))), counts)
-
-
-@_intrinsic
-def load_first(_: Any, array: Any, position: Any, count: Any) -> Any:
-    """At most `count` entries, and zero in the other lanes."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address, mask = _address(context, builder, signature, args), _first_lanes(builder, args[2])
-        return _call(builder, "llvm.masked.load.v8f64.p0", _VECTOR, address, _INT(8), mask, _VECTOR(None))
-
-    return _lanes(array, types.intp, types.intp), emit
-
-
-@_intrinsic
-def store_first(_: Any, array: Any, position: Any, count: Any, lanes: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address, mask = _address(context, builder, signature, args), _first_lanes(builder, args[2])
-        _call(builder, "llvm.masked.store.v8f64.p0", ir.VoidType(), args[3], address, _INT(8), mask)
-
-    return types.void(array, types.intp, types.intp, lanes), emit
-
-
-@_intrinsic
-def prefetch(_: Any, array: Any, position: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address = _address(context, builder, signature, args, ir.IntType(8))
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _INT(0), _INT(3), _INT(1))  # read, L1, data
-
-    return types.void(array, types.intp), emit
-
-
-@_intrinsic
-def splat(_: Any, value: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _shuffle(builder, builder.insert_element(_VECTOR(None), args[0], _INT(0)), [0] * LANES)
-
-    return _lanes(types.float64), emit
-
-
-@_intrinsic
-def add(_: Any, left: Any, right: Any) -> Any:
-    return _lanes(left, right), lambda c, builder, s, args: builder.fadd(*args)
-
-
-@_intrinsic
-def multiply(_: Any, left: Any, right: Any) -> Any:
-    return _lanes(left, right), lambda c, builder, s, args: builder.fmul(*args)
-
-
-@_intrinsic
-def zero_below(_: Any, lanes: Any, bound: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.select(builder.fcmp_ordered("<", *args), _VECTOR(None), args[0])
-
-    return _lanes(lanes, bound), emit
-
-
-@_intrinsic
-def sum_lanes(_: Any, lanes: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        total = args[0]
-        for distance in (4, 2, 1):
-            total = builder.fadd(total, _shuffle(builder, total, [i ^ distance for i in range(LANES)]))
-        return builder.extract_element(total, _INT(0))
-
-    return types.float64(lanes), emit

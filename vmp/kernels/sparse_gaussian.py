@@ -67,7 +67,8 @@ class SparseFactor:
         diagonal = np.append(self._lower[self._layout.pointers[:-1]], tail.diagonal())
         if failed or not (diagonal > 0).all():
             self._lower[:] = diagonal[:] = np.nan
-        self.logdet = 2 * float(np.log(diagonal).sum())
+        self.log_pivots = 2 * np.log(diagonal)[pattern._rank]  # over an independent block, they sum to its logdet
+        self.logdet = float(self.log_pivots.sum())
 
     def solve(self, linear: np.ndarray) -> np.ndarray:
         """The inverse times each vector in `linear` (..., size)."""

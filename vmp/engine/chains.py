@@ -1,0 +1,218 @@
+"""The sites of Markov chains: one q along the last plate, for each element of the other plates."""
+
+from abc import abstractmethod
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from ..errors import ModelError
+from ..families import Gaussian
+from ..families.base import Natural, Shape, Summary
+from ..families.categorical import Discrete
+from ..families.chain import Layout
+from ..families.discrete_chain import DiscreteChain, DiscretePath
+from ..families.gaussian_chain import GaussianChain, GaussianPath, Precision
+from ..graph.axes import Axes, Axis, Lookup
+from ..graph.nodes import FactorNode, Variable
+from ..graph.polynomial import Mask, Moment, Term
+from ..kernels import special
+from .site import Inbox, Key, Messages, Site, where
+
+
+def chain_site(variable: Variable, densities: list[FactorNode]) -> Site:
+    if isinstance(variable.family, Gaussian):
+        return GaussianChainSite(variable, densities)
+    if isinstance(variable.family, Discrete) and not variable.shape:
+        return DiscreteChainSite(variable, densities)
+    raise ModelError(
+        f"{variable.name!r}: q can be joint along a chain of Gaussians or of single discrete states, and this is a "
+        f"chain of {variable.family}. Put its coordinates on a plate, or pass joint=False to g.chain."
+    )
+
+
+class ChainSite(Site):
+    """`families.chain` describes the statistics that references to the chain are rewritten in."""
+
+    def __init__(self, variable: Variable, densities: list[FactorNode]) -> None:
+        super().__init__((variable,), variable.plates[:-1])
+        self.variable, self.time = variable, variable.plates[-1]
+        self.family: Any = variable.family
+        self.steps = Layout(self.shape, self.time.starts)
+        self._masks = {id(node.mask): node.steps for node in densities}
+
+    @abstractmethod
+    def statistics(self) -> dict[str, Shape]:
+        """Each statistic's own shape."""
+
+    @abstractmethod
+    def belief_from(self, natural: Natural) -> Any: ...
+
+    @abstractmethod
+    def _staged(self, moment: Moment, stage: str) -> Moment | None:
+        """The statistic that is this one at the first, current or previous step, if the chain has it."""
+
+    # Compiling
+
+    def absorb(self, term: Term) -> Term:
+        masks = [i for i, x in enumerate(term.atoms) if isinstance(x, Mask) and id(x.values) in self._masks]
+        steps = self._masks[id(term.atoms[masks[0]].values)] if masks else None  # type: ignore[union-attr]
+        by_chain: dict[Axes, dict[int, Moment]] = defaultdict(dict)
+        for position, atom in enumerate(term.atoms):
+            if isinstance(atom, Moment) and atom.variable is self.variable:
+                by_chain[atom.element[:-1]][position] = atom
+        atoms, merged = [], []
+        for references in by_chain.values():
+            moments = list(references.values())
+            moment = self._pair(moments) if len(moments) > 1 else self._single(moments[0], steps)
+            if moment is not None:
+                atoms.append(moment)
+                merged += references
+        # These statistics are zero wherever the mask is, and without it the time axis can be summed in the belief.
+        return term.without(*merged, *masks).times(*atoms) if atoms else term
+
+    def _precedes(self, before: Axis, now: Axis) -> bool:
+        return before == Lookup(self.time.previous, (now,), self.time.size)
+
+    def _single(self, moment: Moment, steps: str | None) -> Moment | None:
+        *chain, step = moment.element
+        if steps is not None and step is self.time:
+            return self._staged(moment, "first" if steps == "first" else "current")
+        if steps == "later" and self._precedes(step, self.time):
+            return self._staged(moment._replace(axes=(*chain, self.time, *moment.own)), "previous")
+        return None
+
+    def _pair(self, moments: list[Moment]) -> Moment:
+        if len(moments) == 2 and all(moment.statistic in ("x", "onehot") for moment in moments):
+            for before, now in (moments, moments[::-1]):
+                if self._precedes(before.element[-1], now.element[-1]):
+                    return Moment(self.variable, "pair", now.element + before.own + now.own)
+        raise ModelError(
+            f"it multiplies steps of the chain {self.name!r} other than one step and the one before. Make those "
+            "steps part of one state, or pass joint=False to g.chain."
+        )
+
+    def connect(self, inboxes: dict[Key, Inbox]) -> None:
+        shapes, plates = self.statistics(), (*self.shape, self.time.size)
+        if stray := {statistic for _, statistic in inboxes} - set(shapes):
+            raise ModelError(f"{self.name!r}: its factors leave a term in {stray.pop()}, which a chain cannot take.")
+        for statistic, shape in shapes.items():
+            inboxes.setdefault((self.variable, statistic), Inbox(None, plates + shape, len(plates)))
+        super().connect(inboxes)
+
+    # Beliefs
+
+    def _independent(self, natural: Natural) -> Any:
+        """The belief with these parameters for single steps, and nothing that links them."""
+        lead = (1,) * len(self.variable.plates)
+        zeros = {statistic: np.zeros(lead + shape) for statistic, shape in self.statistics().items()}
+        return self.belief_from({statistic: zero + natural.get(statistic, 0.0) for statistic, zero in zeros.items()})
+
+    def neutral(self) -> Any:
+        return self._independent(self.family.neutral)
+
+    def propose(self, messages: Messages) -> Any:
+        return self.belief_from({statistic: value for (_, statistic), value in messages.items()})
+
+    def natural(self, belief: Any) -> Messages:
+        return {key: belief.natural[key[1]] for key in self.inboxes}
+
+    def moment(self, key: Key, over: tuple[int, ...]) -> np.ndarray:
+        moment = self.belief.expect(key[1], self.steps.time in over)
+        return moment.sum(over) if over else moment
+
+    def entropies(self, belief: Any) -> np.ndarray:
+        return belief.entropy()
+
+    def divergences(self, old: Any, new: Any) -> np.ndarray:
+        return old.kl(new)
+
+    def sequence_entropies(self, belief: Any) -> np.ndarray:
+        """(*plates, sequences)."""
+        return belief.sequence_entropies()
+
+    def draw(self, belief: Any, rng: np.random.Generator, samples: int) -> dict[Variable, np.ndarray]:
+        """Whole paths (samples, *plates, time, *shape), less any origin."""
+        size = (samples, *self.shape, self.time.size, *self.variable.shape)
+        return {self.variable: self.marginal(belief, self.variable).draw(rng, size)}
+
+    def log_density(self, belief: Any, values: dict[Variable, np.ndarray]) -> np.ndarray:
+        """(samples,): log q of what `draw` gives, summed over the elements."""
+        return belief.log_density(values[self.variable])
+
+    def blend(self, new: Any, elements: np.ndarray) -> Any:
+        chosen, old = self.chosen(elements), self.belief.natural
+        return self.belief_from({name: where(chosen, value, old[name]) for name, value in new.natural.items()})
+
+
+class DiscreteChainSite(ChainSite):
+    def __init__(self, variable: Variable, densities: list[FactorNode]) -> None:
+        super().__init__(variable, densities)
+        self._allowed = None
+        if variable.missing is not None:
+            self._allowed = variable.missing[..., None] | (self.family.statistics["onehot"](variable.observed) > 0)
+
+    def statistics(self) -> dict[str, Shape]:
+        states = (self.family.states,)
+        return {"onehot": states, "first onehot": states, "pair": states * 2}
+
+    def _staged(self, moment: Moment, stage: str) -> Moment | None:
+        return moment._replace(statistic="first onehot") if stage == "first" else None
+
+    def belief_from(self, natural: Natural) -> DiscreteChain:
+        return DiscreteChain.from_natural(self.steps, natural, self._allowed)
+
+    def near(self, values: dict[Variable, np.ndarray]) -> DiscreteChain:
+        probs = values[self.variable]
+        if self.variable.missing is not None:
+            probs = np.where(self.variable.missing[..., None], probs, 1.0)  # an observed step overrules its start
+        return self._independent(self.family.near(probs, None))
+
+    def marginal(self, belief: DiscreteChain, variable: Variable) -> Summary:
+        return DiscretePath(self.family, belief.probs, special.log(belief.probs), belief)
+
+    def likeliest(self) -> np.ndarray:
+        return self.belief.probs.argmax(-1)
+
+    def change(self, old: DiscreteChain, new: DiscreteChain) -> float:
+        return 2 * float(np.abs(np.sqrt(new.probs) - np.sqrt(old.probs)).max())
+
+
+class GaussianChainSite(ChainSite):
+    def __init__(self, variable: Variable, densities: list[FactorNode]) -> None:
+        super().__init__(variable, densities)
+        self.gaussians = (variable,)
+        self._free = None if variable.missing is None else self.family.flat(variable.missing)
+
+    def statistics(self) -> dict[str, Shape]:
+        shape = self.family.shape
+        matrices = ("outer",) * bool(shape) + ("first outer", "current outer", "previous outer", "pair")
+        return {"x": shape, "square": shape} | dict.fromkeys(matrices, shape * 2)
+
+    def _staged(self, moment: Moment, stage: str) -> Moment | None:
+        if moment.statistic not in ("square", "outer"):
+            return None  # the linear term varies with time anyway
+        return Moment(self.variable, f"{stage} outer", moment.axes + moment.own * (moment.statistic == "square"))
+
+    def belief_from(self, natural: Natural) -> GaussianChain:
+        known = None
+        if self._free is not None:
+            known = self.family.flat(self.variable.observed - self.origins.get(self.variable, 0.0)) * ~self._free
+        return GaussianChain.from_natural(self.family, self.steps, natural, self._free, known)
+
+    def near(self, values: dict[Variable, np.ndarray]) -> GaussianChain:
+        prior = self.marginal(self.belief, self.variable)
+        if self._free is not None:  # an observed entry has no spread to set the units by
+            prior = self.family.belief({"x": 0.0, "square": -0.5 / np.where(self.variable.missing, prior.var, 1.0)})
+        return self._independent(self.family.near(values[self.variable], prior))
+
+    def marginal(self, belief: GaussianChain, variable: Variable) -> Summary:
+        location = self.deviation(belief, variable)
+        return GaussianPath(self.family, location, belief.covariances, belief.noise, belief.lagged)
+
+    def deviation(self, belief: GaussianChain, variable: Variable) -> np.ndarray:
+        return self.family.unflat(belief.means)
+
+    def curvature(self, belief: GaussianChain, messages: Messages, variable: Variable) -> np.ndarray:
+        precision = Precision.of(self.family, {statistic: value for (_, statistic), value in messages.items()})
+        return self.family.unflat(precision.diagonal(self.steps))

@@ -1,0 +1,68 @@
+"""The marginal of a Gaussian variable whose elements are correlated under q."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy.special import erfinv
+
+from ..kernels import linalg
+from .base import Natural, Shape
+from .gaussian import DiagonalGaussian, FullGaussian, GaussianBelief
+
+
+@dataclass(eq=False)
+class CorrelatedGaussian(GaussianBelief):
+    """Reads as each element's own Gaussian, and is drawn jointly.
+
+    `covariance` is (*plates, size, size). `noise(rng, n)` gives n joint draws, less the mean.
+    """
+
+    covariance: np.ndarray
+    noise: Callable[[np.random.Generator, int], np.ndarray]
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {"location": self.location, "covariance": self.covariance}
+
+    @property
+    def var(self) -> np.ndarray:
+        return self.family.unflat(linalg.diagonal(self.covariance))
+
+    @property
+    def cov(self) -> np.ndarray:
+        return self.family.unflat(self.covariance, 2)
+
+    @cached_property
+    def _alone(self) -> GaussianBelief:
+        if not self.family.shape:
+            return DiagonalGaussian(self.family, self.location, self.var)
+        precision, logdet = linalg.invert(self.covariance)
+        return FullGaussian(self.family, self.location, self.covariance, precision, -logdet)
+
+    @property
+    def params(self) -> dict[str, Any]:
+        with np.errstate(divide="ignore"):  # an observed step has no spread
+            return self._alone.params
+
+    def interval(self, level: float) -> tuple[np.ndarray, np.ndarray]:
+        half_width = np.sqrt(2 * self.var) * erfinv(level)
+        return self.location - half_width, self.location + half_width
+
+    def natural(self) -> Natural:
+        return self._alone.natural()
+
+    def log_density(self, values: np.ndarray) -> np.ndarray:
+        return self._alone.log_density(values)
+
+    def full(self) -> FullGaussian:
+        return self._alone.full()
+
+    def to_scipy(self) -> Any:
+        return self._alone.to_scipy()
+
+    def draw(self, rng: np.random.Generator, size: Shape) -> np.ndarray:
+        samples = math.prod(size[: len(size) - self.location.ndim])
+        return self.location + self.noise(rng, samples).reshape(size)

@@ -1,0 +1,81 @@
+"""Batches of precision matrices that share one pattern of entries."""
+
+import math
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from . import linalg
+
+_DENSE = 48  # up to this order, inverting the whole matrix is quicker than following its pattern
+
+
+class Pattern:
+    """Entry e of each (size, size) matrix lies at `rows[e]`, `columns[e]`.
+
+    Repeated entries add up, and the matrix is the symmetric part of their sum. `values` are (*batch, entries), and
+    vectors are (*batch, size). A matrix that is not positive definite gives NaN.
+    """
+
+    def __init__(self, rows: np.ndarray, columns: np.ndarray, size: int, batch: tuple[int, ...]) -> None:
+        self.rows, self.columns, self.size, self.batch = rows, columns, size, batch
+        self.on_diagonal = rows == columns
+        self._count = math.prod(batch)
+        self._dense = size * size <= 4 * len(rows) or (size <= _DENSE and self._count == 1) or not self._count
+
+    def _spread(self, positions: np.ndarray, stride: int) -> np.ndarray:
+        """Positions in one matrix, as flat positions in the whole batch."""
+        return (stride * np.arange(self._count)[:, None] + positions).ravel()
+
+    @cached_property
+    def _cells(self) -> np.ndarray:
+        return self._spread(self.rows * self.size + self.columns, self.size**2)
+
+    @cached_property
+    def _sparse(self) -> Any:
+        from .sparse_gaussian import SparsePattern
+
+        rows, columns = self._spread(self.rows, self.size), self._spread(self.columns, self.size)
+        return SparsePattern(rows, columns, self._count * self.size)
+
+    def _matrices(self, values: np.ndarray) -> np.ndarray:
+        summed = np.bincount(self._cells, values.ravel(), self._count * self.size**2)
+        summed = summed.reshape(*self.batch, self.size, self.size)
+        return 0.5 * (summed + summed.mT)
+
+    def moments(self, values: np.ndarray, linear: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The inverse times `linear`, the inverse at the entries, and the log determinant."""
+        if self._dense:
+            inverse, logdet = linalg.invert(self._matrices(values))
+            return linalg.apply(inverse, linear), inverse.ravel()[self._cells].reshape(values.shape), logdet
+        factor = self._sparse.factorize(values.ravel())
+        solution, logdet = factor.solve(linear.ravel()), factor.log_pivots.reshape(linear.shape).sum(-1)
+        return solution.reshape(linear.shape), factor.selected_inverse().reshape(values.shape), np.asarray(logdet)
+
+    def noise(self, values: np.ndarray, rng: np.random.Generator, samples: int) -> np.ndarray:
+        """Draws (samples, *batch, size) from the Gaussian with mean zero and this precision."""
+        normals = rng.standard_normal((samples, *self.batch, self.size))
+        if self._dense:
+            roots = np.linalg.cholesky(self._matrices(values))
+            return np.moveaxis(np.linalg.solve(roots.mT, np.moveaxis(normals, 0, -1)), -1, 0)
+        flat = normals.reshape(samples, self._count * self.size)
+        return self._sparse.factorize(values.ravel()).sample(flat).reshape(normals.shape)
+
+    def inverse_rows(self, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """(*batch, rows, size)."""
+        if self._dense:
+            return linalg.invert(self._matrices(values))[0][..., rows, :]
+        units = np.tile(rows[:, None] == np.arange(self.size), self._count).astype(float)
+        solved = self._sparse.factorize(values.ravel()).solve(units)
+        return np.moveaxis(solved.reshape(len(rows), *self.batch, self.size), 0, -2)
+
+    def quadratic(self, values: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+        return np.vecdot(vectors.take(self.rows, -1) * vectors.take(self.columns, -1), values)
+
+    def times(self, values: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+        halves = (
+            np.bincount(self._spread(to, self.size), (values * vectors.take(of, -1)).ravel(), vectors.size)
+            for to, of in ((self.rows, self.columns), (self.columns, self.rows))
+        )
+        return 0.5 * np.add(*halves).reshape(vectors.shape)
