@@ -13,6 +13,19 @@ import vmp
 from .harness import Call, Row, bayespy_sweep, in_turn, plain_fit, sweep_seconds
 
 
+def _same_answer(fit, peer, **latent):
+    """From our posterior, BayesPy finds our ELBO."""
+    for name, node in latent.items():
+        q = fit[name]
+        if isinstance(node, nodes.Gamma):
+            node.initialize_from_parameters(q.params["shape"], q.params["rate"])
+        else:
+            precision = np.linalg.inv(q.cov).reshape(node.plates + q.cov.shape[-2:])
+            node.phi = [np.einsum("...ij,...j->...i", precision, q.mean.reshape(precision.shape[:-1])), -precision / 2]
+            node._update_moments_and_cgf()
+    np.testing.assert_allclose(fit.elbo, peer.compute_lowerbound(), rtol=1e-9)
+
+
 def _regression_data(rows, features):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(rows, features)) + rng.normal(size=(rows, 1))
@@ -32,10 +45,10 @@ def _regression_sweep(rows, features):
     weights = nodes.GaussianARD(0, relevance, shape=(features,))
     response = nodes.GaussianARD(nodes.SumMultiply("i,i", weights, X), noise)
     response.observe(y)
-    peer = bayespy_sweep(VB(response, weights, relevance, noise))
+    peer = VB(response, weights, relevance, noise)
 
-    times = in_turn(lambda: sweep_seconds(g, 50), peer)
-    np.testing.assert_allclose(vmp.infer(g).elbo, peer.result, rtol=1e-5)
+    _same_answer(plain_fit(g, 3), peer, weights=weights, relevance=relevance, noise=noise)
+    times = in_turn(lambda: sweep_seconds(g, 50), bayespy_sweep(peer), repeats=3)
     return Row(f"Regression sweep, N {rows:,}, D {features}", "BayesPy", *times, 1000)
 
 
@@ -59,19 +72,16 @@ def _pca_sweep(rows, columns, rank, missing):
     scores = g.add("scores", vmp.Normal(np.zeros(rank), sd=1), row)
     noise = g.add("noise", vmp.Gamma(1e-3, rate=1e-3))
     g.add("x", vmp.Normal(scores @ loadings, precision=noise), (row, column), observed=np.where(seen, X, np.nan))
-    fit = plain_fit(g, 20)
 
     relevance, noise = nodes.Gamma(1e-3, 1e-3, plates=(rank,)), nodes.Gamma(1e-3, 1e-3)
     loadings = nodes.GaussianARD(0, relevance, shape=(rank,), plates=(1, columns))
     scores = nodes.GaussianARD(0, 1, shape=(rank,), plates=(rows, 1))
     x = nodes.GaussianARD(nodes.SumMultiply("k,k", scores, loadings), noise)
     x.observe(X, mask=seen if missing else True)
-    loadings.initialize_from_value(fit["loadings"].mean[None])
-    noise.initialize_from_value(fit["noise"].mean)
-    peer = bayespy_sweep(VB(x, scores, loadings, relevance, noise))
+    peer = VB(x, scores, loadings, relevance, noise)
 
-    times = in_turn(lambda: sweep_seconds(g), peer, repeats=3)
-    np.testing.assert_allclose(fit.elbo, peer.result, rtol=1e-3)
+    _same_answer(plain_fit(g, 3), peer, scores=scores, loadings=loadings, relevance=relevance, noise=noise)
+    times = in_turn(lambda: sweep_seconds(g), bayespy_sweep(peer), repeats=3)
     work = f"PCA sweep, {rows:,} × {columns}, rank {rank}" + (f", {missing:.0%} missing" if missing else "")
     return Row(work, "BayesPy", *times, *((30, 60) if missing else (50, 120)))
 
@@ -96,19 +106,16 @@ def _ratings_sweep(name, user, item, rating, rank):
     noise = g.add("noise", vmp.Gamma(1e-3, rate=1e-3))
     expected = taste[g.data("user", user, pair)] @ traits[g.data("item", item, pair)]
     g.add("rating", vmp.Normal(expected, precision=noise), pair, observed=rating)
-    fit = plain_fit(g, 150)
 
     taste = nodes.GaussianARD(0, 1, shape=(rank,), plates=(len(users),))
     traits = nodes.GaussianARD(0, 10, shape=(rank,), plates=(len(items),))
     noise = nodes.Gamma(1e-3, 1e-3)
     x = nodes.GaussianARD(nodes.SumMultiply("k,k", nodes.Take(taste, user), nodes.Take(traits, item)), noise)
     x.observe(rating)
-    taste.initialize_from_value(fit["taste"].mean)
-    noise.initialize_from_value(fit["noise"].mean)
-    peer = bayespy_sweep(VB(x, traits, taste, noise))
+    peer = VB(x, traits, taste, noise)
 
-    times = in_turn(lambda: sweep_seconds(g), peer)
-    np.testing.assert_allclose(fit.elbo, peer.result, rtol=1e-3)
+    _same_answer(plain_fit(g, 3), peer, taste=taste, traits=traits, noise=noise)
+    times = in_turn(lambda: sweep_seconds(g), bayespy_sweep(peer), repeats=3)
     return Row(f"Factorisation sweep, {name}, {len(rating):,} ratings, rank {rank}", "BayesPy", *times, 30, 60)
 
 
