@@ -32,9 +32,9 @@ def check_graph(graph: FactorGraph) -> None:
         factors, densities = graph.factors_of(variable), graph.densities(variable)
         if not variable.complete and not factors and not isinstance(variable.family, Discrete):
             raise ModelError(f"{variable.name!r} is in no factor. Give it a prior with g.factor(..., out=...).")
-        if not (variable.complete or densities or isinstance(variable.family, Discrete | Gaussian)):
-            if not any(node.factor.undirected for node in factors):
-                raise ModelError(f"{variable.name!r} has no prior. Give it one with g.factor(..., out=...).")
+        has_prior = densities or any(node.factor.undirected for node in factors)
+        if not (variable.complete or has_prior or isinstance(variable.family, Discrete | Gaussian)):
+            raise ModelError(f"{variable.name!r} has no prior. Give it one with g.factor(..., out=...).")
         for parent in (parent for density in densities for parent in density.parents):
             if parent in learned or not (parent.complete or isinstance(parent.family, Discrete)):
                 learned[variable] = learned.get(parent, parent)

@@ -106,7 +106,7 @@ class BinomialBelief(_CountBelief):
 
 
 def _all_counts(values: np.ndarray) -> np.ndarray:
-    return COUNT.contains(values).all(-1)
+    return np.asarray(COUNT.contains(values).all(-1))
 
 
 @dataclass(frozen=True)

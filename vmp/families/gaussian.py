@@ -22,7 +22,8 @@ class Gaussian(Family):
 
     @property
     def statistics(self) -> Statistics:
-        return {"x": identity, "square": np.square} | ({"outer": self._outer} if self.shape else {})
+        elementwise: Statistics = {"x": identity, "square": np.square}
+        return {**elementwise, "outer": self._outer} if self.shape else elementwise
 
     def statistic_shape(self, name: str) -> Shape:
         return self.shape * 2 if name == "outer" else self.shape

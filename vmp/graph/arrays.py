@@ -27,7 +27,7 @@ def is_missing(value: Any) -> bool:
     return value is None or type(value).__name__ in ("NAType", "NaTType", "MaskedConstant") or value != value
 
 
-def first(where: np.ndarray) -> tuple[int, ...]:
+def first(where: np.ndarray | np.bool_) -> tuple[int, ...]:
     """The position of the first true entry."""
     return tuple(int(i) for i in np.unravel_index(np.argmax(where), where.shape))
 

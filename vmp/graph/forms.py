@@ -21,7 +21,7 @@ def _settings(kind: type) -> tuple[str, ...]:
     return tuple(field.name for field in fields(kind) if field.name != "children")
 
 
-def _kind(leaf: Expression) -> Hashable:
+def _kind(leaf: Expression) -> tuple[object, ...]:
     if isinstance(leaf, Variable):
         return type(leaf.family), leaf.shape, getattr(leaf.family, "states", 0), leaf.plates, leaf.complete
     return type(leaf), leaf.shape, leaf.plates
@@ -35,7 +35,8 @@ def form_of(node: FactorNode) -> Form:
             if isinstance(part, Named | Constant):
                 steps.append(leaves.setdefault(part, len(leaves)))
             else:
-                steps.append((type(part), len(part.children), *(getattr(part, x) for x in _settings(type(part)))))
+                kind: type = type(part)
+                steps.append((kind, len(part.children), *(getattr(part, x) for x in _settings(kind))))
     factor = node.factor
     options = tuple((k, v if isinstance(v, Hashable) else id(v)) for k, v in vars(factor).items() if k != "arguments")
     key = (

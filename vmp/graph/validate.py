@@ -83,7 +83,7 @@ def _check_parents(name: str, argument: Expression, port: Port) -> None:
 
 def _check_indices(expression: Indexed | Pick) -> None:
     inner, *indices = expression.children
-    targets = expression.used if isinstance(expression, Indexed) else (inner.shape[-1],)
+    targets: tuple[Plate | int, ...] = expression.used if isinstance(expression, Indexed) else (inner.shape[-1],)
     for target, index in zip(targets, indices):
         source, size = referent(index), len(target) if isinstance(target, Plate) else target
         if isinstance(source, Data):

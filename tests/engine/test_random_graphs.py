@@ -1,0 +1,131 @@
+"""Properties that hold for every valid graph, on seeded random ones. VMP_RANDOM_GRAPHS sets how many."""
+
+import os
+import pickle
+
+import numpy as np
+import pytest
+from pytest import approx
+
+import vmp
+from tests.random_graphs import LAWS, SIZES, RandomModel
+from vmp.engine import collapsed
+from vmp.kernels import ordering, tensors
+
+SEEDS = range(int(os.environ.get("VMP_RANDOM_GRAPHS", len(LAWS))))
+
+
+def model_for(seed, **options):
+    """Every distribution takes its turn as the likelihood."""
+    return RandomModel(seed, law=list(LAWS)[seed % len(LAWS)], **options)
+
+
+def swept(engine, names, sweeps=2):
+    for name in names * sweeps:
+        engine.update(name)
+    return engine
+
+
+def names_of(model):
+    return [node.name for node in model.unknown]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_elbo_equals_a_monte_carlo_estimate(seed):
+    model = model_for(seed, counts=seed % 3 == 0)
+    engine = swept(vmp.Engine(model.graph(), seed=seed), names_of(model))
+    estimate, error = model.monte_carlo_elbo(engine.posterior())
+    assert engine.elbo() == approx(estimate, abs=4.5 * error + 1e-8)
+    assert sum(engine.elbo_terms().values()) == approx(engine.elbo(), rel=1e-10)
+    assert pickle.loads(pickle.dumps(engine)).elbo() == approx(engine.elbo(), rel=1e-12)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_each_update_gains_its_residual(seed):
+    model, rng = model_for(1000 + seed, counts=seed % 3 == 0), np.random.default_rng(seed)
+    engine = vmp.Engine(model.graph(), seed=seed)
+    for block in rng.choice(engine.blocks, 12):
+        before, whole, each = engine.elbo(), engine.residual(block), engine.residual(block, per_element=True)
+        assert each.min() >= 0 and each.sum() == approx(whole, rel=1e-7, abs=1e-8)
+        elements = np.flatnonzero(rng.random(each.size) < 0.5) if rng.random() < 0.6 else None
+        engine.update(block, elements)
+        gain = whole if elements is None else each.ravel()[elements].sum()
+        assert engine.elbo() - before == approx(gain, rel=1e-7, abs=1e-8)
+        assert engine.residual(block) == approx(whole - gain, rel=1e-6, abs=1e-8)
+
+
+@pytest.mark.filterwarnings("ignore::vmp.ConvergenceWarning")
+@pytest.mark.parametrize("seed", SEEDS)
+def test_no_update_of_any_schedule_lowers_the_elbo(seed):
+    inner = (vmp.schedules.Cyclic, vmp.schedules.Random, vmp.schedules.Residual)[seed % 3]()
+    gains = []
+
+    def watched(engine):
+        for request in inner(engine):
+            before = engine.elbo()
+            yield request
+            gains.append(engine.elbo() - before)
+
+    fit = vmp.infer(model_for(2000 + seed).graph(), watched, seed=seed, max_sweeps=6, restarts=1)
+    assert gains and min(gains) > -1e-9 and np.diff(fit.trace).min(initial=0) > -1e-9
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("latent, most", [(("state", "bit"), 9), (("real", "vector"), 40)], ids=["discrete", "normal"])
+def test_elbo_never_passes_the_evidence(seed, latent, most):
+    candidates = (RandomModel([seed, attempt], latent, linear=True) for attempt in range(1000))
+    model = next(model for model in candidates if model.coordinates <= most)
+    engine = swept(vmp.Engine(model.graph(), seed=seed), names_of(model), 3)
+    assert engine.elbo() <= model.log_evidence() + 1e-8
+    if len(engine.blocks) == 1:  # then q is the posterior
+        assert engine.elbo() == approx(model.log_evidence(), rel=1e-9)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_counts_equal_repeated_rows(seed):
+    model = model_for(3000 + seed, counts=True)
+    counted, repeated = (
+        swept(vmp.Engine(model.graph(repeat=repeat), init=model.starting_values(repeat=repeat)), names_of(model))
+        for repeat in (False, True)
+    )
+    assert counted.elbo() == approx(repeated.elbo(), rel=1e-8)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_loop_equals_a_plate(seed):
+    model = model_for(4000 + seed, missing=False)
+    plated = vmp.Engine(model.graph(), init=model.starting_values())
+    looped = vmp.Engine(model.graph(loop=True), init=model.starting_values(loop=True))
+    for node in model.unknown * 2:
+        plated.update(node.name)
+        for name in [f"{node.name}[{row}]" for row in range(SIZES["row"])] if "row" in node.plates else [node.name]:
+            looped.update(name)
+    assert looped.elbo() == approx(plated.elbo(), rel=1e-8)
+    assert sum(looped.elbo_terms().values()) == approx(plated.elbo(), rel=1e-8)
+    one, all_rows = looped.posterior(), plated.posterior()
+    for node in (node for node in model.unknown if "row" in node.plates):
+        name, axis = f"{node.name}[5]", node.plates.index("row")
+        assert one[name].mean == approx(all_rows[node.name].mean.take(5, axis), rel=1e-6, abs=1e-8)
+        residuals = plated.residual(node.name, per_element=True).take(5, axis)
+        assert looped.residual(name, per_element=True) == approx(residuals, rel=1e-5, abs=1e-8)
+        for ends in (("p({})", "{}"), ("{}", "p({})")):
+            whole = plated.message(*(end.format(node.name) for end in ends))
+            for statistic, value in looped.message(*(end.format(name) for end in ends)).items():
+                assert value == approx(whole[statistic].take(5, axis), rel=1e-6, abs=1e-8)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_collapsed_and_tiled_paths_equal_the_plain_path(seed, monkeypatch):
+    model = model_for(5000 + seed, counts=seed % 2 == 0)
+
+    def run():
+        return swept(vmp.Engine(model.graph(), init=model.starting_values()), names_of(model)).posterior()
+
+    plain = run()
+    monkeypatch.setattr(collapsed, "LARGE", 1)
+    monkeypatch.setattr(tensors, "SMALL", 1)
+    monkeypatch.setattr(ordering, "SMALL", 1)
+    lean = run()
+    assert lean.elbo == approx(plain.elbo, rel=1e-8)
+    for name in plain:
+        assert lean[name].mean == approx(plain[name].mean, rel=1e-6, abs=1e-8, nan_ok=True)

@@ -1,0 +1,448 @@
+"""Seeded random models, each with a log density written in SciPy that shares no code with the library.
+
+    model = RandomModel(seed)
+    fit = vmp.infer(model.graph())
+    estimate, error = model.monte_carlo_elbo(fit)
+
+The oracle holds every array as (samples, *SIZES, *value), with length 1 along a plate that it lacks.
+"""
+
+import itertools
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special, stats
+
+import vmp
+
+SIZES = {"row": 9, "column": 2, "group": 4, "component": 3, "side": 2, "term": 2}
+LEAD = 1 + len(SIZES)
+TRIALS = 4
+
+
+def _matrices(rng, size):
+    roots = rng.normal(size=(*size, 2, 3))
+    return roots @ roots.mT / 3 + 0.5 * np.eye(2)
+
+
+DRAW = {
+    "real": lambda rng, size: rng.normal(0.4, 1.2, size),
+    "vector": lambda rng, size: rng.normal(0.4, 1.2, (*size, 2)),
+    "positive": lambda rng, size: rng.uniform(0.6, 2.4, size),
+    "shape": lambda rng, size: rng.uniform(2.2, 5.0, size),
+    "concentration": lambda rng, size: rng.uniform(1.2, 3.0, (*size, 3)),
+    "matrix": _matrices,
+    "probability": lambda rng, size: rng.uniform(0.15, 0.85, size),
+    "simplex": lambda rng, size: rng.dirichlet([4.0] * 3, size),
+    "state": lambda rng, size: rng.integers(3, size=size),
+    "bit": lambda rng, size: rng.integers(2, size=size),
+    "count": lambda rng, size: rng.integers(TRIALS + 1, size=size),
+    "tally": lambda rng, size: rng.multinomial(TRIALS, [1 / 3] * 3, size),
+}
+STATES = {"state": 3, "bit": 2}
+
+
+def _normal(x, mean, precision):
+    return stats.norm.logpdf(x, mean, precision**-0.5)
+
+
+def _multivariate_normal(x, mean, precision):
+    root = np.linalg.cholesky(precision)
+    white = np.einsum("...i,...ij->...j", x - mean, root)
+    return (stats.norm.logpdf(white) + np.log(np.diagonal(root, axis1=-2, axis2=-1))).sum(-1)
+
+
+def _wishart(x, df, scale):
+    trace = (np.linalg.inv(scale) * x).sum((-2, -1))
+    normalizer = df * np.log(2) + 0.5 * df * np.linalg.slogdet(scale)[1] + special.multigammaln(df / 2, 2)
+    return 0.5 * ((df - 3) * np.linalg.slogdet(x)[1] - trace) - normalizer
+
+
+def _fractions(x, a, b):
+    """The density of three weights whose two breaks are Beta(a, b)."""
+    left = np.stack([np.ones_like(x[..., 0]), x[..., 1] + x[..., 2]], -1)
+    return (stats.beta.logpdf(x[..., :2] / left, a, b) - np.log(left)).sum(-1)
+
+
+def _dirichlet(x, concentration):
+    a = concentration
+    return _fractions(x, a[..., :2], np.stack([a[..., 1] + a[..., 2], a[..., 2]], -1))
+
+
+def _categorical(x, probs):
+    return np.log(np.take_along_axis(probs, x[..., None].astype(int), -1)[..., 0])
+
+
+class Law(NamedTuple):
+    """A distribution over a kind of value. An argument's kind that starts with "!" is always known."""
+
+    kind: str
+    arguments: tuple[str, ...]
+    build: Callable
+    logpdf: Callable
+
+
+LAWS = {
+    "Normal": Law("real", ("real", "positive"), lambda m, t: vmp.Normal(m, precision=t), _normal),
+    "Normal vector": Law(
+        "vector",
+        ("vector", "positive"),
+        lambda m, t: vmp.Normal(m, precision=t),
+        lambda x, m, t: _normal(x, m, t[..., None]),
+    ),
+    "MultivariateNormal": Law(
+        "vector", ("vector", "matrix"), lambda m, t: vmp.MultivariateNormal(m, precision=t), _multivariate_normal
+    ),
+    "Gamma": Law(
+        "positive",
+        ("!shape", "positive"),
+        lambda a, b: vmp.Gamma(a, rate=b),
+        lambda x, a, b: stats.gamma.logpdf(x, a, scale=1 / b),
+    ),
+    "Exponential": Law("positive", ("positive",), vmp.Exponential, lambda x, b: stats.expon.logpdf(x, scale=1 / b)),
+    "Wishart": Law("matrix", ("!shape", "!matrix"), vmp.Wishart, _wishart),
+    "Beta": Law("probability", ("!shape", "!shape"), vmp.Beta, stats.beta.logpdf),
+    "Dirichlet": Law("simplex", ("!concentration",), vmp.Dirichlet, _dirichlet),
+    "StickBreaking": Law(
+        "simplex", ("!shape",), lambda c: vmp.StickBreaking(c, 3), lambda x, c: _fractions(x, 1, c[..., None])
+    ),
+    "Bernoulli": Law("bit", ("probability",), vmp.Bernoulli, stats.bernoulli.logpmf),
+    "Categorical": Law("state", ("simplex",), vmp.Categorical, _categorical),
+    "Binomial": Law(
+        "count", ("probability",), lambda p: vmp.Binomial(TRIALS, p), lambda x, p: stats.binom.logpmf(x, TRIALS, p)
+    ),
+    "Multinomial": Law(
+        "tally",
+        ("simplex",),
+        lambda p: vmp.Multinomial(TRIALS, p),
+        lambda x, p: special.gammaln(TRIALS + 1) + (special.xlogy(x, p) - special.gammaln(x + 1)).sum(-1),
+    ),
+    "Poisson": Law("count", ("positive",), vmp.Poisson, stats.poisson.logpmf),
+}
+
+
+class Argument(NamedTuple):
+    """`expression` takes a function from names to nodes; `value` takes the oracle's arrays by name."""
+
+    plates: frozenset
+    expression: Callable
+    value: Callable
+
+
+@dataclass
+class Node:
+    """Data if it has no law. `values` is (*plates, *value), with NaN where missing; None if latent."""
+
+    name: str
+    kind: str
+    plates: tuple
+    values: np.ndarray | None
+    law: Law | None = None
+    arguments: tuple = ()
+    has_children: bool = False
+
+    @property
+    def free(self):
+        """The entries that have a q."""
+        if self.values is None:
+            return np.ones(np.shape(DRAW[self.kind](np.random.default_rng(0), _sizes(self.plates))), bool)
+        missing = np.isnan(self.values)
+        if self.has_children:
+            return missing
+        if self.law is LAWS["MultivariateNormal"]:
+            return missing & ~missing.all(-1, keepdims=True) if (missing.any(-1) != missing.all(-1)).any() else ~missing & missing
+        return np.zeros_like(missing)
+
+    def spread(self, array):
+        """(samples, *plates, ...) in the oracle's layout."""
+        order = [1 + self.plates.index(plate) for plate in SIZES if plate in self.plates]
+        array = array.transpose([0, *order, *range(1 + len(order), array.ndim)])
+        return np.expand_dims(array, [1 + i for i, plate in enumerate(SIZES) if plate not in self.plates])
+
+
+def _sizes(plates):
+    return tuple(SIZES[plate] for plate in plates)
+
+
+def _axis(plate):
+    return 1 + list(SIZES).index(plate)
+
+
+def _padded(array, like):
+    return array.reshape(array.shape + (1,) * (like.ndim - array.ndim))
+
+
+def _combined(combine, a, b, numbers=None):
+    def value(values):
+        x, y = a.value(values), b.value(values)
+        return (numbers or combine)(_padded(x, y), _padded(y, x))
+
+    return Argument(a.plates | b.plates, lambda nodes: combine(a.expression(nodes), b.expression(nodes)), value)
+
+
+def _indexed(inner, plate, index):
+    def expression(nodes):
+        table = inner.expression(nodes)
+        return table[tuple(index.expression(nodes) if p.name == plate else slice(None) for p in table.plates)]
+
+    def value(values):
+        table = inner.value(values)
+        return np.take_along_axis(table, _padded(index.value(values), table).astype(int), _axis(plate))
+
+    return Argument(inner.plates - {plate} | index.plates, expression, value)
+
+
+class RandomModel:
+    """A valid conjugate model with sums, products, gates, look-ups, missing values and perhaps counts.
+
+    `latent` limits the kinds of value that may be unknown, and `law` names the first likelihood.
+    With `linear`, no product holds two unknowns.
+    """
+
+    def __init__(self, seed, latent=tuple(DRAW), law=None, linear=False, missing=True, counts=False):
+        self.rng, self.latent, self.linear, self.missing = np.random.default_rng(seed), latent, linear, missing
+        self.nodes: dict[str, Node] = {}
+        self.counts = self.rng.integers(1, 4, SIZES["row"]) if counts else None
+        while not self.unknown:
+            for name in [law or self._pick(list(LAWS)), *([self._pick(list(LAWS))] if self._flip(0.4) else [])]:
+                self._variable(LAWS[name], {"row", "column"} if self._flip(0.3) else {"row"}, 2, observed=True)
+
+    @property
+    def unknown(self):
+        """The variables that have a q, parents first."""
+        return [node for node in self.nodes.values() if node.law and node.free.any()]
+
+    # Generating
+
+    def _flip(self, probability):
+        return self.rng.random() < probability
+
+    def _pick(self, options):
+        return options[self.rng.integers(len(options))]
+
+    def _ordered(self, plates):
+        return tuple(str(plate) for plate in self.rng.permutation(sorted(plates)))
+
+    def _some(self, plates):
+        return {plate for plate in sorted(plates) if self._flip(0.4)}
+
+    def _add(self, kind, plates, values, law=None, arguments=()):
+        node = Node(f"{kind}{len(self.nodes)}", kind, plates, values, law, arguments)
+        self.nodes[node.name] = node
+        return node
+
+    def _read(self, node):
+        node.has_children = True
+        return Argument(frozenset(node.plates), lambda nodes: nodes(node.name), lambda values: values[node.name])
+
+    def _variable(self, law, plates, depth, observed):
+        used = {"plates": frozenset(plates), "names": set()}
+        arguments = tuple(self._argument(kind, plates, set(), depth, used) for kind in law.arguments)
+        plates, values = self._ordered(plates), None
+        if observed:
+            values = np.array(DRAW[law.kind](self.rng, _sizes(plates)), float)
+            if self.missing and self._flip(0.5) and (law.kind in self.latent or depth == 2):
+                by_coordinate = law.kind == "vector" and law.kind in self.latent
+                values[self.rng.random(values.shape if by_coordinate else _sizes(plates)) < 0.3] = np.nan
+        return self._add(law.kind, plates, values, law, arguments)
+
+    def _known(self, kind, plates):
+        if plates or self._flip(0.2):
+            plates = self._ordered(plates)
+            return self._read(self._add(kind, plates, np.asarray(DRAW[kind](self.rng, _sizes(plates)))))
+        value = np.asarray(DRAW[kind](self.rng, ()))
+        return Argument(frozenset(), lambda nodes: value, lambda values: value[(None,) * LEAD])
+
+    def _parent(self, kind, plates, needed, depth, used):
+        """A variable, old or new. Only a gate on the factor's own plates may appear twice in one factor."""
+        old = [
+            node
+            for node in self.nodes.values()
+            if node.law and node.kind == kind and needed <= set(node.plates) <= plates
+            if node.name not in used["names"] or (kind in STATES and set(node.plates) <= used["plates"])
+        ]
+        if old and self._flip(0.7):
+            node = self._pick(old)
+        else:
+            law = self._pick([law for law in LAWS.values() if law.kind == kind])
+            own = needed | self._some(plates) | ({"row"} & plates if kind in STATES else set())
+            node = self._variable(law, own, depth - 1, observed=bool(own) and self._flip(0.2))
+        used["names"].add(node.name)
+        return self._read(node)
+
+    def _labels(self, plate, plates):
+        plates = self._ordered(plates)
+        return self._add("label", plates, np.asarray(self.rng.integers(SIZES[plate], size=_sizes(plates))))
+
+    def _argument(self, kind, plates, needed, depth, used, steps=2):
+        """An argument that lies on all of the plates `needed`, and on no more than `plates`."""
+
+        def inner(kind, needed=needed, extra=frozenset(), known=False):
+            kind = "!" + kind if known else kind
+            return self._argument(kind, plates | extra, needed | extra, depth, used, steps - 1)
+
+        known, plain = kind.startswith("!") or kind not in self.latent, kind.lstrip("!")
+        way = self._pick(["gate", "gate", "look-up", "arithmetic", "arithmetic", "leaf"]) if steps and depth else "leaf"
+        gate, plate = self._pick([("state", "component"), ("bit", "side")])
+        if way == "gate" and gate in self.latent and plate not in plates:
+            chosen = inner(kind, extra={plate})
+            if "group" not in plates and "row" in plates and self._flip(0.2):
+                index = self._parent(gate, {"group"}, {"group"}, depth, used | {"plates": frozenset()})
+                return _indexed(chosen, plate, _indexed(index, "group", self._read(self._labels("group", {"row"}))))
+            return _indexed(chosen, plate, self._parent(gate, plates, set(), depth, used))
+        if way == "look-up" and plates and "group" not in plates:
+            chosen, labels = inner(kind, extra={"group"}), self._labels("group", self._some(plates) or plates)
+            first = _indexed(chosen, "group", self._read(labels))
+            if kind == "real" and steps == 1 and self._flip(0.5):
+                others = self._add("label", labels.plates, (labels.values + self.rng.integers(1, 4)) % 4)
+                return _combined(operator.sub, first, _indexed(chosen, "group", self._read(others)))
+            return first
+        if way == "arithmetic" and kind in ("real", "vector", "positive", "matrix"):
+            return self._arithmetic(kind, plates, inner)
+        if known or depth == 0 or self._flip(0.15):
+            return self._known(plain, needed | self._some(plates))
+        return self._parent(kind, plates, needed, depth, used)
+
+    def _arithmetic(self, kind, plates, inner):
+        if kind in ("positive", "matrix"):
+            return _combined(operator.mul, inner(kind), inner("positive", set(), known=self.linear))
+        way = self._pick(["add", "subtract", "multiply", *(["dot", "sum", "pick"] if kind == "real" else [])])
+        if way == "multiply":
+            return _combined(operator.mul, inner(kind), inner("real", set(), known=self.linear))
+        if way == "dot":
+            vectors = inner("vector"), inner("vector", set(), known=self.linear)
+            return _combined(operator.matmul, *vectors, lambda x, y: (x * y).sum(-1))
+        if way == "pick":
+            whole = inner("vector", extra=frozenset())
+            return Argument(whole.plates, lambda n: whole.expression(n)[..., 1], lambda v: whole.value(v)[..., 1])
+        if way == "sum" and "term" not in plates:
+            terms = inner("real", extra={"term"})
+            return Argument(
+                terms.plates - {"term"},
+                lambda nodes: vmp.sum(terms.expression(nodes), over="term"),
+                lambda values: terms.value(values).sum(_axis("term"), keepdims=True),
+            )
+        return _combined(operator.add if way == "add" else operator.sub, inner(kind), inner(kind, set()))
+
+    # Building
+
+    def rows(self, repeat=False):
+        """The model's row behind each row of the graph."""
+        return np.repeat(np.arange(SIZES["row"]), self.counts if repeat else 1)
+
+    def graph(self, loop=False, repeat=False):
+        """With `loop`, row i has nodes of its own, named `name[i]`. With `repeat`, rows are copied, not counted."""
+        g, rows = vmp.FactorGraph(), self.rows(repeat)
+        for plate, size in SIZES.items():
+            if plate != "row":
+                g.plate(plate, size)
+            elif not loop:
+                g.plate(plate, len(rows), counts=None if repeat else self.counts)
+        for node in self.nodes.values():
+            for row in rows if loop and "row" in node.plates else [None]:
+                self._build(g, node, row, rows)
+        return g
+
+    def _build(self, g, node, row, rows):
+        def named(name):
+            return f"{name}[{row}]" if row is not None and "row" in self.nodes[name].plates else name
+
+        values, plates = node.values, [plate for plate in node.plates if row is None or plate != "row"]
+        if values is not None and "row" in node.plates:
+            values = values.take(rows if row is None else row, node.plates.index("row"))
+        if node.law is None:
+            g.data(named(node.name), values, plates)
+        else:
+            arguments = (argument.expression(lambda name: g[named(name)]) for argument in node.arguments)
+            g.add(named(node.name), node.law.build(*arguments), plates, values)
+
+    # The oracle
+
+    def _total(self, node, array):
+        """The sum over a node's plates and copies, for each sample."""
+        if self.counts is not None and "row" in node.plates:
+            array = array * _padded(self.counts[None], array)
+        return array.reshape(len(array), -1).sum(1)
+
+    def log_joint(self, draws):
+        """(samples,), given (samples, *plates, *value) for each unknown variable."""
+        values, total = {}, 0.0
+        for node in self.nodes.values():
+            value = None if node.values is None else node.values[None]
+            if node.law and value is not None:
+                filler = DRAW[node.kind](np.random.default_rng(0), ())
+                value = np.where(np.isnan(value), filler, value)
+            if node.name in draws:
+                value = draws[node.name] if value is None else np.where(node.free, draws[node.name], value)
+            values[node.name] = node.spread(value)
+            if node.law:
+                logs = node.law.logpdf(values[node.name], *(argument.value(values) for argument in node.arguments))
+                present = node.spread((node.free | (node.values is None or ~np.isnan(node.values)))[None])
+                total = total + self._total(node, logs * present.all(tuple(range(logs.ndim, present.ndim))))
+        return total
+
+    def _log_q(self, node, marginal, draws):
+        """(samples,); for a Gaussian, its expectation."""
+        if node.kind in ("real", "vector"):
+            free = node.free[..., None] if node.kind == "real" else node.free
+            cov = np.reshape(marginal.var if node.kind == "real" else marginal.cov, free.shape + free.shape[-1:])
+            cov = np.where(free[..., None] & free[..., None, :], 2 * np.pi * np.e * cov, np.eye(free.shape[-1]))
+            return self._total(node, node.spread(-0.5 * np.linalg.slogdet(cov)[1][None]))
+        params = {name: np.asarray(value)[None] for name, value in marginal.params.items()}
+        logpdf = {
+            "positive": LAWS["Gamma"].logpdf,
+            "matrix": _wishart,
+            "probability": stats.beta.logpdf,
+            "simplex": _dirichlet if "concentration" in params else _fractions,
+            "bit": stats.bernoulli.logpmf,
+            "state": _categorical,
+        }[node.kind]
+        free = node.free.all(tuple(range(len(node.plates), node.free.ndim)))
+        return self._total(node, node.spread(np.where(free, logpdf(draws, *params.values()), 0.0)))
+
+    def monte_carlo_elbo(self, fit, samples=1000):
+        """The ELBO of a fit of `graph()` from draws of its marginals, and the standard error of that."""
+        draws = {node.name: fit[node.name].sample(samples, seed=i) for i, node in enumerate(self.unknown)}
+        logs = self.log_joint(draws) - sum(self._log_q(x, fit[x.name], draws[x.name]) for x in self.unknown)
+        return logs.mean(), logs.std() / np.sqrt(samples)
+
+    @property
+    def coordinates(self):
+        return sum(int(node.free.sum()) for node in self.unknown)
+
+    def _log_joint_at(self, points):
+        """At (samples, coordinates)."""
+        draws, start = {}, 0
+        for node in self.unknown:
+            draws[node.name] = np.zeros((len(points), *node.free.shape))
+            draws[node.name][:, node.free] = points[:, start : (start := start + node.free.sum())]
+        return self.log_joint(draws)
+
+    def log_evidence(self):
+        """Exact: by enumeration if every unknown is discrete, or as a Gaussian integral if the model is `linear`."""
+        if all(node.kind in STATES for node in self.unknown):
+            states = [range(STATES[node.kind]) for node in self.unknown for _ in range(node.free.sum())]
+            return special.logsumexp(self._log_joint_at(np.array(list(itertools.product(*states)))))
+        size = self.coordinates
+        steps = np.vstack([np.zeros(size), np.eye(size)])
+        logs = self._log_joint_at((steps[:, None] + steps).reshape(-1, size)).reshape(size + 1, size + 1)
+        precision = logs[0, 1:] + logs[1:, :1] - logs[1:, 1:] - logs[0, 0]
+        slope = logs[0, 1:] - logs[0, 0] + 0.5 * np.diag(precision)
+        volume = np.linalg.slogdet(precision / (2 * np.pi))[1]
+        return logs[0, 0] + 0.5 * (slope @ np.linalg.solve(precision, slope) - volume)
+
+    def starting_values(self, loop=False, repeat=False):
+        """An `init` for `graph(loop, repeat)` that is the same q however the graph is built."""
+        rng, init = np.random.default_rng(0), {}
+        for node in self.unknown:
+            value = np.asarray(DRAW[node.kind](rng, _sizes(node.plates)))
+            if "row" not in node.plates:
+                init[node.name] = value
+            elif loop:
+                init |= {f"{node.name}[{row}]": value.take(row, node.plates.index("row")) for row in self.rows()}
+            else:
+                init[node.name] = value.take(self.rows(repeat), node.plates.index("row"))
+        return init
