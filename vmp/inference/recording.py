@@ -112,7 +112,10 @@ class Recorder:
         sites = self._engine.program.sites if self._kept else []
         with np.errstate(all="ignore"):
             residuals = [
-                [_divergence(site, stride, before, after, k) for k, (site, stride) in enumerate(zip(sites, self._strides))]
+                [
+                    _divergence(site, stride, before, after, k)
+                    for k, (site, stride) in enumerate(zip(sites, self._strides))
+                ]
                 for _, before, after in self._kept
             ]
         block, sweep, elements = np.array(steps, dtype=np.int64).reshape(-1, 3).T

@@ -1,23 +1,24 @@
 """Pictures of graphs, runs and posteriors. Graphviz and Matplotlib, the `viz` extra, load only when they draw."""
 
-from typing import Any
+from .dot import to_dot
+from .drawing import Picture, draw, mimebundle
+from .network import to_networkx
+from .page import report
+from .posteriors import plot_density, plot_hinton, plot_intervals, plot_posterior
+from .runs import plot_elbo, plot_residuals, plot_schedule
 
-
-def to_networkx(graph: Any, **options: Any) -> Any:
-    raise NotImplementedError
-
-
-def to_dot(subject: Any, **options: Any) -> str:
-    raise NotImplementedError
-
-
-def draw(subject: Any, path: Any = None, **options: Any) -> Any:
-    raise NotImplementedError
-
-
-def report(fit: Any, path: Any) -> Any:
-    raise NotImplementedError
-
-
-def mimebundle(subject: Any) -> dict[str, str]:
-    return {"text/plain": repr(subject)}
+__all__ = [
+    "Picture",
+    "draw",
+    "mimebundle",
+    "plot_density",
+    "plot_elbo",
+    "plot_hinton",
+    "plot_intervals",
+    "plot_posterior",
+    "plot_residuals",
+    "plot_schedule",
+    "report",
+    "to_dot",
+    "to_networkx",
+]

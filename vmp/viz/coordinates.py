@@ -1,0 +1,66 @@
+"""A few coordinates of a posterior, read without summarising all of a long plate."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..errors import ModelError
+from ..graph.nodes import sizes
+from ..graph.plates import Plate
+from ..inference.marginal import Marginal
+from .diagram import element_name
+
+
+def require_marginal(marginal: Any) -> None:
+    if not isinstance(marginal, Marginal):
+        raise ModelError(f"this plot takes a posterior such as fit['mean'], and was given {type(marginal).__name__}.")
+
+
+class Coordinates:
+    """The entries of a marginal at flat `positions` of (*plates, *value)."""
+
+    def __init__(self, marginal: Marginal, positions: Sequence[int] | np.ndarray) -> None:
+        self.marginal, self.positions = marginal, np.asarray(positions, dtype=np.intp)
+        element, self._within = np.divmod(self.positions, math.prod(marginal.family.shape))
+        elements, self._row = np.unique(element, return_inverse=True)
+        index = np.unravel_index(elements, sizes(marginal.plates)) if marginal.plates else (None,)
+        rows = marginal.distribution.map(lambda array: np.asarray(array)[index])
+        self.part = Marginal(marginal.name, (Plate(len(elements)),), rows)
+
+    @classmethod
+    def chosen(cls, marginal: Marginal, elements: Any, most: int, spread: bool = False) -> "Coordinates":
+        """Those that the NumPy index `elements` picks; or else the first `most`, or `most` evenly `spread`."""
+        require_marginal(marginal)
+        size = math.prod(marginal.shape)
+        if elements is not None:
+            return cls(marginal, np.ravel(np.arange(size).reshape(marginal.shape)[elements]))
+        return cls(marginal, np.arange(0, size, -(-size // most) or 1) if spread else np.arange(min(size, most)))
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def pick(self, array: np.ndarray) -> np.ndarray:
+        """From (..., *part.shape) to (..., coordinates)."""
+        lead = array.shape[: array.ndim - len(self.part.shape)]
+        return array.reshape(*lead, self.part.shape[0], math.prod(self.part.shape[1:]))[..., self._row, self._within]
+
+    @property
+    def names(self) -> list[str]:
+        marginal = self.marginal
+        return [
+            element_name(marginal.name, marginal.plates, np.unravel_index(i, marginal.shape)) for i in self.positions
+        ]
+
+    @property
+    def mean(self) -> np.ndarray:
+        return self.pick(self.part.mean)
+
+    @property
+    def sd(self) -> np.ndarray:
+        return self.pick(self.part.sd)
+
+    def interval(self, level: float) -> tuple[np.ndarray, np.ndarray]:
+        lower, upper = self.part.interval(level)
+        return self.pick(lower), self.pick(upper)

@@ -1,0 +1,225 @@
+"""Where everything in a picture goes."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ..errors import ModelError
+from . import routing
+from .diagram import Diagram, Edge, Node
+from .dot import EDGES, FONT, SMALL, SQUARE, clustered, left_aligned, listed, nesting, node_style, plate_label
+from .placement import LABEL_STRIP, Placement
+from .text import extra
+
+MOST_NODES = 1500
+STACK = 6.0  # how far the copies behind a folded node stick out
+_HEADS = {"none": 0.0, "normal": 7.5, "empty": 7.5, "odot": 6.0}  # their lengths
+
+
+def graphviz(lines: list[str]) -> Any:
+    return extra("pygraphviz").AGraph(string="\n".join(["digraph picture {", *lines, "}"]))
+
+
+def _measured(texts: list[str], font: dict[str, Any]) -> np.ndarray:
+    """Widths and heights, (texts, 2), in the font that will draw them."""
+    numbers = {text: i for i, text in enumerate(dict.fromkeys(texts))}
+    style = listed(font | {"shape": "plain", "pos": "0,0"})
+    graph = graphviz([f"node {style}", *(f"{i} {listed({'label': text})}" for text, i in numbers.items())])
+    graph.layout("nop")
+    sizes = [[72 * float(graph.get_node(i).attr[side]) for side in ("width", "height")] for i in numbers.values()]
+    return np.array([sizes[numbers[text]] if text else (0.0, 0.0) for text in texts]).reshape(-1, 2)
+
+
+def _around(centres: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    return np.concatenate([centres - sizes / 2, centres + sizes / 2], -1)
+
+
+@dataclass
+class Layout:
+    """Boxes are (left, bottom, right, top) in points: `shapes` and `notes` by node, `boxes` and `labels` by plate.
+
+    `plates` names the boxes. A plate has several only where no one rectangle can hold just its own nodes.
+    """
+
+    number: dict[str, int]  # of each node
+    round: np.ndarray  # which nodes are circles
+    shapes: np.ndarray
+    notes: np.ndarray
+    plates: list[str]
+    boxes: np.ndarray
+    labels: np.ndarray
+    curves: dict[Edge, np.ndarray]  # from centre to centre
+
+    @property
+    def texts(self) -> np.ndarray:
+        return np.r_[self.notes[self.notes[:, 0] < self.notes[:, 2]], self.labels]
+
+    def ends(self, edge: Edge) -> list[int]:
+        return [self.number[edge.tail], self.number[edge.head]]
+
+    def others(self, edge: Edge) -> tuple[np.ndarray, np.ndarray]:
+        """The shapes that an edge should miss, and which are round."""
+        return np.delete(self.shapes, self.ends(edge), 0), np.delete(self.round, self.ends(edge))
+
+    def route(self, edges: Iterable[Edge], texts: np.ndarray) -> None:
+        taken = defaultdict(list)
+        for edge in sorted(edges, key=lambda edge: edge.role != "out"):
+            centres = self.shapes[self.ends(edge)].reshape(2, 2, 2).mean(1)
+            self.curves[edge] = routing.route(*centres, *self.others(edge), texts, taken[frozenset(edge[:2])])
+            taken[frozenset(edge[:2])].append(self.curves[edge])
+
+    def samples(self) -> np.ndarray:
+        """Points along every edge."""
+        return np.concatenate([np.zeros((0, 2)), *map(routing.points, self.curves.values())])
+
+    def spline(self, edge: Edge) -> tuple[np.ndarray, np.ndarray | None]:
+        """An edge's curve between its nodes' outlines, and the tip of its arrowhead if it has one."""
+        head, ends = _HEADS[EDGES[edge.role]["arrowhead"]], self.ends(edge)
+        curve, tip = routing.trimmed(self.curves[edge], self.shapes[ends], self.round[ends], head)
+        return curve, tip if head else None
+
+    @property
+    def bounds(self) -> np.ndarray:
+        corners = np.r_[self.shapes + (0, 0, STACK, STACK), self.notes, self.boxes].reshape(-1, 2)
+        corners = np.r_[corners, self.samples()]
+        return np.r_[corners.min(0), corners.max(0)]
+
+    def overlaps(self) -> int:
+        """How many edges run through text, or through a node that is not theirs."""
+        lines = {edge: routing.points(curve) for edge, curve in self.curves.items()}
+        texts = self.texts
+        return sum(bool(routing.hits(x, texts) + routing.hits(x, *self.others(edge))) for edge, x in lines.items())
+
+    def ugliness(self) -> float:
+        curves = np.reshape(list(self.curves.values()), (-1, 4, 2))
+        chords, turns = curves[:, 3] - curves[:, 0], curves[:, 1] + curves[:, 2] - curves[:, 0] - curves[:, 3]
+        lengths = (
+            np.abs(chords[:, 0]).sum() + np.hypot(*turns.T).sum() + np.ptp(self.bounds.reshape(2, 2), axis=0).sum()
+        )
+        return 1000 * self.overlaps() + 150 * routing.crossings(curves) + 20 * np.any(abs(turns) > 1, 1).sum() + lengths
+
+
+def lay_out(diagram: Diagram) -> Layout:
+    """The neatest of a few layouts, from Graphviz's rows for several orders of the nodes."""
+    if len(diagram.nodes) > MOST_NODES:
+        raise ModelError(
+            f"a picture holds up to {MOST_NODES:,} nodes, and this one has {len(diagram.nodes):,}. "
+            "Draw the folded plate form, or a neighbourhood with around=name."
+        )
+    arranger, rng, names = _Arranger(diagram), np.random.default_rng(0), list(diagram.nodes)
+    roughs = {}
+    for attempt in range(12 if len(names) <= 40 else 3 if len(names) <= 100 else 1):
+        rough = arranger.rough([names[i] for i in rng.permutation(len(names))] if attempt else names)
+        order, mirrored = (tuple(np.lexsort((sign * rough[:, 0], rough[:, 1].round()))) for sign in (1, -1))
+        roughs.setdefault(min(order, mirrored), rough)
+    parts = defaultdict(list)
+    for name, path in nesting(diagram).items():
+        for depth in range(len(path)):
+            parts[path[: depth + 1]].append(name)
+    for plates in (list(diagram.members().items()), [(path[-1], names) for path, names in parts.items()]):
+        if layouts := [layout for rough in roughs.values() for layout in arranger.layouts(rough, plates)]:
+            return min(layouts, key=Layout.ugliness)
+    raise ModelError("these plates could not be laid out. Draw a neighbourhood with around=name.")
+
+
+class _Arranger:
+    def __init__(self, diagram: Diagram) -> None:
+        self.diagram, self.nodes = diagram, list(diagram.nodes.values())
+        self.number = {name: i for i, name in enumerate(diagram.nodes)}
+        self.round = np.array([node.kind == "variable" for node in self.nodes])
+        self._sizes = self._node_sizes()
+        self._note_sizes = _measured([left_aligned(node.notes) for node in self.nodes], SMALL)
+        labels = _measured([plate_label(diagram, plate) for plate in diagram.plates], SMALL)
+        self._label_sizes = dict(zip(diagram.plates, labels))
+        outs = {edge.tail: edge.head for edge in diagram.edges if edge.role == "out"}
+        weights = {edge[:2]: 6.0 if edge.role == "out" else 1.0 for edge in diagram.edges}
+        self._links = [(self.number[a], self.number[b], w) for (a, b), w in weights.items() if outs.get(b) != a]
+        self._spots = [self._note_spots(i) for i in range(len(self.nodes))]
+
+    def _node_sizes(self) -> np.ndarray:
+        """The circles share one size, except those whose names need much more."""
+        texts = _measured([node_style(node)["label"] for node in self.nodes], FONT)
+        needed = np.maximum(np.hypot(texts[:, 0], 0.8 * texts[:, 1]) + 8, 36)
+        usual = needed[self.round & (needed <= 68)].max(initial=36)
+        sizes = np.where(self.round[:, None], np.maximum(needed, usual)[:, None], np.maximum(texts + (12, 8), 22))
+        sizes[[node.kind == "factor" for node in self.nodes]] = SQUARE
+        return sizes
+
+    def _note_spots(self, i: int) -> np.ndarray:
+        """Boxes about a node's centre for its note, the best first. Edges come into a factor from above."""
+        (width, height), (x, y) = self._note_sizes[i], self._sizes[i] / 2
+        node = self.nodes[i]
+        stack = STACK * (len(node.sources) > 1)
+        right, left = x + stack + 4 + width / 2, -x - 4 - width / 2
+        levels = (4 - height / 2, -height / 2, 0, height / 2) if node.kind == "factor" else (0, height / 2, -height / 2)
+        centres = [(side, level) for level in levels for side in (right, left)]
+        if node.kind == "factor" and all(head != i for _, head, _ in self._links):
+            centres.insert(0, (0, y + stack + 2 + height / 2))
+        return _around(np.array(centres), self._note_sizes[i]) if width else np.zeros((1, 4))
+
+    def rough(self, order: list[str]) -> np.ndarray:
+        """Graphviz's centres, (nodes, 2), when it meets the nodes in this order."""
+
+        def statement(node: Node) -> str:
+            i = self.number[node.name]
+            return f"{i} [width={(self._sizes[i, 0] + self._note_sizes[i, 0] / 2) / 72:.3f}]"
+
+        diagram = replace(self.diagram, nodes={name: self.diagram.nodes[name] for name in order})
+        turn = {self.number[name]: position for position, name in enumerate(order)}
+        lines = ["newrank=true; splines=none", 'node [shape=box, fixedsize=true, label=""]']
+        lines += clustered(diagram, statement, lambda plate: {"margin": 8})
+        lines += [f"{a} -> {b} [weight={w:.0f}]" for a, b, w in sorted(self._links, key=lambda link: turn[link[0]])]
+        graph = graphviz(lines)
+        graph.layout("dot")
+        return np.array([graph.get_node(i).attr["pos"].split(",") for i in range(len(self.nodes))], dtype=float)
+
+    def layouts(self, rough: np.ndarray, plates: list[tuple[str, list[str]]]) -> Iterator[Layout]:
+        """Places the nodes, moves any text that lies on an edge, and places them again."""
+        names = [plate for plate, _ in plates]
+        placement = Placement(rough, self._links, [{self.number[name] for name in names} for _, names in plates])
+        sizes = np.reshape([self._label_sizes[name] for name in names], (-1, 2))
+        widths, pull = sizes[:, 0] + 16, np.zeros(len(self.nodes))
+        for tail, head, _ in self._links:
+            pull[[tail, head]] += (rough[head, 0] - rough[tail, 0]) * np.array([1, -1])
+        # A note starts on the side that its node's edges leave free.
+        picks = [int(x > 30 and spots[0, 0] > 0) for x, spots in zip(pull, self._spots)]
+        bulk, signs = _around(np.zeros(2), self._sizes), np.array([-1, -1, 1, 1])
+        bulk[[len(node.sources) > 1 for node in self.nodes], 2:] += STACK
+        for _ in range(4 if len(self.nodes) <= 200 else 1):
+            notes = np.array([spots[pick] for spots, pick in zip(self._spots, picks)])
+            if (found := placement.solve(np.maximum(bulk * signs, notes * signs), widths)) is None:
+                return
+            centres, boxes = np.tile(found[0], 2), found[1]
+            shapes, none = _around(found[0], self._sizes), np.zeros((0, 4))
+            layout = Layout(self.number, self.round, shapes, notes + centres, names, boxes, none, {})
+            layout.route(self.diagram.edges, none)
+            lines = layout.samples()
+            layout.labels, blocked = _labels(boxes, sizes, lines)
+            better = [_clearest(spots + at, pick, lines) for spots, at, pick in zip(self._spots, centres, picks)]
+            layout.route(self.diagram.edges, layout.texts)
+            yield layout
+            if better == picks and not blocked.any():
+                return
+            picks, widths = better, widths + blocked * (better == picks) * (0.5 * widths + 8)
+
+
+def _clearest(spots: np.ndarray, pick: int, lines: np.ndarray) -> int:
+    if len(spots) == 1 or not routing.hits(lines, spots[pick : pick + 1]):
+        return pick
+    return int(np.argmin([routing.hits(lines, spot[None]) for spot in spots]))
+
+
+def _labels(boxes: np.ndarray, sizes: np.ndarray, lines: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each along its plate's bottom, in a corner if that is clear; and which found no clear place."""
+    uprights = [np.linspace((x, box[1]), (x, box[3]), int(box[3] - box[1]) // 4) for box in boxes for x in box[::2]]
+    lines, labels, blocked = np.concatenate([lines, *uprights]), [], []
+    for box, size in zip(boxes, sizes):
+        xs = np.linspace(box[2] - 7 - size[0] / 2, box[0] + 7 + size[0] / 2, 25)[[0, 24, *range(1, 24)]]
+        spots = _around(np.c_[xs, np.full(25, box[1] + LABEL_STRIP / 2 + 1.5)], size)
+        costs = (routing.depth(lines[abs(lines[:, 1] - box[1]) < 30], spots) > -2.5).sum(0)
+        labels.append(spots[np.argmin(costs)])
+        blocked.append(costs.min() > 0)
+    return np.reshape(labels, (-1, 4)), np.array(blocked)

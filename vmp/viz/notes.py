@@ -1,0 +1,103 @@
+"""From a graph or a fit to its diagram, with the lines of text beside each node."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..errors import ModelError
+from ..families.categorical import Bernoulli, Categorical
+from ..graph.factor_graph import FactorGraph
+from ..inference.fit import Fit
+from ..inference.settings import require_count
+from .diagram import Diagram, Node, neighbourhood, plate_form, unrolled
+from .folding import folded
+from .text import estimate, number, short
+
+_LISTED = 4  # estimates beside a node
+
+
+def graph_of(subject: FactorGraph | Fit) -> FactorGraph:
+    graph = subject.graph if isinstance(subject, Fit) else subject
+    if not isinstance(graph, FactorGraph):
+        raise ModelError(f"a picture is of a FactorGraph or a Fit, and was given {type(subject).__name__}.")
+    return graph
+
+
+def selected(graph: FactorGraph, unroll: bool, around: Any, radius: int) -> Diagram:
+    """The plate form or the unrolled one, whole or `around` some nodes."""
+    require_count("radius", radius)
+    diagram = unrolled(graph) if unroll else plate_form(graph)
+    if around is None:
+        return diagram
+    names = [getattr(node, "name", node) for node in (around if isinstance(around, list | tuple | set) else [around])]
+    elements = {name: node.source.name for name, node in diagram.nodes.items() if node.source.name in names}
+    return neighbourhood(diagram, {*elements, *(set(names) - set(elements.values()))}, radius)
+
+
+def annotated(
+    subject: FactorGraph | Fit, unroll: bool = False, around: Any = None, radius: int = 1, fold: bool = True
+) -> Diagram:
+    graph = graph_of(subject)
+    diagram = selected(graph, unroll, around, radius)
+    if fold and not unroll:
+        diagram = folded(diagram)
+    joints = {chain: f"q joint along {short(chain.plates[-1].name, 20)}" for chain in graph.chains}
+    for joint in [*graph.scales.items(), *graph.joints]:
+        names = ", ".join(short(variable.name, 20) for variable in joint[:3]) + ", …" * (len(joint) > 3)
+        joints |= dict.fromkeys(joint, f"q({names})" if len(joint) > 1 else "joint q")
+    for node in diagram.nodes.values():
+        if node.kind == "factor":
+            node.notes += [node.form, *{"first": ["first step"], "later": ["later steps"], None: []}[node.source.steps]]
+        if len(node.sources) > 1:
+            last = "" if node.kind == "factor" else f", to {short(node.sources[-1].name, 20)}"
+            node.notes.append(f"×{len(node.sources):,}{last}")
+        elif 0 < node.seen < 1:
+            node.notes.append(f"{number(100 - 100 * node.seen, 2)}% missing")
+        if node.source in joints:
+            node.joint = True
+            node.notes.append(joints[node.source])
+        if isinstance(subject, Fit) and not node.seen:
+            node.notes += _posterior(subject, node)
+    return diagram
+
+
+def _posterior(fit: Fit, node: Node) -> list[str]:
+    marginals = [fit[source.name] for source in node.sources if node.kind == "variable" and source.name in fit]
+    if not marginals:
+        return []
+
+    def gathered(quantity: str) -> list[np.ndarray]:
+        return [np.asarray(getattr(marginal, quantity))[node.element or ()] for marginal in marginals]
+
+    family = marginals[0].family
+    if isinstance(family, Categorical) and all(marginal.family == family for marginal in marginals):
+        probs = np.concatenate([array.reshape(-1, family.states) for array in gathered("probs")])
+        weights = np.concatenate([np.ravel(_copies(marginal.plates)[node.element or ()]) for marginal in marginals])
+        return _shares(weights @ probs / weights.sum(), len(probs) > 1) if weights.sum() else []
+    means, sds = (np.concatenate([array.ravel() for array in gathered(quantity)]) for quantity in ("mean", "sd"))
+    if len(means) > _LISTED:
+        return [f"means {_span(means)}", f"sds {_span(sds, 2)}"]
+    if isinstance(family, Bernoulli):
+        return [f"P(1) = {number(p, 2)}" for p in means]
+    return [estimate(mean, sd) for mean, sd in zip(means, sds)]
+
+
+def _copies(plates: Sequence[Any]) -> np.ndarray:
+    copies = np.ones(())
+    for plate in plates:
+        copies = np.multiply.outer(copies, np.ones(plate.size) if plate.counts is None else plate.counts)
+    return copies
+
+
+def _shares(shares: np.ndarray, many: bool) -> list[str]:
+    largest = [state for state in np.argsort(-shares, kind="stable")[: _LISTED - 1] if shares[state] >= 0.005]
+    lines = [f"{shares[k]:.0%} in state {k}" if many else f"P({k}) = {number(shares[k], 2)}" for k in largest]
+    return lines or [f"spread over {len(shares):,} states"]
+
+
+def _span(values: np.ndarray, digits: int = 3) -> str:
+    low, high = values.min(), values.max()
+    if 0 < high - low < 0.01 * abs(high) and digits > 2:
+        digits += min(int(np.log10(abs(high) / (high - low))), 9)
+    return " to ".join(dict.fromkeys([number(low, digits), number(high, digits)]))

@@ -1,0 +1,194 @@
+"""Plots of posteriors. Each takes marginals, such as `fit["mean"]`."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..errors import DataError, ModelError
+from ..families import Binomial, Multinomial, Poisson, StickBreaking, Wishart
+from ..families.categorical import Categorical, Discrete
+from ..inference.marginal import Marginal
+from .axes import axes, legend, line, literal, marker, whole_ticks
+from .coordinates import Coordinates, require_marginal
+from .dot import ACCENT
+from .text import extra, number
+
+_MOST_CURVES, _MOST_ROWS, _MOST_POINTS, _MOST_CELLS = 8, 40, 2000, 20_000
+
+
+def plot_density(marginal: Marginal, ax: Any = None, *, elements: Any = None) -> Any:
+    """The density, or the probabilities, of each of the first eight coordinates, or of a NumPy index's `elements`."""
+    chosen = Coordinates.chosen(marginal, elements, _MOST_CURVES)
+    discrete = isinstance(marginal.family, Discrete | Poisson | Binomial | Multinomial)
+    ax, handles, peaks = axes(ax), [], []
+    for series, position in enumerate(chosen.positions, len(ax.lines)):
+        one = Coordinates(marginal, [position])
+        x, y = _masses(one) if discrete else _density(one)
+        handles += ax.plot(x, y, **line(series), **(marker(series) if discrete else {}))
+        if not discrete:
+            ax.fill_between(x, y, color=line(series)["color"], alpha=0.08, linewidth=0)
+            peaks.append(y.max() if 0 < y.argmax() < len(y) - 1 else y[len(y) // 20 : -len(y) // 20].max())
+    ax.set(xlabel=literal(marginal.name), ylabel="probability" if discrete else "density")
+    ax.set_ylim(0, 1.08 * max(peaks) if peaks and len(handles) == len(ax.lines) and max(peaks) > 0 else None, auto=None)
+    if discrete:
+        whole_ticks(ax.xaxis)
+    else:
+        ax.locator_params(axis="x", nbins=5)
+    if marginal.shape:
+        legend(ax, handles, chosen.names)
+    if elements is None:
+        _note_cut(ax, len(chosen), math.prod(marginal.shape))
+    return ax
+
+
+def _masses(one: Coordinates) -> tuple[np.ndarray, np.ndarray]:
+    if isinstance(one.part.family, Discrete):
+        probs = one.pick(np.moveaxis(one.part.probs, -1, 0))[:, 0]
+        return np.arange(len(probs)), probs
+    (lower,), (upper,) = one.interval(0.999)
+    x = np.unique(np.linspace(lower, upper, 200).round())
+    return x, _evaluated(one, "pmf", x)
+
+
+def _density(one: Coordinates) -> tuple[np.ndarray, np.ndarray]:
+    if isinstance(one.part.family, Wishart | StickBreaking):  # their coordinates have no closed-form density
+        draws = one.pick(one.part.sample(20_000, seed=0))[:, 0]
+        counts, edges = np.histogram(draws, 40, tuple(np.quantile(draws, [0.001, 0.999])))
+        return (edges[1:] + edges[:-1]) / 2, counts / len(draws) / np.diff(edges)
+    (lower,), (upper,) = one.interval(0.999)
+    x = np.linspace(lower, upper, 302)[1:-1]
+    return x, np.nan_to_num(_evaluated(one, "pdf", x), posinf=0.0)
+
+
+def _evaluated(one: Coordinates, function: str, x: np.ndarray) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        values = getattr(one.part.distribution.coordinates(), function)(x.reshape(-1, *(1,) * len(one.part.shape)))
+    return one.pick(np.broadcast_to(values, (len(x), *one.part.shape)))[:, 0]
+
+
+def plot_intervals(
+    marginals: Marginal | Sequence[Marginal], ax: Any = None, *, level: float = 0.95, elements: Any = None
+) -> Any:
+    """Means with central intervals, one row for each coordinate, or for each of a NumPy index's `elements`.
+
+    One posterior with over forty, such as a chain's, is drawn as bands along its longest axis.
+    """
+    listed = list(marginals) if isinstance(marginals, list | tuple) else [marginals]
+    if not listed:
+        raise ModelError("plot_intervals needs a posterior, such as fit['mean'].")
+    parts = [Coordinates.chosen(marginal, elements, _MOST_ROWS) for marginal in listed]
+    total = sum(map(len, parts)) if elements is not None else sum(math.prod(marginal.shape) for marginal in listed)
+    label = f"mean and {number(100 * level)}% interval"
+    if len(listed) == 1 and total > _MOST_ROWS:
+        return _bands(listed[0], elements, level, axes(ax), label)
+    names = [name for part in parts for name in part.names]
+    lower, upper = np.concatenate([part.interval(level) for part in parts], axis=1)
+    ax, rows = axes(ax, 1.0 + 0.22 * len(names)), np.arange(len(names))
+    ax.hlines(rows, lower, upper, color=ACCENT, linewidth=1.8)
+    ax.plot(np.concatenate([part.mean for part in parts]), rows, "o", color=ACCENT, markerfacecolor="white", ms=4.5)
+    if lower.min(initial=0) < 0 < upper.max(initial=0):
+        ax.axvline(0, color="#bbbbbb", linewidth=0.8, zorder=0)
+    ax.set_yticks(rows, list(map(literal, names)))
+    ax.set(xlabel=label, ylim=(len(names) - 0.4, -0.6))
+    ax.locator_params(axis="x", nbins=6)
+    _note_cut(ax, len(names), total)
+    return ax
+
+
+def _bands(marginal: Marginal, elements: Any, level: float, ax: Any, label: str) -> Any:
+    grid = np.arange(math.prod(marginal.shape)).reshape(marginal.shape)[... if elements is None else elements]
+    along = int(np.argmax(grid.shape))
+    lines = np.moveaxis(grid, along, -1).reshape(-1, grid.shape[along])
+    x, handles, names = np.arange(0, lines.shape[1], -(-lines.shape[1] // _MOST_POINTS)), [], []
+    for series, positions in enumerate(lines[:4]):
+        chosen = Coordinates(marginal, positions[x])
+        ax.fill_between(x, *chosen.interval(level), color=line(series)["color"], alpha=0.22, linewidth=0)
+        handles += ax.plot(x, chosen.mean, **line(series) | {"linewidth": 1.0})
+        names.append(Coordinates(marginal, positions[:1]).names[0] + " onwards")
+    whole = elements is None and along < len(marginal.plates)
+    where = literal(marginal.plates[along].name) if whole else "element"
+    ax.set(xlabel=f"{where} (position)", ylabel=f"{literal(marginal.name)}\n{label}")
+    whole_ticks(ax.xaxis)
+    if len(lines) > 1:
+        legend(ax, handles, names)
+    _note_cut(ax, len(handles), len(lines))
+    return ax
+
+
+def plot_hinton(values: Any, ax: Any = None) -> Any:
+    """A matrix as squares whose areas are its magnitudes: filled where positive, and hollow where negative.
+
+    Of a posterior, it shows the mean, or a categorical's probabilities. Axes before the last are stacked as rows.
+    """
+    plates, name = (), None
+    if isinstance(values, Marginal):
+        plates, name = values.plates, values.name
+        values = values.probs if isinstance(values.family, Categorical) else values.mean
+    array = np.asarray(values, dtype=float)
+    if not array.size or not np.isfinite(array).all():
+        raise DataError("a Hinton diagram needs finite numbers, and at least one.")
+    whole = array.reshape(-1, array.shape[-1] if array.ndim else 1)
+    columns = min(whole.shape[1], 200)
+    matrix = whole[: min(200, _MOST_CELLS // columns), :columns]
+    ax = axes(ax, float(np.clip(1.0 + 5.0 * len(matrix) / columns, 1.5, 4.5)))
+    largest, (y, x) = np.abs(matrix).max(), np.indices(matrix.shape).reshape(2, -1)
+    half = 0.45 * np.sqrt(np.abs(matrix.ravel()) / (largest or 1.0))
+    squares = np.c_[x, y][:, None] + half[:, None, None] * np.array([(-1, -1), (1, -1), (1, 1), (-1, 1)])
+    faces = np.where(matrix.ravel() > 0, ACCENT, "white")
+    widths = np.minimum(0.8, 80 * half / max(matrix.shape))
+    ax.add_collection(extra("matplotlib.collections").PolyCollection(squares, fc=faces, ec=ACCENT, lw=widths))
+    ax.set(xlim=(-0.6, columns - 0.4), ylim=(len(matrix) - 0.4, -0.6), aspect="equal")
+    ax.spines[:].set_visible(False)
+    ax.tick_params(length=0)
+    row_plate = plates[0] if plates and array.ndim == 2 else None
+    _name_axis(ax.yaxis, len(matrix), row_plate, max(matrix.shape), 1)
+    _name_axis(ax.xaxis, columns, plates[-1] if plates and array.ndim == len(plates) else None, max(matrix.shape), 2)
+    if array.ndim > 2:
+        ax.set_ylabel(literal(" × ".join(plate.name for plate in plates[: array.ndim - 1])))
+    cut = f"; first {len(matrix):,} × {columns:,} of {len(whole):,} × {whole.shape[1]:,}" * (matrix.size < whole.size)
+    ax.set_title(f"{'' if name is None else literal(name) + ': '}largest {number(largest)}{cut}", fontsize=9)
+    return ax
+
+
+def _name_axis(axis: Any, size: int, plate: Any, longest: int, spacing: int) -> None:
+    labelled = plate is not None and plate.labels is not None
+    ticks = range(0, size, -(-longest * (1 if labelled else spacing) // 20)) if longest > 1 else []
+    axis.set_ticks(ticks if size > 1 else [], [literal(plate.labels[i] if labelled else i) for i in ticks if size > 1])
+    axis.set_tick_params(labelsize=8, labelrotation=90 if labelled and spacing > 1 else 0)
+    if plate is not None:
+        axis.set_label_text(literal(plate.name))
+
+
+def plot_posterior(marginal: Marginal, ax: Any = None) -> Any:
+    """Whichever of the other plots suits the posterior's family and shape."""
+    require_marginal(marginal)
+    shape, family = marginal.shape, marginal.family
+    if isinstance(family, Categorical) and shape:
+        return _state_probabilities(marginal, axes(ax)) if math.prod(shape) > 20 else plot_hinton(marginal, ax)
+    if math.prod(shape) <= 3 and not (isinstance(family, Discrete) and shape):
+        return plot_density(marginal, ax)
+    columns = shape[-1]
+    rows = math.prod(shape) // columns
+    if rows * columns > 16 and min(rows, columns) > 2 and max(rows, columns) <= 60:
+        return plot_hinton(marginal, ax)
+    return plot_intervals(marginal, ax)
+
+
+def _state_probabilities(marginal: Marginal, ax: Any) -> Any:
+    chosen = Coordinates.chosen(marginal, None, _MOST_POINTS, spread=True)
+    probs = chosen.part.probs
+    extent = (-0.5, math.prod(marginal.shape) - 0.5, probs.shape[1] - 0.5, -0.5)
+    image = ax.imshow(probs.T, cmap="Blues", vmin=0, vmax=1, aspect="auto", interpolation="nearest", extent=extent)
+    ax.figure.colorbar(image, ax=ax, label="probability", fraction=0.04)
+    where = " × ".join(plate.name for plate in marginal.plates)
+    ax.set(xlabel=f"{literal(where)} (position)", ylabel=f"state of {literal(marginal.name)}")
+    whole_ticks(ax.xaxis)
+    whole_ticks(ax.yaxis)
+    return ax
+
+
+def _note_cut(ax: Any, shown: int, total: int) -> None:
+    if shown < total:
+        ax.set_title(f"{shown:,} of {total:,} shown", loc="right", fontsize=8)
