@@ -8,17 +8,18 @@ from ..families.categorical import Discrete
 from ..graph.nodes import Variable
 from ..schedules import Cyclic
 from .engine import Engine
-from .regrouping import Move, candidate_moves
+from .regrouping import candidate_moves
 from .run import Run
 from .settings import Settings
 
 _TRIAL_SWEEPS = 30
+_SHAKEN = (0.2, 0.05, 0.5)  # shares of the elements
 _WORTHWHILE = 0.05  # nats; a smaller rise may be the same optimum, a little better converged
 
 
 class Mover:
-    def __init__(self, engine: Engine, settings: Settings) -> None:
-        self.engine = engine
+    def __init__(self, engine: Engine, settings: Settings, patient: bool = False) -> None:
+        self.engine, self.patient = engine, patient
         self.settings = replace(settings, schedule=Cyclic(), callback=None, max_sweeps=_TRIAL_SWEEPS)
 
     def improve(self, failures: int, thorough: bool = False) -> bool:
@@ -30,20 +31,44 @@ class Mover:
                 while features is not None and features.groups is None and gate.missing is None:
                     labels = engine.program.site_of[gate].likeliest()
                     moves = candidate_moves(features.rows, labels.ravel(), gate.family.states, thorough)  # type: ignore
-                    if not any(self._try(gate, move, labels, features.rows) for move in moves[:failures]):
+                    trials = ((x.relabelled(labels.ravel(), features.rows), x.states) for x in moves[:failures])
+                    if not any(self._try(gate, x.reshape(labels.shape), y) for x, y in trials):
                         break
                     improved = True
         return improved
 
-    def _try(self, gate: Variable, move: Move, labels: np.ndarray, rows: np.ndarray) -> bool:
+    def shake(self, failures: int) -> bool:
+        """Swaps the states of some elements at random, until that fails to help `failures` times in a row.
+
+        In many dimensions a component bends to each of its own points, which then never leave it.
+        """
+        engine, improved = self.engine, False
+        with np.errstate(all="ignore"):
+            for gate in (gate for gate in engine.start.gates if gate.missing is None):
+                failed, states = 0, list(range(gate.family.states))  # type: ignore[attr-defined]
+                while failed < failures:
+                    labels = engine.program.site_of[gate].likeliest()
+                    chosen = engine.rng.random(labels.shape) < _SHAKEN[failed % len(_SHAKEN)]
+                    worked = self._try(gate, np.where(chosen, engine.rng.permuted(labels), labels), states)
+                    failed, improved = 0 if worked else failed + 1, improved or worked
+        return improved
+
+    def _readers(self, gate: Variable) -> list[Variable]:
+        site_of = self.engine.program.site_of
+        continuous = (v for v in self.engine.start.latent if not isinstance(v.family, Discrete))
+        return [variable for variable in continuous if site_of[gate].source in site_of[variable].heard]
+
+    def _try(self, gate: Variable, labels: np.ndarray, touched: list[int]) -> bool:
         engine = self.engine
         before, target = engine.state(), engine.elbo() + _WORTHWHILE
         try:
-            self._apply(gate, move, move.relabelled(labels.ravel(), rows).reshape(labels.shape))
+            self._apply(gate, labels, touched)
             trial, reason = Run(engine, self.settings), None
             while not reason and not trial.is_hopeless(target):
                 reason = trial.sweep()
-                if trial.history.trace[-1] > target:
+                reached = trial.history.trace[-1]
+                # The next move is judged against this one, so where sweeps are cheap it first runs its course.
+                if reached > target and (not self.patient or reason or trial.is_hopeless(reached + 1)):
                     return True
         except KeyboardInterrupt:
             engine.restore(before)
@@ -51,7 +76,7 @@ class Mover:
         engine.restore(before)
         return False
 
-    def _apply(self, gate: Variable, move: Move, labels: np.ndarray) -> None:
+    def _apply(self, gate: Variable, labels: np.ndarray, touched: list[int]) -> None:
         engine, program = self.engine, self.engine.program
         # Hard labels blur the components that the move does not touch, so those keep their beliefs.
         own = {parent for density in program.graph.densities(gate) for parent in density.parents}
@@ -59,8 +84,7 @@ class Mover:
         kept = {site: site.snapshot() for site, plate in chosen.items() if plate in site.plates}
         site = program.site_of[gate]
         engine.assign(site, site.from_states(labels))
-        others = [v for v in engine.start.latent if not isinstance(v.family, Discrete)]
-        engine.start.settle(v for v in others if site.source in program.site_of[v].heard)
+        engine.start.settle(self._readers(gate))
         for other, belief in kept.items() if engine.program is program else ():
             positions = np.indices(other.shape)[other.plates.index(chosen[other])]
-            engine.assign(other, other.blend(belief, np.flatnonzero(~np.isin(positions, move.states))))
+            engine.assign(other, other.blend(belief, np.flatnonzero(~np.isin(positions, touched))))

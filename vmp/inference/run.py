@@ -58,6 +58,7 @@ class Run:
             self._accelerator.jump(engine.elbo())
         elif self._accelerator is not None:
             self._accelerator.forget()
+        self.recorder.begin_sweep(engine)
         self._follow_schedule()
         self._updates += engine.updates - before
         # Acceleration updates every block, so it must not serve a schedule that leaves some out on purpose.

@@ -45,7 +45,7 @@ class _Search:
             return 1, 1
         topics = any(features is not None and features.groups is not None for features in start.features.values())
         if start.gates and not topics:  # no two starts of a topic model end alike, and each is long
-            return (10, 3) if self.cheap else (3, 2)
+            return (12, 3) if self.cheap else (3, 2)
         return (3, 2) if self.cheap else (1, 1)
 
     def _finish(self, run: Run, rival: float) -> str:
@@ -96,7 +96,10 @@ class _Search:
         if self.mover is not None and self.cheap and not agreed and not stopped:
             self.engine.restore(best.state)
             self.run = best.run
-            if self.mover.improve(failures=12, thorough=True):
+            improved, mover = False, Mover(self.engine, self.settings, patient=True)
+            while mover.improve(failures=8, thorough=True) | mover.shake(failures=3):
+                improved = True
+            if improved:
                 best.run.resume()
                 self.endings[self.endings.index(best)] = self._end(best.run, self._finish(best.run, -float("inf")))
 

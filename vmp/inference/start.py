@@ -136,6 +136,7 @@ class Start:
             last = max(site.variables, key=self.latent.index) if len(site.variables) > 1 else variable
             if variable is last and len(densities) >= len(site.variables) and not isinstance(site, CollapsedSite):
                 engine.assign(*engine.trusted(variable, [*densities, *site.variables]))
+                engine.sharpen(variable)
         self._priors = engine.state()
         return None
 
@@ -187,6 +188,7 @@ class Start:
         self.settle(v for v in self.latent if v not in members | priors | given and not isinstance(v.family, Discrete))
         for variable in members:
             engine.assign(*engine.trusted(variable, self.graph.densities(variable)))
+            engine.sharpen(variable)
         for key, node in products.items():
             bilinear.start_product(engine, key, node, engine.rng)
         self.update(v for v in self.latent if v not in members | given and not isinstance(v.family, Discrete))
