@@ -141,7 +141,7 @@ class Recorder:
 
 
 def _bytes(belief: Any) -> int:
-    if isinstance(belief, np.ndarray):
+    if hasattr(belief, "nbytes"):
         return belief.nbytes
     if isinstance(belief, list | tuple):
         return sum(map(_bytes, belief))
@@ -164,4 +164,4 @@ def _divergence(site: Site, stride: int, before: State, after: State, position: 
             old = site.shifted(old, variable, offset[::stride] if stride > 1 else offset)
     if stride == 1:
         return 0.0 if old is new else site.divergence(old, new)
-    return site.size * float(np.mean(old.kl(new) * (1.0 if site.counts is None else site.counts[::stride])))
+    return site.size * float(np.mean(old.kl(new) * (1.0 if site.counts is None else np.asarray(site.counts)[::stride])))

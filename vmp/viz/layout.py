@@ -65,10 +65,10 @@ class Layout:
         return np.delete(self.shapes, self.ends(edge), 0), np.delete(self.round, self.ends(edge))
 
     def route(self, edges: Iterable[Edge], texts: np.ndarray) -> None:
-        taken = defaultdict(list)
+        taken: dict[frozenset[str], list[np.ndarray]] = defaultdict(list)
         for edge in sorted(edges, key=lambda edge: edge.role != "out"):
-            centres = self.shapes[self.ends(edge)].reshape(2, 2, 2).mean(1)
-            self.curves[edge] = routing.route(*centres, *self.others(edge), texts, taken[frozenset(edge[:2])])
+            start, end = self.shapes[self.ends(edge)].reshape(2, 2, 2).mean(1)
+            self.curves[edge] = routing.route(start, end, *self.others(edge), texts, taken[frozenset(edge[:2])])
             taken[frozenset(edge[:2])].append(self.curves[edge])
 
     def samples(self) -> np.ndarray:
@@ -110,7 +110,7 @@ def lay_out(diagram: Diagram) -> Layout:
             "Draw the folded plate form, or a neighbourhood with around=name."
         )
     arranger, rng, names = _Arranger(diagram), np.random.default_rng(0), list(diagram.nodes)
-    roughs = {}
+    roughs: dict[tuple[int, ...], np.ndarray] = {}
     for attempt in range(12 if len(names) <= 40 else 3 if len(names) <= 100 else 1):
         rough = arranger.rough([names[i] for i in rng.permutation(len(names))] if attempt else names)
         order, mirrored = (tuple(np.lexsort((sign * rough[:, 0], rough[:, 1].round()))) for sign in (1, -1))

@@ -30,7 +30,9 @@ def selected(graph: FactorGraph, unroll: bool, around: Any, radius: int) -> Diag
     diagram = unrolled(graph) if unroll else plate_form(graph)
     if around is None:
         return diagram
-    names = [getattr(node, "name", node) for node in (around if isinstance(around, list | tuple | set) else [around])]
+    names: list[Any] = [
+        getattr(node, "name", node) for node in (around if isinstance(around, list | tuple | set) else [around])
+    ]
     elements = {name: node.source.name for name, node in diagram.nodes.items() if node.source.name in names}
     return neighbourhood(diagram, {*elements, *(set(names) - set(elements.values()))}, radius)
 

@@ -133,7 +133,8 @@ def _panel(fit: Fit, node: Node, position: int) -> str:
         lines += [f"Observed: {number(100 * node.seen)}% of its entries."] * bool(node.seen)
     belief = _belief(fit, node) if node.kind == "variable" and source.name in fit else ""
     paragraphs = "".join(f"<p>{_text(line)}</p>" for line in lines)
-    return f'<section id="panel{position}" hidden><h3>{_title(node)}</h3>{paragraphs}<div class="plot"></div>{belief}</section>'
+    body = f'<h3>{_title(node)}</h3>{paragraphs}<div class="plot"></div>{belief}'
+    return f'<section id="panel{position}" hidden>{body}</section>'
 
 
 def _belief(fit: Fit, node: Node) -> str:

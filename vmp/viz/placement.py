@@ -6,7 +6,6 @@ sides that must hold its own nodes and no other. Lengths are in points, and y po
 
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,7 +35,7 @@ class Placement:
     def __init__(self, rough: np.ndarray, links: list[tuple[int, int, float]], plates: list[set[int]]) -> None:
         self.rough, self.links, self.plates = rough, links, plates
         heights, row = np.unique(rough[:, 1].round(), return_inverse=True)
-        self.rows = [sorted(np.flatnonzero(row == r), key=lambda i: rough[i, 0]) for r in range(len(heights))]
+        self.rows = [sorted(np.flatnonzero(row == r).tolist(), key=lambda i: rough[i, 0]) for r in range(len(heights))]
         self.at = np.c_[np.arange(len(rough)), len(rough) + row]
         self.sides = len(rough) + len(heights) + np.arange(4 * len(plates)).reshape(-1, 4)
         corners = [(rough[list(plate)].min(0) - 1, rough[list(plate)].max(0) + 1) for plate in plates]
@@ -44,7 +43,7 @@ class Placement:
         self.crossing = any(a & b and a - b and b - a for a, b in itertools.combinations(plates, 2))
         self._picks: list[int] | None = None
 
-    def solve(self, reach: np.ndarray, widths: Sequence[float]) -> tuple[np.ndarray, np.ndarray] | None:
+    def solve(self, reach: np.ndarray, widths: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
         """Centres (nodes, 2) and boxes (plates, 4); None if no rectangles can cross as these plates do.
 
         `reach` (nodes, 4) is how far each node extends left, down, right and up. `widths` are the plates' least.
@@ -57,7 +56,7 @@ class Placement:
         values = self._compact(gaps + [choice[pick] for choice, pick in zip(choices, self._picks)])
         return None if values is None else (values[self.at], values[self.sides])
 
-    def _rules(self, reach: np.ndarray, widths: Sequence[float]) -> tuple[list[Gap], list[list[Gap]]]:
+    def _rules(self, reach: np.ndarray, widths: np.ndarray) -> tuple[list[Gap], list[list[Gap]]]:
         """Gaps that must all hold, and lists of which one must."""
         at, gaps, choices = self.at, [], []
         for lower, upper in itertools.pairwise(self.rows):
@@ -161,9 +160,9 @@ class Placement:
         return None if found.x is None else found.x[: len(cost)]
 
 
-def _within(inner: Sequence[int], room: np.ndarray, outer: Sequence[int]) -> list[Gap]:
+def _within(inner: np.ndarray, room: np.ndarray, outer: np.ndarray) -> list[Gap]:
     return [Gap(outer[k], room[k], inner[k]) if k < 2 else Gap(inner[k], room[k], outer[k]) for k in range(4)]
 
 
-def _apart(one: Sequence[int], room: np.ndarray, other: Sequence[int]) -> list[Gap]:
+def _apart(one: np.ndarray, room: np.ndarray, other: np.ndarray) -> list[Gap]:
     return [Gap(other[k + 2], room[k], one[k]) if k < 2 else Gap(one[k], room[k], other[k - 2]) for k in range(4)]

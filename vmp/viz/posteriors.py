@@ -9,6 +9,7 @@ import numpy as np
 from ..errors import DataError, ModelError
 from ..families import Binomial, Multinomial, Poisson, StickBreaking, Wishart
 from ..families.categorical import Categorical, Discrete
+from ..graph.plates import Plate
 from ..inference.marginal import Marginal
 from .axes import axes, legend, line, literal, marker, whole_ticks
 from .coordinates import Coordinates, require_marginal
@@ -75,7 +76,7 @@ def plot_intervals(
 
     One posterior with over forty, such as a chain's, is drawn as bands along its longest axis.
     """
-    listed = list(marginals) if isinstance(marginals, list | tuple) else [marginals]
+    listed: list[Any] = list(marginals) if isinstance(marginals, list | tuple) else [marginals]
     if not listed:
         raise ModelError("plot_intervals needs a posterior, such as fit['mean'].")
     parts = [Coordinates.chosen(marginal, elements, _MOST_ROWS) for marginal in listed]
@@ -122,7 +123,8 @@ def plot_hinton(values: Any, ax: Any = None) -> Any:
 
     Of a posterior, it shows the mean, or a categorical's probabilities. Axes before the last are stacked as rows.
     """
-    plates, name = (), None
+    plates: tuple[Plate, ...] = ()
+    name = None
     if isinstance(values, Marginal):
         plates, name = values.plates, values.name
         values = values.probs if isinstance(values.family, Categorical) else values.mean

@@ -51,7 +51,7 @@ def route(
             curve = arc(start, end, bend, skew)
             samples = points(curve)
             shared = any(np.hypot(*(points(curve, np.array(0.5)) - points(x, np.array(0.5)))) < 18 for x in taken)
-            cost = 3 * hits(samples, nodes, round_, 5.0) + hits(samples, texts) + 1000 * shared
+            cost = 3.0 * hits(samples, nodes, round_, 5.0) + hits(samples, texts) + 1000 * shared
             if not cost:
                 return curve
             if (cost := cost + abs(bend) / 20) < least:
