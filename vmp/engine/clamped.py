@@ -14,6 +14,8 @@ from ..kernels import linalg
 from .plain import PlainSite
 from .site import Key
 
+_LEAST_LOG = float(np.log(np.finfo(float).smallest_subnormal))
+
 
 def _fit(mask: np.ndarray, like: np.ndarray) -> np.ndarray:
     return mask.reshape(mask.shape + (1,) * (like.ndim - mask.ndim))
@@ -63,15 +65,19 @@ class ClampedSite(PlainSite):
         if self.gaussians:
             return self._pinned(self.belief).expect_total(key[1], self.shape, over)
         free = self.belief.expect(key[1])
-        fixed = self.family.statistics.get(key[1], np.asarray)(self.variable.observed)
-        return np.where(_fit(self._free_parts, free), free, fixed).sum(over)
+        return np.where(_fit(self._free_parts, free), free, self._fixed(key[1])).sum(over)
+
+    def _fixed(self, statistic: str) -> np.ndarray:
+        """A statistic of the observed values. The log of a zero must cancel from the base measure, so it is small."""
+        values = self.family.statistics.get(statistic, np.asarray)(self.variable.observed)
+        return np.maximum(values, _LEAST_LOG) if statistic == "log" else values
 
     def entropies(self, belief: Belief) -> np.ndarray:
         family, own = self.family, len(self.family.shape)
         fixed_share = sum_last(~self._free, own) / np.prod(family.shape)
         entropy = belief.entropy_over_base() - fixed_share * family.belief(family.neutral).entropy_over_base()
         for statistic, weight in family.base.items():  # the engine takes the base measure out of every entry
-            fixed = family.statistics[statistic](self.variable.observed)
+            fixed = self._fixed(statistic)
             entropy = entropy + weight * sum_last(fixed * _fit(~self._free_parts, fixed), fixed.ndim - len(self.plates))
         return entropy
 

@@ -37,7 +37,9 @@ def at(position: tuple[int, ...]) -> str:
 
 
 def show(value: Any) -> str:
-    return np.array2string(value, threshold=8, separator=", ") if np.ndim(value) else repr(np.asarray(value).item())
+    if not np.ndim(value):
+        return repr(np.asarray(value).item())
+    return np.array2string(value, threshold=8, separator=", ").replace("\n", "")
 
 
 def frozen(array: np.ndarray) -> np.ndarray:
@@ -48,6 +50,11 @@ def frozen(array: np.ndarray) -> np.ndarray:
 def densified(values: Any) -> np.ndarray:
     require_memory(math.prod(values.shape), f"a dense copy of this {values.shape} sparse array")
     return values.toarray()
+
+
+def is_unloaded(values: Any) -> bool:
+    """Whether an array is a memory map or a Dask array, which may be too large to hold."""
+    return isinstance(values, np.memmap) or (hasattr(values, "__dask_graph__") and hasattr(values, "numblocks"))
 
 
 def as_array(values: Any) -> np.ndarray:

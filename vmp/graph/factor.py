@@ -26,6 +26,7 @@ class Port:
     parents: tuple[type[Family], ...] = ()
     accepts: str = "known values only"
     arithmetic: bool = False
+    exponent: "Port | None" = None  # what may stand inside `vmp.exp`
 
 
 class Factor(ABC):

@@ -109,16 +109,11 @@ class FactorGraph:
         They are any Gaussians, or a Gaussian and its own Gamma or Wishart precision.
         """
         members = tuple(dict.fromkeys(self._variable(variable) for variable in variables))
-        taken = {
-            *self.scales,
-            *self.scales.values(),
-            *self.chains,
-            *(v for joint in self.joints for v in joint),
-        }
+        taken = {*self.scales, *self.scales.values(), *(v for joint in self.joints for v in joint)}
         with about(f"joint({', '.join(member.name for member in members)})"):
             for member in members:
                 if member.observed is not None or member in taken:
-                    state = "observed" if member.observed is not None else "already in a joint or a chain"
+                    state = "observed" if member.observed is not None else "already in a joint"
                     raise ModelError(
                         f"{member.name!r} is {state}. Name all of one joint's latent variables in one call."
                     )
@@ -132,6 +127,8 @@ class FactorGraph:
                 raise ModelError("a joint takes Gaussians, or one Gaussian and its own Gamma or Wishart precision.")
 
     def _join_scale(self, gaussian: Variable, precision: Variable) -> None:
+        if gaussian in self.chains or precision in self.chains:
+            raise ModelError("a chain cannot be joint with a precision. Leave the precision out.")
         if isinstance(precision.family, Wishart):
             fits = precision.plates == gaussian.plates and precision.shape == gaussian.shape * 2
         else:
@@ -143,7 +140,7 @@ class FactorGraph:
                 f"{precision.name!r} does not have the plates and shape of a precision of {gaussian.name!r}."
             )
         scales = self.scales | {gaussian: precision}
-        for node in self.factors_of(gaussian):
+        for node in (node for node in self.factors_of(gaussian) if not node.unloaded):
             with about(node.name):
                 Expander(self._dropped_by(node), scales).factor(node)
         self.scales = scales
@@ -185,6 +182,9 @@ class FactorGraph:
                 raise ModelError(f"{source.name!r} belongs to another graph. Add it to this one.")
         if node.out in node.inputs and node.steps != "later":
             raise ModelError("a variable cannot be an argument of its own density. For a sequence, use g.chain.")
+        if node.unloaded:
+            check_structure(node)
+            return self.put(node)
         # In a loop, the form is the same each time: only the numbers and labels need checking again.
         repeats = node.form.key in self._forms and not any(
             v.missing is not None or v in self.scales for v in node.variables

@@ -1,6 +1,7 @@
 """The nodes of a factor graph: data, variables and factors."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
@@ -20,6 +21,7 @@ from .arrays import (
     first,
     frozen,
     is_missing,
+    is_unloaded,
     outside,
     require_finite,
     show,
@@ -41,9 +43,18 @@ class Named(Expression):
 
     name: str
     children = ()
+    unloaded = False  # whether its array is the caller's memory map or Dask array, neither copied nor converted
 
     def __repr__(self) -> str:
         return self.name
+
+    def _leave_unloaded(self, values: Any, check: Callable[[np.ndarray, tuple[Plate, ...]], Any]) -> None:
+        """A memory map is checked now, a few rows at a time; a Dask array as its pieces are computed."""
+        self.unloaded, step = True, max(1, 2**18 * len(values) // max(values.size, 1))
+        for start in range(0, len(values), step) if isinstance(values, np.ndarray) else ():
+            rows = np.asarray(values[start : start + step])
+            with about(f"counting from row {start}") if start else nullcontext():
+                check(rows, (Plate(len(rows)), *self.plates[1:]))
 
     def _require_order(self, values: Any) -> None:
         """Values are read by position. An index with a plate's labels in another order may mean either."""
@@ -63,14 +74,19 @@ class Data(Named):
     def __init__(self, name: str, values: Any, plates: tuple[Plate, ...]) -> None:
         self.name, self.plates = name, plates
         self._require_order(values)
-        array = as_array(values)
+        lazy = bool(plates) and is_unloaded(values)
+        array = values if lazy else as_array(values)
         if array.shape[: len(plates)] != sizes(plates):
             raise DataError(
                 f"it has shape {array.shape}, which must start with {sizes(plates)} "
                 f"for the plates {[plate.name for plate in plates]}."
             )
-        self.values = frozen(as_numbers(array) if array.dtype.kind == "f" else array.copy())
         self.shape = array.shape[len(plates) :]
+        self._codes: dict[Plate | int, np.ndarray] = {}
+        self.values = array if lazy else frozen(as_numbers(array) if array.dtype.kind == "f" else array.copy())
+        if lazy:
+            self._leave_unloaded(array, lambda rows, own: Data(name, rows, own))
+            return
         kind = array.dtype.kind
         gaps = np.vectorize(is_missing, otypes=[bool])(array) if kind == "O" else array != array
         if np.any(gaps):
@@ -80,7 +96,6 @@ class Data(Named):
             )
         if kind == "f" and (self.values == np.inf).any():
             require_finite(self.values)  # -inf passes here: it is a log-table's zero
-        self._codes: dict[Plate | int, np.ndarray] = {}
 
     @cached_property
     def numbers(self) -> np.ndarray:
@@ -116,6 +131,10 @@ class Variable(Named):
         stays_sparse = isinstance(family, Poisson | Multinomial | Bernoulli) and sparse.issparse(observed)
         if stays_sparse and observed.ndim == 2 and not np.isnan(observed.tocoo().data).any():
             self._observe_sparse(observed)
+        elif plates and is_unloaded(observed):
+            self._require_shape(observed.shape)
+            self._leave_unloaded(observed, lambda rows, own: Variable(name, family, own, rows))
+            self.observed = observed  # its missing entries are found when it is read
         else:
             self._observe(as_numbers(observed))
 
@@ -206,6 +225,11 @@ class FactorNode:
         """The variables and data that its arguments read."""
         found = (part for argument in self.factor.arguments.values() for part in argument.walk())
         return tuple(dict.fromkeys(part for part in found if isinstance(part, Named)))
+
+    @property
+    def unloaded(self) -> bool:
+        """Whether it reads an array that is not in memory, so that its values are checked when that is read."""
+        return any(node.unloaded for node in (*self.inputs, *self.variables))
 
     @cached_property
     def form(self) -> "Form":

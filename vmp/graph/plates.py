@@ -120,4 +120,9 @@ class Plate(Axis):
 
 def _keys(labels: np.ndarray) -> list[Any]:
     """Labels as Python objects that are equal whatever array they came in."""
-    return (labels.astype("datetime64[us]") if labels.dtype.kind == "M" else labels).tolist()
+    keys = (labels.astype("datetime64[us]") if labels.dtype.kind == "M" else labels).tolist()
+    try:
+        hash(tuple(keys if labels.dtype.kind == "O" else ()))
+    except TypeError as error:
+        raise DataError(f"a label is a number, a string, a date or a tuple of those, and one is an {error}.") from None
+    return keys

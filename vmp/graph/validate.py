@@ -8,7 +8,7 @@ import numpy as np
 from ..errors import ArgumentError, DataError, ModelError
 from ..families import Family
 from ..families.categorical import Discrete
-from ..families.domains import POSITIVE
+from ..families.domains import POSITIVE, REAL
 from .arrays import at, first, outside, show
 from .evaluate import evaluate
 from .expressions import Expression, Indexed, Pick, Position, Previous
@@ -44,6 +44,10 @@ def check_values(node: FactorNode) -> None:
                 raise ArgumentError(f"in {where}, {show(values[first(bad)])}{at(first(bad))} is not finite.")
             if fault := outside(domain if len(part.shape) >= domain.ndim else POSITIVE, values):
                 raise ArgumentError(f"in {where}, {fault}.")
+        for power in (part.exponent for part in argument.walk() if part.exponent is not None):
+            for part in known_parts(power):
+                if fault := outside(REAL, evaluate(part)[0]):
+                    raise ArgumentError(f"in {name}={argument}, {fault}.")
     node.factor.check(node.out)
 
 
@@ -55,7 +59,7 @@ def known_parts(expression: Expression) -> Iterator[Expression]:
     """The largest sub-expressions whose values are known."""
     if not is_unknown(expression):
         yield expression
-    elif not isinstance(expression, Variable):
+    elif not isinstance(expression, Variable) and expression.exponent is None:
         for child in expression.children[:1] if isinstance(expression, Indexed | Pick) else expression.children:
             yield from known_parts(child)
 
@@ -68,7 +72,9 @@ def referent(expression: Expression) -> Expression:
 
 
 def _check_parents(name: str, argument: Expression, port: Port) -> None:
-    for parent in argument.operands():
+    for parent in argument.operands(whole_exponentials=port.exponent is not None):
+        if parent.exponent is not None and port.exponent is not None:
+            _check_parents(f"the exponent in {name}", parent.exponent, port.exponent)
         if isinstance(parent, Variable) and not parent.complete:
             if not isinstance(parent.family, port.parents):
                 raise ModelError(
