@@ -9,10 +9,12 @@ from .exponential import Exponential
 from .gamma import Gamma
 from .multinomial import Multinomial
 from .multivariate_normal import MultivariateNormal
+from .negative_binomial import NegativeBinomial
 from .normal import Normal
 from .poisson import Poisson
 from .potential import Potential
 from .stick_breaking import StickBreaking
+from .student_t import StudentT
 from .wishart import Wishart
 
 __all__ = [
@@ -25,9 +27,11 @@ __all__ = [
     "Gamma",
     "Multinomial",
     "MultivariateNormal",
+    "NegativeBinomial",
     "Normal",
     "Poisson",
     "Potential",
     "StickBreaking",
+    "StudentT",
     "Wishart",
 ]

@@ -4,13 +4,13 @@ from .. import families
 from ..graph.expressions import Expression
 from ..graph.factor import Distribution
 from ..graph.functions import gammaln, log, log1m
-from .ports import KNOWN_POSITIVE
+from .ports import SHAPE
 
 
 class Beta(Distribution):
     """A number between 0 and 1 with mean `a / (a + b)`, elementwise over any shape."""
 
-    ports = {"a": KNOWN_POSITIVE, "b": KNOWN_POSITIVE}
+    ports = {"a": SHAPE, "b": SHAPE}
 
     def __init__(self, a: Any, b: Any) -> None:
         super().__init__(a=a, b=b)

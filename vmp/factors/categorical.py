@@ -3,21 +3,21 @@ from typing import Any
 from .. import families
 from ..graph.expressions import Expression
 from ..graph.factor import Distribution, exactly_one
-from ..graph.functions import log
-from .ports import PROBABILITIES
+from ..graph.functions import log, log_sum_exp
+from .ports import LOCATION, PROBABILITIES
 
 
 class Categorical(Distribution):
-    """One of the states 0 to K - 1, with probabilities `probs`."""
+    """One of the states 0 to K - 1, with probabilities `probs`, or the softmax of `logits`."""
 
-    ports = {"probs": PROBABILITIES}
+    ports = {"probs": PROBABILITIES, "logits": LOCATION}
 
-    def __init__(self, probs: Any = None) -> None:
-        super().__init__(**exactly_one(self, probs=probs))
+    def __init__(self, probs: Any = None, *, logits: Any = None) -> None:
+        super().__init__(**exactly_one(self, probs=probs, logits=logits))
 
     @property
     def family(self) -> families.Categorical:
-        return families.Categorical(*self.require_ndim("probs", 1))
+        return families.Categorical(*self.require_ndim("probs" if "probs" in self.arguments else "logits", 1))
 
-    def log_density(self, x: Expression, probs: Expression) -> Expression:
-        return log(probs)[..., x]
+    def log_density(self, x: Expression, probs: Any = None, logits: Any = None) -> Expression:
+        return log(probs)[..., x] if logits is None else logits[..., x] - log_sum_exp(logits)

@@ -4,13 +4,13 @@ from .. import families
 from ..graph.expressions import Expression
 from ..graph.factor import Distribution
 from ..graph.functions import gammaln, log, total
-from .ports import KNOWN_POSITIVE
+from .ports import SHAPE
 
 
 class Dirichlet(Distribution):
     """A vector of probabilities, with mean proportional to `concentration`."""
 
-    ports = {"concentration": KNOWN_POSITIVE}
+    ports = {"concentration": SHAPE}
 
     def __init__(self, concentration: Any) -> None:
         super().__init__(concentration=concentration)

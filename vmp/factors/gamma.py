@@ -7,13 +7,13 @@ from ..graph.expressions import Expression
 from ..graph.factor import Distribution
 from ..graph.functions import gammaln, log
 from ..graph.nodes import Variable
-from .ports import KNOWN_POSITIVE, RATE
+from .ports import KNOWN_POSITIVE, RATE, SHAPE
 
 
 class Gamma(Distribution):
     """A positive number with mean `shape / rate`, elementwise over any shape."""
 
-    ports = {"shape": KNOWN_POSITIVE, "rate": RATE}
+    ports = {"shape": SHAPE, "rate": RATE}
 
     def __init__(self, shape: Any, *, rate: Any) -> None:
         super().__init__(shape=shape, rate=rate)

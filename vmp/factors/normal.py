@@ -5,15 +5,13 @@ from ..graph.expressions import Expression
 from ..graph.factor import Distribution, Port, exactly_one
 from ..graph.functions import log
 from ..kernels.special import LOG_2PI
-from .ports import LOCATION, RATE
-
-_SPREAD = Port(families.domains.POSITIVE, accepts="known values only; to learn it, give precision= a Gamma variable")
+from .ports import LOCATION, RATE, SPREAD
 
 
 class Normal(Distribution):
     """A Gaussian, elementwise over any shape. Give one of `sd`, `variance` and `precision`."""
 
-    ports = {"mean": LOCATION, "sd": _SPREAD, "variance": _SPREAD, "precision": RATE}
+    ports = {"mean": LOCATION, "sd": SPREAD, "variance": SPREAD, "precision": RATE}
 
     def __init__(self, mean: Any, *, sd: Any = None, variance: Any = None, precision: Any = None) -> None:
         super().__init__(mean=mean, **exactly_one(self, sd=sd, variance=variance, precision=precision))
@@ -26,5 +24,5 @@ class Normal(Distribution):
         self, x: Expression, mean: Expression, sd: Any = None, variance: Any = None, precision: Any = None
     ) -> Expression:
         if precision is None:
-            precision = 1 / (variance if sd is None else sd * sd)
+            precision = (variance if sd is None else sd**2) ** -1
         return 0.5 * (log(precision) - LOG_2PI - precision * (x - mean) ** 2)

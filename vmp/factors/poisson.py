@@ -4,6 +4,7 @@ from .. import families
 from ..graph.expressions import Expression
 from ..graph.factor import Distribution, Port
 from ..graph.functions import log_factorial, xlog
+from .ports import LOCATION
 
 
 class Poisson(Distribution):
@@ -13,8 +14,10 @@ class Poisson(Distribution):
         "rate": Port(
             families.domains.NOT_NEGATIVE,
             (families.Gamma, families.Bernoulli),
-            "known values, Gamma variables, and their sums and products; a Bernoulli variable may multiply a product",
+            "known values, Gamma variables, vmp.exp of Gaussian ones, and their sums and products; "
+            "a Bernoulli variable may multiply a product",
             arithmetic=True,
+            exponent=LOCATION,
         )
     }
 

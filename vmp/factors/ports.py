@@ -13,8 +13,21 @@ LOCATION = Port(
     "known values, Gaussian, Bernoulli or Categorical variables, and their sums and products",
     arithmetic=True,
 )
-RATE = Port(domains.POSITIVE, (Gamma,), "known values, Gamma variables, and their products", arithmetic=True)
+RATE = Port(
+    domains.POSITIVE,
+    (Gamma,),
+    "known values, Gamma variables, vmp.exp of Gaussian ones, and their products",
+    arithmetic=True,
+    exponent=LOCATION,
+)
 PROBABILITY = Port(domains.PROBABILITY, (Beta,), "a known value or a Beta variable")
 PROBABILITIES = Port(
     domains.SIMPLEX, (Dirichlet, StickBreaking), "a known vector, or a Dirichlet or StickBreaking variable"
 )
+SPREAD = Port(
+    domains.POSITIVE,
+    accepts="known values and vmp.exp of Gaussian variables; for a Gamma variable, use precision=",
+    arithmetic=True,
+    exponent=LOCATION,
+)
+SHAPE = Port(domains.POSITIVE, (Gamma,), "known values, Gamma variables times known values, and sums", arithmetic=True)

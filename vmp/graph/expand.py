@@ -12,6 +12,7 @@ from ..families.base import identity
 from ..families.categorical import Discrete
 from ..families.gamma import GEOMETRIC, Gamma
 from ..kernels import links, special
+from . import gamma_terms
 from .axes import Axes, Axis, Gate, Lookup, looked_up_from, next_depth, positions, unique
 from .expectation import expected
 from .expressions import (
@@ -247,18 +248,24 @@ class Expander:
     def _nonlinear(
         self, expression: Apply, kernel: Callable[..., Any], reads: tuple[Reads, ...], scope: Scope, own: Axes
     ) -> Polynomial:
-        depth, inputs = next_depth(), []
-        for child, kind in zip(expression.children, reads):
-            terms = self.expand(child, scope, own)
+        depth, inputs, kinds = next_depth(), list[Polynomial](), list(reads)
+        core = tuple(Axis(size) for size in expression.children[0].shape * 2) if expression.core else ()
+        for position, (child, kind) in enumerate(zip(expression.children, reads)):
+            terms = self.expand(child, scope, own + core[:1])
             known, latent = _parted(terms, depth)
-            if kind is Reads.GAUSSIAN:
-                # Expanded again, so that the axes summed inside the two copies are distinct.
-                inputs += [known, latent, product(latent, _parted(self.expand(child, scope, own), depth)[1])]
-            elif kind is Reads.MEAN or not latent:
+            if kind is Reads.VALUE and latent:
+                raise ModelError(f"{child} must be known here: observed, or missing with no children.")
+            if kind is Reads.GAMMA and not latent:
+                kinds[position] = Reads.VALUE
+            if kinds[position] in (Reads.VALUE, Reads.MEAN):
                 inputs.append(terms)
-            else:
-                raise ModelError(f"in {expression}, {child} must be known: observed, or missing with no children.")
-        return self.function(rule_of(kernel, reads), inputs, depth)
+                continue
+            if any(isinstance(atom, Function) and not Term(1.0, (atom,)).known for x in latent for atom in x.atoms):
+                raise ModelError(f"{child} must be made of sums and products alone, as it stands inside a link.")
+            # Expanded again, so that the axes summed inside the two copies are distinct.
+            copy = _parted(self.expand(child, scope, own + core[1:]), depth)[1]
+            inputs += [known, latent, (gamma_terms.variance if kind is Reads.GAMMA else product)(latent, copy)]
+        return self.function(rule_of(kernel, tuple(kinds)), inputs, depth, core, len(core))
 
     def _xlog(self, expression: XLog, scope: Scope, own: Axes) -> Polynomial:
         counts, rate = expression.children

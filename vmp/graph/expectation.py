@@ -11,8 +11,9 @@ from itertools import combinations
 import numpy as np
 
 from ..errors import ModelError
-from ..families import Gaussian, Wishart
+from ..families import Gamma, Gaussian, Wishart
 from ..families.scaled_gaussian import SCALED
+from . import gamma_terms
 from .arrays import require_memory
 from .axes import Axes, Axis, Gate, Lookup, with_sources
 from .nodes import Variable
@@ -66,6 +67,12 @@ def _merged(term: Term) -> Term:
     for (i, a), (j, b) in combinations(enumerate(term.atoms), 2):
         if isinstance(a, Moment) and isinstance(b, Moment):
             if a.variable is b.variable and a.element == b.element:
+                if (
+                    isinstance(a.variable.family, Gamma)
+                    and {a.statistic, b.statistic} == {"x", "log"}
+                    and a.own == b.own
+                ):
+                    return _merged(term.without(i, j).times(*gamma_terms.derived(gamma_terms.X_LOG_X, a)))
                 return _merged(term.without(i, j).times(_second_moment(a, b)))
         elif isinstance(a, Function | Moment) and isinstance(b, Function | Moment):
             left, right = ({moment.variable for moment in Term(1.0, (atom,)).moments()} for atom in (a, b))

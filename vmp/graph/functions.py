@@ -8,7 +8,7 @@ import numpy as np
 from scipy import special as scipy_special
 
 from ..errors import ModelError
-from ..kernels import linalg, links, special
+from ..kernels import linalg, links, softmax_bound, special
 from .expressions import Apply, Expression, Indexed, Nonlinear, Pick, PlateSum, Product, XLog, as_expression
 from .plates import Plate
 from .rules import Reads
@@ -68,6 +68,15 @@ def softplus(expression: Expression) -> Expression:
     return Nonlinear((expression,), "softplus", _softplus, kernel=links.softplus, reads=(Reads.GAUSSIAN,))
 
 
+def _log_sum_exp(logits: np.ndarray) -> np.ndarray:
+    return special.softmax(logits)[1][..., 0]
+
+
+def log_sum_exp(logits: Expression) -> Expression:
+    """Of a vector. Its expectation is replaced by an upper bound."""
+    return Nonlinear((logits,), "log_sum_exp", _log_sum_exp, 1, kernel=softmax_bound.log_sum_exp, reads=(Reads.VECTOR,))
+
+
 def _log_probit(probits: np.ndarray, outcomes: np.ndarray) -> np.ndarray:
     return scipy_special.log_ndtr((2 * outcomes - 1) * probits)
 
@@ -102,8 +111,14 @@ def inverse(matrix: Expression) -> Expression:
     return Apply((matrix,), "inverse", _inverse, 2, 2)
 
 
+def _gammaln_alone(values: np.ndarray) -> tuple[np.ndarray]:
+    return (scipy_special.gammaln(values),)
+
+
 def gammaln(expression: Expression) -> Expression:
-    return statistic("gammaln", scipy_special.gammaln, expression)
+    if isinstance(expression, Indexed | Pick):
+        return replace(expression, children=(gammaln(expression.children[0]), *expression.children[1:]))
+    return Nonlinear((expression,), "gammaln", scipy_special.gammaln, kernel=_gammaln_alone, reads=(Reads.GAMMA,))
 
 
 def log_factorial(expression: Expression) -> Expression:

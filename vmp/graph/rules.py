@@ -1,4 +1,8 @@
-"""Turning a kernel that gives an expectation and its derivatives into a `Rule`."""
+"""Turning a kernel that gives an expectation and its derivatives into a `Rule`.
+
+A kernel takes what it `Reads` of each argument. It returns the expectation, and then its
+derivatives by each MEAN, GAUSSIAN or VECTOR argument, in the form in which it was given.
+"""
 
 from collections.abc import Callable
 from enum import Enum
@@ -7,45 +11,61 @@ from typing import Any
 
 import numpy as np
 
+from ..kernels import gamma_moments
 from .polynomial import Rule
+
+Kernel = Callable[..., tuple[Any, ...]]
 
 
 class Reads(Enum):
-    """What a kernel is told of one argument. It returns the derivatives by whatever of that is latent."""
+    """What a kernel is told of one argument."""
 
     VALUE = "value"  # a known array
     MEAN = "mean"  # the mean alone: the function is convex in it, so this gives a lower bound
     GAUSSIAN = "gaussian"  # (mean, variance)
-    GAMMA = "gamma"  # (known shift, mean, variance) of a shifted Gamma
+    VECTOR = "vector"  # (mean, covariance) of a Gaussian vector, which is the only argument
+    GAMMA = "gamma"  # an array, over which the result is then averaged; at most one, and the last
 
 
-# The rule's inputs for each: the known part, and then the moments of the rest.
-_WIDTH = {Reads.VALUE: (1, 0), Reads.MEAN: (0, 1), Reads.GAUSSIAN: (1, 2), Reads.GAMMA: (1, 2)}
+def _elementwise(kernel: Kernel, reads: tuple[Reads, ...], *inputs: np.ndarray) -> list[np.ndarray]:
+    """The value, and its derivative by each latent input.
 
-
-def _evaluate(kernel: Callable[..., Any], reads: tuple[Reads, ...], *inputs: np.ndarray) -> list[np.ndarray]:
-    """The value, and its derivative by each latent input."""
-    waiting, arguments, centres = iter(inputs), list[Any](), []
+    A Gaussian's inputs are its known part and the rest's first two moments. A Gamma's are its known
+    part and the rest's mean and variance.
+    """
+    if reads[-1] is Reads.GAMMA:
+        *others, known, mean, variance = inputs
+        at = partial(_elementwise, kernel, (*reads[:-1], Reads.VALUE), *others)
+        averages, slopes = gamma_moments.average(lambda values: at(known + values), mean, variance)
+        return averages + slopes
+    waiting, arguments, firsts = iter(inputs), list[Any](), list[Any]()
     for kind in reads:
-        own = [next(waiting) for _ in range(sum(_WIDTH[kind]))]
         if kind is Reads.GAUSSIAN:
-            known, first, second = own
+            known, first, second = next(waiting), next(waiting), next(waiting)
             arguments.append((known + first, np.maximum(second - first * first, 0.0)))
+            firsts.append(first)
         else:
-            arguments.append(tuple(own) if kind is Reads.GAMMA else own[0])
-        if kind is not Reads.VALUE:
-            centres.append((kind, own[-2:][0]))
+            arguments.append(next(waiting))
+            firsts += [None] if kind is Reads.MEAN else []
     value, *slopes = kernel(*arguments)
     parts = [value]
-    for (kind, first), slope in zip(centres, slopes):
-        if kind is Reads.GAUSSIAN:
-            slope = slope[0] - 2 * first * slope[1], slope[1]
-        parts += [slope] if kind is Reads.MEAN else slope
+    for first, slope in zip(firsts, slopes):
+        parts += [slope] if first is None else [slope[0] - 2 * first * slope[1], slope[1]]
     return parts
 
 
+def _of_vector(kernel: Kernel, known: np.ndarray, first: np.ndarray, second: np.ndarray) -> list[np.ndarray]:
+    """Arrays are (..., K, K), and a result is spread evenly along any of those axes that it lacks."""
+    size = max(*second.shape[-2:], known.shape[-2])
+    first = np.broadcast_to(first, (*first.shape[:-2], size, 1))
+    value, (by_mean, by_cov) = kernel(((known + first)[..., 0], second - first * first.mT))
+    return [value[..., None, None] / size**2, (by_mean[..., None] - 2 * by_cov @ first) / size, by_cov]
+
+
 @cache
-def rule_of(kernel: Callable[..., Any], reads: tuple[Reads, ...]) -> Rule:
-    latent = [kind if i >= _WIDTH[kind][0] else None for kind in reads for i in range(sum(_WIDTH[kind]))]
-    curved = tuple(i for i, kind in enumerate(latent) if kind in (Reads.GAUSSIAN, Reads.GAMMA))
-    return Rule.together(partial(_evaluate, kernel, reads), [kind is not None for kind in latent], curved)
+def rule_of(kernel: Kernel, reads: tuple[Reads, ...]) -> Rule:
+    layouts = {Reads.VALUE: [None], Reads.MEAN: [Reads.MEAN]}
+    inputs = [part for kind in reads for part in layouts.get(kind, [None, kind, kind])]  # type: ignore[attr-defined]
+    curved = tuple(i for i, kind in enumerate(inputs) if kind not in (None, Reads.MEAN))
+    evaluate = partial(_of_vector, kernel) if reads == (Reads.VECTOR,) else partial(_elementwise, kernel, reads)
+    return Rule.together(evaluate, [kind is not None for kind in inputs], curved)

@@ -1,0 +1,55 @@
+from typing import Any
+
+import numpy as np
+
+from .. import families
+from ..families.base import scipy_stats
+from ..graph.expressions import Expression, Nonlinear
+from ..graph.factor import Distribution, Port
+from ..graph.functions import gammaln, log, log_factorial
+from ..graph.rules import Reads
+from ..kernels import links
+from .ports import LOCATION, SHAPE
+
+
+def _powers(log_mean: np.ndarray, counts: np.ndarray, dispersion: np.ndarray) -> np.ndarray:
+    odds = log_mean - np.log(dispersion)
+    return counts * odds - (counts + dispersion) * np.logaddexp(0.0, odds)
+
+
+def _expected_powers(log_mean: links.Moments, counts: np.ndarray, dispersion: np.ndarray) -> tuple[Any, ...]:
+    odds, trials = log_mean[0] - np.log(dispersion), counts + dispersion
+    # Written with the side of the logistic curve that is small, so that a large count cancels nothing.
+    sign, linear = np.where(odds > 0, -1.0, 1.0), np.where(odds > 0, -dispersion, counts)
+    value, (by_mean, by_variance) = links.softplus((sign * odds, log_mean[1]))
+    return linear * odds - trials * value, (linear - trials * sign * by_mean, -trials * by_variance)
+
+
+class NegativeBinomial(Distribution):
+    """A count with variance `mean + mean^2 / dispersion`, elementwise over any shape."""
+
+    ports = {
+        "mean": Port(
+            families.domains.NOT_NEGATIVE,
+            accepts="known values, vmp.exp of Gaussian variables, and their products",
+            arithmetic=True,
+            exponent=LOCATION,
+        ),
+        "dispersion": SHAPE,
+    }
+
+    def __init__(self, mean: Any, *, dispersion: Any) -> None:
+        super().__init__(mean=mean, dispersion=dispersion)
+
+    @property
+    def family(self) -> families.Poisson:
+        return families.Poisson(self.shape)
+
+    def log_density(self, x: Expression, mean: Expression, dispersion: Expression) -> Expression:
+        reads = (Reads.GAUSSIAN, Reads.VALUE, Reads.GAMMA)
+        powers = Nonlinear((log(mean), x, dispersion), "negative_binomial", _powers, 0, 0, _expected_powers, reads)
+        return powers + gammaln(x + dispersion) - gammaln(dispersion) - log_factorial(x)
+
+    def to_scipy(self, mean: np.ndarray, dispersion: np.ndarray) -> Any:
+        """The distribution at known arguments."""
+        return scipy_stats().nbinom(dispersion, dispersion / (dispersion + mean))

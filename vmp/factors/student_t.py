@@ -1,0 +1,47 @@
+from typing import Any
+
+import numpy as np
+from scipy.special import poch
+
+from .. import families
+from ..families.base import scipy_stats
+from ..graph.expressions import Expression, Nonlinear
+from ..graph.factor import Distribution, exactly_one
+from ..graph.functions import log
+from ..graph.rules import Reads
+from .ports import LOCATION, RATE, SHAPE, SPREAD
+
+
+def _tail(square: np.ndarray, df: np.ndarray) -> np.ndarray:
+    constant = np.log(poch(0.5 * df, 0.5)) - 0.5 * np.log(np.pi * df)
+    return constant - 0.5 * (df + 1) * np.log1p(np.maximum(square, 0.0) / df)
+
+
+def _tail_bound(square: np.ndarray, df: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Jensen's bound, which is that of a scale mixture with each weight at its best belief."""
+    return _tail(square, df), -0.5 * (df + 1) / (df + np.maximum(square, 0.0))
+
+
+class StudentT(Distribution):
+    """Student's t with `df` degrees of freedom, elementwise over any shape. Give one of `scale` and `precision`."""
+
+    ports = {"df": SHAPE, "mean": LOCATION, "scale": SPREAD, "precision": RATE}
+
+    def __init__(self, df: Any, mean: Any, *, scale: Any = None, precision: Any = None) -> None:
+        super().__init__(df=df, mean=mean, **exactly_one(self, scale=scale, precision=precision))
+
+    @property
+    def family(self) -> families.Gaussian:
+        return families.Gaussian(self.shape)
+
+    def log_density(
+        self, x: Expression, df: Expression, mean: Expression, scale: Any = None, precision: Any = None
+    ) -> Expression:
+        if precision is None:
+            precision = (scale**2) ** -1
+        square, reads = precision * (x - mean) ** 2, (Reads.MEAN, Reads.GAMMA)
+        return 0.5 * log(precision) + Nonlinear((square, df), "student", _tail, kernel=_tail_bound, reads=reads)
+
+    def to_scipy(self, df: np.ndarray, mean: np.ndarray, scale: Any = None, precision: Any = None) -> Any:
+        """The distribution at known arguments."""
+        return scipy_stats().t(df, mean, precision**-0.5 if scale is None else scale)
