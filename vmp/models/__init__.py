@@ -1,9 +1,11 @@
 """Ready-made models. Each function returns an ordinary graph, with priors in the data's own units."""
 
 from .factorization import factor_analysis, matrix_factorization, pca, poisson_factorization
+from .mixed import linear_mixed_model
 from .mixtures import dawid_skene, dirichlet_process_mixture, gaussian_mixture, latent_class
 from .networks import markov_random_field, stochastic_block_model
 from .regression import ard_regression
+from .sequences import hmm, linear_dynamical_system, local_level, switching_linear_dynamical_system
 from .topics import lda, lda_data
 
 __all__ = [
@@ -12,12 +14,17 @@ __all__ = [
     "dirichlet_process_mixture",
     "factor_analysis",
     "gaussian_mixture",
+    "hmm",
     "latent_class",
     "lda",
     "lda_data",
+    "linear_dynamical_system",
+    "linear_mixed_model",
+    "local_level",
     "markov_random_field",
     "matrix_factorization",
     "pca",
     "poisson_factorization",
     "stochastic_block_model",
+    "switching_linear_dynamical_system",
 ]

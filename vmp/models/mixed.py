@@ -1,0 +1,99 @@
+"""Linear models with random effects."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ..errors import DataError, ModelError, about
+from ..factors import MultivariateNormal, Normal, Wishart
+from ..graph.arrays import as_numbers
+from ..graph.factor_graph import FactorGraph
+from .inputs import distinct
+from .scaling import units, vague_precision
+
+_WIDE = 1e3  # the sd of a fixed effect's prior, in units of the largest effect that the data could show
+_GUESS = 0.1  # a weak guess at the sd of random effects, in units of what the fixed effects leave unexplained
+
+
+def linear_mixed_model(
+    X: Any, y: Any, groups: Mapping[str, Any], slopes: Mapping[str, Any] | None = None, *, joint: bool = True
+) -> FactorGraph:
+    """Regression of `y` (rows,) on `X`, with a random intercept for each of some groupings, nested or crossed.
+
+    `X` is (rows,), (rows, features) or None, without a column of ones. Its effects are `intercept` and `weights`,
+    and `noise` is a precision. `groups` maps a name, such as "subject", to each row's label. That gives the
+    variables `subject_effect` and `subject_precision`. If `slopes` maps the name to covariates too, each effect is a
+    vector: the intercept, then the correlated slopes. New rows go in as `{"X": ..., "subject": ...,
+    "subject_covariates": ...}`.
+
+    q is joint over all the effects. `joint=False` factorises it, which understates their sds.
+    """
+    slopes = slopes or {}
+    if not isinstance(groups, Mapping) or not isinstance(slopes, Mapping) or not set(slopes) <= set(groups):
+        raise ModelError("groups is a dict from a name to each row's label, and slopes a dict with some of its names.")
+    with about("y"):
+        response = as_numbers(y)
+    if response.ndim != 1:
+        raise DataError(f"'y' has shape {response.shape}, and needs (rows,).")
+    g, output = FactorGraph(), units(response)
+    row = g.plate("row", len(response))
+    features = None if X is None else _covariates(g, "X", X)
+    columns = np.zeros((len(row), 0)) if features is None else _columns(features)
+    inputs = units(columns)
+
+    reach = _WIDE * output.scale * (1 + np.abs(inputs.centre / inputs.scale).sum())
+    effects = [g.add("intercept", Normal(output.centre, sd=reach))]
+    mean = effects[0]
+    if features is not None:
+        effects.append(g.add("weights", Normal(0, sd=(_WIDE * output.scale / inputs.scale).reshape(features.shape))))
+        mean = mean + (features @ effects[-1] if features.shape else features * effects[-1])
+
+    scale = _unexplained((columns - inputs.centre) / inputs.scale, response - output.centre)
+    for name, labels in groups.items():
+        levels = g.plate(f"{name}_levels", distinct(labels))
+        who = g.data(name, labels, plates=row)
+        if name in slopes:
+            covariates = _covariates(g, f"{name}_covariates", slopes[name])
+            precision = g.add(f"{name}_precision", _slopes_prior(_columns(covariates), scale))
+            effects.append(g.add(f"{name}_effect", MultivariateNormal(0, precision=precision), plates=levels))
+            basis = np.eye(effects[-1].shape[0])
+            design = basis[0] + (covariates @ basis[1:] if covariates.shape else covariates * basis[1])
+            mean = mean + design @ effects[-1][who]
+        else:
+            precision = g.add(f"{name}_precision", vague_precision(scale))
+            effects.append(g.add(f"{name}_effect", Normal(0, precision=precision), plates=levels))
+            mean = mean + effects[-1][who]
+
+    g.add("y", Normal(mean, precision=g.add("noise", vague_precision(scale))), plates=row, observed=response)
+    if joint:
+        g.joint(*effects)
+    return g
+
+
+def _covariates(g: FactorGraph, name: str, values: Any) -> Any:
+    data = g.data(name, values, plates="row")
+    if len(data.shape) > 1 or 0 in data.shape:
+        raise DataError(f"{name!r} has shape {data.values.shape}, and needs (rows,) or (rows, one column or more).")
+    return data
+
+
+def _columns(data: Any) -> np.ndarray:
+    return data.numbers if data.shape else data.numbers[:, None]
+
+
+def _unexplained(columns: np.ndarray, response: np.ndarray) -> np.ndarray:
+    """The sd of the least-squares residuals, for centred arrays; that of the response if too few rows show it."""
+    seen = np.isfinite(response)
+    columns, response = columns[seen], response[seen]
+    if len(response) > 2 * (columns.shape[1] + 1) > 2:
+        response = response - columns @ np.linalg.lstsq(columns.T @ columns, columns.T @ response)[0]
+    return units(response).scale
+
+
+def _slopes_prior(covariates: np.ndarray, scale: np.ndarray) -> Wishart:
+    """The weakest proper degrees of freedom, and a scale that follows the covariates' units and origins."""
+    data = units(covariates)
+    centre = np.append(1.0, data.centre)
+    second_moment = np.outer(centre, centre) + np.diag(np.append(0.0, data.scale**2))
+    return Wishart(len(centre) - 1 + 1e-3, second_moment / (_GUESS * scale) ** 2)

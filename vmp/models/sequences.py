@@ -1,0 +1,132 @@
+"""Models of series. Each takes several sequences laid end to end, with their `lengths`, and NaN where missing."""
+
+from typing import Any, Literal
+
+import numpy as np
+
+from ..errors import DataError, ModelError, about
+from ..factors import Categorical, Dirichlet, Gamma, MultivariateNormal, Normal, Poisson, Wishart
+from ..graph.arrays import as_array, as_numbers
+from ..graph.factor_graph import FactorGraph
+from .inputs import distinct, encoded, labels_of, require_size, table
+from .mixtures import gaussian_components
+from .scaling import units, vague_precision
+
+Emission = Literal["full", "diagonal", "poisson", "categorical"]
+
+
+def hmm(
+    X: Any, states: int = 3, *, lengths: Any = None, emission: Emission = "full", stickiness: float = 0.0
+) -> FactorGraph:
+    """A hidden Markov model for `X`, (steps,) or (steps, columns), observed as `x`.
+
+    The chain `state` has the probabilities `start` and `transition` (from, to). `stickiness` is a number
+    of prior counts for staying in a state. Each state has, by `emission`:
+
+    - "full" or "diagonal": a Gaussian's `mean` and `precision`, which are vectors also for one column
+    - "poisson": a `rate` for counts
+    - "categorical": a `profile` over `g["category"].labels`, the sorted labels in `X` (steps,)
+    """
+    if emission not in ("full", "diagonal", "poisson", "categorical"):
+        raise ModelError(f'emission is "full", "diagonal", "poisson" or "categorical", and {emission!r} is none.')
+    require_size("states", states)
+    g = FactorGraph()
+    with about("X"):
+        values = as_array(X) if emission == "categorical" else as_numbers(X)
+    if values.ndim not in (1, 2 - (emission == "categorical")):
+        raise DataError(f"'X' has shape {values.shape}, and needs (steps,), or (steps, columns) of numbers.")
+    time, regime = g.plate("time", labels_of(X, len(values)), lengths=lengths), g.plate("regime", states)
+    state = _regimes(g, "state", regime, time, stickiness)
+    if emission == "categorical":
+        category = g.plate("category", distinct(values))
+        profile = g.add("profile", Dirichlet(np.ones(len(category))), plates=regime)
+        g.add("x", Categorical(profile[state]), plates=time, observed=encoded(values, category))
+    elif emission == "poisson":
+        average = units(values).centre
+        rate = g.add("rate", Gamma(1.0, rate=1 / np.where(average > 0, average, 1.0)), plates=regime)
+        g.add("x", Poisson(rate[state]), plates=time, observed=values)
+    else:
+        values = values[:, None] if values.ndim == 1 else values
+        g.add("x", gaussian_components(g, regime, units(values), emission)(state), plates=time, observed=values)
+    return g
+
+
+def _regimes(g: FactorGraph, name: str, regime: Any, time: Any, stickiness: float) -> Any:
+    """Adds a discrete chain, with its `start` and `transition`."""
+    if not stickiness >= 0:
+        raise ModelError(f"stickiness cannot be negative, and is {stickiness!r}.")
+    pseudo_counts = g.data("pseudo_counts", 1 + stickiness * np.eye(len(regime)), plates=regime)
+    start = g.add("start", Dirichlet(np.ones(len(regime))))
+    transition = g.add("transition", Dirichlet(pseudo_counts), plates=regime)
+    return g.chain(name, Categorical(start), lambda previous: Categorical(transition[previous]), along=time)
+
+
+def local_level(y: Any, *, lengths: Any = None) -> FactorGraph:
+    """A series `y` (steps,) as a random walk `level` plus noise. `drift` and `noise` are their precisions."""
+    with about("y"):
+        values = as_numbers(y)
+    if values.ndim != 1:
+        raise DataError(f"'y' has shape {values.shape}, and needs (steps,).")
+    data = units(values)
+    g = FactorGraph()
+    time = g.plate("time", labels_of(y, len(values)), lengths=lengths)
+    drift, noise = (g.add(name, vague_precision(data.scale)) for name in ("drift", "noise"))
+    first = Normal(data.centre, sd=100 * data.scale)
+    level = g.chain("level", first, lambda previous: Normal(previous, precision=drift), along=time)
+    g.add("y", Normal(level, precision=noise), plates=time, observed=values)
+    return g
+
+
+def linear_dynamical_system(Y: Any, dimensions: int = 4, *, lengths: Any = None) -> FactorGraph:
+    """Series `Y` (steps, outputs), observed as `y`, driven by a hidden vector `state`.
+
+    The state is `dynamics @ previous` plus noise of variance 1, which sets its scale. Each output is its
+    average plus `loadings @ state`, with its own `noise` precision. Each dimension has a `relevance`, a precision
+    that switches it off if the data needs fewer than `dimensions`.
+    """
+    g, time, values = _outputs(Y, dimensions, lengths)
+    dynamics = g.add("dynamics", Normal(np.zeros((dimensions, dimensions)), sd=1))
+    first = Normal(np.zeros(dimensions), sd=10)
+    _emit(g, g.chain("state", first, lambda previous: Normal(dynamics @ previous, sd=1), along=time), values)
+    return g
+
+
+def switching_linear_dynamical_system(
+    Y: Any, states: int = 2, dimensions: int = 2, *, lengths: Any = None, stickiness: float = 10.0
+) -> FactorGraph:
+    """As `linear_dynamical_system`, with a discrete chain `switch` that chooses how the `state` moves.
+
+    Each of its `states` has its own `dynamics`, `offset` and `innovation` precision. `start`, `transition` and
+    `stickiness` are as in `hmm`. The two chains are independent under q.
+    """
+    require_size("states", states)
+    g, time, values = _outputs(Y, dimensions, lengths)
+    regime, zeros = g.plate("regime", states), np.zeros(dimensions)
+    switch = _regimes(g, "switch", regime, time, stickiness)
+    dynamics = g.add("dynamics", Normal(np.zeros((dimensions, dimensions)), sd=1), plates=regime)
+    offset = g.add("offset", Normal(zeros, sd=10), plates=regime)
+    innovation = g.add("innovation", Wishart(dimensions, np.eye(dimensions) / dimensions), plates=regime)
+
+    def step(previous: Any) -> MultivariateNormal:
+        return MultivariateNormal(dynamics[switch] @ previous + offset[switch], precision=innovation[switch])
+
+    _emit(g, g.chain("state", Normal(zeros, sd=10), step, along=time), values)
+    return g
+
+
+def _outputs(Y: Any, dimensions: int, lengths: Any) -> tuple[FactorGraph, Any, np.ndarray]:
+    """A graph with the plates `time` and `output`."""
+    require_size("dimensions", dimensions)
+    values, steps, outputs = table("Y", Y)
+    g = FactorGraph()
+    g.plate("output", outputs)
+    return g, g.plate("time", steps, lengths=lengths), values
+
+
+def _emit(g: FactorGraph, state: Any, values: np.ndarray) -> None:
+    data, output = units(values), g["output"]
+    centre, scale = g.data("centre", data.centre, plates=output), g.data("scale", data.scale, plates=output)
+    relevance = g.add("relevance", vague_precision(np.ones(state.shape), 1e-3))
+    loadings = g.add("loadings", Normal(0, precision=relevance / scale**2), plates=output)
+    noise = g.add("noise", vague_precision(scale, 1e-3), plates=output)
+    g.add("y", Normal(centre + loadings @ state, precision=noise), plates=("time", output), observed=values)
