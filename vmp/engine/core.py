@@ -41,8 +41,7 @@ class Core:
         if not isinstance(graph, FactorGraph):
             raise ModelError(f"inference needs a FactorGraph, and was given {type(graph).__name__}.")
         self.graph = graph.copy()
-        check_graph(self.graph)
-        self.batching = Batching(self.graph)
+        self.batching = self._folded()
         self._compile({})
         self.blocks: tuple[Block, ...] = make_blocks(self.program, self.batching)
         self.blocks_of: dict[Variable, list[Block]] = {}
@@ -51,6 +50,10 @@ class Core:
                 self.blocks_of.setdefault(variable, []).append(block)
         self._known = set(self.blocks)
         self.updates = 0  # of elements, so far
+
+    def _folded(self) -> Batching:
+        check_graph(self.graph)
+        return Batching(self.graph)
 
     def _compile(self, origins: Origins) -> None:
         self.program = Program(self.batching.graph, origins)

@@ -70,7 +70,7 @@ def choices(index: Expression, target: Plate | int, values: Values) -> np.ndarra
     if isinstance(index, Position):
         return index.values[None]
     if isinstance(index, Variable) and index in values:
-        return values[index].astype(np.intp)
+        return values[index].astype(np.intp, copy=False)
     assert isinstance(index, Data | Variable | Previous)
     return index.codes(target)[None]
 
