@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from ..errors import ModelError
 from ..graph.factor_graph import FactorGraph
 from ..kernels.threads import using_threads
 from .engine import Engine
@@ -27,6 +28,8 @@ def infer(
     callback: Callable[[Engine], Any] | None = None,
     progress: bool | None = None,
     threads: int | None = None,
+    over: str | None = None,
+    client: Any = None,
 ) -> Fit:
     """Fits a graph by coordinate ascent, and leaves the graph as it was.
 
@@ -42,6 +45,7 @@ def infer(
     - `callback(engine)`: runs after each sweep, and may return True to stop.
     - `progress`: by default, a bar on an interactive run of over a second.
     - `threads`: by default, every core. The result does not depend on it.
+    - `over`, `client`: split this plate among the workers of a Dask client.
 
     Ctrl-C ends the run and returns the best posterior so far.
     """
@@ -49,4 +53,10 @@ def infer(
         schedule, max_sweeps, tol, param_tol, accelerate, restarts, callback, progress, threads, moves, anneal
     )
     with using_threads(threads):
+        if client is not None:
+            from .scale.distributed import distributed_engine
+
+            return search(*distributed_engine(graph, seed, init, over, client, settings))
+        if over is not None:
+            raise ModelError("over= splits the data among the workers of client=. For minibatches, use infer_stochastic.")
         return search(Engine(graph, seed, init), settings)

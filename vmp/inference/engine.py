@@ -7,7 +7,7 @@ import numpy as np
 
 from ..engine.core import Core
 from ..graph.factor_graph import FactorGraph
-from .fit import Fit
+from .fit import Fit, History
 from .start import Start
 
 
@@ -25,9 +25,9 @@ class Engine(Core):
         self.start.begin(init)
         self.require_possible(self.program.known_energy())
 
-    def posterior(self) -> Fit:
+    def posterior(self, history: History | None = None) -> Fit:
         """q as it is now. Later updates do not change it."""
-        return Fit(self)
+        return Fit(self, history)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"rng": self.rng}

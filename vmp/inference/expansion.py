@@ -98,7 +98,7 @@ def expansions(program: Program) -> Iterator[Expansion]:
         for part in (part for argument in node.factor.arguments.values() for part in argument.walk()):
             if isinstance(part, Product) and part.subscripts == ((1,), (1,)):
                 sides: list[Any] = [referent(child) for child in part.children]
-                sites = [program.site_of.get(side) for side in sides]
+                sites = [getattr(site, "twin", site) for site in map(program.site_of.get, sides)]  # on a cluster
                 if (
                     all(type(site) is PlainSite and isinstance(site.belief, FullGaussian) for site in sites)
                     and all(len(graph.factors_of(x)) == 2 == 1 + len(graph.densities(x)) for x in sides)

@@ -128,6 +128,8 @@ def gate_features(
         done = set()
         for part, place in selections(node, gate) if node.out is not gate else ():
             index = part.children[1 + place]
+            if any(plate not in node.plates for one in part.children[1:] for plate in one.plates):
+                continue  # inside a sum or another index, no row of the data belongs to one element of the gate
             others = {x for x in index.walk() if isinstance(x, Variable) and not x.complete} - {gate, *seeded}
             if others or repr(index) in done or _is_step(index) or node.out is None:
                 continue

@@ -119,7 +119,7 @@ class _Search:
         if stop != "interrupted":
             self.engine.require_possible(best.elbo)
         best.run.history.stop_reason, best.run.history.restarts = stop, self._table()
-        return Fit(self.engine, best.run.history)
+        return self.engine.posterior(best.run.history)
 
     def _table(self) -> tuple[Restart, ...]:
         optima: list[float] = []
