@@ -29,6 +29,7 @@ class FactorGraph:
         self.scales: dict[Variable, Variable] = {}  # a Gaussian, and the precision that it is joint with
         self.joints: list[tuple[Variable, ...]] = []  # Gaussians that share one q
         self.chains: list[Variable] = []  # variables whose q is joint along their last plate
+        self.pairs: dict[tuple[str, str], Any] = {}  # of a joint's elements, that data outside this graph multiplies
         self._factors: dict[Variable, list[FactorNode]] = {}
         self._forms: set[Hashable] = set()  # of the factors that have passed the checks
 
@@ -263,6 +264,7 @@ class FactorGraph:
         """An empty graph with the same choices of q."""
         other = type(self)()
         other.scales, other.joints, other.chains = dict(self.scales), list(self.joints), list(self.chains)
+        other.pairs = self.pairs
         return other
 
     # Drawing: `viz` sits above the graph and loads NetworkX, so it is imported when asked for
