@@ -83,11 +83,13 @@ class Centring:
 
     def _move(self, site: Site, belief: Any, messages: Messages, variable: Variable, force: bool = False) -> Origins:
         deviation, curvature = site.deviation(belief, variable), site.curvature(belief, messages, variable)
+        curvature = np.abs(curvature)  # far from its origin, a joint precision can round to a negative one
         load = curvature * deviation * deviation
         shape = sizes(variable.plates) + variable.shape
         strain = float(load.sum()) * (math.prod(shape) // max(load.size, 1)) / self._limits[variable]
         self._strain[variable] = strain
-        if isinstance(belief, FullGaussian) and not force and (curvature * belief.var).max(initial=0.0) > _CONDITION:
+        fresh = isinstance(belief, FullGaussian) and belief is not site.belief  # an old one answers other messages
+        if fresh and (curvature * belief.var).max(initial=0.0) > _CONDITION:
             raise NumericalError(_SINGULAR.format(variable.name))
         if strain <= 1 and not force:
             return {}
