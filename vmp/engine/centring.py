@@ -88,9 +88,10 @@ class Centring:
         shape = sizes(variable.plates) + variable.shape
         strain = float(load.sum()) * (math.prod(shape) // max(load.size, 1)) / self._limits[variable]
         self._strain[variable] = strain
-        fresh = isinstance(belief, FullGaussian) and belief is not site.belief  # an old one answers other messages
-        if fresh and (curvature * belief.var).max(initial=0.0) > _CONDITION:
-            raise NumericalError(_SINGULAR.format(variable.name))
+        if isinstance(belief, FullGaussian) and not force:
+            inflation = linalg.diagonal(belief.precision) * linalg.diagonal(belief.covariance)
+            if inflation.max(initial=0.0) > _CONDITION:
+                raise NumericalError(_SINGULAR.format(variable.name))
         if strain <= 1 and not force:
             return {}
         if not np.isfinite(deviation).all():

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -105,8 +106,11 @@ class JointSite(Site):
         require_memory(4 * math.prod(axis.size for axis in order), f"the pairs of elements in the joint ({self.name})")
         return np.broadcast_to(flat_positions(element, order), [axis.size for axis in order]), order
 
-    def survey(self, polynomials: Mapping[str, Polynomial]) -> None:
-        """Lists the pairs that the terms of the named factors multiply. Called before any is absorbed."""
+    def survey(self, polynomials: Mapping[str, Polynomial], extra: Mapping[tuple[str, str], Any]) -> None:
+        """Lists the pairs that the terms of the named factors multiply. Called before any is absorbed.
+
+        `extra` holds more, as `pairs` gives them, by variable's name and statistic: shards need one layout.
+        """
         codes: dict[tuple[Variable, Variable], dict[Any, np.ndarray]] = defaultdict(dict)
         for name, polynomial in polynomials.items():
             with about(name):
@@ -114,6 +118,9 @@ class JointSite(Site):
                     seen = codes[a.variable, b.variable]
                     if (a.element, b.element) not in seen:
                         seen[a.element, b.element] = self._codes(a, b)[0].ravel()
+        for a, b in product(self.variables, repeat=2):
+            if more := extra.get((a.name, f"{b.name} pair")):
+                codes[a, b][None] = more[0] * self._counts[b] + more[1]
         order = sorted(codes, key=lambda pair: tuple(map(self.variables.index, pair)))
         self._pairs = {pair: np.unique(np.concatenate(list(codes[pair].values()))) for pair in order}
 
@@ -234,9 +241,9 @@ class JointSite(Site):
         if not statistic.endswith(" pair"):
             return self.marginal(self.belief, variable).expect_total(statistic, sizes(variable.plates), over)
         span, location = self._entries[key], self.belief.location
-        product = location.take(self.pattern.rows[span.place], -1) * location.take(self.pattern.columns[span.place], -1)
-        product += self.belief.covariance[..., span.place]
-        moment = self._view(product, span._replace(place=slice(None)))
+        outer = location.take(self.pattern.rows[span.place], -1) * location.take(self.pattern.columns[span.place], -1)
+        outer += self.belief.covariance[..., span.place]
+        moment = self._view(outer, span._replace(place=slice(None)))
         return moment.sum(over) if over else moment
 
     def entropies(self, belief: JointGaussian) -> np.ndarray:

@@ -58,7 +58,7 @@ class Program:
         for site in dict.fromkeys(self.site_of[variable] for variable in self._joints):
             assert isinstance(site, JointSite)
             owners = dict.fromkeys(node for variable in site.variables for node in graph.factors_of(variable))
-            site.survey({owner.name: self.terms[owner] for owner in owners})
+            site.survey({owner.name: self.terms[owner] for owner in owners}, getattr(graph, "pairs", {}))
         for owner, polynomial in self.terms.items():
             with about(owner.name):
                 self.terms[owner] = self.prepare(polynomial)

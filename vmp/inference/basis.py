@@ -31,7 +31,7 @@ from ..graph.polynomial import Function, Moment, Polynomial, Table, Term
 
 Slot = tuple[Expression, int]  # one axis of a value
 _LARGEST = 24  # dimensions; the Hessian has the fourth power of this in entries
-_REACH = 0.5  # the longest step, as the norm of E
+_REACH = 1.0  # the longest step, as the spectral norm of E
 
 
 def _ties(graph: FactorGraph) -> Iterator[tuple[Slot, Slot, int]]:
@@ -179,9 +179,9 @@ class BasisChange:
         second = (crossed + 0.5 * np.einsum("ps,qr->pqrs", (forward - backward) + 0 * eye, eye)).reshape(size**2, -1)
         curvatures, directions = np.linalg.eigh(second + second.T)
         slopes = gradient @ directions
-        lengths = slopes / np.maximum(np.abs(curvatures) + np.abs(slopes) / _REACH, 1e-3)
-        step = directions @ lengths * min(1.0, _REACH / max(float(np.linalg.norm(lengths)), 1e-300))
-        return step.reshape(size, size)
+        lengths = slopes / np.maximum(np.maximum(np.abs(curvatures), np.abs(slopes) / (_REACH * size**0.5)), 1e-3)
+        step = (directions @ lengths).reshape(size, size)
+        return step * (_REACH / max(float(np.linalg.norm(step, 2)), _REACH))
 
     # Taking the step
 

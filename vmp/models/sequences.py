@@ -86,7 +86,7 @@ def linear_dynamical_system(Y: Any, dimensions: int = 4, *, lengths: Any = None)
     """
     g, time, values = _outputs(Y, dimensions, lengths)
     dynamics = g.add("dynamics", Normal(np.zeros((dimensions, dimensions)), sd=1))
-    first = Normal(np.zeros(dimensions), sd=10)
+    first = MultivariateNormal(0, precision=g.add("first_precision", _unit_wishart(dimensions)))
     _emit(g, g.chain("state", first, lambda previous: Normal(dynamics @ previous, sd=1), along=time), values)
     return g
 
@@ -105,13 +105,18 @@ def switching_linear_dynamical_system(
     switch = _regimes(g, "switch", regime, time, stickiness)
     dynamics = g.add("dynamics", Normal(np.zeros((dimensions, dimensions)), sd=1), plates=regime)
     offset = g.add("offset", Normal(zeros, sd=10), plates=regime)
-    innovation = g.add("innovation", Wishart(dimensions, np.eye(dimensions) / dimensions), plates=regime)
+    innovation = g.add("innovation", _unit_wishart(dimensions), plates=regime)
+    first = MultivariateNormal(0, precision=g.add("first_precision", _unit_wishart(dimensions)))
 
     def step(previous: Any) -> MultivariateNormal:
         return MultivariateNormal(dynamics[switch] @ previous + offset[switch], precision=innovation[switch])
 
-    _emit(g, g.chain("state", Normal(zeros, sd=10), step, along=time), values)
+    _emit(g, g.chain("state", first, step, along=time), values)
     return g
+
+
+def _unit_wishart(dimensions: int) -> Wishart:
+    return Wishart(dimensions, np.eye(dimensions) / dimensions)
 
 
 def _outputs(Y: Any, dimensions: int, lengths: Any) -> tuple[FactorGraph, Any, np.ndarray]:
