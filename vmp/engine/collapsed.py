@@ -151,7 +151,8 @@ class CollapsedSite(Site):
 
     def _tiled_pass(self) -> Callable[[], Collapsed]:
         planner, rows, states = self._planner, (self.plate,), ("state",)
-        both = planner.apply(special.softmax, [self._logits], rows, states, 1)
+        softmax = special.fused("softmax") if self.size * self.family.states >= special.FUSED else special.softmax
+        both = planner.apply(softmax, [self._logits], rows, states, 1)
         probs = planner.apply(lambda pair: pair[0], [both], rows, states, 1)
         normalizers = planner.apply(lambda pair: pair[1][:, 0], [both], rows, states)
         normalizer = planner.contract([normalizers, *self._counts(planner)], ()).tensor

@@ -11,6 +11,7 @@ import numpy as np
 from . import dense
 from .lookups import Codes, Entries, SparseProduct
 from .ordering import Sketch, Tree, best_order, members, stays_sparse
+from .special import FUSED, fused
 from .tensors import Input, Labels, Operation, Source
 
 Names = tuple[Hashable, ...]
@@ -151,7 +152,10 @@ class Planner:
         def make() -> Operation:
             out = (*labels[:dim], len(labels), *labels[dim + 1 :])
             sizes = dict(enumerate((*tensor.shape, count)))
-            operation = Operation(dense.packed_pairs(dim), (tensor,), (labels,), out, sizes)
+            function = dense.packed_pairs(dim)
+            if labels[dim:] == (1,) and tensor.shape[0] * count >= FUSED:
+                function = fused("packed_pairs")
+            operation = Operation(function, (tensor,), (labels,), out, sizes)
             operation.rigid = (dim, len(labels))
             return operation
 

@@ -1,12 +1,22 @@
 """Special functions that stay finite at the edge of a support."""
 
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
 import numpy as np
 from scipy import special
 
 LOG_2PI = float(np.log(2 * np.pi))
 LOG_ZERO = -1e100  # stands for log 0, so that 0 * log 0 is 0 inside a matrix product
-_EXP_FLOOR = -500.0  # exp is ten times slower where it underflows
+EXP_FLOOR = -500.0  # exp is ten times slower where it underflows
 _MANY = 50_000  # an array this long repays loading the compiled kernel
+FUSED = 2**20  # and so does a pass over this many entries
+
+
+def fused(name: str) -> Callable[..., Any]:
+    """A function of `tile_kernels`, which loads Numba only if it is ever called."""
+    return lambda array: getattr(import_module(".tile_kernels", __package__), name)(array)
 
 
 def log(values: np.ndarray) -> np.ndarray:
@@ -51,7 +61,7 @@ def softmax(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Probabilities (..., K) and log normalisers (..., 1). No probability is under about 1e-217."""
     peak = logits.max(-1, keepdims=True)
     probs = logits - peak
-    np.exp(np.maximum(probs, _EXP_FLOOR, out=probs), out=probs)
+    np.exp(np.maximum(probs, EXP_FLOOR, out=probs), out=probs)
     total = probs.sum(-1, keepdims=True)
     probs *= 1 / total
     return probs, np.log(total) + peak

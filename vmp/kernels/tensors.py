@@ -10,6 +10,7 @@ from .threads import parallel_map, split
 
 Labels = tuple[int, ...]
 SMALL = 2**17  # entries; an array of this size is always worth keeping, and fits the cache
+_TILE = 2**18  # entries in the widest array of a tile; in smaller tiles, threads queue for the interpreter
 _HEAVY = 2**19  # work, in elementwise operations, that repays the use of threads
 
 
@@ -191,7 +192,7 @@ class Pass:
         cut += [(tensor, dim) for _, tensor, dim in self._leaves if dim is not None]  # type: ignore[misc]
         width = max((math.prod(tensor.shape) // max(length, 1) for tensor, _ in cut), default=1)
         summed = max((math.prod(op.shape) for op, label in outputs if label not in op.out), default=1)
-        rows = max(32, min(max(SMALL, 4 * summed) // max(width, 1), max(2**14, 4 * summed)))
+        rows = max(32, min(max(_TILE, 4 * summed) // max(width, 1), max(2**14, 4 * summed)))
         tiles = split(length, -(-length // rows))
         self._groups = [tiles[part] for part in split(len(tiles), min(64, max(2, 2**22 // max(summed, 1))))]
         self._last_use = {slot: step for step, *_, arguments in self._steps for slot in arguments}
