@@ -27,7 +27,7 @@ class SameModel(BayesianGaussianMixture):
             n_components=components,
             weight_concentration_prior_type="dirichlet_distribution",
             weight_concentration_prior=1e-3,
-            covariance_prior=np.diag(X.var(0)),
+            covariance_prior=np.diag(X.var(0)) * X.shape[1] / 2,
             reg_covar=0,
             init_params="k-means++",
             warm_start=True,
@@ -44,7 +44,7 @@ class SameModel(BayesianGaussianMixture):
 
 def _sweep(points, dimensions, components):
     X = blobs(points, dimensions, components)
-    graph, peer = vmp.models.gaussian_mixture(X, components), SameModel.of(X, components)
+    graph, peer = vmp.models.gaussian_mixture(X, components, spread=1), SameModel.of(X, components)
     times = in_turn(lambda: sweep_seconds(graph), lambda: peer.sweep_seconds(X), repeats=3)
 
     ours = plain_fit(graph, 0, init={"z": peer.predict_proba(X)})
@@ -108,7 +108,7 @@ def _default_call(points, dimensions, clusters, components):
     X, unseen = np.split(blobs(points + 10_000, dimensions, clusters), [points])
     ours = Call(lambda: vmp.infer(vmp.models.gaussian_mixture(X, components)))
     peer = Call(lambda: BayesianGaussianMixture(n_components=components, random_state=0).fit(X))
-    times = *in_turn(ours, repeats=1), peer()
+    times = in_turn(ours, peer) if points < 10_000 else (*in_turn(ours, repeats=1), peer())
     score = _held_out(unseen, *(ours.result[name].mean for name in ("weights", "mean", "precision")))
     other = _held_out(unseen, peer.result.weights_, peer.result.means_, peer.result.precisions_)
     work = f"Mixture default call, N {points:,}, D {dimensions}, K {components} for {clusters} clusters"
@@ -119,3 +119,8 @@ def _default_call(points, dimensions, clusters, components):
 def case_default_call():
     yield _default_call(30_000, 10, 12, 20)
     yield _default_call(5_000, 3, 5, 10)
+    yield _default_call(272, 2, 2, 6)
+
+
+def case_large_default_call():
+    yield _default_call(200_000, 10, 20, 20)

@@ -4,7 +4,7 @@ import resource
 from pathlib import Path
 
 import numpy as np
-from scipy import sparse, special
+from scipy import sparse
 from sklearn.decomposition import LatentDirichletAllocation
 from sklearn.feature_extraction.text import CountVectorizer
 
@@ -27,12 +27,11 @@ def _sweep(documents, words, topics, length):
     peer_sweep = Call(lambda: peer._em_step(counts, total_samples=documents, batch_update=True))
     times = in_turn(lambda: sweep_seconds(graph, 4), peer_sweep, repeats=2)
 
-    # The peer forgets the documents between passes, so the paths differ. Given our topics, it finds our proportions.
-    fit = plain_fit(graph, 40)
-    peer.components_ = concentration = fit["topics"].params["concentration"]
-    peer.exp_dirichlet_component_ = np.exp(special.psi(concentration) - special.psi(concentration.sum(1))[:, None])
-    theirs = peer.set_params(max_doc_update_iter=100).transform(counts[:200])
-    assert np.abs(theirs - fit["proportions"].mean[:200]).sum(1).mean() / 2 < 0.15
+    # The peer forgets the documents between passes, so the paths differ. From our posterior, it finds our ELBO.
+    engine = vmp.Engine(graph)
+    engine.update("z")
+    peer.components_, proportions = (engine.posterior()[x].params["concentration"] for x in ("topics", "proportions"))
+    np.testing.assert_allclose(engine.elbo(), peer._approx_bound(counts, proportions, sub_sampling=False), rtol=1e-9)
     return Row(f"LDA sweep, {counts.nnz:,} nonzeros, K {topics}", "scikit-learn", *times, 8, 15)
 
 

@@ -42,6 +42,18 @@ def test_mixtures_find_the_clusters_and_their_number(rng, model, covariance, mis
     assert (fit["weights"].mean > 0.02).sum() == 3
 
 
+@pytest.mark.parametrize("covariance", ["full", "diagonal"])
+@pytest.mark.parametrize("gap", [12, 1e7])
+def test_many_distant_clusters_keep_their_own_width(rng, covariance, gap):
+    truth = rng.integers(20, size=2000)
+    X = gap * np.c_[truth // 4, truth % 4] + rng.normal(size=(2000, 2))
+    fit = fitted(models.gaussian_mixture(X, 20, covariance=covariance))
+    assert adjusted_rand_score(truth, fit["z"].probs.argmax(1)) == 1
+    precision = fit["precision"].mean
+    widths = (np.einsum("kii->ki", precision) if covariance == "full" else precision) ** -0.5
+    np.testing.assert_allclose(widths, 1, atol=0.25)
+
+
 def test_latent_class_with_questions_that_offer_different_answers(rng):
     truth = rng.integers(2, size=300)
     agrees = rng.random((300, 8)) < np.where(truth, 0.9, 0.15)[:, None]

@@ -8,38 +8,50 @@ from ..errors import ModelError
 from ..factors import Categorical, Dirichlet, Gamma, MultivariateNormal, Normal, StickBreaking, Wishart
 from ..graph.factor_graph import FactorGraph
 from .inputs import distinct, encoded, label_table, require_size, table
-from .scaling import Units, units
+from .scaling import Units, cluster_spread, units
 
 Covariance = Literal["full", "diagonal"]
 
 
 def gaussian_mixture(
-    X: Any, components: int = 10, *, covariance: Covariance = "full", concentration: float = 1e-3, spread: float = 1.0
+    X: Any,
+    components: int = 10,
+    *,
+    covariance: Covariance = "full",
+    concentration: float = 1e-3,
+    spread: float | None = None,
 ) -> FactorGraph:
     """A mixture of Gaussians for `X` (points, columns), observed as `x`.
 
     The variables are `weights`, each component's `mean` and `precision`, and each point's component `z`.
     A small `concentration` empties the components that the data does not need. `spread` is a weak
-    guess at a component's sd, as a fraction of the whole data's.
+    guess at a component's sd, as a fraction of the whole data's; by default it is read from near neighbours.
     """
     require_size("components", components)
     return _mixture(X, components, Dirichlet(np.full(components, concentration)), covariance, spread)
 
 
 def dirichlet_process_mixture(
-    X: Any, components: int = 20, *, covariance: Covariance = "full", concentration: float = 1.0, spread: float = 1.0
+    X: Any,
+    components: int = 20,
+    *,
+    covariance: Covariance = "full",
+    concentration: float = 1.0,
+    spread: float | None = None,
 ) -> FactorGraph:
     """As `gaussian_mixture`, with the weights of a Dirichlet process truncated at `components`."""
     require_size("components", components)
     return _mixture(X, components, StickBreaking(concentration, components), covariance, spread)
 
 
-def _mixture(X: Any, components: int, weights_prior: Any, covariance: Covariance, spread: float) -> FactorGraph:
+def _mixture(X: Any, components: int, weights_prior: Any, covariance: Covariance, spread: float | None) -> FactorGraph:
     values, rows, _ = table("X", X)
     g = FactorGraph()
     component, point = g.plate("component", components), g.plate("point", rows)
     weights = g.add("weights", weights_prior)
-    emission = gaussian_components(g, component, units(values), covariance, spread)
+    data = units(values)
+    spread = cluster_spread(values, data, components) if spread is None else spread
+    emission = gaussian_components(g, component, data, covariance, spread)
     z = g.add("z", Categorical(weights), plates=point)
     g.add("x", emission(z), plates=point, observed=values)
     return g
@@ -49,13 +61,14 @@ def gaussian_components(
     g: FactorGraph, component: Any, data: Units, covariance: Covariance = "full", spread: float = 1.0
 ) -> Any:
     """Adds a joint `mean` and `precision` on a plate. Returns a function from a choice of one to its Gaussian."""
+    size = len(data.scale)
     if not spread > 0:
         raise ModelError(f"spread must be positive, and is {spread!r}.")
     variance = (spread * data.scale) ** 2
     gaussian: Any
     if covariance == "full":
         gaussian = MultivariateNormal
-        precision = g.add("precision", Wishart(len(variance), np.diag(1 / variance)), plates=component)
+        precision = g.add("precision", Wishart(size, np.diag(2 / (size * variance))), plates=component)
     elif covariance == "diagonal":
         gaussian = Normal
         precision = g.add("precision", Gamma(1.0, rate=variance / 2), plates=component)

@@ -31,7 +31,8 @@ def ard_regression(X: Any, y: Any) -> FactorGraph:
     else:
         features = g.data("X", values, plates=row)
 
-    relevance = g.add("relevance", vague_precision(output.scale / inputs.scale))
+    fair_share = output.scale / inputs.scale / np.sqrt(values.shape[1])  # the weights, if all features matter alike
+    relevance = g.add("relevance", vague_precision(fair_share))
     weights = g.add("weights", Normal(0, precision=relevance))
     level = g.add("level", Normal(output.centre, sd=10 * output.scale))
     noise = g.add("noise", vague_precision(output.scale))

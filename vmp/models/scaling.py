@@ -6,6 +6,8 @@ import numpy as np
 
 from ..factors import Gamma
 
+_BLOCK = 1 << 16  # entries read at a time, so that no copy of the data is made
+
 
 class Units(NamedTuple):
     """Where each column lies, and how widely."""
@@ -20,17 +22,38 @@ def units(values: np.ndarray) -> Units:
     A column that does not vary has the scale 1, and one with no entries also has the centre 0.
     """
     flat = values.reshape(len(values), int(np.prod(values.shape[1:])))
-    seen = np.isfinite(flat)
-    complete = seen.all()
-    count = max(len(flat), 1) if complete else np.maximum(seen.sum(0), 1)
     # Measured from one of its own entries, a constant column is exactly zero.
-    origin = flat[0] if complete and len(flat) else np.max(flat, 0, where=seen, initial=-np.inf)
+    origin = flat[0] if len(flat) and np.isfinite(flat[0]).all() else np.fmax.reduce(flat, initial=-np.inf)
     origin = np.where(np.isfinite(origin), origin, 0.0)
-    moved = flat - origin if complete else np.where(seen, flat - origin, 0.0)
-    mean = np.einsum("nc->c", moved) / count
-    variance = np.einsum("nc,nc->c", moved, moved) / count - mean**2
-    scale = np.sqrt(np.where(variance > 0, variance, 1.0))
+    count, total, squares = np.zeros((3, flat.shape[1]))
+    for block in np.array_split(flat, 1 + flat.size // _BLOCK):
+        moved = block - origin
+        count += len(block)
+        if not (seen := np.isfinite(moved)).all():
+            moved[~seen] = 0
+            count -= (~seen).sum(0)
+        total += np.einsum("nc->c", moved)
+        squares += np.einsum("nc,nc->c", moved, moved)
+    mean, mean_square = np.array([total, squares]) / np.maximum(count, 1)
+    scale = np.sqrt(np.where(mean_square > mean**2, mean_square - mean**2, 1.0))
     return Units((origin + mean).reshape(values.shape[1:]), scale.reshape(values.shape[1:]))
+
+
+def cluster_spread(values: np.ndarray, data: Units, clusters: int) -> float:
+    """A rough sd for one of that many clusters of `values` (rows, columns), as a fraction of the data's own.
+
+    It comes from a fixed sample's distances to the neighbour that would lie halfway across a row's own cluster.
+    """
+    size = min(len(values), int(np.clip(8 * clusters, 200, 1000)))
+    sample = (values[np.random.default_rng(0).choice(len(values), size, replace=False)] - data.centre) / data.scale
+    squares = np.zeros((size, size))
+    for column in np.where(np.isfinite(sample), sample, 0.0).T:
+        squares += np.subtract.outer(column, column) ** 2
+    squares[squares == 0] = np.inf  # a row itself, and its duplicates
+    reach = np.sort(squares)[:, size // (2 * clusters)] if size else squares
+    if not np.isfinite(reach).any():
+        return 1.0
+    return float(np.sqrt(np.median(reach[np.isfinite(reach)]) / (2 * values.shape[1])))
 
 
 def vague_precision(scale: Any, strength: float = 1e-6) -> Gamma:
