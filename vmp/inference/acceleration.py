@@ -16,7 +16,8 @@ from ..engine.site import Key, Site
 from ..errors import NumericalError
 from ..families import Beta, Dirichlet, Gamma
 from ..families.categorical import Discrete
-from .expansion import Expansion, expansions
+from .basis import basis_changes
+from .expansion import expansions
 from .extrapolation import Anderson, Point
 
 _MEMORY = 8
@@ -56,6 +57,7 @@ class Accelerator:
             if site not in leaders and not isinstance(site.variables[0].family, Discrete)
         ]
         self._expansions = [x for x in expansions(self.program) if x.large.site in leaders]
+        self._bases = list(basis_changes(self.program))
         self._anderson: Anderson | None = None
         self._start: Point | None = None
         self._turning, self._jumping = _Backoff(1), _Backoff(3)
@@ -95,10 +97,13 @@ class Accelerator:
                     messages[key] = flat[where].reshape(shape)[tuple(slice(size) for size in now[key].shape)]
             self.engine.assign(site, site.propose(messages))
 
-    def _turn(self, expansion: Expansion) -> None:
-        self.engine.assign(expansion.small.site, expansion.turned())
-        for parent in expansion.small.parents:
-            self.engine.assign(*self.engine.trusted(parent))
+    def _turn(self) -> None:
+        for expansion in self._expansions:
+            self.engine.assign(expansion.small.site, expansion.turned())
+            for parent in expansion.small.parents:
+                self.engine.assign(*self.engine.trusted(parent))
+        for basis in self._bases:
+            basis.apply(self.engine)
 
     def _succeeds(self, change: Any, elbo: float) -> bool:
         engine, before, counted = self.engine, self.engine.state(), self.engine.updates
@@ -124,8 +129,8 @@ class Accelerator:
             if not self._layout:
                 self._lay_out()
             self._lengths.append(0.0)
-            if self._expansions and self._turning.is_due():
-                worked = self._succeeds(lambda: [self._turn(x) for x in self._expansions], elbo)
+            if (self._expansions or self._bases) and self._turning.is_due():
+                worked = self._succeeds(self._turn, elbo)
                 self._turning.report(worked)
                 elbo = self.engine.elbo()
             if self._anderson is None or self.engine.program is not self.program:
