@@ -95,7 +95,7 @@ def test_ard_regression_keeps_the_features_that_matter(rng, missing):
 def test_linear_factors_find_the_subspace_its_rank_and_the_noise(rng, model, missing):
     loadings = rng.normal(size=(12, 3))
     noise = 0.5 if model is models.pca else rng.uniform(0.4, 0.9, 12)
-    X = 10 + rng.normal(size=(300, 3)) @ loadings.T + noise * rng.normal(size=(300, 12))
+    X = 10 + rng.normal(size=(800, 3)) @ loadings.T + noise * rng.normal(size=(800, 12))
     X[rng.random(X.shape) < missing] = np.nan
     fit = fitted(model(X, 5))
     found = fit["loadings"].mean
