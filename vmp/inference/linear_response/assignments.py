@@ -1,0 +1,93 @@
+"""V of a collapsed categorical as one small matrix, from one pass over its plate.
+
+A row's states have the covariance sum over k < l of p_k p_l (e_k - e_l)(e_k - e_l)'. So each pair of states needs
+only the rows that hesitate between those two, and most rows hesitate between few.
+"""
+
+import math
+from collections.abc import Collection
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ...engine.collapsed import CollapsedSite
+from ...engine.site import Messages, Site
+from ...graph.axes import aligned
+from ...kernels.planner import Planner
+from ...kernels.tensors import Rows
+from ...kernels.threads import parallel_map, split
+from .variation import Variation, Wanted, dimension
+
+_SURE = 1e-9  # a product of two probabilities under this adds nothing that matters
+_MOST_PARAMETERS = 5000
+_TILE = 2**19  # entries
+
+
+def has_matrix(site: Site) -> bool:
+    """Whether the features are few. Look-ups into long tables are better passed over once for each direction."""
+    if not isinstance(site, CollapsedSite) or dimension(site) > _MOST_PARAMETERS:
+        return False
+    looked_up = sum(math.prod(x.size for x in feature.axes[:-1]) for feature in site._features if feature.links)
+    return looked_up * site.size <= 2**24 and looked_up <= 256
+
+
+class Assignments(Variation):
+    site: CollapsedSite
+
+    def along(self, directions: Messages, wanted: Collection[Wanted]) -> dict[Any, np.ndarray]:
+        count, states = len(next(iter(directions.values()))), self.site.family.states
+        shapes = {key: (count, *inbox.shape) for key, inbox in self.site.inboxes.items()}
+        tables = [directions.get(key, np.zeros(shape)).reshape(count, -1, states) for key, shape in shapes.items()]
+        flat = np.concatenate(tables, 1)
+        sums = (flat.reshape(count, -1) @ self._matrix).reshape(flat.shape)
+        parts = np.split(sums, np.cumsum([table.shape[1] for table in tables])[:-1], 1)
+        return {(key, ()): part.reshape(shape) for (key, shape), part in zip(shapes.items(), parts)}
+
+    @cached_property
+    def _matrix(self) -> np.ndarray:
+        """The covariance of the plate sums, with the axes (feature, state) twice."""
+        site, planner = self.site, Planner()
+        probs, states = site.expand(site.belief).expanded(site.shape).probs.T, site.family.states
+        operands = [planner.contract(x.operands, (site.plate, *x.axes)) for x in site._features]
+        by_state = any(feature.state in operand.axes for feature, operand in zip(site._features, operands))
+        width = dimension(site) // states
+
+        def features(rows: Rows) -> np.ndarray:
+            """(states or 1, features, rows)."""
+            parts = []
+            for feature, (tensor, axes) in zip(site._features, operands):
+                array = tensor.take(axes.index(site.plate), rows) if site.plate in axes else tensor.get()
+                array = aligned(array, axes, (feature.state, *feature.axes[:-1], site.plate))
+                shape = (states if by_state else 1, *(axis.size for axis in feature.axes[:-1]), len(rows.index))
+                parts.append(np.broadcast_to(array, shape).reshape(shape[0], -1, shape[-1]))
+            return np.concatenate(parts, 1)
+
+        hesitant = np.flatnonzero(probs.max(0) < 1 - _SURE)
+        tiles = split(len(hesitant), -(-len(hesitant) * width * (states if by_state else 1) // _TILE))
+
+        def covariance(group: slice) -> np.ndarray:
+            total = np.zeros((width, states, width, states))
+            for rows in (hesitant[tile] for tile in tiles[group] if tile.stop > tile.start):
+                counts = 1.0 if site.plate.counts is None else site.plate.counts[rows]
+                _add_pairs(total, probs[:, rows], features(Rows(rows)), counts)
+            return total
+
+        return sum(parallel_map(covariance, split(len(tiles), 4))).reshape(width * states, -1)  # type: ignore[union-attr]
+
+
+def _add_pairs(total: np.ndarray, probs: np.ndarray, features: np.ndarray, counts: Any) -> None:
+    width, live = features.shape[1], probs > _SURE
+    together = live.astype(np.float32) @ live.T.astype(np.float32)
+    for a, b in zip(*np.nonzero(np.triu(together, 1))):
+        weights = probs[a] * probs[b]
+        rows = np.flatnonzero(weights > _SURE)
+        sides = (
+            features[0].take(rows, 1) if len(features) == 1 else features[[a, b]].take(rows, 2).reshape(2 * width, -1)
+        )
+        sides *= np.sqrt((weights * counts)[rows])
+        gram = sides @ sides.T
+        total[:, a, :, a] += gram[:width, :width]
+        total[:, b, :, b] += gram[-width:, -width:]
+        total[:, a, :, b] -= gram[:width, -width:]
+        total[:, b, :, a] -= gram[-width:, :width]

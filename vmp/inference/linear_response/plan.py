@@ -1,0 +1,137 @@
+"""Choosing how to solve, and refusing what would take too long.
+
+Sites that read none of each other, such as a model's local variables, are eliminated: their response follows from
+that of the others, which are kept. If those are few, one basis spans them and answers for every variable. Otherwise
+the solve grows a basis from the variables that were asked about.
+"""
+
+import math
+from collections.abc import Iterable
+from functools import cached_property
+from typing import NamedTuple
+
+from ...engine.collapsed import CollapsedSite
+from ...engine.program import Program
+from ...engine.site import Key, Site
+from ...graph.nodes import Variable
+from ...kernels.tensors import Operation, Tensor
+from .assignments import has_matrix
+from .variation import dimension, is_batched
+
+# Work is counted in elementwise operations, of which a core does some 10^8 a second.
+CALL = 3e4  # the work of updating a site, however small
+_ITERATIONS = 20  # that a solve is expected to take
+_MOST_ENTRIES = 2**25  # in one array
+_SLIGHT = 2e7
+
+
+class Target(NamedTuple):
+    """A variable of the user's: the flat coordinates `place` of one in the compiled graph."""
+
+    name: str
+    variable: Variable
+    place: slice
+
+    @property
+    def size(self) -> int:
+        return self.place.stop - self.place.start
+
+
+class Plan(NamedTuple):
+    """`kept` are the statistics solved for, and `seeds` those that the first basis spans: all, if it is `complete`."""
+
+    kept: dict[Site, list[Key]]
+    seeds: dict[Site, list[Key]]
+    eliminated: list[Site]
+    complete: bool
+    per_direction: float
+    work: float
+
+
+def changing(site: Site) -> list[Key]:
+    """The statistics whose messages depend on q. Only they are read by others' messages, as H is symmetric."""
+    inboxes = site.inboxes.items()
+    return [key for key, x in inboxes if x.operand and x.operand.tensor.sources and math.prod(x.shape)]
+
+
+def mean_keys(site: Site, variable: Variable) -> list[Key]:
+    """Statistics that the mean of a variable is a function of."""
+    return [key for key in site.inboxes if key in ((variable, "x"), (variable, "onehot"))] or list(site.inboxes)
+
+
+def _size(site: Site, keys: Iterable[Key]) -> int:
+    return sum(math.prod(site.inboxes[key].shape) for key in keys)
+
+
+class Planning:
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._changing = {site: changing(site) for site in program.sites}
+
+    def best(self, targets: list[Target]) -> Plan:
+        complete = self._complete(targets)
+        return complete if complete.work <= _SLIGHT else min(complete, self._grown(targets), key=lambda x: x.work)
+
+    def _eliminated(self, kept: set[Site]) -> list[Site]:
+        chosen, sources = [], set[object]()
+        for site in sorted(
+            self._changing, key=lambda x: (not isinstance(x, CollapsedSite), -_size(x, self._changing[x]))
+        ):
+            if self._changing[site] and site not in kept and site.source not in site.heard and not sources & site.heard:
+                chosen.append(site)
+                sources.add(site.source)
+        return chosen
+
+    @cached_property
+    def _messages_work(self) -> float:
+        seen: set[Tensor] = set()
+        waiting = [site.inboxes[key].operand.tensor for site, keys in self._changing.items() for key in keys]  # type: ignore[union-attr]
+        while waiting:
+            if (tensor := waiting.pop()) not in seen and tensor.sources:
+                seen.add(tensor)
+                waiting += tensor.inputs if isinstance(tensor, Operation) else ()
+        return sum(max(math.prod(x.shape), x.work) for x in seen if isinstance(x, Operation))
+
+    @cached_property
+    def _passes(self) -> float:
+        """The work of the collapsed sites' matrices."""
+        widths = {site: dimension(site) / site.family.states for site in self._changing if has_matrix(site)}  # type: ignore[attr-defined]
+        return sum(site.size * width * (1 + width / 200) for site, width in widths.items())
+
+    def _per_direction(self, asked: set[Site]) -> float:
+        work = self._messages_work / 2
+        for site in (site for site, keys in self._changing.items() if keys):
+            if has_matrix(site) and site not in asked:
+                work += dimension(site) ** 2 / 50
+            else:
+                stored = site.size * site.family.states if isinstance(site, CollapsedSite) else site.weight
+                work += 4 * (dimension(site) + stored) + CALL * (not is_batched(site))
+        return work
+
+    def _complete(self, targets: list[Target]) -> Plan:
+        eliminated = self._eliminated(set())
+        kept = {site: keys for site, keys in self._changing.items() if keys and site not in eliminated}
+        size, answers = sum(_size(*pair) for pair in kept.items()), sum(target.size for target in targets)
+        each = self._per_direction({self._program.site_of[target.variable] for target in targets})
+        work = size * (each + size * (size + answers) / 100) + 10 * CALL * len(kept) + self._passes
+        return Plan(
+            kept, kept, eliminated, True, each, work if size * max(size, answers) <= _MOST_ENTRIES else math.inf
+        )
+
+    def _grown(self, targets: list[Target]) -> Plan:
+        seeds: dict[Site, list[Key]] = {}
+        count = packed = 0.0
+        for target in targets:
+            site = self._program.site_of[target.variable]
+            keys = [key for key in mean_keys(site, target.variable) if key not in seeds.get(site, ())]
+            seeds[site] = seeds.get(site, []) + keys
+            count += target.size * max(1, _size(site, keys) / max(site.weight, 1))
+            packed = max(packed, _size(site, keys) ** 2 / max(site.size, 1))
+        eliminated = self._eliminated(set(seeds))
+        kept = {site: list(dict.fromkeys(keys + seeds.get(site, []))) for site, keys in self._changing.items()}
+        kept = {site: keys for site, keys in kept.items() if keys and site not in eliminated}
+        size = sum(_size(*pair) for pair in kept.items())
+        each = self._per_direction(set(seeds)) + size * (10 + count / 20)
+        fits = max(count * size, packed) <= _MOST_ENTRIES and not any(isinstance(x, CollapsedSite) for x in seeds)
+        work = _ITERATIONS * (count * each + 4 * CALL * len(kept)) + self._passes
+        return Plan(kept, seeds, eliminated, False, each, work if fits else math.inf)

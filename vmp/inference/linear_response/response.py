@@ -1,0 +1,211 @@
+"""The corrected covariances, as users read them."""
+
+import math
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ...engine.collapsed import CollapsedSite
+from ...engine.joint import JointSite
+from ...engine.program import Program
+from ...engine.site import Site
+from ...errors import ModelError, NumericalError, about
+from ...graph.arrays import require_memory
+from ...graph.nodes import sizes
+from ...kernels.threads import using_threads
+from .. import bilinear
+from ..fit import Fit
+from ..marginal import Marginal
+from ..storage.without_data import is_absent, refuse
+from .plan import Plan, Planning, Target, mean_keys
+from .solve import Correction, System, solve
+
+BUDGET = 1e10  # elementwise operations: a minute or two
+_STATIONARY = 1e-2  # nats that one update may still gain
+
+
+def linear_response(fit: Fit, name: Any, *others: Any) -> "LinearResponse":
+    """The covariance of some latent variables, with the dependence that q leaves out put back."""
+    marginals = {marginal.name: marginal for marginal in (fit[one] for one in (name, *others))}
+    with about(", ".join(marginals)):
+        responses = Linearization(fit)
+        targets = [responses.target(one) for one in marginals]
+        response = responses.solve(targets, BUDGET)
+    for one in marginals:
+        if reason := response.refusal(one):
+            raise NumericalError(f"{one!r}: {reason}")
+    return response
+
+
+class Linearization:
+    """A private compilation of a fit, about whose q the messages are differentiated."""
+
+    def __init__(self, fit: Fit) -> None:
+        self.fit = fit
+        self._batching, compiled, state = fit._compiled
+        for node in filter(is_absent, fit.graph.nodes.values()):
+            refuse(node.name)
+        self.program = Program(compiled.graph, state.origins)
+        for site, belief in zip(self.program.sites, state.beliefs):
+            site.commit(belief)
+        self._planning = Planning(self.program)
+
+    def target(self, name: str) -> Target:
+        original = self.fit.graph[name]
+        if counted := [plate.name for plate in original.plates if plate.counts is not None]:
+            raise ModelError(
+                f"it lies on {counted[0]!r}, whose counts make each element several copies, so it has no one "
+                "response. Repeat the elements instead."
+            )
+        variable, position = self._batching.place(original)
+        size = math.prod(sizes(original.plates) + original.shape)
+        return Target(name, variable, slice(start := size * (position or 0), start + size))
+
+    def plan(self, targets: list[Target]) -> Plan:
+        with np.errstate(all="ignore"):
+            return self._planning.best(targets)
+
+    def solve(self, targets: list[Target], budget: float) -> "LinearResponse":
+        marginals = [self.fit[target.name] for target in targets]
+        with using_threads(), np.errstate(all="ignore"):
+            if (plan := self.plan(targets)).work > budget:
+                raise ModelError(
+                    f"the linear response of these {sum(x.size for x in targets):,} coordinates is too large to solve. "
+                    "Ask about fewer or smaller variables, or put the dependent ones in one g.joint."
+                )
+            gain = self._require_stationary()
+            # Rotating a product of Gaussians can leave the ELBO as it is. Short of the very optimum, that direction
+            # has a curvature of about the gradient's size.
+            flat = max(1e-10, math.sqrt(2 * gain) if bilinear.products(self.program) else 0.0)
+            variances = np.concatenate([np.nan_to_num(np.ravel(x.var), posinf=0.0) for x in marginals])
+            correction = solve(System(self.program, plan, targets), variances, flat, 3 * budget)
+        return LinearResponse(self.program, targets, marginals, correction)
+
+    def _require_stationary(self) -> float:
+        """What updates would still gain. A converged run has made the costly checks itself."""
+        sites = (x for x in self.program.sites if not (self.fit.converged and isinstance(x, CollapsedSite)))
+        gains = {site.name: site.gain() for site in sites}
+        for name in (name for name, gain in gains.items() if not gain <= _STATIONARY):
+            raise NumericalError(
+                f"the fit is not at an optimum: updating {name!r} would still gain {gains[name]:.2g} nats. "
+                "Finish it with vmp.infer(fit.graph, init=fit)."
+            )
+        return max(sum(gains.values()), 0.0)
+
+
+class LinearResponse:
+    """Corrected covariances. The means are q's.
+
+    For one variable, `mean`, `sd`, `var` and `cov` have the shapes that `fit[name]` gives them, and `matrix` is the
+    covariance of all its coordinates, across its plates too. For several, all run over their flattened coordinates end
+    to end; `response[name]` is one of them, and `between(a, b)` the covariance of two.
+    """
+
+    def __init__(
+        self, program: Program, targets: list[Target], marginals: list[Marginal], correction: Correction
+    ) -> None:
+        self._program, self._correction = program, correction
+        self.names = tuple(target.name for target in targets)
+        self._targets, self._marginals = dict(zip(self.names, targets)), dict(zip(self.names, marginals))
+        ends = np.cumsum([0, *(target.size for target in targets)])
+        self._columns = dict(zip(self.names, map(slice, ends[:-1], ends[1:])))
+
+    def __getitem__(self, name: Any) -> "LinearResponse":
+        if (name := getattr(name, "name", name)) not in self._targets:
+            raise ModelError(f"{name!r} is not among {list(self.names)}. Name it in the call to linear_response.")
+        own = Correction(*(array[..., self._columns[name]] for array in self._correction))
+        return LinearResponse(self._program, [self._targets[name]], [self._marginals[name]], own)
+
+    def refusal(self, name: str) -> str | None:
+        """Why a variable's correction cannot be trusted, if it cannot."""
+        own = self[name]
+        if (own._correction.doubt > 0.01 * np.ravel(own.var)).any():
+            return (
+                "the fit is not at a stable optimum: the ELBO is flat along a direction that moves this variable, "
+                "so the model does not identify it. Break the symmetry with a prior, or ask about other variables."
+            )
+        return None
+
+    def _joined(self, quantity: str) -> np.ndarray:
+        return np.concatenate([np.ravel(getattr(marginal, quantity)) for marginal in self._marginals.values()])
+
+    def _shaped(self, flat: np.ndarray) -> Any:
+        return flat if len(self.names) > 1 else flat.reshape(self._marginals[self.names[0]].shape)[()]
+
+    @property
+    def mean(self) -> Any:
+        return self._shaped(self._joined("mean"))
+
+    @property
+    def var(self) -> Any:
+        added, removed, _ = self._correction
+        return self._shaped(np.maximum(self._joined("var") + ((added**2).sum(0) - (removed**2).sum(0)), 0.0))
+
+    @property
+    def sd(self) -> Any:
+        return np.sqrt(self.var)
+
+    @property
+    def cov(self) -> Any:
+        """(*plates, *value, *value); for several variables, `matrix`."""
+        if len(self.names) > 1:
+            return self.matrix
+        marginal = self._marginals[self.names[0]]
+        shape, blocks = (math.prod(sizes(marginal.plates)), math.prod(marginal.family.shape)), self._own_blocks
+        added, removed = (rows.reshape(len(rows), *shape).swapaxes(0, 1) for rows in self._correction[:2])
+        return (blocks + (added.mT @ added - removed.mT @ removed)).reshape(marginal.shape + marginal.family.shape)[()]
+
+    @property
+    def matrix(self) -> np.ndarray:
+        """(coordinates, coordinates)."""
+        require_memory(3 * len(self._correction.doubt) ** 2, "that covariance matrix")
+        return np.block([[self._flat_between(self[a], self[b]) for b in self.names] for a in self.names])
+
+    def between(self, a: Any, b: Any) -> Any:
+        """(*a's plates, *a's value, *b's plates, *b's value)."""
+        left, right = self[a], self[b]
+        return self._flat_between(left, right).reshape(np.shape(left.mean) + np.shape(right.mean))[()]
+
+    def _flat_between(self, left: "LinearResponse", right: "LinearResponse") -> np.ndarray:
+        (a,), (b,) = left._targets.values(), right._targets.values()
+        require_memory(3 * a.size * b.size, "that covariance")
+        first, second, site = left._correction, right._correction, self._program.site_of[a.variable]
+        total = first.added.T @ second.added - first.removed.T @ second.removed
+        if isinstance(site, JointSite) and b.variable in site.variables:
+            return total + site.covariance(site.belief, a.variable, b.variable).reshape(total.shape)
+        if a != b:
+            return total
+        if a.variable in self._program.graph.chains:
+            return total + _tilted_covariance(self._program, site, a)
+        blocks = left._own_blocks
+        elements = np.arange(len(blocks))
+        total.reshape(2 * blocks.shape[:2])[elements, :, elements] += blocks
+        return total
+
+    @cached_property
+    def _own_blocks(self) -> np.ndarray:
+        """(elements, size, size): q's own covariance within each plate element of the one variable."""
+        ((target,), (marginal,)) = self._targets.values(), self._marginals.values()
+        count, size = math.prod(sizes(marginal.plates)), math.prod(marginal.family.shape)
+        if hasattr(marginal, "cov"):
+            return np.reshape(marginal.cov, (count, size, size))
+        blocks = np.zeros((count, size, size))
+        if marginal.family.support.ndim:
+            whole = _tilted_covariance(self._program, self._program.site_of[target.variable], target)
+            blocks = whole.reshape(count, size, count, size)[np.arange(count), :, np.arange(count)]
+        blocks[:, np.arange(size), np.arange(size)] = np.reshape(marginal.var, (count, size))
+        return blocks
+
+    def __repr__(self) -> str:
+        sds = (np.array2string(np.asarray(self[name].sd), precision=4, threshold=40) for name in self.names[:12])
+        return "\n".join(["LinearResponse", *(f"  sd of {name}: {sd}" for name, sd in zip(self.names, sds))])
+
+
+def _tilted_covariance(program: Program, site: Site, target: Target) -> np.ndarray:
+    """q's own covariance of a variable, as the response of its site alone."""
+    require_memory(8 * target.size * site.weight, "that covariance")
+    keys = {site: mean_keys(site, target.variable)}
+    with np.errstate(all="ignore"):
+        _, means = System(program, Plan(keys, keys, [], False, 0.0, 0.0), [target]).seeds()
+    return means.T @ means

@@ -1,0 +1,198 @@
+"""Block Lanczos on I - V H, with the eliminated sites' response folded into H.
+
+In a basis that is orthonormal under V, that operator is the symmetric matrix I - T. It is positive definite at a
+stable optimum. If y are the changes of some means along the first block, their covariance gains y' (I - T)^-1 y, less
+what q held already. The inverse is built up a block at a time, so only the last two blocks are held.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from ...engine.program import Program
+from ...engine.site import Messages, Site
+from ...errors import ModelError, NumericalError
+from ...graph.nodes import Variable
+from .assignments import Assignments, has_matrix
+from .basis import Basis, Coordinates, whitened
+from .plan import CALL, Plan, Target, changing
+from .tangents import Tangents
+from .variation import Variation, dimension
+
+_AT_ONCE = 2**22  # entries
+_TOLERANCE = 1e-10  # of a variance
+_SADDLE = -1e-2
+UNSTABLE = (
+    "the fit is at a saddle of the ELBO and not at a maximum, so it has no linear response. "
+    "Fit again with another seed, or with more restarts."
+)
+
+
+class Correction(NamedTuple):
+    """The covariance gains `added`' `added` - `removed`' `removed`; both are (rank, the targets' coordinates).
+
+    `doubt` is the variance that each coordinate would have from directions in which the ELBO is flat.
+    """
+
+    added: np.ndarray
+    removed: np.ndarray
+    doubt: np.ndarray
+
+
+class System:
+    """Vectors are the kept sites' coordinates end to end, and a `Basis` holds (directions, coordinates)."""
+
+    def __init__(self, program: Program, plan: Plan, targets: list[Target]) -> None:
+        self.program, self.plan, self.targets = program, plan, targets
+        self.kept = {site: Coordinates(Variation(site), keys) for site, keys in plan.kept.items()}
+        ends = np.cumsum([0, *(own.size for own in self.kept.values())])
+        self._spans, self.size = dict(zip(self.kept, map(slice, ends[:-1], ends[1:]))), int(ends[-1])
+        self.weights = self._joined({site: own.weights for site, own in self.kept.items()}, 1)
+        ends = np.cumsum([0, *(target.size for target in targets)])
+        self._columns, self.answers = list(map(slice, ends[:-1], ends[1:])), int(ends[-1])
+        self._asked: dict[Site, dict[Variable, list[int]]] = {}
+        for number, target in enumerate(targets):
+            self._asked.setdefault(program.site_of[target.variable], {}).setdefault(target.variable, []).append(number)
+        self._eliminated = [
+            (Assignments if has_matrix(site) and site not in self._asked else Variation)(site)
+            for site in plan.eliminated
+        ]
+        self._tangents: tuple[int, Tangents, Tangents] | None = None
+
+    def _joined(self, parts: dict[Site, np.ndarray], count: int) -> np.ndarray:
+        vectors = np.zeros((count, self.size))
+        for site, part in parts.items():
+            vectors[:, self._spans[site]] = part.swapaxes(0, 1).reshape(count, -1)
+        return vectors
+
+    def _part(self, vectors: np.ndarray, site: Site) -> np.ndarray:
+        return vectors[:, self._spans[site]].reshape(len(vectors), self.kept[site].elements, -1).swapaxes(0, 1)
+
+    def seeds(self) -> tuple[Basis, np.ndarray]:
+        """The first block, and the changes of the kept targets' means along it."""
+        blocks = [self._seeds(site) for site in self.plan.seeds if site in self.kept]
+        empty = np.zeros((0, self.size)), np.zeros((0, self.size)), np.zeros((0, self.answers))
+        natural, moments, means = map(np.concatenate, zip(empty, *blocks))
+        return Basis(natural, moments), means
+
+    def _seeds(self, site: Site) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        own = self.kept[site]
+        basis, needed = own.spanning(self.plan.seeds[site]), np.full(own.elements, self.plan.complete)
+        reads = []
+        for variable, numbers in self._asked.get(site, {}).items() if basis.natural.size else ():
+            changes = own.means(basis.natural, variable)
+            for number in numbers:
+                place = self.targets[number].place
+                homes, offsets = np.divmod(np.arange(place.start, place.stop), changes.shape[-1])
+                needed[homes] = True
+                reads.append((self._columns[number], changes, homes, offsets))
+        elements, rows = np.nonzero(basis.natural.any(-1) & needed[:, None])
+        means = np.zeros((len(rows), self.answers))
+        for columns, changes, homes, offsets in reads:
+            means[:, columns] = changes[homes, rows[:, None], offsets] * (elements[:, None] == homes)
+        width = basis.natural.shape[-1]
+        places = np.arange(len(rows))[:, None], self._spans[site].start + width * elements[:, None] + np.arange(width)
+        natural, moments = np.zeros((2, len(rows), self.size))
+        natural[places], moments[places] = basis.natural[elements, rows], basis.moments[elements, rows]
+        return natural, moments, means
+
+    def moments(self, natural: np.ndarray) -> np.ndarray:
+        """V."""
+        parts = {site: own.respond(self._part(natural, site)).moments for site, own in self.kept.items()}
+        return self._joined(parts, len(natural))
+
+    def messages(self, moments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """H, directly and through the eliminated sites; and the changes of the eliminated targets' means."""
+        if self._tangents is None:
+            largest = self.size + sum(
+                max(dimension(x.site), x.site.weight * (type(x) is Variation)) for x in self._eliminated
+            )
+            width = -(-len(moments) // -(-len(moments) * largest // _AT_ONCE))
+            kept = [key for keys in self.plan.kept.values() for key in keys]
+            others = [key for site in self.plan.eliminated for key in changing(site)]
+            out, back = Tangents(self.program, kept, kept + others, width), Tangents(self.program, others, kept, width)
+            self._tangents = width, out, back
+        width, out, back = self._tangents
+        padded = np.pad(moments, ((0, -len(moments) % width), (0, 0)))
+        parts = [self._messages(chunk, out, back) for chunk in np.split(padded, len(padded) // width)]
+        messages, means = (np.concatenate(side)[: len(moments)] for side in zip(*parts))
+        return messages, means
+
+    def _messages(self, moments: np.ndarray, out: Tangents, back: Tangents) -> tuple[np.ndarray, np.ndarray]:
+        named = _merged(own.named(self._part(moments, site)) for site, own in self.kept.items())
+        direct = out.messages_for(
+            {
+                (key, over): named[key].sum(tuple(i + 1 for i in over)) if over else named[key]
+                for key, over in out.readings
+            }
+        )
+        changes, means = {}, np.zeros((len(moments), self.answers))
+        for variation in self._eliminated:
+            site, asked = variation.site, self._asked.get(variation.site, {})
+            wanted = [reading for reading in back.readings if reading[0][0] in site.variables]
+            changes |= variation.along({key: direct[key] for key in changing(site)}, [*wanted, *asked])
+            for variable, number in ((variable, number) for variable in asked for number in asked[variable]):
+                means[:, self._columns[number]] = changes[variable].reshape(len(means), -1)[
+                    :, self.targets[number].place
+                ]
+        returned = back.messages_for(changes)
+        parts = {
+            site: own.flat({key: direct[key] + returned[key] for key in own.shapes}) for site, own in self.kept.items()
+        }
+        return self._joined(parts, len(moments)), means
+
+    def following(self, messages: np.ndarray, earlier: list[Basis]) -> Basis:
+        """The part of the messages' span that is new."""
+
+        def respond(directions: np.ndarray) -> Basis:
+            natural = directions[0]
+            for block in earlier:
+                natural = natural - (natural * self.weights) @ block.moments.T @ block.natural
+            moments = self.moments(natural)
+            for block in earlier:  # again, for what the differences' error left
+                overlap = (moments * self.weights) @ block.natural.T
+                natural, moments = natural - overlap @ block.natural, moments - overlap @ block.moments
+            return Basis(natural[None], moments[None])
+
+        natural, moments = (array[0] for array in whitened(messages[None], respond, self.weights, 2))
+        return Basis(natural[natural.any(1)], moments[natural.any(1)])
+
+
+def _merged(parts: Iterable[Messages]) -> Messages:
+    return {key: value for part in parts for key, value in part.items()}
+
+
+def solve(system: System, variances: np.ndarray, flat: float, budget: float) -> Correction:
+    """`variances` are q's own. An eigenvalue of I - T under `flat` counts as zero."""
+    block, own = system.seeds()
+    added, doubt, earlier = own[:0], np.zeros(system.answers), list[Basis]()
+    means, lost, quiet = own, np.zeros(()), 0
+    while len(block.natural):
+        messages, through = system.messages(block.moments)
+        coupling = (messages * system.weights) @ block.moments.T
+        if not np.isfinite(coupling).all():
+            raise NumericalError("the linear response is not finite. Check that the fit has converged.")
+        values, vectors = np.linalg.eigh(np.eye(len(coupling)) - 0.5 * (coupling + coupling.T) - lost)
+        if values[0] < _SADDLE:
+            raise NumericalError(UNSTABLE)
+        values[values == 0] = flat
+        along = vectors.T @ (means + through)
+        rows = along / np.sqrt(np.abs(values))[:, None]
+        doubt += (rows[values <= flat] ** 2).sum(0)
+        added = np.concatenate([added, rows[values > flat]])
+        if len(added) > 2 * system.answers + 32:
+            added = np.linalg.qr(added, "r")
+        quiet = quiet + 1 if ((rows**2).sum(0) <= _TOLERANCE * (variances + (added**2).sum(0))).all() else 0
+        if system.plan.complete or quiet == 2:
+            break
+        if (budget := budget - len(values) * system.plan.per_direction - 4 * CALL * len(system.kept)) < 0:
+            raise ModelError(
+                "the linear response converges too slowly, because q splits strongly dependent variables. "
+                "Put them in one g.joint, or ask about fewer variables."
+            )
+        earlier = [*earlier[-1:], block]
+        block = system.following(messages, earlier)
+        link = (block.moments * system.weights) @ messages.T @ vectors
+        means, lost = (link / values) @ along, (link / values) @ link.T
+    return Correction(added, own, doubt)

@@ -1,0 +1,104 @@
+"""H: how messages change with the moments that they read, along many directions at once.
+
+A message is a sum of products, so its change is the same sum with each operand in turn replaced by that operand's
+change. Those terms are contracted like any others, with one more axis for the directions.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ...engine.program import Program
+from ...engine.site import Inbox, Key, Messages, Site
+from ...families.gamma import GEOMETRIC
+from ...graph.axes import Axes, Axis
+from ...graph.polynomial import Atom, Function, Moment, Part, Rule, Term
+from ...kernels.planner import Operand
+from ...kernels.tensors import Input, Source
+
+Reading = tuple[Key, tuple[int, ...]]  # a statistic, and the plates that it is summed over
+STEP = 1e-4  # in sds; a central difference is then good to about 1e-8
+
+
+class _Change(Moment):
+    """The change of a moment. Its first axis is the directions."""
+
+
+def _differenced(function: Callable[..., Any], core: int, *arrays: np.ndarray) -> Any:
+    """The change of a function, from its inputs and then their changes, each (*batch, directions, *core)."""
+    axis, count = -1 - core, len(arrays) // 2
+    inputs, changes = ([np.moveaxis(x, axis, 0) for x in half] for half in (arrays[:count], arrays[count:]))
+    slopes = []
+    for direction in range(max(map(len, changes))):
+        steps = [STEP * change[direction if len(change) > 1 else 0] for change in changes]
+        above, below = (function(*(x[0] + sign * step for x, step in zip(inputs, steps))) for sign in (1, -1))
+        pairs = zip(above, below) if isinstance(above, list) else [(above, below)]
+        slopes.append([(a - b) / (2 * STEP) for a, b in pairs])
+    batch = arrays[0].ndim - 1 - core
+    parts = [np.stack(part, batch) if np.ndim(part[0]) else part[0] for part in zip(*slopes)]
+    return parts if isinstance(above, list) else parts[0]
+
+
+class Tangents(Program):
+    """The changes of the messages to the statistics `receivers` as the statistics `senders` change.
+
+    It shares a program's sites and tensors. `readings` lists the changes that `messages_for` must be given.
+    """
+
+    def __init__(self, program: Program, senders: Collection[Key], receivers: Collection[Key], width: int) -> None:
+        vars(self).update(vars(program))
+        self._senders, self._directions, self._source = set(senders), Axis(width), Source()
+        self._changes: Mapping[Reading, np.ndarray] = {}
+        self._rules: dict[tuple[Any, int], Callable[..., Any]] = {}
+        self.readings: dict[Reading, Input] = {}
+        parts: dict[Key, list[tuple[float, Operand]]] = {key: [] for key in receivers}
+        for site in dict.fromkeys(self.site_of[variable] for variable, _ in receivers):
+            for _, moment, rest in self.incoming[site]:
+                if (key := (moment.variable, moment.statistic)) in parts:
+                    parts[key] += [self._product(x, (self._directions, *moment.axes)) for x in self._changed(rest)]
+        self._inboxes = {key: self._inbox(self.site_of[key[0]], key, own) for key, own in parts.items()}
+
+    def _inbox(self, site: Site, key: Key, parts: list[tuple[float, Operand]]) -> Inbox:
+        shape = (self._directions.size, *site.inboxes[key].shape)
+        return Inbox(self.planner.add(parts, tuple(range(len(shape)))), shape, 1 + site.plate_count(key))
+
+    def _changed(self, term: Term) -> Iterator[Term]:
+        for position, atom in enumerate(term.atoms):
+            if isinstance(atom, Moment):
+                geometric = atom.statistic == GEOMETRIC  # exp(m) changes by itself times the change of m
+                change = _Change(atom.variable, "log" if geometric else atom.statistic, (self._directions, *atom.axes))
+                if change[:2] in self._senders:
+                    yield (term if geometric else term.without(position)).times(change)
+            elif isinstance(atom, Function):
+                changes = tuple([x for inner in terms for x in self._changed(inner)] for terms in atom.inputs)
+                if any(changes):
+                    rule, core = Rule(self._slope(atom.rule.value, len(atom.core))), (self._directions, *atom.core)
+                    function = Function(rule, atom.inputs + changes, atom.batch, core, atom.kept + 1)
+                    yield term.without(position).times(function)
+
+    def _slope(self, function: Callable[..., Any], core: int) -> Callable[..., Any]:
+        """One object for each function, so that equal tensors are shared."""
+        if isinstance(function, Part):
+            return function._replace(evaluate=self._slope(function.evaluate, core))
+        return self._rules.setdefault((function, core), partial(_differenced, function, core))
+
+    def operand(self, atom: Atom, private: Axes = ()) -> Operand:
+        if not isinstance(atom, _Change):
+            return super().operand(atom, private)
+        key = (atom.variable, atom.statistic)
+        plates = atom.axes[1 : 1 + self.site_of[atom.variable].plate_count(key)]
+        over = tuple(i for i, axis in enumerate(plates) if axis in private)
+        axes = tuple(axis for i, axis in enumerate(atom.axes) if i - 1 not in over)
+        if (key, over) not in self.readings:
+            shape = tuple(axis.size for axis in axes)
+            self.readings[key, over] = Input(shape, lambda: self._changes[key, over], [self._source])
+        return Operand(self.readings[key, over], axes)
+
+    def messages_for(self, changes: Mapping[Reading, np.ndarray]) -> Messages:
+        """Each array has the directions first, and length 1 along a plate that it does not vary along."""
+        self._source.changed()
+        self._changes = changes
+        messages = {key: inbox.read() for key, inbox in self._inboxes.items()}
+        return {key: np.broadcast_to(x, (self._directions.size, *x.shape[1:])) for key, x in messages.items()}

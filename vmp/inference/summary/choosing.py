@@ -1,0 +1,83 @@
+"""Which variables a summary lists, and which of them it can afford to correct."""
+
+import math
+import numbers
+from bisect import bisect_right
+from typing import Any
+
+import numpy as np
+
+from ...errors import DataError, ModelError, NumericalError
+from ...families.categorical import Discrete
+from ...graph.nodes import Variable
+from ..fit import Fit
+from ..linear_response.response import BUDGET, Linearization
+from .estimates import estimates, row_shape
+from .table import Table
+
+_QUICK = 2e8  # elementwise operations: a second or two
+_MOST_ROWS, _MOST_DISCRETE_ROWS, _MOST_VARIABLES = 1000, 100, 200
+_DISCRETE = "it is discrete, so each mean is a probability, which fixes the sd."
+
+
+def summarize(fit: Fit, *names: Any, level: float = 0.95, correct: bool | None = None) -> Table:
+    """The named variables; by default all but the large ones. `level` is the intervals' probability.
+
+    The sds are corrected by linear response where that is quick, wherever it can be done if `correct` is True, and
+    nowhere if it is False.
+    """
+    if not (isinstance(level, numbers.Real) and 0 < level < 1):
+        raise ModelError(f"level is a probability between 0 and 1, such as 0.95, and {level!r} is not.")
+    if not isinstance(correct, bool | None):
+        raise ModelError(f"correct is True, False or None, and {correct!r} is not.")
+    names, omitted = (names, []) if names else _default_names(fit)
+    marginals = {marginal.name: marginal for marginal in map(fit.__getitem__, names)}
+    notes = {name: _DISCRETE for name, marginal in marginals.items() if isinstance(marginal.family, Discrete)}
+    wanted, sds = [name for name in marginals if name not in notes], {}
+    if correct is False:
+        notes |= dict.fromkeys(wanted, "correct=False was given.")
+    elif wanted:
+        sds = _corrected(fit, wanted, notes, bool(correct))
+    parts = [estimates(fit.graph[x], marginals[x], sds.get(x), level, notes.get(x, "")) for x in marginals]
+    return Table(f"ELBO {fit.elbo:.10g}; {fit.stop_reason} after {fit.sweeps} sweeps", parts, level, omitted)
+
+
+def _rows(variable: Variable) -> int:
+    size = math.prod(row_shape(variable))
+    return size if variable.missing is None else int(size * variable.missing.mean())
+
+
+def _default_names(fit: Fit) -> tuple[tuple[str, ...], list[str]]:
+    """Those listed, and those left out."""
+    variables = [fit.graph[name] for name in fit]
+    small = [
+        x for x in variables if _rows(x) <= (_MOST_DISCRETE_ROWS if isinstance(x.family, Discrete) else _MOST_ROWS)
+    ]
+    listed = dict.fromkeys(x.name for x in small[:_MOST_VARIABLES] or sorted(variables, key=_rows)[:1])
+    return tuple(listed), [variable.name for variable in variables if variable.name not in listed]
+
+
+def _corrected(fit: Fit, names: list[str], notes: dict[str, str], patient: bool) -> dict[str, np.ndarray]:
+    """The sds of as many variables as the budget allows, the smallest first. The others get a note."""
+    targets, budget = [], BUDGET if patient else _QUICK
+    try:
+        linearization = Linearization(fit)
+        for name in names:
+            try:
+                targets.append(linearization.target(name))
+            except ModelError as error:
+                notes[name] = str(error)
+        targets.sort(key=lambda target: target.size)
+        count = bisect_right(range(len(targets)), budget, key=lambda last: linearization.plan(targets[: last + 1]).work)
+        remedy = "" if patient else " To wait for it, pass correct=True."
+        notes |= {
+            target.name: "its linear response is too large to solve quickly." + remedy for target in targets[count:]
+        }
+        if not count:
+            return {}
+        response = linearization.solve(targets[:count], budget)
+    except (DataError, ModelError, NumericalError) as error:
+        notes |= {name: str(error) for name in names if name not in notes}
+        return {}
+    notes |= {name: reason for name in response.names if (reason := response.refusal(name))}
+    return {name: response[name].sd for name in response.names if name not in notes}

@@ -1,0 +1,78 @@
+"""One variable's rows: their numbers and their labels."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from ...families import Bernoulli, Beta, Dirichlet, Gamma, StickBreaking, Wishart
+from ...families.categorical import Discrete
+from ...graph.nodes import Variable, sizes
+from ..marginal import Marginal
+
+COLUMNS = ("mean", "sd", "q_sd", "lower", "upper")
+
+
+@dataclass(eq=False)
+class Estimates:
+    """`numbers` is (rows, COLUMNS), and `positions` are flat in `row_shape`. `note` says why `sd` is only q's."""
+
+    variable: Variable
+    positions: np.ndarray
+    numbers: np.ndarray
+    note: str
+
+    def labels(self, rows: Any = slice(None)) -> list[str]:
+        """Such as "effect[Oslo, 1]": the plates' labels, and then the coordinate or the state."""
+        name, plates, shape = self.variable.name, self.variable.plates, row_shape(self.variable)
+        if not shape:
+            return [name]
+        indices = np.unravel_index(self.positions[rows], shape)
+        columns = [plate.index[index] for plate, index in zip(plates, indices)] + list(indices[len(plates) :])
+        return [f"{name}[{', '.join(map(str, parts))}]" for parts in zip(*columns)]
+
+
+def _lists_states(variable: Variable) -> bool:
+    return isinstance(variable.family, Discrete) and not isinstance(variable.family, Bernoulli)
+
+
+def row_shape(variable: Variable) -> tuple[int, ...]:
+    family: Any = variable.family
+    return sizes(variable.plates) + variable.shape + ((family.states,) if _lists_states(variable) else ())
+
+
+def estimates(variable: Variable, marginal: Marginal, sd: np.ndarray | None, level: float, note: str) -> Estimates:
+    """`sd` is the corrected one, if there is one. Of a partly observed variable, only the missing entries are rows."""
+    tail = (1 - level) / 2
+    if isinstance(variable.family, Discrete):
+        mean = marginal.probs if _lists_states(variable) else marginal.mean
+        sd = own = np.sqrt(np.maximum(mean * (1 - mean), 0.0))
+        ends: Any = mean > 1 - tail, mean > tail
+    else:
+        mean, own = marginal.mean, marginal.sd
+        sd = own if sd is None else sd
+        with np.errstate(all="ignore"):
+            ends = _interval(marginal, mean, sd, own, np.reshape([tail, 1 - tail], (2,) + (1,) * np.ndim(mean)))
+    numbers = np.stack([np.ravel(column) for column in (mean, sd, own, *ends)], 1)
+    if variable.missing is None:
+        return Estimates(variable, np.arange(len(numbers)), numbers, note)
+    missing = variable.missing[..., None] if _lists_states(variable) else variable.missing
+    positions = np.flatnonzero(np.broadcast_to(missing, np.shape(mean)) & ~np.isnan(mean))
+    return Estimates(variable, positions, numbers[positions], note)
+
+
+def _interval(marginal: Marginal, mean: Any, sd: Any, own: Any, levels: np.ndarray) -> Any:
+    """From the member of q's own kind that has this mean and sd, so that it stays inside the support."""
+    family = marginal.family
+    if isinstance(family, Beta | Dirichlet | StickBreaking):
+        total = mean * (1 - mean) / sd**2 - 1
+        ends = special.betaincinv(mean * total, (1 - mean) * total, levels)
+        return np.where(sd > 0, np.where(total > 0, ends, levels.round()), mean)
+    if isinstance(family, Gamma | Wishart):
+        ends = special.gammaincinv((mean / sd) ** 2, levels) * sd * (sd / mean)
+        positive = np.eye(family.order, dtype=bool) if isinstance(family, Wishart) else True
+        return np.where(positive, ends, mean + sd * special.ndtri(levels))
+    stretch = np.nan_to_num(sd / own, nan=1.0)
+    ends = mean + stretch * (np.array(marginal.interval(float(np.ptp(levels)))) - mean)
+    return ends if family.support.contains(np.full(family.shape, -1.0)).all() else np.maximum(ends, 0.0)
