@@ -74,7 +74,7 @@ class CollapsedSite(Site):
         assert isinstance(variable.family, Discrete)
         self.variable, self.family, self.plate = variable, variable.family, variable.plates[0]
         self._planner, self._operand = planner, operand
-        self._features: list[Feature] = []
+        self.features: list[Feature] = []
         self._numbers: dict[Any, int] = {}
         self._tables: list[np.ndarray] = []
         self._tables_source = Source()
@@ -94,10 +94,10 @@ class CollapsedSite(Site):
         order = unique([self.plate, *axes, *(axis for atom in known for axis in atom.axes)])
         key = (len(axes), *((self._planner.rank(x), tuple(map(order.index, x.axes))) for x in operands))  # type: ignore
         if key not in self._numbers:
-            self._numbers[key] = len(self._features)
+            self._numbers[key] = len(self.features)
             links = tuple(atom for atom in known if isinstance(atom, Link) and atom.axes[:-1] == (self.plate,))
             plain = len(links) == len(known) and tuple(link.axes[-1] for link in links) == axes[:-1]
-            self._features.append(Feature(operands, state, axes, links if plain else None))
+            self.features.append(Feature(operands, state, axes, links if plain else None))
         return Term(term.coefficient, (*rest, Moment(self.variable, f"sum {self._numbers[key]}", axes)))
 
     def _is_counts(self, atom: Atom) -> bool:
@@ -110,14 +110,14 @@ class CollapsedSite(Site):
         return None
 
     def connect(self, inboxes: dict[Key, Inbox]) -> None:
-        shapes = {(self.variable, f"sum {i}"): _shape(feature.axes) for i, feature in enumerate(self._features)}
+        shapes = {(self.variable, f"sum {i}"): _shape(feature.axes) for i, feature in enumerate(self.features)}
         super().connect({key: inboxes.get(key) or Inbox(None, shape, 0) for key, shape in shapes.items()})
 
     @cached_property
     def _logits(self) -> Operand:
         """With the axes (plate, "state")."""
         parts = []
-        for position, feature in enumerate(self._features):
+        for position, feature in enumerate(self.features):
             table = Input(_shape(feature.axes), lambda i=position: self._tables[i], [self._tables_source])  # type: ignore
             part = self._planner.contract(
                 [*feature.operands, Operand(table, feature.axes)], (self.plate, feature.state)
@@ -134,20 +134,20 @@ class CollapsedSite(Site):
         return [] if self.plate.counts is None else [Operand(planner.constant(self.plate.counts), (self.plate,))]
 
     def _read(self, sums: list[Operand]) -> list[np.ndarray]:
-        return [aligned(x.tensor.get(), x.axes, feature.axes) for x, feature in zip(sums, self._features)]
+        return [aligned(x.tensor.get(), x.axes, feature.axes) for x, feature in zip(sums, self.features)]
 
     def _sums(self, probs: Any, planner: Planner) -> list[Operand]:
         """The plate sums, given a tensor or look-up with the axes (plate, states)."""
         counts = self._counts(planner)
         return [
             planner.contract([*feature.operands, *counts, Operand(probs, (self.plate, feature.state))], feature.axes)
-            for feature in self._features
+            for feature in self.features
         ]
 
     @cached_property
     def _pass(self) -> Callable[[], Collapsed]:
         """Computes the belief that `_tables` give."""
-        return self._lookup_pass() if all(x.links is not None for x in self._features) else self._tiled_pass()
+        return self._lookup_pass() if all(x.links is not None for x in self.features) else self._tiled_pass()
 
     def _tiled_pass(self) -> Callable[[], Collapsed]:
         planner, rows, states = self._planner, (self.plate,), ("state",)
@@ -171,8 +171,8 @@ class CollapsedSite(Site):
     def _lookup_pass(self) -> Callable[[], Collapsed]:
         from ..kernels.lookup_pass import lookup_pass
 
-        indices = np.zeros((len(self._features), self.size), dtype=np.int32)
-        for row, feature in zip(indices, self._features):
+        indices = np.zeros((len(self.features), self.size), dtype=np.int32)
+        for row, feature in zip(indices, self.features):
             for link in feature.links or ():
                 row[:] = row * link.axes[-1].size + link.codes
         counts = np.ones(self.size) if self.plate.counts is None else self.plate.counts

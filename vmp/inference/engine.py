@@ -21,9 +21,10 @@ class Engine(Core):
     def __init__(self, graph: FactorGraph, seed: Any = 0, init: Fit | Mapping[str, Any] | None = None) -> None:
         super().__init__(graph)
         self.rng = np.random.default_rng(seed)
+        with np.errstate(all="ignore"):
+            self.require_possible(self.program.known_energy())
         self.start = Start(self)
         self.start.begin(init)
-        self.require_possible(self.program.known_energy())
 
     def posterior(self, history: History | None = None) -> Fit:
         """q as it is now. Later updates do not change it."""

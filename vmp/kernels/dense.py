@@ -35,7 +35,7 @@ def weighted_sum(weights: Sequence[float], subscripts: Sequence[Labels], out: La
     """Give the inputs with the fewest axes first, so that they are added while still small."""
     if not out:
         vector = np.array(weights)
-        return lambda *scalars: vector @ np.array(scalars, like=vector)
+        return lambda *scalars: vector.dot([float(scalar) for scalar in scalars])
     steps, seen = [], set[int]()
     for position, (weight, labels) in enumerate(zip(weights, subscripts)):
         in_place = (position > 1 or (position == 1 and weights[0] != 1)) and seen.issuperset(labels)
@@ -73,7 +73,13 @@ def contraction(left: Labels, right: Labels, out: Labels, sizes: dict[int, int])
     rows, columns = (tuple(x for x in own if x not in inner + batch) for own in (left, right))
     if not inner:
         return pointwise(np.multiply, (left, right), out)
-    if math.prod(sizes.values()) <= _TINY or not (rows or columns) or (batch and not (rows and columns)):
+    tiny = math.prod(sizes.values()) <= _TINY
+    if tiny and not out and left == right:
+        return np.vdot
+    if not batch and left == rows + inner and right == inner + columns and out == rows + columns and len(inner) == 1:
+        if tiny and len(rows) <= 1 and len(columns) <= 1:
+            return np.dot
+    if tiny or not (rows or columns) or (batch and not (rows and columns)):
         return _einsum((left, right), out)
     # The longer side goes last: later steps then run along long contiguous rows.
     if math.prod(sizes[x] for x in rows) > math.prod(sizes[x] for x in columns):

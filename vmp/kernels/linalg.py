@@ -1,6 +1,7 @@
 """Batches of symmetric positive definite matrices."""
 
 import math
+from functools import cache
 
 import numpy as np
 from scipy.linalg import lapack
@@ -9,11 +10,25 @@ _MANY = 512  # a batch this long repays loading the compiled kernel
 _WIDE = 24  # from this order on, LAPACK's time dwarfs a Python loop's
 
 
+@cache
+def _blocks(count: int, order: int) -> np.ndarray:
+    """The flat positions of the blocks of a block-diagonal matrix."""
+    return np.flatnonzero(np.kron(np.eye(count), np.ones((order, order))))
+
+
 def invert(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Inverses (..., D, D) and log determinants (...) of (..., D, D); NaN where not positive definite."""
     *batch, order, _ = matrices.shape
     count = math.prod(batch)
-    if order < _WIDE and count > 1:
+    if 1 < count * order <= _WIDE:  # so few that one call on a block-diagonal matrix is quickest
+        blocks, whole = _blocks(count, order), np.zeros((count * order) ** 2)
+        whole[blocks] = matrices.ravel()
+        root, failed = lapack.dpotrf(whole.reshape(count * order, -1), lower=True)
+        if not failed:
+            half = lapack.dtrtri(root, lower=True)[0]
+            logdet = 2 * np.add.reduce(np.log(root.diagonal()).reshape(*batch, order), -1)
+            return half.T.dot(half).take(blocks).reshape(matrices.shape), logdet
+    elif order < _WIDE and count > 1:
         if count >= _MANY:
             from .batched_inverse import invert_many
 

@@ -36,6 +36,14 @@ def _sizes(operands: Iterable[Operand], subscripts: Iterable[Labels]) -> dict[in
     return {label: size for x, own in zip(operands, subscripts) for label, size in zip(own, x.tensor.shape)}
 
 
+def _oriented(operand: Operand, operands: list[Operand], keep: Names) -> Operand:
+    """A symmetric matrix with its axes in a set order, so that a' M b and b' M a are one product."""
+    if not getattr(operand.tensor, "symmetric", False):
+        return operand
+    met = [*(axis for other in operands if other is not operand for axis in other.axes), *keep, *operand.axes]
+    return Operand(operand.tensor, (*operand.axes[:-2], *sorted(operand.axes[-2:], key=met.index)))
+
+
 def _identity(operand: Operand) -> tuple[int, int]:
     tensor = operand.tensor
     return (id(tensor.codes), tensor.size) if isinstance(tensor, Codes) else (id(tensor), -1)
@@ -58,7 +66,12 @@ class Planner:
         return self._ranks.setdefault(_identity(operand), (len(self._ranks), operand.tensor))[0]
 
     def constant(self, values: np.ndarray) -> Input:
-        return self._once(id(values), lambda: Input(values.shape, lambda: values))
+        def make() -> Input:
+            tensor = Input(values.shape, lambda: values)
+            tensor.symmetric = values.ndim == 2 and len(values) == values.shape[1] < 64 and bool((values == values.T).all())
+            return tensor
+
+        return self._once(id(values), make)
 
     def apply(
         self,
@@ -99,13 +112,16 @@ class Planner:
         operands = sorted(totals, key=lambda operand: math.prod(operand.tensor.shape))
         axes = tuple(axis for axis in order if any(axis in operand.axes for operand in operands))
         if totals == {Operand(operands[0].tensor, axes): 1}:
+            operands[0].tensor.held = True
             return operands[0]
         _, (out, *subscripts) = _numbered(axes, *(operand.axes for operand in operands))
         tensors, scales = tuple(x.tensor for x in operands), tuple(totals[x] for x in operands)
 
         def make() -> Operation:
             function = dense.weighted_sum(scales, subscripts, out)
-            return Operation(function, tensors, tuple(subscripts), out, _sizes(operands, subscripts))
+            operation = Operation(function, tensors, tuple(subscripts), out, _sizes(operands, subscripts))
+            operation.held = True
+            return operation
 
         return Operand(self._once((scales, tensors, tuple(subscripts)), make), axes)
 
@@ -113,7 +129,8 @@ class Planner:
         """The product of the operands, summed over every axis not in `keep`."""
         if not operands:
             return Operand(self.constant(_ONE), ())
-        operands = chosen = sorted(operands, key=self.rank)
+        operands = sorted(operands, key=self.rank)
+        operands = chosen = [_oriented(operand, operands, keep) for operand in operands]
         least, tree = self._order(operands, keep) if len(operands) > 1 else (0.0, 1)
         for a, b in combinations(range(len(operands)), 2):
             if packed := self._packed(operands[a], operands[b]):

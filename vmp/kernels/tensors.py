@@ -39,6 +39,7 @@ class Input(Cell):
     """An array that comes from outside: `read()`, called again after its sources change."""
 
     stored = True
+    symmetric = False  # in its last two axes
 
     def __init__(self, shape: tuple[int, ...], read: Callable[[], np.ndarray], sources: Iterable[Source] = ()) -> None:
         super().__init__(sources)
@@ -63,6 +64,7 @@ class Operation(Cell):
 
     rigid: Labels = ()
     work = 0
+    held = False  # whether code outside the operations reads it
 
     def __init__(
         self,
@@ -84,6 +86,10 @@ class Operation(Cell):
         self.shape = tuple(sizes[label] for label in out)
         self.extent: int = max([extent, *(tensor.extent for tensor in inputs)])
         self.stored = math.prod(self.shape) <= max(SMALL, 2 * self.extent)
+        self.readers = 0
+        for tensor in inputs:
+            if isinstance(tensor, Operation):
+                tensor.readers += 1
         self._compute: Callable[[], np.ndarray] | None = None
 
     def get(self) -> np.ndarray:
@@ -98,6 +104,7 @@ class Operation(Cell):
 
     def _whole_or_tiled(self) -> Callable[[], np.ndarray]:
         function, inputs = self.function, self.inputs
+        self._absorb_inputs()
         pairs = zip(inputs, self.subscripts)
         unstored = [label for x, own in pairs if not x.stored and math.prod(x.shape) > SMALL for label in own]
         labels = [x for x in unstored or (self.sizes if self.work > _HEAVY else ()) if x not in self.rigid]
@@ -108,6 +115,14 @@ class Operation(Cell):
             left, right = inputs[0].get, inputs[1].get
             return lambda: function(left(), right())
         return lambda: function(*[tensor.get() for tensor in inputs])
+
+    def _absorb_inputs(self) -> None:
+        """A large input that nothing else reads is made a tile at a time, and never leaves the cache."""
+        for tensor in self.inputs if not self.rigid else ():
+            if isinstance(tensor, Operation) and tensor.readers == 1 and tensor.sources and not tensor.held:
+                if math.prod(tensor.shape) > _TILE and not tensor.rigid and tensor.value is None:
+                    tensor.stored = False
+                    tensor._absorb_inputs()
 
     def on_tile(self, label: int, tile: slice) -> Callable[..., np.ndarray]:
         """The function, for inputs that are cut to a tile along `label`."""
