@@ -16,7 +16,6 @@ import numpy as np
 from scipy.linalg import expm
 
 from ..engine import terms
-from ..engine.blocks import leading_sites
 from ..engine.chains import GaussianChainSite
 from ..engine.core import Core
 from ..engine.plain import PlainSite
@@ -103,11 +102,9 @@ class BasisChange:
         self._terms = [term for node in nodes for term in terms.counted(program.element_terms(node), node.plates)]
         self.is_polynomial = all(map(self._is_plain, self._terms))
         self._derivatives: list[Any] = []
-        leaders = leading_sites(program)
-        self._turned = [variable for variable in signs if program.site_of[variable] not in leaders]
+        self._turned = [v for v in signs if v not in program.graph.chains]
         # A learned prior on a turned variable, such as the relevance of each dimension, moves with it.
-        small = (variable for variable in self._turned if variable not in program.graph.chains)
-        parents = (parent for v in small for node in program.graph.densities(v) for parent in node.parents)
+        parents = (parent for v in self._turned for node in program.graph.densities(v) for parent in node.parents)
         self._priors = [p for p in dict.fromkeys(parents) if p in program.site_of and p not in signs]
 
     def _is_plain(self, term: Term) -> bool:
@@ -188,9 +185,6 @@ class BasisChange:
     def _turned_natural(self, variable: Variable, matrices: dict[int, np.ndarray]) -> Messages:
         site, signs = self._program.site_of[variable], self._signs[variable]
         natural = site.natural(site.belief)
-        if (square := natural.get((variable, "square"))) is not None:
-            natural[variable, "outer"] = natural[variable, "outer"] + square[..., None] * self._eye
-            natural[variable, "square"] = np.zeros_like(square)
         for key, array in natural.items():
             for axis in range(len(variable.plates), array.ndim):
                 if sign := signs[(axis - len(variable.plates)) % len(signs)]:
@@ -199,7 +193,7 @@ class BasisChange:
         return natural
 
     def apply(self, engine: Core) -> None:
-        """Turns all but the leading sites, which follow in their next update."""
+        """Turns all but the chains, which follow in their next update."""
         step = self._step()
         matrices = {1: expm(-step), -1: expm(step).T}  # natural parameters turn against their values
         for variable in self._turned:
