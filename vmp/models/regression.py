@@ -15,16 +15,17 @@ from .scaling import units, vague_precision
 def ard_regression(X: Any, y: Any) -> FactorGraph:
     """Regression of `y` (rows,) on `X` (rows, features), with automatic relevance determination.
 
-    `weights` has one coefficient per feature, and `relevance` their prior precisions, which grow for
-    features that explain nothing. `level` is the response at the average row of `X`, and `noise`
+    `weights` has a coefficient for each of `g["feature"].index`, and `relevance` their prior precisions, which
+    grow for features that explain nothing. `level` is the response at the average row of `X`, and `noise`
     is a precision. Gaps in `X` are inferred. New rows go in as `{"X": ...}`.
     """
-    values, rows, _ = table("X", X)
+    values, rows, columns = table("X", X)
     with about("y"):
         response = as_numbers(y)
     inputs, output = units(values), units(response.ravel())
     g = FactorGraph()
     row = g.plate("row", rows)
+    g.plate("feature", columns)  # only names the coordinates: one vector keeps the weights' full covariance
     features: Any
     if np.isnan(values).any():
         features = g.add("X", Normal(inputs.centre, sd=inputs.scale), plates=row, observed=values)
