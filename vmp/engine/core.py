@@ -235,8 +235,13 @@ class Core:
         return {node.name: self.elbo(node.name) for node in (*self.graph.factors, *latent)}
 
     def rounding(self) -> float:
-        """The least change of the ELBO that is more than rounding error."""
-        return 16 * np.finfo(float).eps * self.program.magnitude()
+        """The least change of the ELBO that is more than rounding error, or than a black box's error."""
+        return 16 * np.finfo(float).eps * self.program.magnitude() + self.elbo_se()
+
+    def elbo_se(self) -> float:
+        """The standard error of the ELBO, which is zero unless a black box is estimated."""
+        with np.errstate(all="ignore"):
+            return self.stepper.error()
 
     def _worst_factor(self) -> str:
         with np.errstate(all="ignore"):

@@ -6,9 +6,10 @@ from functools import cache
 
 import numpy as np
 
+from ..graph.axes import aligned
 from ..graph.polynomial import Function, Part
 from ..kernels.planner import Operand, Planner
-from ..kernels.tensors import SMALL
+from ..kernels.tensors import SMALL, Input
 
 _PARTS = "parts"
 
@@ -40,6 +41,8 @@ def function_operand(planner: Planner, atom: Function, inputs: list[Operand]) ->
     part = atom.rule.value
     if not isinstance(part, Part):
         return planner.apply(part, inputs, atom.batch, atom.core, atom.kept)
+    if atom.layouts:
+        return _whole(planner, atom, part, inputs)
     core = (*atom.core, _PARTS)
     template = Operand(planner.constant(_template((*(axis.size for axis in atom.core), part.count))), core)
     stack = planner.apply(_stacked(part.evaluate), [template, *inputs], atom.batch, core, len(core))
@@ -48,3 +51,22 @@ def function_operand(planner: Planner, atom: Function, inputs: list[Operand]) ->
     picked = planner.apply(_picker(part.position), [stack], atom.batch, core, len(atom.core))
     picked.tensor.work = 0
     return picked
+
+
+def _whole(planner: Planner, atom: Function, part: Part, inputs: list[Operand]) -> Operand:
+    """A function of whole arrays, whose parts differ in shape."""
+
+    def evaluate() -> list[np.ndarray]:
+        arrays = []
+        for (tensor, axes), layout in zip(inputs, atom.layouts):
+            array = aligned(tensor.get(), axes, layout.axes)
+            arrays.append(np.broadcast_to(array, [axis.size for axis in layout.axes]).reshape(layout.shape))
+        return part.evaluate(*arrays)
+
+    sources = {source for operand in inputs for source in operand.tensor.sources}
+    key, shape = (part.evaluate, *inputs), tuple(axis.size for axis in atom.axes)
+    parts = planner._once(key, lambda: Input((), evaluate, sources))  # type: ignore[arg-type]
+    tensor = planner._once(
+        (key, part), lambda: Input(shape, lambda: parts.get()[part.position].reshape(shape), sources)
+    )
+    return Operand(tensor, atom.axes)

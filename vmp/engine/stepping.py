@@ -13,7 +13,8 @@ import numpy as np
 
 from ..errors import NumericalError
 from ..families import Gamma
-from ..graph.polynomial import Function, Moment, Term
+from ..families.categorical import Discrete
+from ..graph.polynomial import Function, Moment, Rule, Term
 from ..kernels.tensors import Tensor
 from .program import Program
 from .site import Messages, Site
@@ -21,6 +22,7 @@ from .site import Messages, Site
 _SHARP = 1e30  # times the precision: as good as a point, however vague the belief was
 _SHARP_SHAPE = 10.0
 _ENOUGH = 0.6  # of the gain that a conjugate factor would have given; under this, shorter steps are tried too
+_NEAR = 0.05  # nats of divergence
 _LENGTHS = [1.0, 0.5, 0.25, *(0.25 * 0.3**i for i in range(1, 12)), *(10.0**-i for i in range(8, 40, 2))]
 
 Energy = Callable[[Site], tuple[float, float]]  # the terms that hold a site, and their rounding error
@@ -46,6 +48,16 @@ class Stepper:
         terms = [term for polynomial in program.terms.values() for term in polynomial]
         self.sites = dict.fromkeys(program.site_of[moment.variable] for term in terms for moment in _curved(term))
         self._shares: dict[Site, list[Tensor]] = {}
+        self._errors = [
+            program.tensor([Term(term.coefficient, (atom._replace(rule=Rule(atom.rule.error)),))]).tensor
+            for term in terms
+            for atom in term.atoms
+            if isinstance(atom, Function) and atom.rule.error is not None
+        ]
+
+    def error(self, site: Site | None = None) -> float:
+        """The standard error of the black boxes' terms, or of those that hold a site. They share their draws."""
+        return sum(float(x.get()) for x in self._errors if site is None or site.source in x.sources) + 0.0
 
     def energy(self, site: Site) -> tuple[float, float]:
         """The sum of the terms that hold a site, and its rounding error."""
@@ -63,11 +75,29 @@ class Stepper:
         variable = site.variables[0]
         if site not in self.sites:
             return
-        if site.gaussians:
+        if any(site.source in tensor.sources for tensor in self._errors):
+            self._narrow_while_it_pays(site)
+        elif site.gaussians:
             site.commit(_tempered(site, site.natural(site.belief), _SHARP))
         elif isinstance(variable.family, Gamma):
             natural = site.natural(site.belief)
             site.commit(_tempered(site, natural, np.maximum(_SHARP_SHAPE / natural[variable, "log"], 1.0)))
+
+    def _narrow_while_it_pays(self, site: Site) -> None:
+        """A black box is known only by its values, which a point would not tell apart."""
+        if isinstance(site.variables[0].family, Discrete):
+            return
+        natural, best, most = site.natural(site.belief), site.belief, -math.inf
+        for power in 100.0 ** np.arange(12):
+            site.commit(_tempered(site, natural, power))
+            try:
+                share = self.energy(site)[0] + site.entropy()
+            except NumericalError:
+                continue  # a vague belief may reach where the user's function overflows
+            if share <= most:
+                break
+            best, most = site.belief, share
+        site.commit(best if most > -math.inf else _tempered(site, natural, 100.0))
 
     def step(self, site: Site, elements: np.ndarray | None, energy: Energy) -> Messages:
         """Moves a site, or some of its elements, as far as pays toward the messages, which it returns."""
@@ -83,7 +113,7 @@ class Stepper:
                 "exponent is in the hundreds there, or start it elsewhere with init=."
             )
         noise += 8 * np.finfo(float).eps * abs(entropy)
-        best, most = old, -noise
+        best, most, error = old, -noise, self.error(site)
 
         def search(path: Callable[[float], Any], lengths: list[float]) -> bool:
             """Shortens the step while that helps. Whether the first length would do."""
@@ -94,10 +124,16 @@ class Stepper:
                 if not math.isfinite(trial_entropy := site.entropy_of(trial)):
                     continue
                 site.commit(trial, trial_entropy)
-                gain = (energy(site)[0] - before) + (trial_entropy - entropy)
+                promised = min(site.divergence(old, trial), site.divergence(trial, old)) / length
+                try:
+                    gain = (energy(site)[0] - before) + (trial_entropy - entropy)
+                except NumericalError:
+                    if promised * length < _NEAR:  # no overshoot: q must not be held back by a fault
+                        raise
+                    continue
+                gain += error * min(1.0, 4 * math.sqrt(max(promised * length, 0.0)))  # the benefit of the doubt
                 if gain > most:
                     best, most = trial, gain
-                promised = min(site.divergence(old, trial), site.divergence(trial, old)) / length
                 if gain + noise >= _ENOUGH * promised and gain >= -noise or promised <= noise or last >= max(gain, 0):
                     return length == 1
                 last = gain

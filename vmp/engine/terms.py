@@ -7,7 +7,7 @@ from ..families.gamma import GEOMETRIC
 from ..graph.axes import Axis
 from ..graph.nodes import Variable
 from ..graph.plates import Plate
-from ..graph.polynomial import Function, Moment, Polynomial, Rule, Table, Term, linked, summed
+from ..graph.polynomial import Function, Moment, Polynomial, Table, Term, linked, summed
 from .site import Site
 
 
@@ -47,6 +47,7 @@ def _require_independent(term: Term, sites: dict[Variable, Site]) -> None:
     """A function's expectation multiplies those of the other atoms only if q keeps them apart."""
     for position, atom in enumerate(term.atoms):
         if isinstance(atom, Function):
+            _require_independent_groups(atom, sites)
             inside = {sites[moment.variable] for moment in Term(1.0, (atom,)).moments()}
             for moment in term.without(position).moments():
                 if (site := sites[moment.variable]) in inside:
@@ -54,6 +55,19 @@ def _require_independent(term: Term, sites: dict[Variable, Site]) -> None:
                         f"{moment.variable.name!r} multiplies a function of the joint ({site.name}) that it belongs "
                         "to, which has no closed form. Take it out of that joint."
                     )
+
+
+def _require_independent_groups(atom: Function, sites: dict[Variable, Site]) -> None:
+    groups: dict[Site, int] = {}
+    for layout, polynomial in zip(atom.layouts, atom.inputs):
+        for variable in (moment.variable for term in polynomial for moment in term.moments()):
+            site = sites[variable]
+            correlated = site.gaussians or site.plates != variable.plates
+            if correlated and groups.setdefault(site, layout.group) != layout.group:
+                raise ModelError(
+                    f"two inputs read {site.name!r}, which q keeps together, and only Gaussian inputs on the same "
+                    "plates can be drawn together. Pass their combination as one input, or drop the joint."
+                )
 
 
 def derivatives(term: Term) -> Iterator[tuple[Moment, Term]]:
@@ -64,10 +78,10 @@ def derivatives(term: Term) -> Iterator[tuple[Moment, Term]]:
         elif isinstance(atom, Moment):
             yield atom, term.without(position)
         elif isinstance(atom, Function):
-            for derivative, polynomial in zip(atom.rule.derivatives, atom.inputs):
-                if derivative is None:
+            for number, polynomial in enumerate(atom.inputs):
+                if (derivative := atom.derivative(number)) is None:
                     continue
-                outer = term.without(position).times(atom._replace(rule=Rule(derivative), kept=len(atom.core)))
+                outer = term.without(position).times(derivative)
                 for moment, inner in (pair for part in polynomial for pair in derivatives(part)):
                     yield moment, Term(outer.coefficient * inner.coefficient, outer.atoms + inner.atoms)
 

@@ -3,6 +3,7 @@
 from .bernoulli import Bernoulli
 from .beta import Beta
 from .binomial import Binomial
+from .black_box import BlackBox
 from .categorical import Categorical
 from .dirichlet import Dirichlet
 from .exponential import Exponential
@@ -21,6 +22,7 @@ __all__ = [
     "Bernoulli",
     "Beta",
     "Binomial",
+    "BlackBox",
     "Categorical",
     "Dirichlet",
     "Exponential",

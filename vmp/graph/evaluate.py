@@ -13,6 +13,7 @@ from .expressions import (
     Constant,
     Expression,
     Indexed,
+    Opaque,
     Pick,
     PlateSum,
     Position,
@@ -21,6 +22,7 @@ from .expressions import (
     XLog,
 )
 from .nodes import Data, Variable, sizes
+from .opaque import calls_of
 from .plates import Plate
 
 Values = Mapping[Variable, np.ndarray]
@@ -39,6 +41,8 @@ def evaluate(expression: Expression, values: Values = MappingProxyType({})) -> n
             return values[expression]
         case Data() | Variable():
             return expression.numbers[None]
+        case Opaque():
+            return _call(expression, values)
         case PlateSum():
             (inner,) = expression.children
             return evaluate(inner, values).sum(1 + inner.plates.index(expression.over))
@@ -56,6 +60,13 @@ def evaluate(expression: Expression, values: Values = MappingProxyType({})) -> n
         return arrays[0] * special.log(arrays[1])
     assert isinstance(expression, Apply)
     return expression.function(*arrays)
+
+
+def _call(box: Opaque, values: Values) -> np.ndarray:
+    arrays = [along(evaluate(child, values), child.plates, box.plates) for child in box.children]
+    samples = max(map(len, arrays))
+    arrays = [np.broadcast_to(array, (samples, *array.shape[1:])) for array in arrays]
+    return calls_of(box, repr(box)).values(arrays, sizes(box.plates), may_forbid=True)
 
 
 def along(array: np.ndarray, plates: tuple[Plate, ...], order: tuple[Plate, ...]) -> np.ndarray:

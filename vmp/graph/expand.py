@@ -1,7 +1,7 @@
 """Expanding an expression into a polynomial in its variables' statistics."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from .expressions import (
     Expression,
     Indexed,
     Nonlinear,
+    Opaque,
     Pick,
     PlateSum,
     Position,
@@ -31,6 +32,7 @@ from .expressions import (
 )
 from .functions import log
 from .nodes import Data, FactorNode, Named, Variable
+from .opaque import opaque_terms
 from .plates import Plate
 from .polynomial import Function, Link, Moment, Polynomial, Rule, Table, Term, product, summed
 from .rules import Reads, rule_of
@@ -72,7 +74,11 @@ class Expander:
         If its variable is `childless`, a mask removes what is wholly missing.
         """
         self._out = node.out
-        density = node.log_density()
+        density = node.log_density().placed(node.plates)
+        if isinstance(density, Opaque):
+            scope = {plate: plate for plate in node.plates}
+            take = partial(expected, scales=self.scales)
+            return opaque_terms(density, node.name, lambda x, own: self.expand(x, scope, own), self.is_latent, take)
         own = tuple(Axis(size) for size in density.shape)
         terms = self.expand(density, {plate: plate for plate in node.plates}, own)
         if childless and node.out is not None and node.out.missing is not None:

@@ -105,6 +105,10 @@ class Expression:
     def __bool__(self) -> bool:
         raise ModelError("an expression has no truth value. To choose by a discrete variable z, index by it: v[z].")
 
+    def placed(self, plates: tuple[Plate, ...]) -> "Expression":
+        """This, as the log-density of a factor on those plates."""
+        return self
+
     def walk(self) -> Iterator["Expression"]:
         """This expression and every one inside it."""
         waiting: list[Expression] = [self]
@@ -300,6 +304,30 @@ class Nonlinear(Apply):
 
     kernel: Any = None
     reads: tuple[Any, ...] = ()
+
+
+@dataclass(eq=False, repr=False)
+class Opaque(Expression):
+    """A user's function of its children, with one value for each element of the plates `on`.
+
+    `ranks` counts each child's plates as the user wrote it, before any loop was folded onto another.
+    """
+
+    children: tuple[Expression, ...]
+    log_density: Callable[..., Any]
+    grad: Callable[..., Any] | None
+    method: str
+    ranks: tuple[int, ...]
+    on: tuple[Plate, ...] = ()
+
+    def __post_init__(self) -> None:
+        self.shape, self.plates = (), tuple(dict.fromkeys(self.on + common_plates(self.children)))
+
+    def placed(self, plates: tuple[Plate, ...]) -> Expression:
+        return replace(self, on=plates)
+
+    def __repr__(self) -> str:
+        return f"black_box({', '.join(map(repr, self.children))})"
 
 
 @dataclass(eq=False, repr=False)

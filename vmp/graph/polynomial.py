@@ -60,11 +60,13 @@ class Rule:
     """A function of arrays, and its derivative with respect to each: needed only of latent inputs.
 
     `curved` are the inputs in which its tangent is not a lower bound, so that a full step may lower the ELBO.
+    A value that is only an estimate has an `error`.
     """
 
     value: Callable[..., np.ndarray]
     derivatives: tuple[Callable[..., np.ndarray] | None, ...] = ()
     curved: tuple[int, ...] = ()
+    error: Part | None = None
 
     @staticmethod
     def together(evaluate: Callable[..., list[np.ndarray]], latent: list[bool], curved: tuple[int, ...]) -> "Rule":
@@ -73,10 +75,20 @@ class Rule:
         return Rule(next(parts), tuple(next(parts) if flag else None for flag in latent), curved)
 
 
+class Layout(NamedTuple):
+    """An input's axes, the shape that it is handed over in, and its group. q must keep groups independent."""
+
+    axes: Axes
+    shape: tuple[int, ...]
+    group: int
+
+
 class Function(NamedTuple):
     """A rule applied to the expectations of polynomials, pointwise along `batch`.
 
     Each input has the axes `batch` and then `core`; the result has `batch` and the first `kept` of `core`.
+    With `layouts`, it is not pointwise: each input has its own axes, and the result is one number, or has
+    the axes of the input that it is the derivative `by`.
     """
 
     rule: Rule
@@ -84,10 +96,18 @@ class Function(NamedTuple):
     batch: Axes
     core: Axes = ()
     kept: int = 0
+    layouts: tuple[Layout, ...] = ()
+    by: int | None = None
 
     @property
     def axes(self) -> Axes:
-        return self.batch + self.core[: self.kept]
+        return self.batch + self.core[: self.kept] if self.by is None else self.layouts[self.by].axes
+
+    def derivative(self, position: int) -> "Function | None":
+        """By one input, if that is latent."""
+        if position >= len(self.rule.derivatives) or (derivative := self.rule.derivatives[position]) is None:
+            return None
+        return self._replace(rule=Rule(derivative), kept=len(self.core), by=position if self.layouts else None)
 
 
 Atom = Table | Link | Moment | Function

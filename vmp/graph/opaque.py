@@ -1,0 +1,162 @@
+"""The terms of a black box: one function of the moments of all its inputs."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+
+from ..errors import ModelError
+from ..families import Beta, Dirichlet, Gamma, Gaussian
+from ..families.categorical import Discrete
+from ..kernels.black_box import inputs as kinds
+from ..kernels.black_box.calls import Calls
+from ..kernels.black_box.estimator import Estimator, Group, chosen_method
+from .axes import Axes, Axis, Gate, looked_up_from, positions
+from .expressions import Expression, Indexed, Opaque, Pick
+from .functions import log, log1m
+from .nodes import Variable
+from .plates import Plate
+from .polynomial import Function, Layout, Moment, Part, Polynomial, Rule, Term, product
+
+Expand = Callable[[Expression, Axes], Polynomial]
+
+
+def calls_of(box: Opaque, name: str) -> Calls:
+    orders = [tuple(map(box.plates.index, child.plates)) for child in box.children]
+    discrete = [isinstance(getattr(_referent(child), "family", None), Discrete) for child in box.children]
+    folded = any(len(child.plates) > rank for child, rank in zip(box.children, box.ranks))
+    return Calls(name, box.log_density, box.grad, tuple(plate.size for plate in box.plates), orders, discrete, folded)
+
+
+def _referent(expression: Expression) -> Expression:
+    return _referent(expression.children[0]) if isinstance(expression, Indexed | Pick) else expression
+
+
+def _fresh(expression: Expression) -> Axes:
+    return tuple(map(Axis, expression.shape))
+
+
+@dataclass
+class _Reading:
+    """The moments that q over some inputs is rebuilt from, each with its own axes. The first `known` are data."""
+
+    kind: type[kinds.Inputs]
+    positions: tuple[int, ...]
+    moments: list[tuple[Polynomial, Axes]]
+    known: int = 0
+    dimensions: int = 0
+    states: int = 1
+    references: list[Moment] = field(default_factory=list)
+
+
+def _require_linear(child: Expression, terms: Polynomial) -> None:
+    for term in terms:
+        if any(isinstance(axis, Gate) for axis in term.axes):
+            raise ModelError(
+                f"the input {child} depends on a latent discrete variable. Pass that variable as an input of its "
+                "own, and choose by it inside log_density."
+            )
+        moments = [atom for atom in term.atoms if not Term(1.0, (atom,)).known]
+        if len(moments) > 1 or not all(isinstance(moment, Moment) for moment in moments):
+            raise ModelError(f"the input {child} is not linear. Pass its parts, and combine them inside log_density.")
+
+
+def _gaussians(children: dict[int, Expression], expand: Expand) -> _Reading:
+    def split(child: Expression) -> tuple[Polynomial, Polynomial, Axes]:
+        terms = expand(child, own := _fresh(child))
+        _require_linear(child, terms)
+        return [term for term in terms if term.known], [term for term in terms if not term.known], own
+
+    parts, copies = ([split(child) for child in children.values()] for _ in range(2))
+    moments = [(known, own) for known, _, own in parts] + [(latent, own) for _, latent, own in parts]
+    moments += [(product(a, b), left + right) for _, a, left in parts for _, b, right in copies]
+    dimensions = sum(math.prod(child.shape) for child in children.values())
+    return _Reading(kinds.Gaussians, tuple(children), moments, len(children), dimensions)
+
+
+def _alone(position: int, child: Expression, expand: Expand) -> _Reading:
+    """An input that is one variable of another family, perhaps looked up."""
+    variable, own, size = _referent(child), _fresh(child), math.prod(child.shape)
+    family = variable.family if isinstance(variable, Variable) else None
+    if isinstance(family, Discrete):
+        gate, state = expand(child, own)[0].atoms[0].axes[0], Axis(family.states)
+        reading = _Reading(kinds.States, (position,), [], states=family.states**size)
+        reading.moments = [([Term(1.0, (Moment(variable, "onehot", (*gate.source, state)),))], (*own, state))]  # type: ignore[arg-type]
+    elif isinstance(family, Gamma | Beta) or (isinstance(family, Dirichlet) and child.shape):
+        kind, statistics = {
+            Gamma: (kinds.Gammas, (child, log(child))),
+            Beta: (kinds.Betas, (log(child), log1m(child))),
+            Dirichlet: (kinds.Simplex, (log(child),)),
+        }[type(family)]
+        moments = [(expand(statistic, own), own) for statistic in statistics]
+        reading = _Reading(kind, (position,), moments, dimensions=size - (kind is kinds.Simplex))  # type: ignore[type-abstract]
+    else:
+        raise ModelError(
+            f"the input {child} must be a linear expression of Gaussian variables, or one whole variable of another "
+            "family. Pass its parts, and combine them inside log_density."
+        )
+    _require_linear(child, reading.moments[0][0])
+    reading.references = list(reading.moments[0][0][0].moments())
+    return reading
+
+
+def _readings(box: Opaque, expand: Expand, is_latent: Callable[[Expression], bool]) -> Iterator[_Reading]:
+    gaussians: dict[frozenset[Plate], dict[int, Expression]] = {}
+    for position, child in enumerate(box.children):
+        latent: list[Any] = [part for part in child.operands() if is_latent(part)]
+        if not latent:
+            _require_linear(child, terms := expand(child, own := _fresh(child)))
+            yield _Reading(kinds.Known, (position,), [(terms, own)], 1)
+        elif all(isinstance(part.family, Gaussian) for part in latent):
+            gaussians.setdefault(frozenset(child.plates), {})[position] = child
+        else:
+            yield _alone(position, child, expand)
+    yield from (_gaussians(children, expand) for children in gaussians.values())
+
+
+def _require_distinct(references: Sequence[Moment]) -> None:
+    for a, b in combinations(references, 2):
+        if a.variable is b.variable:
+            order = looked_up_from(a.element + b.element)
+            same = math.prod(positions(x, order) == positions(y, order) for x, y in zip(a.element, b.element))
+            if np.any(same):
+                raise ModelError(f"two inputs can be the same element of {a.variable.name!r}. Pass it once.")
+
+
+def opaque_terms(
+    box: Opaque,
+    name: str,
+    expand: Expand,
+    is_latent: Callable[[Expression], bool],
+    expected: Callable[[Polynomial], Polynomial],
+) -> Polynomial:
+    """One element's share of the black box's expectation, which is taken over all its plates at once."""
+    for plate in (plate for plate in box.plates if plate.counts is not None):
+        raise ModelError(f"a black box cannot lie on {plate.name!r}, which has counts. Repeat its elements instead.")
+    readings, calls = list(_readings(box, expand, is_latent)), calls_of(box, name)
+    _require_distinct([reference for reading in readings for reference in reading.references])
+    dimensions, states = sum(x.dimensions for x in readings), math.prod(x.states for x in readings)
+    method = chosen_method(box.method, box.grad is not None, dimensions, states)
+    if not math.prod(calls.plates):
+        return []
+    groups, polynomials, layouts, latent = [], [], [], []
+    for number, reading in enumerate(readings):
+        children = [box.children[position] for position in reading.positions]
+        plates = tuple(plate for plate in box.plates if plate in children[0].plates)
+        shape = tuple(plate.size if plate in plates else 1 for plate in box.plates)
+        build = partial(reading.kind, shape, [child.shape for child in children])
+        groups.append(Group(build, len(reading.moments), reading.positions))
+        for position, (polynomial, own) in enumerate(reading.moments):
+            polynomials.append(expected(polynomial))
+            layouts.append(Layout(plates + own, shape + tuple(axis.size for axis in own), number))
+            latent.append(position >= reading.known)
+    estimator, count = Estimator(calls, groups, method), 2 + sum(latent)
+    parts = (Part(estimator, position, count) for position in range(count))
+    value, error = next(parts), next(parts)
+    rule = Rule(value, tuple(next(parts) if flag else None for flag in latent), tuple(range(len(latent))), error)
+    core = tuple(dict.fromkeys(axis for layout in layouts for axis in layout.axes))
+    return [Term(1 / math.prod(calls.plates), (Function(rule, tuple(polynomials), (), core, 0, tuple(layouts)),))]

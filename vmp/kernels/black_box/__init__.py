@@ -1,0 +1,1 @@
+"""The expectation of a user's log-density, and its gradient, from the moments of its inputs."""

@@ -1,0 +1,74 @@
+"""Fixed points under a standard normal. The same points at every update make the estimate a function of q."""
+
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from itertools import product
+
+import numpy as np
+
+from ..links import hermite
+
+_NEGLIGIBLE = 1e-15
+
+
+@dataclass(eq=False)
+class Design:
+    """`points` is (samples, dimensions). Random ones come in opposite pairs, side by side."""
+
+    points: np.ndarray
+    weights: np.ndarray
+    smooth: int  # the leading dimensions, which stand for continuous inputs
+
+    @cached_property
+    def _regression(self) -> tuple[np.ndarray, np.ndarray]:
+        z, (rows, columns) = self.points[:, : self.smooth], np.triu_indices(self.smooth)
+        squares = (z[:, rows] * z[:, columns] - (rows == columns)) * np.where(rows == columns, 0.5, 1.0)
+        features = np.column_stack([np.ones(len(z)), z, squares])
+        return features, np.linalg.inv(features.T @ (self.weights[:, None] * features))
+
+    def fit(self, values: np.ndarray) -> "Quadratic":
+        """The least-squares quadratic through values (samples, ...)."""
+        features, inverse = self._regression
+        flat = values.reshape(len(values), -1)
+        level = self.weights @ flat
+        coefficients = inverse @ (features.T @ (self.weights[:, None] * (flat - level)))
+        coefficients[0] += level
+        rest = (flat - features @ coefficients).reshape(values.shape)
+        coefficients = coefficients.T.reshape(*values.shape[1:], -1)
+        bend, (rows, columns) = np.empty((*values.shape[1:], self.smooth, self.smooth)), np.triu_indices(self.smooth)
+        bend[..., rows, columns] = bend[..., columns, rows] = coefficients[..., 1 + self.smooth :]
+        return Quadratic(coefficients[..., 0], coefficients[..., 1 : 1 + self.smooth], bend, rest)
+
+
+@dataclass(eq=False)
+class Quadratic:
+    """mean + slope'z + (z' bend z - trace of bend) / 2, and the `rest` that it leaves at each point.
+
+    These are the expectations of a function and of its first two derivatives. As a regression, they
+    are the score-function estimates with every polynomial of degree two as a control variate.
+    """
+
+    mean: np.ndarray
+    slope: np.ndarray
+    bend: np.ndarray
+    rest: np.ndarray
+
+
+@lru_cache(maxsize=8)
+def grid(dimensions: int, nodes: int) -> Design:
+    """The product of Gauss-Hermite rules, without its negligible corners."""
+    axis, masses = hermite(nodes)
+    kept = np.flatnonzero(masses > _NEGLIGIBLE)
+    index = np.array(list(product(kept, repeat=dimensions)), dtype=np.intp)
+    weights = masses[index].prod(1)
+    index, weights = index[weights > _NEGLIGIBLE], weights[weights > _NEGLIGIBLE]
+    return Design(axis[index], weights / weights.sum(), dimensions)
+
+
+@lru_cache(maxsize=4)
+def pairs(dimensions: int, smooth: int, samples: int) -> Design:
+    """Seeded draws and their opposites. The smooth dimensions have exactly the right covariance."""
+    half = np.random.default_rng(20_140_401).standard_normal((samples // 2, dimensions))
+    values, vectors = np.linalg.eigh(half[:, :smooth].T @ half[:, :smooth] / len(half))
+    half[:, :smooth] = half[:, :smooth] @ (vectors / np.sqrt(values)) @ vectors.T
+    return Design(np.stack([half, -half], 1).reshape(samples, dimensions), np.full(samples, 1 / samples), smooth)
