@@ -1,0 +1,118 @@
+"""Continuing a chain from one batch to the next.
+
+The batch is fitted with one more step in front, the last of the batch before. That step has no observations, and
+its prior is its marginal so far.
+"""
+
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from ...engine.site import Site
+from ...factors import Bernoulli, Categorical, MultivariateNormal, Normal
+from ...families import Gaussian
+from ...families.categorical import Discrete
+from ...graph.factor_graph import FactorGraph
+from ...graph.nodes import Data, FactorNode, Variable
+from ...graph.plates import Plate
+from ...kernels import linalg
+from ..fit import Fit
+from .split import Split, cut, on_piece
+
+
+def chains(split: Split) -> list[Variable]:
+    return [x.out for x in split.graph.factors if x.steps == "first" and x.plates[-1] is split.over]  # type: ignore
+
+
+def require_filterable(split: Split) -> None:
+    graph, linked = split.graph, chains(split)
+    for chain in linked:
+        summarised = isinstance(chain.family, Gaussian | Discrete) and len(chain.shape) <= isinstance(
+            chain.family, Gaussian
+        )
+        if not chain.complete and (
+            chain.missing is not None or not summarised or any(chain in x for x in graph.joints)
+        ):
+            raise split.refusal(
+                chain.name,
+                "a stream can continue only a chain that is wholly observed, or a latent one of discrete states or "
+                "Gaussian vectors that is in no joint. Stack joint chains into one state, or stream whole sequences.",
+            )
+    for node in (x for x in graph.factors if split.over in x.plates and x.out not in linked):
+        out = node.out
+        latent = out is not None and out.observed is None
+        if not (all(x.complete for x in node.parents) if latent else graph.is_childless(node)):
+            raise split.refusal(
+                node.name,
+                "a stream can continue a chain only if each other factor along it is an observation with no "
+                "children, or the known prior of a latent variable. Stream whole sequences, with lengths=.",
+            )
+    if not split.renumbers:
+        raise split.refusal(
+            split.over.name, "an index into it is also read as a value. Give that value its own g.data."
+        )
+
+
+def continued(split: Split, earlier: Fit) -> FactorGraph:
+    """The batch `split.graph`, with the last step of `earlier` in front."""
+    piece, over, linked = split.piece(slice(0, 1)), split.over, chains(split)
+    piece[over.name] = Plate(over.size + 1)
+    for node in split.arrays:
+        axis, plate = split.home(node)
+        values = piece[node.name].toarray() if sparse.issparse(piece[node.name]) else piece[node.name]
+        if plate is over:
+            front = cut(values, axis, slice(1))
+            if node in linked:
+                front = earlier.graph[node.name].numbers.take([-1], axis)
+            elif isinstance(node, Variable):
+                front = np.full(front.shape, np.nan)
+            piece[node.name] = np.concatenate([front, values], axis)
+        elif split.lookups.get(node) is over:  # type: ignore[arg-type]
+            piece[node.name] = values + 1
+    longer = on_piece(split.graph, piece)
+    graph = longer.without_nodes()
+    for node in longer.nodes.values():
+        if not (isinstance(node, FactorNode) and node.steps == "first" and node.plates[-1].name == over.name):
+            graph.put(node)
+        elif node.out is not None and not node.out.complete:
+            prior = _last_step(graph, node.out, earlier[node.out.name])
+            graph.put(FactorNode(node.name, prior, node.plates, node.out, "first"))
+    return graph
+
+
+def _last_step(graph: FactorGraph, chain: Variable, marginal: Any) -> Any:
+    def last(name: str) -> Data:
+        values = np.take(getattr(marginal, name), -1, len(chain.plates) - 1)
+        return graph.put(Data(f"{chain.name} (last {name})", values, chain.plates[:-1]))
+
+    if isinstance(chain.family, Gaussian):
+        if chain.shape:
+            return MultivariateNormal(last("mean"), cov=last("cov"))
+        return Normal(last("mean"), variance=last("var"))
+    return Categorical(last("probs")) if type(chain.family).__name__ == "Categorical" else Bernoulli(last("mean"))
+
+
+def without_front(site: Site, longer: Site) -> Any:
+    """The belief of the chain `longer` with its first step summed out, for a `site` that holds its later steps'
+    parameters. Those already give the right conditionals, so only the new first step's marginal needs correcting.
+    """
+    (chain,), time = site.variables, len(site.plates)
+    natural = site.natural(site.belief)
+    if isinstance(chain.family, Discrete):
+        natural[chain, "first onehot"] = 0 * natural[chain, "first onehot"]
+    have = site.marginal(site.propose(natural), chain)
+    want = longer.marginal(longer.belief, longer.variables[0])
+    for sign, marginal, step in ((1, want, 1), (-1, have, 0)):
+        own: Any = marginal
+        if isinstance(chain.family, Gaussian):
+            precision = linalg.invert(chain.family.flat(own.cov.take([step], time), 2))[0]
+            linear = np.array(np.broadcast_to(natural[chain, "x"], have.mean.shape))
+            mean = chain.family.flat(own.mean.take([step], time))
+            cut(linear, time, slice(1))[...] += sign * chain.family.unflat(linalg.apply(precision, mean))
+            quadratic = -0.5 * sign * chain.family.unflat(precision, 2)
+            natural |= {(chain, "x"): linear, (chain, "first outer"): natural[chain, "first outer"] + quadratic}
+        else:
+            logs = np.log(np.maximum(own.probs.take([step], time), 1e-300))
+            natural[chain, "first onehot"] = natural[chain, "first onehot"] + sign * logs
+    return site.propose(natural)

@@ -1,0 +1,286 @@
+"""An engine on a piece of the data, whose global sites also hear from outside that piece."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...engine.centring import Centring, Origins
+from ...engine.checks import parents_first
+from ...engine.collapsed import CollapsedSite
+from ...engine.core import Core
+from ...engine.joint import JointSite
+from ...engine.site import Inbox, Key, Messages, Site
+from ...graph.factor_graph import FactorGraph
+from ...kernels.planner import Operand
+from ...kernels.tensors import Input, Rows, Source, Tensor, take
+
+Named = dict[tuple[str, str], np.ndarray]  # messages by the names of a variable and a statistic, which shards share
+
+_MOST_ROUNDS = 200
+_ROUNDING = 8 * np.finfo(float).eps
+
+
+class Globals(NamedTuple):
+    """q over the global variables, by name. Messages to a Gaussian are about its origin, so shards share those.
+
+    `beliefs` is keyed by a site's first variable. A joint holds only the `pairs` of elements that the data so far has
+    multiplied; new data may add to them, so its belief is kept as natural parameters.
+    """
+
+    origins: dict[str, np.ndarray]
+    beliefs: dict[str, Any]
+    pairs: dict[tuple[str, str], tuple[np.ndarray, np.ndarray]]
+
+
+def named(messages: Messages) -> Named:
+    return {(variable.name, statistic): value for (variable, statistic), value in messages.items()}
+
+
+def combined(*parts: tuple[float, Mapping[Any, np.ndarray]]) -> dict[Any, np.ndarray]:
+    """A weighted sum of messages. One that a part lacks is zero there."""
+    total: dict[Any, np.ndarray] = {}
+    for weight, messages in parts:
+        for key, value in messages.items() if weight else ():
+            value = value if weight == 1 else weight * value
+            total[key] = total[key] + value if key in total else value
+    return total
+
+
+class _ComputedInbox(Inbox):
+    def __init__(self, read: Callable[[], np.ndarray], shape: tuple[int, ...], plates: int, sources: Any) -> None:
+        super().__init__(Operand(Input(shape, read, sources), tuple(range(len(shape)))), shape, plates)
+
+    def read(self, rows: Rows | None = None) -> np.ndarray:
+        assert self.operand is not None
+        array = self.operand.tensor.get()
+        return array if rows is None or len(array) == 1 else take(array, 0, rows.index)
+
+
+class Shard(Core):
+    """A `Core` whose nodes on the named `plates` are local. A `shared` site is a global one with a local factor.
+
+    A shared site receives `held`, plus its global factors' messages times `prior_weight`, plus its local factors'
+    times `local_weight`. With nothing held and weights of 1, which is how it starts, this is an ordinary engine.
+    `scale` is how many times larger than this piece the data behind the global beliefs is.
+    """
+
+    def __init__(
+        self, graph: FactorGraph, plates: Iterable[str], known: Globals | None = None, scale: float = 1.0
+    ) -> None:
+        self.plates, self.scale, self._known_origins = frozenset(plates), scale, known.origins if known else {}
+        self.held: Named = {}
+        self.prior_weight, self.local_weight, self.constant = 1.0, 1.0, 0.0
+        if known is not None and known.pairs:
+            graph = graph.copy()
+            graph.pairs = known.pairs
+        super().__init__(graph)
+        self.local_blocks = [block for block in self.blocks if self.is_local(block.anchor)]
+        if known is not None:
+            self._take(known)
+
+    def is_local(self, node: Any) -> bool:
+        return any(plate.name in self.plates for plate in node.plates)
+
+    # Compiling
+
+    def _compile(self, origins: Origins) -> None:
+        graph = self.batching.graph
+        super()._compile({graph[name]: origin for name, origin in self._known_origins.items()} or origins)
+        self._known_origins, self._outside, program = {}, Source(), self.program
+        self.local_sites = [site for site in program.sites if self.is_local(site.variables[0])]
+        self.global_sites = [site for site in program.sites if not self.is_local(site.variables[0])]
+        self._inboxes: dict[Site, list[dict[Key, Inbox]]] = {}
+        for site in self.global_sites:
+            if any(self.is_local(node) for variable in site.variables for node in graph.factors_of(variable)):
+                incoming = program.incoming[site]
+                self._inboxes[site] = [
+                    program.inboxes(site, (message for owner, *message in incoming if self.is_local(owner) == local))
+                    for local in (False, True)
+                ]
+                self._connect(site)
+        self.shared = list(self._inboxes)
+        self._energies: dict[bool, Operand] = {}
+        self._shares: dict[tuple[Site, bool], list[Tensor]] = {}
+        self._centring = Centring(program, self.scale)
+
+    def _connect(self, site: Site) -> None:
+        """Gives a shared site inboxes that mix its messages, also for statistics that only other data speaks to."""
+        layout = {key: (inbox.shape, inbox.plates) for key, inbox in site.inboxes.items()}
+        for variable in site.variables:
+            for (name, statistic), value in self.held.items():
+                if name == variable.name and (key := (variable, statistic)) not in layout:
+                    count = site.plate_count(key)
+                    layout[key] = tuple(plate.size for plate in variable.plates) + value.shape[count:], count
+        sources = {self._outside, *getattr(site, "heard", ())}
+        site.connect({key: _ComputedInbox(partial(self._mixed, site, key), *x, sources) for key, x in layout.items()})
+
+    # Messages
+
+    def _mixed(self, site: Site, key: Key) -> np.ndarray:
+        name, prior = (key[0].name, key[1]), self._inboxes[site][0].get(key)
+        parts = [
+            (1.0, self.held.get(name)),
+            (self.prior_weight, None if prior is None else prior.read()),
+            (self.local_weight, self.local_messages(site).get(name) if self.local_weight else None),
+        ]
+        total = combined(*((weight, {key: value}) for weight, value in parts if value is not None))
+        return total[key] if total else Inbox(None, site.inboxes[key].shape, site.inboxes[key].plates).read()
+
+    def local_messages(self, site: Site) -> Named:
+        """The sum of the local factors' messages to a shared site."""
+        return named({key: inbox.read() for key, inbox in self._inboxes[site][1].items()})
+
+    def weigh(self, held: Named, prior_weight: float = 1.0, local_weight: float = 1.0) -> None:
+        self.held, self.prior_weight, self.local_weight = held, prior_weight, local_weight
+        self._outside.changed()
+        self._residuals.forget()
+        for site in self.shared:
+            names = {variable.name: variable for variable in site.variables}
+            if any(name in names and (names[name], statistic) not in site.inboxes for name, statistic in held):
+                self._connect(site)
+
+    def _own(self, site: Site, messages: Named) -> Messages:
+        return {key: messages[key[0].name, key[1]] for key in site.inboxes if (key[0].name, key[1]) in messages}
+
+    def pairing(self, messages: Named) -> float:
+        """The expected log of the factor that would send these messages."""
+        own = ((site, self._own(site, messages)) for site in self.shared)
+        return math.fsum(float(np.sum(x * site.moment(key, ()))) for site, found in own for key, x in found.items())
+
+    def move_origins(self, origins: Origins) -> None:
+        held, before = dict(self.held), self.pairing(self.held)
+        for site in self.shared:
+            offsets = {v: self.program.origins.get(v, 0.0) - origins[v] for v in site.gaussians if v in origins}
+            if offsets and (own := self._own(site, held)):
+                for variable, statistic in own:
+                    del held[variable.name, statistic]
+                held |= named(_shifted(site, own, offsets))
+        self.held = held
+        super().move_origins(origins)
+        self.constant += before - self.pairing(held)
+
+    # The ELBO
+
+    def _energy(self, local: bool) -> float:
+        if local not in self._energies:
+            terms = self.program.terms.items()
+            self._energies[local] = self.program.tensor(
+                x for node, own in terms if self.is_local(node) == local for x in own
+            )
+        return float(self._energies[local].tensor.get())
+
+    def local_elbo(self) -> float:
+        """The local factors' and local sites' share of the ELBO."""
+        return self._energy(True) + sum(site.entropy() for site in self.local_sites)
+
+    def global_elbo(self) -> float:
+        return self._energy(False) + sum(site.entropy() for site in self.global_sites)
+
+    def energy(self, site: Site) -> tuple[float, float]:
+        """What a safeguarded step climbs: for a shared site, the weighted sum whose gradient its messages are."""
+        if site not in self._inboxes:
+            return super().energy(site)
+        held = [x * site.moment(key, ()) for key, x in self._own(site, self.held).items()]
+        parts = [(float(x.sum()), _ROUNDING * float(np.abs(x).sum())) for x in held]
+        parts.append(self.prior_weight * np.array(self._share(site, local=False)))
+        if self.local_weight:
+            parts.append(self.local_weight * np.array(self.local_energy(site)))
+        value, noise = np.sum(parts, axis=0)
+        return (float(value), float(noise)) if math.isfinite(value) else (-math.inf, 0.0)
+
+    def local_energy(self, site: Site) -> tuple[float, float]:
+        return self._share(site, local=True)
+
+    def _share(self, site: Site, local: bool) -> tuple[float, float]:
+        """The local or the global terms that hold a site, and their rounding error."""
+        program = self.program
+        if (site, local) not in self._shares:
+            owners = dict.fromkeys(owner for owner, _, _ in program.incoming[site] if self.is_local(owner) == local)
+            tensors = (program.tensor([term]).tensor for owner in owners for term in program.terms[owner])
+            self._shares[site, local] = [tensor for tensor in tensors if site.source in tensor.sources]
+        values = np.array([tensor.get() for tensor in self._shares[site, local]], dtype=float)
+        return float(values.sum()), _ROUNDING * float(np.abs(values).sum())
+
+    def elbo(self, node: str | None = None) -> float:
+        """With the held messages as one more factor. The weights play no part."""
+        if node is None:
+            with np.errstate(all="ignore"):
+                value = self.global_elbo() + self.local_elbo() + self.pairing(self.held) + self.constant
+            if math.isfinite(value):
+                return value
+        return super().elbo(node)
+
+    # Beliefs
+
+    def pairs(self) -> dict[tuple[str, str], tuple[np.ndarray, np.ndarray]]:
+        joints = [site for site in self.global_sites if isinstance(site, JointSite)]
+        found = {(key[0].name, key[1]): site.pairs(key) for site in joints for key in site.inboxes}
+        return {key: pairs for key, pairs in found.items() if pairs is not None}
+
+    def aligned(self, messages: Named, known: Globals) -> Named:
+        """Messages about the pairs of `known`, as messages about this shard's, which include those."""
+        messages = dict(messages)
+        for key, (rows, columns) in self.pairs().items():
+            if key in messages and len(known.pairs[key][0]) < len(rows):
+                variable, width = self.program.graph[key[0]], columns.max() + 1
+                site, (old_rows, old_columns) = self.program.site_of[variable], known.pairs[key]
+                places = np.searchsorted(rows * width + columns, old_rows * width + old_columns)
+                wider = np.zeros(site.inboxes[variable, key[1]].shape)
+                wider[(slice(None),) * len(site.plates) + (places,)] = messages[key]
+                messages[key] = wider
+        return messages
+
+    def known(self) -> Globals:
+        origins = {v.name: origin for v, origin in self.program.origins.items() if not self.is_local(v)}
+        beliefs = {
+            site.variables[0].name: named(site.natural(site.belief)) if isinstance(site, JointSite) else site.snapshot()
+            for site in self.global_sites
+        }
+        return Globals(origins, beliefs, self.pairs())
+
+    def _take(self, known: Globals) -> None:
+        for site in self.global_sites:
+            belief = known.beliefs.get(site.variables[0].name, site.belief)
+            if isinstance(belief, dict):
+                silence = {key: Inbox(None, x.shape, x.plates).read() for key, x in site.inboxes.items()}
+                belief = site.propose(silence | self._own(site, self.aligned(belief, known)))
+            site.commit(belief)
+
+    def begin_locals(self) -> None:
+        """Gives each local site its prior."""
+        graph = self.program.graph
+        for variable in filter(self.is_local, parents_first(graph)):
+            site = self.program.site_of.get(variable)
+            if site is not None and variable is site.variables[0] and not isinstance(site, CollapsedSite):
+                densities = [node for member in site.variables for node in graph.densities(member)]
+                if len(densities) >= len(site.variables):
+                    self.assign(*self.trusted(variable, [*densities, *site.variables]))
+                    self.sharpen(variable)
+
+    def settle(self, tol: float, most: int = _MOST_ROUNDS) -> None:
+        """Fits the local sites afresh to the global ones, until a round gains less than `tol` nats."""
+        sources = {site.source for site in self.local_sites}
+        coupled = any(not sources.isdisjoint(site.heard) for site in self.local_sites)
+        with np.errstate(all="ignore"):
+            if coupled:
+                self.begin_locals()
+            reached = -math.inf
+            for _ in range(most):
+                for block in self.local_blocks:
+                    self.update(block)
+                if not coupled:
+                    break
+                before, reached = reached, self.local_elbo()
+                if reached - before <= tol:
+                    break
+
+
+def _shifted(site: Site, messages: Messages, offsets: Origins) -> Messages:
+    """Messages about other origins. Alone they may be improper, so they are shifted on top of the site's belief."""
+    beliefs = [site.propose(combined((1, site.natural(site.belief)), (1, messages))), site.belief]
+    for variable, offset in offsets.items():
+        beliefs = [site.shifted(belief, variable, np.asarray(offset)) for belief in beliefs]
+    return combined((1, site.natural(beliefs[0])), (-1, site.natural(beliefs[1])))

@@ -1,0 +1,81 @@
+"""The `Fit` of a run that never held all the local beliefs in one place."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from ...graph.nodes import Variable
+from ...kernels.threads import using_threads
+from ..fit import Fit, History
+from ..marginal import Marginal
+from .shard import Shard
+from .split import Split
+
+_PIECE = 2**20  # numbers that are read at once
+_TOL = 1e-7  # nats for each unit
+
+
+class SplitFit(Fit):
+    """It holds the global beliefs. The ELBO takes a pass over the data, and the local beliefs take memory that
+    follows the data, so each is computed when it is first asked for.
+    """
+
+    def __init__(self, split: Split, shard: Shard, history: History) -> None:
+        self.graph, self.history, self.updates = split.graph, history, history.updates[-1] if history.updates else 0
+        self._split, self._known, self._plates = split, shard.known(), shard.plates
+        self._part = Fit(shard)
+
+    def _settled(self, graph: Any, units: int) -> Shard:
+        shard = Shard(graph, self._plates, self._known, self._split.size / units)
+        shard.settle(_TOL * units)
+        return shard
+
+    @cached_property
+    def elbo(self) -> float:  # type: ignore[override]
+        split, total = self._split, 0.0
+        with using_threads():
+            for units in split.even(1 + split.entries // _PIECE):
+                shard = self._settled(split.subgraph(units), units.stop - units.start)
+                total += shard.local_elbo()
+        shard.require_possible(total)
+        return total + shard.global_elbo()
+
+    def _whole_engine(self) -> Shard:
+        return self._settled(self.graph, self._split.size)
+
+    @cached_property
+    def _whole(self) -> Fit:
+        """An ordinary fit, on all the data."""
+        with using_threads():
+            fit = Fit(self._whole_engine(), self.history)
+        fit.elbo = self.elbo
+        return fit
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or hasattr(type(self), name) or "_part" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self._whole, name)
+
+    @property
+    def _compiled(self) -> Any:  # type: ignore[override]
+        return self._whole._compiled
+
+    def resume(self) -> Any:
+        return self._whole.resume()
+
+    def __getitem__(self, name: str | Variable) -> Marginal:
+        return (self._whole if getattr(name, "name", name) in self._split.local else self._part)[name]
+
+    def __contains__(self, name: object) -> bool:
+        node = self.graph.nodes.get(name)  # type: ignore[call-overload]
+        if isinstance(node, Variable) and name in self._split.local:
+            return not node.complete and node not in self.graph.dropped()
+        return name in self._part
+
+    def __reduce__(self) -> Any:
+        return Fit.__new__, (Fit,), self._whole.__getstate__()
+
+    def __repr__(self) -> str:
+        if "elbo" in vars(self):
+            return super().__repr__()
+        return f"Fit({self.stop_reason} after {self.sweeps} steps; variables: {', '.join(list(self)[:12])})"

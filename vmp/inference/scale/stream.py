@@ -1,0 +1,276 @@
+"""`Stream`: one batch after another, each folded into the messages that the global variables keep."""
+
+import math
+import numbers
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+from scipy import sparse
+
+from ...engine.chains import ChainSite
+from ...engine.checks import parents_first
+from ...errors import DataError, ModelError
+from ...graph.factor_graph import FactorGraph
+from ...graph.plates import Plate
+from ...graph.rebind import rebind
+from ...graph.unloaded import in_memory
+from ...kernels.threads import using_threads
+from ...schedules import Cyclic
+from .. import storage
+from ..batch import infer
+from ..fit import Fit, History
+from ..run import Run
+from ..settings import Settings, require_count
+from . import filtering
+from .growth import distinct, grown, widened
+from .shard import Globals, Named, Shard, combined
+from .split import Piece, Split, on_piece
+from .transfer import portable, receive
+
+_EARLY_UNITS = 1000
+_EARLY_ENTRIES = 2**18
+_SWEEPS = 100
+_TOL = 1e-4  # nats for each unit
+
+
+class StreamFit(Fit):
+    """Its graph holds the latest batch, and its global beliefs and ELBO answer to every batch."""
+
+    def linear_response(self, name: Any, *others: Any) -> Any:
+        raise ModelError("linear_response needs all the data, and a stream keeps only its latest batch.")
+
+
+@dataclass(frozen=True)
+class _State:
+    """`held` is the sum of the absorbed batches' messages, and `constant` the rest of their share of the ELBO.
+
+    `early` is all the data so far, while that is little enough to fit as one batch; `started` is how many
+    units it had when it was last fitted from scratch.
+    """
+
+    fit: Fit
+    known: Globals
+    held: Named = field(default_factory=dict)
+    constant: float = 0.0
+    early: Piece | None = None
+    started: int = 0
+    seen: int = 0
+
+
+class Stream:
+    """Online inference in constant memory. The graph's own data is the first batch.
+
+    Each batch brings new elements of the plate `over`. With `half_life`, a batch's weight halves each time that
+    many more elements have come. `init` starts the first batch, as in `infer`.
+    """
+
+    def __init__(
+        self,
+        graph: FactorGraph,
+        over: str,
+        *,
+        seed: Any = 0,
+        half_life: float | None = None,
+        init: Fit | Mapping[str, Any] | None = None,
+        threads: int | None = None,
+    ) -> None:
+        if half_life is not None and not (isinstance(half_life, numbers.Real) and half_life > 0):
+            raise ModelError(f"half_life must be a positive number of elements, and is {half_life!r}.")
+        if threads is not None:
+            require_count("threads", threads)
+        self.over, self.half_life, self.threads = Split(graph, over).over.name, half_life, threads
+        self._seed = int(seed if isinstance(seed, numbers.Integral) else np.random.default_rng(seed).integers(2**62))
+        split = Split(in_memory(graph), over)
+        if split.chained and split.over.lengths is None:
+            filtering.require_filterable(split)
+        with using_threads(threads):
+            shard, history = self._afresh(split, init)
+            self._state = self._absorbed(split, shard, shard, history, split.over.size)
+            # What a stream absorbs stays as it was first seen, so the first few rows are better fitted together.
+            exact = not shard.local_sites and len(shard.shared) < 2 and not shard.stepper.sites
+            continues = split.chained and split.over.lengths is None
+            if not (exact or continues or half_life) and split.renumbers:
+                self._state = replace(self._state, early=_if_small(split), started=split.size)
+
+    @property
+    def seen(self) -> int:
+        """How many elements of `over` have come."""
+        return self._state.seen
+
+    def posterior(self) -> Fit:
+        """q over the global variables and the latest batch's local ones. Later updates do not change it."""
+        return self._state.fit
+
+    def update(self, batch: Mapping[str, Any]) -> Self:
+        """Takes new data by name, as `fit.predict` does. If it raises, the stream is as it was."""
+        split = self._checked(batch)
+        if split.over.size:
+            with using_threads(self.threads):
+                self._state = self._advanced(split) if self._state.early is None else self._refitted(split)
+        return self
+
+    def _checked(self, batch: Mapping[str, Any]) -> Split:
+        if not hasattr(batch, "keys"):
+            raise DataError(
+                f"a batch maps names to arrays, such as {{'x': values}}, and is not a {type(batch).__name__}."
+            )
+        before = Split(self._state.fit.graph, self.over)
+        graph, data = grown(before, batch)
+        needed = [node.name for node in before.arrays]
+        for name in (name for name in data if name in graph and name not in {*needed, *before.names}):
+            raise DataError(f"a batch holds {needed}, and {name!r} is not data on {self.over!r} or on its rows.")
+        for name in (name for name in needed if data.get(name) is None):
+            raise DataError(f"the batch has no {name!r}. Give it; NaN marks an observation as missing.")
+        carried = {before.home(node)[1] for node in before.arrays}
+        for index, plate in before.lookups.items():
+            if plate not in carried:
+                data.setdefault(plate.name, Plate(distinct(data[index.name])))
+        rebound = rebind(graph, data, self.over)
+        for plate in rebound.new_plates:
+            if plate.name not in before.names:
+                raise DataError(
+                    f"the batch has {rebound[plate].size} elements along {plate.name!r}, and the model has "
+                    f"{plate.size}. A batch renews only {sorted(before.names)}."
+                )
+        return Split(in_memory(rebound.graph), self.over)
+
+    # Fitting a batch
+
+    def _afresh(self, split: Split, init: Any = None) -> tuple[Shard, History]:
+        fit = infer(split.graph, seed=self._seed, init=init, progress=False)
+        shard = Shard(split.graph, split.names)
+        shard.load(fit.saved)
+        return shard, replace(fit.history, recording=None)
+
+    def _onward(self, graph: FactorGraph, split: Split, keep: float) -> tuple[Shard, History]:
+        """Fits a graph from the current beliefs, with `keep` of the absorbed messages."""
+        state = self._state
+        known, held, larger = widened(state.known, state.held, state.fit.compiled_graph, graph, split.names)
+        shard = Shard(graph, split.names, known, max(1.0, state.seen / split.over.size))
+        with np.errstate(all="ignore"):
+            shard.weigh(shard.aligned(held, known), local_weight=0)
+            for variable in (v for v in parents_first(shard.program.graph) if v.name in larger):
+                shard.assign(*shard.trusted(variable))
+        shard.weigh(combined((keep, shard.held)))
+        shard.constant = keep * (shard.constant + state.constant)
+        shard.settle(_TOL * split.size, most=3)
+        run = Run(shard, Settings(Cyclic(), _SWEEPS, _TOL * split.size, math.inf, accelerate=True))  # type: ignore
+        while not (reason := run.sweep()):
+            pass
+        shard.require_possible(run.history.trace[-1])
+        return shard, replace(run.history, stop_reason=reason, recording=None)
+
+    def _advanced(self, split: Split) -> _State:
+        state, size = self._state, split.over.size
+        continues = split.chained and split.over.lengths is None and state.fit.graph[self.over].lengths is None
+        if not state.seen:
+            shard, history = self._afresh(split)
+            return self._absorbed(split, shard, shard, history, size)
+        if continues:
+            filtering.require_filterable(split)
+        graph = filtering.continued(split, state.fit) if continues else split.graph
+        shard, history = self._onward(graph, split, 0.5 ** (size / self.half_life) if self.half_life else 1.0)
+        shown = _last_rows(shard, split) if continues else shard
+        return self._absorbed(split, shard, shown, history, state.seen + size)
+
+    def _refitted(self, split: Split) -> _State:
+        """Fits the early data and this batch as one."""
+        state = self._state
+        assert state.early is not None
+        both = Split(on_piece(split.graph, _appended(split, state.early)), self.over)
+        afresh = both.size >= 2 * state.started
+        shard, history = self._afresh(both) if afresh else self._onward(both.graph, both, keep=0.0)
+        new = self._absorbed(split, shard, _last_rows(shard, split), history, both.over.size)
+        return replace(new, early=_if_small(both), started=both.size if afresh else state.started)
+
+    def _absorbed(self, split: Split, shard: Shard, shown: Shard, history: History, seen: int) -> _State:
+        with np.errstate(all="ignore"):
+            messages = {key: x for site in shard.shared for key, x in shard.local_messages(site).items()}
+            constant = shard.constant + shard.local_elbo() - shard.pairing(messages)
+        fit = StreamFit(shown, history)
+        fit.elbo = shard.elbo()
+        return _State(fit, shard.known(), combined((1, shard.held), (1, messages)), constant, seen=seen)
+
+    # Saving
+
+    def save(self, path: Any) -> None:
+        """Writes the stream to one file, which `Stream.load` resumes and `vmp.load` reads as its posterior."""
+        state = self._state
+        early = state.early and {name: _stated(x) for name, x in state.early.items()}
+        kept = {name: getattr(state, name) for name in ("held", "constant", "started", "seen")} | {"early": early}
+        options = {"over": self.over, "half_life": self.half_life, "_seed": self._seed}
+        storage.save(state.fit, path, extra={"stream": kept, "options": options})
+
+    @classmethod
+    def load(cls, path: Any, custom: Any = (), threads: int | None = None) -> Self:
+        """The stream that `save` wrote. `custom` is as in `vmp.load`."""
+        loaded, extra = storage.read(path, custom)
+        if "stream" not in extra:
+            raise DataError(f"{str(path)!r} holds a fit, and not a stream. Read it with vmp.load.")
+        stream, kept = cls.__new__(cls), extra["stream"]
+        vars(stream).update(extra["options"], threads=threads)
+        shard = Shard(loaded.graph, Split(loaded.graph, stream.over).names)
+        shard.load(loaded.saved)
+        fit = StreamFit(shard, loaded.history)
+        fit.elbo = loaded.elbo
+        kept["early"] = kept["early"] and {name: _restated(x) for name, x in kept["early"].items()}
+        stream._state = _State(fit, shard.known(), **kept)
+        return stream
+
+    def __repr__(self) -> str:
+        return f"Stream(over={self.over!r}, seen={self.seen:,}, elbo={self._state.fit.elbo:.10g})"
+
+
+def _if_small(split: Split) -> Piece | None:
+    small = split.size < _EARLY_UNITS and split.entries < _EARLY_ENTRIES
+    return split.piece(slice(0, split.size)) if small else None
+
+
+def _appended(split: Split, early: Piece) -> Piece:
+    """The piece `early`, and then all of `split`."""
+    later, both = split.piece(slice(0, split.size)), dict[str, Any]()
+    for plate in split.plates:
+        parts = [x for x in (early[plate.name], later[plate.name]) if x.size]
+        counts = [np.ones(x.size) if x.counts is None else x.counts for x in parts]
+        counted, parted = (any(getattr(x, name) is not None for x in parts) for name in ("counts", "lengths"))
+        lengths = np.concatenate([np.diff(x.starts) for x in parts]) if parted else None
+        both[plate.name] = Plate(sum(x.size for x in parts), np.concatenate(counts) if counted else None, lengths)
+    for node in split.arrays:
+        axis, values = split.home(node)[0], [early[node.name], later[node.name]]
+        if node in split.lookups:
+            values[1] = values[1] + early[split.lookups[node].name].size  # type: ignore[index]
+        if any(map(sparse.issparse, values)):
+            both[node.name] = (sparse.vstack, sparse.hstack)[axis](list(map(sparse.csr_array, values)))
+        else:
+            both[node.name] = np.concatenate(values, axis)
+    return both
+
+
+def _last_rows(shard: Shard, split: Split) -> Shard:
+    """The beliefs of a shard whose local plates end with those of `split`, on that graph."""
+    shown = Shard(split.graph, split.names, shard.known())
+    with np.errstate(all="ignore"):
+        for variable in [site.variables[0] for site in shown.local_sites]:
+            source = shard.program.site_of[shard.program.graph[variable.name]]
+            given = portable(source, source.belief, split.names)
+            end = shard.graph[given.plate].size
+            start = end - split.graph[given.plate].size
+            site = receive(shown, variable.name, given.at(slice(start, end)))
+            if isinstance(source, ChainSite) and source.time.name == given.plate and start not in source.time.starts:
+                site.commit(filtering.without_front(site, source))
+    return shown
+
+
+def _stated(value: Any) -> Any:
+    """An entry of a piece, in the types that a file holds."""
+    if isinstance(value, Plate):
+        return {"size_or_labels": value.size, "counts": value.counts, "lengths": value.lengths}
+    return [*value.tocoo().coords, value.tocoo().data, value.shape] if sparse.issparse(value) else value
+
+
+def _restated(value: Any) -> Any:
+    if isinstance(value, list):
+        return sparse.csr_array((value[2], tuple(value[:2])), shape=value[3])
+    return Plate(**value) if isinstance(value, dict) else value
