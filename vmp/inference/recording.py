@@ -5,7 +5,7 @@ reference, and compared when a plot asks.
 """
 
 from dataclasses import is_dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -18,7 +18,9 @@ MOST_STEPS = 4096  # updates
 MOST_SWEEPS = 48  # whose beliefs are kept; beyond it, every other one is let go
 MOST_BYTES = 2**24
 _LONG = 1024  # rows; a longer plate is sampled
-_SAMPLE = 128
+_SPREAD = np.sort(np.arange(256) * 0.6180339887 % 1)  # where; a fixed stride could fall on one colour of a grid
+
+Keep = Literal["whole", "sample", "nothing"]
 
 
 class Record(NamedTuple):
@@ -26,8 +28,8 @@ class Record(NamedTuple):
 
     Step i updated `elements[i]` elements of `blocks[block[i]]`, in sweep `sweep[i]`; sweeps count from 1.
     `residuals[j, k]` is KL(before || after) of `sites[k]` over sweep `sampled[j]`: the ELBO that its update
-    gained, if it had one conjugate update. It is NaN where a belief was too large to keep, and where
-    `estimated[k]` it is scaled up from a sample of the rows.
+    gained, if it had one conjugate update and no acceleration. It is NaN where a belief was too large to keep,
+    and where `estimated[k]` it is scaled up from a sample of the rows.
     """
 
     blocks: tuple[str, ...]
@@ -55,13 +57,13 @@ class Recorder:
         self._kept: list[tuple[int, State, State]] = []
         self._before: State | None = None
         self._stride, self._capacity = 1, MOST_SWEEPS
-        self._strides: list[int] = []  # for each site: 1 to keep its belief, n for every nth row, 0 for none
+        self._keeps: list[Keep] = []  # of each site's belief
         self._whole = True
 
     def begin_sweep(self, engine: Core) -> None:
         self._engine, self._updates = engine, engine.updates
-        if not self.sweeps % self._stride:
-            self._before = engine.state() if self._whole else self._parts(engine.program.sites)
+        if not self.sweeps:
+            self._before = engine.state()
 
     def note(self, block: Any, elements: Any) -> None:
         if len(self._steps) == MOST_STEPS:
@@ -74,32 +76,34 @@ class Recorder:
     def end_sweep(self, engine: Core) -> None:
         self.sweeps += 1
         before, self._before = self._before, None
-        if before is None:
+        if before is None and (self.sweeps % self._stride or not self._kept):
             return
-        sites = engine.program.sites
-        if not self._kept:
-            self._plan(sites)
-            before = State(before.origins, [_part(*pair) for pair in zip(before.beliefs, self._strides)])
-        self._kept.append((self.sweeps, before, engine.state() if self._whole else self._parts(sites)))
-        if len(self._kept) > self._capacity:
-            self._kept, self._stride = self._kept[::2], 2 * self._stride
+        if before is not None and not self._kept:
+            self._plan(engine.program.sites)
+            before = State(before.origins, [_part(*pair) for pair in zip(before.beliefs, self._keeps)])
+        state = engine.state() if self._whole else self._parts(engine.program.sites)
+        if before is not None:
+            self._kept.append((self.sweeps, before, state))
+            if len(self._kept) > self._capacity:
+                self._kept, self._stride = self._kept[::2], 2 * self._stride
+        if not self.sweeps % self._stride:
+            self._before = state
 
     def _plan(self, sites: list[Site]) -> None:
         """Shares out the memory, once the first sweep has given the beliefs their full sizes."""
         total = 0
         for site in sites:
             long = isinstance(site, PlainSite) and isinstance(site.belief, Belief) and site.shape[:1] > (_LONG,)
-            stride = site.shape[0] // _SAMPLE if long else 1
-            size = _bytes(site.belief) // stride
+            size = _bytes(site.belief) * len(_SPREAD) // site.shape[0] if long else _bytes(site.belief)
             fits = total + size <= MOST_BYTES // 16
-            self._strides.append(stride * fits)
+            self._keeps.append("nothing" if not fits else "sample" if long else "whole")
             total += size * fits
         self._capacity = min(MOST_SWEEPS, MOST_BYTES // (2 * total + 1))
-        self._whole = all(stride == 1 for stride in self._strides)
+        self._whole = all(keep == "whole" for keep in self._keeps)
 
     def _parts(self, sites: list[Site]) -> State:
         # A snapshot makes the site's next update copy its belief, so none is taken of a large one.
-        parts = [site.snapshot() if n == 1 else _part(site.belief, n) for site, n in zip(sites, self._strides)]
+        parts = [site.snapshot() if x == "whole" else _part(site.belief, x) for site, x in zip(sites, self._keeps)]
         return State(self._engine.program.origins, parts)
 
     def record(self) -> Record:
@@ -112,10 +116,7 @@ class Recorder:
         sites = self._engine.program.sites if self._kept else []
         with np.errstate(all="ignore"):
             residuals = [
-                [
-                    _divergence(site, stride, before, after, k)
-                    for k, (site, stride) in enumerate(zip(sites, self._strides))
-                ]
+                [_divergence(site, keep, before, after, k) for k, (site, keep) in enumerate(zip(sites, self._keeps))]
                 for _, before, after in self._kept
             ]
         block, sweep, elements = np.array(steps, dtype=np.int64).reshape(-1, 3).T
@@ -129,7 +130,7 @@ class Recorder:
             sites=tuple(site.name for site in sites),
             sampled=np.array([sweep for sweep, _, _ in self._kept], dtype=np.int64),
             residuals=np.maximum(np.array(residuals, dtype=float).reshape(len(self._kept), len(sites)), 0.0),
-            estimated=np.array(self._strides) > 1,
+            estimated=np.array([keep == "sample" for keep in self._keeps], dtype=bool),
         )
 
     def __getstate__(self) -> dict[str, Any]:
@@ -148,20 +149,22 @@ def _bytes(belief: Any) -> int:
     return sum(map(_bytes, vars(belief).values())) if is_dataclass(belief) else 0
 
 
-def _part(belief: Any, stride: int) -> Any:
-    if stride <= 1:
-        return belief if stride else None
-    return belief.map(lambda array: array[::stride].copy())
+def _sample(array: np.ndarray) -> np.ndarray:
+    return array[(_SPREAD * len(array)).astype(np.intp)]
 
 
-def _divergence(site: Site, stride: int, before: State, after: State, position: int) -> float:
+def _part(belief: Any, keep: Keep) -> Any:
+    return belief if keep == "whole" else belief.map(_sample) if keep == "sample" else None
+
+
+def _divergence(site: Site, keep: Keep, before: State, after: State, position: int) -> float:
     old, new = before.beliefs[position], after.beliefs[position]
     if new is None:
         return np.nan
     for variable in site.gaussians:
         if before.origins.get(variable) is not after.origins.get(variable):
             offset = np.asarray(before.origins.get(variable, 0.0) - after.origins.get(variable, 0.0))
-            old = site.shifted(old, variable, offset[::stride] if stride > 1 else offset)
-    if stride == 1:
+            old = site.shifted(old, variable, _sample(offset) if keep == "sample" else offset)
+    if keep == "whole":
         return 0.0 if old is new else site.divergence(old, new)
-    return site.size * float(np.mean(old.kl(new) * (1.0 if site.counts is None else np.asarray(site.counts)[::stride])))
+    return site.size * float(np.mean(old.kl(new) * (1.0 if site.counts is None else _sample(np.asarray(site.counts)))))

@@ -114,10 +114,10 @@ def _statements(diagram: Diagram, layout: Layout) -> list[str]:
             f"l{i} {listed(text | placed(label) | {'label': plate_label(diagram, plate), 'fontcolor': QUIET})}"
         )
     for i, (node, shape, note) in enumerate(zip(diagram.nodes.values(), layout.shapes, layout.notes)):
-        style = node_style(node)
+        style, step = node_style(node), STACK / 2.4 * np.tile((1, node.kind != "variable"), 2)
         for copy in (2, 1) if len(node.sources) > 1 else ():
             behind = {"label": "", "penwidth": 0.7} | ({"fillcolor": "white"} if node.kind == "factor" else {})
-            lines.append(f"c{copy}_{i} {listed(style | placed(shape + copy * STACK / 2.4) | behind)}")
+            lines.append(f"c{copy}_{i} {listed(style | placed(shape + copy * step) | behind)}")
         lines.append(f"n{i} {listed(style | placed(shape) | {'id': f'n{i}', 'class': node.kind})}")
         if node.notes:
             lines.append(f"t{i} {listed(text | placed(note) | {'label': left_aligned(node.notes), 'id': f't{i}'})}")

@@ -6,6 +6,7 @@ This is looser than the engine's batching, which needs equal arithmetic: a pictu
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
+from functools import cache
 
 from .diagram import Diagram, Edge, Node
 
@@ -51,10 +52,12 @@ def folded(diagram: Diagram) -> Diagram:
     def kind(name: str) -> Hashable:
         return kinds[name], plates[name]
 
+    @cache
+    def company(name: str) -> Hashable:
+        return frozenset((kinds[x.tail], kinds[x.head], x.role, diagram.edges[x]) for x in edges_of[name])
+
     def part(name: str) -> Hashable:
-        return frozenset(
-            (kinds[edge.tail], kinds[edge.head], edge.role, diagram.edges[edge]) for edge in edges_of[name]
-        )
+        return frozenset((x.role, company(x.head if x.tail == name else x.tail)) for x in edges_of[name])
 
     first = _alike([name for name, node in nodes.items() if node.kind != "factor"], kind, part, _CROWD)
     merged = {leader for name, leader in first.items() if name != leader}
@@ -70,8 +73,10 @@ def folded(diagram: Diagram) -> Diagram:
     for name, node in nodes.items():
         leader = result.nodes.setdefault(first[name], Node(first[name], [], plates[name], node.element))
         leader.sources += node.sources
+    outs = {edge.tail: first[edge.head] for edge in diagram.edges if edge.role == "out"}
     for edge, ports in diagram.edges.items():
-        result.connect(Edge(first[edge.tail], first[edge.head], edge.role), ports)
+        loops = edge.role == "value" and outs.get(edge.head) == first[edge.tail]
+        result.connect(Edge(first[edge.tail], first[edge.head], "previous" if loops else edge.role), ports)
     for group in _grouped(members, plate_of.__getitem__):
         result.plates[group[0]] = diagram.plates[group[0]] if len(group) == 1 else f"1 of {len(group):,} like plates"
     return result

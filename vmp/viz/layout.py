@@ -1,7 +1,7 @@
 """Where everything in a picture goes."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -64,12 +64,17 @@ class Layout:
         """The shapes that an edge should miss, and which are round."""
         return np.delete(self.shapes, self.ends(edge), 0), np.delete(self.round, self.ends(edge))
 
-    def route(self, edges: Iterable[Edge], texts: np.ndarray) -> None:
+    def route(self, edges: Collection[Edge], texts: np.ndarray) -> None:
         taken: dict[frozenset[str], list[np.ndarray]] = defaultdict(list)
-        for edge in sorted(edges, key=lambda edge: edge.role != "out"):
+        pairs = Counter(frozenset(edge[:2]) for edge in edges)
+        for edge in sorted(edges, key=lambda edge: (edge.role != "out", pairs[frozenset(edge[:2])])):
+            pair, clutter = frozenset(edge[:2]), [texts]
+            if taken[pair]:  # it has to bend, and does so away from the other edges of its nodes
+                near = [curve for ends, curves in taken.items() if len(ends & pair) == 1 for curve in curves]
+                clutter += [_around(routing.points(curve, np.linspace(0.1, 0.6, 8)), np.full(2, 8.0)) for curve in near]
             start, end = self.shapes[self.ends(edge)].reshape(2, 2, 2).mean(1)
-            self.curves[edge] = routing.route(start, end, *self.others(edge), texts, taken[frozenset(edge[:2])])
-            taken[frozenset(edge[:2])].append(self.curves[edge])
+            self.curves[edge] = routing.route(start, end, *self.others(edge), np.concatenate(clutter), taken[pair])
+            taken[pair].append(self.curves[edge])
 
     def samples(self) -> np.ndarray:
         """Points along every edge."""
@@ -115,12 +120,15 @@ def lay_out(diagram: Diagram) -> Layout:
         rough = arranger.rough([names[i] for i in rng.permutation(len(names))] if attempt else names)
         order, mirrored = (tuple(np.lexsort((sign * rough[:, 0], rough[:, 1].round()))) for sign in (1, -1))
         roughs.setdefault(min(order, mirrored), rough)
+    starts = [*roughs.values(), *(x for rough in list(roughs.values())[:3] for x in arranger.centred(rough))]
     parts = defaultdict(list)
     for name, path in nesting(diagram).items():
         for depth in range(len(path)):
             parts[path[: depth + 1]].append(name)
-    for plates in (list(diagram.members().items()), [(path[-1], names) for path, names in parts.items()]):
-        if layouts := [layout for rough in roughs.values() for layout in arranger.layouts(rough, plates)]:
+    whole, split = list(diagram.members().items()), [(path[-1], names) for path, names in parts.items()]
+    lifted = (arranger.rough(names, plate) for plate, _ in whole[:6])
+    for candidates, plates in ((starts, whole), (lifted, whole), (starts, split)):
+        if layouts := [layout for rough in candidates for layout in arranger.layouts(rough, plates)]:
             return min(layouts, key=Layout.ugliness)
     raise ModelError("these plates could not be laid out. Draw a neighbourhood with around=name.")
 
@@ -137,6 +145,7 @@ class _Arranger:
         outs = {edge.tail: edge.head for edge in diagram.edges if edge.role == "out"}
         weights = {edge[:2]: 6.0 if edge.role == "out" else 1.0 for edge in diagram.edges}
         self._links = [(self.number[a], self.number[b], w) for (a, b), w in weights.items() if outs.get(b) != a]
+        self._gated = {edge.head for edge in diagram.edges if edge.role == "gate"}
         self._spots = [self._note_spots(i) for i in range(len(self.nodes))]
 
     def _node_sizes(self) -> np.ndarray:
@@ -153,15 +162,19 @@ class _Arranger:
         (width, height), (x, y) = self._note_sizes[i], self._sizes[i] / 2
         node = self.nodes[i]
         stack = STACK * (len(node.sources) > 1)
-        right, left = x + stack + 4 + width / 2, -x - 4 - width / 2
-        levels = (4 - height / 2, -height / 2, 0, height / 2) if node.kind == "factor" else (0, height / 2, -height / 2)
+        gap = 8 if node.name in self._gated else 5  # room for a gate's ring
+        right, left = x + stack + gap + width / 2, -x - gap - width / 2
+        levels = (3 - height / 2, -height / 2, 0, height / 2) if node.kind == "factor" else (0, height / 2, -height / 2)
         centres = [(side, level) for level in levels for side in (right, left)]
         if node.kind == "factor" and all(head != i for _, head, _ in self._links):
             centres.insert(0, (0, y + stack + 2 + height / 2))
         return _around(np.array(centres), self._note_sizes[i]) if width else np.zeros((1, 4))
 
-    def rough(self, order: list[str]) -> np.ndarray:
-        """Graphviz's centres, (nodes, 2), when it meets the nodes in this order."""
+    def rough(self, order: list[str], lifted: str | None = None) -> np.ndarray:
+        """Graphviz's centres, (nodes, 2), when it meets the nodes in this order.
+
+        The nodes of a `lifted` plate stand above their fellows: three plates cannot cross from one row.
+        """
 
         def statement(node: Node) -> str:
             i = self.number[node.name]
@@ -171,17 +184,31 @@ class _Arranger:
         turn = {self.number[name]: position for position, name in enumerate(order)}
         lines = ["newrank=true; splines=none", 'node [shape=box, fixedsize=true, label=""]']
         lines += clustered(diagram, statement, lambda plate: {"margin": 8})
-        lines += [f"{a} -> {b} [weight={w:.0f}]" for a, b, w in sorted(self._links, key=lambda link: turn[link[0]])]
+        for a, b, weight in sorted(self._links, key=lambda link: turn[link[0]]):
+            lift = lifted in self.nodes[a].plates and self.nodes[a].plates != self.nodes[b].plates
+            lines.append(f"{a} -> {b} [weight={weight:.0f}, minlen={1 + 2 * lift}]")
         graph = graphviz(lines)
         graph.layout("dot")
         return np.array([graph.get_node(i).attr["pos"].split(",") for i in range(len(self.nodes))], dtype=float)
+
+    def centred(self, rough: np.ndarray) -> Iterator[np.ndarray]:
+        """With the plates of the busiest factor in the middle of its inputs. Graphviz leaves them at one end."""
+        plates = [np.array([self.number[name] for name in names]) for names in self.diagram.members().values()]
+        for hub, _ in Counter(head for _, head, _ in self._links).most_common(1):
+            block = np.isin(np.arange(len(rough)), [i for plate in plates if hub in plate for i in plate])
+            inputs = sorted(rough[tail, 0] for tail, head, _ in self._links if head == hub and not block[tail])
+            if block.any() and len(inputs) > 2:
+                x, cut = rough[:, 0], inputs[(len(inputs) - 1) // 2]
+                cut = max([cut, *(x[plate].max() for plate in plates if hub not in plate and x[plate].min() <= cut)])
+                moved = np.where(block, x - x[block].min() + cut + 10, x + (x > cut) * (np.ptp(x[block]) + 20))
+                yield np.c_[moved, rough[:, 1]]
 
     def layouts(self, rough: np.ndarray, plates: list[tuple[str, list[str]]]) -> Iterator[Layout]:
         """Places the nodes, moves any text that lies on an edge, and places them again."""
         names = [plate for plate, _ in plates]
         placement = Placement(rough, self._links, [{self.number[name] for name in names} for _, names in plates])
         sizes = np.reshape([self._label_sizes[name] for name in names], (-1, 2))
-        widths, pull = sizes[:, 0] + 16, np.zeros(len(self.nodes))
+        widths, pull = sizes[:, 0] + 20, np.zeros(len(self.nodes))
         for tail, head, _ in self._links:
             pull[[tail, head]] += (rough[head, 0] - rough[tail, 0]) * np.array([1, -1])
         # A note starts on the side that its node's edges leave free.
@@ -217,7 +244,7 @@ def _labels(boxes: np.ndarray, sizes: np.ndarray, lines: np.ndarray) -> tuple[np
     uprights = [np.linspace((x, box[1]), (x, box[3]), int(box[3] - box[1]) // 4) for box in boxes for x in box[::2]]
     lines, labels, blocked = np.concatenate([lines, *uprights]), [], []
     for box, size in zip(boxes, sizes):
-        xs = np.linspace(box[2] - 7 - size[0] / 2, box[0] + 7 + size[0] / 2, 25)[[0, 24, *range(1, 24)]]
+        xs = np.linspace(box[2] - 9 - size[0] / 2, box[0] + 9 + size[0] / 2, 25)[[0, 24, *range(1, 24)]]
         spots = _around(np.c_[xs, np.full(25, box[1] + LABEL_STRIP / 2 + 1.5)], size)
         costs = (routing.depth(lines[abs(lines[:, 1] - box[1]) < 30], spots) > -2.5).sum(0)
         labels.append(spots[np.argmin(costs)])

@@ -14,7 +14,7 @@ from .diagram import Diagram, Node, neighbourhood, plate_form, unrolled
 from .folding import folded
 from .text import estimate, number, short
 
-_LISTED = 4  # estimates beside a node
+_LISTED = 6  # estimates beside a node
 
 
 def graph_of(subject: FactorGraph | Fit) -> FactorGraph:
@@ -93,7 +93,7 @@ def _copies(plates: Sequence[Any]) -> np.ndarray:
 
 
 def _shares(shares: np.ndarray, many: bool) -> list[str]:
-    largest = [state for state in np.argsort(-shares, kind="stable")[: _LISTED - 1] if shares[state] >= 0.005]
+    largest = [state for state in np.argsort(-shares, kind="stable")[:4] if shares[state] >= 0.005]
     lines = [f"{shares[k]:.0%} in state {k}" if many else f"P({k}) = {number(shares[k], 2)}" for k in largest]
     return lines or [f"spread over {len(shares):,} states"]
 

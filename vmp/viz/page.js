@@ -70,6 +70,8 @@ replay.names.forEach((name, node) => {
   for (const part of [shape, byId("t" + node)]) part?.addEventListener("click", () => select(node));
   shape.addEventListener("keydown", (event) => event.key === "Enter" && select(node));
 });
+const drawing = graph.querySelector("svg");
+drawing.style.minWidth = 0.7 * drawing.width.baseVal.value + "px"; // any smaller is unreadable, so it scrolls
 slider.max = replay.steps.length;
 slider.disabled = byId("play").disabled = replay.steps.length === 0;
 slider.addEventListener("input", () => {

@@ -89,8 +89,10 @@ def _posterior_figure(fit: Fit, node: Node) -> str:
         return ""
     if len(marginals) > 1 and 2 * size <= _MOST_ROWS and not isinstance(marginals[0].family, Categorical):
         marginals = marginals[: _MOST_ROWS // size]
-        return _figure(plot_intervals, marginals, max(3.0, 1 + 0.17 * size * len(marginals)))
-    return _figure(plot_posterior, marginals[0], max(3.0, 1 + 0.17 * size) if size <= 40 else 3.6)
+        shown, figure = len(marginals), _figure(plot_intervals, marginals, max(3.0, 1 + 0.17 * size * len(marginals)))
+    else:
+        shown, figure = 1, _figure(plot_posterior, marginals[0], max(3.0, 1 + 0.17 * size) if size <= 40 else 3.6)
+    return figure + f"<p>The first {shown} of {len(node.sources):,} like nodes.</p>" * (shown < len(node.sources))
 
 
 def _facts(fit: Fit) -> str:

@@ -74,7 +74,7 @@ def plot_intervals(
 ) -> Any:
     """Means with central intervals, one row for each coordinate, or for each of a NumPy index's `elements`.
 
-    One posterior with over forty, such as a chain's, is drawn as bands along its longest axis.
+    One posterior with over forty, such as a chain's, is drawn along its longest axis.
     """
     listed: list[Any] = list(marginals) if isinstance(marginals, list | tuple) else [marginals]
     if not listed:
@@ -105,8 +105,13 @@ def _bands(marginal: Marginal, elements: Any, level: float, ax: Any, label: str)
     x, handles, names = np.arange(0, lines.shape[1], -(-lines.shape[1] // _MOST_POINTS)), [], []
     for series, positions in enumerate(lines[:4]):
         chosen = Coordinates(marginal, positions[x])
-        ax.fill_between(x, *chosen.interval(level), color=line(series)["color"], alpha=0.22, linewidth=0)
-        handles += ax.plot(x, chosen.mean, **line(series) | {"linewidth": 1.0})
+        mean, colour = chosen.mean, line(series)["color"]
+        if np.mean(np.diff(mean) ** 2) < np.var(mean):  # neighbours are alike, as along a chain
+            ax.fill_between(x, *chosen.interval(level), color=colour, alpha=0.22, linewidth=0)
+            handles += ax.plot(x, mean, **line(series) | {"linewidth": 1.0})
+        else:
+            ax.vlines(x, *chosen.interval(level), color=colour, alpha=0.3, linewidth=0.8)
+            handles += ax.plot(x, mean, color=colour, linestyle="none", **marker(series) | {"markersize": 2.2})
         names.append(Coordinates(marginal, positions[:1]).names[0] + " onwards")
     whole = elements is None and along < len(marginal.plates)
     where = literal(marginal.plates[along].name) if whole else "element"

@@ -85,7 +85,7 @@ def plot_schedule(fit: Fit, ax: Any = None, *, sweeps: int = 12) -> Any:
 
 
 def plot_residuals(fit: Fit, ax: Any = None) -> Any:
-    """Each block's residual by sweep: how far its belief moved, as a KL divergence, which is the ELBO that it gained.
+    """Each block's residual by sweep: how far its belief moved, as a KL divergence. A plain update gains that ELBO.
 
     The colours of a coupled plate are one line. Of many blocks, those that settle last are shown.
     """

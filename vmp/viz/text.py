@@ -38,9 +38,11 @@ def wrapped(name: str) -> str:
     return "\n".join(line.strip() for line in lines)
 
 
-def number(value: float, digits: int = 3) -> str:
-    text = f"{value + 0.0:,.0f}" if 10**digits - 1 < abs(value) < 1e7 else f"{value + 0.0:.{digits}g}"
-    return re.sub(r"e\+?(-?)0*", r"e\1", text).replace("-", "−")
+def number(value: float, digits: int = 3, zeros: bool = False) -> str:
+    """To that many significant digits, with or without the trailing `zeros`."""
+    whole = 10**digits - 1 < abs(value) < 1e7
+    text = format(value + 0.0, ",.0f" if whole else f"{'#' * zeros}.{digits}g")
+    return re.sub(r"\.?e\+?(-?)0*", r"e\1", text).rstrip(".").replace("-", "−").replace("inf", "∞")
 
 
 def digits_for(value: float, sd: float) -> int:
@@ -51,4 +53,4 @@ def digits_for(value: float, sd: float) -> int:
 
 
 def estimate(mean: float, sd: float) -> str:
-    return f"{number(mean, digits_for(mean, sd))} ± {number(sd, 2)}"
+    return f"{number(mean, digits_for(mean, sd), zeros=True)} ± {number(sd, 2, zeros=True)}"

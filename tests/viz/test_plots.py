@@ -1,0 +1,106 @@
+"""The plots show the numbers that they were given."""
+
+import numpy as np
+import pytest
+from matplotlib.figure import Figure
+from scipy import stats
+
+import vmp
+from tests.benchmarks.harness import plain_fit
+from tests.viz.graphs import faithful, hostile
+from vmp import viz
+
+
+@pytest.fixture
+def ax():
+    return Figure(figsize=(6, 3.5), layout="constrained").add_subplot()
+
+
+@pytest.fixture(scope="module")
+def fit():
+    return plain_fit(faithful(), 8)
+
+
+def prior(distribution, size=None):
+    g = vmp.FactorGraph()
+    g.add("v", distribution, plates=() if size is None else g.plate("row", size))
+    return vmp.infer(g)["v"]
+
+
+@pytest.mark.parametrize("by", ["sweep", "update", "time"])
+def test_elbo_of_several_runs(fit, ax, by):
+    other = plain_fit(faithful(), 3, schedule="random")
+    assert viz.plot_elbo({"_first": fit, "second": other}, ax, by=by) is ax
+    x = {"sweep": [1, 2, 3], "update": [279, 558, 837], "time": other.history.seconds}[by]
+    np.testing.assert_allclose(ax.lines[1].get_xydata(), np.c_[x, other.trace])
+    assert [text.get_text() for text in ax.get_legend().get_texts()] == ["_first", "second"]
+    assert ax.lines[0].get_linestyle() != ax.lines[1].get_linestyle()
+
+
+def test_the_schedule_has_a_bar_for_each_update(ax):
+    viz.plot_schedule(plain_fit(faithful(), 3, schedule=lambda engine: ["z", "mean", ("z", slice(68))]), ax, sweeps=2)
+    assert [label.get_text() for label in ax.get_yticklabels()] == ["z", "mean"]
+    np.testing.assert_allclose([bar.get_x() for bar in ax.patches], 0.5 + np.arange(6) / 3)
+    np.testing.assert_allclose([bar.get_height() for bar in ax.patches], [0.8, 0.8, 0.2] * 2)
+
+
+def test_residual_lines_add_up_to_the_rise_of_the_elbo(fit, ax):
+    viz.plot_residuals(fit, ax)
+    np.testing.assert_allclose(np.nansum([line.get_ydata() for line in ax.lines], 0)[1:5], np.diff(fit.trace)[:4])
+
+
+@pytest.mark.parametrize(
+    "distribution, density, tolerance",
+    [
+        (vmp.Normal(np.array([1.0, -2.0]), sd=0.5), stats.norm(-2, 0.5).pdf, 1e-9),
+        (vmp.Gamma(3, rate=2), stats.gamma(3, scale=0.5).pdf, 1e-9),
+        (vmp.Dirichlet([2, 3, 4]), stats.beta(4, 5).pdf, 1e-9),
+        (vmp.Bernoulli(0.3), stats.bernoulli(0.3).pmf, 1e-9),
+        (vmp.Poisson(4.0), stats.poisson(4).pmf, 1e-9),
+        (vmp.Wishart(5, np.eye(2)), stats.chi2(5).pdf, 0.01),
+    ],
+)
+def test_densities_match_scipy(ax, distribution, density, tolerance):
+    x, y = viz.plot_density(prior(distribution, 2), ax).lines[-1].get_xydata().T
+    np.testing.assert_allclose(y, density(x), atol=tolerance)
+
+
+def test_intervals_of_chosen_elements(fit, ax):
+    viz.plot_intervals(fit["mean"], ax, level=0.5, elements=np.s_[:, 1])
+    ends = np.array(ax.collections[0].get_segments())[..., 0]
+    np.testing.assert_allclose(ends.T, np.array(fit["mean"].interval(0.5))[..., 1])
+    assert ax.get_yticklabels()[2].get_text() == "mean[2, 1]"
+
+
+def test_a_long_plate_is_thinned(ax):
+    viz.plot_intervals(prior(vmp.Normal(3, sd=1), 100_000), ax)
+    x, y = ax.lines[0].get_xydata().T
+    assert len(x) <= 2000 and x[-1] > 99_000 and np.allclose(y, 3)
+
+
+def test_hinton_areas_are_magnitudes(ax):
+    squares = viz.plot_hinton([[4, -1], [0, 2]], ax).collections[0]
+    areas = np.array([np.ptp(path.vertices, axis=0).prod() for path in squares.get_paths()])
+    np.testing.assert_allclose(4 * areas / areas[0], [4, 1, 0, 2])
+    assert (squares.get_facecolor()[1] == 1).all() and not (squares.get_facecolor()[0] == 1).all()
+
+
+@pytest.mark.filterwarnings("ignore:Glyph", "ignore:Matplotlib currently")
+@pytest.mark.parametrize(
+    "plot", [viz.plot_schedule, viz.plot_residuals, lambda fit, ax: viz.plot_density(fit["$x^{$"], ax)]
+)
+def test_hostile_names_are_neither_mathematics_nor_cut_off(ax, plot):
+    plot(plain_fit(hostile(), 2), ax).figure.draw_without_rendering()
+    extent = ax.get_tightbbox()
+    assert ax.figure.bbox.contains(*extent.min) and ax.figure.bbox.contains(*extent.max)
+
+
+def test_faults_are_named(fit, ax):
+    for call, message in [
+        (lambda: viz.plot_elbo(fit, ax, by="epoch"), "by is one of"),
+        (lambda: viz.plot_schedule(vmp.Engine(faithful()).posterior(), ax), "vmp.infer"),
+        (lambda: viz.plot_density(fit, ax), "fit\\['mean'\\]"),
+        (lambda: viz.plot_hinton([[np.nan]], ax), "finite"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()

@@ -1,0 +1,74 @@
+"""The record of a run: true, and bounded."""
+
+import gc
+import pickle
+import tracemalloc
+
+import networkx as nx
+import numpy as np
+import pytest
+
+import vmp
+from tests.benchmarks.harness import plain_fit
+from tests.viz.graphs import faithful
+from vmp.inference import recording
+
+
+def record(fit):
+    return fit.history.recording.record()
+
+
+def far_from_zero():
+    g = vmp.FactorGraph()
+    mean, noise = g.add("mean", vmp.Normal(1e9, sd=1e6)), g.add("noise", vmp.Gamma(1, rate=1))
+    g.add("y", vmp.Normal(mean, precision=noise), g.plate("row", 4), observed=1e9 + 1e5 + np.arange(4.0))
+    return g
+
+
+def collapsed():
+    return vmp.models.gaussian_mixture(np.random.default_rng(0).standard_t(3, size=(20_000, 2)), 3)
+
+
+@pytest.mark.parametrize("build", [faithful, far_from_zero, collapsed])
+def test_residuals_add_up_to_the_gains_of_the_elbo(build):
+    gains = []
+
+    def schedule(engine):
+        before = engine.elbo()
+        yield from engine.blocks
+        gains.append(engine.elbo() - before)
+
+    found = record(plain_fit(build(), 4, schedule=schedule))
+    assert found.sampled.tolist() == [1, 2, 3, 4]
+    np.testing.assert_allclose(found.residuals.sum(1), gains, rtol=1e-6, atol=1e-7)
+
+
+def test_steps_are_what_the_schedule_asked_for():
+    found = record(plain_fit(faithful(), 2, schedule=lambda engine: ["weights", ("z", [3, 5, 7]), "mean"]))
+    assert [found.blocks[block] for block in found.block] == ["weights", "z", "mean"] * 2
+    assert found.elements.tolist() == [1, 3, 6] * 2 and found.sweep.tolist() == [1, 1, 1, 2, 2, 2]
+    assert found.complete
+
+
+def test_a_long_run_is_thinned_and_pickles_as_plain_data():
+    fit = plain_fit(far_from_zero(), 2100)
+    found = record(fit)
+    assert len(found.block) == recording.MOST_STEPS and not found.complete
+    assert recording.MOST_SWEEPS // 2 <= len(found.sampled) <= recording.MOST_SWEEPS
+    assert len(set(np.diff(found.sampled))) == 1 and found.sampled[-1] > 2000
+    assert b"vmp" not in pickle.dumps(fit.history.recording.__getstate__())
+    np.testing.assert_equal(tuple(record(pickle.loads(pickle.dumps(fit)))), tuple(found))
+
+
+def test_a_long_plate_is_sampled_and_its_beliefs_are_not_kept():
+    field = np.random.default_rng(0).normal(size=(20_000, 2))
+    g = vmp.models.markov_random_field(nx.path_graph(20_000), field, 0.5)
+    tracemalloc.start()
+    fit = plain_fit(g, 20)
+    found, held = record(fit), tracemalloc.get_traced_memory()[0]
+    fit.history.recording._kept.clear()
+    gc.collect()
+    freed = held - tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert found.estimated.all() and freed < 4 * field.nbytes
+    assert found.residuals[1, 0] == pytest.approx(fit.trace[1] - fit.trace[0], rel=0.5)
