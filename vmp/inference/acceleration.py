@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..engine.blocks import leading_sites
+from ..engine.chains import GaussianChainSite
 from ..engine.core import Core
 from ..engine.site import Key, Site
 from ..errors import NumericalError
@@ -50,7 +51,10 @@ class Accelerator:
     def __init__(self, engine: Core) -> None:
         self.engine, self.program = engine, engine.program
         leaders = leading_sites(self.program)
-        self._leading = [block for block in engine.blocks if engine.site(block) in leaders]
+        if switched := [x for x in self.program.sites if isinstance(x, GaussianChainSite) and x not in leaders]:
+            # Such a chain is too long to carry, so it follows the parameters, and the discrete leaders follow it.
+            leaders = switched + [x for x in leaders if isinstance(x.variables[0].family, Discrete)]
+        self._leading = [block for site in leaders for block in engine.blocks_of[site.variables[0]]]
         self._carried = [
             site
             for site in self.program.sites

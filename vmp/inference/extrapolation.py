@@ -38,12 +38,15 @@ class Anderson:
         for side in (0, 1):
             self._ends[side, last] = end[side]
             np.subtract(end[side], start[side], out=self._steps[side, last])
-        self._logs[last] = np.log(np.abs(end.natural[self._signed]))
+        self._logs[last] = self._log_sizes(end)
         naturals, moments = self._steps[:, :count]
         self._gram[last, :count] = self._gram[:count, last] = 0.5 * (
             naturals @ moments[last] + moments @ naturals[last]
         )
         self._start = start
+
+    def _log_sizes(self, point: Point) -> np.ndarray:
+        return np.log(np.maximum(np.abs(point.natural[self._signed]), 1e-300))  # an unused statistic's are zero
 
     def _weights(self) -> np.ndarray:
         """The mix of past steps that is shortest."""
@@ -72,7 +75,7 @@ class Anderson:
             # The fixed point lies behind: a saddle, which the run is leaving. Go on the same way, but faster.
             self.length = self._reach
             proposal = end + self.length * self._steps[0, last]
-            logs = self.length * (self._logs[last] - np.log(np.abs(self._start.natural[self._signed])))
+            logs = self.length * (self._logs[last] - self._log_sizes(self._start))
         proposal[self._signed] = end[self._signed] * np.exp(np.clip(logs, -5.0, 5.0))
         return proposal
 
