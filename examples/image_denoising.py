@@ -26,7 +26,7 @@ tone = g.add("tone", vmp.Normal(g.data("guess", [0, 1], plates=shade), sd=0.5), 
 noise = g.add("noise", vmp.Gamma(1, rate=1))
 g.add("reading", vmp.Normal(tone[state], precision=noise), plates=pixel, observed=noisy.ravel())
 
-fit = vmp.infer(g, restarts=1)
+fit = vmp.infer(g)
 
 light = fit["state"].probs[:, 1].reshape(clean.shape)
 print(f"Wrong pixels: {np.mean((noisy > 0.5) != clean):.1%} before, {np.mean((light > 0.5) != clean):.1%} after")

@@ -13,7 +13,7 @@ unseen = ratings.sample(frac=0.1, random_state=0)
 seen = ratings.drop(unseen.index)
 
 g = vmp.models.matrix_factorization(seen.userId, seen.movieId, seen.rating, rank=5, items=ratings.movieId.unique())
-fit = vmp.infer(g, restarts=1, tol=0.1, param_tol=0.1)
+fit = vmp.infer(g)
 
 predicted = fit.predict("rating", {"user": unseen.userId, "item": unseen.movieId})
 errors = unseen.rating.to_numpy() - predicted.mean

@@ -13,7 +13,7 @@ import vmp
 from .datasets import corpus
 from .harness import Call, Row, in_turn, peak_megabytes, plain_fit, seconds, sweep_seconds
 
-PATIENCE = 5.0  # seconds that a peer is given to match our perplexity
+PATIENCE = 4.0  # seconds that a peer is given to match our perplexity
 
 
 def _one_pass(topics):
@@ -89,39 +89,44 @@ def _gensim(counts, topics):
 
 
 def _tomotopy(counts, topics):
-    """Yields the time of each 20 Gibbs sweeps, and the estimates after them."""
+    """Yields the time of each 10 Gibbs sweeps, and the estimates after them."""
     import tomotopy
 
-    model = tomotopy.LDAModel(k=topics, alpha=1 / topics, eta=1 / topics, seed=0)
+    model = tomotopy.LDAModel(k=topics, alpha=1 / topics, eta=1 / topics, seed=0)  # our priors; it tunes alpha
     for row in counts.toarray():
         model.add_doc(np.repeat(np.arange(len(row)), row).astype(str).tolist())
     while True:
-        spent = seconds(lambda: model.train(20))
+        spent = seconds(lambda: model.train(10))
         words = np.full((topics, counts.shape[1]), 1e-12)
         words[:, [int(word) for word in model.used_vocabs]] = [model.get_topic_word_dist(k) for k in range(topics)]
         yield spent, np.array([document.get_topic_dist() for document in model.docs]), words
 
 
-def _our_call(counts, unseen, topics):
-    call = Call(lambda: vmp.infer(vmp.models.lda(counts, topics)))
-    plain_fit(vmp.models.lda(counts, topics), 2)
+def _our_call(counts, unseen, **options):
+    call = Call(lambda: vmp.infer(vmp.models.lda(counts, 20), **options))
+    plain_fit(vmp.models.lda(counts, 20), 2)
     return call(), _perplexity(unseen, call.result["proportions"].mean, call.result["topics"].mean)
 
 
 def case_default_call():
     counts, unseen = _wikipedia()
-    ours, score = _our_call(counts, unseen, 20)
+    work = f"LDA of {counts.sum():,} tokens of Wikipedia, K 20"
+    calls = {"default call": _our_call(counts, unseen), "20 sweeps": _our_call(counts, unseen, max_sweeps=20)}
+
+    ours, score = calls["default call"]
     peer = Call(lambda: LatentDirichletAllocation(20, random_state=0).fit(counts))
     theirs = peer()
     other = _perplexity(unseen, peer.result.transform(counts), peer.result.components_)
-    work = f"LDA default call, {counts.sum():,} tokens of Wikipedia, K 20"
     note = f"Held-out perplexity {score:,.0f} against {other:,.0f}."
-    yield Row(work, "scikit-learn", ours, theirs, 5, 20, note, as_good=score <= other)
+    yield Row(f"{work}, default call", "scikit-learn", ours, theirs, 5, 20, note, as_good=score <= other)
 
     for name, steps in (("gensim", _gensim(counts, 20)), ("tomotopy", _tomotopy(counts, 20))):
-        theirs, other = 0.0, np.inf
-        while other > score and theirs < PATIENCE:
+        path = [(0.0, np.inf)]
+        while path[-1][0] < PATIENCE:
             spent, *estimates = next(steps)
-            theirs, other = theirs + spent, _perplexity(unseen, *estimates)
-        note = "Its time to match our perplexity." if other <= score else f"Stopped at a perplexity of {other:,.0f}."
-        yield Row(work, name, ours, theirs, goal=2, note=note)
+            path.append((path[-1][0] + spent, _perplexity(unseen, *estimates)))
+        best = f"Its best in {PATIENCE:g} s is {min(other for _, other in path):,.0f}."
+        for label, (ours, score) in calls.items():
+            theirs, other = next((point for point in path if point[1] <= score), path[-1])
+            note = f"{'Its time to' if other <= score else 'It did not'} match our perplexity of {score:,.0f}. {best}"
+            yield Row(f"{work}, {label}", name, ours, theirs, goal=2, note=note)
