@@ -10,6 +10,7 @@ from ..errors import DataError, ModelError, NumericalError
 from ..graph.batching import Batching
 from ..graph.factor_graph import FactorGraph
 from ..graph.nodes import FactorNode, Variable
+from ..graph.unloaded import in_memory
 from ..kernels.tensors import Rows
 from . import inspection
 from .blocks import Block, make_blocks
@@ -37,10 +38,12 @@ class Core:
     A block argument is a `Block`, or a variable's name. Elements are flat positions in its plates.
     """
 
+    _program_type = Program
+
     def __init__(self, graph: FactorGraph) -> None:
         if not isinstance(graph, FactorGraph):
             raise ModelError(f"inference needs a FactorGraph, and was given {type(graph).__name__}.")
-        self.graph = graph.copy()
+        self.graph = in_memory(graph)
         self.batching = self._folded()
         self._compile({})
         self.blocks: tuple[Block, ...] = make_blocks(self.program, self.batching)
@@ -56,7 +59,7 @@ class Core:
         return Batching(self.graph)
 
     def _compile(self, origins: Origins) -> None:
-        self.program = Program(self.batching.graph, origins)
+        self.program = self._program_type(self.batching.graph, origins)
         self._centring, self._residuals = Centring(self.program), Residuals(self.program)
         self.stepper = Stepper(self.program)
         self._inspected: Program | None = None
@@ -249,7 +252,7 @@ class Core:
         return min(shares, key=lambda name: shares[name] if math.isfinite(shares[name]) else -math.inf)
 
     def require_possible(self, elbo: float) -> None:
-        if elbo < IMPOSSIBLE:
+        if -math.inf < elbo < IMPOSSIBLE:  # an overflow is a NumericalError, which `elbo` raises
             raise DataError(
                 f"{self._worst_factor()!r}: the data has probability zero under this factor. "
                 "Correct the data, or replace the exact zeros in the model by small numbers."

@@ -16,7 +16,8 @@ from ..families import Gamma
 from ..families.categorical import Discrete
 from ..graph.polynomial import Function, Moment, Rule, Term
 from ..kernels.tensors import Tensor
-from .program import Program
+from .newton import newton_target
+from .program import Owner, Program
 from .site import Messages, Site
 
 _SHARP = 1e30  # times the precision: as good as a point, however vague the belief was
@@ -40,6 +41,49 @@ def _mixed(old: Messages, new: Messages, length: float) -> Messages:
     return {key: (1 - length) * old.get(key, 0.0) + length * new.get(key, 0.0) for key in new | old}
 
 
+class _Search:
+    """Tries beliefs in place of a site's current one, and keeps the `best`, which gains the `most`."""
+
+    def __init__(self, site: Site, elements: np.ndarray | None, energy: Energy, error: float) -> None:
+        self._site, self._elements, self._energy, self._error = site, elements, energy, error
+        self.before, noise = energy(site)
+        self._old, self._entropy = site.belief, site.entropy()
+        self._noise = noise + 8 * np.finfo(float).eps * abs(self._entropy)
+        self.best, self.most = site.belief, -self._noise
+
+    def _try(self, trial: Any) -> tuple[float, float]:
+        """What a belief gains, and how far away it is in nats."""
+        site = self._site
+        if self._elements is not None:
+            site.commit(self._old)
+            trial = site.blend(trial, self._elements)
+        if not math.isfinite(entropy := site.entropy_of(trial)):
+            return -math.inf, math.inf
+        site.commit(trial, entropy)
+        distance = max(min(site.divergence(self._old, trial), site.divergence(trial, self._old)), 0.0)
+        try:
+            gain = (self._energy(site)[0] - self.before) + (entropy - self._entropy)
+        except NumericalError:
+            if distance < _NEAR:  # this is no overshoot, and a fault must not quietly hold q back
+                raise
+            return -math.inf, distance
+        gain += self._error * min(1.0, 4 * math.sqrt(distance))  # an estimate has the benefit of the doubt
+        if gain > self.most:
+            self.best, self.most = trial, gain
+        return gain, distance
+
+    def along(self, path: Callable[[float], Any], lengths: list[float] = _LENGTHS, enough: float = _ENOUGH) -> bool:
+        """Shortens the step while that helps. Returns whether the whole step would do."""
+        last = -math.inf
+        for length in lengths:
+            gain, distance = self._try(path(length))
+            promised = distance / length  # what a conjugate factor would have given
+            if gain + self._noise >= enough * promised or promised <= self._noise or last >= max(gain, 0.0):
+                return length == 1
+            last = gain
+        return False
+
+
 class Stepper:
     """`sites` are those of a program that need safeguarding."""
 
@@ -47,7 +91,7 @@ class Stepper:
         self._program = program
         terms = [term for polynomial in program.terms.values() for term in polynomial]
         self.sites = dict.fromkeys(program.site_of[moment.variable] for term in terms for moment in _curved(term))
-        self._shares: dict[Site, list[Tensor]] = {}
+        self._shares: dict[tuple[Site, frozenset[Owner] | None], list[Tensor]] = {}
         self._errors = [
             program.tensor([Term(term.coefficient, (atom._replace(rule=Rule(atom.rule.error)),))]).tensor
             for term in terms
@@ -59,14 +103,14 @@ class Stepper:
         """The standard error of the black boxes' terms, or of those that hold a site. They share their draws."""
         return sum(float(x.get()) for x in self._errors if site is None or site.source in x.sources) + 0.0
 
-    def energy(self, site: Site) -> tuple[float, float]:
-        """The sum of the terms that hold a site, and its rounding error."""
+    def energy(self, site: Site, among: frozenset[Owner] | None = None) -> tuple[float, float]:
+        """The sum of the terms that hold a site, from all nodes or from some; and its rounding error."""
         program = self._program
-        if site not in self._shares:
-            owners = dict.fromkeys(owner for owner, _, _ in program.incoming[site])
+        if (site, among) not in self._shares:
+            owners = dict.fromkeys(owner for owner, _, _ in program.incoming[site] if among is None or owner in among)
             tensors = (program.tensor([term]).tensor for owner in owners for term in program.terms[owner])
-            self._shares[site] = [tensor for tensor in tensors if site.source in tensor.sources]
-        values = np.array([tensor.get() for tensor in self._shares[site]], dtype=float)
+            self._shares[site, among] = [tensor for tensor in tensors if site.source in tensor.sources]
+        values = np.array([tensor.get() for tensor in self._shares[site, among]], dtype=float)
         size = float(np.abs(values).sum())
         return (math.fsum(values), 8 * np.finfo(float).eps * size) if math.isfinite(size) else (-math.inf, 0.0)
 
@@ -106,49 +150,26 @@ class Stepper:
                 if other.source in site.heard:
                     self.sharpen(other)
         old, messages, proposal = site.snapshot(), site.messages(), site.proposal()
-        (before, noise), entropy = energy(site), site.entropy()
-        if not (math.isfinite(before) and all(np.isfinite(message).all() for message in messages.values())):
+        search = _Search(site, elements, energy, self.error(site))
+        if not (math.isfinite(search.before) and all(np.isfinite(message).all() for message in messages.values())):
             raise NumericalError(
                 f"{site.name!r}: a factor that reads it is not finite near its current mean. Check that no "
                 "exponent is in the hundreds there, or start it elsewhere with init=."
             )
-        noise += 8 * np.finfo(float).eps * abs(entropy)
-        best, most, error = old, -noise, self.error(site)
-
-        def search(path: Callable[[float], Any], lengths: list[float]) -> bool:
-            """Shortens the step while that helps. Whether the first length would do."""
-            nonlocal best, most
-            last = -math.inf
-            for length in lengths:
-                trial = path(length) if elements is None else site.blend(path(length), elements)
-                if not math.isfinite(trial_entropy := site.entropy_of(trial)):
-                    continue
-                site.commit(trial, trial_entropy)
-                promised = min(site.divergence(old, trial), site.divergence(trial, old)) / length
-                try:
-                    gain = (energy(site)[0] - before) + (trial_entropy - entropy)
-                except NumericalError:
-                    if promised * length < _NEAR:  # no overshoot: q must not be held back by a fault
-                        raise
-                    continue
-                gain += error * min(1.0, 4 * math.sqrt(max(promised * length, 0.0)))  # the benefit of the doubt
-                if gain > most:
-                    best, most = trial, gain
-                if gain + noise >= _ENOUGH * promised and gain >= -noise or promised <= noise or last >= max(gain, 0):
-                    return length == 1
-                last = gain
-            return False
-
         try:
-            natural = site.natural(old)
             # Nearly all of a much narrower belief survives any mixing, so then its mean is moved instead.
-            widens = bool(site.gaussians) and site.entropy_of(proposal) - entropy > 5 * site.weight
-            if widens:
-                done = search(lambda x: proposal if x == 1 else _toward(site, old, messages, x), _LENGTHS)
-            if not widens or (not done and best is old):
-                search(lambda x: proposal if x == 1 else site.propose(_mixed(natural, messages, x)), _LENGTHS[widens:])
+            if site.gaussians and site.entropy_of(proposal) - site.entropy() > 5 * site.weight:
+                search.along(lambda x: proposal if x == 1 else _toward(site, old, messages, x))
+            if search.best is old:
+                natural = site.natural(old)
+                full = search.along(lambda x: proposal if x == 1 else site.propose(_mixed(natural, messages, x)))
+                if not full and search.best is not old and search.most < 1 + 0.01 * site.size:
+                    site.commit(search.best)
+                    search = _Search(site, elements, energy, self.error(site))
+                    natural, target = site.natural(site.belief), newton_target(site, elements)
+                    search.along(lambda x: site.propose(_mixed(natural, target, x)), _LENGTHS[:7], enough=0.0)
         finally:
-            site.commit(best)
+            site.commit(search.best)
         return messages
 
     def gains(self, site: Site) -> np.ndarray:

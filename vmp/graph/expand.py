@@ -158,8 +158,10 @@ class Expander:
 
     def _table(self, values: np.ndarray, axes: Axes) -> Polynomial:
         table = self._gather(values, axes)
-        coefficient, atoms = (1.0, (table,)) if table.axes else (float(table.values), ())
-        vanishes = coefficient == 0 or (values.size <= 4096 and not values.any())
+        # A log 0 stays a table, so that what multiplies it is added up first, as in (1 - x) * log(0).
+        plain = not table.axes and table.values != special.LOG_ZERO
+        coefficient, atoms = (float(table.values), ()) if plain else (1.0, (table,))
+        vanishes = coefficient == 0 or (0 < values.size <= 4096 and not values.any())
         return [] if vanishes else [Term(coefficient, atoms)]
 
     def _node(self, node: Named, axes: Axes) -> Polynomial:

@@ -139,7 +139,7 @@ def _index(key: Any, plate: Plate) -> Expression:
         if key.shape:
             raise DataError(f"the index {key} has the value shape {key.shape}. It needs one label per element.")
         return key
-    if isinstance(key, slice) or key is Ellipsis or np.ndim(key):
+    if isinstance(key, slice | list) or key is Ellipsis or np.ndim(key):
         raise ModelError("an index is a discrete variable, one label, or an array given through g.data.")
     return Position(frozen(plate.locate(key)))
 

@@ -17,7 +17,8 @@ from .rules import Reads
 def plate_sum(expression: Expression, over: Plate | str) -> Expression:
     """The sum of an expression over one of its plates."""
     expression = as_expression(expression)
-    plate = next((plate for plate in expression.plates if plate is over or plate.name == over), None)
+    name = over if isinstance(over, str) else None
+    plate = next((plate for plate in expression.plates if plate is over or plate.name == name), None)
     if plate is None:
         names = [plate.name for plate in expression.plates]
         raise ModelError(f"cannot sum {expression} over {over!r}: its plates are {names}.")
