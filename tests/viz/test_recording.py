@@ -54,8 +54,8 @@ def test_a_long_run_is_thinned_and_pickles_as_plain_data():
     fit = plain_fit(far_from_zero(), 2100)
     found = record(fit)
     assert len(found.block) == recording.MOST_STEPS and not found.complete
-    assert recording.MOST_SWEEPS // 2 <= len(found.sampled) <= recording.MOST_SWEEPS
-    assert len(set(np.diff(found.sampled))) == 1 and found.sampled[-1] > 2000
+    assert len(found.sampled) <= recording.MOST_SWEEPS
+    assert found.sampled[:10].tolist() == list(range(1, 11)) and found.sampled[-1] > 1400
     assert b"vmp" not in pickle.dumps(fit.history.recording.__getstate__())
     np.testing.assert_equal(tuple(record(pickle.loads(pickle.dumps(fit)))), tuple(found))
 

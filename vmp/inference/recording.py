@@ -5,6 +5,7 @@ reference, and compared when a plot asks.
 """
 
 from dataclasses import is_dataclass
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -13,10 +14,12 @@ from ..engine.core import Core, State
 from ..engine.plain import PlainSite
 from ..engine.site import Site
 from ..families import Belief
+from ..kernels.tensors import take
 
 MOST_STEPS = 4096  # updates
-MOST_SWEEPS = 48  # whose beliefs are kept; beyond it, every other one is let go
+MOST_SWEEPS = 40  # whose beliefs are kept
 MOST_BYTES = 2**24
+_EVERY_SWEEP, _SPACING = 10, 1.5  # later sweeps are kept ever further apart: holding memory is what costs time
 _LONG = 1024  # rows; a longer plate is sampled
 _SPREAD = np.sort(np.arange(256) * 0.6180339887 % 1)  # where; a fixed stride could fall on one colour of a grid
 
@@ -51,12 +54,12 @@ class Recorder:
         self.sweeps = 0
         self._engine: Any = None
         self._record: Record | None = None
-        self._steps: list[tuple[Any, int, int]] = []  # a block, the sweep, and the elements updated
+        self._steps: list[Any] = []  # for each, in turn: a block, the sweep, and the elements updated
         self._updates = 0
         self._complete = True
         self._kept: list[tuple[int, State, State]] = []
         self._before: State | None = None
-        self._stride, self._capacity = 1, MOST_SWEEPS
+        self._next, self._capacity = 0, MOST_SWEEPS  # the next sweep to keep, and how many may be
         self._keeps: list[Keep] = []  # of each site's belief
         self._whole = True
 
@@ -66,17 +69,17 @@ class Recorder:
             self._before = engine.state()
 
     def note(self, block: Any, elements: Any) -> None:
-        if len(self._steps) == MOST_STEPS:
+        if len(self._steps) == 3 * MOST_STEPS:
             self._complete = False
         elif self._engine is not None:
             updates = self._engine.updates
-            self._steps.append((block, self.sweeps, updates - self._updates))
+            self._steps += block, self.sweeps, updates - self._updates
             self._updates = updates
 
     def end_sweep(self, engine: Core) -> None:
         self.sweeps += 1
         before, self._before = self._before, None
-        if before is None and (self.sweeps % self._stride or not self._kept):
+        if before is None and self.sweeps + 1 != self._next:
             return
         if before is not None and not self._kept:
             self._plan(engine.program.sites)
@@ -84,9 +87,9 @@ class Recorder:
         state = engine.state() if self._whole else self._parts(engine.program.sites)
         if before is not None:
             self._kept.append((self.sweeps, before, state))
-            if len(self._kept) > self._capacity:
-                self._kept, self._stride = self._kept[::2], 2 * self._stride
-        if not self.sweeps % self._stride:
+            later = self.sweeps + 1 if self.sweeps < _EVERY_SWEEP else round(_SPACING * self.sweeps)
+            self._next = later if len(self._kept) < self._capacity else 0
+        if self.sweeps + 1 == self._next:
             self._before = state
 
     def _plan(self, sites: list[Site]) -> None:
@@ -110,22 +113,21 @@ class Recorder:
         """The run so far."""
         if self._record is not None:
             return self._record
-        blocks = {getattr(block, "name", block): block for block, _, _ in self._steps}
+        names = [getattr(block, "name", block) for block in self._steps[::3]]
+        blocks = dict(zip(names, self._steps[::3]))
         numbers = {name: number for number, name in enumerate(blocks)}
-        steps = [(numbers[getattr(block, "name", block)], sweep + 1, count) for block, sweep, count in self._steps]
         sites = self._engine.program.sites if self._kept else []
         with np.errstate(all="ignore"):
             residuals = [
                 [_divergence(site, keep, before, after, k) for k, (site, keep) in enumerate(zip(sites, self._keeps))]
                 for _, before, after in self._kept
             ]
-        block, sweep, elements = np.array(steps, dtype=np.int64).reshape(-1, 3).T
         return Record(
             blocks=tuple(blocks),
             variables=tuple(getattr(block, "variables", (name,)) for name, block in blocks.items()),
-            block=block,
-            sweep=sweep,
-            elements=elements,
+            block=np.array([numbers[name] for name in names], dtype=np.int64),
+            sweep=np.array(self._steps[1::3], dtype=np.int64) + 1,
+            elements=np.array(self._steps[2::3], dtype=np.int64),
             complete=self._complete,
             sites=tuple(site.name for site in sites),
             sampled=np.array([sweep for sweep, _, _ in self._kept], dtype=np.int64),
@@ -149,8 +151,13 @@ def _bytes(belief: Any) -> int:
     return sum(map(_bytes, vars(belief).values())) if is_dataclass(belief) else 0
 
 
+@lru_cache(16)
+def _rows(length: int) -> np.ndarray:
+    return (_SPREAD * length).astype(np.intp)
+
+
 def _sample(array: np.ndarray) -> np.ndarray:
-    return array[(_SPREAD * len(array)).astype(np.intp)]
+    return take(array, 0, _rows(len(array)))
 
 
 def _part(belief: Any, keep: Keep) -> Any:

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -98,13 +99,15 @@ class Layout:
         texts = self.texts
         return sum(bool(routing.hits(x, texts) + routing.hits(x, *self.others(edge))) for edge, x in lines.items())
 
-    def ugliness(self) -> float:
+    def ugliness(self, overlap: float = 1000) -> float:
         curves = np.reshape(list(self.curves.values()), (-1, 4, 2))
         chords, turns = curves[:, 3] - curves[:, 0], curves[:, 1] + curves[:, 2] - curves[:, 0] - curves[:, 3]
         lengths = (
             np.abs(chords[:, 0]).sum() + np.hypot(*turns.T).sum() + np.ptp(self.bounds.reshape(2, 2), axis=0).sum()
         )
-        return 1000 * self.overlaps() + 150 * routing.crossings(curves) + 20 * np.any(abs(turns) > 1, 1).sum() + lengths
+        return (
+            overlap * self.overlaps() + 150 * routing.crossings(curves) + 20 * np.any(abs(turns) > 1, 1).sum() + lengths
+        )
 
 
 def lay_out(diagram: Diagram) -> Layout:
@@ -116,7 +119,7 @@ def lay_out(diagram: Diagram) -> Layout:
         )
     arranger, rng, names = _Arranger(diagram), np.random.default_rng(0), list(diagram.nodes)
     roughs: dict[tuple[int, ...], np.ndarray] = {}
-    for attempt in range(12 if len(names) <= 40 else 3 if len(names) <= 100 else 1):
+    for attempt in range(12 if len(names) <= 24 else 6 if len(names) <= 48 else 3 if len(names) <= 100 else 1):
         rough = arranger.rough([names[i] for i in rng.permutation(len(names))] if attempt else names)
         order, mirrored = (tuple(np.lexsort((sign * rough[:, 0], rough[:, 1].round()))) for sign in (1, -1))
         roughs.setdefault(min(order, mirrored), rough)
@@ -128,8 +131,11 @@ def lay_out(diagram: Diagram) -> Layout:
     whole, split = list(diagram.members().items()), [(path[-1], names) for path, names in parts.items()]
     lifted = (arranger.rough(names, plate) for plate, _ in whole[:6])
     for candidates, plates in ((starts, whole), (lifted, whole), (starts, split)):
-        if layouts := [layout for rough in candidates for layout in arranger.layouts(rough, plates)]:
-            return min(layouts, key=Layout.ugliness)
+        runs = [arranger.layouts(rough, plates) for rough in candidates]
+        begun = [(first, run) for run in runs for first in islice(run, 1)]
+        promising = sorted(begun, key=lambda pair: pair[0].ugliness(overlap=100))[:4]  # later rounds mend overlaps
+        if promising:
+            return min((layout for first, run in promising for layout in (first, *run)), key=Layout.ugliness)
     raise ModelError("these plates could not be laid out. Draw a neighbourhood with around=name.")
 
 
@@ -143,7 +149,8 @@ class _Arranger:
         labels = _measured([plate_label(diagram, plate) for plate in diagram.plates], SMALL)
         self._label_sizes = dict(zip(diagram.plates, labels))
         outs = {edge.tail: edge.head for edge in diagram.edges if edge.role == "out"}
-        weights = {edge[:2]: 6.0 if edge.role == "out" else 1.0 for edge in diagram.edges}
+        upright = {(a, b) for a, b in outs.items() if diagram.nodes[a].source.steps != "first"}
+        weights = {edge[:2]: 6.0 if edge[:2] in upright else 1.0 for edge in diagram.edges}
         self._links = [(self.number[a], self.number[b], w) for (a, b), w in weights.items() if outs.get(b) != a]
         self._gated = {edge.head for edge in diagram.edges if edge.role == "gate"}
         self._spots = [self._note_spots(i) for i in range(len(self.nodes))]

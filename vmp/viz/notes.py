@@ -12,7 +12,7 @@ from ..inference.fit import Fit
 from ..inference.settings import require_count
 from .diagram import Diagram, Node, neighbourhood, plate_form, unrolled
 from .folding import folded
-from .text import estimate, number, short
+from .text import estimate, number, short, visible
 
 _LISTED = 6  # estimates beside a node
 
@@ -45,9 +45,11 @@ def annotated(
     if fold and not unroll:
         diagram = folded(diagram)
     joints = {chain: f"q joint along {short(chain.plates[-1].name, 20)}" for chain in graph.chains}
-    for joint in [*graph.scales.items(), *graph.joints]:
-        names = ", ".join(short(variable.name, 20) for variable in joint[:3]) + ", …" * (len(joint) > 3)
-        joints |= dict.fromkeys(joint, f"q({names})" if len(joint) > 1 else "joint q")
+    groups = [*graph.scales.items(), *graph.joints]
+    for count, joint in enumerate(groups, 1):
+        names = ", ".join(visible(variable.name) for variable in joint)
+        brief = f"joint q {count}" if len(groups) > 1 else "joint q"
+        joints |= dict.fromkeys(joint, f"q({names})" if len(joint) > 1 and len(names) <= 20 else brief)
     for node in diagram.nodes.values():
         if node.kind == "factor":
             node.notes += [node.form, *{"first": ["first step"], "later": ["later steps"], None: []}[node.source.steps]]

@@ -53,4 +53,5 @@ def digits_for(value: float, sd: float) -> int:
 
 
 def estimate(mean: float, sd: float) -> str:
-    return f"{number(mean, digits_for(mean, sd), zeros=True)} ± {number(sd, 2, zeros=True)}"
+    centre = "0" if abs(mean) <= sd / 200 < math.inf else number(mean, digits_for(mean, sd), zeros=True)
+    return f"{centre} ± {number(sd, 2, zeros=True)}"
