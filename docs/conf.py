@@ -1,5 +1,6 @@
 """Builds the pages and the API reference as a site: `sphinx-build docs site`."""
 
+import re
 from importlib.metadata import version as installed_version
 
 project = "vmp"
@@ -16,3 +17,12 @@ autodoc_typehints = "none"
 
 html_theme_options = {"page_width": "1200px", "body_max_width": "none"}
 html_show_copyright = False
+
+
+def _keep_stars(app, what, name, member, options, lines):
+    """Docstrings write shapes as (*plates, *value), which is not emphasis."""
+    lines[:] = [re.sub(r"(`[^`]*`)|[*|]", lambda found: found[1] or "\\" + found[0], line) for line in lines]
+
+
+def setup(app):
+    app.connect("autodoc-process-docstring", _keep_stars)

@@ -129,4 +129,4 @@ def case_default_call():
         for label, (ours, score) in calls.items():
             theirs, other = next((point for point in path if point[1] <= score), path[-1])
             note = f"{'Its time to' if other <= score else 'It did not'} match our perplexity of {score:,.0f}. {best}"
-            yield Row(f"{work}, {label}", name, ours, theirs, goal=2, note=note)
+            yield Row(f"{work}, {label}", name, ours, theirs, goal=2, note=note, peer_finished=other <= score)

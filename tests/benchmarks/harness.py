@@ -27,6 +27,7 @@ class Row:
     note: str = ""
     unit: str = "s"
     as_good: bool = True
+    peer_finished: bool = True  # if not, `theirs` is only a lower bound
 
     @property
     def ratio(self):

@@ -32,12 +32,16 @@ def _times(ratio):
     return "" if ratio is None else f"{_figure(ratio)}×"
 
 
+def _ratio(row):
+    return _times(row.ratio) if row.peer_finished else f"over {_times(row.ratio)}"
+
+
 def shortfall(row):
     """What is wrong with a row, if anything."""
     faults = [] if row.as_good else ["worse answer"]
     if row.required is not None and row.ratio < row.required:
         faults.append("target missed")
-    if row.ratio < 1 and row.peer != "limit":
+    if row.ratio < 1 and row.peer != "limit" and row.peer_finished:
         faults.append("peer wins")
     return ", ".join(faults)
 
@@ -45,7 +49,7 @@ def shortfall(row):
 def line(row):
     target = "" if row.required is None else f" (target {_times(row.required)})"
     parts = f"{row.work}: {_amount(row.ours, row.unit)}", f"{row.peer}: {_amount(row.theirs, row.unit)}"
-    return " | ".join(filter(None, [*parts, _times(row.ratio) + target, shortfall(row).upper(), row.note]))
+    return " | ".join(filter(None, [*parts, _ratio(row) + target, shortfall(row).upper(), row.note]))
 
 
 def machine():
@@ -74,7 +78,7 @@ def _table(rows):
     for row in rows:
         fault = f"**{shortfall(row).capitalize()}.** " if shortfall(row) else ""
         amounts = _amount(row.ours, row.unit), _amount(row.theirs, row.unit)
-        cells = row.work, row.peer, *amounts, *map(_times, (row.ratio, row.required, row.goal)), fault + row.note
+        cells = row.work, row.peer, *amounts, _ratio(row), _times(row.required), _times(row.goal), fault + row.note
         lines.append("| " + " | ".join(cells) + " |")
     return "\n".join(lines)
 
