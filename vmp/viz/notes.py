@@ -15,6 +15,7 @@ from .folding import folded
 from .text import estimate, number, short, visible
 
 _LISTED = 6  # estimates beside a node
+_STEPS = {"first": "first step", "later": "later steps"}
 
 
 def graph_of(subject: FactorGraph | Fit) -> FactorGraph:
@@ -44,7 +45,9 @@ def annotated(
     diagram = selected(graph, unroll, around, radius)
     if fold and not unroll:
         diagram = folded(diagram)
-    joints = {chain: f"q joint along {short(chain.plates[-1].name, 20)}" for chain in graph.chains}
+    joints = {
+        chain: "joint q" if unroll else f"q joint along {short(chain.plates[-1].name, 20)}" for chain in graph.chains
+    }
     groups = [*graph.scales.items(), *graph.joints]
     for count, joint in enumerate(groups, 1):
         names = ", ".join(visible(variable.name) for variable in joint)
@@ -52,7 +55,7 @@ def annotated(
         joints |= dict.fromkeys(joint, f"q({names})" if len(joint) > 1 and len(names) <= 20 else brief)
     for node in diagram.nodes.values():
         if node.kind == "factor":
-            node.notes += [node.form, *{"first": ["first step"], "later": ["later steps"], None: []}[node.source.steps]]
+            node.notes += [node.form] if unroll or not node.source.steps else [node.form, _STEPS[node.source.steps]]
         if len(node.sources) > 1:
             last = "" if node.kind == "factor" else f", to {short(node.sources[-1].name, 20)}"
             node.notes.append(f"×{len(node.sources):,}{last}")

@@ -27,7 +27,8 @@ class Gap(NamedTuple):
 
 
 class Placement:
-    """`rough` is (nodes, 2), with equal y along a row. A link is (tail, head, weight), and a plate a set of nodes.
+    """`rough` is (nodes, 2), with equal y along a row. A plate is a set of nodes. A link is
+    (tail, head, weight), and with a weight over 1 it is one that should stand upright.
 
     The unknowns are each node's x, each row's y, and each plate's left, bottom, right and top.
     """
@@ -93,6 +94,8 @@ class Placement:
         ]
         if not self.crossing:
             return [int(np.argmin(cost)) for cost in costs]
+        upright = [(tail, head) for tail, head, weight in self.links if weight > 1]
+        gaps = gaps + [Gap(a, 0.0, b) for pair in upright for a, b in (pair, pair[::-1])]
         options, size = [gap for choice in choices for gap in choice], len(self.start)
         groups = np.repeat(np.arange(len(choices)), list(map(len, choices)))
         one_of = sparse.csr_array((np.ones(len(options)), (groups, np.arange(len(options)))))

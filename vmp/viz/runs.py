@@ -10,6 +10,7 @@ from ..inference.fit import Fit
 from ..inference.recording import Record
 from .axes import axes, legend, line, literal, marker, whole_ticks
 from .dot import ACCENT
+from .text import extra
 
 _AXES = {"sweep": "sweep", "update": "element updates", "time": "seconds"}
 _MOST_ROWS, _MOST_LINES = 30, 10
@@ -55,6 +56,7 @@ def plot_elbo(
         ax.locator_params(axis="x", nbins=5)
     else:
         whole_ticks(ax.xaxis)
+        ax.xaxis.set_major_formatter(extra("matplotlib.ticker").EngFormatter(sep=""))
     if len(fits) > 1:
         legend(ax, handles, list(fits))
     return ax
