@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import linalg, stats
 
 import vmp
 
@@ -76,6 +76,39 @@ def test_members_that_share_a_plate_with_counts(pupils):
     assert fit.elbo == pytest.approx(np.dot(counts, [x[0] for x in exact]), abs=1e-9)
     np.testing.assert_allclose(np.c_[fit["level"].mean, fit["gap"].mean.T], [x[1] for x in exact], atol=1e-11)
     assert fit["gap"].sample(5).shape == (5, pupils, 3)
+
+
+def test_a_sum_over_a_shared_plate_keeps_its_elements_independent():
+    rng = np.random.default_rng(3)
+    X, y = rng.normal(size=(20, 3, 2)), rng.normal(size=20)
+    g = vmp.FactorGraph()
+    row, feature = g.plate("row", 20), g.plate("feature", 3)
+    a, b = (g.add(name, vmp.Normal(0, sd=2), feature) for name in "ab")
+    parts = g.data("A", X[..., 0], (row, feature)) * a + g.data("B", X[..., 1], (row, feature)) * b
+    g.add("y", vmp.Normal(vmp.sum(parts, over=feature), sd=0.7), row, y)
+    g.joint(a, b)
+    fit = vmp.infer(g, tol=1e-12, param_tol=1e-8)
+    _, mean, cov = regression(X.reshape(20, 6), y, np.full(6, 2.0))
+    blocks = np.linalg.inv(np.linalg.inv(cov).reshape(3, 2, 3, 2)[range(3), :, range(3)])
+    np.testing.assert_allclose(np.c_[fit["a"].mean, fit["b"].mean].ravel(), mean, atol=1e-7)
+    np.testing.assert_allclose(np.c_[fit["a"].var, fit["b"].var], blocks.diagonal(0, 1, 2), atol=1e-12)
+
+
+def test_a_chain_joint_with_a_coefficient():
+    rng = np.random.default_rng(4)
+    x, y = rng.normal(size=(2, 70))
+    g = vmp.FactorGraph()
+    time = g.plate("time", 70, lengths=[30, 40])
+    level = g.chain("level", vmp.Normal(0, sd=0.4), lambda previous: vmp.Normal(previous, sd=0.4), time)
+    weight = g.add("weight", vmp.Normal(0, sd=2))
+    g.add("y", vmp.Normal(level + weight * g.data("x", x, time), sd=0.7), time, y)
+    g.joint(level, weight)
+    fit = vmp.infer(g)
+    sums = linalg.block_diag(np.tri(30), np.tri(40), 1.0)
+    evidence, mean, cov = regression(np.c_[sums[:70, :70], x], y, [0.4] * 70 + [2])
+    assert fit.elbo == pytest.approx(evidence, abs=1e-9)
+    np.testing.assert_allclose(np.append(fit["level"].mean, fit["weight"].mean), sums @ mean, atol=1e-10)
+    np.testing.assert_allclose(fit["level"].var, (sums @ cov @ sums.T).diagonal()[:70], atol=1e-11)
 
 
 def test_members_that_multiply_are_refused():

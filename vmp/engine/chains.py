@@ -89,7 +89,7 @@ class ChainSite(Site):
                     return Moment(self.variable, "pair", now.element + before.own + now.own)
         raise ModelError(
             f"it multiplies steps of the chain {self.name!r} other than one step and the one before. Make those "
-            "steps part of one state, or pass joint=False to g.chain."
+            "steps part of one state, name a Gaussian chain in g.joint, or pass joint=False to g.chain."
         )
 
     def connect(self, inboxes: dict[Key, Inbox]) -> None:

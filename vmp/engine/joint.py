@@ -14,10 +14,11 @@ from ..errors import ModelError, about
 from ..families.base import Shape
 from ..families.correlated import CorrelatedGaussian
 from ..graph.arrays import require_memory
-from ..graph.axes import Axes, Axis, Lookup, aligned, looked_up_from
+from ..graph.axes import Axes, Axis, Gate, Lookup, aligned, looked_up_from
+from ..graph.expectation import OffDiagonal
 from ..graph.nodes import Variable, sizes
 from ..graph.plates import Plate
-from ..graph.polynomial import Function, Moment, Polynomial, Term
+from ..graph.polynomial import Function, Moment, Polynomial, Term, renamed
 from ..kernels.patterns import Pattern
 from ..kernels.special import LOG_2PI
 from .site import Inbox, Key, Messages, Site, flat_positions
@@ -78,6 +79,18 @@ class JointSite(Site):
 
     def plate_count(self, key: Key) -> int:
         return len(self.plates) + 1 if key[1].endswith(" pair") else len(key[0].plates)
+
+    def parted(self, term: Term) -> Iterator[Term]:
+        """Where a shared plate is summed over, parts two members' like elements, which are joint, from the rest."""
+        elements = [self.element(x) for x in term.atoms if isinstance(x, Moment) and x.variable in self._rest]
+        apart = [set(atom.axes) for atom in term.atoms if isinstance(atom, OffDiagonal)]
+        for pair in zip(*elements) if len(elements) == 2 else ():
+            kept, inner = sorted(pair, key=lambda axis: axis.depth)
+            if kept != inner and set(pair) not in apart and not any(isinstance(x, Gate | Lookup) for x in pair):
+                yield from self.parted(term.times(OffDiagonal(1 - np.eye(kept.size), pair)))
+                yield from self.parted(renamed(term, {inner: kept}))
+                return
+        yield term
 
     def _products(self, term: Term) -> Iterator[tuple[list[int], Moment, Moment]]:
         """The references that meet in one element of q, with their positions in the term."""

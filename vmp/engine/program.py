@@ -7,6 +7,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from ..errors import about
+from ..families import Wishart
 from ..graph.axes import Axes
 from ..graph.expand import Expander
 from ..graph.factor_graph import FactorGraph
@@ -43,8 +44,8 @@ class Program:
         dropped = graph.dropped()
         latent = [variable for variable in graph.variables if not variable.complete and variable not in dropped]
         self._scaled_pairs = {variable: pair for pair in graph.scales.items() for variable in pair}
-        self._joints = {variable: joint for joint in graph.joints if len(joint) > 1 for variable in joint}
         self._chains = set(graph.chains)
+        self._joints = {v: joint for joint in graph.joints for v in joint if len(joint) > 1 or v in self._chains}
         self.site_of: dict[Variable, Site] = {}
         for variable in latent:
             if variable not in self.site_of:
@@ -105,6 +106,9 @@ class Program:
         if isinstance(owner, Variable):
             return terms.base_measure(owner)
         polynomial = self.expander.factor(owner, self.graph.is_childless(owner))
+        for site in dict.fromkeys(self.site_of.get(variable) for variable in owner.variables):
+            if isinstance(site, JointSite):
+                polynomial = [part for term in polynomial for part in site.parted(term)]
         if owner.mask is None:
             return polynomial
         return [term.times(Mask(owner.mask, owner.plates[-1:])) for term in polynomial]
@@ -129,6 +133,8 @@ class Program:
         if (key, over) not in self._readings:
             shape = tuple(axis.size for axis in axes)
             self._readings[key, over] = Input(shape, partial(site.moment, key, over), [site.source])
+            matrix = atom.statistic == "outer" or (atom.statistic == "x" and isinstance(atom.variable.family, Wishart))
+            self._readings[key, over].symmetric = matrix and len(atom.own) == 2
         return Operand(self._readings[key, over], axes)
 
     def _product(self, term: Term, keep: Axes) -> tuple[float, Operand]:

@@ -48,8 +48,18 @@ class DiscreteChain:
             return self.pairs
         return self.from_natural(layout, self.natural, self.allowed, per_step=True).pairs
 
+    def _average(self, natural: Natural) -> np.ndarray:
+        """(*plates,): the sum of some natural parameters times this belief's moments."""
+        from ..kernels.discrete_chain import averages
+
+        layout, unary = self.layout, natural["onehot"]
+        if not layout.varies(unary):
+            return layout.inner(natural, self.expect)
+        steps = layout.split(averages(layout.by_step(unary), layout.by_step(self.probs)))
+        return steps.sum(-1) + layout.inner({name: natural[name] for name in ("first onehot", "pair")}, self.expect)
+
     def entropy(self) -> np.ndarray:
-        return self.log_normalizers.sum(-1) - self.layout.inner(self.natural, self.expect)
+        return self.log_normalizers.sum(-1) - self._average(self.natural)
 
     def sequence_entropies(self) -> np.ndarray:
         from ..kernels.discrete_chain import forward_backward
@@ -74,7 +84,7 @@ class DiscreteChain:
         return total - self.log_normalizers.sum()
 
     def kl(self, other: Self) -> np.ndarray:
-        shift = self.layout.inner(difference(other.natural, self.natural), self.expect)
+        shift = self._average(difference(other.natural, self.natural))
         return (other.log_normalizers - self.log_normalizers).sum(-1) - shift
 
     def most_probable_path(self) -> np.ndarray:

@@ -96,6 +96,23 @@ def sample_paths(
     return _trace_back(messages, chain.transition, chain.starts, plain(uniforms), False)
 
 
+def averages(unary: np.ndarray, states: np.ndarray) -> np.ndarray:
+    """(T,): each step's unary under its marginal. NumPy is slow at this, because their layouts differ."""
+    columns, result = plain(unary.T), np.empty(len(unary))
+    tiles = split(len(unary), unary.size // TILE)
+    parallel_map(lambda tile: _average(columns, tile.start, states[tile], result[tile]), tiles)
+    return result
+
+
+@_kernel
+def _average(columns: np.ndarray, start: int, states: np.ndarray, result: np.ndarray) -> None:
+    for i in range(len(states)):
+        total = 0.0
+        for k in range(len(columns)):
+            total += columns[k, uint64(start + i)] * states[i, k]
+        result[i] = total
+
+
 def _prepare(unary: np.ndarray, initial: np.ndarray, transition: np.ndarray, starts: np.ndarray) -> _Chain:
     length, size = unary.shape
     starts = checked_starts(starts, length)
@@ -114,7 +131,7 @@ def _exponentiate(potentials: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _smooth_scaled(chain: _Chain, weights: np.ndarray, slots: int) -> tuple[ChainMarginals, np.ndarray]:
-    """The marginals, with the pairs in 1, S or T slots, and the sequences (S,) for which the floor may have spoiled them."""
+    """The marginals, with 1, S or T `slots` for pairs, and the sequences (S,) that the floor may have spoiled."""
     size, length = chain.unary.shape
     unrolled = (0,) * size if size <= MAX_UNROLLED else ()
     states = np.empty((length, size))

@@ -10,7 +10,7 @@ from ..graph.arrays import as_array, as_numbers
 from ..graph.factor_graph import FactorGraph
 from .inputs import distinct, encoded, labels_of, require_size, table
 from .mixtures import gaussian_components
-from .scaling import units, vague_precision
+from .scaling import cluster_spread, units, vague_precision
 
 Emission = Literal["full", "diagonal", "poisson", "categorical"]
 
@@ -47,7 +47,9 @@ def hmm(
         g.add("x", Poisson(rate[state]), plates=time, observed=values)
     else:
         values = values[:, None] if values.ndim == 1 else values
-        g.add("x", gaussian_components(g, regime, units(values), emission)(state), plates=time, observed=values)
+        data = units(values)
+        gaussian = gaussian_components(g, regime, data, emission, cluster_spread(values, data, states))
+        g.add("x", gaussian(state), plates=time, observed=values)
     return g
 
 
