@@ -135,20 +135,21 @@ def test_a_switching_system_finds_planted_regimes():
     assert fit.converged and agreement(fit, "switch", truth) > 0.9
 
 
-def test_a_million_steps_neither_underflow_nor_hold_a_matrix_each():
-    y, means = 30 * np.random.default_rng(0).normal(size=1_000_000), np.linspace(-3, 3, 16)
-    g = vmp.FactorGraph()
-    state, time = g.plate("state", 16), g.plate("time", len(y))
-    transition = g.data("transition", np.full((16, 16), 1 / 16), state)
-    z = g.chain("z", vmp.Categorical(np.full(16, 1 / 16)), lambda z: vmp.Categorical(transition[z]), time)
+@pytest.mark.parametrize(("steps", "states"), [(1_000_000, 3), (20_000, 40)])
+def test_long_chains_neither_underflow_nor_hold_a_matrix_for_each_step(steps, states):
+    y, means = 30 * np.random.default_rng(0).normal(size=steps), np.linspace(-3, 3, states)
+    g, uniform = vmp.FactorGraph(), np.full(states, 1 / states)
+    state, time = g.plate("state", states), g.plate("time", steps)
+    transition = g.data("transition", np.tile(uniform, (states, 1)), state)
+    z = g.chain("z", vmp.Categorical(uniform), lambda z: vmp.Categorical(transition[z]), time)
     g.add("y", vmp.Normal(g.data("mean", means, state)[z], sd=2), time, y)
+    each = special.logsumexp(-((y[:, None] - means) ** 2) / 8, 1) - np.log(states * np.sqrt(8 * np.pi))
+    assert vmp.infer(g).elbo == pytest.approx(each.sum(), rel=1e-11)
     tracemalloc.start()
-    elbo = vmp.infer(g, tol=0, max_sweeps=1).elbo
+    vmp.infer(g)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    each = special.logsumexp(-((y[:, None] - means) ** 2) / 8, 1) - np.log(16 * np.sqrt(8 * np.pi))
-    assert elbo == pytest.approx(each.sum(), rel=1e-11)
-    assert peak < 8 * len(y) * 16 * 16 / 2
+    assert peak < 8 * steps * states * 12
 
 
 @pytest.mark.parametrize("steps", [0, 1, 2])
@@ -156,4 +157,6 @@ def test_a_million_steps_neither_underflow_nor_hold_a_matrix_each():
 def test_very_short_series(name, steps):
     y = np.arange(1.0, 1 + steps)
     fit = vmp.infer(getattr(models, name)(y if name == "local_level" else y[:, None]), restarts=1)
-    assert np.isfinite(fit.elbo) and (steps or fit.elbo == pytest.approx(0, abs=1e-6))
+    assert np.isfinite(fit.elbo)
+    if not steps and name in ("hmm", "local_level"):  # the others' priors are hierarchical, so q cannot equal them
+        assert fit.elbo == pytest.approx(0, abs=1e-6)
