@@ -153,7 +153,7 @@ class Node:
         if self.has_children:
             return missing
         if self.law is LAWS["MultivariateNormal"]:
-            return missing & ~missing.all(-1, keepdims=True) if (missing.any(-1) != missing.all(-1)).any() else ~missing & missing
+            return missing & ~missing.all(-1, keepdims=True)
         return np.zeros_like(missing)
 
     def spread(self, array):
@@ -199,13 +199,13 @@ class RandomModel:
     """A valid conjugate model with sums, products, gates, look-ups, missing values and perhaps counts.
 
     `latent` limits the kinds of value that may be unknown, and `law` names the first likelihood.
-    With `linear`, no product holds two unknowns.
+    With `linear`, no product holds two unknowns. With `counts`, each row stands for up to that many copies.
     """
 
-    def __init__(self, seed, latent=tuple(DRAW), law=None, linear=False, missing=True, counts=False):
+    def __init__(self, seed, latent=tuple(DRAW), law=None, linear=False, missing=True, counts=0):
         self.rng, self.latent, self.linear, self.missing = np.random.default_rng(seed), latent, linear, missing
         self.nodes: dict[str, Node] = {}
-        self.counts = self.rng.integers(1, 4, SIZES["row"]) if counts else None
+        self.counts = self.rng.integers(1, counts + 1, SIZES["row"]) if counts else None
         while not self.unknown:
             for name in [law or self._pick(list(LAWS)), *([self._pick(list(LAWS))] if self._flip(0.4) else [])]:
                 self._variable(LAWS[name], {"row", "column"} if self._flip(0.3) else {"row"}, 2, observed=True)
@@ -327,6 +327,14 @@ class RandomModel:
             )
         return _combined(operator.add if way == "add" else operator.sub, inner(kind), inner(kind, set()))
 
+    def names(self, node, loop=False):
+        """The variables that hold an unknown's q in the graph."""
+        if not loop or "row" not in node.plates:
+            return {node.name: None}
+        return {
+            f"{node.name}[{row}]": row for row in self.rows() if node.free.take(row, node.plates.index("row")).any()
+        }
+
     # Building
 
     def rows(self, repeat=False):
@@ -439,10 +447,7 @@ class RandomModel:
         rng, init = np.random.default_rng(0), {}
         for node in self.unknown:
             value = np.asarray(DRAW[node.kind](rng, _sizes(node.plates)))
-            if "row" not in node.plates:
-                init[node.name] = value
-            elif loop:
-                init |= {f"{node.name}[{row}]": value.take(row, node.plates.index("row")) for row in self.rows()}
-            else:
-                init[node.name] = value.take(self.rows(repeat), node.plates.index("row"))
+            for name, row in self.names(node, loop).items():
+                rows = self.rows(repeat) if row is None else row
+                init[name] = value.take(rows, node.plates.index("row")) if "row" in node.plates else value
         return init

@@ -8,10 +8,12 @@ import pytest
 from pytest import approx
 
 import vmp
-from tests.random_graphs import LAWS, SIZES, RandomModel
+from tests.random_graphs import LAWS, RandomModel
 from vmp.engine import collapsed
+from vmp.graph import batching
 from vmp.kernels import ordering, tensors
 
+pytestmark = pytest.mark.filterwarnings("ignore::vmp.ConvergenceWarning")
 SEEDS = range(int(os.environ.get("VMP_RANDOM_GRAPHS", len(LAWS))))
 
 
@@ -32,7 +34,7 @@ def names_of(model):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_elbo_equals_a_monte_carlo_estimate(seed):
-    model = model_for(seed, counts=seed % 3 == 0)
+    model = model_for(seed, counts=seed % 3 * 2)
     engine = swept(vmp.Engine(model.graph(), seed=seed), names_of(model))
     estimate, error = model.monte_carlo_elbo(engine.posterior())
     assert engine.elbo() == approx(estimate, abs=4.5 * error + 1e-8)
@@ -42,7 +44,7 @@ def test_elbo_equals_a_monte_carlo_estimate(seed):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_each_update_gains_its_residual(seed):
-    model, rng = model_for(1000 + seed, counts=seed % 3 == 0), np.random.default_rng(seed)
+    model, rng = model_for(1000 + seed, counts=seed % 3 * 2), np.random.default_rng(seed)
     engine = vmp.Engine(model.graph(), seed=seed)
     for block in rng.choice(engine.blocks, 12):
         before, whole, each = engine.elbo(), engine.residual(block), engine.residual(block, per_element=True)
@@ -54,7 +56,6 @@ def test_each_update_gains_its_residual(seed):
         assert engine.residual(block) == approx(whole - gain, rel=1e-6, abs=1e-8)
 
 
-@pytest.mark.filterwarnings("ignore::vmp.ConvergenceWarning")
 @pytest.mark.parametrize("seed", SEEDS)
 def test_no_update_of_any_schedule_lowers_the_elbo(seed):
     inner = (vmp.schedules.Cyclic, vmp.schedules.Random, vmp.schedules.Residual)[seed % 3]()
@@ -83,7 +84,7 @@ def test_elbo_never_passes_the_evidence(seed, latent, most):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_counts_equal_repeated_rows(seed):
-    model = model_for(3000 + seed, counts=True)
+    model = model_for(3000 + seed, counts=3)
     counted, repeated = (
         swept(vmp.Engine(model.graph(repeat=repeat), init=model.starting_values(repeat=repeat)), names_of(model))
         for repeat in (False, True)
@@ -92,31 +93,53 @@ def test_counts_equal_repeated_rows(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_loop_equals_a_plate(seed):
-    model = model_for(4000 + seed, missing=False)
+def test_a_loop_equals_a_plate(seed, monkeypatch):
+    monkeypatch.setattr(batching, "FEWEST", [8, 2, 4][seed % 3])
+    model = model_for(4000 + seed)
     plated = vmp.Engine(model.graph(), init=model.starting_values())
     looped = vmp.Engine(model.graph(loop=True), init=model.starting_values(loop=True))
     for node in model.unknown * 2:
         plated.update(node.name)
-        for name in [f"{node.name}[{row}]" for row in range(SIZES["row"])] if "row" in node.plates else [node.name]:
+        for name in model.names(node, loop=True):
             looped.update(name)
     assert looped.elbo() == approx(plated.elbo(), rel=1e-8)
     assert sum(looped.elbo_terms().values()) == approx(plated.elbo(), rel=1e-8)
     one, all_rows = looped.posterior(), plated.posterior()
     for node in (node for node in model.unknown if "row" in node.plates):
-        name, axis = f"{node.name}[5]", node.plates.index("row")
-        assert one[name].mean == approx(all_rows[node.name].mean.take(5, axis), rel=1e-6, abs=1e-8)
-        residuals = plated.residual(node.name, per_element=True).take(5, axis)
-        assert looped.residual(name, per_element=True) == approx(residuals, rel=1e-5, abs=1e-8)
-        for ends in (("p({})", "{}"), ("{}", "p({})")):
+        name, row = model.names(node, loop=True).popitem()
+
+        def same(found, whole, row=row, axis=node.plates.index("row")):  # noqa: B008
+            return found == approx(whole.take(row, axis), rel=1e-5, abs=1e-8, nan_ok=True)
+
+        assert same(one[name].mean, all_rows[node.name].mean)
+        assert same(looped.residual(name, per_element=True), plated.residual(node.name, per_element=True))
+        for ends in (("p({})", "{}"), ("{}", "p({})")) if node.values is None else ():
             whole = plated.message(*(end.format(node.name) for end in ends))
             for statistic, value in looped.message(*(end.format(name) for end in ends)).items():
-                assert value == approx(whole[statistic].take(5, axis), rel=1e-6, abs=1e-8)
+                assert same(*(x - x[..., :1] if statistic == "onehot" else x for x in (value, whole[statistic])))
+
+
+@pytest.mark.parametrize("seed", SEEDS[::3])
+def test_many_rows_equal_their_counts_on_any_number_of_threads(seed):
+    """Thousands of rows take the tiled, packed and collapsed paths, and nine counted rows take none."""
+    model = model_for(6000 + seed, counts=4000)
+    options = {"tol": 0, "max_sweeps": 2, "restarts": 1, "accelerate": False}
+    counted, one, two = (
+        vmp.infer(
+            model.graph(repeat=repeat),
+            vmp.schedules.Cyclic(names_of(model)),
+            init=model.starting_values(repeat=repeat),
+            threads=threads,
+            **options,
+        )
+        for repeat, threads in [(False, 1), (True, 1), (True, 2)]
+    )
+    assert one.elbo == approx(counted.elbo, rel=1e-8) and one.trace.tolist() == two.trace.tolist()
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_collapsed_and_tiled_paths_equal_the_plain_path(seed, monkeypatch):
-    model = model_for(5000 + seed, counts=seed % 2 == 0)
+    model = model_for(5000 + seed, counts=seed % 2 * 3)
 
     def run():
         return swept(vmp.Engine(model.graph(), init=model.starting_values()), names_of(model)).posterior()

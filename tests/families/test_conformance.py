@@ -92,7 +92,12 @@ FACTORS = {
         {"t": POSITIVE},
         VECTORS,
     ),
-    "Gamma": (lambda rate: vmp.Gamma(2.6, rate=rate), lambda x, rate: gamma(x, 2.6, rate), {"rate": POSITIVE}, POSITIVES),
+    "Gamma": (
+        lambda rate: vmp.Gamma(2.6, rate=rate),
+        lambda x, rate: gamma(x, 2.6, rate),
+        {"rate": POSITIVE},
+        POSITIVES,
+    ),
     "Exponential": (vmp.Exponential, lambda x, rate: gamma(x, 1, rate), {"rate": POSITIVE}, [0.0, *POSITIVES]),
     "Poisson": (vmp.Poisson, lambda x, rate: stats.poisson.logpmf(x, rate), {"rate": POSITIVE}, COUNTS),
     "Bernoulli": (vmp.Bernoulli, stats.bernoulli.logpmf, {"p": CHANCE}, [0, 1, 1]),

@@ -1,5 +1,6 @@
 """The site of a partly observed variable: q over its missing entries, with the rest held at their values."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -103,6 +104,9 @@ class PartlyObserved(Summary):
 
     def expanded(self, plates: Shape) -> "PartlyObserved":
         return self
+
+    def map(self, function: Callable[[np.ndarray], np.ndarray]) -> "PartlyObserved":
+        return PartlyObserved(self.family, self.belief.map(function), function(self.free), function(self.values))
 
     def shifted(self, offset: np.ndarray) -> "PartlyObserved":
         return replace(self, belief=self.belief.shifted(offset), values=self.values + offset)

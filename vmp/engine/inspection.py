@@ -1,17 +1,20 @@
 """Messages and shares of the ELBO, in the user's terms."""
 
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from ..errors import ModelError
 from ..graph.nodes import FactorNode, Variable
 from ..graph.polynomial import Mask, Polynomial
+from ..kernels.tensors import Tensor
 from . import terms
 from .program import Program
 
 Message = dict[str, np.ndarray]
 Place = tuple[Any, int | None]  # a node; or the node that it was folded into, and its position there
+_ENERGIES: WeakKeyDictionary[Program, dict[Any, Tensor]] = WeakKeyDictionary()
 
 
 def _terms(program: Program, place: Place) -> Polynomial:
@@ -20,6 +23,18 @@ def _terms(program: Program, place: Place) -> Polynomial:
         return program.terms.get(node, [])
     only = Mask((np.arange(node.plates[0].size) == position).astype(float), node.plates[:1])
     return program.prepare(terms.counted([term.times(only) for term in program.element_terms(node)], node.plates))
+
+
+def _energy(program: Program, place: Place) -> float:
+    """The sum of a node's terms. Those of like nodes are found together, once."""
+    node, position = place
+    if position is None:
+        return float(program.tensor(program.terms.get(node, [])).tensor.get())
+    made = _ENERGIES.setdefault(program, {})
+    if node not in made:
+        each = program.prepare(terms.counted(program.element_terms(node), node.plates[1:]))
+        made[node] = program.tensor(each, node.plates[:1]).tensor
+    return float(np.broadcast_to(made[node].get(), node.plates[0].size)[position])
 
 
 def _at(message: Message, position: int | None) -> Message:
@@ -41,7 +56,7 @@ def expected_statistics(program: Program, place: Place) -> Message:
     variable, position = place
     if site := program.site_of.get(variable):
         return _at({key[1]: site.moment(key, ()) for key in site.inboxes if key[0] is variable}, position)
-    values = variable.numbers if variable.missing is None else np.where(variable.missing, np.nan, variable.numbers)
+    values = variable.with_gaps
     wanted = {*variable.family.neutral, "outer"}
     return _at({name: of(values) for name, of in variable.family.statistics.items() if name in wanted}, position)
 
@@ -50,14 +65,14 @@ def share(program: Program, place: Place) -> float:
     """A factor's expected log, or a variable's entropy. Variables that share a q share its entropy equally."""
     node, position = place
     if isinstance(node, FactorNode):
-        return float(program.tensor(_terms(program, place)).tensor.get())
+        return _energy(program, place)
     assert isinstance(node, Variable)
     if (site := program.site_of.get(node)) is None:
         return 0.0
-    base = [term for variable in site.variables for term in _terms(program, (variable, position))]
+    base = sum(_energy(program, (variable, position)) for variable in site.variables)
     if position is None:
         entropy = site.entropy()
     else:
         weighted = site.entropies(site.belief) * (1 if site.counts is None else site.counts)
         entropy = float(np.broadcast_to(weighted, site.shape)[position].sum())
-    return (entropy + float(program.tensor(base).tensor.get())) / len(site.variables)
+    return (entropy + base) / len(site.variables)

@@ -144,6 +144,10 @@ class MultinomialBelief(_CountBelief):
     def mean(self) -> np.ndarray:
         return self.family.trials * self.probs
 
+    @property
+    def cov(self) -> np.ndarray:
+        return self.mean[..., None] * (np.eye(self.family.size) - self.probs[..., None, :])
+
     def log_normalizer(self) -> np.ndarray:
         return self.family.trials * logsumexp(self.logits, -1) - special.log_factorial(self.family.trials)
 

@@ -53,27 +53,40 @@ class Batching:
         self._plates: dict[int, Plate] = {}
         if len(original.nodes) < FEWEST:
             return
-        # A wholly missing leaf leaves the model, and need not stop its fellows from folding.
-        gone = {variable for variable in original.dropped() if variable.missing.all()}  # type: ignore[union-attr]
+        dropped = original.dropped()
+        gone = {variable for variable in dropped if _leaves_no_trace(variable, original)}
         factors = [node for node in original.factors if node.out not in gone]
-        variables = self._like_variables([v for v in original.variables if v not in gone], factors)
-        if not variables and len({node.form.key for node in factors}) + FEWEST > len(factors) + 1:
+        # The gaps in a leaf leave the model only if it stays its factor's `out`, so the two fold together.
+        leaves = {node.out for node in factors if original.is_childless(node) and node.out.missing is not None}  # type: ignore[union-attr]
+        others = [variable for variable in original.variables if variable not in gone and variable not in leaves]
+        alike = self._like_variables(others, factors)
+        if not alike and len({node.form.key for node in factors}) + FEWEST > len(factors) + 1:
             return
         self.graph = original.without_nodes()
-        for variable in original.variables:
-            if variable in variables and variable not in self._places:
-                self._fold_variables(variables[variable])
-            elif variable not in variables and variable not in gone:
+        for variable in others:
+            if variable not in alike:
                 self.graph.put(variable)
+            elif variable not in self._places:
+                self._fold_variables(alike[variable])
         groups: dict[Hashable, list[FactorNode]] = defaultdict(list)
         for node in factors:
-            read = tuple(self.place(leaf).node for leaf in node.form.leaves if isinstance(leaf, Variable))
+            read = tuple(
+                (leaf.family, leaf in dropped) if leaf in leaves else self.place(leaf).node
+                for leaf in node.form.leaves
+                if isinstance(leaf, Variable)
+            )
             groups[node.form.key, read].append(node)
         for nodes in groups.values():
-            folded = any(self.place(variable).position is not None for variable in nodes[0].variables)
-            for node in (
-                [self._fold_factors(nodes)] if folded or (len(nodes) >= FEWEST and nodes[0].out is None) else nodes
-            ):
+            self._put_factors(nodes, [node.out for node in nodes if node.out in leaves])
+
+    def _put_factors(self, nodes: list[FactorNode], leaves: list[Any]) -> None:
+        folds = any(self.place(variable).position is not None for variable in nodes[0].variables)
+        if folds or (len(nodes) >= FEWEST and (leaves or nodes[0].out is None)):
+            if leaves:
+                self._fold_variables(leaves)
+            self.graph.put(self._fold_factors(nodes))
+        else:
+            for node in (*leaves, *nodes):
                 self.graph.put(node)
 
     def place(self, node: Any) -> Place:
@@ -92,11 +105,9 @@ class Batching:
         apart.update(v for node in factors if node.steps for v in node.variables)
         groups: dict[Hashable, list[Variable]] = defaultdict(list)
         for variable in variables:
-            dense = variable.observed is None or (variable.complete and isinstance(variable.observed, np.ndarray))
-            if dense and variable not in apart:
-                groups[_family(variable), variable.plates, variable.complete, frozenset(parts[variable])].append(
-                    variable
-                )
+            if isinstance(variable.observed, np.ndarray | None) and variable not in apart:
+                state = variable.observed is None, variable.complete
+                groups[_family(variable), variable.plates, state, frozenset(parts[variable])].append(variable)
         return {variable: group for group in groups.values() if len(group) >= FEWEST for variable in group}
 
     def _name(self, nodes: list[Any]) -> str:
@@ -116,7 +127,7 @@ class Batching:
 
     def _fold_variables(self, variables: list[Variable]) -> None:
         first, name = variables[0], self._name(variables)
-        observed = np.array([variable.observed for variable in variables]) if first.complete else None
+        observed = None if first.observed is None else np.array([variable.with_gaps for variable in variables])
         folded = Variable(name, _family(first), (self._plate(len(variables)), *first.plates), observed)
         self.graph.put(self._register(folded, variables))
 
@@ -144,6 +155,12 @@ class Batching:
         if isinstance(first, Constant) and (values == values[0]).all():
             return first
         return (_Indices if isinstance(first, Position) else Data)(plate.name, values, (plate, *first.plates))
+
+
+def _leaves_no_trace(dropped: Any, graph: FactorGraph) -> bool:
+    """A wholly missing leaf need not stop its fellows from folding; but it is what gives a parent's gaps their q."""
+    parents = (parent for node in graph.densities(dropped) for parent in node.parents)
+    return dropped.missing.all() and all(parent.missing is None for parent in parents)
 
 
 def _family(variable: Variable) -> Any:

@@ -190,6 +190,11 @@ class Variable(Named):
     def numbers(self) -> np.ndarray:
         return densified(self.observed) if sparse.issparse(self.observed) else self.observed
 
+    @property
+    def with_gaps(self) -> np.ndarray:
+        """The observed values, with NaN where missing."""
+        return self.numbers if self.missing is None else np.where(self.missing, np.nan, self.numbers)
+
     @cached_property
     def _states(self) -> np.ndarray:
         return self.numbers.astype(np.intp)
