@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import cloudpickle
@@ -72,8 +73,9 @@ class _ClusterStart(Start):
 
     def begin(self, init: Fit | Mapping[str, Any] | None = None, attempt: int = 0) -> None:
         with self.engine.on_client():
+            with np.errstate(all="ignore"):
+                self.engine.require_possible(self.engine.program.known_energy())
             super().begin(init, attempt)
-            self.engine.require_possible(self.engine.program.known_energy())
 
     def features_of(self, gate: Any) -> Any:
         if gate not in self.features:
@@ -134,6 +136,8 @@ class ClusterEngine(Shard, Engine):
         program.position = {site: position for position, site in enumerate(program.sites)}
         program.incoming |= {remote[site]: program.incoming[site] for site in remote}
         self.stepper.sites = dict.fromkeys(remote.get(site, site) for site in self.stepper.sites)
+        if self.stepper._errors:
+            self.stepper.error = partial(self._answer, "error")  # type: ignore[method-assign]
         self._centring = _GlobalCentring(program, self.scale)
 
     @contextmanager
@@ -178,7 +182,7 @@ class ClusterEngine(Shard, Engine):
         sites = self.program.sites
         return self._context(x for x in sites if site is None or x.source in site.heard or (itself and x is site))
 
-    def _answer(self, method: str, site: Site | None, itself: bool, total: Callable[[list[Any]], Any]) -> Any:
+    def _answer(self, method: str, site: Site | None = None, itself: bool = True, total: Callable[[list[Any]], Any] = sum) -> Any:
         """The shards' answers combined, and kept until a belief that they read changes."""
         if (method, site) not in self._answers:
             every = {other.source for other in self.program.sites}
@@ -205,10 +209,10 @@ class ClusterEngine(Shard, Engine):
         return self.local_energy(site) if isinstance(site, RemoteSite) else super().energy(site)
 
     def local_elbo(self) -> float:
-        return self._answer("local_elbo", None, True, sum) if self._remote else super().local_elbo()
+        return self._answer("local_elbo") if self._remote else super().local_elbo()
 
     def rounding(self) -> float:
-        return 16 * np.finfo(float).eps * self._answer("magnitude", None, True, sum)
+        return 16 * np.finfo(float).eps * self._answer("magnitude") + self.elbo_se()
 
     # Updates and residuals of local blocks
 

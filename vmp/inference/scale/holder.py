@@ -245,6 +245,11 @@ class Holder:
         """With this shard's share of the ELBO, or minus infinity if that is not finite."""
         return np.nan_to_num(self.local_elbo(context), nan=-np.inf, posinf=-np.inf), self.shard._worst_factor()
 
+    def error(self, *arguments: Any) -> float:
+        """Of the black boxes; with a site's name before the context, of those that read it."""
+        self._enter(arguments[-1])
+        return self.shard.stepper.error(*map(self._site, arguments[:-1]))
+
     def exported(self, local: _Local | None) -> Portable | None:
         return local and portable(local.site, local.belief, self.shard.plates)
 

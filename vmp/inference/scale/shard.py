@@ -76,7 +76,7 @@ class Shard(Core):
         if known is not None and known.pairs:
             graph = graph.copy()
             graph.pairs = known.pairs
-        super().__init__(graph)
+        Core.__init__(self, graph)
         self.local_blocks = [block for block in self.blocks if self.is_local(block.anchor)]
         if known is not None:
             self._take(known)

@@ -6,6 +6,7 @@ from typing import Any
 
 from ...graph.nodes import Variable
 from ...kernels.threads import using_threads
+from .. import storage
 from ..fit import Fit, History
 from ..marginal import Marginal
 from .shard import Shard
@@ -71,6 +72,13 @@ class SplitFit(Fit):
         if isinstance(node, Variable) and name in self._split.local:
             return not node.complete and node not in self.graph.dropped()
         return name in self._part
+
+    def _posterior_of(self, name: str) -> Any:
+        """So that answers about new rows never touch the whole data."""
+        return (self._whole if name in self._split.local else self._part)._posterior
+
+    def save(self, path: Any, **options: Any) -> None:
+        storage.save(self, path, shard=(self._part, self._split.local), **options)
 
     def __reduce__(self) -> Any:
         return Fit.__new__, (Fit,), self._whole.__getstate__()

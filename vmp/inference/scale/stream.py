@@ -38,8 +38,7 @@ _TOL = 1e-4  # nats for each unit
 class StreamFit(Fit):
     """Its graph holds the latest batch, and its global beliefs and ELBO answer to every batch."""
 
-    def linear_response(self, name: Any, *others: Any) -> Any:
-        raise ModelError("linear_response needs all the data, and a stream keeps only its latest batch.")
+    holds_all_data = False
 
 
 @dataclass(frozen=True)
@@ -267,10 +266,8 @@ def _stated(value: Any) -> Any:
     """An entry of a piece, in the types that a file holds."""
     if isinstance(value, Plate):
         return {"size_or_labels": value.size, "counts": value.counts, "lengths": value.lengths}
-    return [*value.tocoo().coords, value.tocoo().data, value.shape] if sparse.issparse(value) else value
+    return value
 
 
 def _restated(value: Any) -> Any:
-    if isinstance(value, list):
-        return sparse.csr_array((value[2], tuple(value[:2])), shape=value[3])
     return Plate(**value) if isinstance(value, dict) else value
