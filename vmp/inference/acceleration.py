@@ -22,6 +22,7 @@ from .expansion import expansions
 from .extrapolation import Anderson, Point
 
 _MEMORY = 8
+_LARGE = 50_000  # parameters; from here on, the history costs as much as the sweep
 _ROOM = 2**23  # entries of history; models with more parameters than half of this are not extrapolated
 
 
@@ -83,7 +84,7 @@ class Accelerator:
             signed = np.zeros(size, dtype=bool)
             for _, key, _, where in self._layout:
                 signed[where] = _is_signed(key)
-            self._anderson = Anderson(signed, min(_MEMORY, _ROOM // size))
+            self._anderson = Anderson(signed, min(_MEMORY if size < _LARGE else _MEMORY // 2, _ROOM // size))
 
     def _point(self) -> Point:
         point = Point(*np.empty((2, self._layout[-1][3].stop)))

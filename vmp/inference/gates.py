@@ -12,6 +12,7 @@ from ..engine.core import Core
 from ..families import Categorical, Gaussian
 from ..graph.evaluate import along, choices, evaluate
 from ..graph.expressions import Expression, Indexed, Pick, Previous
+from ..graph.factor_graph import FactorGraph
 from ..graph.nodes import Data, FactorNode, Variable, sizes
 from ..graph.validate import is_unknown, referent
 from .clustering import embedded, k_means
@@ -29,16 +30,13 @@ class Features:
     weights: np.ndarray | None = None
 
     def cluster(self, states: int, rng: np.random.Generator) -> np.ndarray:
-        labels = k_means(self.rows, states, rng, self.weights)
+        labels = k_means(self.rows, states, rng, self.weights).astype(np.int32)
         if self.groups is not None:
             labels = labels[self.groups]
-        # A category that a state never saw would be shut out of it for good.
-        share = 0.5 if self.groups is not None else 0.0 if self.measured else 0.1
-        return (
-            np.where(rng.random(len(labels)) < share, rng.integers(states, size=len(labels)), labels)
-            if share
-            else labels
-        )
+        if not self.measured:  # a category that a state never saw would be shut out of it for good
+            scattered = rng.random(len(labels), np.float32) < (0.1 if self.groups is None else 0.5)
+            labels[scattered] = rng.integers(states, size=scattered.sum(), dtype=np.int32)
+        return labels
 
 
 def selections(node: FactorNode, gate: Variable) -> Iterator[tuple[Indexed, int]]:
@@ -58,8 +56,12 @@ def _grid(index: Expression, node: FactorNode, values: Mapping[Variable, np.ndar
     return np.broadcast_to(chosen, sizes(node.plates)).ravel()
 
 
+def _size(variable: Variable) -> int:
+    return math.prod(sizes(variable.plates))
+
+
 def _numbering(variable: Variable) -> np.ndarray:
-    return np.arange(math.prod(sizes(variable.plates))).reshape(1, *sizes(variable.plates))
+    return np.arange(_size(variable)).reshape(1, *sizes(variable.plates))
 
 
 def _evidence(engine: Core, out: Variable) -> Any:
@@ -108,7 +110,7 @@ def _context(node: FactorNode, gate: Variable, part: Indexed, place: int) -> np.
             context = context * plate.size + np.broadcast_to(positions, sizes(node.plates)).ravel()
     for i, (plate, other) in enumerate(zip(part.used, part.children[1:])):
         if i != place and referent(other) is gate:
-            context = context * _numbering(gate).size + _grid(other, node, {gate: _numbering(gate)})
+            context = context * _size(gate) + _grid(other, node, {gate: _numbering(gate)})
         elif not is_unknown(other):
             context = context * plate.size + _grid(other, node, {}, plate)
     return context
@@ -122,7 +124,9 @@ def gate_features(
     with_covariates: bool,
 ) -> Features | None:
     """None if no data hangs on the gate. `seeded` holds the states (1, *plates) of gates that index this one."""
-    graph, size = engine.program.graph, _numbering(gate).size
+    graph, size = engine.program.graph, _size(gate)
+    if topics := _pooled(graph, gate, rng):
+        return topics
     dense, by_context = [], dict[FactorNode, Any]()
     for node in graph.factors_of(gate):
         done = set()
@@ -153,7 +157,22 @@ def gate_features(
                 table.resize(shape), by_context[node].resize(shape)
                 table = table + by_context[node]
             by_context[node] = table
-    return _combined(gate, graph.densities(gate), dense, list(by_context.values()), rng)
+    return _combined(gate, dense, list(by_context.values()), rng)
+
+
+def _pooled(graph: FactorGraph, gate: Variable, rng: np.random.Generator) -> Features | None:
+    """Where each element holds one category, which says little: the categories of the groups that they fall in."""
+    nodes = [node for node in graph.factors_of(gate) if node.out is not gate]
+    out = nodes[0].out if len(nodes) == 1 else None
+    if out is None or not isinstance(out.family, Categorical) or out.observed is None or out.plates != gate.plates:
+        return None
+    if (groups := _groups(gate, graph.densities(gate))) is None:
+        return None
+    counts = gate.plates[0].counts if len(gate.plates) == 1 else None
+    counts = np.ones(len(groups)) if counts is None else counts
+    counts = counts if out.missing is None else counts * ~out.missing.ravel()
+    table = sparse.csr_array((counts, (groups, out.codes(0).ravel()))).sqrt()
+    return Features(embedded(table, gate.family.states, rng), False, groups)  # type: ignore[attr-defined]
 
 
 def covariates(node: FactorNode) -> list[Data]:
@@ -164,12 +183,11 @@ def covariates(node: FactorNode) -> list[Data]:
 def _by_element(values: np.ndarray, node: FactorNode, gate: Variable) -> np.ndarray:
     """From a factor's rows to (gate's elements, everything else)."""
     order = gate.plates + tuple(plate for plate in node.plates if plate not in gate.plates)
-    return along(values.reshape(1, *sizes(node.plates), -1), node.plates, order).reshape(_numbering(gate).size, -1)
+    return along(values.reshape(1, *sizes(node.plates), -1), node.plates, order).reshape(_size(gate), -1)
 
 
 def _combined(
     gate: Variable,
-    densities: list[FactorNode],
     dense: list[np.ndarray],
     tables: list[Any],
     rng: np.random.Generator,
@@ -179,10 +197,6 @@ def _combined(
     columns = [_standardised(np.hstack(dense) if len(dense) > 1 else dense[0])] if dense else []
     if tables:
         table = sparse.hstack(tables, format="csr")
-        if not dense and table.nnz <= table.shape[0] and (groups := _groups(gate, densities)) is not None:
-            counts = np.ones(len(groups)) if weights is None else weights
-            pooled = sparse.csr_array((counts, (groups, np.arange(len(groups))))) @ table
-            return Features(embedded(pooled.sqrt(), states, rng), False, groups)
         columns.append(embedded(table, states, rng))
     return (
         Features(np.hstack(columns) if len(columns) > 1 else columns[0], not tables, None, weights) if columns else None
@@ -197,7 +211,7 @@ def _groups(gate: Variable, densities: list[FactorNode]) -> np.ndarray | None:
             if isinstance(parent, Variable) and parent.plates and not parent.complete:
                 latent = {x for x in argument.walk() if isinstance(x, Variable) and not x.complete}
                 if latent == {parent} and not any(isinstance(x, Pick) for x in argument.walk()):
-                    numbers = _numbering(parent)[(...,) + (None,) * len(parent.shape)]
+                    numbers = _numbering(parent).astype(np.int32)[(...,) + (None,) * len(parent.shape)]
                     read = evaluate(argument, {parent: numbers})[(...,) + (0,) * len(parent.shape)]
                     return np.broadcast_to(along(read, argument.plates, node.plates)[0], sizes(node.plates)).ravel()
     return None
