@@ -34,7 +34,7 @@ class Residuals:
         if site not in self._tracked:
             self._tracked[site] = _Tracked(np.zeros(site.size), np.ones(site.size, dtype=bool))
         tracked = self._tracked[site]
-        due = np.flatnonzero(tracked.stale)
+        due = tracked.stale.nonzero()[0]
         if rows is not None and len(due):
             due = due[_members(rows, site.size)[due]]
         if not len(due):
@@ -53,14 +53,14 @@ class Residuals:
 
     def over(self, site: Site, block: Block, threshold: float) -> tuple[np.ndarray, np.ndarray]:
         gains = self.gains(site, block.rows)
-        elements = block.among(np.flatnonzero(gains > threshold))
+        elements = block.among((gains > threshold).nonzero()[0])
         return elements, gains[elements]
 
     def proposal(self, site: PlainSite, rows: Rows) -> Any:
         """The proposal at some rows: the one that gave their residuals, if that still stands."""
         if (tracked := self._tracked.get(site)) and tracked.last:
             index, proposal = tracked.last
-            found = np.minimum(np.searchsorted(index, rows.index), len(index) - 1)
+            found = np.minimum(index.searchsorted(rows.index), len(index) - 1)
             if (index[found] == rows.index).all():
                 return proposal.map(lambda array: take(array, 0, found) if len(array) > 1 else array)
         return site.propose_rows(rows)

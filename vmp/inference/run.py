@@ -58,6 +58,10 @@ class Run:
             self._accelerator.jump(engine.elbo())
         elif self._accelerator is not None:
             self._accelerator.forget()
+        # A residual of d^2 / 2 is a step of d sds, and the more steps a run has needed, the more remain.
+        elements, settings = max(self._elements, 1), self.settings
+        step = settings.param_tol / max(20, 3 * self._updates / elements)
+        engine.negligible = max(min(step**2 / 2, settings.tol / elements), Engine.negligible)
         self.recorder.begin_sweep(engine)
         self._follow_schedule()
         self._updates += engine.updates - before

@@ -11,6 +11,8 @@ from scipy import sparse
 from .dense import aligner
 from .tensors import Labels, Operation, Rows, Tensor
 
+_FEW = 4000  # entries
+
 
 class Codes(NamedTuple):
     """An operand that is 1 where its last axis, of length `size`, is at `codes`, and 0 elsewhere."""
@@ -99,13 +101,18 @@ class SparseProduct(Operation):
         columns, column_shape = (np.arange(count), [count]) if own else flatten(self._columns)
         height, width, lead = math.prod(shape), math.prod(column_shape), len(self._columns)
         gather = entries.weights is None and self._rows == entries.source and bool((rows[1:] > rows[:-1]).all())
-        if not gather:
-            weights = np.ones(count) if entries.weights is None else entries.weights[chosen]
-            matrix = _matrix(weights, rows, columns, (height, width))
+        weights = None if entries.weights is None else entries.weights[chosen]
+        direct = own and count < _FEW  # building a sparse matrix would take longer than using it
+        if not (gather or direct):
+            matrix = _matrix(np.ones(count) if weights is None else weights, rows, columns, (height, width))
 
         def multiply(table: np.ndarray) -> np.ndarray:
             rest = table.shape[lead:]
             flat = table.reshape(width, math.prod(rest))
+            if direct and not gather:
+                return _scatter(flat if weights is None else flat * weights[:, None], rows, height).reshape(
+                    (*shape, *rest)
+                )
             return (flat.take(columns, 0) if gather else matrix @ flat).reshape((*shape, *rest))
 
         return multiply
@@ -149,8 +156,17 @@ def runs(offsets: np.ndarray, index: np.ndarray) -> tuple[np.ndarray, np.ndarray
     """The ranges offsets[i] to offsets[i + 1] for each i of `index`, end to end, and whose each position is."""
     starts = offsets[index]
     lengths = offsets[index + 1] - starts
-    owners = np.repeat(np.arange(len(index)), lengths)
-    return np.arange(len(owners)) + (starts - (np.cumsum(lengths) - lengths))[owners], owners
+    owners = np.arange(len(index)).repeat(lengths)
+    return np.arange(len(owners)) + (starts + lengths - lengths.cumsum())[owners], owners
+
+
+def _scatter(values: np.ndarray, rows: np.ndarray, height: int) -> np.ndarray:
+    """(entries, width) summed by row into (height, width)."""
+    width = values.shape[1]
+    places = rows + height * np.arange(width)[:, None]
+    return (
+        np.bincount(places.ravel(), values.T.ravel(), height * width).reshape(width, height).T.astype(float, copy=False)
+    )
 
 
 def _matrix(weights: np.ndarray, rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> Any:

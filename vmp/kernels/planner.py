@@ -68,7 +68,9 @@ class Planner:
     def constant(self, values: np.ndarray) -> Input:
         def make() -> Input:
             tensor = Input(values.shape, lambda: values)
-            tensor.symmetric = values.ndim == 2 and len(values) == values.shape[1] < 64 and bool((values == values.T).all())
+            tensor.symmetric = (
+                values.ndim == 2 and len(values) == values.shape[1] < 64 and bool((values == values.T).all())
+            )
             return tensor
 
         return self._once(id(values), make)

@@ -6,8 +6,8 @@ from itertools import takewhile
 from typing import Any
 
 _MANY = 256  # elements; a block with fewer is cheaper to update whole
-_DEPTH = 1e-4  # a sweep ends when no element's residual is over this share of the largest at its start
-_FLOOR = 1e-15  # nats; a smaller residual is rounding error
+_DEPTH = 1e-10  # a sweep ends when no residual is over this share of the largest at its start
+_BUSY = 0.4  # with this share of a block over the threshold, updating all of it is quicker than looking
 
 
 class Residual:
@@ -15,7 +15,7 @@ class Residual:
 
     A round updates only the elements whose residuals are over a threshold, and the engine then looks
     again only at their neighbours. Rounds go on until none is over it, or until they have made as
-    many updates as a cyclic sweep would.
+    many updates as two cyclic sweeps would. While most elements are moving, it just updates them all.
     """
 
     def __call__(self, engine: Any) -> Iterator[Any]:
@@ -51,8 +51,11 @@ def _by_block(engine: Any, blocks: list[Any]) -> Iterator[Any]:
 
 
 def _by_element(engine: Any, blocks: list[Any]) -> Iterator[Any]:
-    largest = max(engine.pending(block, _FLOOR)[1].max(initial=0.0) for block in blocks)
-    threshold, budget = max(_DEPTH * largest, _FLOOR), sum(block.size for block in blocks)
+    if len(engine.pending(blocks[0], engine.negligible)[0]) > _BUSY * blocks[0].size:
+        yield from blocks * 2
+        return
+    largest = max(engine.pending(block, engine.negligible)[1].max(initial=0.0) for block in blocks)
+    threshold, budget = max(_DEPTH * largest, engine.negligible), 2 * sum(block.size for block in blocks)
     busy = True
     while busy and budget > 0:
         busy = False
