@@ -28,7 +28,7 @@ def has_matrix(site: Site) -> bool:
     """Whether the features are few. Look-ups into long tables are better passed over once for each direction."""
     if not isinstance(site, CollapsedSite) or dimension(site) > _MOST_PARAMETERS:
         return False
-    looked_up = sum(math.prod(x.size for x in feature.axes[:-1]) for feature in site._features if feature.links)
+    looked_up = sum(math.prod(x.size for x in feature.axes[:-1]) for feature in site.features if feature.links)
     return looked_up * site.size <= 2**24 and looked_up <= 256
 
 
@@ -49,14 +49,14 @@ class Assignments(Variation):
         """The covariance of the plate sums, with the axes (feature, state) twice."""
         site, planner = self.site, Planner()
         probs, states = site.expand(site.belief).expanded(site.shape).probs.T, site.family.states
-        operands = [planner.contract(x.operands, (site.plate, *x.axes)) for x in site._features]
-        by_state = any(feature.state in operand.axes for feature, operand in zip(site._features, operands))
+        operands = [planner.contract(x.operands, (site.plate, *x.axes)) for x in site.features]
+        by_state = any(feature.state in operand.axes for feature, operand in zip(site.features, operands))
         width = dimension(site) // states
 
         def features(rows: Rows) -> np.ndarray:
             """(states or 1, features, rows)."""
             parts = []
-            for feature, (tensor, axes) in zip(site._features, operands):
+            for feature, (tensor, axes) in zip(site.features, operands):
                 array = tensor.take(axes.index(site.plate), rows) if site.plate in axes else tensor.get()
                 array = aligned(array, axes, (feature.state, *feature.axes[:-1], site.plate))
                 shape = (states if by_state else 1, *(axis.size for axis in feature.axes[:-1]), len(rows.index))

@@ -10,14 +10,14 @@ from ...engine.collapsed import CollapsedSite
 from ...engine.joint import JointSite
 from ...engine.program import Program
 from ...engine.site import Site
-from ...errors import ModelError, NumericalError, about
+from ...errors import DataError, ModelError, NumericalError, about
 from ...graph.arrays import require_memory
 from ...graph.nodes import sizes
 from ...kernels.threads import using_threads
 from .. import bilinear
 from ..fit import Fit
 from ..marginal import Marginal
-from ..storage.without_data import is_absent, refuse
+from ..storage.without_data import is_absent
 from .plan import Plan, Planning, Target, mean_keys
 from .solve import Correction, System, solve
 
@@ -43,9 +43,11 @@ class Linearization:
 
     def __init__(self, fit: Fit) -> None:
         self.fit = fit
-        self._batching, compiled, state = fit._compiled
         for node in filter(is_absent, fit.graph.nodes.values()):
-            refuse(node.name)
+            raise DataError(f"the linear response needs {node.name!r}, which was left out of the saved file.")
+        if not getattr(fit, "holds_all_data", True):
+            raise ModelError("the linear response needs all the data, and a stream keeps only its latest batch.")
+        self._batching, compiled, state = fit._compiled
         self.program = Program(compiled.graph, state.origins)
         for site, belief in zip(self.program.sites, state.beliefs):
             site.commit(belief)
@@ -58,7 +60,7 @@ class Linearization:
                 f"it lies on {counted[0]!r}, whose counts make each element several copies, so it has no one "
                 "response. Repeat the elements instead."
             )
-        variable, position = self._batching.place(original)
+        variable, position = self._batching.place(self._batching.original[name])
         size = math.prod(sizes(original.plates) + original.shape)
         return Target(name, variable, slice(start := size * (position or 0), start + size))
 

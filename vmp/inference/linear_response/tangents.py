@@ -14,7 +14,7 @@ from ...engine.program import Program
 from ...engine.site import Inbox, Key, Messages, Site
 from ...families.gamma import GEOMETRIC
 from ...graph.axes import Axes, Axis
-from ...graph.polynomial import Atom, Function, Moment, Part, Rule, Term
+from ...graph.polynomial import Atom, Function, Moment, Part, Polynomial, Rule, Term
 from ...kernels.planner import Operand
 from ...kernels.tensors import Input, Source
 
@@ -26,9 +26,12 @@ class _Change(Moment):
     """The change of a moment. Its first axis is the directions."""
 
 
-def _differenced(function: Callable[..., Any], core: int, *arrays: np.ndarray) -> Any:
-    """The change of a function, from its inputs and then their changes, each (*batch, directions, *core)."""
-    axis, count = -1 - core, len(arrays) // 2
+def _differenced(function: Callable[..., Any], core: int | None, *arrays: np.ndarray) -> Any:
+    """The change of a function, from its inputs and then their changes, each (*batch, directions, *core).
+
+    `core` counts those last axes; it is None for a function of whole arrays, which have no batch.
+    """
+    axis, count = 0 if core is None else arrays[0].ndim - 1 - core, len(arrays) // 2
     inputs, changes = ([np.moveaxis(x, axis, 0) for x in half] for half in (arrays[:count], arrays[count:]))
     slopes = []
     for direction in range(max(map(len, changes))):
@@ -36,8 +39,7 @@ def _differenced(function: Callable[..., Any], core: int, *arrays: np.ndarray) -
         above, below = (function(*(x[0] + sign * step for x, step in zip(inputs, steps))) for sign in (1, -1))
         pairs = zip(above, below) if isinstance(above, list) else [(above, below)]
         slopes.append([(a - b) / (2 * STEP) for a, b in pairs])
-    batch = arrays[0].ndim - 1 - core
-    parts = [np.stack(part, batch) if np.ndim(part[0]) else part[0] for part in zip(*slopes)]
+    parts = [np.stack(part, axis) if np.ndim(part[0]) >= axis else part[0] for part in zip(*slopes)]
     return parts if isinstance(above, list) else parts[0]
 
 
@@ -51,7 +53,7 @@ class Tangents(Program):
         vars(self).update(vars(program))
         self._senders, self._directions, self._source = set(senders), Axis(width), Source()
         self._changes: Mapping[Reading, np.ndarray] = {}
-        self._rules: dict[tuple[Any, int], Callable[..., Any]] = {}
+        self._rules: dict[tuple[Any, int | None], Callable[..., Any]] = {}
         self.readings: dict[Reading, Input] = {}
         parts: dict[Key, list[tuple[float, Operand]]] = {key: [] for key in receivers}
         for site in dict.fromkeys(self.site_of[variable] for variable, _ in receivers):
@@ -74,11 +76,16 @@ class Tangents(Program):
             elif isinstance(atom, Function):
                 changes = tuple([x for inner in terms for x in self._changed(inner)] for terms in atom.inputs)
                 if any(changes):
-                    rule, core = Rule(self._slope(atom.rule.value, len(atom.core))), (self._directions, *atom.core)
-                    function = Function(rule, atom.inputs + changes, atom.batch, core, atom.kept + 1)
-                    yield term.without(position).times(function)
+                    yield term.without(position).times(self._function(atom, changes))
 
-    def _slope(self, function: Callable[..., Any], core: int) -> Callable[..., Any]:
+    def _function(self, atom: Function, changes: tuple[Polynomial, ...]) -> Function:
+        axis, rule = self._directions, Rule(self._slope(atom.rule.value, None if atom.layouts else len(atom.core)))
+        layouts = tuple(x._replace(axes=(axis, *x.axes), shape=(axis.size, *x.shape)) for x in atom.layouts)
+        return Function(
+            rule, atom.inputs + changes, atom.batch, (axis, *atom.core), atom.kept + 1, 2 * layouts, atom.by
+        )
+
+    def _slope(self, function: Callable[..., Any], core: int | None) -> Callable[..., Any]:
         """One object for each function, so that equal tensors are shared."""
         if isinstance(function, Part):
             return function._replace(evaluate=self._slope(function.evaluate, core))

@@ -7,11 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 from ...errors import ModelError
-from .fits import save
 
 
 def checkpoint(path: Any, seconds: float = 60.0, **options: Any) -> Callable[[Any], None]:
-    """A callback for `vmp.infer` that saves q after the first sweep, and then at most once in `seconds`.
+    """A callback that saves q after the first sweep, and then at most once in `seconds`.
 
     It never replaces its own earlier save by one with a lower ELBO, as a new restart would. `options` go to `fit.save`.
     """
@@ -21,8 +20,10 @@ def checkpoint(path: Any, seconds: float = 60.0, **options: Any) -> Callable[[An
 
     def callback(engine: Any) -> None:
         nonlocal due, best
-        if time.monotonic() >= due and (elbo := engine.elbo()) >= best:
-            save(engine.posterior(), path, **options)
-            due, best = time.monotonic() + seconds, elbo
+        if time.monotonic() >= due:
+            if (fit := engine.posterior()).elbo >= best:
+                fit.save(path, **options)
+                best = fit.elbo
+            due = time.monotonic() + seconds
 
     return callback

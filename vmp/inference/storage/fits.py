@@ -1,5 +1,6 @@
 """Saving a `Fit`, and loading it."""
 
+import warnings
 from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import Any
@@ -10,6 +11,8 @@ from ...engine.collapsed import CollapsedSite
 from ...engine.core import Core, State
 from ...engine.program import Program
 from ...errors import ModelError
+from ...factors import MultivariateNormal, Normal
+from ...families import Wishart
 from ...graph.batching import Batching
 from ...graph.factor_graph import FactorGraph
 from ...graph.nodes import Data, FactorNode, Variable
@@ -17,27 +20,37 @@ from ..fit import Fit, History, Restart, UnknownVariable
 from ..marginal import Marginal
 from . import archive
 from .model import ModelReader, ModelWriter
+from .parameters import joint_pairs
 from .posterior import Stated, origins_of, set_beliefs, state_beliefs
 from .values import Reader, Writer, by_name
 from .without_data import is_absent, refuse
 
 
-def save(fit: Fit, path: Any, data: bool | Collection[str] = True, extra: Mapping[str, Any] | None = None) -> None:
+def save(
+    fit: Fit,
+    path: Any,
+    data: bool | Collection[str] = True,
+    extra: Mapping[str, Any] | None = None,
+    shard: tuple[Fit, Collection[str]] | None = None,
+) -> None:
     """Writes a fit to one file, which replaces any earlier one only when it is whole.
 
     With `data=False` the observed values and `g.data` are left out; a list of names keeps just those.
-    `extra` is any further arrays and settings, which `read` gives back.
+    `extra` is any further arrays and settings, which `read` gives back. For a fit that never held its local beliefs,
+    `shard` is one that has the global ones, with the names of the local nodes; it serves if data is left out.
     """
     values, left_out = Writer(), _left_out(fit.graph, data)
-    batching, program, state = fit._compiled
-    beliefs = state_beliefs(batching, program, state, _needing_data(batching, program, left_out))
+    source, local = shard if shard and left_out else (fit, ())
+    batching, program, state = source._compiled
+    without = _needing_data(batching, program, {*local, *(node.name for node in left_out)})
+    beliefs = state_beliefs(batching, program, state, without)
     kept = [fit.graph[name] for stated in beliefs for name in stated.variables]
     kept += [node for node in fit.graph.nodes.values() if _has_values(node) and node not in left_out]
     rows = {plate for node in left_out for plate in node.plates} - {plate for node in kept for plate in node.plates}
     document = {
         "model": ModelWriter(values, left_out | rows).graph(fit.graph),
         "beliefs": [stated.encoded(values) for stated in beliefs],
-        "run": values.each(_run(fit)),
+        "run": values.each(_run(fit, source)),
     }
     values.context = "extra"
     document["extra"] = values.encode(dict(extra or {}))
@@ -59,6 +72,7 @@ def read(path: Any, custom: Any = ()) -> tuple[Fit, dict[str, Any]]:
         values = Reader(array, supplied, document["custom"])
         graph = ModelReader(values).graph(document["model"])
         beliefs = [Stated.decoded(entry, values) for entry in document["beliefs"]]
+        graph.pairs = dict(pair for stated in beliefs for pair in joint_pairs(stated.variables, stated.parameters))
         run = values.each(document["run"])
         lists = (run[name].tolist() for name in ("trace", "seconds", "updates"))
         history = History(*lists, run["stop_reason"], tuple(Restart(*restart) for restart in run["restarts"]))  # type: ignore
@@ -66,14 +80,29 @@ def read(path: Any, custom: Any = ()) -> tuple[Fit, dict[str, Any]]:
             fit: Fit = FitWithoutData(graph, beliefs, history)
         else:
             fit = Fit(_engine(graph, beliefs), history)
+            if document["custom"] and run["holds_all_data"]:
+                _compare(fit.elbo, run["elbo"], run["elbo_se"], document["custom"])
         fit.elbo, fit.updates = float(run["elbo"]), int(run["total_updates"])
+        vars(fit).update(elbo_se=float(run["elbo_se"]), holds_all_data=bool(run["holds_all_data"]))
         return fit, values.decode(document["extra"])
 
 
-def _run(fit: Fit) -> dict[str, Any]:
+def _compare(found: float, saved: float, error: float, names: list[str]) -> None:
+    """The ELBO is the one witness that the code supplied is the code that was fitted."""
+    if not abs(found - saved) <= 1e-6 * (1 + abs(saved)) + 5 * error:
+        warnings.warn(
+            f"with the supplied {names} the ELBO is {found:.10g}, and it was {saved:.10g} when saved. "
+            "Perhaps this is not the code that was fitted.",
+            stacklevel=4,
+        )
+
+
+def _run(fit: Fit, source: Fit) -> dict[str, Any]:
     history = fit.history
     return {
         "elbo": float(fit.elbo),
+        "elbo_se": float(getattr(source, "elbo_se", 0.0)),
+        "holds_all_data": getattr(source, "holds_all_data", True),
         "trace": np.array(history.trace, dtype=float),
         "seconds": np.array(history.seconds, dtype=float),
         "updates": np.array(history.updates, dtype=np.int64),
@@ -107,9 +136,9 @@ def _left_out(graph: FactorGraph, data: Any) -> set[Any]:
     return {node for name, node in nodes.items() if name not in data or is_absent(node)}
 
 
-def _needing_data(batching: Batching, program: Program, left_out: set[Any]) -> set[Any]:
+def _needing_data(batching: Batching, program: Program, left_out: set[str]) -> set[Any]:
     """The sites whose beliefs are read together with the data: missing entries, and what is never stored."""
-    own = {program.site_of.get(batching.place(node).node) for node in left_out}
+    own = {program.site_of.get(batching.place(batching.original.nodes.get(name)).node) for name in left_out}
     return own | {site for site in program.sites if left_out and isinstance(site, CollapsedSite)}
 
 
@@ -131,6 +160,11 @@ class FitWithoutData(Fit):
                 present = not is_absent(node) and (not isinstance(node, Variable) or node.complete)
             if present or node.name in believed:
                 graph.put(node)
+        graph.scales = {mean: scale for mean, scale in graph.scales.items() if mean.name in believed}
+        for mean, scale in graph.scales.items():
+            if not graph.densities(mean):  # a scaled site needs a quadratic term, whose numbers nothing will read
+                kind = MultivariateNormal if isinstance(scale.family, Wishart) else Normal
+                graph.put(FactorNode(f"p({mean.name})", kind(0.0, precision=scale), mean.plates, mean))
         batching = Batching(graph)
         program = Program(batching.graph, origins_of(self._beliefs, batching), collapse=False)
         set_beliefs(self._beliefs, batching, program)

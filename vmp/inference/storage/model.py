@@ -21,6 +21,7 @@ from .values import Reader, Writer
 from .without_data import AbsentData, AbsentVariable, is_absent
 
 _FUNCTIONS: dict[str, Any] = {"exp": np.exp, "power": np.power, "reciprocal": np.reciprocal}
+_ARGUMENT_OF = {"function": "log_density"}  # the attributes of built-in factors that are not named as their arguments
 
 
 def _is_public(kind: type, module: ModuleType) -> bool:
@@ -33,6 +34,12 @@ def _public(name: str, module: ModuleType) -> Any:
 
 def _names(nodes: Any) -> list[str]:
     return [node.name for node in nodes]
+
+
+def _observed(variable: Variable) -> Any:
+    if variable.missing is not None:
+        return np.where(variable.missing, np.nan, variable.observed)
+    return np.asarray(variable.observed) if variable.unloaded else variable.observed
 
 
 class ModelWriter:
@@ -56,12 +63,11 @@ class ModelWriter:
             return {"plate": node.name, "size": node.size} | arrays
         plates = {"plates": _names(node.plates)}
         if isinstance(node, Data):
-            values = {"shape": list(node.shape)} if absent else {"values": node.values}
+            values = {"shape": list(node.shape)} if absent else {"values": np.asarray(node.values)}
             return {"data": node.name} | plates | self.values.each(values)
         if isinstance(node, Variable):
-            observed = node.observed if node.missing is None else np.where(node.missing, np.nan, node.observed)
             entry = {"variable": node.name} | plates | self._family(node.family)
-            return entry | {"observed": "left out" if absent else self.values.encode(observed)}
+            return entry | {"observed": "left out" if absent else self.values.encode(_observed(node))}
         entry = {"factor": node.name} | plates | self._factor(node.factor)
         return entry | {"out": getattr(node.out, "name", None), "steps": node.steps}
 
@@ -77,7 +83,8 @@ class ModelWriter:
         options = {name: value for name, value in vars(factor).items() if name != "arguments"}
         if _is_public(type(factor), factors):  # only what its signature has, which later releases keep
             parameters = inspect.signature(type(factor)).parameters
-            options = {name: value for name, value in options.items() if name in parameters}
+            named = {_ARGUMENT_OF.get(name, name): value for name, value in options.items()}
+            options = {name: value for name, value in named.items() if name in parameters}
         arguments = {port: self._expression(argument) for port, argument in factor.arguments.items()}
         return self._class(type(factor), factors) | {"arguments": arguments, "options": self.values.each(options)}
 
@@ -106,7 +113,7 @@ class ModelWriter:
                 return ["sum", expression.over.name, *operands]
             case Apply() if _FUNCTIONS.get(expression.name) is expression.function:
                 return [expression.name, None, *operands]
-            case Apply():
+            case Apply() if type(expression) is Apply:
                 settings = [expression.name, expression.function, expression.core, expression.kept]
                 return ["apply", self.values.encode(settings), *operands]
         raise ModelError(f"{self.values.context!r}: the expression {expression} cannot be saved.")

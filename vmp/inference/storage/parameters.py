@@ -1,11 +1,15 @@
 """The parameters by which a file gives each kind of belief. These names are part of the format."""
 
+from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 import numpy as np
 
+from ...engine.chains import ChainSite
+from ...engine.joint import JointSite
 from ...engine.scaled import ScaledSite
-from ...engine.site import Site
+from ...engine.site import Inbox, Messages, Site
 from ...families import Gamma, Gaussian, Wishart
 from ...families.categorical import DiscreteBelief
 from ...families.gamma import GammaBelief
@@ -15,10 +19,25 @@ from ...families.wishart import WishartBelief
 from ...kernels import linalg
 
 Parameters = dict[str, np.ndarray]
+_CHAIN = {  # the file's name for the coefficient of each statistic
+    "onehot": "step",
+    "first onehot": "first",
+    "x": "linear",
+    "square": "square",
+    "outer": "outer",
+    "first outer": "first",
+    "current outer": "current",
+    "previous outer": "previous",
+    "pair": "pair",
+}
 
 
 def parameters_of(site: Site, belief: Any) -> tuple[str, Parameters]:
     """The kind of a belief, and its parameters with the plates first. A Gaussian's mean is less its origin."""
+    if isinstance(site, ChainSite):
+        return "chain", {_CHAIN[statistic]: x for (_, statistic), x in site.natural(belief).items() if x.any()}
+    if isinstance(site, JointSite):
+        return "joint", _joint_parameters(site, site.natural(belief))
     match belief:
         case DiagonalGaussian():
             return "gaussian", {"mean": belief.location, "variance": belief.variance}
@@ -55,6 +74,11 @@ def belief_from(site: Site, kind: str, given: Parameters) -> Any:
             conditional = _gaussian(family, given, isinstance(neutral.conditional, FullGaussian))
             scale = GammaBelief(Gamma(), given["shape"], given["rate"])
             return NormalGamma(scale, conditional, neutral.copies, neutral.shared)
+        case "chain":
+            return site.propose({key: given.get(_CHAIN[key[1]], zero) for key, zero in _silence(site).items()})
+        case "joint":
+            assert isinstance(site, JointSite)
+            return site.propose(_joint_messages(site, given))
         case "natural":
             return family.belief(given)
     raise ValueError(f"no belief is of the kind {kind!r}")
@@ -66,3 +90,44 @@ def _gaussian(family: Gaussian, given: Parameters, full: bool) -> Any:
         return belief.full() if full else belief
     covariance, logdet = linalg.invert(given["precision"])
     return FullGaussian(family, given["mean"], covariance, given["precision"], logdet)
+
+
+def _silence(site: Site) -> Messages:
+    return {key: Inbox(None, inbox.shape, inbox.plates).read() for key, inbox in site.inboxes.items()}
+
+
+# A joint's members go by their positions, since a name may hold any character.
+
+
+def _joint_parameters(site: JointSite, natural: Messages) -> Parameters:
+    parameters = {}
+    for i, a in enumerate(site.variables):
+        parameters[f"linear {i}"] = natural[a, "x"]
+        parameters[f"quadratic {i}"] = natural[a, "outer" if a.shape else "square"]
+        for j, b in enumerate(site.variables):
+            if (pairs := site.pairs(key := (a, f"{b.name} pair"))) is not None:
+                parameters[f"pairs {i} {j}"], parameters[f"cross {i} {j}"] = np.array(pairs), natural[key]
+    return parameters
+
+
+def joint_pairs(names: list[str], given: Parameters) -> Iterator[tuple[tuple[str, str], tuple[np.ndarray, ...]]]:
+    """The pairs of elements that a joint's belief multiplies, as `FactorGraph.pairs` lists them."""
+    for (i, a), (j, b) in product(enumerate(names), repeat=2):
+        if f"pairs {i} {j}" in given:
+            yield (a, f"{b} pair"), tuple(given[f"pairs {i} {j}"])
+
+
+def _joint_messages(site: JointSite, given: Parameters) -> Messages:
+    messages = _silence(site)
+    for i, a in enumerate(site.variables):
+        messages[a, "x"] = given[f"linear {i}"]
+        messages[a, "outer" if a.shape else "square"] = given[f"quadratic {i}"]
+        for j, b in enumerate(site.variables):
+            if f"pairs {i} {j}" in given:
+                key = (a, f"{b.name} pair")
+                (rows, columns), own = given[f"pairs {i} {j}"], np.array(site.pairs(key))
+                stride = own.max(initial=0) + 1
+                places = np.searchsorted(stride * own[0] + own[1], stride * rows + columns)
+                messages[key] = np.zeros(site.inboxes[key].shape)
+                messages[key][(slice(None),) * len(site.plates) + (places,)] = given[f"cross {i} {j}"]
+    return messages

@@ -74,8 +74,8 @@ class Writer:
         if callable(value):
             return {"custom": self.name(value)}
         raise ModelError(
-            f"{self.context!r}: a {type(value).__name__} cannot be saved. Use numbers, strings, dates, arrays, "
-            "functions, or tuples, lists and dicts of those."
+            f"{self.context!r}: a value of the type {type(value).__name__} cannot be saved. Use numbers, strings, "
+            "dates, arrays, functions, or tuples, lists and dicts of those."
         )
 
     def _label(self, value: Any) -> dict[str, Any] | None:

@@ -6,17 +6,20 @@ from bisect import bisect_right
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from ...errors import DataError, ModelError, NumericalError
 from ...families.categorical import Discrete
-from ...graph.nodes import Variable
+from ...graph.nodes import Data, Variable, sizes
 from ..fit import Fit
 from ..linear_response.response import BUDGET, Linearization
+from ..storage.without_data import is_absent
 from .estimates import estimates, row_shape
 from .table import Table
 
 _QUICK = 2e8  # elementwise operations: a second or two
 _MOST_ROWS, _MOST_DISCRETE_ROWS, _MOST_VARIABLES = 1000, 100, 200
+_SLOW, _REMEDY = "its linear response is too large to solve quickly.", " To wait for it, pass correct=True."
 _DISCRETE = "it is discrete, so each mean is a probability, which fixes the sd."
 
 
@@ -36,10 +39,13 @@ def summarize(fit: Fit, *names: Any, level: float = 0.95, correct: bool | None =
     wanted, sds = [name for name in marginals if name not in notes], {}
     if correct is False:
         notes |= dict.fromkeys(wanted, "correct=False was given.")
+    elif correct is None and _is_heavy(fit):
+        notes |= dict.fromkeys(wanted, _SLOW + _REMEDY)
     elif wanted:
         sds = _corrected(fit, wanted, notes, bool(correct))
     parts = [estimates(fit.graph[x], marginals[x], sds.get(x), level, notes.get(x, "")) for x in marginals]
-    return Table(f"ELBO {fit.elbo:.10g}; {fit.stop_reason} after {fit.sweeps} sweeps", parts, level, omitted)
+    bound = f"; ELBO {fit.elbo:.10g}" if "elbo" in vars(fit) else ""  # else it would cost a pass over the data
+    return Table(f"{fit.stop_reason} after {fit.sweeps} sweeps{bound}", parts, level, omitted)
 
 
 def _rows(variable: Variable) -> int:
@@ -57,6 +63,14 @@ def _default_names(fit: Fit) -> tuple[tuple[str, ...], list[str]]:
     return tuple(listed), [variable.name for variable in variables if variable.name not in listed]
 
 
+def _is_heavy(fit: Fit) -> bool:
+    """Whether even a look at the messages would be slow. A run that did not converge is seldom worth one."""
+    nodes = [node for node in fit.graph.nodes.values() if isinstance(node, Data | Variable) and not is_absent(node)]
+    dense = (node for node in nodes if not sparse.issparse(getattr(node, "observed", None)))
+    entries = sum(math.prod(sizes(node.plates) + node.shape) for node in dense)
+    return entries > (_QUICK if fit.converged else _QUICK / 40) or any(node.unloaded for node in nodes)
+
+
 def _corrected(fit: Fit, names: list[str], notes: dict[str, str], patient: bool) -> dict[str, np.ndarray]:
     """The sds of as many variables as the budget allows, the smallest first. The others get a note."""
     targets, budget = [], BUDGET if patient else _QUICK
@@ -69,10 +83,7 @@ def _corrected(fit: Fit, names: list[str], notes: dict[str, str], patient: bool)
                 notes[name] = str(error)
         targets.sort(key=lambda target: target.size)
         count = bisect_right(range(len(targets)), budget, key=lambda last: linearization.plan(targets[: last + 1]).work)
-        remedy = "" if patient else " To wait for it, pass correct=True."
-        notes |= {
-            target.name: "its linear response is too large to solve quickly." + remedy for target in targets[count:]
-        }
+        notes |= {target.name: _SLOW + _REMEDY * (not patient) for target in targets[count:]}
         if not count:
             return {}
         response = linearization.solve(targets[:count], budget)
