@@ -253,7 +253,7 @@ class FactorNode:
     def log_density(self) -> Expression:
         """Summed over the plates and over the value's own axes, this is the factor's log."""
         value = () if self.out is None else (self.out,)
-        return self.factor.log_density(*value, **self.factor.arguments)
+        return self.factor.log_density(*value, **self.factor.arguments).placed(self.plates)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "form"}
