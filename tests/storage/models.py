@@ -89,7 +89,10 @@ def spike_and_slab(g):
     X, row, feature = _rng().normal(size=(20, 3)), g.plate("row", 20), g.plate("feature", ["p", "q", "r"])
     on = g.add("on", vmp.Bernoulli(g.add("share", vmp.Beta(1, 1))), feature)
     w = g.add("w", vmp.Normal(0, variance=4), feature)
-    mean = vmp.sum(g.data("X", X, (row, feature)) * on * w, over=feature) + g.add("b", vmp.Normal(0, sd=1), feature)["q"] / 10
+    mean = (
+        vmp.sum(g.data("X", X, (row, feature)) * on * w, over=feature)
+        + g.add("b", vmp.Normal(0, sd=1), feature)["q"] / 10
+    )
     g.add("y", vmp.Normal(mean, precision=g.add("noise", vmp.Gamma(1, rate=1))), row, X[:, 0] + np.sin(np.arange(20)))
 
 

@@ -191,7 +191,10 @@ def test_counts_are_the_same_as_repeated_rows(method):
         g = vmp.FactorGraph()
         row, side = g.plate("row", len(values), counts=counts), g.plate("side", 2)
         mean = g.add("mean", vmp.Normal(g.data("guess", [-1.0, 1.0], side), sd=1), side)
-        z, noise = g.add("z", vmp.Categorical(g.add("p", vmp.Dirichlet([3, 3]))), row), g.add("e", vmp.Normal(0, sd=0.5), row)
+        z, noise = (
+            g.add("z", vmp.Categorical(g.add("p", vmp.Dirichlet([3, 3]))), row),
+            g.add("e", vmp.Normal(0, sd=0.5), row),
+        )
         g.add("y", vmp.Normal(mean[z] + noise, sd=1), row, values)
         responses.append(quietly(g, **TIGHT).linear_response("mean", "p").matrix)
     assert_allclose(*responses, atol=1e-7)
@@ -214,6 +217,7 @@ def overlapping(far):
 def test_the_three_ways_through_a_large_categorical_agree(far, monkeypatch):
     names = ("mean", "noise", "p", "votes")
     stored = quietly(overlapping(far), **TIGHT)
+    assert_agrees(stored, "noise", *refitted(stored, "noise", names))
     expected = stored.linear_response(*names).matrix
     monkeypatch.setattr("vmp.engine.collapsed.LARGE", 1)
     monkeypatch.setattr(assignments, "_TILE", 500)
@@ -234,8 +238,8 @@ def test_it_leaves_the_fit_and_its_engine_alone():
 
 
 def test_an_unfinished_fit_is_refused():
-    with pytest.raises(vmp.NumericalError, match="'w': the fit is not at an optimum.*init=fit"):
-        vmp.Engine(graph_of(models.links)).posterior().linear_response("w")
+    with pytest.raises(vmp.NumericalError, match="the fit is not at an optimum.*init=fit"):
+        vmp.Engine(graph_of(models.regression), init={"noise": 1e-3}).posterior().linear_response("w")
 
 
 def test_a_saddle_is_refused(method):
@@ -261,7 +265,12 @@ def test_a_rotation_that_nothing_identifies_is_refused_for_what_it_moves(method)
 def test_other_refusals():
     g = vmp.FactorGraph()
     row = g.plate("row", 100_000)
-    g.add("y", vmp.Normal(g.add("a", vmp.Normal(0, sd=1), row) + g.add("b", vmp.Normal(0, sd=1), row), sd=1), row, np.zeros(100_000))
+    g.add(
+        "y",
+        vmp.Normal(g.add("a", vmp.Normal(0, sd=1), row) + g.add("b", vmp.Normal(0, sd=1), row), sd=1),
+        row,
+        np.zeros(100_000),
+    )
     with pytest.raises(vmp.ModelError, match="'a': .*100,000 coordinates is too large"):
         vmp.infer(g).linear_response("a")
     fit = vmp.infer(graph_of(models.topics))

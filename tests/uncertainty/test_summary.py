@@ -60,7 +60,7 @@ def test_discrete_variables_list_probabilities_and_gaps_list_only_what_is_missin
 
 
 def test_it_says_why_it_did_not_correct(monkeypatch):
-    summary = vmp.Engine(graph_of(models.links)).posterior().summary()
+    summary = vmp.Engine(graph_of(models.regression), init={"noise": 1e-3}).posterior().summary()
     assert "not at an optimum" in summary.notes["w"] and "(1) Not corrected: the fit is not at" in str(summary)
     assert "corrected by linear response" not in str(summary)
     monkeypatch.setattr(choosing, "_QUICK", 1e4)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ...engine.chains import ChainSite
 from ...engine.collapsed import CollapsedSite
 from ...engine.joint import JointSite
 from ...engine.program import Program
@@ -178,12 +179,10 @@ class LinearResponse:
             return total + site.covariance(site.belief, a.variable, b.variable).reshape(total.shape)
         if a != b:
             return total
-        if a.variable in self._program.graph.chains:
-            return total + _tilted_covariance(self._program, site, a)
-        blocks = left._own_blocks
-        elements = np.arange(len(blocks))
-        total.reshape(2 * blocks.shape[:2])[elements, :, elements] += blocks
-        return total
+        own = _tilted_covariance(self._program, site, a) if isinstance(site, ChainSite) else np.zeros(total.shape)
+        elements = np.arange(len(blocks := left._own_blocks))
+        own.reshape(2 * blocks.shape[:2])[elements, :, elements] = blocks
+        return total + own
 
     @cached_property
     def _own_blocks(self) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 from ...engine.collapsed import CollapsedSite
 from ...engine.plain import PlainSite
 from ...engine.scaled import ScaledSite
-from ...engine.site import Messages, Site
+from ...engine.site import Key, Messages, Site
 from ...families.categorical import Discrete
 from ...graph.nodes import Variable, sizes
 from ...graph.plates import Plate
@@ -18,6 +18,7 @@ from .tangents import STEP, Reading
 Wanted = Reading | Variable  # a variable stands for its mean
 _SMALL = 2**11  # natural parameters; a smaller site takes longer to call than to compute
 _AT_ONCE = 2**18
+_RARE = 1e-16
 _FORBIDDEN = -1e30  # a logit under this holds a log 0
 
 
@@ -46,7 +47,7 @@ class Variation:
         count = len(next(iter(directions.values())))
         steps = np.full(count, STEP)
         if self.has_logits:  # a rare state's logit can move far in one sd
-            directions = {key: np.where(self.natural[key] > _FORBIDDEN, x, 0.0) for key, x in directions.items()}
+            directions = {key: self._effective(key, x) for key, x in directions.items()}
             largest = np.max([np.abs(x).reshape(count, -1).max(1, initial=0.0) for x in directions.values()], 0)
             steps /= np.maximum(largest / 10, 1.0)
         width = max(1, _AT_ONCE // max(dimension(self.site), self.site.weight)) if is_batched(self.site) else 1
@@ -55,6 +56,14 @@ class Variation:
             moves = {key: _scaled(x[chunk], steps[chunk]) for key, x in directions.items()}
             parts.append((self._together if width > 1 else self._alone)(moves, wanted))
         return {x: _scaled(np.concatenate([part[x] for part in parts]), 0.5 / steps) for x in wanted}
+
+    def _effective(self, key: Key, logits: np.ndarray) -> np.ndarray:
+        """A change of logits without its parts that change nothing, which may be vast."""
+        if not key[1].endswith("onehot"):
+            return np.where(self.natural[key] > _FORBIDDEN, logits, 0.0)
+        probs = self.site.moment(key, ())
+        logits = np.where(probs > _RARE, logits, 0.0)
+        return np.where(probs > _RARE, logits - np.vecdot(logits, probs)[..., None], 0.0)
 
     def _alone(self, moves: Messages, wanted: Collection[Wanted]) -> dict[Any, np.ndarray]:
         ends = []
