@@ -11,8 +11,16 @@ from ..engine.core import Core, State
 from ..engine.program import Program
 from ..errors import ModelError
 from ..graph.batching import Batching
+from ..graph.expressions import Expression
 from ..graph.factor_graph import FactorGraph
 from ..graph.nodes import Variable
+from ..kernels.threads import using_threads
+from .answers import diagnostics, sampling
+from .answers.forecast import forecast
+from .answers.posterior import Posterior
+from .answers.predict import predict
+from .answers.scene import Scene
+from .answers.score import score
 from .marginal import Marginal
 
 
@@ -87,6 +95,14 @@ class Fit:
         engine = self.resume()
         return engine.batching, engine.program, engine.state()
 
+    @cached_property
+    def _posterior(self) -> Posterior:
+        return Posterior(*self._compiled)
+
+    def _posterior_of(self, name: str | None) -> Posterior:
+        """The beliefs that hold a variable; with no name, those of the global variables."""
+        return self._posterior
+
     @property
     def compiled_graph(self) -> FactorGraph:
         """The graph with like nodes folded together."""
@@ -98,8 +114,11 @@ class Fit:
         site = program.site_of[variable]
         return site, state.beliefs[program.position[site]]
 
-    def __getitem__(self, name: str | Variable) -> Marginal:
-        name = getattr(name, "name", name)  # type: ignore[arg-type]
+    def __getitem__(self, name: Any) -> Marginal:
+        """q of a variable; or, through draws, of an expression such as `p - q`."""
+        if isinstance(name, Expression) and name.children:
+            return sampling.marginal_of(self, name)
+        name = getattr(name, "name", name)
         if name not in self:
             state = (
                 "is observed, so it has no posterior"
@@ -107,14 +126,7 @@ class Fit:
                 else "is not a variable"
             )
             raise UnknownVariable(f"{name!r} {state}. The latent variables are {list(self)[:20]}.")
-        variable, position = self._compiled[0].place(self.graph[name])
-        site, belief = self.belief(variable)
-        marginal = site.marginal(belief, variable)
-        if variable in site.origins:
-            marginal = marginal.shifted(site.origins[variable])
-        if position is not None:
-            marginal = marginal.map(lambda array: array[position if len(array) > 1 else 0, ...])
-        return Marginal(name, self.graph[name].plates, marginal)
+        return Marginal(name, self.graph[name].plates, self._posterior_of(name).marginal(self.graph[name]))
 
     def __contains__(self, name: object) -> bool:
         batching, program, _ = self._compiled
@@ -123,6 +135,44 @@ class Fit:
     def __iter__(self) -> Iterator[str]:
         """The names of the latent variables."""
         return (variable.name for variable in self.graph.variables if variable.name in self)
+
+    def predict(self, name: Any, data: Any = None, *, draws: int | None = None, seed: Any = 0) -> Marginal:
+        """The distribution of a variable for new elements, given the observed variables that `data` holds.
+
+        With no data it is for the fitted elements, missing ones included. It allows for the uncertainty of the
+        parameters and for observation noise. Where it has no closed form, it averages over seeded `draws`.
+        """
+        with using_threads():
+            return predict(self, name, data, draws, seed)
+
+    def score(self, data: Any, over: Any = None, *, draws: int | None = None, seed: Any = 0) -> Any:
+        """The log predictive density of each new element of the plate `over`, by default the outermost new one.
+
+        It is a lower bound where an element's own variables cannot be summed out.
+        """
+        with using_threads():
+            return score(self, data, over, draws, seed)
+
+    def forecast(self, name: Any, steps: int, data: Any = None, *, draws: int | None = None, seed: Any = 0) -> Marginal:
+        """As `predict`, for `steps` past the end of every sequence. `data` holds the inputs at those steps."""
+        with using_threads():
+            return forecast(self, name, steps, data, draws, seed)
+
+    def sample(self, n: int = 1, of: Any = None, seed: Any = None) -> Any:
+        """Joint draws (n, *plates, *value) from q.
+
+        `of` is a name or an expression, for an array; a list of them, for a list; or None, for a dict of every
+        latent variable.
+        """
+        return sampling.sample(Scene(self.graph, self), list(self) if of is None else [], n, of, seed)
+
+    def psis(self, draws: int = 4000, seed: Any = 0) -> diagnostics.ImportanceCheck:
+        """How far to trust q, by Pareto-smoothed importance sampling. It needs ArviZ."""
+        return diagnostics.psis(self, draws, seed)
+
+    def to_arviz(self, names: Any = None, draws: int = 1000, seed: Any = 0) -> Any:
+        """Joint draws of the latent variables, and the observed data, as an `InferenceData` labelled by plate."""
+        return diagnostics.to_arviz(self, names, draws, seed)
 
     def linear_response(self, name: Any, *others: Any) -> Any:
         """The `.sd` and `.cov` of variables, corrected for the dependence that q leaves out."""
@@ -160,7 +210,7 @@ class Fit:
         return viz.mimebundle(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_compiled"}
+        return {name: value for name, value in vars(self).items() if name not in ("_compiled", "_posterior")}
 
     def __repr__(self) -> str:
         names = list(self)

@@ -4,11 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import ModelError
+from ..errors import DataError, ModelError, about
 from ..families import Gaussian
 from ..families.base import Summary
+from ..graph.arrays import as_numbers
 from ..graph.nodes import sizes
 from ..graph.plates import Plate
+from .answers.densities import log_density
 
 
 class _GaussianParams(dict[str, Any]):
@@ -57,7 +59,7 @@ class Marginal:
     def _optional(self, name: str) -> Any:
         if (value := getattr(self.distribution, name, None)) is None:
             raise AttributeError(f"{self.name!r} is a {type(self.family).__name__} variable, which has no {name}.")
-        return _own(value)
+        return _own(np.broadcast_to(value, sizes(self.plates) + np.shape(value)[len(self.plates) :]))
 
     @property
     def cov(self) -> Any:
@@ -68,6 +70,16 @@ class Marginal:
     def probs(self) -> Any:
         """(*plates, *value, states)."""
         return self._optional("probs")
+
+    @property
+    def pairwise(self) -> Any:
+        """Of a chain, for each step and the one before: their states' joint probabilities, or their covariance."""
+        return self._optional("pairwise")
+
+    @property
+    def most_probable_path(self) -> Any:
+        """Of a chain: the path, (*plates, *value), that is likeliest as a whole."""
+        return self._optional("most_probable_path")
 
     @property
     def params(self) -> dict[str, Any]:
@@ -86,6 +98,21 @@ class Marginal:
         """(n, *plates, *value)."""
         return self.distribution.draw(np.random.default_rng(seed), (n, *self.shape))
 
+    def log_density(self, values: Any) -> Any:
+        """The log density or probability of values (..., *plates, *value), as (..., *plates).
+
+        A plate may have length 1, for one value at all its elements. An entry that is NaN is integrated out.
+        """
+        with about(self.name):
+            values = as_numbers(values)
+            given = ((1,) * len(self.plates) + values.shape)[-len(self.shape) or values.ndim + len(self.plates) :]
+            own = len(self.plates)
+            if given[own:] != self.family.shape or any(x not in (1, y) for x, y in zip(given[:own], self.shape)):
+                raise DataError(f"the values have shape {values.shape}, which must end with {self.shape}.")
+            shape = values.shape[: max(values.ndim - len(self.shape), 0)] + self.shape
+            logs = log_density(self.distribution, np.broadcast_to(values, shape))
+        return _own(np.broadcast_to(logs, shape[: len(shape) - len(self.family.shape)]))
+
     def to_scipy(self) -> Any:
         """A frozen SciPy distribution; an array of them over the plates, where SciPy's takes no batch."""
         return self.distribution.to_scipy()
@@ -103,6 +130,9 @@ class Marginal:
             return pd.Series(values.ravel(), index, name=self.name)
         return pd.DataFrame(values.reshape(len(index), int(np.prod(values.shape[len(self.plates) :]))), index)
 
+    def _title(self) -> str:
+        return f"q({self.name}): {type(self.family).__name__}"
+
     def __repr__(self) -> str:
         on = f" on {', '.join(plate.name for plate in self.plates)}" if self.plates else ""
         shown = {"probs": self.probs} if hasattr(self.distribution, "probs") else {"mean": self.mean, "sd": self.sd}
@@ -110,4 +140,4 @@ class Marginal:
             f"  {name:5} " + np.array2string(np.asarray(value), precision=4, threshold=40, prefix=" " * 8)
             for name, value in shown.items()
         )
-        return "\n".join([f"q({self.name}): {type(self.family).__name__}{on}", *lines])
+        return "\n".join([f"{self._title()}{on}", *lines])

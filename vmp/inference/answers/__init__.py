@@ -1,0 +1,1 @@
+"""What a fit answers: predictions, scores, forecasts, joint samples and checks."""

@@ -1,0 +1,292 @@
+"""A variable's law with its parents integrated out, where that takes no sampling. Otherwise, None."""
+
+import math
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import numpy as np
+from scipy.special import gammainccinv, gammaincinv, ndtr
+
+from ... import factors
+from ...families import Beta, Dirichlet, Gamma, Gaussian, StickBreaking, Wishart
+from ...families.base import scipy_stats
+from ...families.categorical import Discrete
+from ...families.gaussian import DiagonalGaussian
+from ...families.student import Student
+from ...graph.expressions import Apply, Expression, Indexed, Pick, PlateSum, Product
+from ...graph.nodes import FactorNode, Variable, sizes
+from ...graph.plates import Plate
+from ...graph.validate import is_unknown, referent
+from ...kernels import special
+from ...kernels.threads import split
+from .conditional import Known, conditional, restated, rewritten, value_of
+from .densities import full_gaussian
+from .laws import Frozen, Mixture, Part, Tallies, padded
+from .moments import gaussian_moments, independent_law
+from .scene import Scene
+
+
+def closed_form(scene: Scene, node: FactorNode, jointly: bool = True) -> Any:
+    """Its arrays start with the node's plates. Unless `jointly`, only each coordinate's marginal need be right."""
+    if (choice := gate_of(node)) is None:
+        return _ungated(scene, node, jointly)
+    gate = referent(choice)
+    assert isinstance(gate, Variable) and node.out is not None
+    others = [parent for parent in node.parents if parent is not gate]
+    if not scene.sources([gate]).isdisjoint(scene.sources(others)):
+        return None
+    prior = scene.law(gate) or (len(scene.densities(gate)) == 1 and closed_form(scene, scene.densities(gate)[0]))
+    if not prior or (gate.missing is not None and not scene.law(gate)):
+        return None
+    if (components := by_state(scene, node, choice, jointly)) is None:
+        return None
+    probs = np.broadcast_to(prior.probs, (*sizes(gate.plates), *gate.family.statistic_shape("onehot")))
+    part = special.log(value_of(choice, node.plates, {gate: np.moveaxis(probs, -1, 0)})), components
+    return Mixture(node.out.family, sizes(node.plates), lambda: [part])
+
+
+# Gates
+
+
+def _choices(expression: Expression) -> Iterator[Expression]:
+    """The largest parts that are the value of an unknown discrete variable."""
+    source = referent(expression)
+    if isinstance(source, Variable) and isinstance(source.family, Discrete) and not source.complete:
+        yield expression
+    else:
+        yield from (choice for child in expression.children for choice in _choices(child))
+
+
+def gate_of(node: FactorNode) -> Expression | None:
+    """The one discrete choice that each element of a factor depends on, such as `z` or `z[item]`, if there is one."""
+    arguments = node.factor.arguments.values()
+    found = {repr(choice): choice for argument in arguments for choice in _choices(argument)}
+    if len(found) != 1:
+        return None
+    (choice,) = found.values()
+    for part in (part for argument in arguments for part in argument.walk()):
+        used = part.used if isinstance(part, Indexed) else (part.over,) if isinstance(part, PlateSum) else ()
+        if referent(part) is not referent(choice) and set(used) & set(choice.plates) and [*_choices(part.children[0])]:
+            return None  # it reads the choices of other elements
+    nested = sum(isinstance(part, Variable) and not part.complete for part in choice.walk()) > 1
+    return None if choice.shape or nested else choice
+
+
+def by_state(scene: Scene, node: FactorNode, choice: Expression, jointly: bool = True) -> Any:
+    """The law at each state of a choice. Its arrays start with (states, *plates)."""
+    gate, kept = referent(choice), scene.fit._posterior_of(None).kept
+    assert isinstance(gate, Variable) and isinstance(gate.family, Discrete)
+    # What reads no new data, as a mixture's components, serves every later call.
+    lasting = all(x is gate or scene.model.nodes.get(x.name) is x for x in node.inputs) and choice is gate
+    if lasting and (node.name, jointly) in kept:
+        return kept[node.name, jointly]
+    state = Plate(gate.family.states, name="state")
+    states = Known(np.arange(state.size), (state,))
+
+    def fixed(argument: Expression) -> Expression:
+        return rewritten(argument, lambda part: states if referent(part) is gate else None)
+
+    law = _ungated(scene, restated(node, (state, *node.plates), fixed), jointly)
+    if lasting and not isinstance(law, Mixture):
+        kept[node.name, jointly] = law
+    return law
+
+
+# No gates
+
+
+def _ungated(scene: Scene, node: FactorNode, jointly: bool) -> Any:
+    unknown = {port: x for port, x in node.factor.arguments.items() if is_unknown(x)}
+    if not unknown:
+        return without_samples(conditional(node, {}))
+    if any(True for argument in unknown.values() for _ in _choices(argument)):
+        return None
+    if isinstance(node.factor, factors.Normal | factors.MultivariateNormal):
+        return _gaussian(scene, node, jointly)
+    if len(unknown) > 1:
+        return None
+    ((port, argument),) = unknown.items()
+    return _compound(scene, node, port) or _through_link(scene, node, argument)
+
+
+def without_samples(law: Any) -> Any:
+    """A conditional law at one value of its parents."""
+    if isinstance(law, Frozen):
+        frozen = law.frozen
+
+        def first(array: Any) -> Any:
+            return array[0] if np.ndim(array) else array
+
+        return Frozen(law.family, frozen.dist(*map(first, frozen.args), **{k: first(x) for k, x in frozen.kwds.items()}))
+    if isinstance(law, Tallies):
+        return Tallies(law.family, law.trials[0], law.probs[0])
+    return law.map(lambda array: np.asarray(array[0]))
+
+
+def _scaled_variable(scene: Scene, argument: Expression) -> tuple[Expression, Any] | None:
+    """Where an argument is known values times one variable: the reference to that variable, and its law."""
+    while isinstance(argument, Product) and argument.elementwise:
+        argument, *more = (child for child in argument.children if is_unknown(child))
+        if more:
+            return None
+    source = referent(argument)
+    law = independent_law(scene, source) if isinstance(source, Variable) else None
+    return None if law is None else (argument, law)
+
+
+def _at(reference: Expression, array: np.ndarray, plates: tuple[Plate, ...], within: Any = None) -> np.ndarray:
+    """`within`, or else the reference, with an array in place of its variable: (*plates, *shape)."""
+    source: Any = referent(reference)
+    full = np.broadcast_to(padded(array, len(source.plates + source.shape)), sizes(source.plates) + source.shape)
+    return value_of(reference if within is None else within, plates, {source: full[None]})[0]
+
+
+def _compound(scene: Scene, node: FactorNode, port: str) -> Any:
+    """The named laws of a variable whose one unknown argument has its conjugate prior."""
+    arguments, factor, plates = node.factor.arguments, node.factor, node.plates
+    if node.out is None or (found := _scaled_variable(scene, arguments[port])) is None:
+        return None
+    (reference, law), family = found, node.out.family
+    source: Any = referent(reference)
+    if not isinstance(source.family, Beta | Dirichlet | Gamma | StickBreaking):
+        return None
+    if math.prod(family.shape) > math.prod(reference.shape) and not isinstance(factor, factors.Multinomial):
+        return None  # its coordinates share the parameter
+
+    def read(array: np.ndarray, within: Any = None) -> np.ndarray:
+        return padded(_at(reference, array, plates, within), len(plates) + len(family.shape))
+
+    def known(port: str) -> np.ndarray:
+        return padded(value_of(arguments[port], plates, {})[0], len(plates) + len(family.shape))
+
+    if isinstance(family, Discrete):  # a probability enters linearly
+        mean = np.broadcast_to(law.mean, sizes(source.plates) + source.shape)
+        return without_samples(conditional(node, {source: mean[None]}))
+    if isinstance(factor, factors.Multinomial) and isinstance(source.family, Dirichlet):
+        return Tallies(family, known("n")[..., 0], read(law.mean), read(law.concentration).sum(-1))
+    if isinstance(factor, factors.Binomial) and isinstance(source.family, Beta):
+        return Frozen(family, scipy_stats().betabinom(known("n").astype(np.intp), read(law.a), read(law.b)))
+    if port != "rate":
+        return None
+    shape, rate = read(law.shape), read(law.mean, arguments[port])
+    if isinstance(factor, factors.Poisson):
+        return Frozen(family, scipy_stats().nbinom(shape, shape / (shape + rate)))
+    if isinstance(factor, factors.Gamma | factors.Exponential):
+        own = known("shape") if "shape" in arguments else 1.0
+        return Frozen(family, scipy_stats().betaprime(own, shape, scale=shape / rate))
+    return None
+
+
+def _through_link(scene: Scene, node: FactorNode, argument: Expression) -> Any:
+    """Quadrature, where the unknown argument is a function of one Gaussian number, such as a linear predictor."""
+    assert node.out is not None
+    while any(isinstance(part, Apply) and is_unknown(part) for part in argument.walk()):
+        inner = [child for child in argument.children if is_unknown(child)]
+        if len(inner) > 1 or isinstance(argument, Indexed | Pick | PlateSum) or argument.shape:
+            return None
+        (argument,) = inner
+    if argument.shape or node.out.shape or not (found := gaussian_moments(scene, argument, argument.plates)):
+        return None
+    if found.scaled is not None:
+        return None
+    predictor, shape = Variable("predictor", Gaussian(), argument.plates), sizes(argument.plates)
+    linked = restated(node, node.plates, lambda x: rewritten(x, lambda part: predictor if part is argument else None))
+
+    def at(points: np.ndarray) -> Any:
+        values = found.mean + padded(points, 1 + len(shape)) * np.sqrt(found.spread)
+        return conditional(linked, {predictor: np.broadcast_to(values, (len(points), *shape))})
+
+    # The trapezoid rule converges fastest of all here, once neighbouring components overlap.
+    probe = at(np.arange(-2.0, 3.0))
+    with np.errstate(all="ignore"):
+        sds = np.sqrt(np.broadcast_to(probe.var, probe.mean.shape))
+        gap = np.nanmax(np.abs(np.diff(probe.mean, axis=0)) / np.maximum(sds[1:], sds[:-1]), initial=0.0)
+    points = np.linspace(-7, 7, 2 * int(np.clip(20 * gap, 8, 250)) + 1)
+    logs = padded(np.log(special.softmax(-0.5 * points**2)[0]), 1 + len(node.plates))
+    tiles = split(len(points), len(points) * math.prod(sizes(node.plates)) // 2**21)
+    return Mixture(node.out.family, sizes(node.plates), lambda: ((logs[x], at(points[x])) for x in tiles))
+
+
+# A Gaussian variable
+
+
+def _gaussian(scene: Scene, node: FactorNode, jointly: bool) -> Any:
+    """The mean's spread plus Student's t noise, which is one t where the mean is joint with the precision."""
+    assert node.out is not None
+    family: Any = node.out.family
+    arguments, plates = node.factor.arguments, node.plates
+    ndim = len(plates) + len(family.shape)
+    precision: Any = None
+    df, means = None, {}
+    if "precision" in arguments and is_unknown(arguments["precision"]):
+        if (found := _scaled_variable(scene, arguments["precision"])) is None:
+            return None
+        reference, law = found
+        precision = referent(reference)
+        means[precision] = np.broadcast_to(law.mean, sizes(precision.plates) + precision.shape)[None]
+        if isinstance(precision.family, Wishart):
+            df = _at(reference, law.df, plates)[..., :1, 0] - (family.size - 1)
+        else:
+            df = padded(2 * _at(reference, law.shape, plates), ndim)
+    mean = arguments["mean"]
+    is_vector = isinstance(node.factor, factors.MultivariateNormal)
+    full = bool(family.shape) and (is_vector or (jointly and not _has_independent_coordinates(scene, mean)))
+    if full and (len(family.shape) > 1 or (df is not None and df.shape[-1] > 1)):
+        return None
+    if not (moments := gaussian_moments(scene, mean, plates, full, precision)):
+        return None
+    zero = Known(np.zeros(()), ())
+    noise = without_samples(conditional(restated(node, plates, lambda x: zero if x is mean else x), means))
+    location, own = padded(moments.mean, ndim), noise.full().covariance if full else noise.var
+    location = np.broadcast_to(location, location.shape[: len(plates)] + family.shape)
+    spread = padded(moments.spread, own.ndim)
+    if df is None:
+        return _normal(family, location, own + spread, full)
+    if isinstance(precision.family, Wishart):
+        own = own * ((df + (family.size - 1)) / df)[..., None]
+    own = own if moments.scaled is None else own + padded(moments.scaled, own.ndim)
+    if not spread.any():
+        return Student.correlated(family, df, location, own) if full else Student(family, df, location, np.sqrt(own))
+    apart = not full and df.shape[len(plates) :] == family.shape  # each coordinate has its own precision
+    logs, scales = _precision_nodes(df)
+    logs = logs if apart else logs.reshape(logs.shape[: 1 + len(plates)])
+    tiles = split(len(logs), len(logs) * max(location.size, own.size, spread.size) // 2**21)
+
+    def parts() -> Iterator[Part]:
+        for tile in tiles:
+            variance = spread + own / padded(scales[tile], 1 + own.ndim)
+            yield logs[tile], _normal(Gaussian() if apart else family, location[None], variance, full)
+
+    return Mixture(family, sizes(plates), parts)
+
+
+def _has_independent_coordinates(scene: Scene, mean: Expression) -> bool:
+    for part in (part for part in mean.walk() if is_unknown(part)):
+        if isinstance(part, Variable):
+            law = independent_law(scene, part)
+            if part.shape != mean.shape or type(law) not in (DiagonalGaussian, Student):
+                return False
+        elif isinstance(part, Pick) or (isinstance(part, Product) and not part.elementwise):
+            return False
+    return True
+
+
+def _normal(family: Any, location: np.ndarray, spread: np.ndarray, full: bool) -> Any:
+    return full_gaussian(family, location, spread) if full else DiagonalGaussian(family, location, spread)
+
+
+@cache
+def _hermite(count: int) -> tuple[np.ndarray, np.ndarray]:
+    points, weights = np.polynomial.hermite_e.hermegauss(count)
+    return points, np.log(weights / weights.sum())
+
+
+def _precision_nodes(df: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Log weights and points, each (nodes, *df.shape), for a Gamma with mean 1: a t is a Gaussian over its root."""
+    least = df.min(initial=np.inf)
+    points, logs = _hermite(48 if least < 10 else 24 if least < 100 else 12 if least < 3000 else 5)
+    distinct, inverse = np.unique(0.5 * df, return_inverse=True)
+    tails = ndtr(-np.abs(points))[:, None]
+    scales = np.where(points[:, None] < 0, gammaincinv(distinct, tails), gammainccinv(distinct, tails)) / distinct
+    return padded(logs, 1 + df.ndim), np.maximum(scales, 1e-100)[:, inverse.reshape(df.shape)]

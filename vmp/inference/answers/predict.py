@@ -1,0 +1,181 @@
+"""The distribution of a variable, for the fitted elements or for new ones."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ...errors import DataError, ModelError
+from ...factors import MultivariateNormal, Normal
+from ...families.categorical import Discrete, DiscreteBelief
+from ...graph.arrays import at, first
+from ...graph.nodes import FactorNode, Variable, sizes
+from ...kernels import special
+from ..marginal import Marginal
+from .closed_form import closed_form, gate_of
+from .conditional import conditional
+from .densities import given_seen, log_density
+from .gates import lone_gate, state_logs
+from .laws import Combined, Mixture, Part, Spliced, log_sum
+from .local import LocalEngine, LocalGraph, evidence, with_priors
+from .scene import Scene, parents_of, with_gaps
+
+_IMPOSSIBLE = -1e30
+
+
+class Prediction(Marginal):
+    """A predictive distribution for each plate element. Its samples are joint: the elements share the parameters."""
+
+    def __init__(self, scene: Scene, target: Variable, law: Any) -> None:
+        super().__init__(target.name, target.plates, law)
+        self._scene, self._target = scene, target
+
+    def sample(self, n: int = 1, seed: Any = None) -> np.ndarray:
+        """(n, *plates, *value)."""
+        scene, target, rng = self._scene, self._target, np.random.default_rng(seed)
+        if target.observed is None:
+            return np.array(scene.draw([target], n, rng)[target])
+        kept = [target] if scene.holder(target) else []
+        draws = scene.draw(parents_of(scene.densities(target), target) + kept, n, rng)
+        again = scene.simulate(target, draws, n, rng, keep_seen=False)
+        return np.where(target.missing, draws[target], again) if kept else again  # type: ignore[arg-type]
+
+    def _title(self) -> str:
+        return f"predictive({self.name})"
+
+
+def predict(fit: Any, name: Any, data: Any = None, draws: int | None = None, seed: Any = 0) -> Prediction:
+    scene = new_scene(fit, data)
+    target = scene.variable(name)
+    return Prediction(scene, target, predictive(scene, target, draws, seed))
+
+
+def new_scene(fit: Any, data: Any, over: str | None = None) -> Scene:
+    scene = Scene(fit.graph, fit, data, over)
+    for old in scene.rebound.given:
+        if isinstance(old, Variable) and old.observed is None and not old.plates:
+            raise DataError(f"{old.name!r} was fitted, so new data cannot give it. To fix it, fit with it observed.")
+    return scene
+
+
+def predictive(scene: Scene, target: Variable, draws: int | None, seed: Any) -> Any:
+    """The target's law given the evidence. An entry of it that was observed is predicted afresh from its parents."""
+    _infer_locals(scene, target)
+    own = scene.law(target)
+    if own is not None and (target.observed is None or not scene.densities(target)):
+        return own
+    if not (densities := scene.densities(target)):
+        raise ModelError(f"{target.name!r} has no density, so there is nothing to predict it from.")
+    laws = [_from_parents(scene, node, draws, seed) for node in densities]
+    law = laws[0] if len(laws) == 1 else Spliced(target.family, _over_plates(densities[1].mask > 0, target), *laws[::-1])  # type: ignore[operator]
+    if own is not None:
+        return Spliced(target.family, target.missing, own, law)  # type: ignore[arg-type]
+    if isinstance(target.family, Discrete) and not target.shape:
+        return target.family.from_probs(law.probs)
+    return law
+
+
+def _over_plates(mask: np.ndarray, variable: Variable) -> np.ndarray:
+    return np.broadcast_to(mask, sizes(variable.plates))
+
+
+def _infer_locals(scene: Scene, target: Variable) -> None:
+    """Gives laws to the new variables that the evidence bears on, if the target depends on any."""
+    wanted = scene.ancestry([target, *scene.parents(target)] if target.observed is not None else [target])
+    nodes, unknown = with_priors(scene, evidence(scene))
+    exact = [x for x in wanted if x not in unknown and _is_exact_chain(scene, x)]
+    if not exact and set(unknown).isdisjoint(wanted):
+        return
+    gate = None if exact else lone_gate(nodes, unknown)
+    if gate is not None and (logs := state_logs(scene, nodes, gate)) is not None:
+        if (impossible := ~(log_sum(logs, normalize=True) > _IMPOSSIBLE)).any():
+            raise DataError(f"the new data{at(first(impossible))} has probability zero in every state of {gate.name!r}.")
+        scene.laws[gate] = _Classified(gate.family, np.moveaxis(logs, 0, -1))
+        return
+    engine = LocalEngine(LocalGraph.of(scene, nodes + [node for x in exact for node in scene.densities(x)]))
+    engine.settle()
+    engine.require_possible(engine.elbo())
+    scene.local = engine.posterior()
+
+
+class _Classified(DiscreteBelief):
+    """Probabilities, whose logs are taken only if they are read."""
+
+    def __init__(self, family: Any, probs: np.ndarray) -> None:
+        self.family, self.probs = family, probs
+
+    @cached_property
+    def log_probs(self) -> np.ndarray:  # type: ignore[override]
+        return special.log(self.probs)
+
+    def expanded(self, plates: Any) -> "_Classified":
+        return self
+
+
+def _is_exact_chain(scene: Scene, chain: Variable) -> bool:
+    """A new chain with known parameters: its q, with no evidence, is its exact prior."""
+    if not scene.is_new(chain) or chain.observed is not None or scene.model[chain.name] not in scene.model.chains:
+        return False
+    linear = all(isinstance(node.factor, Normal | MultivariateNormal) for node in scene.densities(chain))
+    return (linear or isinstance(chain.family, Discrete)) and not scene.ancestry(scene.parents(chain))
+
+
+def _from_parents(scene: Scene, node: FactorNode, draws: int | None, seed: Any) -> Any:
+    """The law of a density's variable, with missing coordinates conditioned on the others of their vector."""
+    out: Any = node.out
+    gaps = with_gaps(out) if out.missing is not None and out.shape and not scene.holder(out) else None
+    law = closed_form(scene, node)
+    if law is not None:
+        if gaps is None or not _is_partial(out):
+            return law
+        gated = isinstance(law, Mixture) and gate_of(node) is not None
+        return law.given_seen(gaps, reweigh=False) if gated else given_seen(law, gaps)
+    sampled = sampled_law(scene, node, draws, seed)
+    if gaps is not None and _is_partial(out):
+        return sampled.given_seen(gaps, reweigh=False)
+    marginals = closed_form(scene, node, jointly=False) if out.shape else None
+    return sampled if marginals is None else _ExactMarginals(out.family, marginals, sampled)
+
+
+def _is_partial(variable: Any) -> bool:
+    own = tuple(range(len(variable.plates), variable.missing.ndim))
+    return bool((variable.missing.any(own) & ~variable.missing.all(own)).any())
+
+
+def sampled_law(scene: Scene, node: FactorNode, count: int | None, seed: Any) -> Mixture:
+    """The average of a density over draws of its parents."""
+    assert node.out is not None
+    batches, plates = scene.batches([node], parents_of([node]), count, seed), sizes(node.plates)
+
+    def parts() -> Iterator[Part]:
+        for size, draws in batches:
+            yield np.full((size, *(1,) * len(plates)), -np.log(batches.count)), conditional(node, draws)
+
+    kept: list[Part] = []
+
+    def remembered() -> list[Part]:
+        if not kept:
+            kept.extend(parts())
+        return kept
+
+    return Mixture(node.out.family, plates, remembered if len(batches) <= 2 else parts, sampled=True)
+
+
+@dataclass(eq=False)
+class _ExactMarginals(Combined):
+    """A vector whose coordinates have closed forms, though their joint law is `sampled`."""
+
+    marginals: Any
+    sampled: Any
+
+    def combine(self, read: Any) -> np.ndarray:
+        return read(self.marginals)
+
+    @property
+    def cov(self) -> np.ndarray:
+        return self.sampled.cov
+
+    def log_density_of_seen(self, values: np.ndarray) -> np.ndarray:
+        return log_density(self.sampled, values)

@@ -1,0 +1,206 @@
+"""The log predictive density of new elements."""
+
+from typing import Any
+
+import numpy as np
+
+from ...engine import terms
+from ...errors import DataError, ModelError
+from ...families.categorical import Discrete
+from ...graph.evaluate import Values
+from ...graph.expressions import Indexed, PlateSum, Previous
+from ...graph.nodes import Data, FactorNode, Variable, sizes
+from ...graph.plates import Plate
+from ...graph.validate import referent
+from .closed_form import closed_form
+from .conditional import conditional, value_of
+from .densities import log_density
+from .gates import are_independent, lone_gate, state_logs, summed_to
+from .laws import log_sum
+from .local import LocalEngine, LocalGraph, LocalProgram, evidence, with_priors
+from .predict import new_scene
+from .scene import Scene, parents_of, with_gaps
+
+_IMPOSSIBLE = -1e30
+
+
+def score(fit: Any, data: Any, over: Any = None, draws: int | None = None, seed: Any = 0) -> Any:
+    over = getattr(over, "name", over)
+    if over is not None and not (isinstance(over, str) and isinstance(fit.graph.nodes.get(over), Plate)):
+        raise ModelError(f"over must name a plate of the model, and is {over!r}.")
+    scene = new_scene(fit, data, over)
+    if not (seen := evidence(scene)):
+        names = [variable.name for variable in fit.graph.variables if variable.observed is not None]
+        raise DataError(f"the new data holds no variable to score. Give it one of {names[:20]}.")
+    nodes, unknown = with_priors(scene, seen)
+    for node in nodes:
+        if node.factor.undirected and any(x in unknown and isinstance(x.family, Discrete) for x in node.variables):
+            raise ModelError(f"{node.name!r} is undirected, so the density of new data lacks its normalising constant.")
+    elements = _elements(scene, seen, nodes, unknown, over)
+    # A new variable that several elements share is drawn from its prior: each element is scored on its own.
+    own = [variable for variable in unknown if elements.anchor(variable.plates) is not None or elements.plate is None]
+    nodes = [node for node in nodes if node.out not in unknown or node.out in own]
+    gate = lone_gate(nodes, own)
+    if own and gate is None:
+        if shared := [variable.name for variable in unknown if variable not in own]:
+            raise ModelError(f"elements of {over!r} share the new variable {shared[0]!r}. Score over a plate of that.")
+        scores = _bound(scene, nodes, elements)
+    elif (scores := _exact(scene, nodes, gate, elements)) is None:
+        scores = _sampled(scene, nodes, gate, elements, draws, seed)
+    return np.where(scores > _IMPOSSIBLE, scores, -np.inf)[()]
+
+
+class Elements:
+    """The elements of `plate`, each with the rows that look it up. With no plate, everything is one element.
+
+    Where an unknown chain runs along the plate, the elements are whole sequences.
+    """
+
+    def __init__(self, plate: Plate | None, nodes: list[FactorNode], unknown: list[Variable]) -> None:
+        self.plate, self.size = plate, 1 if plate is None else plate.size
+        self.of: dict[Plate, np.ndarray | None] = {} if plate is None else {plate: None}  # the element of each row
+        self.chained = any(x.steps and x.out in unknown and x.plates[-1] is plate for x in nodes)
+        if plate is not None and self.chained:
+            self.size = len(plate.starts) - 1
+            self.of[plate] = np.repeat(np.arange(self.size), np.diff(plate.starts))
+        parts = [part for node in nodes for argument in node.factor.arguments.values() for part in argument.walk()]
+        lookups = [(p, referent(i), x) for x in parts if isinstance(x, Indexed) for p, i in zip(x.used, x.children[1:])]
+        self.linked = False  # whether some factor reads unknown variables of two elements
+        for target in (reached := list(self.of)):
+            self.linked |= any(isinstance(x, PlateSum) and x.over is target and _reads(x, unknown) for x in parts)
+            for _, index, part in (x for x in lookups if x[0] is target and not isinstance(x[1], Previous)):
+                rows = None
+                if isinstance(index, Data) and len(index.plates) == 1 and not index.shape:
+                    rows = index.codes(target) if self.of[target] is None else self.of[target][index.codes(target)]  # type: ignore[index]
+                    if index.plates[0] not in self.of:
+                        self.of[index.plates[0]] = rows
+                        reached.append(index.plates[0])
+                agrees = rows is not None and np.array_equal(self.of[index.plates[0]], rows)  # type: ignore[arg-type]
+                self.linked |= not agrees and _reads(part.children[0], unknown)
+
+    def anchor(self, plates: tuple[Plate, ...]) -> Plate | None:
+        """The one of some plates that tells which element an entry belongs to."""
+        return next((plate for plate in self.of if plate in plates), None)
+
+    def total(self, array: np.ndarray, plates: tuple[Plate, ...]) -> np.ndarray:
+        """(samples, *plates) to (samples, elements). An element's own count plays no part."""
+        if (anchor := self.anchor(plates)) is None:
+            return summed_to(array, plates, ())[:, None]
+        array, rows = summed_to(array, plates, (anchor,)), self.of[anchor]
+        if rows is None:
+            return array
+        array = array if anchor.counts is None else np.where(anchor.counts > 0, array, 0.0) * anchor.counts
+        flat = (self.size * np.arange(len(array))[:, None] + rows).ravel()
+        return np.bincount(flat, array.ravel(), self.size * len(array)).reshape(len(array), self.size)
+
+    def shaped(self, scores: np.ndarray) -> np.ndarray:
+        return scores[0] if self.plate is None else scores
+
+
+def _reads(expression: Any, variables: list[Variable]) -> bool:
+    return any(part in variables for part in expression.walk())
+
+
+def _elements(scene: Scene, seen: list[FactorNode], nodes: list[FactorNode], unknown: Any, over: Any) -> Elements:
+    """By default, those of the outermost new plate that every scored entry belongs to."""
+    present = dict.fromkeys(plate for node in nodes for plate in node.plates)
+    new = [plate for plate in present if plate in scene.rebound.new_plates.values()]
+    if over is None and not new:
+        return Elements(None, nodes, unknown)
+    options = [Elements(plate, nodes, unknown) for plate in ([scene.rebound[scene.model[over]]] if over else new)]
+    fitting = [x for x in options if not x.linked and all(x.anchor(node.plates) is not None for node in seen)]
+    if not fitting:
+        raise ModelError(
+            f"the new data does not fall into separate elements of {[x.plate.name for x in options]}: some factor lies "  # type: ignore[union-attr]
+            "outside the plate, or links two of its elements. Give over= another plate, or score the parts apart."
+        )
+    return max(fitting, key=lambda x: (sum(x.anchor(v.plates) is not None for v in unknown), len(x.of), not x.chained))
+
+
+def _exact(scene: Scene, nodes: list[FactorNode], gate: Variable | None, elements: Elements) -> np.ndarray | None:
+    """From closed forms, where an element's entries are independent given its gate."""
+    plates = () if elements.plate is None else (elements.plate,)
+    if any(node.steps or node.out is None for node in nodes) or not are_independent(scene, nodes, plates, gate):
+        return None
+    parts = []
+    if gate is not None:
+        if (logs := state_logs(scene, nodes, gate)) is None:
+            return None
+        parts.append(elements.total(log_sum(logs)[None], gate.plates))
+    for node in (node for node in nodes if gate not in node.variables):
+        if (law := closed_form(scene, node)) is None:
+            return None
+        parts.append(elements.total(log_density(law, with_gaps(node.out))[None], node.plates))  # type: ignore[arg-type]
+    return elements.shaped(sum(parts[1:], parts[0])[0])
+
+
+def log_factors(nodes: list[FactorNode], gate: Variable | None, draws: Values, elements: Elements) -> np.ndarray:
+    """(samples, elements): the factors' log at draws of their variables, with the gate summed out."""
+    parts = [elements.total(_log_factor(x, draws), x.plates) for x in nodes if gate not in x.variables]
+    if gate is not None:
+        by_state = []
+        for state in range(gate.family.states):  # type: ignore[attr-defined]
+            values = {**draws, gate: np.full((1, *sizes(gate.plates)), state)}
+            own = (summed_to(_log_factor(x, values), x.plates, gate.plates) for x in nodes if gate in x.variables)
+            by_state.append(sum(own, np.zeros((1, *sizes(gate.plates)))))
+        parts.append(elements.total(log_sum(np.stack(by_state)), gate.plates))
+    return sum(parts, np.zeros((1, elements.size)))
+
+
+def _log_factor(node: FactorNode, values: Values) -> np.ndarray:
+    """(samples, *plates)."""
+    out = node.out
+    with np.errstate(all="ignore"):
+        if out is not None and out.missing is not None and out not in values:
+            logs = log_density(conditional(node, values), with_gaps(out)[None])
+        else:
+            logs = value_of(node.log_density(), node.plates, values)
+            logs = logs.sum(tuple(range(1 + len(node.plates), logs.ndim)))
+    return logs if node.mask is None else np.where(node.mask, logs, 0.0)
+
+
+def _sampled(scene: Scene, nodes: list[FactorNode], gate: Any, elements: Elements, count: Any, seed: Any) -> Any:
+    batches = scene.batches(nodes, [x for x in parents_of(nodes) if x is not gate], count, seed)
+    total = np.full(elements.size, -np.inf)
+    for size, draws in batches:
+        logs = log_factors(nodes, gate, draws, elements)
+        total = np.logaddexp(total, log_sum(logs) + np.log(size / len(logs)))
+    return elements.shaped(total - np.log(batches.count))
+
+
+def _bound(scene: Scene, nodes: list[FactorNode], elements: Elements) -> np.ndarray:
+    """Each element's ELBO, with its own variables fitted and all others held at q."""
+    graph = LocalGraph.of(scene, nodes)
+    if elements.plate is not None:  # a q across elements has no entropy for each
+        graph.joints = [x for x in graph.joints if x and any(all(p in v.plates for v in x) for p in elements.of)]
+    engine = LocalEngine(graph)
+    engine.settle()
+    if elements.plate is None:
+        return np.asarray(engine.elbo())
+    program = LocalProgram(graph, engine.program.origins, collapse=False)
+    program.adopt(engine.program)
+    total = np.zeros(elements.size)
+    with np.errstate(all="ignore"):
+        for owner in program.terms:
+            anchor: Any = elements.anchor(owner.plates)
+            own = terms.counted(program.element_terms(owner), tuple(x for x in owner.plates if x is not anchor))
+            energy = program.tensor(program.prepare(own), (anchor,)).tensor.get()
+            total += elements.total(np.reshape(energy, (1, -1)), (anchor,))[0]
+        for site in program.sites:
+            total += _entropies(site, elements)
+    return total
+
+
+def _entropies(site: Any, elements: Elements) -> np.ndarray:
+    if elements.anchor(site.plates) is not None:
+        return elements.total(np.asarray(site.entropies(site.belief))[None], site.plates)[0]
+    time = elements.anchor(site.variables[0].plates)
+    assert time is not None
+    starts, owners = time.starts[:-1], elements.of[time]
+    apart = owners is not None and (owners == owners[time.previous]).all()
+    if not apart or (len(starts) > 1 and not hasattr(site, "sequence_entropies")):
+        raise ModelError(f"the q of {site.name!r} spans several elements. Score one sequence at a time.")
+    if len(starts) == 1:
+        return np.bincount(owners[starts], [site.entropy()], elements.size)  # type: ignore[index]
+    by_sequence = summed_to(np.moveaxis(site.sequence_entropies(site.belief), -1, 0), site.plates, ())
+    return np.bincount(owners[starts], by_sequence, elements.size)  # type: ignore[index]
