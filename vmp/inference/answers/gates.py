@@ -20,6 +20,7 @@ def lone_gate(nodes: list[FactorNode], unknown: list[Variable]) -> Variable | No
         return None
     readers = [node for node in nodes if gate in node.parents]
     direct = all(gate_of(node) is gate and not node.steps and node.out is not None for node in readers)
+    direct = direct and not any(node.steps for node in nodes if node.out is gate)
     return gate if direct and gate.observed is None and not gate.shape else None
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ...engine.core import IMPOSSIBLE
 from ...errors import DataError, ModelError
 from ...factors import MultivariateNormal, Normal
 from ...families.categorical import Discrete, DiscreteBelief
@@ -21,8 +22,6 @@ from .gates import lone_gate, state_logs
 from .laws import Combined, Mixture, Part, Spliced, log_sum
 from .local import LocalEngine, LocalGraph, evidence, with_priors
 from .scene import Scene, parents_of, with_gaps
-
-_IMPOSSIBLE = -1e30
 
 
 class Prediction(Marginal):
@@ -87,17 +86,33 @@ def _infer_locals(scene: Scene, target: Variable) -> None:
     nodes, unknown = with_priors(scene, evidence(scene))
     exact = [x for x in wanted if x not in unknown and _is_exact_chain(scene, x)]
     if not exact and set(unknown).isdisjoint(wanted):
+        return _reclassify(scene, target)
+    if exact or not _classify(scene, nodes, unknown):
+        engine = LocalEngine(LocalGraph.of(scene, nodes + [node for x in exact for node in scene.densities(x)]))
+        engine.settle()
+        engine.require_possible(engine.elbo())
+        scene.local = engine.posterior()
+    return None
+
+
+def _classify(scene: Scene, nodes: list[FactorNode], unknown: list[Variable]) -> bool:
+    """Gives the unknown variable its exact law, if it is a lone gate with closed forms."""
+    if (gate := lone_gate(nodes, unknown)) is None or (logs := state_logs(scene, nodes, gate)) is None:
+        return False
+    if (impossible := ~(log_sum(logs, normalize=True) > IMPOSSIBLE)).any():
+        raise DataError(f"the new data{at(first(impossible))} has probability zero in every state of {gate.name!r}.")
+    scene.laws[gate] = _Classified(gate.family, np.moveaxis(logs, 0, -1))
+    return True
+
+
+def _reclassify(scene: Scene, target: Variable) -> None:
+    """A fitted gate that is factorised from a vector's missing coordinates is too sure of one state."""
+    if target.missing is None or not _is_partial(target) or scene.is_new(target):
         return
-    gate = None if exact else lone_gate(nodes, unknown)
-    if gate is not None and (logs := state_logs(scene, nodes, gate)) is not None:
-        if (impossible := ~(log_sum(logs, normalize=True) > _IMPOSSIBLE)).any():
-            raise DataError(f"the new data{at(first(impossible))} has probability zero in every state of {gate.name!r}.")
-        scene.laws[gate] = _Classified(gate.family, np.moveaxis(logs, 0, -1))
-        return
-    engine = LocalEngine(LocalGraph.of(scene, nodes + [node for x in exact for node in scene.densities(x)]))
-    engine.settle()
-    engine.require_possible(engine.elbo())
-    scene.local = engine.posterior()
+    for gate in (x for x in scene.parents(target) if isinstance(x.family, Discrete) and not x.complete):
+        nodes = [scene.factor(node) for node in scene.model.factors_of(scene.model[gate.name])]
+        if all(x.out is gate or (x.out is not None and x.out.observed is not None) for x in nodes):
+            _classify(scene, nodes, [gate])
 
 
 class _Classified(DiscreteBelief):

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from ...engine import terms
+from ...engine.core import IMPOSSIBLE
 from ...errors import DataError, ModelError
 from ...families.categorical import Discrete
 from ...graph.evaluate import Values
@@ -20,8 +21,6 @@ from .laws import log_sum
 from .local import LocalEngine, LocalGraph, LocalProgram, evidence, with_priors
 from .predict import new_scene
 from .scene import Scene, parents_of, with_gaps
-
-_IMPOSSIBLE = -1e30
 
 
 def score(fit: Any, data: Any, over: Any = None, draws: int | None = None, seed: Any = 0) -> Any:
@@ -47,7 +46,7 @@ def score(fit: Any, data: Any, over: Any = None, draws: int | None = None, seed:
         scores = _bound(scene, nodes, elements)
     elif (scores := _exact(scene, nodes, gate, elements)) is None:
         scores = _sampled(scene, nodes, gate, elements, draws, seed)
-    return np.where(scores > _IMPOSSIBLE, scores, -np.inf)[()]
+    return np.where(scores > IMPOSSIBLE, scores, -np.inf)[()]
 
 
 class Elements:
