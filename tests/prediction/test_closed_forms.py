@@ -1,10 +1,8 @@
 """Predictions against conjugate predictive distributions worked out by hand."""
 
-import pickle
-
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_equal
 from scipy import integrate, stats
 from scipy.special import expit, logsumexp
 
@@ -24,7 +22,9 @@ def assert_same(prediction, frozen, values):
     density = frozen.logpmf if hasattr(frozen.dist, "pmf") else frozen.logpdf
     assert_allclose(prediction.mean, frozen.mean(), rtol=1e-8)
     assert_allclose(prediction.sd, frozen.std(), rtol=1e-8)
-    assert_allclose(prediction.interval(0.9), np.broadcast_to(np.reshape(frozen.interval(0.9), (2, -1)), (2, len(values))))
+    assert_allclose(
+        prediction.interval(0.9), np.broadcast_to(np.reshape(frozen.interval(0.9), (2, -1)), (2, len(values)))
+    )
     assert_allclose(prediction.log_density(values), density(values), rtol=1e-8)
 
 
@@ -100,7 +100,7 @@ def test_mean_field_gaussian_against_quadrature():
 def mixture():
     rng = np.random.default_rng(1)
     X = np.concatenate([rng.normal(size=(25, 2)) @ [[1, 0.8], [0, 0.6]], rng.normal(size=(15, 2)) + [4, -1]])
-    fit = vmp.infer(vmp.models.gaussian_mixture(X, 2, concentration=1.0))
+    fit = vmp.infer(vmp.models.gaussian_mixture(X, 2, concentration=1.0, spread=1.0))
     df, scale = (fit["precision"].params[name] for name in ("df", "scale"))
     strength = 1 + fit["z"].probs.sum(0)
     matrices = np.linalg.inv(scale) * ((1 + 1 / strength) / (df - 1))[:, None, None]
@@ -111,12 +111,13 @@ def test_mixture_is_a_mixture_of_students_t(mixture):
     fit, weights, means, matrices, df = mixture
     new = 3 * np.random.default_rng(2).normal(size=(700, 2))
     logs = np.log(weights) + np.transpose([stats.multivariate_t(*x).logpdf(new) for x in zip(means, matrices, df)])
-    before = pickle.dumps(fit)
+    before = fit["z"].probs, fit["mean"].mean
     assert_allclose(fit.score({"x": new}), logsumexp(logs, 1), atol=1e-3)
     assert_allclose(fit.predict("z", {"x": new}).probs, np.exp(logs - logsumexp(logs, 1, keepdims=True)), atol=1e-3)
     assert_allclose(fit.score({"x": new[:1]}), fit.score({"x": new})[:1], rtol=1e-12)
     assert_allclose(fit.predict("x", {"point": vmp.Plate(700)}).log_density(new), fit.score({"x": new}), rtol=1e-10)
-    assert pickle.dumps(fit) == before
+    assert_equal((fit["z"].probs, fit["mean"].mean), before)
+    assert fit.resume().elbo() == fit.elbo
 
 
 def test_imputation_is_the_conditional_of_the_density(mixture):

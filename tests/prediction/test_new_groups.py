@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import vmp
+from vmp.inference.answers.local import LocalEngine
 
 
 def coverage(prediction, truth, where=...):
@@ -58,7 +59,7 @@ def mixed_model(y, who, groups, noise=None, spread=None, joint=False):
 def test_mixed_model_coverage(joint):
     rng, who = np.random.default_rng(2), np.repeat(np.arange(40), 4)
     fitted, unseen, glimpsed = [], [], []
-    for _ in range(15):
+    for _ in range(40):
         effects = 5 + 2 * rng.normal(size=(2, 40))
         y, again = effects[0, who] + rng.normal(size=(2, 160))
         fit, others = mixed_model(y, who, 40, joint=joint), effects[1, who] + rng.normal(size=160)
@@ -115,6 +116,18 @@ def test_one_document_scores_as_many_copies_do(topics):
     mixes = np.random.default_rng(0).dirichlet(np.full(4, 0.25), 200_000)
     logs = np.log(mixes @ fit["topics"].mean) @ counts[85]
     assert 0 < logs.max() + np.log(np.exp(logs - logs.max()).mean()) - one[0] < 0.05 * 150
+
+
+def test_the_kernel_for_groups_agrees_with_plain_sweeps(topics, monkeypatch):
+    fit, counts = topics
+    data = vmp.models.lda_data(counts[80:])
+    shuffled = np.random.default_rng(0).permutation(len(data["word"]))
+    data |= {name: data[name][shuffled] for name in ("word", "document")}
+    data["token"] = vmp.Plate(len(shuffled), data["token"].counts[shuffled])
+    fast = fit.predict("proportions", data).mean, fit.score(data)
+    monkeypatch.setattr(LocalEngine, "_admixture", lambda self: None)
+    assert_allclose(fit.predict("proportions", data).mean, fast[0], atol=1e-4)
+    assert_allclose(fit.score(data), fast[1], rtol=1e-8)
 
 
 def test_new_documents_get_their_own_topics(topics):
@@ -187,3 +200,19 @@ def test_no_rows():
     fit = mixed_model([1.0, 2.0, 4.0], [0, 1, 1], 2)
     none = {"who": np.zeros(0, dtype=int), "y": np.zeros(0)}
     assert fit.score(none).shape == fit.predict("y", none).interval()[0].shape == (0,)
+
+
+def test_a_black_box_scores_as_the_factor_that_it_restates():
+    rng, who = np.random.default_rng(6), np.repeat(np.arange(20), 3)
+    y = rng.normal(size=20)[who] + rng.normal(size=60)
+    g = vmp.FactorGraph()
+    row, group = g.plate("row", 60), g.plate("group", 20)
+    mean, u = g.add("mean", vmp.Normal(0, sd=10)), g.add("u", vmp.Normal(0, sd=1), plates=group)
+    inputs = mean + u[g.data("who", who, row)], g.data("y", y, row)
+    g.factor("likelihood", vmp.BlackBox(lambda m, y: -0.5 * ((y - m) ** 2 + np.log(2 * np.pi)), *inputs), plates=row)
+    fit, plain = vmp.infer(g), mixed_model(y, who, 20, noise=1.0, spread=1.0)
+    data = {"who": [0, 1, 1], "y": [0.5, -1.0, 2.0]}
+    assert_allclose(fit.score(data), plain.score(data), atol=0.02)
+    data["group"] = vmp.Plate(2)
+    assert_allclose(fit.score(data), plain.score(data), atol=0.02)
+    assert_allclose(fit.predict("u", data).mean, plain.predict("u", data).mean, atol=0.01)

@@ -56,7 +56,7 @@ def test_an_undirected_prior_is_refused():
 
 
 def test_a_mean_is_drawn_with_its_own_precision():
-    fit = vmp.infer(vmp.models.gaussian_mixture(np.random.default_rng(0).normal(size=(6, 2)) * [1, 30], 1))
+    fit = vmp.infer(vmp.models.gaussian_mixture(np.random.default_rng(0).normal(size=(6, 2)) * [1, 30], 1, spread=1.0))
     mean, precision = (x[:, 0] for x in fit.sample(20_000, ["mean", "precision"], seed=0))
     gap = mean - fit["mean"].mean
     assert stats.kstest(7 * np.einsum("si,sij,sj->s", gap, precision, gap), stats.chi2(2).cdf).pvalue > 0.01

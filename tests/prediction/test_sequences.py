@@ -83,7 +83,9 @@ def test_hidden_markov_model_against_enumeration():
     assert_allclose(fit.forecast("y", 4).mean, ahead @ means)
 
     y, paths = np.array([2.0, -2, 0.4, 1]), np.array(list(itertools.product(range(2), repeat=4)))
-    joint = start[paths[:, 0]] * moves[paths[:, :-1], paths[:, 1:]].prod(1) * stats.norm.pdf(y, means[paths], 1.5).prod(1)
+    joint = (
+        start[paths[:, 0]] * moves[paths[:, :-1], paths[:, 1:]].prod(1) * stats.norm.pdf(y, means[paths], 1.5).prod(1)
+    )
     assert_allclose(fit.score({"y": [y]}), [np.log(joint.sum())])
     new = fit.predict("state", {"y": [y]})
     assert_allclose(new.probs[0, :, 1], joint @ paths / joint.sum())
@@ -126,3 +128,15 @@ def test_a_chain_that_is_joint_with_its_trend():
 
     forecast, whole = fitted([1.0, 3, 4]).forecast("level", 2), fitted([1.0, 3, 4, np.nan, np.nan])["level"]
     assert_allclose([forecast.mean, forecast.sd], [whole.mean[3:], whole.sd[3:]], rtol=0.02)
+
+
+def test_gaps_in_an_observed_chain():
+    g = vmp.FactorGraph()
+    y, time = [1.0, np.nan, 5.0, np.nan], g.plate("time", 4)
+    g.chain("y", vmp.Normal(0, sd=3), lambda previous: vmp.Normal(previous, sd=2), time, observed=y)
+    fit = vmp.infer(g)
+    prediction, mean, variance = fit.predict("y"), [0, 3, 3, 5], np.array([9, 2, 6, 4])
+    assert_allclose([prediction.mean, prediction.var], [mean, variance])
+    assert_allclose(prediction.log_density(np.ones(4)), stats.norm.logpdf(1, mean, variance**0.5))
+    assert_allclose(prediction.sample(20_000, seed=0).var(0), variance, rtol=0.05)
+    assert_allclose(fit.forecast("y", 2).var, [8, 12], rtol=0.03)

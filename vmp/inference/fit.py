@@ -56,9 +56,12 @@ class Fit:
     and `updates` counts element updates.
     """
 
+    elbo_se = 0.0  # the ELBO's standard error, which is positive only where a black box is estimated
+
     def __init__(self, engine: Core, history: History | None = None) -> None:
         self.graph, self.elbo, self.history = engine.graph, engine.elbo(), history or History()
         self.updates = self.history.updates[-1] if self.history.updates else engine.updates
+        self.elbo_se = engine.elbo_se()
         self.saved = engine.__getstate__()
         self._compiled = engine.batching, engine.program, engine.state()
 
@@ -215,4 +218,5 @@ class Fit:
     def __repr__(self) -> str:
         names = list(self)
         listed = ", ".join(names[:12]) + (f" and {len(names) - 12:,} more" if len(names) > 12 else "")
-        return f"Fit(elbo={self.elbo:.10g}, {self.stop_reason} after {self.sweeps} sweeps; variables: {listed})"
+        error = f" ± {self.elbo_se:.2g}" if self.elbo_se else ""
+        return f"Fit(elbo={self.elbo:.10g}{error}, {self.stop_reason} after {self.sweeps} sweeps; variables: {listed})"

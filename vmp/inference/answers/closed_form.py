@@ -33,6 +33,8 @@ def closed_form(scene: Scene, node: FactorNode, jointly: bool = True) -> Any:
         return _ungated(scene, node, jointly)
     gate = referent(choice)
     assert isinstance(gate, Variable) and node.out is not None
+    if isinstance(node.out.family, StickBreaking | Wishart):
+        return None  # their coordinates have no cdf to mix
     others = [parent for parent in node.parents if parent is not gate]
     if not scene.sources([gate]).isdisjoint(scene.sources(others)):
         return None
@@ -118,7 +120,9 @@ def without_samples(law: Any) -> Any:
         def first(array: Any) -> Any:
             return array[0] if np.ndim(array) else array
 
-        return Frozen(law.family, frozen.dist(*map(first, frozen.args), **{k: first(x) for k, x in frozen.kwds.items()}))
+        return Frozen(
+            law.family, frozen.dist(*map(first, frozen.args), **{k: first(x) for k, x in frozen.kwds.items()})
+        )
     if isinstance(law, Tallies):
         return Tallies(law.family, law.trials[0], law.probs[0])
     return law.map(lambda array: np.asarray(array[0]))

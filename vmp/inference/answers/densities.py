@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from scipy.special import gammaln
 
+from ...engine.clamped import PartlyObserved
 from ...families.base import sum_last
 from ...families.categorical import DiscreteBelief
 from ...families.correlated import CorrelatedGaussian
@@ -23,6 +24,8 @@ def log_density(law: Any, values: np.ndarray) -> np.ndarray:
     own = len(law.family.shape)
     if hasattr(law, "log_density_of_seen"):
         return law.log_density_of_seen(values)
+    if isinstance(law, PartlyObserved):
+        return log_density(law.belief, np.where(law.free, values, np.nan))
     missing = np.isnan(values)
     if isinstance(law, CorrelatedGaussian):
         law = law.full() if own else DiagonalGaussian(law.family, law.location, law.var)
@@ -44,7 +47,9 @@ def _elementwise(law: Any, values: np.ndarray) -> np.ndarray:
     inside, table = law.family.support.contains(values), law.log_probs
     states = np.where(inside, values, 0).astype(np.intp)[..., None]
     ndim = max(states.ndim, table.ndim)
-    chosen = np.take_along_axis(table[(None,) * (ndim - table.ndim)], states[(None,) * (ndim - states.ndim)], -1)[..., 0]
+    chosen = np.take_along_axis(table[(None,) * (ndim - table.ndim)], states[(None,) * (ndim - states.ndim)], -1)[
+        ..., 0
+    ]
     return np.where(inside & (chosen > -1e90), chosen, -np.inf)
 
 
@@ -60,9 +65,14 @@ def _radial(squares: np.ndarray, logdet: Any, count: Any, df: Any) -> np.ndarray
 def _uncorrelated(law: Any, values: np.ndarray, missing: np.ndarray) -> np.ndarray:
     own, df = len(law.family.shape), getattr(law, "df", None)
     variance = law.variance if df is None else law.scale**2
-    squares, logs, count = (values - law.location) ** 2 / variance, np.log(variance), np.ones(law.family.shape)
+    count = np.ones(law.family.shape)
     if missing.any():
-        squares, logs, count = np.where(missing, 0.0, squares), logs * ~missing, 1.0 * ~missing
+        values, variance, count = (
+            np.where(missing, law.location, values),
+            np.where(missing, 1.0, variance),
+            1.0 * ~missing,
+        )
+    squares, logs = (values - law.location) ** 2 / variance, np.log(variance)
     if own and df is not None and df.shape[-own:] != law.family.shape:  # the coordinates share one precision
         totals = (sum_last(part, own) for part in (squares, logs * count, count))
         return _radial(*totals, df.reshape(df.shape[:-own]))  # type: ignore[call-arg]

@@ -71,7 +71,9 @@ def log_ratios(fit: Any, draws: int, seed: Any) -> np.ndarray:
     """log p(data, draw) - log q(draw), with the largest discrete variable summed out if it can be."""
     scene, nodes = Scene(fit.graph, fit), fit.graph.factors
     latent = [variable for variable in fit.graph.variables if scene.holder(variable)]
-    gates = [x for x in latent if lone_gate(nodes, [x]) is not None and not scene.holder(x).is_joint(x)]  # type: ignore
+    gates = [
+        x for x in latent if lone_gate(fit.graph.factors_of(x), [x]) is not None and not scene.holder(x).is_joint(x)
+    ]  # type: ignore
     gate = max(gates, key=lambda x: np.prod(sizes(x.plates)), default=None)
     latent = [variable for variable in latent if variable is not gate]
     for variable in latent:
@@ -91,10 +93,7 @@ def _log_q(scene: Scene, draws: Draws, size: int) -> np.ndarray:
     for variable, values in draws.items():
         holder: Any = scene.holder(variable)
         if not holder.is_joint(variable):
-            law = scene.law(variable)
-            if variable.missing is not None:
-                law, values = law.belief, np.where(variable.missing, values, np.nan)
-            total += log_density(law, values).reshape(size, -1).sum(1)
+            total += log_density(scene.law(variable), values).reshape(size, -1).sum(1)
         elif variable is holder.site(variable).variables[0]:
             total += holder.log_density(variable, draws)
     return total
@@ -148,7 +147,9 @@ class Comparison:
     def __repr__(self) -> str:
         width = max(3, *(len(str(name)) for name in self.names))
         rows = zip(self.names, self.elbo, self.difference, self.weight, self.converged)
-        lines = [f"{n!s:{width}} {e:14.3f} {d:12.3f} {w:7.3f}{'' if c else '  not converged'}" for n, e, d, w, c in rows]
+        lines = [
+            f"{n!s:{width}} {e:14.3f} {d:12.3f} {w:7.3f}{'' if c else '  not converged'}" for n, e, d, w, c in rows
+        ]
         return "\n".join([f"{'fit':{width}} {'elbo':>14} {'difference':>12} {'weight':>7}", *lines])
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import gammaln, ndtri, xlogy
 
 from ...errors import ModelError
-from ...families import Gaussian, StickBreaking, Wishart
+from ...families import Gaussian
 from ...families.base import Shape, Summary, sum_last
 from ...families.categorical import Discrete
 from ...graph.arrays import require_memory
@@ -62,7 +62,9 @@ class Derived(Summary):
         return self.to_scipy()
 
     def to_scipy(self) -> Any:
-        raise ModelError("this is not one named distribution. Use .mean, .sd, .interval(), .sample() or .log_density().")
+        raise ModelError(
+            "this is not one named distribution. Use .mean, .sd, .interval(), .sample() or .log_density()."
+        )
 
 
 @dataclass(eq=False)
@@ -207,16 +209,15 @@ class Mixture(Derived):
     def interval(self, level: float) -> tuple[np.ndarray, np.ndarray]:
         if isinstance(self.family, Discrete):
             return self.family.from_probs(self.probs).interval(level)
-        if self.sampled or isinstance(self.family, StickBreaking | Wishart):
+        if self.sampled:
             return central(self._draws(), level)
         return self._quantile((1 - level) / 2), self._quantile((1 + level) / 2)
 
     def _draws(self) -> np.ndarray:
-        """Seeded draws from every component, about 20,000 of them where the plates are small."""
+        """One seeded draw from each component."""
         rng, shape, found = np.random.default_rng(0), self.plates + self.family.shape, list[np.ndarray]()
         for logs, law in self.parts():
-            repeats = int(np.clip(2**22 // max(len(logs) * np.prod(shape), 1), 1, 20_000 // len(logs) + 1))
-            found.append(law.draw(rng, (repeats, len(logs), *shape)).reshape(repeats * len(logs), *shape))
+            found.append(law.draw(rng, (len(logs), *shape)))
             require_memory(3 * sum(part.size for part in found), "an interval from draws")
         return np.concatenate(found)
 
@@ -307,7 +308,7 @@ class Combined(Derived):
 
 @dataclass(eq=False)
 class Spliced(Combined):
-    """`chosen` at the plate elements where `mask` holds, and `other` elsewhere."""
+    """`chosen` where `mask` (*plates, *value) holds, and `other` elsewhere."""
 
     mask: np.ndarray
     chosen: Any
@@ -318,7 +319,8 @@ class Spliced(Combined):
         return np.where(padded(self.mask, np.ndim(chosen)), chosen, other)
 
     def log_density_of_seen(self, values: np.ndarray) -> np.ndarray:
-        return np.where(self.mask, log_density(self.chosen, values), log_density(self.other, values))
+        inside, outside = np.where(self.mask, values, np.nan), np.where(self.mask, np.nan, values)
+        return log_density(self.chosen, inside) + log_density(self.other, outside)
 
 
 @dataclass(eq=False)

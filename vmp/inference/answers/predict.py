@@ -19,7 +19,7 @@ from .closed_form import closed_form, gate_of
 from .conditional import conditional
 from .densities import given_seen, log_density
 from .gates import lone_gate, state_logs
-from .laws import Combined, Mixture, Part, Spliced, log_sum
+from .laws import Combined, Mixture, Part, Spliced, log_sum, padded
 from .local import LocalEngine, LocalGraph, evidence, with_priors
 from .scene import Scene, parents_of, with_gaps
 
@@ -68,16 +68,15 @@ def predictive(scene: Scene, target: Variable, draws: int | None, seed: Any) -> 
     if not (densities := scene.densities(target)):
         raise ModelError(f"{target.name!r} has no density, so there is nothing to predict it from.")
     laws = [_from_parents(scene, node, draws, seed) for node in densities]
-    law = laws[0] if len(laws) == 1 else Spliced(target.family, _over_plates(densities[1].mask > 0, target), *laws[::-1])  # type: ignore[operator]
+    law = laws[0]
+    if (starts := densities[0].mask) is not None:
+        mask = np.broadcast_to(padded(starts > 0, 1 + len(target.shape)), sizes(target.plates) + target.shape)
+        law = Spliced(target.family, mask, *laws)
     if own is not None:
         return Spliced(target.family, target.missing, own, law)  # type: ignore[arg-type]
     if isinstance(target.family, Discrete) and not target.shape:
         return target.family.from_probs(law.probs)
     return law
-
-
-def _over_plates(mask: np.ndarray, variable: Variable) -> np.ndarray:
-    return np.broadcast_to(mask, sizes(variable.plates))
 
 
 def _infer_locals(scene: Scene, target: Variable) -> None:

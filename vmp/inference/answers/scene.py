@@ -57,7 +57,7 @@ class Scene:
             node = self.rebound[old]
             if node is not old:
                 with about(node.name):
-                    check_values(node)
+                    check_values(node if getattr(node.out, "observed", None) is not None else replace(node, out=None))
             self.replaced[old.name] = node
         return self.replaced[old.name]
 
@@ -131,17 +131,21 @@ class Scene:
             why = f"is tied by the undirected factor {undirected[0].name!r}" if undirected else "has no density"
             raise ModelError(f"{variable.name!r} {why}, so it cannot be simulated. Fit the model, and sample from q.")
         seen = with_gaps(variable) if variable.observed is not None and self.fit is not None else None
-        if densities[0].steps and not self.is_fixed(variable):
+        if densities[0].steps and not self.is_fixed(variable) and variable not in draws:
             return _run_chain(variable, densities, draws, n, rng, seen)
         values = None
         for node in densities:
             law = conditional(node, draws)
-            drawn = _drawn(given_seen(law, seen[None]) if seen is not None and variable.shape else law, variable, n, rng)
+            drawn = _drawn(
+                given_seen(law, seen[None]) if seen is not None and variable.shape else law, variable, n, rng
+            )
             mask = None if node.mask is None else node.mask.reshape(-1, *(1,) * len(variable.shape))
             values = drawn if values is None else np.where(mask, drawn, values)  # type: ignore[arg-type]
         return np.where(np.isnan(seen), values, seen) if keep_seen and seen is not None else values  # type: ignore
 
-    def batches(self, nodes: list[FactorNode], variables: list[Variable], count: int | None, seed: Any, more: Any = ()) -> "Batches":
+    def batches(
+        self, nodes: list[FactorNode], variables: list[Variable], count: int | None, seed: Any, more: Any = ()
+    ) -> "Batches":
         """Enough draws of the variables to average the factors, or `more` expressions, over."""
         ancestry = self.ancestry(variables)
         simulated = [x for one in ancestry if self.law(one) is None for x in self.densities(one)]

@@ -7,6 +7,7 @@ import numpy as np
 from ...engine import terms
 from ...engine.core import IMPOSSIBLE
 from ...errors import DataError, ModelError
+from ...factors import BlackBox
 from ...families.categorical import Discrete
 from ...graph.evaluate import Values
 from ...graph.expressions import Indexed, PlateSum, Previous
@@ -43,7 +44,7 @@ def score(fit: Any, data: Any, over: Any = None, draws: int | None = None, seed:
     if own and gate is None:
         if shared := [variable.name for variable in unknown if variable not in own]:
             raise ModelError(f"elements of {over!r} share the new variable {shared[0]!r}. Score over a plate of that.")
-        scores = _bound(scene, nodes, elements)
+        scores = _bound(scene, nodes, elements, draws, seed)
     elif (scores := _exact(scene, nodes, gate, elements)) is None:
         scores = _sampled(scene, nodes, gate, elements, draws, seed)
     return np.where(scores > IMPOSSIBLE, scores, -np.inf)[()]
@@ -119,7 +120,7 @@ def _elements(scene: Scene, seen: list[FactorNode], nodes: list[FactorNode], unk
 def _exact(scene: Scene, nodes: list[FactorNode], gate: Variable | None, elements: Elements) -> np.ndarray | None:
     """From closed forms, where an element's entries are independent given its gate."""
     plates = () if elements.plate is None else (elements.plate,)
-    if any(node.steps or node.out is None for node in nodes) or not are_independent(scene, nodes, plates, gate):
+    if any(node.out is None for node in nodes) or not are_independent(scene, nodes, plates, gate):
         return None
     parts = []
     if gate is not None:
@@ -129,7 +130,8 @@ def _exact(scene: Scene, nodes: list[FactorNode], gate: Variable | None, element
     for node in (node for node in nodes if gate not in node.variables):
         if (law := closed_form(scene, node)) is None:
             return None
-        parts.append(elements.total(log_density(law, with_gaps(node.out))[None], node.plates))  # type: ignore[arg-type]
+        logs = log_density(law, with_gaps(node.out))[None]  # type: ignore[arg-type]
+        parts.append(elements.total(_masked(logs, node), node.plates))
     return elements.shaped(sum(parts[1:], parts[0])[0])
 
 
@@ -153,8 +155,12 @@ def _log_factor(node: FactorNode, values: Values) -> np.ndarray:
         if out is not None and out.missing is not None and out not in values:
             logs = log_density(conditional(node, values), with_gaps(out)[None])
         else:
-            logs = value_of(node.log_density(), node.plates, values)
+            logs = value_of(node.log_density().placed(node.plates), node.plates, values)
             logs = logs.sum(tuple(range(1 + len(node.plates), logs.ndim)))
+    return _masked(logs, node)
+
+
+def _masked(logs: np.ndarray, node: FactorNode) -> np.ndarray:
     return logs if node.mask is None else np.where(node.mask, logs, 0.0)
 
 
@@ -167,7 +173,7 @@ def _sampled(scene: Scene, nodes: list[FactorNode], gate: Any, elements: Element
     return elements.shaped(total - np.log(batches.count))
 
 
-def _bound(scene: Scene, nodes: list[FactorNode], elements: Elements) -> np.ndarray:
+def _bound(scene: Scene, nodes: list[FactorNode], elements: Elements, count: Any, seed: Any) -> np.ndarray:
     """Each element's ELBO, with its own variables fitted and all others held at q."""
     graph = LocalGraph.of(scene, nodes)
     if elements.plate is not None:  # a q across elements has no entropy for each
@@ -179,8 +185,12 @@ def _bound(scene: Scene, nodes: list[FactorNode], elements: Elements) -> np.ndar
     program = LocalProgram(graph, engine.program.origins, collapse=False)
     program.adopt(engine.program)
     total = np.zeros(elements.size)
+    if opaque := [node for node in nodes if isinstance(node.factor, BlackBox)]:  # the engine has only their sums
+        scene.local = engine.posterior()
+        for size, draws in (batches := scene.batches(opaque, parents_of(opaque), count, seed)):
+            total += log_factors(opaque, None, draws, elements).mean(0) * (size / batches.count)
     with np.errstate(all="ignore"):
-        for owner in program.terms:
+        for owner in (owner for owner in program.terms if owner not in opaque):
             anchor: Any = elements.anchor(owner.plates)
             own = terms.counted(program.element_terms(owner), tuple(x for x in owner.plates if x is not anchor))
             energy = program.tensor(program.prepare(own), (anchor,)).tensor.get()
