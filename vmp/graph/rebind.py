@@ -69,7 +69,7 @@ class Rebound:
                 plate = next((plate for plate in own if plate.name == over), next(iter(own)))
                 self.new_plates[plate] = Plate(plate.size, name=plate.name)
 
-    def is_new(self, node: Data | Variable | FactorNode) -> bool:
+    def is_new(self, node: Any) -> bool:
         """Whether a node of the original graph lies on a new plate, or is given."""
         return node in self.given or any(plate in self.new_plates for plate in node.plates)
 

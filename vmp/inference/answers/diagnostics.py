@@ -71,9 +71,8 @@ def log_ratios(fit: Any, draws: int, seed: Any) -> np.ndarray:
     """log p(data, draw) - log q(draw), with the largest discrete variable summed out if it can be."""
     scene, nodes = Scene(fit.graph, fit), fit.graph.factors
     latent = [variable for variable in fit.graph.variables if scene.holder(variable)]
-    gates = [
-        x for x in latent if lone_gate(fit.graph.factors_of(x), [x]) is not None and not scene.holder(x).is_joint(x)
-    ]  # type: ignore
+    alone = [variable for variable in latent if not fit._posterior_of(variable.name).is_joint(variable)]
+    gates = [variable for variable in alone if lone_gate(fit.graph.factors_of(variable), [variable]) is not None]
     gate = max(gates, key=lambda x: np.prod(sizes(x.plates)), default=None)
     latent = [variable for variable in latent if variable is not gate]
     for variable in latent:

@@ -64,7 +64,7 @@ class LocalGraph(FactorGraph):
     @classmethod
     def of(cls, scene: Scene, nodes: list[FactorNode]) -> "LocalGraph":
         graph = cls()
-        named = dict.fromkeys(x for node in nodes for x in (*node.inputs, *node.variables))
+        named: Any = dict.fromkeys(x for node in nodes for x in (*node.inputs, *node.variables))
         for node in (*dict.fromkeys(plate for x in (*named, *nodes) for plate in x.plates), *named, *nodes):
             graph.put(node)
             if isinstance(node, Variable) and not scene.is_new(node) and (holder := scene.holder(node)):
@@ -155,7 +155,7 @@ class LocalEngine(Core):
             or len(self.graph.factors_of(weights)) != 2
         ):
             return None
-        heard = {}
+        heard: dict[type, Any] = {}
         for term in (term for node in self.graph.factors_of(gate) for term in self.program.element_terms(node)):
             rest = [x for x in term.atoms if not (isinstance(x, Moment) and x.variable is gate)]
             if len(term.atoms) != 2 or len(rest) != 1 or term.coefficient != 1 or type(rest[0]) in heard:

@@ -26,7 +26,7 @@ _DENSE = 2**24  # entries of the largest covariance between two variables that i
 
 
 class Moments(NamedTuple):
-    """Each starts with the plates. `scaled` is the part of the spread that is a multiple of a joint precision's inverse."""
+    """Each starts with the plates. `scaled` is the further spread that shrinks with a joint precision."""
 
     mean: np.ndarray
     spread: np.ndarray
@@ -100,7 +100,8 @@ def _covariances(scene: Scene, term: Term, laws: dict[Variable, Any], plates: Ax
         if len(pair) > 2 or not hasattr(site, "covariance") or math.prod(axis.size for axis in axes) > _DENSE:
             return None
         a, b = (moment.variable for moment in pair)
-        holder: Any = scene.holder(a)
+        holder = scene.holder(a)
+        assert holder is not None
         if (a, b) not in holder.kept:
             holder.kept[a, b] = site.covariance(holder.belief(a), a, b)
         tables.append(Table(holder.kept[a, b], axes))

@@ -90,7 +90,7 @@ class Posterior:
             return site.log_density(belief, about)
         precision = about[site.precision]
         parts = (
-            site.marginal(belief, site.precision).log_density(precision),
+            site.marginal(belief, site.precision).log_density(precision),  # type: ignore[attr-defined]
             _given_precision(site, belief, precision).log_density(about[site.gaussian]),
         )
         return sum(part.reshape(len(part), -1).sum(1) for part in parts)  # type: ignore[return-value]

@@ -157,7 +157,7 @@ class Scene:
 
 
 class Batches:
-    """Yields a count and that many draws, the same each time. They come in mirrored pairs, which cancel linear error."""
+    """Yields a count and that many draws, the same each time. Mirrored pairs cancel their linear error."""
 
     def __init__(self, scene: Scene, variables: list[Variable], width: int, count: int | None, seed: Any) -> None:
         if count is not None and (not isinstance(count, int | np.integer) or count < 1):

@@ -41,6 +41,7 @@ def score(fit: Any, data: Any, over: Any = None, draws: int | None = None, seed:
     own = [variable for variable in unknown if elements.anchor(variable.plates) is not None or elements.plate is None]
     nodes = [node for node in nodes if node.out not in unknown or node.out in own]
     gate = lone_gate(nodes, own)
+    scores: Any
     if own and gate is None:
         if shared := [variable.name for variable in unknown if variable not in own]:
             raise ModelError(f"elements of {over!r} share the new variable {shared[0]!r}. Score over a plate of that.")
