@@ -19,7 +19,7 @@ from ..families.categorical import Discrete, DiscreteBelief
 from ..graph.axes import Axes, Axis, aligned, unique
 from ..graph.nodes import Variable
 from ..graph.polynomial import Atom, Link, Moment, Table, Term
-from ..kernels import special
+from ..kernels import device, special
 from ..kernels.lookups import Codes
 from ..kernels.planner import Operand, Planner
 from ..kernels.tensors import Input, Pass, Source, stream_into, sums_along
@@ -147,11 +147,13 @@ class CollapsedSite(Site):
     @cached_property
     def _pass(self) -> Callable[[], Collapsed]:
         """Computes the belief that `_tables` give."""
-        return self._lookup_pass() if all(x.links is not None for x in self.features) else self._tiled_pass()
+        only_lookups = all(feature.links is not None for feature in self.features)
+        return self._lookup_pass() if only_lookups and not device.is_on() else self._tiled_pass()
 
     def _tiled_pass(self) -> Callable[[], Collapsed]:
         planner, rows, states = self._planner, (self.plate,), ("state",)
-        softmax = special.fused("softmax") if self.size * self.family.states >= special.FUSED else special.softmax
+        fused = self.size * self.family.states >= special.FUSED and not device.is_on()
+        softmax = special.fused("softmax") if fused else special.softmax
         both = planner.apply(softmax, [self._logits], rows, states, 1)
         probs = planner.apply(lambda pair: pair[0], [both], rows, states, 1)
         normalizers = planner.apply(lambda pair: pair[1][:, 0], [both], rows, states)
@@ -260,7 +262,8 @@ class CollapsedSite(Site):
         if self.belief is None or self.belief.tables is None:
             return np.broadcast_to(self.expand(self.belief).probs.argmax(-1), self.shape)
         self._use(self.belief.tables)
-        return Planner().apply(partial(np.argmax, axis=-1), [self._logits], (self.plate,), ("state",)).tensor.get()
+        states = Planner().apply(partial(np.argmax, axis=-1), [self._logits], (self.plate,), ("state",))
+        return np.asarray(states.tensor.get())
 
     def change(self, old: Collapsed, new: Collapsed) -> float:
         return 0.0  # it is a function of its neighbours' beliefs, whose changes are measured

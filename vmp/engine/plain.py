@@ -8,8 +8,13 @@ from ..errors import ModelError
 from ..families import Belief, Gaussian
 from ..families.base import Natural, Summary
 from ..graph.nodes import Variable
+from ..kernels import device
 from ..kernels.tensors import Rows, take
 from .site import Inbox, Key, Messages, Site
+
+
+def _resident(array: np.ndarray) -> np.ndarray:
+    return device.placed(array) if isinstance(array, np.ndarray) else array
 
 
 class PlainSite(Site):
@@ -81,8 +86,8 @@ class PlainSite(Site):
     def commit_rows(self, part: Belief, rows: Rows) -> None:
         belief = self.belief
         if not self._private:
-            belief = belief.expanded(self.shape).map(
-                lambda array: np.array(array, order="F" if array.ndim == 2 else "C")
+            belief = belief.expanded(self.shape).map(_resident).map(
+                lambda array: array.copy("F" if array.ndim == 2 else "C")
             )
         for array, values in zip(belief.arrays().values(), part.arrays().values()):
             if array.ndim == 2 and array.shape[1] <= 4:  # NumPy scatters single numbers much faster than short rows

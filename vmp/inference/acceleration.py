@@ -17,6 +17,7 @@ from ..engine.site import Key, Site
 from ..errors import NumericalError
 from ..families import Beta, Dirichlet, Gamma
 from ..families.categorical import Discrete
+from ..kernels import device
 from .basis import basis_changes
 from .expansion import expansions
 from .extrapolation import Anderson, Point
@@ -87,7 +88,7 @@ class Accelerator:
             self._anderson = Anderson(signed, min(_MEMORY if size < _LARGE else _MEMORY // 2, _ROOM // size))
 
     def _point(self) -> Point:
-        point = Point(*np.empty((2, self._layout[-1][3].stop)))
+        point = Point(*(device.empty((self._layout[-1][3].stop,)) for _ in range(2)))
         naturals = {site: site.natural(site.belief) for site in self._carried}
         for site, key, shape, where in self._layout:
             point.natural[where].reshape(shape)[...] = naturals[site][key]

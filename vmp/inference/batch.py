@@ -1,15 +1,26 @@
 """`infer`: fit a graph to all its data at once."""
 
 from collections.abc import Callable, Mapping
+from copy import deepcopy
 from typing import Any
 
 from ..errors import ModelError
 from ..graph.factor_graph import FactorGraph
+from ..kernels.device import using_device
 from ..kernels.threads import using_threads
 from .engine import Engine
 from .fit import Fit
 from .search import search
 from .settings import Schedule, Settings
+
+
+def on_host(fit: Fit) -> Fit:
+    """The fit with ordinary arrays, and without the compiled program that holds the card's memory."""
+    state = fit.__getstate__()
+    nodes = {id(node): node for node in (fit.graph, *fit.graph.nodes.values())}  # shared, not copied
+    copy = type(fit).__new__(type(fit))
+    vars(copy).update(deepcopy(state, nodes))
+    return copy
 
 
 def infer(
@@ -30,6 +41,7 @@ def infer(
     threads: int | None = None,
     over: str | None = None,
     client: Any = None,
+    device: str = "cpu",
 ) -> Fit:
     """Fits a graph by coordinate ascent, and leaves the graph as it was.
 
@@ -46,17 +58,21 @@ def infer(
     - `progress`: by default, a bar on an interactive run of over a second.
     - `threads`: by default, every core. The result does not depend on it.
     - `over`, `client`: split this plate among the workers of a Dask client.
+    - `device`: "cuda" runs the large arrays on a GPU.
 
     Ctrl-C ends the run and returns the best posterior so far.
     """
     settings = Settings.checked(
         schedule, max_sweeps, tol, param_tol, accelerate, restarts, callback, progress, threads, moves, anneal
     )
-    with using_threads(threads):
+    with using_device(device), using_threads(threads):
         if client is not None:
+            if device != "cpu":
+                raise ModelError("a run uses either a cluster or a GPU. Leave out client or device.")
             from .scale.distributed import distributed_engine
 
             return search(*distributed_engine(graph, seed, init, over, client, settings))
         if over is not None:
             raise ModelError("over= splits the data among the workers of client=. For minibatches, use infer_stochastic.")
-        return search(Engine(graph, seed, init), settings)
+        fit = search(Engine(graph, seed, init), settings)
+    return fit if device == "cpu" else on_host(fit)

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..kernels import device
+
 _FIRST_REACH = 4.0
 _GROWTH = 3.0
 
@@ -23,9 +25,9 @@ class Anderson:
     """Keeps the last `memory` steps. Entries marked `signed` cannot cross zero, and move in log space."""
 
     def __init__(self, signed: np.ndarray, memory: int) -> None:
-        self._signed = slice(None) if signed.all() else np.flatnonzero(signed)
-        self._ends, self._steps = np.empty((2, 2, memory, len(signed)))
-        self._logs = np.empty((memory, int(signed.sum())))
+        self._signed = slice(None) if signed.all() else device.placed(np.flatnonzero(signed))
+        self._ends, self._steps = (device.empty((2, memory, len(signed))) for _ in range(2))
+        self._logs = device.empty((memory, int(signed.sum())))
         self._gram = np.zeros((memory, memory))
         self._count, self._last = 0, -1
         self._reach = _FIRST_REACH  # the longest jump to try, in plain steps

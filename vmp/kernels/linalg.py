@@ -20,16 +20,17 @@ def invert(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Inverses (..., D, D) and log determinants (...) of (..., D, D); NaN where not positive definite."""
     *batch, order, _ = matrices.shape
     count = math.prod(batch)
+    on_host = isinstance(matrices, np.ndarray)
     if 1 < count * order <= _WIDE:  # so few that one call on a block-diagonal matrix is quickest
         blocks, whole = _blocks(count, order), np.zeros((count * order) ** 2)
-        whole[blocks] = matrices.ravel()
+        whole[blocks] = np.asarray(matrices).ravel()
         root, failed = lapack.dpotrf(whole.reshape(count * order, -1), lower=True)
         if not failed:
             half = lapack.dtrtri(root, lower=True)[0]
             logdet = 2 * np.add.reduce(np.log(root.diagonal()).reshape(*batch, order), -1)
             return half.T.dot(half).take(blocks).reshape(matrices.shape), logdet
-    elif order < _WIDE and count > 1:
-        if count >= _MANY:
+    elif count > 1 and (order < _WIDE or (count >= _MANY and not on_host)):
+        if count >= _MANY and on_host:
             from .batched_inverse import invert_many
 
             inverse, logdet = invert_many(matrices.reshape(count, order, order))
@@ -41,6 +42,7 @@ def invert(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         else:
             halves = np.linalg.inv(roots)
             return halves.mT @ halves, 2 * np.log(roots.diagonal(0, -2, -1)).sum(-1)
+    matrices = np.asarray(matrices)
     inverse, logdet = np.full(matrices.shape, np.nan), np.full(batch, np.nan)
     for position in np.ndindex(*batch):
         root, failed = lapack.dpotrf(matrices[position], lower=True)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
+from . import device
 from .dense import aligner
 from .tensors import Labels, Operation, Rows, Tensor
 
@@ -44,7 +45,7 @@ class Entries:
 
     @cached_property
     def weights(self) -> np.ndarray | None:
-        spread = [self._spread(tensor.get(), labels) for tensor, labels in self._weights]
+        spread = [self._spread(np.asarray(tensor.get()), labels) for tensor, labels in self._weights]
         return math.prod(spread[1:], start=spread[0]) if spread else None  # type: ignore
 
     def dense(self, labels: Labels) -> np.ndarray:
@@ -103,8 +104,11 @@ class SparseProduct(Operation):
         gather = entries.weights is None and self._rows == entries.source and bool((rows[1:] > rows[:-1]).all())
         weights = None if entries.weights is None else entries.weights[chosen]
         direct = own and count < _FEW  # building a sparse matrix would take longer than using it
-        if not (gather or direct):
-            matrix = _matrix(np.ones(count) if weights is None else weights, rows, columns, (height, width))
+        if gather:
+            columns = device.placed(columns)
+        elif not direct:
+            weighted = np.ones(count) if weights is None else weights
+            product = device.sparse_product(_matrix(weighted, rows, columns, (height, width)))
 
         def multiply(table: np.ndarray) -> np.ndarray:
             rest = table.shape[lead:]
@@ -113,7 +117,7 @@ class SparseProduct(Operation):
                 return _scatter(flat if weights is None else flat * weights[:, None], rows, height).reshape(
                     (*shape, *rest)
                 )
-            return (flat.take(columns, 0) if gather else matrix @ flat).reshape((*shape, *rest))
+            return (_gather(flat, columns) if gather else product(flat)).reshape((*shape, *rest))
 
         return multiply
 
@@ -158,6 +162,12 @@ def runs(offsets: np.ndarray, index: np.ndarray) -> tuple[np.ndarray, np.ndarray
     lengths = offsets[index + 1] - starts
     owners = np.arange(len(index)).repeat(lengths)
     return np.arange(len(owners)) + (starts + lengths - lengths.cumsum())[owners], owners
+
+
+def _gather(table: np.ndarray, rows: Any) -> np.ndarray:
+    if isinstance(rows, device.Resident):  # NumPy's own method would bring the rows to the host
+        return rows.call(rows.library.arrays.take, (table, rows, 0), {})
+    return table.take(rows, 0)
 
 
 def _scatter(values: np.ndarray, rows: np.ndarray, height: int) -> np.ndarray:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from . import dense
+from . import dense, device
 from .lookups import Codes, Entries, SparseProduct
 from .ordering import Sketch, Tree, best_order, members, stays_sparse
 from .special import FUSED, fused
@@ -56,7 +56,7 @@ class Planner:
         self._made: dict[Hashable, Any] = {}
         self._ranks: dict[tuple[int, int], tuple[int, Any]] = {}
 
-    def _once(self, key: Hashable, make: Callable[[], Built]) -> Built:
+    def once(self, key: Hashable, make: Callable[[], Built]) -> Built:
         if key not in self._made:
             self._made[key] = make()
         return self._made[key]
@@ -67,13 +67,13 @@ class Planner:
 
     def constant(self, values: np.ndarray) -> Input:
         def make() -> Input:
-            tensor = Input(values.shape, lambda: values)
+            tensor = Input(values.shape, lambda: device.placed(values))
             tensor.symmetric = (
                 values.ndim == 2 and len(values) == values.shape[1] < 64 and bool((values == values.T).all())
             )
             return tensor
 
-        return self._once(id(values), make)
+        return self.once(id(values), make)
 
     def apply(
         self,
@@ -96,7 +96,7 @@ class Planner:
             operation.work = 0 if function is _contiguous else 4 * math.prod(operation.shape)
             return operation
 
-        return Operand(self._once((function, tensors, tuple(subscripts), out), make), batch + core[:kept])
+        return Operand(self.once((function, tensors, tuple(subscripts), out), make), batch + core[:kept])
 
     @staticmethod
     def merged(terms: Iterable[tuple[float, Operand]]) -> dict[Operand, float]:
@@ -125,7 +125,7 @@ class Planner:
             operation.held = True
             return operation
 
-        return Operand(self._once((scales, tensors, tuple(subscripts)), make), axes)
+        return Operand(self.once((scales, tensors, tuple(subscripts)), make), axes)
 
     def contract(self, operands: Sequence[Operand], keep: Names) -> Operand:
         """The product of the operands, summed over every axis not in `keep`."""
@@ -172,14 +172,14 @@ class Planner:
             out = (*labels[:dim], len(labels), *labels[dim + 1 :])
             sizes = dict(enumerate((*tensor.shape, count)))
             function = dense.packed_pairs(dim)
-            if labels[dim:] == (1,) and tensor.shape[0] * count >= FUSED:
+            if labels[dim:] == (1,) and tensor.shape[0] * count >= FUSED and not device.is_on():
                 function = fused("packed_pairs")
             operation = Operation(function, (tensor,), (labels,), out, sizes)
             operation.rigid = (dim, len(labels))
             return operation
 
         return [
-            Operand(self._once(("packed", tensor, dim), make), (*a.axes[:dim], pair, *a.axes[dim + 1 :])),
+            Operand(self.once(("packed", tensor, dim), make), (*a.axes[:dim], pair, *a.axes[dim + 1 :])),
             Operand(Codes(_pair_positions(order), count), (a.axes[dim], b.axes[dim], pair)),
         ]
 
@@ -207,14 +207,14 @@ class Planner:
             numbers, entries, key = self._entries(parts)
             out = tuple(numbers[axis] for axis in axes)
             shape = tuple(entries.sizes[label] for label in out)
-            return Operand(self._once((key, out), lambda: Input(shape, partial(entries.dense, out))), axes)
+            return Operand(self.once((key, out), lambda: Input(shape, lambda: device.placed(entries.dense(out)))), axes)
         (operand,) = parts
         if len(axes) == len(operand.axes):
             return operand
         _, (labels, out) = _numbered(operand.axes, axes)
         sizes = _sizes(parts, [labels])
         make = partial(Operation, dense.reduction(labels, out), (operand.tensor,), (labels,), out, sizes)
-        return Operand(self._once(("sum", operand.tensor, out), make), axes)
+        return Operand(self.once(("sum", operand.tensor, out), make), axes)
 
     def _sparse_count(self, parts: list[Operand], axes: Names) -> int:
         if not any(isinstance(part.tensor, Codes) for part in parts):
@@ -239,7 +239,7 @@ class Planner:
             operation.work = math.prod(sizes.values()) // 8
             return operation
 
-        return Operand(self._once((a.tensor, b.tensor, first, second, out), make), axes)
+        return Operand(self.once((a.tensor, b.tensor, first, second, out), make), axes)
 
     def _sparse_product(self, parts: list[Operand], axes: Names, table: Operand, needed: set[Hashable]) -> Operand:
         rows = tuple(axis for axis in axes if axis in needed)
@@ -248,7 +248,7 @@ class Planner:
         table = self.apply(_contiguous, [table], columns + rest)
         numbers, entries, key = self._entries(parts, table)
         labels = [tuple(numbers[axis] for axis in group) for group in (rows, columns, rest)]
-        return Operand(self._once((key, labels[0]), lambda: SparseProduct(entries, table.tensor, *labels)), rows + rest)
+        return Operand(self.once((key, labels[0]), lambda: SparseProduct(entries, table.tensor, *labels)), rows + rest)
 
 
 _ONE = np.ones(())

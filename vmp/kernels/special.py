@@ -50,7 +50,7 @@ def log_multigamma(values: np.ndarray, order: int) -> np.ndarray:
 
 def digamma_and_gammaln(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Both functions of positive values."""
-    if values.size < _MANY:
+    if values.size < _MANY or not isinstance(values, np.ndarray):
         return special.digamma(values), special.gammaln(values)
     from .gamma_functions import digamma_and_gammaln_many
 

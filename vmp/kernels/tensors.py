@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from . import device
 from .threads import parallel_map, split
 
 Labels = tuple[int, ...]
 SMALL = 2**17  # entries; an array of this size is always worth keeping, and fits the cache
 _TILE = 2**18  # entries in the widest array of a tile; in smaller tiles, threads queue for the interpreter
+_DEVICE_TILES = 512  # a card needs far more work than a core does to keep it busy
 _HEAVY = 2**19  # work, in elementwise operations, that repays the use of threads
 
 
@@ -207,7 +209,8 @@ class Pass:
         cut += [(tensor, dim) for _, tensor, dim in self._leaves if dim is not None]  # type: ignore[misc]
         width = max((math.prod(tensor.shape) // max(length, 1) for tensor, _ in cut), default=1)
         summed = max((math.prod(op.shape) for op, label in outputs if label not in op.out), default=1)
-        rows = max(32, min(max(_TILE, 4 * summed) // max(width, 1), max(2**14, 4 * summed)))
+        room = _DEVICE_TILES if device.is_on() else 1
+        rows = room * max(32, min(max(_TILE, 4 * summed) // max(width, 1), max(2**14, 4 * summed)))
         tiles = split(length, -(-length // rows))
         self._groups = [tiles[part] for part in split(len(tiles), min(64, max(2, 2**22 // max(summed, 1))))]
         self._last_use = {slot: step for step, *_, arguments in self._steps for slot in arguments}
@@ -239,7 +242,7 @@ class Pass:
             for tile in tiles:
                 for position, part in enumerate(self._run_tile(leaves, tile)):
                     operation, label = self._outputs[position]
-                    if label not in operation.out:
+                    if label not in operation.out or tile.stop - tile.start == operation.sizes[label]:
                         sums[position] = sums[position] + part if position in sums else part
                         continue
                     if position not in joined:
@@ -247,7 +250,7 @@ class Pass:
                     joined[position][(slice(None),) * operation.out.index(label) + (tile,)] = part
             return sums
 
-        first, *others = parallel_map(run_group, self._groups)
+        first, *others = map(run_group, self._groups) if device.is_on() else parallel_map(run_group, self._groups)
         for position in first:
             joined[position] = sum((sums[position] for sums in others), first[position])
         return [joined[position] for position in range(len(self._outputs))]

@@ -1,0 +1,191 @@
+"""Running the same array code on a GPU.
+
+Large arrays live on the card and small ones on the host. A `Resident` array takes part in any NumPy
+call: host operands are copied over, and a small result comes back. So families, plans and schedules
+need not know where their arrays are, and a small global block never waits on the card.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from ..errors import ModelError
+
+LARGE = 2**14  # entries; fewer stay on the host
+_VIEWS = {"broadcast_to", "broadcast_arrays", "moveaxis", "expand_dims", "reshape", "transpose", "swapaxes", "ravel"}
+
+
+class Library(NamedTuple):
+    """An array library with NumPy's interface, and its counterparts of two SciPy modules."""
+
+    arrays: Any
+    sparse: Any
+    special: Any
+    to_host: Callable[[Any], np.ndarray]
+    out_of_memory: type[BaseException]
+
+
+_library: ContextVar[Library | None] = ContextVar("library", default=None)
+
+
+def _cupy() -> Library:
+    try:
+        import cupy
+        from cupyx.scipy import sparse, special
+    except ImportError as error:
+        raise ModelError(
+            'device="cuda" needs CuPy. Install the extra for your CUDA version, cuda12 or cuda13, or leave device out.'
+        ) from error
+    try:
+        cupy.cuda.runtime.getDeviceCount()
+    except cupy.cuda.runtime.CUDARuntimeError as error:
+        raise ModelError(f'device="cuda" found no GPU ({error}). Check nvidia-smi, or leave device out.') from error
+    return Library(cupy, sparse, special, cupy.asnumpy, cupy.cuda.memory.OutOfMemoryError)
+
+
+@contextmanager
+def using_device(device: str) -> Iterator[None]:
+    if device not in ("cpu", "cuda"):
+        raise ModelError(f'device is "cpu" or "cuda", and {device!r} is neither.')
+    library = _cupy() if device == "cuda" else None
+    token = _library.set(library)
+    try:
+        yield
+    except library.out_of_memory if library else () as error:
+        raise ModelError(
+            f"the GPU's memory is too small for this model ({error}). Use infer_stochastic, which holds one batch "
+            "at a time, or leave device out."
+        ) from None
+    finally:
+        _library.reset(token)
+
+
+def is_on() -> bool:
+    return _library.get() is not None
+
+
+def placed(array: np.ndarray) -> Any:
+    """The array, on the card if one is in use and the array is large."""
+    library = _library.get()
+    return array if library is None or array.size < LARGE else Resident(_sent(array, library), library)
+
+
+def empty(shape: tuple[int, ...]) -> Any:
+    library = _library.get()
+    if library is None or math.prod(shape) < LARGE:
+        return np.empty(shape)
+    return Resident(library.arrays.empty(shape), library)
+
+
+def sparse_product(matrix: Any) -> Callable[[Any], Any]:
+    """Multiplication by a SciPy CSR matrix, on the card if it is large."""
+    library = _library.get()
+    if library is None or matrix.nnz < LARGE:
+        return lambda dense: matrix @ np.asarray(dense)
+    resident = library.sparse.csr_matrix(matrix)
+    return lambda dense: _received(resident @ _sent(dense, library), library)
+
+
+def _sent(value: Any, library: Library) -> Any:
+    if isinstance(value, Resident):
+        return value.array
+    if isinstance(value, np.ndarray):
+        distinct = value[(*(slice(None) if stride else slice(1) for stride in value.strides), ...)]
+        array = library.arrays.array(distinct)
+        return array if distinct.shape == value.shape else library.arrays.broadcast_to(array, value.shape)
+    return type(value)(_sent(item, library) for item in value) if type(value) in (list, tuple) else value
+
+
+def _received(value: Any, library: Library, view: bool = False) -> Any:
+    """A view stays on the card whatever its size, so that writes to it reach their array."""
+    if isinstance(value, list | tuple):
+        return tuple(_received(item, library, view) for item in value)
+    if not isinstance(value, library.arrays.ndarray):
+        return value
+    return Resident(value, library) if value.size >= LARGE or (view and value.ndim) else library.to_host(value)[()]
+
+
+def _method(name: str, view: bool = False) -> Callable[..., Any]:
+    def method(self: "Resident", *arguments: Any, **options: Any) -> Any:
+        return self.call(getattr(self.array, name), arguments, options, view)
+
+    return method
+
+
+def _extreme(name: str, combine: np.ufunc) -> Callable[..., Any]:
+    def method(self: "Resident", *arguments: Any, initial: float | None = None, **options: Any) -> Any:
+        found = self.call(getattr(self.array, name), arguments, options)
+        return found if initial is None else combine(found, initial)
+
+    return method
+
+
+class Resident(NDArrayOperatorsMixin):
+    """An array on the card. `np.asarray`, a copy or a pickle of it is an ordinary array."""
+
+    def __init__(self, array: Any, library: Library) -> None:
+        self.array, self.library = array, library
+        self.shape, self.ndim, self.size, self.dtype = array.shape, array.ndim, array.size, array.dtype
+        self.strides, self.nbytes, self.flags = array.strides, array.nbytes, array.flags
+
+    def call(self, function: Callable[..., Any], arguments: Any, options: dict[str, Any], view: bool = False) -> Any:
+        library = self.library
+        result = function(*_sent(arguments, library), **{key: _sent(x, library) for key, x in options.items()})
+        return _received(result, library, view)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, out: Any = None, **options: Any) -> Any:
+        name, library = {"psi": "digamma"}.get(ufunc.__name__, ufunc.__name__), self.library
+        function = getattr(library.arrays, name, None) or getattr(library.special, name)
+        function = function if method == "__call__" else getattr(function, method)
+        if out is None:
+            return self.call(function, inputs, options)
+        if isinstance(out[0], Resident):
+            function(*_sent(inputs, library), out=out[0].array, **options)
+        else:
+            out[0][...] = self.call(function, inputs, options)
+        return out[0]
+
+    def __array_function__(self, function: Any, types: Any, arguments: Any, options: dict[str, Any]) -> Any:
+        module = self.library.arrays.linalg if "linalg" in function.__module__ else self.library.arrays
+        return self.call(getattr(module, function.__name__), arguments, options, function.__name__ in _VIEWS)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.library.to_host(self.array), dtype)
+
+    def __reduce__(self) -> Any:
+        return np.asarray, (np.asarray(self),)
+
+    def __getitem__(self, key: Any) -> Any:
+        return _received(self.array[_sent(key, self.library)], self.library, view=True)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.array[_sent(key, self.library)] = _sent(value, self.library)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __float__(self) -> float:
+        return float(np.asarray(self).item())
+
+    def __bool__(self) -> bool:
+        return bool(np.asarray(self))
+
+    @property
+    def T(self) -> Any:
+        return self.transpose()
+
+    @property
+    def mT(self) -> Any:
+        return self.swapaxes(-1, -2)
+
+    reshape, transpose, swapaxes = _method("reshape", True), _method("transpose", True), _method("swapaxes", True)
+    ravel, squeeze, diagonal = _method("ravel", True), _method("squeeze", True), _method("diagonal", True)
+    copy, astype, take, nonzero = _method("copy"), _method("astype"), _method("take"), _method("nonzero")
+    sum, mean, any, all = _method("sum"), _method("mean"), _method("any"), _method("all")
+    argmax, cumsum, dot = _method("argmax"), _method("cumsum"), _method("dot")
+    max, min = _extreme("max", np.maximum), _extreme("min", np.minimum)
