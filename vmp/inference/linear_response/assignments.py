@@ -32,6 +32,12 @@ def has_matrix(site: Site) -> bool:
     return looked_up * site.size <= 2**24 and looked_up <= 256
 
 
+def matrix_work(site: Any) -> float:
+    """The entropy tells roughly how many rows hesitate."""
+    width, hesitant = dimension(site) / site.family.states, min(site.size, 100 * site.entropy())
+    return site.size * site.family.states + hesitant * width * (1 + width / 200)
+
+
 class Assignments(Variation):
     site: CollapsedSite
 
@@ -40,13 +46,17 @@ class Assignments(Variation):
         shapes = {key: (count, *inbox.shape) for key, inbox in self.site.inboxes.items()}
         tables = [directions.get(key, np.zeros(shape)).reshape(count, -1, states) for key, shape in shapes.items()]
         flat = np.concatenate(tables, 1)
-        sums = (flat.reshape(count, -1) @ self._matrix).reshape(flat.shape)
+        sums = np.zeros((count, states * flat.shape[1]))
+        for state, block in enumerate(self._matrix):  # a direction in one component changes one state's logit
+            rows = np.flatnonzero(flat[..., state].any(1))
+            sums[rows] += flat[rows, :, state] @ block
+        sums = sums.reshape(count, states, -1).mT
         parts = np.split(sums, np.cumsum([table.shape[1] for table in tables])[:-1], 1)
         return {(key, ()): part.reshape(shape) for (key, shape), part in zip(shapes.items(), parts)}
 
     @cached_property
     def _matrix(self) -> np.ndarray:
-        """The covariance of the plate sums, with the axes (feature, state) twice."""
+        """The covariance of the plate sums, (states, features, states * features)."""
         site, planner = self.site, Planner()
         probs, states = site.expand(site.belief).expanded(site.shape).probs.T, site.family.states
         operands = [planner.contract(x.operands, (site.plate, *x.axes)) for x in site.features]
@@ -67,13 +77,13 @@ class Assignments(Variation):
         tiles = split(len(hesitant), -(-len(hesitant) * width * (states if by_state else 1) // _TILE))
 
         def covariance(group: slice) -> np.ndarray:
-            total = np.zeros((width, states, width, states))
+            total = np.zeros((states, width, states, width))
             for rows in (hesitant[tile] for tile in tiles[group] if tile.stop > tile.start):
                 counts = 1.0 if site.plate.counts is None else site.plate.counts[rows]
                 _add_pairs(total, probs[:, rows], features(Rows(rows)), counts)
             return total
 
-        return sum(parallel_map(covariance, split(len(tiles), 4))).reshape(width * states, -1)  # type: ignore[union-attr]
+        return sum(parallel_map(covariance, split(len(tiles), 4))).reshape(states, width, -1)  # type: ignore[union-attr]
 
 
 def _add_pairs(total: np.ndarray, probs: np.ndarray, features: np.ndarray, counts: Any) -> None:
@@ -87,7 +97,7 @@ def _add_pairs(total: np.ndarray, probs: np.ndarray, features: np.ndarray, count
         )
         sides *= np.sqrt((weights * counts)[rows])
         gram = sides @ sides.T
-        total[:, a, :, a] += gram[:width, :width]
-        total[:, b, :, b] += gram[-width:, -width:]
-        total[:, a, :, b] -= gram[:width, -width:]
-        total[:, b, :, a] -= gram[-width:, :width]
+        total[a, :, a] += gram[:width, :width]
+        total[b, :, b] += gram[-width:, -width:]
+        total[a, :, b] -= gram[:width, -width:]
+        total[b, :, a] -= gram[-width:, :width]

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...engine.site import Key, Messages
+from ...families import Wishart
 from ...graph.axes import aligned
 from ...graph.nodes import Variable
 from .variation import Variation
@@ -22,6 +23,13 @@ class Basis(NamedTuple):
 
     natural: np.ndarray
     moments: np.ndarray
+
+
+def moving(means: np.ndarray) -> np.ndarray:
+    """Orthonormal combinations (elements, rank, directions) that span all that moves some means; the rest are zero."""
+    lengths = np.linalg.norm(means, axis=1, keepdims=True)
+    left, values, _ = np.linalg.svd(means / np.where(lengths > 0, lengths, 1.0), full_matrices=False)
+    return left.mT * (values > 1e-8)[..., None]
 
 
 def whitened(directions: np.ndarray, respond: Callable[[np.ndarray], Basis], weights: np.ndarray, rounds: int) -> Basis:
@@ -81,9 +89,7 @@ class Coordinates:
 
     def spanning(self, keys: Collection[Key]) -> Basis:
         """A basis for some of the statistics, found for all the elements at once."""
-        chosen = np.flatnonzero(
-            self.flat({key: np.full((1,) * (1 + len(x)), key in keys) for key, x in self.shapes.items()})[0, 0]
-        )
+        chosen = np.flatnonzero(self.flat({key: self._distinct(key) & (key in keys) for key in self.shapes})[0, 0])
         units = np.zeros((self.elements, len(chosen), self.size // self.elements))
         units[:, np.arange(len(chosen)), chosen] = 1.0
         if self.variation.has_logits:
@@ -92,6 +98,14 @@ class Coordinates:
             basis = whitened(self._to_scale(units), self.respond, self.weights, 3)
         live = basis.natural.any((0, 2))
         return Basis(basis.natural[:, live], basis.moments[:, live])
+
+    def _distinct(self, key: Key) -> np.ndarray:
+        """Marks the coordinates of a statistic; of a symmetric matrix, only one triangle."""
+        (variable, statistic), shape = key, self.shapes[key]
+        own = shape[self.variation.site.plate_count(key) :]
+        if statistic.endswith("outer") or (isinstance(variable.family, Wishart) and statistic == "x"):
+            return np.tri(math.isqrt(math.prod(own)), dtype=bool).reshape((1,) * (1 + len(shape) - len(own)) + own)
+        return np.ones((1,) * (1 + len(shape)), dtype=bool)
 
     def _to_scale(self, units: np.ndarray) -> np.ndarray:
         """Each about one sd long, whatever the data's units; zero if it moves nothing."""

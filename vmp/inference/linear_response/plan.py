@@ -15,7 +15,7 @@ from ...engine.program import Program
 from ...engine.site import Key, Site
 from ...graph.nodes import Variable
 from ...kernels.tensors import Operation, Tensor
-from .assignments import has_matrix
+from .assignments import has_matrix, matrix_work
 from .variation import dimension, is_batched
 
 # Work is counted in elementwise operations, of which a core does some 10^8 a second.
@@ -95,8 +95,7 @@ class Planning:
     @cached_property
     def _passes(self) -> float:
         """The work of the collapsed sites' matrices."""
-        widths = {site: dimension(site) / site.family.states for site in self._changing if has_matrix(site)}  # type: ignore[attr-defined]
-        return sum(site.size * width * (1 + width / 200) for site, width in widths.items())
+        return sum(matrix_work(site) for site in self._changing if has_matrix(site))
 
     def _per_direction(self, asked: set[Site]) -> float:
         work = self._messages_work / 2
@@ -120,18 +119,19 @@ class Planning:
 
     def _grown(self, targets: list[Target]) -> Plan:
         seeds: dict[Site, list[Key]] = {}
-        count = packed = 0.0
+        count = packed = start = 0.0
         for target in targets:
             site = self._program.site_of[target.variable]
             keys = [key for key in mean_keys(site, target.variable) if key not in seeds.get(site, ())]
             seeds[site] = seeds.get(site, []) + keys
-            count += target.size * max(1, _size(site, keys) / max(site.weight, 1))
-            packed = max(packed, _size(site, keys) ** 2 / max(site.size, 1))
+            count += target.size
+            width = _size(site, keys) / max(site.size, 1)
+            packed, start = max(packed, site.size * width**2), start + site.size * width**3 / 50
         eliminated = self._eliminated(set(seeds))
         kept = {site: list(dict.fromkeys(keys + seeds.get(site, []))) for site, keys in self._changing.items()}
         kept = {site: keys for site, keys in kept.items() if keys and site not in eliminated}
         size = sum(_size(*pair) for pair in kept.items())
         each = self._per_direction(set(seeds)) + size * (10 + count / 20)
         fits = max(count * size, packed) <= _MOST_ENTRIES and not any(isinstance(x, CollapsedSite) for x in seeds)
-        work = _ITERATIONS * (count * each + 4 * CALL * len(kept)) + self._passes
+        work = start + _ITERATIONS * (count * each + 4 * CALL * len(kept)) + self._passes
         return Plan(kept, seeds, eliminated, False, each, work if fits else math.inf)

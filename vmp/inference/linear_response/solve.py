@@ -9,13 +9,14 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import lapack
 
 from ...engine.program import Program
 from ...engine.site import Messages, Site
 from ...errors import ModelError, NumericalError
 from ...graph.nodes import Variable
 from .assignments import Assignments, has_matrix
-from .basis import Basis, Coordinates, whitened
+from .basis import Basis, Coordinates, moving, whitened
 from .plan import CALL, Plan, Target, changing
 from .tangents import Tangents
 from .variation import Variation, dimension
@@ -23,10 +24,6 @@ from .variation import Variation, dimension
 _AT_ONCE = 2**22  # entries
 _TOLERANCE = 1e-10  # of a variance
 _SADDLE = -1e-2
-UNSTABLE = (
-    "the fit is at a saddle of the ELBO and not at a maximum, so it has no linear response. "
-    "Fit again with another seed, or with more restarts."
-)
 
 
 class Correction(NamedTuple):
@@ -79,10 +76,13 @@ class System:
     def _seeds(self, site: Site) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         own = self.kept[site]
         basis, needed = own.spanning(self.plan.seeds[site]), np.full(own.elements, self.plan.complete)
-        reads = []
-        for variable, numbers in self._asked.get(site, {}).items() if basis.natural.size else ():
-            changes = own.means(basis.natural, variable)
-            for number in numbers:
+        asked = self._asked.get(site, {}) if basis.natural.size else {}
+        moves, reads = {variable: own.means(basis.natural, variable) for variable in asked}, []
+        if not self.plan.complete and 0 < sum(x.shape[-1] for x in moves.values()) < basis.natural.shape[1]:
+            turn = moving(np.concatenate(list(moves.values()), -1))
+            basis, moves = Basis(turn @ basis.natural, turn @ basis.moments), {v: turn @ x for v, x in moves.items()}
+        for variable, changes in moves.items():
+            for number in asked[variable]:
                 place = self.targets[number].place
                 homes, offsets = np.divmod(np.arange(place.start, place.stop), changes.shape[-1])
                 needed[homes] = True
@@ -163,6 +163,19 @@ def _merged(parts: Iterable[Messages]) -> Messages:
     return {key: value for part in parts for key, value in part.items()}
 
 
+def _diagonalised(matrix: np.ndarray, flat: float) -> tuple[np.ndarray, np.ndarray]:
+    """`values` and `vectors` such that the inverse is vectors diag(1 / values) vectors'."""
+    if not lapack.dpotrf(matrix - flat * np.eye(len(matrix)))[1]:  # no eigenvalue is small, so none is needed
+        return np.ones(len(matrix)), lapack.dtrtri(lapack.dpotrf(matrix)[0])[0]
+    values, vectors = np.linalg.eigh(matrix)
+    if values[0] < _SADDLE:
+        raise NumericalError(
+            "the fit is at a saddle of the ELBO and not at a maximum, so it has no linear response. "
+            "Fit again with another seed, or with more restarts."
+        )
+    return np.where(values == 0, flat, values), vectors
+
+
 def solve(system: System, variances: np.ndarray, flat: float, budget: float) -> Correction:
     """`variances` are q's own. An eigenvalue of I - T under `flat` counts as zero."""
     block, own = system.seeds()
@@ -173,10 +186,7 @@ def solve(system: System, variances: np.ndarray, flat: float, budget: float) -> 
         coupling = (messages * system.weights) @ block.moments.T
         if not np.isfinite(coupling).all():
             raise NumericalError("the linear response is not finite. Check that the fit has converged.")
-        values, vectors = np.linalg.eigh(np.eye(len(coupling)) - 0.5 * (coupling + coupling.T) - lost)
-        if values[0] < _SADDLE:
-            raise NumericalError(UNSTABLE)
-        values[values == 0] = flat
+        values, vectors = _diagonalised(np.eye(len(coupling)) - 0.5 * (coupling + coupling.T) - lost, flat)
         along = vectors.T @ (means + through)
         rows = along / np.sqrt(np.abs(values))[:, None]
         doubt += (rows[values <= flat] ** 2).sum(0)

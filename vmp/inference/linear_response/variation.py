@@ -16,7 +16,7 @@ from ...graph.plates import Plate
 from .tangents import STEP, Reading
 
 Wanted = Reading | Variable  # a variable stands for its mean
-_SMALL = 2**11  # natural parameters; a smaller site takes longer to call than to compute
+_SMALL = 2**13  # natural parameters; a smaller site takes longer to call than to compute
 _AT_ONCE = 2**18
 _RARE = 1e-16
 _FORBIDDEN = -1e30  # a logit under this holds a log 0
