@@ -86,8 +86,10 @@ class PlainSite(Site):
     def commit_rows(self, part: Belief, rows: Rows) -> None:
         belief = self.belief
         if not self._private:
-            belief = belief.expanded(self.shape).map(_resident).map(
-                lambda array: array.copy("F" if array.ndim == 2 else "C")
+            belief = (
+                belief.expanded(self.shape)
+                .map(_resident)
+                .map(lambda array: array.copy("F" if array.ndim == 2 else "C"))
             )
         for array, values in zip(belief.arrays().values(), part.arrays().values()):
             if array.ndim == 2 and array.shape[1] <= 4:  # NumPy scatters single numbers much faster than short rows

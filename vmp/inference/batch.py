@@ -73,6 +73,6 @@ def infer(
 
             return search(*distributed_engine(graph, seed, init, over, client, settings))
         if over is not None:
-            raise ModelError("over= splits the data among the workers of client=. For minibatches, use infer_stochastic.")
+            raise ModelError("over= splits the data among client's workers. For minibatches, use infer_stochastic.")
         fit = search(Engine(graph, seed, init), settings)
     return fit if device == "cpu" else on_host(fit)

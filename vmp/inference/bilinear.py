@@ -51,7 +51,7 @@ def _curvature(engine: Core, variable: Variable, senders: Collection[Any]) -> fl
 
 
 def _scatter(engine: Core, variable: Variable, rng: np.random.Generator, other: Variable, node: FactorNode) -> None:
-    """Moves a variable's mean at random, so far that the product could explain the data if `other` kept to its prior."""
+    """Moves a variable's mean at random, so far that the product could explain the data with `other` at its prior."""
     site, shape = engine.program.site_of[variable], sizes(variable.plates) + variable.shape
     marginal = site.marginal(site.belief, variable)
     step = np.sqrt(marginal.var) * rng.standard_normal(shape)

@@ -36,7 +36,7 @@ class Start:
 
     @cached_property
     def gates(self) -> dict[Variable, list[tuple[Variable, Any]]]:
-        """The discrete variables that choose among latent ones, the largest first: what each chooses, along which plate."""
+        """The discrete variables that choose among latent ones, largest first: what each chooses, on which plate."""
         gates = {}
         for gate in sorted(self.latent, key=lambda variable: -self._site(variable).weight):
             if isinstance(gate.family, Discrete) and gate.family.states > 1 and self._site(gate).weight:

@@ -107,7 +107,7 @@ def _received(value: Any, library: Library, view: bool = False) -> Any:
         return tuple(_received(item, library, view) for item in value)
     if not isinstance(value, library.arrays.ndarray):
         return value
-    return Resident(value, library) if value.size >= LARGE or (view and value.ndim) else library.to_host(value)[()]
+    return Resident(value, library) if value.size >= LARGE or view else library.to_host(value)[()]
 
 
 def _method(name: str, view: bool = False) -> Callable[..., Any]:
@@ -161,7 +161,8 @@ class Resident(NDArrayOperatorsMixin):
         return np.asarray, (np.asarray(self),)
 
     def __getitem__(self, key: Any) -> Any:
-        return _received(self.array[_sent(key, self.library)], self.library, view=True)
+        part = self.array[_sent(key, self.library)]
+        return _received(part, self.library, view=part.ndim > 0)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self.array[_sent(key, self.library)] = _sent(value, self.library)
