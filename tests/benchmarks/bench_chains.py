@@ -44,8 +44,20 @@ def _shape(steps, sequences):
     return f"T {steps:,}" if sequences == 1 else f"{sequences:,} sequences of {steps // sequences}"
 
 
+def _hmm(X, states, lengths=None):
+    g = vmp.FactorGraph()
+    regime, time = g.plate("regime", states), g.plate("time", len(X), lengths=lengths)
+    start = g.add("start", vmp.Dirichlet(np.ones(states)))
+    transition = g.add("transition", vmp.Dirichlet(np.ones(states)), regime)
+    precision = g.add("precision", vmp.Wishart(X.shape[1], np.diag(1 / X.var(0))), regime)
+    mean = g.add("mean", vmp.MultivariateNormal(X.mean(0), precision=precision), regime)
+    state = g.chain("state", vmp.Categorical(start), lambda previous: vmp.Categorical(transition[previous]), time)
+    g.add("x", vmp.MultivariateNormal(mean[state], precision=precision[state]), time, X)
+    g.joint(mean, precision)
+    return g
+
+
 def _same_hmm(X, states):
-    """The priors of `vmp.models.hmm`."""
     columns = X.shape[1]
     return VariationalGaussianHMM(
         states,
@@ -63,18 +75,17 @@ def _same_hmm(X, states):
 
 def _hmm_sweep(steps, states, columns, sequences):
     X, lengths = switching_series(steps, states, columns), [steps // sequences] * sequences
-    graph, peer = vmp.models.hmm(X, states, lengths=lengths), _same_hmm(X, states).fit(X[:2000])
+    graph, peer = _hmm(X, states, lengths), _same_hmm(X, states).fit(X[:2000])
 
     def iteration():
         statistics, _ = peer._do_estep(X, lengths)
         peer._compute_lower_bound(0.0)
         peer._do_mstep(statistics)
 
-    peer.means_prior_, peer.scale_prior_ = peer.means_prior, peer.scale_prior
     times = in_turn(lambda: sweep_seconds(graph, 5), lambda: seconds(iteration), repeats=3)
 
-    mean, start, transition = (plain_fit(graph, 2)[name] for name in ("mean", "start", "transition"))
     fit = plain_fit(graph, 2)
+    mean, start, transition = (fit[name] for name in ("mean", "start", "transition"))
     precision = fit["precision"].params
     peer.startprob_posterior_, peer.transmat_posterior_ = (x.params["concentration"] for x in (start, transition))
     peer.means_posterior_, peer.dof_posterior_ = mean.mean, precision["df"]
@@ -99,7 +110,7 @@ def case_hmm_sweep_other_shape():
 
 def case_hmm_memory():
     X = switching_series(200_000, 8)
-    ours = peak_megabytes(lambda: plain_fit(vmp.models.hmm(X, 8), 3))
+    ours = peak_megabytes(lambda: plain_fit(_hmm(X, 8), 3))
     theirs = peak_megabytes(lambda: _same_hmm(X, 8).fit(X))
     yield Row("HMM peak memory, T 200,000, K 8", "hmmlearn", ours, theirs, 1, unit="MB")
 
