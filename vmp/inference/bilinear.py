@@ -77,3 +77,15 @@ def start_product(engine: Core, variables: tuple[Variable, ...], node: FactorNod
     for _ in range(_ROUNDS if small else 0):
         for variable in reversed(variables):
             sharpen(engine, variable)
+
+
+def start_linked_product(engine: Core, variables: tuple[Variable, ...], rng: np.random.Generator) -> None:
+    """Inside a link the units are known, and unguarded steps are unsafe. A prior mean that is not zero is kept."""
+    *small, large = variables
+    for variable in small or [large]:
+        site = engine.program.site_of[variable]
+        if not np.any(site.deviation(site.belief, variable) + site.origins.get(variable, 0.0)):
+            step = 0.5 * rng.standard_normal(sizes(variable.plates) + variable.shape)
+            engine.assign(site, site.shifted(site.belief, variable, step))
+    for block in engine.blocks_of[large]:
+        engine.update(block)

@@ -177,6 +177,9 @@ class Start:
     def _seed_products(self, given: set[Variable], seeded: set[Variable]) -> set[Variable]:
         engine = self.engine
         products = {key: node for key, node in self._products.items() if given.isdisjoint(key)}
+        for key in [key for key in products if any(engine.is_stepped(self._site(v)) for v in key)]:
+            bilinear.start_linked_product(engine, key, engine.rng)
+            del products[key]
         if not products:
             return set()
         members = {variable for key in products for variable in key}
@@ -187,8 +190,8 @@ class Start:
             engine.assign(site, site.propose({key: 1e12 * x for key, x in site.natural(site.belief).items()}))
         self.settle(v for v in self.latent if v not in members | priors | given and not isinstance(v.family, Discrete))
         for variable in members:
-            engine.assign(*engine.trusted(variable, self.graph.densities(variable)))
-            engine.sharpen(variable)
+            densities = [node for member in self._site(variable).variables for node in self.graph.densities(member)]
+            engine.assign(*engine.trusted(variable, densities))
         for key, node in products.items():
             bilinear.start_product(engine, key, node, engine.rng)
         self.update(v for v in self.latent if v not in members | given and not isinstance(v.family, Discrete))
