@@ -29,46 +29,63 @@ def linear_mixed_model(
 
     q is joint over all the effects. `joint=False` factorises it, which understates their sds.
     """
-    slopes = slopes or {}
-    if not isinstance(groups, Mapping) or not isinstance(slopes, Mapping) or not set(slopes) <= set(groups):
-        raise ModelError("groups is a dict from a name to each row's label, and slopes a dict with some of its names.")
+    response, g = response_of(y), FactorGraph()
+    row, output = g.plate("row", len(response)), units(response)
+    mean, effects, standardized = fixed_effects(g, X, output.centre, _WIDE * output.scale)
+    scale = _unexplained(standardized, response - output.centre)
+    deviations, random = random_effects(g, groups, slopes, scale)
+    noise = g.add("noise", vague_precision(scale))
+    g.add("y", Normal(sum(deviations, mean), precision=noise), plates=row, observed=response)
+    if joint:
+        g.joint(*effects, *random)
+    return g
+
+
+def response_of(y: Any) -> np.ndarray:
     with about("y"):
         response = as_numbers(y)
     if response.ndim != 1:
         raise DataError(f"'y' has shape {response.shape}, and needs (rows,).")
-    g, output = FactorGraph(), units(response)
-    row = g.plate("row", len(response))
-    features = None if X is None else _covariates(g, "X", X)
-    columns = np.zeros((len(row), 0)) if features is None else _columns(features)
-    inputs = units(columns)
+    return response
 
-    reach = _WIDE * output.scale * (1 + np.abs(inputs.centre / inputs.scale).sum())
-    effects = [g.add("intercept", Normal(output.centre, sd=reach))]
+
+def fixed_effects(g: FactorGraph, X: Any, centre: Any, reach: Any) -> tuple[Any, list[Any], np.ndarray]:
+    """Adds `intercept` and `weights`, with a prior sd of `reach` for each sd of a covariate.
+
+    Returns their sum on the plate "row", those variables, and the standardised covariates.
+    """
+    features = None if X is None else _covariates(g, "X", X)
+    columns = np.zeros((len(g["row"]), 0)) if features is None else _columns(features)
+    inputs = units(columns)
+    effects = [g.add("intercept", Normal(centre, sd=reach * (1 + np.abs(inputs.centre / inputs.scale).sum())))]
     mean = effects[0]
     if features is not None:
-        effects.append(g.add("weights", Normal(0, sd=(_WIDE * output.scale / inputs.scale).reshape(features.shape))))
+        effects.append(g.add("weights", Normal(0, sd=(reach / inputs.scale).reshape(features.shape))))
         mean = mean + (features @ effects[-1] if features.shape else features * effects[-1])
+    return mean, effects, (columns - inputs.centre) / inputs.scale
 
-    scale = _unexplained((columns - inputs.centre) / inputs.scale, response - output.centre)
+
+def random_effects(g: FactorGraph, groups: Any, slopes: Any, scale: Any) -> tuple[list[Any], list[Any]]:
+    """Adds each grouping's effects, which may be as large as `scale`. Returns their shares of each row, and them."""
+    slopes = slopes or {}
+    if not isinstance(groups, Mapping) or not isinstance(slopes, Mapping) or not set(slopes) <= set(groups):
+        raise ModelError("groups is a dict from a name to each row's label, and slopes a dict with some of its names.")
+    deviations, effects = [], []
     for name, labels in groups.items():
         levels = g.plate(f"{name}_levels", distinct(labels))
-        who = g.data(name, labels, plates=row)
+        who = g.data(name, labels, plates="row")
         if name in slopes:
             covariates = _covariates(g, f"{name}_covariates", slopes[name])
             precision = g.add(f"{name}_precision", _slopes_prior(_columns(covariates), scale))
             effects.append(g.add(f"{name}_effect", MultivariateNormal(0, precision=precision), plates=levels))
             basis = np.eye(effects[-1].shape[0])
             design = basis[0] + (covariates @ basis[1:] if covariates.shape else covariates * basis[1])
-            mean = mean + design @ effects[-1][who]
+            deviations.append(design @ effects[-1][who])
         else:
             precision = g.add(f"{name}_precision", vague_precision(scale))
             effects.append(g.add(f"{name}_effect", Normal(0, precision=precision), plates=levels))
-            mean = mean + effects[-1][who]
-
-    g.add("y", Normal(mean, precision=g.add("noise", vague_precision(scale))), plates=row, observed=response)
-    if joint:
-        g.joint(*effects)
-    return g
+            deviations.append(effects[-1][who])
+    return deviations, effects
 
 
 def _covariates(g: FactorGraph, name: str, values: Any) -> Any:
