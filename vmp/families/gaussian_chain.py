@@ -41,9 +41,12 @@ class Precision(NamedTuple):
     def diagonal(self, layout: Layout) -> np.ndarray:
         """(*plates, time, D)."""
         every, first, current, previous = (linalg.diagonal(block) for block in self[:4])
-        later = np.ones((layout.length, 1))
-        later[layout.firsts] = 0.0
-        return every + np.where(later, current, first) + np.roll(later * previous, -1, -2)
+        following = np.roll(previous, -1, -2)
+        shape = (*layout.plates, layout.length, every.shape[-1])
+        result = np.array(np.broadcast_to(every + current + following, shape))
+        result[..., layout.firsts, :] += np.broadcast_to(first - current, shape)[..., layout.firsts, :]
+        result[..., layout.lasts, :] -= np.broadcast_to(following, shape)[..., layout.lasts, :]
+        return result
 
     def restricted(self, free: np.ndarray) -> Self:
         """With the identity in place of the rows and columns that are not `free` (*plates, time, D)."""
