@@ -16,10 +16,12 @@ class Engine(Core):
 
     It starts from a seeded look at the data, or from `init`: an earlier fit, or starting values by name.
     `blocks` are the units of update, `updates` counts element updates, and `rng` serves schedules.
-    `negligible` is the residual of one element, in nats, that the run's tolerances let a schedule ignore.
+    `negligible` is the residual of one element, in nats, that the run's tolerances let a schedule ignore,
+    and `extrapolating` says whether the run is jumping between sweeps.
     """
 
     negligible = 1e-15
+    extrapolating = False
 
     def __init__(self, graph: FactorGraph, seed: Any = 0, init: Fit | Mapping[str, Any] | None = None) -> None:
         super().__init__(graph)

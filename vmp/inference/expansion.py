@@ -31,18 +31,18 @@ class _Side:
         self.follows = any(parent.shape and isinstance(parent.family, Gamma) for parent in self.parents)
         self.count = self.site.total(np.ones(1))
 
-    def second_moment(self) -> np.ndarray:
-        site = self.site
-        key, plates = (site.variable, "outer"), tuple(range(len(site.plates)))
-        return (
-            site.moment(key, plates)
-            if site.counts is None
-            else np.tensordot(site.counts, site.moment(key, ()), len(plates))
-        )
+    def moments(self) -> tuple[np.ndarray, np.ndarray]:
+        """Its prior precision is a weight for each element times one for each direction.
 
-    def prior_precision(self) -> np.ndarray:
-        precision = self.site.curvature(None, {key: x.read() for key, x in self._prior.items()}, self.site.variable)
-        return precision.reshape(-1, precision.shape[-1]).mean(0)
+        Gives the weighted sum of second moments (K, K), and the directions' precisions (K,).
+        """
+        site, key = self.site, (self.site.variable, "outer")
+        precision = site.curvature(None, {key: x.read() for key, x in self._prior.items()}, site.variable)
+        directions, plates = precision.reshape(-1, precision.shape[-1]).mean(0), len(site.plates)
+        if precision.size == directions.size and site.counts is None:
+            return site.moment(key, tuple(range(plates))), directions
+        weights = (precision / directions).mean(-1) * (1 if site.counts is None else site.counts)
+        return np.tensordot(np.broadcast_to(weights, site.shape), site.moment(key, ()), plates), directions
 
 
 class Expansion:
@@ -52,14 +52,13 @@ class Expansion:
         self.small, self.large = _Side(program, small), _Side(program, large)
 
     def turned(self) -> FullGaussian:
-        w, s = self.small.second_moment(), self.large.second_moment()
+        (w, b), (s, a) = self.small.moments(), self.large.moments()
         root = np.linalg.cholesky(s)
         spreads, axes = np.linalg.eigh(root.T @ w @ root)
         turn = (root @ axes).T  # turn w turn' is diagonal, and s becomes the identity
         order = _nearest_order(np.abs(turn) * np.sqrt(w.diagonal()) / np.sqrt(spreads)[:, None])
         turn, spreads = turn[order], spreads[order]
         # Stretching a direction of s by c is best where a c^2 - b / c^2 is the difference in counts.
-        a, b = self.large.prior_precision(), self.small.prior_precision()
         excess = self.large.count - self.small.count
         if self.small.follows and self.large.follows:
             squared = s.diagonal()

@@ -22,17 +22,22 @@ class Mover:
         self.engine, self.patient = engine, patient
         self.settings = replace(settings, schedule=Cyclic(), callback=None, max_sweeps=_TRIAL_SWEEPS)
 
-    def improve(self, failures: int, thorough: bool = False) -> bool:
-        """Makes moves until `failures` in a row fail, or none is left to try. Returns whether any was kept."""
+    def improve(self, failures: int, thorough: bool = False, pace: float = 0.0) -> bool:
+        """Makes moves until `failures` in a row fail, or none is left to try. Returns whether any was kept.
+
+        `pace` is what the run gains in a sweep without them, which a move must also make up for.
+        """
         engine, improved = self.engine, False
         with np.errstate(all="ignore"):
             for gate in engine.start.gates:
                 features = engine.start.features_of(gate)
                 while features is not None and features.groups is None and gate.missing is None:
                     labels = engine.program.site_of[gate].likeliest()
-                    moves = candidate_moves(features.rows, labels.ravel(), gate.family.states, thorough)  # type: ignore
+                    moves = candidate_moves(
+                        features.rows, labels.ravel(), gate.family.states, thorough, settled=pace < _WORTHWHILE
+                    )  # type: ignore
                     trials = ((x.relabelled(labels.ravel(), features.rows), x.states) for x in moves[:failures])
-                    if not any(self._try(gate, x.reshape(labels.shape), y) for x, y in trials):
+                    if not any(self._try(gate, x.reshape(labels.shape), y, pace) for x, y in trials):
                         break
                     improved = True
         return improved
@@ -58,7 +63,7 @@ class Mover:
         continuous = (v for v in self.engine.start.latent if not isinstance(v.family, Discrete))
         return [variable for variable in continuous if site_of[gate].source in site_of[variable].heard]
 
-    def _try(self, gate: Variable, labels: np.ndarray, touched: list[int]) -> bool:
+    def _try(self, gate: Variable, labels: np.ndarray, touched: list[int], pace: float = 0.0) -> bool:
         engine = self.engine
         before, target = engine.state(), engine.elbo() + _WORTHWHILE
         try:
@@ -66,7 +71,7 @@ class Mover:
             trial, reason = Run(engine, self.settings), None
             while not reason and not trial.is_hopeless(target):
                 reason = trial.sweep()
-                reached = trial.history.trace[-1]
+                reached, target = trial.history.trace[-1], target + pace
                 # The next move is judged against this one, so where sweeps are cheap it first runs its course.
                 if reached > target and (not self.patient or reason or trial.is_hopeless(reached + 1)):
                     return True

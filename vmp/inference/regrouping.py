@@ -11,6 +11,7 @@ import numpy as np
 
 _ONE_GAUSSIAN = -0.187
 _SIGNIFICANT = 3.0  # standard errors
+_PLAIN = 7.0  # before a run has settled, its clusters are ragged, and only plain signs count
 _SAMPLE = 400  # points of each cluster that are looked at
 
 
@@ -97,7 +98,7 @@ def _merges(samples: dict[int, np.ndarray], sizes: np.ndarray) -> list[Cut]:
     return sorted(cuts, key=lambda cut: cut.evidence)
 
 
-def candidate_moves(rows: np.ndarray, labels: np.ndarray, states: int, thorough: bool) -> list[Move]:
+def candidate_moves(rows: np.ndarray, labels: np.ndarray, states: int, thorough: bool, settled: bool) -> list[Move]:
     """The likeliest first. Unless `thorough`, only those with clear signs in the features."""
     sizes = np.bincount(labels, minlength=states)
     order, ends = np.argsort(labels.astype(np.int32 if states > 2**15 else np.int16), kind="stable"), np.cumsum(sizes)
@@ -107,7 +108,10 @@ def candidate_moves(rows: np.ndarray, labels: np.ndarray, states: int, thorough:
         if size
     }
     splits = [_split(points, state, sizes[state]) for state, points in samples.items() if len(points) >= 4]
-    splits = sorted((cut for cut in splits if thorough or cut.evidence > _SIGNIFICANT), key=lambda cut: -cut.evidence)
+    splits = sorted(
+        (cut for cut in splits if thorough or cut.evidence > (_SIGNIFICANT if settled else _PLAIN)),
+        key=lambda cut: -cut.evidence,
+    )
     merges = _merges(samples, sizes)
     moves = []
     if len(samples) < states:

@@ -25,7 +25,7 @@ class Run:
         self._elements = sum(block.size for block in engine.blocks)
         self._longest = 1000 + 10 * len(engine.blocks), 10 * self._elements
         self._accelerator: Accelerator | None = None
-        self._complete, self._resumed = False, 0
+        self._complete, self._partial, self._resumed = False, False, 0
         self._beliefs = [site.belief for site in engine.program.sites]
 
     def _requests(self) -> Iterator[Any]:
@@ -37,6 +37,7 @@ class Run:
     def _follow_schedule(self) -> None:
         engine, before = self.engine, self.engine.updates
         requests, self._unfinished = self._unfinished or self._requests(), None
+        self._partial = False
         for count, request in enumerate(requests, 1):
             block, elements = request if isinstance(request, tuple) and len(request) == 2 else (request, None)
             try:
@@ -45,6 +46,7 @@ class Run:
                 raise ModelError(
                     f"the schedule yielded {request!r}: {error} Yield a block, a variable's name or (block, elements)."
                 ) from None
+            self._partial |= elements is not None
             self.recorder.note(block, elements)
             if count >= self._longest[0] and engine.updates - before + count >= self._longest[1]:
                 self._unfinished = requests
@@ -52,7 +54,8 @@ class Run:
 
     def _advance(self) -> None:
         engine, before = self.engine, self.engine.updates
-        if self._complete and self.settings.accelerate:
+        engine.extrapolating = self._complete
+        if self._complete:
             if self._accelerator is None or self._accelerator.program is not engine.program:
                 self._accelerator = Accelerator(engine)
             self._accelerator.jump(engine.elbo())
@@ -66,19 +69,24 @@ class Run:
         self._follow_schedule()
         self._updates += engine.updates - before
         # Acceleration updates every block, so it must not serve a schedule that leaves some out on purpose.
-        self._complete = self.settings.accelerate and engine.updates - before >= self._elements and self._all_moved()
+        self._complete = self.settings.accelerate and self._all_moved()
 
     def _all_moved(self) -> bool:
-        before, self._beliefs = self._beliefs, [site.belief for site in self.engine.program.sites]
-        return all(
-            site.belief is not old or not site.heard or site.gain() == 0
-            for site, old in zip(self.engine.program.sites, before)
-        )
+        engine = self.engine
+        before, self._beliefs = self._beliefs, [site.belief for site in engine.program.sites]
+        idle = (site for site, old in zip(engine.program.sites, before) if site.belief is old and site.heard)
+        return not self._partial and all(site.gain() <= engine.negligible for site in idle)
 
     def resume(self) -> None:
         """Call after the engine's beliefs were changed from outside."""
         self.stopping.reset()
         self._accelerator, self._complete, self._resumed = None, False, len(self.history.trace)
+
+    @property
+    def pace(self) -> float:
+        """What the last sweep gained."""
+        trace = self.history.trace[self._resumed :]
+        return max(trace[-1] - trace[-2], 0.0) if len(trace) > 1 else 0.0
 
     def is_hopeless(self, target: float) -> bool:
         """Whether the recent gains, kept up for long, would still not reach `target`."""

@@ -46,7 +46,7 @@ class _Search:
         topics = any(features is not None and features.groups is not None for features in start.features.values())
         if start.gates and not topics:  # no two starts of a topic model end alike, and each is long
             return (12, 3) if self.cheap else (3, 2)
-        return (3, 2) if self.cheap else (1, 1)
+        return (3, 2) if self.cheap and not start.is_spectral else (1, 1)
 
     def _finish(self, run: Run, rival: float) -> str:
         """Sweeps until the run ends, or until it is plain that it cannot beat `rival`."""
@@ -60,7 +60,7 @@ class _Search:
                 stalled = reason is not None or run.is_hopeless(rival)
                 if self.mover is not None and (stalled or sweeps >= checkpoint):
                     checkpoint = 2 * sweeps
-                    if self.mover.improve(failures=2):
+                    if self.mover.improve(failures=2, pace=run.pace):
                         run.resume()
                         reason = None
                         continue

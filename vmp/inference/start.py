@@ -76,6 +76,12 @@ class Start:
         """Whether another attempt could start, and so end, elsewhere."""
         return bool(self.gates or self._products or self._rates or self._fields)
 
+    @property
+    def is_spectral(self) -> bool:
+        """Whether all that is random is the start of a complete table's factors, which ends at its leading subspace."""
+        tables = (x.out is not None and x.out.complete and len(x.plates) > 1 for x in self._products.values())
+        return not (self.gates or self._rates or self._fields) and all(tables)
+
     def features_of(self, gate: Variable) -> Features | None:
         if gate not in self.features and gate.missing is None:
             state = self.engine.state()

@@ -2,7 +2,6 @@
 
 import heapq
 from collections.abc import Iterator
-from itertools import takewhile
 from typing import Any
 
 _MANY = 256  # elements; a block with fewer is cheaper to update whole
@@ -30,10 +29,11 @@ class Residual:
 
 
 def _by_block(engine: Any, blocks: list[Any]) -> Iterator[Any]:
+    if engine.extrapolating:  # that needs the same order in every sweep, and pays more than a good order does
+        yield from (block for block in blocks if engine.residual(block) > engine.negligible)
+        return
     order = {block: position for position, block in enumerate(blocks)}
     waiting = {block: engine.residual(block) for block in blocks}
-    for block in takewhile(lambda block: waiting[block] == 0, blocks):
-        del waiting[block]  # a jump has just updated the leading blocks
     heap = [(-residual, order[block]) for block, residual in waiting.items()]
     heapq.heapify(heap)
     while heap:
