@@ -23,7 +23,7 @@ def _template(shape: tuple[int, ...]) -> np.ndarray:
 def _stacked(evaluate: Callable[..., list[np.ndarray]]) -> Callable[..., np.ndarray]:
     def stack(template: np.ndarray, *inputs: np.ndarray) -> np.ndarray:
         shape = np.broadcast_shapes(template.shape, *(array.shape for array in inputs))
-        result = np.empty((shape[-1], *shape[:-1]))
+        result = np.empty_like(max(inputs, key=lambda x: x.size), float, "C", shape=(shape[-1], *shape[:-1]))
         for position, part in enumerate(evaluate(*(array[..., 0] for array in inputs))):
             result[position] = part
         return np.moveaxis(result, 0, -1)

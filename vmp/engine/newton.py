@@ -5,14 +5,19 @@ the ELBO is a narrow ridge along which mean and variance must move together. A f
 measure its curvature in a Krylov space, for each independent element at once.
 """
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from ..kernels import linalg
 from .site import Messages, Site
 
 _PROBE = 1e-6  # sds
-_DIRECTIONS = 10
+_DIRECTIONS = 16
+_ROOM = 2**17  # entries of natural parameters, over all the directions
+_LEFT = 0.05  # a new direction's curvature, under which the space is complete
 
 
 class _Space:
@@ -33,8 +38,8 @@ class _Space:
         return {key: sum(term(weight, part[key]) for weight, part in parts if key in part) for key in self.keys}  # type: ignore[misc]
 
 
-def newton_target(site: Site, elements: np.ndarray | None) -> Messages:
-    """The natural parameters at the top of the local quadratic. The site is left with some nearby belief."""
+def newton_steps(site: Site, elements: np.ndarray | None) -> Callable[[float], Messages]:
+    """The best natural parameters within some sds, by the local quadratic. The site is left at a nearby belief."""
     space, origin = _Space(site), site.natural(site.belief)
 
     def moments() -> Messages:
@@ -49,27 +54,35 @@ def newton_target(site: Site, elements: np.ndarray | None) -> Messages:
 
     steps: list[Messages] = []
     shifts: list[Messages] = []  # of the moments
-    drops: list[Messages] = []  # of the gradient
-    step, live = space.combined((1e-4, gradient)), np.ones(space.shape, dtype=bool)
-    if elements is not None and space.shape:
-        live = site.chosen(elements)
-    for _ in range(_DIRECTIONS):
+    most = int(np.clip(_ROOM // sum(math.prod(inbox.shape) for inbox in site.inboxes.values()), 4, _DIRECTIONS))
+    curvature, slopes = np.zeros((*space.shape, most, most)), np.zeros((*space.shape, most))
+    step = space.combined((1e-4, gradient))
+    live = site.chosen(elements) if elements is not None and space.shape else np.ones(space.shape, dtype=bool)
+    for count in range(most):
         length = np.sqrt(space.inner(step, probe(step)))
-        live = live & (length > (1e-3 * _PROBE if steps else 1e-12))
-        if not live.any():
+        if not (live := live & (length > (_LEFT * _PROBE if count else 1e-12))).any():
             break
-        step = space.combined((np.where(live, _PROBE / length, 0.0), step))
-        steps.append(step)
-        shifts.append(probe(step))
-        drops.append(space.combined((1.0, messages), (-1.0, site.messages()), (1.0, step)))
-        step = drops[-1]
-        for earlier, shift in zip(steps, shifts):
-            step = space.combined((1.0, step), (-space.inner(step, shift) / _PROBE**2, earlier))
-    if not steps:
-        return origin
-    curvature = np.stack([np.stack([space.inner(drop, shift) for drop in drops], -1) for shift in shifts], -2)
-    slopes = np.stack([space.inner(gradient, shift) for shift in shifts], -1)
-    weights = (np.linalg.pinv(np.nan_to_num(curvature), 1e-11) @ slopes[..., None])[..., 0]
-    # Where the quadratic has no top, the same line is followed uphill.
-    weights = np.nan_to_num(weights * np.sign((weights * slopes).sum(-1, keepdims=True)))
-    return space.combined((1.0, origin), *zip(np.moveaxis(weights, -1, 0), steps))
+        steps.append(space.combined((np.where(live, _PROBE / length, 0.0), step)))
+        shifts.append(probe(steps[-1]))
+        slopes[..., count] = space.inner(gradient, shifts[-1]) / _PROBE
+        step = space.combined((1.0, messages), (-1.0, site.messages()), (1.0, steps[-1]))  # the gradient's fall
+        for row, (earlier, shift) in enumerate(zip(steps, shifts)):
+            curvature[..., row, count] = space.inner(step, shift) / _PROBE**2
+            step = space.combined((1.0, step), (-curvature[..., row, count], earlier))
+    values, vectors = np.linalg.eigh(np.nan_to_num(curvature), UPLO="U")
+    slopes = linalg.apply(vectors.mT, np.nan_to_num(slopes))
+
+    def within(radius: float) -> Messages:
+        weights = linalg.apply(vectors, _trusted(np.abs(values), slopes, radius)) / _PROBE
+        return space.combined((1.0, origin), *zip(np.moveaxis(weights, -1, 0), steps))
+
+    return within
+
+
+def _trusted(curvatures: np.ndarray, slopes: np.ndarray, radius: float) -> np.ndarray:
+    """The top of a diagonal quadratic within a ball, by bisecting the log of the damping."""
+    damping = np.ones((*slopes.shape[:-1], 1))
+    for jump in 16 * 0.5 ** np.arange(9):
+        too_long = np.linalg.norm(slopes / (curvatures + damping), axis=-1, keepdims=True) > radius
+        damping = damping * np.exp(np.where(too_long, jump, -jump))
+    return slopes / (curvatures + damping)

@@ -16,7 +16,8 @@ from ..families import Gamma
 from ..families.categorical import Discrete
 from ..graph.polynomial import Function, Moment, Rule, Term
 from ..kernels.tensors import Tensor
-from .newton import newton_target
+from .centring import _SINGULAR as SINGULAR
+from .newton import newton_steps
 from .program import Owner, Program
 from .site import Messages, Site
 
@@ -99,6 +100,9 @@ class Stepper:
             if isinstance(atom, Function) and atom.rule.error is not None
         ]
 
+    def _is_estimated(self, site: Site) -> bool:
+        return any(site.source in tensor.sources for tensor in self._errors)
+
     def error(self, site: Site | None = None) -> float:
         """The standard error of the black boxes' terms, or of those that hold a site. They share their draws."""
         return sum(float(x.get()) for x in self._errors if site is None or site.source in x.sources) + 0.0
@@ -119,7 +123,7 @@ class Stepper:
         variable = site.variables[0]
         if site not in self.sites:
             return
-        if any(site.source in tensor.sources for tensor in self._errors):
+        if self._is_estimated(site):
             self._narrow_while_it_pays(site)
         elif site.gaussians:
             site.commit(_tempered(site, site.natural(site.belief), _SHARP))
@@ -156,9 +160,10 @@ class Stepper:
                 f"{site.name!r}: a factor that reads it is not finite near its current mean. Check that no "
                 "exponent is in the hundreds there, or start it elsewhere with init=."
             )
+        widening = site.entropy_of(proposal) - site.entropy()
         try:
             # Nearly all of a much narrower belief survives any mixing, so then its mean is moved instead.
-            if site.gaussians and site.entropy_of(proposal) - site.entropy() > 5 * site.weight:
+            if site.gaussians and widening > 5 * site.weight:
                 search.along(lambda x: proposal if x == 1 else _toward(site, old, messages, x))
             if search.best is old:
                 natural = site.natural(old)
@@ -166,10 +171,13 @@ class Stepper:
                 if not full and search.best is not old and search.most < 1 + 0.01 * site.size:
                     site.commit(search.best)
                     search = _Search(site, elements, energy, self.error(site))
-                    natural, target = site.natural(site.belief), newton_target(site, elements)
-                    search.along(lambda x: site.propose(_mixed(natural, target, x)), _LENGTHS[:7], enough=0.0)
+                    within = newton_steps(site, elements)
+                    search.along(lambda x: site.propose(within(x)), _LENGTHS[:7], enough=0.0)
         finally:
             site.commit(search.best)
+        # Links give a Gaussian a positive curvature, so only rounding can spoil it.
+        if site.gaussians and search.most < 0.1 and not self._is_estimated(site) and not math.isfinite(widening):
+            raise NumericalError(SINGULAR.format(site.name))
         return messages
 
     def gains(self, site: Site) -> np.ndarray:

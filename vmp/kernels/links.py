@@ -18,6 +18,7 @@ _SDS = np.array([1e-8, 0.004, 0.05, 0.2, 0.5, 1.0, 5.0, 50.0, 1e4])
 _NODES = (1, 2, 3, 6, 12, 26, 48, 96, 192, 384)
 _HERMITE = 6
 _REACH = 7.5  # sds
+_DEVICE_CHUNK = 2**25
 _CHUNK = 2**14  # evaluations that fit the cache
 
 
@@ -46,13 +47,13 @@ def integrate(curve: Curve, gaussian: Moments) -> tuple[np.ndarray, Moments]:
     """The expectation of a smooth curve that bends only within a few units of zero."""
     mean, variance = np.broadcast_arrays(*gaussian)
     shape, mean, sd = mean.shape, mean.ravel(), np.sqrt(variance).ravel()
-    result = np.empty((3, mean.size))
+    result = np.empty_like(mean, shape=(3, mean.size))
     least, most = np.searchsorted(_SDS, [sd.min(initial=np.inf), sd.max(initial=0.0)])
     # Sorting elements by their need costs more than a few spare nodes do.
     tiers = None if most <= least or _NODES[most] <= 6 else np.searchsorted(_SDS[2:], sd) + 2
     for tier in [most] if tiers is None else np.flatnonzero(np.bincount(tiers)):
         rule, count = _narrow if tier < _HERMITE else _wide, _NODES[tier]
-        rows, step = None if tiers is None else np.flatnonzero(tiers == tier), _CHUNK // count
+        rows, step = None if tiers is None else np.flatnonzero(tiers == tier), (_CHUNK if isinstance(mean, np.ndarray) else _DEVICE_CHUNK) // count
         for start in range(0, mean.size if rows is None else len(rows), step):
             part = slice(start, start + step) if rows is None else rows[start : start + step]
             for row, values in zip(result, rule(curve, mean[part], sd[part], count)):
