@@ -36,7 +36,7 @@ def mixture_rows(rows, columns, components):
 
     # Ours are Student's t predictives, and theirs use expected logs: these differ by about parameters / points.
     assert np.abs(fit.predict("z", {"x": new[:5000]}).probs - peer.predict_proba(new[:5000])).mean() < 2e-3
-    assert np.abs(fit.score({"x": new[:5000]}) - peer.score_samples(new[:5000])).mean() < 0.15
+    assert np.abs(fit.score({"x": new[:5000]}) - peer.score_samples(new[:5000])).mean() < 0.02 + columns**2 / 2000
     for batch, required, calls in ((new, 3, 1), (new[:1], None, 50)):
         size = f"{len(batch):,} × {columns}, {components} components"
         yield compared(

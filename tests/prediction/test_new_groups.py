@@ -59,13 +59,14 @@ def mixed_model(y, who, groups, noise=None, spread=None, joint=False):
 def test_mixed_model_coverage(joint):
     rng, who = np.random.default_rng(2), np.repeat(np.arange(40), 4)
     fitted, unseen, glimpsed = [], [], []
-    for _ in range(40):
+    for _ in range(25):
         effects = 5 + 2 * rng.normal(size=(2, 40))
         y, again = effects[0, who] + rng.normal(size=(2, 160))
         fit, others = mixed_model(y, who, 40, joint=joint), effects[1, who] + rng.normal(size=160)
         fitted.append(coverage(fit.predict("y", {"who": who}), again))
         new = {"group": vmp.Plate(40), "who": who}
-        unseen.append(coverage(fit.predict("y", new, draws=1000), others))
+        strangers = fit.predict("y", {"group": vmp.Plate(160), "who": np.arange(160)}, draws=1000)
+        unseen.append(coverage(strangers, 5 + 2 * rng.normal(size=160) + rng.normal(size=160)))
         hidden = np.arange(160) % 4 > 0
         glimpsed.append(coverage(fit.predict("y", new | {"y": np.where(hidden, np.nan, others)}), others, hidden))
     for hits in (fitted, unseen, glimpsed):

@@ -102,7 +102,7 @@ class Fit:
     def _posterior(self) -> Posterior:
         return Posterior(*self._compiled)
 
-    def _posterior_of(self, name: str | None) -> Posterior:
+    def _posterior_of(self, name: Any) -> Posterior:
         """The beliefs that hold a variable; with no name, those of the global variables."""
         return self._posterior
 

@@ -46,35 +46,42 @@ def fit_groups(
 @_kernel
 def _fit(result, likelihoods, codes, counts, starts, tol, most):  # type: ignore[no-untyped-def]
     states, converged = result.shape[1], True
-    weights, shifts = np.empty(states), np.empty(states)
+    weights, shifts, live = np.empty(states), np.empty(states), np.empty(states, dtype=np.bool_)
     for group in range(len(result)):
         start, length = starts[group], starts[group + 1] - starts[group]
         padded = -(-length // 16) * 16  # whole vectors, so that no loop has a slow remainder
-        block, copies, shares = np.ones((states, padded)), np.zeros(padded), np.empty(padded)
+        block = np.ones((states, padded + 8))  # a stride that is a power of two would thrash the cache
+        copies, shares = np.zeros(padded), np.empty(padded)
         for row in range(length):
             copies[row] = counts[start + row]
             for state in range(states):
                 block[state, row] = likelihoods[codes[start + row], state]
         prior, now = result[group].copy(), result[group]
-        weights[:] = 1.0
+        weights[:], live[:] = 1.0, True
         for turn in range(most):
-            shares[:] = 0.0
+            whole, moved = live.all(), turn == 0
+            shares[:] = 1e-290
             for state in range(states):
-                weight = weights[state]
-                for row in range(padded):
-                    shares[row] += weight * block[state, row]
+                if live[state]:
+                    weight = weights[state]
+                    for row in range(padded):
+                        shares[row] += weight * block[state, row]
             for row in range(padded):
                 shares[row] = copies[row] / shares[row]
-            moved = turn == 0
             for state in range(states):
-                total = 0.0
-                for row in range(padded):
-                    total += shares[row] * block[state, row]
-                value = prior[state] + weights[state] * total
-                moved |= (value - now[state]) ** 2 > tol * tol * value
-                now[state] = value
+                if live[state]:
+                    total = 0.0
+                    for row in range(padded):
+                        total += shares[row] * block[state, row]
+                    value = prior[state] + weights[state] * total
+                    moved |= (value - now[state]) ** 2 > tol * tol * value
+                    # A state that has emptied sits out until the others are still.
+                    live[state] = weights[state] * total > 0.1 * tol * min(prior[state], 1.0)
+                    now[state] = value
             if not moved:
-                break
+                if whole:
+                    break
+                live[:] = True
             _exp_digamma(now, weights, shifts)
         else:
             converged = False

@@ -30,7 +30,7 @@ from .scene import Scene
 def closed_form(scene: Scene, node: FactorNode, jointly: bool = True) -> Any:
     """Its arrays start with the node's plates. Unless `jointly`, only each coordinate's marginal need be right."""
     if (choice := gate_of(node)) is None:
-        return _ungated(scene, node, jointly)
+        return _remembered(scene, node, jointly)
     gate = referent(choice)
     assert isinstance(gate, Variable) and node.out is not None
     if isinstance(node.out.family, StickBreaking | Wishart):
@@ -77,21 +77,27 @@ def gate_of(node: FactorNode) -> Expression | None:
 
 def by_state(scene: Scene, node: FactorNode, choice: Expression, jointly: bool = True) -> Any:
     """The law at each state of a choice. Its arrays start with (states, *plates)."""
-    gate, kept = referent(choice), scene.fit._posterior_of(None).kept
+    gate = referent(choice)
     assert isinstance(gate, Variable) and isinstance(gate.family, Discrete)
-    # What reads no new data, as a mixture's components, serves every later call.
-    lasting = all(x is gate or scene.model.nodes.get(x.name) is x for x in node.inputs) and choice is gate
-    if lasting and (node.name, jointly) in kept:
-        return kept[node.name, jointly]
     state = Plate(gate.family.states, name="state")
     states = Known(np.arange(state.size), (state,))
 
     def fixed(argument: Expression) -> Expression:
         return rewritten(argument, lambda part: states if referent(part) is gate else None)
 
-    law = _ungated(scene, restated(node, (state, *node.plates), fixed), jointly)
-    if lasting and not isinstance(law, Mixture):
-        kept[node.name, jointly] = law
+    return _remembered(scene, restated(node, (state, *node.plates), fixed), jointly)
+
+
+def _remembered(scene: Scene, node: FactorNode, jointly: bool) -> Any:
+    """A small law that reads nothing new, such as a mixture's components, serves every later call."""
+    kept, key = scene.fit._posterior_of(None).kept, (node.name, len(node.plates), jointly)
+    read = [x for x in node.inputs if not isinstance(x, Known)]
+    lasting = all(scene.model.nodes.get(x.name) is x and math.prod(sizes(x.plates)) < 1000 for x in read)
+    if lasting and key in kept:
+        return kept[key]
+    law = _ungated(scene, node, jointly)
+    if lasting and not node.steps and not isinstance(law, Mixture) and read:
+        kept[key] = law
     return law
 
 

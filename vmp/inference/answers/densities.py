@@ -59,7 +59,8 @@ def _radial(squares: np.ndarray, logdet: Any, count: Any, df: Any) -> np.ndarray
         return -0.5 * (squares + (logdet + count * LOG_2PI))
     half = 0.5 * (df + count)
     constant = gammaln(half) - gammaln(0.5 * df) - 0.5 * (count * np.log(np.pi * df) + logdet)
-    return constant - half * np.log1p(squares / df)
+    logs = np.log1p(squares * (1 / df))
+    return constant - half * logs
 
 
 def _uncorrelated(law: Any, values: np.ndarray, missing: np.ndarray) -> np.ndarray:
@@ -112,7 +113,8 @@ def _correlated(law: Any, values: np.ndarray) -> np.ndarray:
         white = (stacked @ padded.T).reshape(count, order, -1)
         result[:, tile] = _radial(np.einsum("kin,kin->kn", white, white), logdet, order, df)
 
-    parallel_map(run, split(len(rows), -(-len(rows) // max(256, SMALL // len(stacked)))))
+    length = max(256, SMALL // max(len(stacked) // 4, 2 * count))
+    parallel_map(run, split(len(rows), -(-len(rows) // length)))
     return result.reshape(shape)
 
 

@@ -46,7 +46,8 @@ def are_independent(scene: Scene, nodes: list[FactorNode], plates: tuple[Plate, 
 
 def summed_to(array: np.ndarray, plates: tuple[Plate, ...], kept: tuple[Plate, ...]) -> np.ndarray:
     """(samples, *plates) to (samples, *kept), with each copy of an element of the other plates counted."""
-    array = np.broadcast_to(array, (len(array), *sizes(plates)))
+    if array.shape[1:] != sizes(plates):
+        array = np.broadcast_to(array, (len(array), *sizes(plates)))
     if plates == kept:
         return array
     counts = [x for i, p in enumerate(plates, 1) if p not in kept and p.counts is not None for x in (p.counts, [i])]
@@ -66,6 +67,8 @@ def state_logs(scene: Scene, nodes: list[FactorNode], gate: Variable) -> np.ndar
             parts[0] = np.moveaxis(special.log(law.probs), -1, 0)
         else:
             parts.append(summed_to(log_density(law, with_gaps(node.out)[None]), node.plates, gate.plates))  # type: ignore
-    total = np.empty((len(parts[0]), *sizes(gate.plates)))
-    np.add(parts[0], sum(parts[2:], parts[1]) if parts[1:] else 0.0, out=total)
+    shape = (len(parts[0]), *sizes(gate.plates))
+    total = np.require(parts.pop() if parts[-1].shape == shape else np.zeros(shape), float, "CW")
+    for part in parts:
+        total += part
     return total
