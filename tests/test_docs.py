@@ -17,7 +17,7 @@ def empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("page", filter(python_blocks, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if python_blocks(page)], ids=lambda page: page.name)
 def test_page_runs(page, monkeypatch):
     script = ModuleType("__main__")
     monkeypatch.setitem(sys.modules, "__main__", script)

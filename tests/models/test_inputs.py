@@ -156,3 +156,29 @@ def test_networks_without_edges(size):
 def test_faults_are_named(build, message):
     with pytest.raises((vmp.ModelError, vmp.DataError), match=message):
         build()
+
+
+@pytest.mark.parametrize(
+    ("graph", "name", "data", "shape"),
+    [
+        (lambda: models.gaussian_mixture(X, 2), "z", {"x": X[:3]}, (3,)),
+        (lambda: models.pca(X, 2), "scores", {"x": X[:3]}, (3, 2)),
+        (lambda: models.factor_analysis(X, 2), "scores", {"x": X[:3]}, (3, 2)),
+        (lambda: models.latent_class(COUNTS > 0, 2), "z", {"answer": COUNTS[:3] > 0}, (3,)),
+        (lambda: models.poisson_factorization(COUNTS, 1), "scores", {"count": COUNTS[:3]}, (3, 1)),
+        (lambda: models.lda(COUNTS, 2, alpha=2, eta=2), "proportions", models.lda_data(COUNTS[:3]), (3, 2)),
+    ],
+)
+def test_a_fitted_row_given_again_gets_its_fitted_posterior(graph, name, data, shape):
+    fit = vmp.infer(graph(), restarts=1)
+    again = fit.predict(name, data).mean
+    assert again.shape == shape
+    np.testing.assert_allclose(again, fit[name].mean[:3], atol=0.03)
+
+
+@pytest.mark.parametrize("gaps", [False, True])
+def test_regression_predicts_new_rows(gaps):
+    table = _with((3, 1), np.nan) if gaps else X
+    fit = vmp.infer(regression(table))
+    expected = fit["level"].mean + (X[:3, 1:] - np.nanmean(table[:, 1:], 0)) @ fit["weights"].mean
+    np.testing.assert_allclose(fit.predict("y", {"X": X[:3, 1:]}).mean, expected)
