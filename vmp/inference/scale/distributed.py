@@ -182,7 +182,9 @@ class ClusterEngine(Shard, Engine):
         sites = self.program.sites
         return self._context(x for x in sites if site is None or x.source in site.heard or (itself and x is site))
 
-    def _answer(self, method: str, site: Site | None = None, itself: bool = True, total: Callable[[list[Any]], Any] = sum) -> Any:
+    def _answer(
+        self, method: str, site: Site | None = None, itself: bool = True, total: Callable[[list[Any]], Any] = sum
+    ) -> Any:
         """The shards' answers combined, and kept until a belief that they read changes."""
         if (method, site) not in self._answers:
             every = {other.source for other in self.program.sites}

@@ -79,7 +79,7 @@ class Shard(Core):
         Core.__init__(self, graph)
         self.local_blocks = [block for block in self.blocks if self.is_local(block.anchor)]
         if known is not None:
-            self._take(known)
+            self.take(known)
 
     def is_local(self, node: Any) -> bool:
         return any(plate.name in self.plates for plate in node.plates)
@@ -241,7 +241,12 @@ class Shard(Core):
         }
         return Globals(origins, beliefs, self.pairs())
 
-    def _take(self, known: Globals) -> None:
+    def shares_origins(self, known: Globals) -> bool:
+        own = {v.name: origin for v, origin in self.program.origins.items() if not self.is_local(v)}
+        return own.keys() == known.origins.keys() and all(own[name] is x for name, x in known.origins.items())
+
+    def take(self, known: Globals) -> None:
+        """Sets the global beliefs, which must be about this shard's origins."""
         for site in self.global_sites:
             belief = known.beliefs.get(site.variables[0].name, site.belief)
             if isinstance(belief, dict):

@@ -16,6 +16,7 @@ from ..batch import infer
 from ..engine import Engine
 from ..fit import Fit, History
 from ..settings import require_count
+from .refill import Shards
 from .sampling import batches
 from .shard import Shard, combined, named
 from .split import Split
@@ -84,7 +85,7 @@ class Stochastic:
         self._per_epoch = min(math.ceil(split.over.size / batch_size), split.size)
         self.total, self.history = math.ceil(epochs * self._per_epoch), History()
         self._batches: Iterator[np.ndarray] = batches(split.size, self._per_epoch, self._rng)
-        self._updates = 0
+        self._shards, self._updates = Shards(split), 0
         if step_size is not None and not callable(step_size):
             _checked(step_size)
         pilot = self._start(seed, init)
@@ -130,11 +131,11 @@ class Stochastic:
         shard.weigh({})
 
     def step(self) -> None:
-        split, whole = self._split, self._per_epoch == 1
+        whole = self._per_epoch == 1
         size = _checked(self._step_size(self.steps))
         if not whole:
             units = next(self._batches)
-            self._shard = Shard(split.subgraph(units), split.names, self._shard.known(), split.size / len(units))
+            self._shard = self._shards.on(units, self._shard.known())
             self._shard.settle(_LOCAL_TOL * len(units))
         shard, history = self._shard, self.history
         self._sweep(size, local=whole)
