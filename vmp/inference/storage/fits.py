@@ -72,7 +72,8 @@ def read(path: Any, custom: Any = ()) -> tuple[Fit, dict[str, Any]]:
         values = Reader(array, supplied, document["custom"])
         graph = ModelReader(values).graph(document["model"])
         beliefs = [Stated.decoded(entry, values) for entry in document["beliefs"]]
-        graph.pairs = dict(pair for stated in beliefs for pair in joint_pairs(stated.variables, stated.parameters))
+        joints = (stated for stated in beliefs if stated.kind == "joint")
+        graph.pairs = dict(pair for stated in joints for pair in joint_pairs(stated.variables, stated.parameters))
         run = values.each(document["run"])
         lists = (run[name].tolist() for name in ("trace", "seconds", "updates"))
         history = History(*lists, run["stop_reason"], tuple(Restart(*restart) for restart in run["restarts"]))  # type: ignore
