@@ -1,0 +1,44 @@
+"""Features for the states of a chain, from the steps around each one.
+
+States that last can differ in ways that no single step shows: by overlapping means, by their spread, or by how
+one step follows another.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from .gates import Features
+
+_WIDTHS = (1, 15, 5, 1, 41)  # of the window at each start, in turn
+_ALL_LAGS = 6  # with more columns than this, each is paired only with its own past
+
+
+def along_chain(features: Features, length: int, attempt: int) -> Features:
+    """The features to cluster at one start."""
+    width = _WIDTHS[attempt % len(_WIDTHS)]
+    return replace(features, rows=_windowed(features.rows, length, width)) if 1 < width < length / 4 else features
+
+
+def _windowed(rows: np.ndarray, length: int, width: int) -> np.ndarray:
+    """From centred features (chains * length, columns): local averages of their levels, spreads and lag products.
+
+    Each column is scaled by how far it varies beyond what independent steps would give.
+    """
+    from scipy.ndimage import uniform_filter1d
+
+    levels = rows.reshape(-1, length, rows.shape[1])
+
+    def averaged(values: np.ndarray) -> np.ndarray:
+        return uniform_filter1d(values, width, axis=1)
+
+    sizes = np.abs(levels - averaged(levels))
+    spreads = np.log(sizes + 0.3 * sizes.mean((0, 1)) + 1e-300)
+    signs, before = np.sign(levels), np.sign(np.roll(levels, 1, 1))
+    lags = signs * before if rows.shape[1] > _ALL_LAGS else signs[..., :, None] * before[..., None, :]
+    steps = np.concatenate([levels, spreads, lags.reshape(*levels.shape[:2], -1)], -1)
+    steps -= steps.mean((0, 1))
+    local = averaged(steps)
+    within, between = (steps - local).var((0, 1)) + 1e-300, local.var((0, 1)) + 1e-300
+    signal = np.maximum(1 - within / ((width - 1) * between), 0.01)
+    return (local * (signal / np.sqrt(within))).reshape(len(rows), -1)
