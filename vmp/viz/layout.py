@@ -123,7 +123,8 @@ def lay_out(diagram: Diagram) -> Layout:
         rough = arranger.rough([names[i] for i in rng.permutation(len(names))] if attempt else names)
         order, mirrored = (tuple(np.lexsort((sign * rough[:, 0], rough[:, 1].round()))) for sign in (1, -1))
         roughs.setdefault(min(order, mirrored), rough)
-    starts = [*roughs.values(), *(x for rough in list(roughs.values())[:3] for x in arranger.centred(rough))]
+    starts = list(roughs.values())
+    starts += [moved for rough in starts[:3] for moved in arranger.centred(rough)]
     parts = defaultdict(list)
     for name, path in nesting(diagram).items():
         for depth in range(len(path)):
@@ -222,7 +223,7 @@ class _Arranger:
         picks = [int(x > 30 and spots[0, 0] > 0) for x, spots in zip(pull, self._spots)]
         bulk, signs = _around(np.zeros(2), self._sizes), np.array([-1, -1, 1, 1])
         bulk[[len(node.sources) > 1 for node in self.nodes], 2:] += STACK
-        for _ in range(4 if len(self.nodes) <= 200 else 1):
+        for _ in range(4):
             notes = np.array([spots[pick] for spots, pick in zip(self._spots, picks)])
             if (found := placement.solve(np.maximum(bulk * signs, notes * signs), widths)) is None:
                 return
@@ -232,9 +233,11 @@ class _Arranger:
             layout.route(self.diagram.edges, none)
             lines = layout.samples()
             layout.labels, blocked = _labels(boxes, sizes, lines)
-            better = [_clearest(spots + at, pick, lines) for spots, at, pick in zip(self._spots, centres, picks)]
             layout.route(self.diagram.edges, layout.texts)
             yield layout
+            if len(self.nodes) > 200:
+                return
+            better = [_clearest(spots + at, pick, lines) for spots, at, pick in zip(self._spots, centres, picks)]
             if better == picks and not blocked.any():
                 return
             picks, widths = better, widths + blocked * (better == picks) * (0.5 * widths + 8)
@@ -254,6 +257,9 @@ def _labels(boxes: np.ndarray, sizes: np.ndarray, lines: np.ndarray) -> tuple[np
         xs = np.linspace(box[2] - 9 - size[0] / 2, box[0] + 9 + size[0] / 2, 25)[[0, 24, *range(1, 24)]]
         spots = _around(np.c_[xs, np.full(25, box[1] + LABEL_STRIP / 2 + 1.5)], size)
         costs = (routing.depth(lines[abs(lines[:, 1] - box[1]) < 30], spots) > -2.5).sum(0)
-        labels.append(spots[np.argmin(costs)])
+        # Inside a plate that crosses its own, a label could be read as that one's.
+        crossing = boxes[(boxes[:, :2] > box[:2]).any(1) | (boxes[:, 2:] < box[2:]).any(1)]
+        shared = (routing.depth((spots[:, :2] + spots[:, 2:]) / 2, crossing) > 0).any(1)
+        labels.append(spots[np.argmin(costs + 0.5 * shared)])
         blocked.append(costs.min() > 0)
     return np.reshape(labels, (-1, 4)), np.array(blocked)

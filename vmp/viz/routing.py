@@ -7,6 +7,7 @@ import numpy as np
 
 _BENDS = [0.0, *(sign * bend for bend in (16, 28, 42, 58, 78, 100, 130, 170) for sign in (1, -1))]
 _STEP = 3.0  # points between the samples of a curve
+_LONG, _CROWD = 900.0, 150  # points, and nodes; past them a wide search is slow, and seldom finds a way
 
 
 def arc(start: np.ndarray, end: np.ndarray, bend: float, skew: float = 0.0) -> np.ndarray:
@@ -19,7 +20,7 @@ def arc(start: np.ndarray, end: np.ndarray, bend: float, skew: float = 0.0) -> n
 
 def points(curve: np.ndarray, t: np.ndarray | None = None) -> np.ndarray:
     if t is None:
-        t = np.linspace(0, 1, int(np.hypot(*np.diff(curve, axis=0).T).sum() / _STEP) + 2)
+        t = np.linspace(0, 1, min(int(np.hypot(*np.diff(curve, axis=0).T).sum() / _STEP) + 2, 300))
     return np.stack([(1 - t) ** 3, 3 * t * (1 - t) ** 2, 3 * t**2 * (1 - t), t**3], -1) @ curve
 
 
@@ -46,7 +47,9 @@ def route(
 ) -> np.ndarray:
     """`nodes` and `texts` are boxes to miss, and `taken` the curves that already join the same two nodes."""
     best, least = arc(start, end, 0.0), np.inf
-    for bend in _BENDS:
+    if np.hypot(*(end - start)) > _LONG and not taken:
+        return best
+    for bend in _BENDS[:5] if len(nodes) > _CROWD else _BENDS:
         for skew in (0.0, 0.7, -0.7) if bend else (0.0,):
             curve = arc(start, end, bend, skew)
             samples = points(curve)
@@ -61,7 +64,7 @@ def route(
 
 def trimmed(curve: np.ndarray, ends: np.ndarray, round_: np.ndarray, head: float) -> tuple[np.ndarray, np.ndarray]:
     """The part between the outlines `ends` (2, 4), less `head` points for an arrowhead; and where its tip is."""
-    t = np.linspace(0, 1, 12 * len(points(curve)))
+    t = np.linspace(0, 1, int(4 * np.hypot(*(curve[3] - curve[0]))) + 100)
     samples = points(curve, t)
     outside = np.flatnonzero((depth(samples, ends, round_) < 0).all(1))
     tip = samples[outside[-1]]
