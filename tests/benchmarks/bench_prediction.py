@@ -1,6 +1,7 @@
 """Prediction and scoring against scikit-learn, with both sides holding the same fitted model."""
 
 import warnings
+from itertools import islice
 
 import numpy as np
 from scipy import sparse
@@ -62,8 +63,8 @@ def case_mixture():
 
 
 def case_mixture_other_shapes():
-    for shape in ((500_000, 2, 5), (50_000, 30, 8)):
-        yield from (row for row, _ in zip(mixture_rows(*shape), range(2)))
+    for shape in ((1_000_000, 2, 5), (200_000, 30, 8)):
+        yield from islice(mixture_rows(*shape), 2)
 
 
 def case_topics(documents=5000, words=3000, topics=20, length=100):

@@ -132,6 +132,12 @@ def test_imputation_is_the_conditional_of_the_density(mixture):
     assert_allclose(prediction.sample(20_000, seed=0)[:, 0, 1].mean(), mean, atol=0.05)
 
 
+def test_emptied_components_leave_the_sd_finite():
+    X = np.random.default_rng(3).normal(size=(200, 2)) * [1, 3]
+    fit = vmp.infer(vmp.models.gaussian_mixture(X, 4))
+    assert_allclose(fit.predict("x", {"point": vmp.Plate(1)}).sd[0], X.std(0), rtol=0.03)
+
+
 @pytest.mark.parametrize("covariance", ["full", "diagonal"])
 @pytest.mark.parametrize("joint", [True, False])
 def test_mixture_density_integrates_to_one(covariance, joint):

@@ -158,8 +158,9 @@ def test_a_missing_covariate_is_inferred_from_its_child():
     x = g.add("x", vmp.Normal(1, sd=2), plates=row, observed=[0.5, np.nan])
     g.add("y", vmp.Normal(3 * x, sd=1), plates=row, observed=[1.0, 9.0])
     fit, precision = vmp.infer(g), 9.25
-    for prediction in (fit.predict("x"), fit.predict("x", {"x": [4, np.nan], "y": [0, 9.0]})):
-        assert_allclose([prediction.mean, prediction.var], [[1, 27.25 / precision], [4, 1 / precision]])
+    for prediction in (fit.predict("x"), fit.predict("x", {"x": [0.5, np.nan], "y": [0, 9.0]})):
+        assert_allclose([prediction.mean, prediction.var], [[0.5, 27.25 / precision], [0, 1 / precision]])
+    assert_allclose(fit.predict("x", {"x": [7.0], "y": [9.0]}).mean, [27.25 / precision])
     assert_allclose(fit.predict("x", {"y": [9.0]}).mean, [27.25 / precision])
     assert_allclose(fit.score({"y": [9.0]}), [stats.norm(3, np.sqrt(37)).logpdf(9)])
     blind = fit.predict("y", {"x": [2, np.nan]})

@@ -18,6 +18,8 @@ from ...kernels.tensors import SMALL
 from ...kernels.threads import parallel_map, split
 from .densities import given_seen, log_density
 
+_EMPTY = 1e-3
+
 Part = tuple[np.ndarray, Any]  # log weights (components, *plates), and a law with those leading axes
 
 
@@ -150,8 +152,8 @@ class Mixture(Derived):
         total = np.zeros(())
         for logs, law in self.parts():
             values, weights = quantity(law), np.exp(logs)
-            if not np.isfinite(values).all():  # an impossible component may have no variance
-                values = np.where(padded(weights, values.ndim) > 0, values, 0.0)
+            if not np.isfinite(values).all():  # an emptied component keeps its prior, which may have no variance
+                values = np.where(np.isinf(values) & (padded(weights, values.ndim) < _EMPTY), 0.0, values)
             total = total + np.einsum("k...,k...->...", padded(weights, values.ndim), values)
         return total
 

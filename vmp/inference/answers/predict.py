@@ -34,7 +34,7 @@ class Prediction(Marginal):
     def sample(self, n: int = 1, seed: Any = None) -> np.ndarray:
         """(n, *plates, *value)."""
         scene, target, rng = self._scene, self._target, np.random.default_rng(seed)
-        if target.observed is None:
+        if _has_own_law(scene, target) or target.observed is None:
             return np.array(scene.draw([target], n, rng)[target])
         kept = [target] if scene.holder(target) else []
         draws = scene.draw(parents_of(scene.densities(target), target) + kept, n, rng)
@@ -48,7 +48,16 @@ class Prediction(Marginal):
 def predict(fit: Any, name: Any, data: Any = None, draws: int | None = None, seed: Any = 0) -> Prediction:
     scene = new_scene(fit, data)
     target = scene.variable(name)
+    if scene.is_new(target) and target.complete and target.plates and target in parents_of(_others(scene, target)):
+        # Test labels that come along with their features must not give the answer away.
+        plates = {plate.name: plate for plate in scene.rebound.new_plates.values()}
+        scene = new_scene(fit, {key: data[key] for key in data.keys() if key != target.name} | plates)  # noqa: SIM118
+        target = scene.variable(name)
     return Prediction(scene, target, predictive(scene, target, draws, seed))
+
+
+def _others(scene: Scene, target: Variable) -> list[FactorNode]:
+    return [node for node in evidence(scene) if node.out is not target]
 
 
 def new_scene(fit: Any, data: Any, over: str | None = None) -> Scene:
@@ -60,10 +69,10 @@ def new_scene(fit: Any, data: Any, over: str | None = None) -> Scene:
 
 
 def predictive(scene: Scene, target: Variable, draws: int | None, seed: Any) -> Any:
-    """The target's law given the evidence. An entry of it that was observed is predicted afresh from its parents."""
+    """The target's law given the evidence."""
     _infer_locals(scene, target)
     own = scene.law(target)
-    if own is not None and (target.observed is None or not scene.densities(target)):
+    if _has_own_law(scene, target):
         return own
     if not (densities := scene.densities(target)):
         raise ModelError(f"{target.name!r} has no density, so there is nothing to predict it from.")
@@ -77,6 +86,11 @@ def predictive(scene: Scene, target: Variable, draws: int | None, seed: Any) -> 
     if isinstance(target.family, Discrete) and not target.shape:
         return target.family.from_probs(law.probs)
     return law
+
+
+def _has_own_law(scene: Scene, target: Variable) -> bool:
+    """If not, it is predicted from its parents, as are the observed steps of a chain."""
+    return scene.law(target) is not None and (target.observed is None or len(scene.densities(target)) < 2)
 
 
 def _infer_locals(scene: Scene, target: Variable) -> None:
