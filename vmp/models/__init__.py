@@ -1,6 +1,7 @@
 """Ready-made models. Each function returns an ordinary graph, with priors in the data's own units."""
 
 from .factorization import factor_analysis, matrix_factorization, pca, poisson_factorization
+from .glm import glm, irt, softmax_regression
 from .mixed import linear_mixed_model
 from .mixtures import dawid_skene, dirichlet_process_mixture, gaussian_mixture, latent_class
 from .networks import markov_random_field, stochastic_block_model
@@ -14,7 +15,9 @@ __all__ = [
     "dirichlet_process_mixture",
     "factor_analysis",
     "gaussian_mixture",
+    "glm",
     "hmm",
+    "irt",
     "latent_class",
     "lda",
     "lda_data",
@@ -25,6 +28,7 @@ __all__ = [
     "matrix_factorization",
     "pca",
     "poisson_factorization",
+    "softmax_regression",
     "stochastic_block_model",
     "switching_linear_dynamical_system",
 ]

@@ -1,0 +1,140 @@
+"""Generalised linear and mixed models, and item response theory."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ..errors import DataError, ModelError
+from ..factors import Bernoulli, Binomial, Categorical, Gamma, NegativeBinomial, Normal, Poisson, StudentT
+from ..graph.factor import Distribution
+from ..graph.factor_graph import FactorGraph
+from ..graph.functions import exp
+from .inputs import distinct, encoded, table
+from .mixed import fixed_effects, random_effects, response_of
+from .scaling import units, vague_precision
+
+# The options that each family takes.
+_FAMILIES = {
+    "logistic": ("trials",),
+    "probit": (),
+    "poisson": ("exposure",),
+    "negative_binomial": ("exposure",),
+    "gamma": (),
+    "student": ("df",),
+}
+_ONE = np.array(1.0)
+
+
+def glm(
+    X: Any,
+    y: Any,
+    family: str = "logistic",
+    *,
+    groups: Mapping[str, Any] | None = None,
+    slopes: Mapping[str, Any] | None = None,
+    trials: Any = None,
+    exposure: Any = None,
+    df: float | None = None,
+    prior_sd: float = 10.0,
+) -> FactorGraph:
+    """A generalised linear model of `y` (rows,); with `groups`, a generalised linear mixed model.
+
+    `X`, `groups` and `slopes` are as for `linear_mixed_model`, and so are the variables, which share one q.
+
+    | `family` | `y` | Options | Also learns |
+    |---|---|---|---|
+    | "logistic", "probit" | 0 or 1 | for "logistic", `trials` (rows,) makes `y` a count of successes | |
+    | "poisson" | counts, with a log link | `exposure` (rows,) multiplies the mean | |
+    | "negative_binomial" | the same | the same | `dispersion` |
+    | "gamma" | positive, with a log link | | `shape` |
+    | "student" | real | a fixed `df` | the precision `noise`, and `df` if not given |
+
+    `prior_sd` is the prior sd of the effect of one sd of a covariate: on the link's scale, or in sds of `y`
+    for "student". New rows go in as `{"X": ...}`, with any of `trials`, `exposure` and the groups.
+    """
+    if family not in _FAMILIES:
+        raise ModelError(f"family is one of {list(_FAMILIES)}, and {family!r} is not.")
+    for name, value in {"trials": trials, "exposure": exposure, "df": df}.items():
+        if value is not None and name not in _FAMILIES[family]:
+            raise ModelError(f"the family {family!r} takes no {name}.")
+    response, g = response_of(y), FactorGraph()
+    row = g.plate("row", len(response))
+    trials, exposure = (_per_row(g, name, value) for name, value in (("trials", trials), ("exposure", exposure)))
+    centre, scale = _link_units(family, response, exposure)
+    mean, effects, _ = fixed_effects(g, X, centre, prior_sd * scale)
+    deviations, random = random_effects(g, {} if groups is None else groups, slopes, scale)
+    predictor = sum(deviations, mean)
+
+    likelihood: Distribution
+    if family == "logistic":
+        likelihood = Bernoulli(logits=predictor) if trials is None else Binomial(trials, logits=predictor)
+    elif family == "probit":
+        likelihood = Bernoulli(probits=predictor)
+    elif family == "gamma":
+        shape = g.add("shape", Gamma(0.1, rate=1e-3))
+        likelihood = Gamma(shape, rate=shape * exp(-predictor))
+    elif family == "student":
+        tails = g.add("df", Gamma(2, rate=0.1)) if df is None else df
+        likelihood = StudentT(tails, predictor, precision=g.add("noise", vague_precision(1e-3 * scale)))
+    else:
+        rate = exp(predictor) if exposure is None else exposure * exp(predictor)
+        if family == "poisson":
+            likelihood = Poisson(rate)
+        else:
+            likelihood = NegativeBinomial(rate, dispersion=g.add("dispersion", Gamma(0.1, rate=1e-3)))
+    g.add("y", likelihood, plates=row, observed=response)
+    g.joint(*effects, *random)
+    return g
+
+
+def _per_row(g: FactorGraph, name: str, values: Any) -> Any:
+    return values if values is None or np.ndim(values) == 0 else g.data(name, values, plates="row")
+
+
+def _link_units(family: str, response: np.ndarray, exposure: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Where the linear predictor lies, and its natural unit."""
+    data = units(response)
+    if family == "student":
+        return data
+    if family in ("logistic", "probit"):
+        return 0 * _ONE, _ONE
+    typical = 1.0 if exposure is None else units(np.ravel(getattr(exposure, "numbers", exposure)) * _ONE).centre
+    return np.log(data.centre / typical) if data.centre > 0 and typical > 0 else 0 * _ONE, _ONE
+
+
+def softmax_regression(X: Any, y: Any, *, prior_sd: float = 10.0) -> FactorGraph:
+    """Multinomial logistic regression of the labels `y` (rows,) on `X` (rows, features), without a column of ones.
+
+    The classes are the sorted labels, which the plate `classes` lists. `intercept` (classes - 1,) and `weights`
+    (features, classes - 1) give the log odds of each later class against the first. `prior_sd` is as for `glm`.
+    """
+    values, rows, _ = table("X", X)
+    g = FactorGraph()
+    row, classes = g.plate("row", rows), g.plate("classes", distinct(y))
+    if len(classes) < 2:
+        raise DataError(f"'y' holds {len(classes)} distinct labels, and needs two or more.")
+    features, inputs, later = g.data("X", values, plates=row), units(values), np.eye(len(classes))[1:]
+    reach = prior_sd * np.ones(len(later))
+    intercept = g.add("intercept", Normal(0, sd=reach * (1 + np.abs(inputs.centre / inputs.scale).sum())))
+    weights = g.add("weights", Normal(0, sd=reach / inputs.scale[:, None]))
+    g.add("y", Categorical(logits=(intercept + features @ weights) @ later), plates=row, observed=encoded(y, classes))
+    g.joint(intercept, weights)
+    return g
+
+
+def irt(answers: Any) -> FactorGraph:
+    """The two-parameter logistic model of `answers` (persons, items): 1 if right, 0 if wrong, NaN if not asked.
+
+    The log odds of a right `answer` are `slope * ability + easiness`, and abilities are standard normal.
+    An item's difficulty, the ability that gives even odds, is `-easiness / slope`.
+    """
+    values, rows, columns = table("answers", answers)
+    g = FactorGraph()
+    person, item = g.plate("person", rows), g.plate("item", columns)
+    ability = g.add("ability", Normal(0, sd=1), plates=person)
+    slope = g.add("slope", Normal(1, sd=1), plates=item)
+    easiness = g.add("easiness", Normal(0, sd=5), plates=item)
+    g.add("answer", Bernoulli(logits=ability * slope + easiness), plates=(person, item), observed=values)
+    g.joint(slope, easiness)
+    return g
