@@ -116,7 +116,9 @@ def check_factor(
     log_density: Callable[..., Any],
     parents: Mapping[str, Distribution],
     values: Any = None,
+    *,
     conjugate: bool = True,
+    bound: bool = False,
     seed: int = 0,
 ) -> None:
     """Checks a factor alone, as a mixture, with missing values, with counts, and with each parent latent.
@@ -125,6 +127,7 @@ def check_factor(
     `values` (rows, *value) are a few values of a distribution's own variable; other factors have none.
     `log_density(value, **parents)` is the reference at one value of each, and its result is summed.
     If `conjugate`, q must be the exact posterior of any one parent.
+    With `bound`, the factor's share of the ELBO may lie below its expected log-density.
     """
     case = _Case(build, log_density, parents, None if values is None else np.asarray(values, dtype=float), seed)
     _require_close(case.engine().elbo("factor"), case.logs(case.known).sum(), "the log-density is not the reference")
@@ -132,7 +135,7 @@ def check_factor(
         _check_rows(case)
     for latent in dict.fromkeys([*((name,) for name in parents), tuple(parents)] if parents else []):
         engine = case.engine(latent)
-        _check_expectation(case, engine, latent, exact=conjugate and len(latent) == 1)
+        _check_expectation(case, engine, latent, conjugate and not bound and len(latent) == 1, bound)
         for name in latent:
             _check_message(engine, name, np.random.default_rng(seed))
 
@@ -187,7 +190,7 @@ def _check_rows(case: _Case) -> None:
     _require_close(engine.elbo(), logsumexp(each, -1, weights).sum(), "a mixture's evidence is not the reference")
 
 
-def _check_expectation(case: _Case, engine: Engine, latent: tuple[str, ...], exact: bool) -> None:
+def _check_expectation(case: _Case, engine: Engine, latent: tuple[str, ...], exact: bool, bound: bool) -> None:
     for name in latent:
         engine.update(name)
     fit, count = engine.posterior(), 5 if exact else 200
@@ -195,7 +198,8 @@ def _check_expectation(case: _Case, engine: Engine, latent: tuple[str, ...], exa
     logs = np.array([case.logs(case.known | {n: x[i] for n, x in draws.items()}).sum() for i in range(count)])
     names = " and ".join(map(repr, latent))
     if not exact:
-        return _require_mean(engine.elbo("factor"), logs, f"with {names} latent, the expected log-density")
+        found = max(engine.elbo("factor"), logs.mean()) if bound else engine.elbo("factor")
+        return _require_mean(found, logs, f"with {names} latent, the expected log-density")
     # By Bayes' rule, likelihood times prior over posterior is the evidence, whatever the parent's value.
     (name,) = latent
     ratio = case.priors[name].distribution.log_density(draws[name]) - fit[name].distribution.log_density(draws[name])

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from scipy import stats
+from scipy.special import expit, log_softmax
 
 import vmp
 from vmp import extend, families
@@ -125,6 +126,47 @@ FACTORS = {
         {"a": vmp.Categorical(PROBS), "b": vmp.Bernoulli(0.3)},
     ),
 }
+
+
+def negative_binomial(x, eta):
+    return stats.nbinom.logpmf(x, 2.6, 2.6 / (2.6 + np.exp(eta)))
+
+
+# Non-conjugate factors whose expectation is exact or a quadrature.
+LINKS = {
+    "logit": (lambda a: vmp.Bernoulli(logits=a), lambda x, a: stats.bernoulli.logpmf(x, expit(a)), {"a": REAL}, [0, 1]),
+    "probit": (lambda a: vmp.Bernoulli(probits=a), lambda x, a: stats.norm.logcdf((2 * x - 1) * a), {"a": REAL}, [0, 1]),
+    "Binomial": (lambda a: vmp.Binomial(6, logits=a), lambda x, a: stats.binom.logpmf(x, 6, expit(a)), {"a": REAL}, COUNTS),
+    "log": (lambda a: vmp.Poisson(vmp.exp(a)), lambda x, a: stats.poisson.logpmf(x, np.exp(a)), {"a": REAL}, COUNTS),
+    "NegativeBinomial": (
+        lambda eta: vmp.NegativeBinomial(vmp.exp(eta), dispersion=2.6),
+        negative_binomial,
+        {"eta": REAL},
+        COUNTS,
+    ),
+    "Gamma shape": (lambda a: vmp.Gamma(a, rate=1.7), lambda x, a: gamma(x, a, 1.7), {"a": POSITIVE}, POSITIVES),
+}
+# Those whose expectation is a lower bound.
+BOUNDS = {
+    "StudentT": (
+        lambda m, t: vmp.StudentT(3.5, m, precision=t),
+        lambda x, m, t: stats.t.logpdf(x, 3.5, m, t**-0.5),
+        {"m": REAL, "t": POSITIVE},
+        REALS,
+    ),
+    "softmax": (lambda a: vmp.Categorical(logits=a), lambda x, a: log_softmax(a)[int(x)], {"a": VECTOR}, [0, 1, 1]),
+    "sum of rates": (
+        lambda a, b: vmp.Poisson(a + 2 * b),
+        lambda x, a, b: stats.poisson.logpmf(x, a + 2 * b),
+        {"a": POSITIVE, "b": POSITIVE},
+        COUNTS,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LINKS | BOUNDS)
+def test_non_conjugate_factor(name):
+    check_factor(*(LINKS | BOUNDS)[name], conjugate=False, bound=name in BOUNDS)
 
 
 @pytest.mark.parametrize("case", FAMILIES, ids=lambda case: repr(case[0]))

@@ -1,5 +1,6 @@
 """The factor graph: a model, built node by node and checked as it grows."""
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
@@ -194,7 +195,9 @@ class FactorGraph:
             check_structure(node)
         check_values(node)
         if not repeats:
-            Expander(self._dropped_by(node), self.scales).factor(node)
+            terms = Expander(self._dropped_by(node), self.scales).factor(node)
+            if not all(math.isfinite(term.coefficient) for term in terms):
+                raise ModelError("its log-density overflows float64. Use units in which its numbers are nearer 1.")
             self._forms.add(node.form.key)
         return self.put(node)
 
