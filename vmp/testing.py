@@ -15,7 +15,7 @@ from scipy.special import logsumexp
 from .errors import ModelError
 from .factors import Categorical
 from .families import Belief, Family
-from .families.base import Natural, sum_last
+from .families.base import Natural, Summary, sum_last
 from .graph.factor import Distribution, Factor
 from .graph.factor_graph import FactorGraph
 from .inference import Engine
@@ -72,7 +72,8 @@ def check_family(family: Family, natural: Natural, log_density: Callable[[np.nda
     _require_mean(belief.kl(other), belief.log_density(draws) - other.log_density(draws), "kl() from the neutral")
     _require_close(belief.kl(belief), 0.0, "kl() from itself is not zero")
     _check_plates(belief, other)
-    _check_summaries(belief, draws)
+    if type(belief).var is not Summary.var:  # else it is SciPy's own
+        _check_summaries(belief, draws)
 
 
 def _check_normalizer(family: Family, natural: Natural, value: np.ndarray, rng: np.random.Generator) -> None:

@@ -135,8 +135,18 @@ def negative_binomial(x, eta):
 # Non-conjugate factors whose expectation is exact or a quadrature.
 LINKS = {
     "logit": (lambda a: vmp.Bernoulli(logits=a), lambda x, a: stats.bernoulli.logpmf(x, expit(a)), {"a": REAL}, [0, 1]),
-    "probit": (lambda a: vmp.Bernoulli(probits=a), lambda x, a: stats.norm.logcdf((2 * x - 1) * a), {"a": REAL}, [0, 1]),
-    "Binomial": (lambda a: vmp.Binomial(6, logits=a), lambda x, a: stats.binom.logpmf(x, 6, expit(a)), {"a": REAL}, COUNTS),
+    "probit": (
+        lambda a: vmp.Bernoulli(probits=a),
+        lambda x, a: stats.norm.logcdf((2 * x - 1) * a),
+        {"a": REAL},
+        [0, 1],
+    ),
+    "Binomial": (
+        lambda a: vmp.Binomial(6, logits=a),
+        lambda x, a: stats.binom.logpmf(x, 6, expit(a)),
+        {"a": REAL},
+        COUNTS,
+    ),
     "log": (lambda a: vmp.Poisson(vmp.exp(a)), lambda x, a: stats.poisson.logpmf(x, np.exp(a)), {"a": REAL}, COUNTS),
     "NegativeBinomial": (
         lambda eta: vmp.NegativeBinomial(vmp.exp(eta), dispersion=2.6),

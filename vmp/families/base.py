@@ -183,6 +183,8 @@ class Belief(Summary):
 
     def standardized_change(self, other: Self) -> np.ndarray:
         """How far each coordinate's mean or sd is from `other`'s, in sds."""
+        if type(self).var is Summary.var:  # SciPy may integrate to find it; for a small move, this is the same
+            return np.sqrt(2 * np.abs(self.kl(other)))
         sd, other_sd = np.sqrt(self.var), np.sqrt(other.var)
         change = np.maximum(np.abs(self.mean - other.mean), np.abs(sd - other_sd))
         return change / np.maximum(np.maximum(sd, other_sd), 1e-300)
