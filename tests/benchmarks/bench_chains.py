@@ -138,11 +138,11 @@ def _hmm_default_call(steps, states, columns, sequences):
 
 
 def case_hmm_default_call():
-    yield _hmm_default_call(20_000, 5, 2, 1)
+    yield _hmm_default_call(10_000, 5, 2, 1)
 
 
 def case_hmm_default_call_short_sequences():
-    yield _hmm_default_call(10_000, 4, 1, 500)
+    yield _hmm_default_call(4000, 4, 1, 200)
 
 
 def _smoother(Y, dynamics, loadings, variances, starts):
@@ -197,7 +197,9 @@ def case_dynamical_default_call():
     peer = Call(lambda: DynamicFactorMQ(Y, factors=1, factor_multiplicities=4, idiosyncratic_ar1=False).fit(disp=False))
     times = *in_turn(ours, repeats=1), peer()
     dynamics, loadings, noise = (ours.result[name].mean for name in ("dynamics", "loadings", "noise"))
-    score = _smoother(unseen - Y.mean(0), dynamics, loadings, 1 / noise, [0]).loglike() / len(unseen)
+    model = _smoother(unseen - Y.mean(0), dynamics, loadings, 1 / noise, [0])
+    model.initialize_stationary()  # as the peer does
+    score = model.loglike() / len(unseen)
     other = peer.result.apply(unseen).llf / len(unseen) - np.log(Y.std(0, ddof=1)).sum()  # it standardises
     note = f"Held-out log density {score:.3f} against {other:.3f}, for its EM."
     work = "Dynamical system default call, T 5,000, 4 states, 10 outputs"

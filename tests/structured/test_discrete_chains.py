@@ -56,9 +56,9 @@ def test_known_parameters_give_the_exact_posterior(lengths, varying):
     states, pairs = map(np.concatenate, zip(*(marginals(*x[1:]) for x in exact)))
     assert fit.elbo == pytest.approx(sum(x[0] for x in exact), abs=1e-11)
     np.testing.assert_allclose(fit["z"].probs, states, atol=1e-12)
-    np.testing.assert_allclose(fit["z"].distribution.pairwise, pairs, atol=1e-12)
+    np.testing.assert_allclose(fit["z"].pairwise, pairs, atol=1e-12)
     best = np.concatenate([paths[probs.argmax()] for _, paths, probs in exact])
-    np.testing.assert_array_equal(fit["z"].distribution.most_probable_path, best)
+    np.testing.assert_array_equal(fit["z"].most_probable_path, best)
 
 
 @pytest.mark.parametrize("own_transitions", [False, True])
@@ -75,7 +75,7 @@ def test_chains_on_a_plate_with_counts_and_known_states(own_transitions):
         total, paths, probs = enumerate_paths(y[unit, part], tables[unit], known[unit, part])
         expected += counts[unit] * total
         np.testing.assert_allclose(fit["z"].probs[unit, part], marginals(paths, probs)[0], atol=1e-12)
-        np.testing.assert_array_equal(fit["z"].distribution.most_probable_path[unit, part], paths[probs.argmax()])
+        np.testing.assert_array_equal(fit["z"].most_probable_path[unit, part], paths[probs.argmax()])
     assert fit.elbo == pytest.approx(expected, abs=1e-10)
 
 
@@ -97,3 +97,13 @@ def test_a_factorised_chain_has_a_lower_bound():
 def test_known_states_of_probability_zero_are_refused():
     with pytest.raises(vmp.DataError, match="probability zero"):
         vmp.infer(known_hmm(np.zeros(3), known=[0, 2, np.nan]))
+
+
+def test_each_chains_own_transitions_survive_evidence_that_contradicts_them():
+    """Evidence of hundreds of nats against every possible step sends a sequence to the log-domain recursion."""
+    y = np.array([[-300.0, 300, -300, 300], [0.1, 0.5, 1.0, 0.2], [300, -300, 300, 0]])
+    tables = np.array([TRANSITION, TRANSITION[::-1], TRANSITION[:, ::-1]])
+    fit = vmp.infer(known_hmm(y, tables, ["unit"]))
+    exact = [enumerate_paths(*part) for part in zip(y, tables)]
+    assert fit.elbo == pytest.approx(sum(x[0] for x in exact), rel=1e-12)
+    np.testing.assert_allclose(fit["z"].pairwise, [marginals(*x[1:])[1] for x in exact], atol=1e-9)

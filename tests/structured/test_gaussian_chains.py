@@ -62,7 +62,7 @@ def test_known_parameters_give_the_exact_posterior(lengths, case):
     assert fit.elbo == pytest.approx(likelihood, abs=1e-10)
     np.testing.assert_allclose(fit["x"].mean, mean, atol=1e-11)
     np.testing.assert_allclose(fit["x"].cov, cov[t, :, t], atol=1e-11)
-    np.testing.assert_allclose(fit["x"].distribution.pairwise[1:], cov[t[:-1], :, t[1:]], atol=1e-11)
+    np.testing.assert_allclose(fit["x"].pairwise[1:], cov[t[:-1], :, t[1:]], atol=1e-11)
     draws = fit["x"].sample(20_000, seed=0).reshape(20_000, -1)
     np.testing.assert_allclose(np.cov(draws.T), cov.reshape(2 * steps, -1), atol=0.05 * cov.max())
     np.testing.assert_allclose(draws.mean(0), mean.ravel(), atol=0.03)

@@ -61,7 +61,7 @@ class ChainSite(Site):
         for position, atom in enumerate(term.atoms):
             if isinstance(atom, Moment) and atom.variable is self.variable:
                 by_chain[atom.element[:-1]][position] = atom
-        atoms, merged = [], []
+        atoms, merged = list[Moment](), list[int]()
         for references in by_chain.values():
             moments = list(references.values())
             moment = self._pair(moments) if len(moments) > 1 else self._single(moments[0], steps)
@@ -202,7 +202,7 @@ class GaussianChainSite(ChainSite):
 
     def near(self, values: dict[Variable, np.ndarray]) -> GaussianChain:
         prior = self.marginal(self.belief, self.variable)
-        if self._free is not None:  # an observed entry has no spread to set the units by
+        if self.variable.missing is not None:  # an observed entry has no spread to set the units by
             prior = self.family.belief({"x": 0.0, "square": -0.5 / np.where(self.variable.missing, prior.var, 1.0)})
         return self._independent(self.family.near(values[self.variable], prior))
 

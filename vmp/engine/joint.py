@@ -131,9 +131,9 @@ class JointSite(Site):
                     seen = codes[a.variable, b.variable]
                     if (a.element, b.element) not in seen:
                         seen[a.element, b.element] = self._codes(a, b)[0].ravel()
-        for a, b in product(self.variables, repeat=2):
-            if more := extra.get((a.name, f"{b.name} pair")):
-                codes[a, b][None] = more[0] * self._counts[b] + more[1]
+        for left, right in product(self.variables, repeat=2):
+            if more := extra.get((left.name, f"{right.name} pair")):
+                codes[left, right][None] = more[0] * self._counts[right] + more[1]
         order = sorted(codes, key=lambda pair: tuple(map(self.variables.index, pair)))
         self._pairs = {pair: np.unique(np.concatenate(list(codes[pair].values()))) for pair in order}
 
@@ -164,12 +164,12 @@ class JointSite(Site):
         return None
 
     def connect(self, inboxes: dict[Key, Inbox]) -> None:
-        blocks = [
+        blocks: list[Any] = [
             (_quadratic(v), v, v, np.arange(count), np.arange(count), v.plates) for v, count in self._counts.items()
         ]
         for (a, b), codes in self._pairs.items():
             key = (a, f"{b.name} pair")
-            blocks.append((key, a, b, *self.pairs(key), (*self.plates, Axis(len(codes)))))  # type: ignore[arg-type]
+            blocks.append((key, a, b, *(self.pairs(key) or ()), (*self.plates, Axis(len(codes)))))
         rows, columns, count = [], [], 0
         for key, a, b, left, right, axes in blocks:
             with about(self.name):

@@ -1,6 +1,5 @@
 """A graph compiled into sites, and into tensors for their messages and for the ELBO."""
 
-import math
 from collections.abc import Iterable
 from functools import cached_property, partial
 
@@ -53,13 +52,13 @@ class Program:
                 self.site_of |= dict.fromkeys(site.variables, site)
         self.expander = Expander(dropped, graph.scales, origins)
         self.terms: dict[Owner, Polynomial] = {}
-        for owner in (*graph.factors, *latent):
+        for owner in list[Owner]([*graph.factors, *latent]):
             with about(owner.name):
                 self.terms[owner] = terms.counted(self.element_terms(owner), owner.plates)
         for site in dict.fromkeys(self.site_of[variable] for variable in self._joints):
             assert isinstance(site, JointSite)
             owners = dict.fromkeys(node for variable in site.variables for node in graph.factors_of(variable))
-            site.survey({owner.name: self.terms[owner] for owner in owners}, getattr(graph, "pairs", {}))
+            site.survey({owner.name: self.terms[owner] for owner in owners}, graph.pairs)
         for owner, polynomial in self.terms.items():
             with about(owner.name):
                 self.terms[owner] = self.prepare(polynomial)
@@ -83,7 +82,7 @@ class Program:
             return ScaledSite(*pair)
         if joint := self._joints.get(variable):
             return JointSite(joint, {member.plates[-1] for member in joint if member in self._chains})
-        if variable in self._chains and math.prod(sizes(variable.plates)):
+        if variable in self._chains and all(sizes(variable.plates)):
             return chain_site(variable, graph.densities(variable))
         if variable.missing is not None:
             return ClampedSite(variable, any(map(graph.is_childless, graph.densities(variable))))

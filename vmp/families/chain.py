@@ -88,8 +88,8 @@ class Layout:
         total = np.zeros(self.plates)
         for name, weights in natural.items():
             if self.varies(weights) or weights.any():
-                axes = [..., *range(weights.ndim - self.time)]
-                total = total + np.einsum(weights, axes, statistic(name, not self.varies(weights)), axes, [...])
+                axes: Any = [..., *range(weights.ndim - self.time)]
+                total = total + np.einsum(weights, axes, statistic(name, not self.varies(weights)), axes, axes[:1])
         return total
 
 

@@ -127,7 +127,7 @@ class BasisChange:
 
     def _opened(self, term: Term, *places: tuple[int, int, int]) -> Term:
         """The derivative by the matrix at each place, with the axes of E: (p, q) for the first and then (r, s)."""
-        atoms = list(term.atoms)
+        atoms: list[Any] = list(term.atoms)
         for (i, j, sign), pair in zip(places, (self._axes[:2], self._axes[2:])):
             (outside, inside), axes = pair[::sign], atoms[i].axes
             atoms[i] = atoms[i]._replace(axes=(*axes[:j], inside, *axes[j + 1 :]))
