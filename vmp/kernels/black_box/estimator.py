@@ -8,12 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ...errors import ModelError
+from .. import linalg
 from . import designs
 from .calls import Calls
 from .designs import Design, Quadratic
 from .inputs import Constrained, Gaussians, Inputs, Known, States, sum_to
 
-_TARGET = 0.003  # nats of standard error for each element, which is about as many sds in its belief
+_TARGET = 0.005  # nats of standard error for each element, which is about as many sds in its belief
 _EXACT = 1e-7  # nats for each element between two rules of quadrature
 _MOST_SAMPLES = 2**15
 _MOST_VALUES = 2**23  # samples times elements
@@ -136,7 +137,8 @@ class _Problem:
         rest = fit.rest.reshape(len(values), -1).sum(1)
         # The value has no error from what is odd in the points, but a gradient from values alone does.
         spread = (rest[: len(rest) // 2 * 2].reshape(-1, 2).mean(1) * 2**0.5) if self.pathwise else rest
-        bend = np.abs(fit.bend.sum(tuple(range(fit.bend.ndim - 2)))).max(initial=0.0) / self.fewest
+        bends = np.abs(linalg.diagonal(fit.bend.sum(tuple(range(fit.bend.ndim - 2)))))
+        bend = max((bends[self.columns[one]].max() / math.prod(one.plates) for one in self.continuous), default=0.0)
         return Estimate(float(fit.mean.sum()), float(spread.std() / len(rest) ** 0.5), float(bend), slopes)
 
     # Discrete inputs
