@@ -12,10 +12,11 @@ from ..errors import ModelError
 from . import routing
 from .diagram import Diagram, Edge, Node
 from .dot import EDGES, FONT, SMALL, SQUARE, clustered, left_aligned, listed, nesting, node_style, plate_label
-from .placement import LABEL_STRIP, Placement
+from .placement import LABEL_STRIP, Placement, crossings
 from .text import extra
 
 MOST_NODES = 1500
+_EFFORT = 6000
 STACK = 6.0  # how far the copies behind a folded node stick out
 _HEADS = {"none": 0.0, "normal": 7.5, "empty": 7.5, "odot": 6.0}  # their lengths
 
@@ -130,8 +131,10 @@ def lay_out(diagram: Diagram) -> Layout:
         for depth in range(len(path)):
             parts[path[: depth + 1]].append(name)
     whole, split = list(diagram.members().items()), [(path[-1], names) for path, names in parts.items()]
-    lifted = (arranger.rough(names, plate) for plate, _ in whole[:6])
-    for candidates, plates in ((starts, whole), (lifted, whole), (starts, split)):
+    # Crossing plates take an integer program, whose cost grows fast with their number and the nodes'.
+    tries = _EFFORT // (crossings(set(members) for _, members in whole) * len(names) ** 2 or 1)
+    lifted = (arranger.rough(names, plate) for plate, _ in whole[:tries])
+    for candidates, plates in ((starts[:tries], whole), (lifted, whole), (starts, split)):
         runs = [arranger.layouts(rough, plates) for rough in candidates]
         begun = [(first, run) for run in runs for first in islice(run, 1)]
         promising = sorted(begun, key=lambda pair: pair[0].ugliness(overlap=100))[:4]  # later rounds mend overlaps
@@ -190,9 +193,14 @@ class _Arranger:
 
         diagram = replace(self.diagram, nodes={name: self.diagram.nodes[name] for name in order})
         turn = {self.number[name]: position for position, name in enumerate(order)}
-        lines = ["newrank=true; splines=none", 'node [shape=box, fixedsize=true, label=""]']
+        lines = ["newrank=true; splines=none; nslimit=4", 'node [shape=box, fixedsize=true, label=""]']
         lines += clustered(diagram, statement, lambda plate: {"margin": 8})
+        inputs, readers = Counter(head for _, head, _ in self._links), Counter[int]()
         for a, b, weight in sorted(self._links, key=lambda link: turn[link[0]]):
+            readers[a] += 1
+            if readers[a] > 10 and inputs[b] > 1:  # Graphviz takes minutes over a hub's many long edges
+                inputs[b] -= 1
+                continue
             lift = lifted in self.nodes[a].plates and self.nodes[a].plates != self.nodes[b].plates
             lines.append(f"{a} -> {b} [weight={weight:.0f}, minlen={1 + 2 * lift}]")
         graph = graphviz(lines)

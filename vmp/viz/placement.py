@@ -6,6 +6,7 @@ sides that must hold its own nodes and no other. Lengths are in points, and y po
 
 import itertools
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +27,11 @@ class Gap(NamedTuple):
     high: int
 
 
+def crossings(plates: Iterable[set[Any]]) -> int:
+    """How many pairs of plates share nodes with neither inside the other."""
+    return sum(bool(a & b and a - b and b - a) for a, b in itertools.combinations(plates, 2))
+
+
 class Placement:
     """`rough` is (nodes, 2), with equal y along a row. A plate is a set of nodes. A link is
     (tail, head, weight), and with a weight over 1 it is one that should stand upright.
@@ -41,7 +47,7 @@ class Placement:
         self.sides = len(rough) + len(heights) + np.arange(4 * len(plates)).reshape(-1, 4)
         corners = [(rough[list(plate)].min(0) - 1, rough[list(plate)].max(0) + 1) for plate in plates]
         self.start = np.r_[rough[:, 0], heights, np.ravel(corners)]
-        self.crossing = any(a & b and a - b and b - a for a, b in itertools.combinations(plates, 2))
+        self.crossing = crossings(plates) > 0
         self._picks: list[int] | None = None
 
     def solve(self, reach: np.ndarray, widths: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
@@ -113,7 +119,7 @@ class Placement:
             constraints=LinearConstraint(matrix, ub=limits),
             integrality=whole,
             bounds=Bounds(0, np.where(whole, 1, _FAR / 2)),
-            options={"node_limit": 200, "time_limit": 10},
+            options={"node_limit": 20, "mip_rel_gap": 0.1, "time_limit": 10},
         )
         if found.x is None:
             return None
