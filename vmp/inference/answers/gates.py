@@ -68,7 +68,7 @@ def state_logs(scene: Scene, nodes: list[FactorNode], gate: Variable) -> np.ndar
         else:
             parts.append(summed_to(log_density(law, with_gaps(node.out)[None]), node.plates, gate.plates))  # type: ignore
     shape = (len(parts[0]), *sizes(gate.plates))
-    total = np.require(parts.pop() if parts[-1].shape == shape else np.zeros(shape), float, "CW")
+    total = np.require(parts.pop() if parts[-1].shape == shape else np.zeros(shape), float, ["C", "W"])
     for part in parts:
         total += part
     return total
