@@ -109,6 +109,14 @@ def test_a_chain_joint_with_a_coefficient():
     assert fit.elbo == pytest.approx(evidence, abs=1e-9)
     np.testing.assert_allclose(np.append(fit["level"].mean, fit["weight"].mean), sums @ mean, atol=1e-10)
     np.testing.assert_allclose(fit["level"].var, (sums @ cov @ sums.T).diagonal()[:70], atol=1e-11)
+    np.testing.assert_allclose(fit["level"].pairwise[31:], (sums @ cov @ sums.T).diagonal(1)[30:69], atol=1e-11)
+    assert not fit["level"].pairwise[[0, 30]].any()
+
+
+def test_a_precision_that_float64_cannot_invert_is_refused():
+    times = 1.7e9 + np.arange(100)
+    with pytest.raises(vmp.NumericalError, match="centre any covariate"):
+        vmp.infer(vmp.models.linear_mixed_model(times, np.cos(times), {"group": np.arange(100) % 5}))
 
 
 def test_members_that_multiply_are_refused():

@@ -16,6 +16,7 @@ from ..families.gaussian import FullGaussian
 from ..graph.axes import Gate
 from ..graph.nodes import Variable, sizes
 from ..kernels import linalg
+from .joint import JointSite
 from .program import Program
 from .site import Messages, Site
 
@@ -88,10 +89,8 @@ class Centring:
         shape = sizes(variable.plates) + variable.shape
         strain = float(load.sum()) * (math.prod(shape) // max(load.size, 1)) / self._limits[variable]
         self._strain[variable] = strain
-        if isinstance(belief, FullGaussian) and not force:
-            inflation = linalg.diagonal(belief.precision) * linalg.diagonal(belief.covariance)
-            if inflation.max(initial=0.0) > _CONDITION:
-                raise NumericalError(_SINGULAR.format(variable.name))
+        if not force and _inflation(site, belief).max(initial=0.0) > _CONDITION:
+            raise NumericalError(_SINGULAR.format(variable.name))
         if strain <= 1 and not force:
             return {}
         if not np.isfinite(deviation).all():
@@ -112,3 +111,12 @@ class Centring:
     def _is_gated(self, site: Site, variable: Variable) -> bool:
         moments = (moment for _, moment, _ in self._program.incoming[site] if moment.variable is variable)
         return any(isinstance(axis, Gate) for moment in moments for axis in moment.axes)
+
+
+def _inflation(site: Site, belief: Any) -> np.ndarray:
+    """Each coordinate's variance over its variance given the others: a lower bound on the condition number."""
+    if isinstance(site, JointSite):
+        return (belief.precision * belief.covariance)[..., site.pattern.on_diagonal]
+    if isinstance(belief, FullGaussian):
+        return linalg.diagonal(belief.precision) * linalg.diagonal(belief.covariance)
+    return np.ones(())

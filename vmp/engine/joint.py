@@ -13,11 +13,11 @@ import numpy as np
 from ..errors import ModelError, about
 from ..families.base import Shape
 from ..families.correlated import CorrelatedGaussian
+from ..families.gaussian_chain import GaussianPath
 from ..graph.arrays import require_memory
 from ..graph.axes import Axes, Axis, Gate, Lookup, aligned, looked_up_from
 from ..graph.expectation import OffDiagonal
 from ..graph.nodes import Variable, sizes
-from ..graph.plates import Plate
 from ..graph.polynomial import Function, Moment, Polynomial, Term, renamed
 from ..kernels.patterns import Pattern
 from ..kernels.special import LOG_2PI
@@ -46,16 +46,17 @@ class _Span(NamedTuple):
 
 
 class JointSite(Site):
-    """q is independent across the plates that all members share, except any that a chain runs `along`.
+    """q is independent across the plates that all members share, except the time of any of the `chains` among them.
 
     The product of members a and b is the statistic "b pair" of a. Its axes are the shared plates, the distinct pairs
     of their other elements that some factor multiplies, and then the two values' own.
     """
 
-    def __init__(self, members: tuple[Variable, ...], along: Collection[Plate]) -> None:
+    def __init__(self, members: tuple[Variable, ...], chains: Collection[Variable]) -> None:
+        along = {chain.plates[-1] for chain in chains}
         shared = tuple(p for p in members[0].plates if p not in along and all(p in v.plates for v in members))
         super().__init__(members, shared)
-        self.gaussians = members
+        self.gaussians, self._chains = members, chains
         self._rest = {v: tuple(plate for plate in v.plates if plate not in shared) for v in members}
         self._counts = {v: math.prod(sizes(rest)) for v, rest in self._rest.items()}
         self._coordinates: dict[Variable, _Span] = {}
@@ -119,6 +120,11 @@ class JointSite(Site):
         require_memory(4 * math.prod(axis.size for axis in order), f"the pairs of elements in the joint ({self.name})")
         return np.broadcast_to(flat_positions(element, order), [axis.size for axis in order]), order
 
+    def _steps(self, chain: Variable) -> np.ndarray:
+        """The code of the step before with each step of a chain."""
+        time, elements = chain.plates[-1], np.arange(self._counts[chain]).reshape(sizes(self._rest[chain]))
+        return (elements[..., time.previous] * self._counts[chain] + elements).ravel()
+
     def survey(self, polynomials: Mapping[str, Polynomial], extra: Mapping[tuple[str, str], Any]) -> None:
         """Lists the pairs that the terms of the named factors multiply. Called before any is absorbed.
 
@@ -134,6 +140,8 @@ class JointSite(Site):
         for left, right in product(self.variables, repeat=2):
             if more := extra.get((left.name, f"{right.name} pair")):
                 codes[left, right][None] = more[0] * self._counts[right] + more[1]
+        for chain in self._chains:
+            codes[chain, chain]["steps"] = self._steps(chain)
         order = sorted(codes, key=lambda pair: tuple(map(self.variables.index, pair)))
         self._pairs = {pair: np.unique(np.concatenate(list(codes[pair].values()))) for pair in order}
 
@@ -252,7 +260,7 @@ class JointSite(Site):
     def moment(self, key: Key, over: tuple[int, ...]) -> np.ndarray:
         variable, statistic = key
         if not statistic.endswith(" pair"):
-            return self.marginal(self.belief, variable).expect_total(statistic, sizes(variable.plates), over)
+            return self._marginal(self.belief, variable).expect_total(statistic, sizes(variable.plates), over)
         span, location = self._entries[key], self.belief.location
         outer = location.take(self.pattern.rows[span.place], -1) * location.take(self.pattern.columns[span.place], -1)
         outer += self.belief.covariance[..., span.place]
@@ -267,6 +275,17 @@ class JointSite(Site):
         return 0.5 * (distance + (np.vecdot(new.precision - old.precision, old.covariance) + (old.logdet - new.logdet)))
 
     def marginal(self, belief: JointGaussian, variable: Variable) -> CorrelatedGaussian:
+        own = self._marginal(belief, variable)
+        if variable not in self._chains:
+            return own
+        pairs = self._view(belief.covariance, self._entries[variable, f"{variable.name} pair"])
+        lagged = pairs.take(np.searchsorted(self._pairs[variable, variable], self._steps(variable)), len(self.plates))
+        order = self.plates + self._rest[variable]
+        lagged = aligned(lagged.reshape(sizes(order) + own.covariance.shape[-2:]), order, variable.plates)
+        lagged[..., variable.plates[-1].starts[:-1], :, :] = 0.0
+        return GaussianPath(own.family, own.location, own.covariance, own.noise, lagged)
+
+    def _marginal(self, belief: JointGaussian, variable: Variable) -> CorrelatedGaussian:
         family: Any = variable.family
         covariance = family.flat(self._view(belief.covariance, self._entries[_quadratic(variable)]), 2)
         return CorrelatedGaussian(

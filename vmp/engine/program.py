@@ -81,7 +81,7 @@ class Program:
         if pair := self._scaled_pairs.get(variable):
             return ScaledSite(*pair)
         if joint := self._joints.get(variable):
-            return JointSite(joint, {member.plates[-1] for member in joint if member in self._chains})
+            return JointSite(joint, [member for member in joint if member in self._chains])
         if variable in self._chains and all(sizes(variable.plates)):
             return chain_site(variable, graph.densities(variable))
         if variable.missing is not None:
