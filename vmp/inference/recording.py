@@ -50,10 +50,10 @@ class Record(NamedTuple):
 class Recorder:
     """Call `begin_sweep`, then `note` after each update that the schedule asked for, then `end_sweep`."""
 
-    def __init__(self) -> None:
+    def __init__(self, finished: Record | None = None) -> None:
         self.sweeps = 0
         self._engine: Any = None
-        self._record: Record | None = None
+        self._record = finished
         self._steps: list[Any] = []  # for each, in turn: a block, the sweep, and the elements updated
         self._updates = 0
         self._complete = True
@@ -136,11 +136,10 @@ class Recorder:
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"sweeps": self.sweeps} | self.record()._asdict()
+        return self.record()._asdict()
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        Recorder.__init__(self)
-        self.sweeps, self._record = saved["sweeps"], Record(*(saved[name] for name in Record._fields))
+        Recorder.__init__(self, Record(**saved))
 
 
 def _bytes(belief: Any) -> int:
