@@ -105,3 +105,18 @@ def test_a_mixture_built_in_a_loop_finds_its_clusters(schedule):
         g.add(f"x{i}", vmp.Normal(mean[z], sd=1), observed=x)
     found = vmp.infer(g, schedule)["mean"].mean
     assert found[np.argsort(found[:, 0])] == approx(centres, abs=0.7)
+
+
+def test_a_product_starts_when_few_of_its_factors_are_alike():
+    rng, g = np.random.default_rng(3), vmp.FactorGraph()
+    gain, signals = g.add("gain", vmp.Normal(1.5, sd=0.3)), [g.add(f"s{i}", vmp.Normal(0.4, sd=2)) for i in range(9)]
+    for i in range(3):
+        echo = g.add(f"echo{i}", vmp.Normal((2 + i) * signals[i] if i else signals[i], sd=0.7))
+        g.add(f"y{i}", vmp.Normal(gain * echo, sd=0.5), observed=rng.normal())
+    for i in range(3, 9):
+        g.add(f"echo{i}", vmp.Normal(2 * signals[i], sd=0.7))
+        g.add(f"y{i}", vmp.Normal(gain * g[f"echo{i}"], precision=g.add(f"t{i}", vmp.Gamma(3, rate=2))), observed=0.5)
+    folded = vmp.infer(g)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(batching, "FEWEST", 10**6)
+        assert folded.elbo == approx(vmp.infer(g).elbo, abs=1e-3)

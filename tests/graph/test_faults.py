@@ -210,7 +210,8 @@ class Misuse:
         plates = self.mostly("row", [(), "k", ("row", "k"), ("row", "row"), "real", 4, None])
         if self.rng.random() < 0.1:
             table = self.mostly(np.eye(3), JUNK)
-            return g.factor(name, vmp.Potential(table, self.expression("state"), self.expression("state")), plates)
+            g.factor(name, vmp.Potential(table, self.expression("state"), self.expression("state")), plates)
+            return
         distribution = law.build(*(self.expression(kind.lstrip("!")) for kind in law.arguments))
         gaps = np.where(self.rng.random(rows(law).shape) < 0.3, np.nan, rows(law))
         observed = self.mostly(self.pick([None, rows(law), gaps]), [*JUNK, *self.nodes[:4], sparse.eye_array(4, 3)])

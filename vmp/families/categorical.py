@@ -45,7 +45,7 @@ class Discrete(Family):
     def belief(self, natural: Natural) -> "DiscreteBelief":
         logits = natural["onehot"]
         if logits.size > 256 and logits.shape[-1] < 16:
-            logits = np.asfortranarray(logits)  # NumPy reduces a short contiguous axis slowly
+            logits = logits.astype(float, order="F", copy=False)  # NumPy reduces a short contiguous axis slowly
         probs, normalizer = special.softmax(logits)
         probs *= probs > _NEGLIGIBLE
         return DiscreteBelief(self, probs, logits - normalizer)

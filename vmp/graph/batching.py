@@ -56,8 +56,9 @@ class Batching:
         dropped = original.dropped()
         gone = {variable for variable in dropped if _leaves_no_trace(variable, original)}
         factors = [node for node in original.factors if node.out not in gone]
-        # The gaps in a leaf leave the model only if it stays its factor's `out`, so the two fold together.
-        leaves = {node.out for node in factors if original.is_childless(node) and node.out.missing is not None}  # type: ignore[union-attr]
+        # An observed leaf folds with its density and so stays its `out`, which missing values and starts rely on.
+        childless = (node.out for node in factors if node.out is not None and original.is_childless(node))
+        leaves = {variable for variable in childless if isinstance(variable.observed, np.ndarray)}
         others = [variable for variable in original.variables if variable not in gone and variable not in leaves]
         alike = self._like_variables(others, factors)
         if not alike and len({node.form.key for node in factors}) + FEWEST > len(factors) + 1:
@@ -71,7 +72,7 @@ class Batching:
         groups: dict[Hashable, list[FactorNode]] = defaultdict(list)
         for node in factors:
             read = tuple(
-                (leaf.family, leaf in dropped) if leaf in leaves else self.place(leaf).node
+                (_family(leaf), leaf in dropped) if leaf in leaves else self.place(leaf).node
                 for leaf in node.form.leaves
                 if isinstance(leaf, Variable)
             )
@@ -81,13 +82,28 @@ class Batching:
 
     def _put_factors(self, nodes: list[FactorNode], leaves: list[Any]) -> None:
         folds = any(self.place(variable).position is not None for variable in nodes[0].variables)
-        if folds or (len(nodes) >= FEWEST and (leaves or nodes[0].out is None)):
+        out = nodes[0].out
+        if folds and len(nodes) == 1 and out is not None and self.place(out).position is None:
+            for node in (*leaves, self._redirected(nodes[0])):
+                self.graph.put(node)
+        elif folds or (len(nodes) >= FEWEST and (leaves or nodes[0].out is None)):
             if leaves:
                 self._fold_variables(leaves)
             self.graph.put(self._fold_factors(nodes))
         else:
             for node in (*leaves, *nodes):
                 self.graph.put(node)
+
+    def _redirected(self, node: FactorNode) -> FactorNode:
+        """The density of a variable that was not folded, with its folded parents read at their positions."""
+        leaves: dict[Expression, Expression] = {}
+        for parent in node.parents:
+            home, position = self.place(parent)
+            if position is not None:
+                leaves[parent] = Indexed((home, Position(np.array(position))), home.plates[:1])
+        redirected = replace(node, factor=_with_leaves(node.factor, leaves))
+        self._places[node] = Place(redirected)
+        return redirected
 
     def place(self, node: Any) -> Place:
         return self._places.get(node) or Place(node)
@@ -136,7 +152,7 @@ class Batching:
         columns = list(zip(*(node.form.leaves for node in nodes)))
         plate = self._plate(len(nodes))
         leaves = {column[0]: self._fold_leaves(column, plate) for column in columns}
-        factor = first.factor.with_arguments({k: _substituted(x, leaves) for k, x in first.factor.arguments.items()})
+        factor = _with_leaves(first.factor, leaves)
         out = None if first.out is None else leaves[first.out]
         if out is not None and not (isinstance(out, Variable) and plate in out.plates):
             factor, out = LookedUpDensity(factor, out), None
@@ -167,6 +183,10 @@ def _family(variable: Variable) -> Any:
     """Observed counts are alike whatever their numbers of trials."""
     varies = variable.complete and hasattr(variable.family, "trials")
     return replace(variable.family, trials=None) if varies else variable.family  # type: ignore[type-var]
+
+
+def _with_leaves(factor: Factor, leaves: Mapping[Expression, Expression]) -> Factor:
+    return factor.with_arguments({port: _substituted(x, leaves) for port, x in factor.arguments.items()})
 
 
 def _substituted(expression: Expression, leaves: Mapping[Expression, Expression]) -> Expression:

@@ -102,6 +102,12 @@ class Data(Named):
         with about(self.name):
             return self.values if self.values.dtype == np.float64 else frozen(as_numbers(self.values))
 
+    @cached_property
+    def finite(self) -> bool:
+        """Whether the values are all finite numbers. NaN and +inf have been refused already."""
+        kind = self.values.dtype.kind
+        return kind in "biu" or (kind == "f" and self.values.min(initial=0.0) > -np.inf)
+
     def codes(self, target: Plate | int) -> np.ndarray:
         """The values as positions in a plate, or along an axis of that length."""
         if target not in self._codes:

@@ -11,7 +11,7 @@ from ..families.categorical import Discrete
 from ..families.domains import POSITIVE, REAL
 from .arrays import at, first, outside, show
 from .evaluate import evaluate
-from .expressions import Expression, Indexed, Pick, Position, Previous
+from .expressions import Add, Constant, Expression, Indexed, Pick, PlateSum, Position, Previous, Product
 from .factor import Distribution, Port
 from .nodes import Data, FactorNode, Variable
 from .plates import Plate
@@ -37,6 +37,8 @@ def check_values(node: FactorNode) -> None:
             if isinstance(part, Indexed | Pick):
                 _check_indices(part)
         for part in known_parts(argument):
+            if domain is REAL and all(map(_stays_finite, part.walk())):
+                continue
             with np.errstate(all="ignore"):
                 values = evaluate(part)[0]
             where = name if part is argument else f"{name}={argument}"
@@ -49,6 +51,15 @@ def check_values(node: FactorNode) -> None:
                 if fault := outside(REAL, evaluate(part)[0]):
                     raise ArgumentError(f"in {name}={argument}, {fault}.")
     node.factor.check(node.out)
+
+
+def _stays_finite(part: Expression) -> bool:
+    """Whether a step is finite if its operands are. An overflow is left for the run to report."""
+    if isinstance(part, Data):
+        return part.finite
+    if isinstance(part, Constant):
+        return bool(np.isfinite(part.values).all())
+    return isinstance(part, Variable | Add | Product | Indexed | Pick | PlateSum)
 
 
 def is_unknown(expression: Expression) -> bool:
