@@ -139,7 +139,7 @@ class _Problem:
         spread = (rest[: len(rest) // 2 * 2].reshape(-1, 2).mean(1) * 2**0.5) if self.pathwise else rest
         bends = np.abs(linalg.diagonal(fit.bend.sum(tuple(range(fit.bend.ndim - 2)))))
         bend = max((bends[self.columns[one]].max() / math.prod(one.plates) for one in self.continuous), default=0.0)
-        return Estimate(float(fit.mean.sum()), float(spread.std() / len(rest) ** 0.5), float(bend), slopes)
+        return Estimate(float(fit.mean.sum()), float(spread.std() / len(rest) ** 0.5), min(float(bend), 1e12), slopes)
 
     # Discrete inputs
 
