@@ -1,7 +1,8 @@
 """Coordinate ascent on a compiled graph, one update at a time."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,6 +40,8 @@ class Core:
     """
 
     _program_type = Program
+
+    _postponed: Origins | None = None
 
     def __init__(self, graph: FactorGraph) -> None:
         if not isinstance(graph, FactorGraph):
@@ -146,8 +149,25 @@ class Core:
             belief = site.proposal() if senders is None else site.propose(messages)
             if last or not (origins := self._centring.moves(site, belief, messages)):
                 break
+            if self._postponed is not None and site.gaussians == site.variables:
+                self._postponed |= origins
+                break
             self.move_origins(origins)
         return site, belief
+
+    @contextmanager
+    def centring_once(self) -> Iterator[None]:
+        """Gaussians updated inside get their new origins together, at the end: each move recompiles the graph.
+
+        A mean loses no digits by waiting. A precision would, so update none from data inside.
+        """
+        self._postponed = origins = {}
+        try:
+            yield
+        finally:
+            self._postponed = None
+        if origins:
+            self.move_origins(origins)
 
     def centre(self, variable: Variable) -> None:
         """Moves the origins of a variable's site, if a belief that was assigned to it calls for that."""

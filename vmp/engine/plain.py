@@ -9,7 +9,7 @@ from ..families import Belief, Gaussian
 from ..families.base import Natural, Summary
 from ..graph.nodes import Variable
 from ..kernels import device
-from ..kernels.tensors import Rows, take
+from ..kernels.tensors import Rows
 from .site import Inbox, Key, Messages, Site
 
 
@@ -81,7 +81,7 @@ class PlainSite(Site):
         return self.propose({key: inbox.read(rows) for key, inbox in self.inboxes.items()})
 
     def belief_at(self, rows: Rows) -> Belief:
-        return self.belief.map(lambda array: take(array, 0, rows.index) if len(array) > 1 else array)
+        return self.belief.map(lambda array: rows.of(array, 0) if len(array) > 1 else array)
 
     def commit_rows(self, part: Belief, rows: Rows) -> None:
         belief = self.belief
@@ -94,9 +94,9 @@ class PlainSite(Site):
         for array, values in zip(belief.arrays().values(), part.arrays().values()):
             if array.ndim == 2 and array.shape[1] <= 4:  # NumPy scatters single numbers much faster than short rows
                 for column in range(array.shape[1]):
-                    array[:, column][rows.index] = values[:, column]
+                    array[:, column][rows.placed] = values[:, column]
             else:
-                array[rows.index] = values
+                array[rows.placed] = values
         self.commit(belief.map(lambda array: array))  # a new object, without the old one's cached properties
         self._private = True
 

@@ -66,17 +66,14 @@ def _scatter(engine: Core, variable: Variable, rng: np.random.Generator, other: 
         engine.assign(site, site.near({variable: mean + step * np.sqrt(wanted * held / pulled)}))
 
 
-def start_product(engine: Core, variables: tuple[Variable, ...], node: FactorNode, rng: np.random.Generator) -> None:
-    """Alternating least squares from a random direction, which turns to the data's leading subspace."""
+def scatter_product(engine: Core, variables: tuple[Variable, ...], node: FactorNode, rng: np.random.Generator) -> None:
+    """Sends all but the largest of the variables off in random directions."""
     graph, (*small, large) = engine.program.graph, variables
     for variable in small or [large]:
         _scatter(engine, variable, rng, large, node)
         for parent in (parent for density in graph.densities(variable) for parent in density.parents):
             if parent in engine.program.site_of and not isinstance(parent.family, Gaussian):
                 engine.assign(*engine.trusted(parent))  # a learned prior takes the new scale
-    for _ in range(_ROUNDS if small else 0):
-        for variable in reversed(variables):
-            sharpen(engine, variable)
 
 
 def start_linked_product(engine: Core, variables: tuple[Variable, ...], rng: np.random.Generator) -> None:

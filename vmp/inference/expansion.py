@@ -7,6 +7,7 @@ moments diagonal, and then balances each direction's scale.
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,8 @@ class _Side:
         self.parents = [parent for parent in density.parents if parent in program.site_of]
         # With a precision learned for each direction, the prior follows any change of scale.
         self.follows = any(parent.shape and isinstance(parent.family, Gamma) for parent in self.parents)
-        self.count = self.site.total(np.ones(1))
+        self.origin = program.origins.get(variable, 0.0)
+        self.count = self.site.total(np.ones(self.site.shape))
 
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
         """Its prior precision is a weight for each element times one for each direction.
@@ -39,10 +41,13 @@ class _Side:
         site, key = self.site, (self.site.variable, "outer")
         precision = site.curvature(None, {key: x.read() for key, x in self._prior.items()}, site.variable)
         directions, plates = precision.reshape(-1, precision.shape[-1]).mean(0), len(site.plates)
+        moment = partial(site.moment, key)
+        if site.variable in site.origins:
+            moment = partial(site.belief.shifted(self.origin).expect_total, "outer", site.shape)
         if precision.size == directions.size and site.counts is None:
-            return site.moment(key, tuple(range(plates))), directions
+            return moment(tuple(range(plates))), directions
         weights = (precision / directions).mean(-1) * (1 if site.counts is None else site.counts)
-        return np.tensordot(np.broadcast_to(weights, site.shape), site.moment(key, ()), plates), directions
+        return np.tensordot(np.broadcast_to(weights, site.shape), moment(()), plates), directions
 
 
 class Expansion:
@@ -72,7 +77,7 @@ class Expansion:
         back, belief = np.linalg.inv(turn), self.small.site.belief
         return replace(
             belief,
-            location=belief.location @ turn.T,
+            location=(belief.location + self.small.origin) @ turn.T - self.small.origin,
             covariance=turn @ belief.covariance @ turn.T,
             precision=back.T @ belief.precision @ back,
             logdet=belief.logdet - 2 * np.linalg.slogdet(turn)[1],
@@ -102,6 +107,6 @@ def expansions(program: Program) -> Iterator[Expansion]:
                     all(type(site) is PlainSite and isinstance(site.belief, FullGaussian) for site in sites)
                     and all(len(graph.factors_of(x)) == 2 == 1 + len(graph.densities(x)) for x in sides)
                     and sides[0] is not sides[1]
-                    and not any(side in program.origins for side in sides)
+                    and not any(x in program.origins and site is not program.site_of[x] for x, site in zip(sides, sites))
                 ):
                     yield Expansion(program, *sorted(sides, key=lambda side: program.site_of[side].weight))

@@ -54,7 +54,8 @@ class Mover:
                 while failed < failures:
                     labels = engine.program.site_of[gate].likeliest()
                     chosen = engine.rng.random(labels.shape) < _SHAKEN[failed % len(_SHAKEN)]
-                    worked = self._try(gate, np.where(chosen, engine.rng.permuted(labels), labels), states)
+                    swapped = engine.rng.permutation(np.ravel(labels)).reshape(labels.shape)
+                    worked = self._try(gate, np.where(chosen, swapped, labels), states)
                     failed, improved = 0 if worked else failed + 1, improved or worked
         return improved
 

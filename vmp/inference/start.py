@@ -20,6 +20,10 @@ from .fit import Fit
 from .gates import Features, covariates, gate_features, selections
 from .warm_start import set_from_fit, set_from_values
 
+_MOST_ROUNDS = 100
+_ALTERNATIONS = 5
+_SHORT = 20
+
 
 class Start:
     """Starts an engine, as many times as there are restarts."""
@@ -110,8 +114,25 @@ class Start:
             self.update(
                 v for v in free if v not in seeded and isinstance(v.family, Discrete) and self._follows(v, given)
             )
-            self.settle(v for v in free if not isinstance(v.family, Discrete))
+            # Short documents wait at their prior: fitted to their tokens' first labels, they would hold them there.
+            waiting = {parent for gate in seeded for parent in self._short_groups(gate)}
+            self.settle(v for v in free if v not in waiting and not isinstance(v.family, Discrete))
+            if waiting:
+                self.update(v for v in free if self._short_groups(v))
         engine.updates = 0
+
+    def _short_groups(self, gate: Variable) -> list[Variable]:
+        """The proportions of the groups that a gate was seeded by, if those have few elements for each state."""
+        if (features := self.features.get(gate)) is None or features.groups is None:
+            return []
+        if self._site(gate).total(np.ones(sizes(gate.plates))) > _SHORT * len(features.rows) * gate.family.states:  # type: ignore
+            return []
+        return [parent for density in self.graph.densities(gate) for parent in density.parents if parent in self.latent]
+
+    def take_prior(self, variable: Variable) -> None:
+        members = self._site(variable).variables
+        densities = [node for member in members for node in self.graph.densities(member)]
+        self.engine.assign(*self.engine.trusted(variable, [*densities, *members]))
 
     def _follows(self, variable: Variable, given: set[Variable]) -> bool:
         if variable in self.gates:
@@ -127,22 +148,27 @@ class Start:
         """Updates the means before the spreads, which a vague mean would inflate."""
         variables = list(variables)
         means = [variable for variable in variables if isinstance(variable.family, Gaussian)]
-        self.update(means)
-        if len(means) > 1:
-            self.update(means)
+        reached, size = -np.inf, sum(site.weight for site in self.engine.program.sites)
+        for _ in range(_MOST_ROUNDS if len(means) > 1 else len(means)):
+            with self.engine.centring_once():
+                self.update(means)
+            # Means that read each other go on until they are within about an sd of the data.
+            before, reached = reached, self.engine.elbo() if len(means) > 1 else 0.0
+            if reached - before < size:
+                break
         self.update(v for v in variables if not self._site(v).gaussians)
 
     def _take_priors(self) -> None:
         engine = self.engine
         if self._priors is not None:
             return engine.restore(self._priors)
-        for variable in self.latent:
-            site = self._site(variable)
-            densities = [node for member in site.variables for node in self.graph.densities(member)]
-            last = max(site.variables, key=self.latent.index) if len(site.variables) > 1 else variable
-            if variable is last and len(densities) >= len(site.variables) and not isinstance(site, CollapsedSite):
-                engine.assign(*engine.trusted(variable, [*densities, *site.variables]))
-                engine.sharpen(variable)
+        with engine.centring_once():
+            for variable in self.latent:
+                site = self._site(variable)
+                last = max(site.variables, key=self.latent.index) if len(site.variables) > 1 else variable
+                if variable is last and all(map(self.graph.densities, site.variables)) and not isinstance(site, CollapsedSite):
+                    self.take_prior(variable)
+                    engine.sharpen(variable)
         self._priors = engine.state()
         return None
 
@@ -196,11 +222,17 @@ class Start:
             engine.assign(site, site.propose({key: 1e12 * x for key, x in site.natural(site.belief).items()}))
         self.settle(v for v in self.latent if v not in members | priors | given and not isinstance(v.family, Discrete))
         for variable in members:
-            densities = [node for member in self._site(variable).variables for node in self.graph.densities(member)]
-            engine.assign(*engine.trusted(variable, densities))
+            self.take_prior(variable)
         for key, node in products.items():
-            bilinear.start_product(engine, key, node, engine.rng)
-        self.update(v for v in self.latent if v not in members | given and not isinstance(v.family, Discrete))
+            bilinear.scatter_product(engine, key, node, engine.rng)
+        # Alternating least squares turns them to the data's leading subspace. The noise falls as it
+        # goes, which lets in the weaker directions.
+        others = [v for v in self.latent if v not in members | priors | given and not isinstance(v.family, Discrete)]
+        for _ in range(_ALTERNATIONS):
+            for variable in (v for key in products if len(key) > 1 for v in reversed(key)):
+                bilinear.sharpen(engine, variable)
+            self.update(others)
+        self.update(v for v in self.latent if v in priors - given and not isinstance(v.family, Discrete))
         return members
 
     def _seed_rates(self, given: set[Variable]) -> None:

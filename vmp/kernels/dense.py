@@ -63,7 +63,8 @@ def _einsum(subscripts: Sequence[Labels], out: Labels) -> Function:
 
 
 def reduction(labels: Labels, out: Labels) -> Function:
-    return _einsum([labels], out)
+    on_host, axes = _einsum([labels], out), tuple(dim for dim, label in enumerate(labels) if label not in out)
+    return lambda array: on_host(array) if isinstance(array, np.ndarray) else array.sum(axes)
 
 
 def contraction(left: Labels, right: Labels, out: Labels, sizes: dict[int, int]) -> Function:

@@ -176,6 +176,17 @@ class Resident(NDArrayOperatorsMixin):
     def __bool__(self) -> bool:
         return bool(np.asarray(self))
 
+    def sum(self, axis: Any = None, keepdims: bool = False) -> Any:
+        axes = [i % self.ndim for i in np.atleast_1d(range(self.ndim) if axis is None else axis).astype(int)]
+        kept = [i for i in range(self.ndim) if i not in axes]
+        length = math.prod(self.shape[i] for i in axes)
+        if not kept or length < 1024 or self.dtype != float:
+            return self.call(self.array.sum, (axis,), {"keepdims": keepdims})
+        # A card sums a few long columns with a few threads. As a matrix product it uses them all.
+        total = self.library.arrays.ones(length) @ self.array.transpose(axes + kept).reshape(length, -1)
+        shape = [1 if i in axes else size for i, size in enumerate(self.shape) if keepdims or i in kept]
+        return _received(total.reshape(shape), self.library)
+
     @property
     def T(self) -> Any:
         return self.transpose()
@@ -187,6 +198,6 @@ class Resident(NDArrayOperatorsMixin):
     reshape, transpose, swapaxes = _method("reshape", True), _method("transpose", True), _method("swapaxes", True)
     ravel, squeeze, diagonal = _method("ravel", True), _method("squeeze", True), _method("diagonal", True)
     copy, astype, take, nonzero = _method("copy"), _method("astype"), _method("take"), _method("nonzero")
-    sum, mean, any, all = _method("sum"), _method("mean"), _method("any"), _method("all")
+    mean, any, all = _method("mean"), _method("any"), _method("all")
     argmax, cumsum, dot = _method("argmax"), _method("cumsum"), _method("dot")
     max, min = _extreme("max", np.maximum), _extreme("min", np.minimum)

@@ -44,6 +44,10 @@ def _oriented(operand: Operand, operands: list[Operand], keep: Names) -> Operand
     return Operand(operand.tensor, (*operand.axes[:-2], *sorted(operand.axes[-2:], key=met.index)))
 
 
+def _exact_sum(parts: list[float]) -> float:
+    return math.fsum(parts) if all(map(math.isfinite, parts)) else sum(parts)
+
+
 def _identity(operand: Operand) -> tuple[int, int]:
     tensor = operand.tensor
     return (id(tensor.codes), tensor.size) if isinstance(tensor, Codes) else (id(tensor), -1)
@@ -109,7 +113,7 @@ class Planner:
         weights: dict[Operand, list[float]] = {}
         for weight, operand in terms:
             weights.setdefault(operand, []).append(weight)
-        return {operand: total for operand, parts in weights.items() if (total := math.fsum(parts))}
+        return {operand: total for operand, parts in weights.items() if (total := _exact_sum(parts))}
 
     def add(self, terms: Iterable[tuple[float, Operand]], order: Names) -> Operand | None:
         """A weighted sum, with those axes of `order` that some term has; None if it is zero."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -53,7 +54,7 @@ class Input(Cell):
         return self.value
 
     def take(self, dim: int, rows: "Rows") -> np.ndarray:
-        return take(self.get(), dim, rows.index)
+        return rows.of(self.get(), dim)
 
 
 class Operation(Cell):
@@ -134,7 +135,7 @@ class Operation(Cell):
         """Some positions along one axis, at a cost that follows their number."""
         label = self.out[dim]
         if self.value is not None or label in self.rigid or (self.stored and not self.sources):
-            return take(self.get(), dim, rows.index)
+            return rows.of(self.get(), dim)
         return self._on_rows(label, rows)
 
     def _on_rows(self, label: int, rows: "Rows") -> np.ndarray:
@@ -151,6 +152,14 @@ class Rows:
     def __init__(self, index: np.ndarray) -> None:
         self.index = index
         self.prepared: dict[Any, Any] = {}
+
+    @cached_property
+    def placed(self) -> Any:
+        """`index`, on the card if one is in use and it is long."""
+        return device.placed(self.index)
+
+    def of(self, array: np.ndarray, dim: int) -> np.ndarray:
+        return take(array, dim, self.index if isinstance(array, np.ndarray) else self.placed)
 
 
 def take(array: np.ndarray, dim: int, index: np.ndarray) -> np.ndarray:
