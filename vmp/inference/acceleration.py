@@ -106,6 +106,7 @@ class Accelerator:
     def _turn(self) -> None:
         for expansion in self._expansions:
             self.engine.assign(expansion.small.site, expansion.turned())
+            self.engine.centre(expansion.small.site.variable)
             for parent in expansion.small.parents:
                 self.engine.assign(*self.engine.trusted(parent))
         for basis in self._bases:

@@ -12,8 +12,6 @@ from ..families import Gaussian
 from ..graph.nodes import FactorNode, Variable, sizes
 from ..graph.polynomial import Function, Moment, Term
 
-_ROUNDS = 3
-
 
 def _multiplied(term: Term) -> list[list[Variable]]:
     """Each product of second moments in a term: they arise when a product of Gaussians is squared."""

@@ -107,6 +107,8 @@ def expansions(program: Program) -> Iterator[Expansion]:
                     all(type(site) is PlainSite and isinstance(site.belief, FullGaussian) for site in sites)
                     and all(len(graph.factors_of(x)) == 2 == 1 + len(graph.densities(x)) for x in sides)
                     and sides[0] is not sides[1]
-                    and not any(x in program.origins and site is not program.site_of[x] for x, site in zip(sides, sites))
+                    and not any(
+                        x in program.origins and site is not program.site_of[x] for x, site in zip(sides, sites)
+                    )
                 ):
                     yield Expansion(program, *sorted(sides, key=lambda side: program.site_of[side].weight))

@@ -19,6 +19,7 @@ from . import bilinear
 from .fit import Fit
 from .gates import Features, covariates, gate_features, selections
 from .warm_start import set_from_fit, set_from_values
+from .windows import along_chain
 
 _MOST_ROUNDS = 100
 _ALTERNATIONS = 5
@@ -166,7 +167,11 @@ class Start:
             for variable in self.latent:
                 site = self._site(variable)
                 last = max(site.variables, key=self.latent.index) if len(site.variables) > 1 else variable
-                if variable is last and all(map(self.graph.densities, site.variables)) and not isinstance(site, CollapsedSite):
+                if (
+                    variable is last
+                    and all(map(self.graph.densities, site.variables))
+                    and not isinstance(site, CollapsedSite)
+                ):
                     self.take_prior(variable)
                     engine.sharpen(variable)
         self._priors = engine.state()
@@ -195,6 +200,8 @@ class Start:
             if gate not in self.features or len(self.gates) > 1 or attempt > 0 and self._has_covariates(gate):
                 self.features[gate] = gate_features(engine, gate, states, engine.rng, with_covariates=attempt % 2 == 1)
             features, count, shape = self.features[gate], gate.family.states, sizes(gate.plates)  # type: ignore
+            if gate in self.graph.chains and features is not None and features.groups is None:
+                features = along_chain(features, shape[-1], attempt)
             labels = engine.rng.integers(count, size=shape) if features is None else features.cluster(count, engine.rng)
             labels = labels.reshape(shape)
             if gate.missing is not None:

@@ -77,9 +77,9 @@ def contraction(left: Labels, right: Labels, out: Labels, sizes: dict[int, int])
     tiny = math.prod(sizes.values()) <= _TINY
     if tiny and not out and left == right:
         return np.vdot
-    if not batch and left == rows + inner and right == inner + columns and out == rows + columns and len(inner) == 1:
-        if tiny and len(rows) <= 1 and len(columns) <= 1:
-            return np.dot
+    plain = not batch and (left, right, out) == (rows + inner, inner + columns, rows + columns)
+    if tiny and plain and max(len(rows), len(inner), len(columns)) == 1:
+        return np.dot
     if tiny or not (rows or columns) or (batch and not (rows and columns)):
         return _einsum((left, right), out)
     # The longer side goes last: later steps then run along long contiguous rows.

@@ -122,10 +122,10 @@ class Operation(Cell):
     def _absorb_inputs(self) -> None:
         """A large input that nothing else reads is made a tile at a time, and never leaves the cache."""
         for tensor in self.inputs if not self.rigid else ():
-            if isinstance(tensor, Operation) and tensor.readers == 1 and tensor.sources and not tensor.held:
-                if math.prod(tensor.shape) > _TILE and not tensor.rigid and tensor.value is None:
-                    tensor.stored = False
-                    tensor._absorb_inputs()
+            private = isinstance(tensor, Operation) and tensor.readers == 1 and not (tensor.held or tensor.rigid)
+            if private and tensor.sources and tensor.value is None and math.prod(tensor.shape) > _TILE:
+                tensor.stored = False
+                tensor._absorb_inputs()  # type: ignore[union-attr]
 
     def on_tile(self, label: int, tile: slice) -> Callable[..., np.ndarray]:
         """The function, for inputs that are cut to a tile along `label`."""
