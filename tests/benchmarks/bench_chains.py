@@ -141,6 +141,10 @@ def case_hmm_default_call():
     yield _hmm_default_call(10_000, 5, 2, 1)
 
 
+def case_hmm_default_call_longer():
+    yield _hmm_default_call(20_000, 5, 2, 1)
+
+
 def case_hmm_default_call_short_sequences():
     yield _hmm_default_call(4000, 4, 1, 200)
 
