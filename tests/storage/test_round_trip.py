@@ -124,10 +124,29 @@ def test_data_that_is_left_out_is_not_in_the_file(path):
         vmp.infer(g).save(path, data=["w"])
 
 
+@pytest.mark.parametrize("data", [True, False])
+def test_a_loaded_fit_predicts_scores_and_forecasts(data, path):
+    new = {"X": [[1.0, 2.0]], "who": [310]}
+    for model, ask in [
+        (models.mixed, lambda fit: fit.predict("y", new).sd),
+        (models.mixed, lambda fit: fit.score(new | {"y": [0.5]})),
+        (models.collapsed, lambda fit: fit.predict("z", {"y": [1.0, 30.0]}).probs),
+        (models.hmm, lambda fit: fit.forecast("y", 3).mean),
+    ]:
+        (fit := unfinished(model)).save(path, data=data)
+        assert_allclose(ask(vmp.load(path)), ask(fit), rtol=1e-9)
+    assert "moves" in vmp.load(path).graph.to_dot()
+
+
 def test_what_needs_the_data_says_so_and_a_new_graph_resumes(path):
     (fit := vmp.infer(graph_of(models.mixed))).save(path, data=False)
     loaded = vmp.load(path)
-    for action in (loaded.resume, lambda: vmp.infer(loaded.graph), lambda: loaded.linear_response("beta")):
+    for action in (
+        loaded.resume,
+        lambda: loaded.predict("y"),
+        lambda: vmp.infer(loaded.graph),
+        lambda: loaded.linear_response("beta"),
+    ):
         with pytest.raises(vmp.DataError, match="left out of the saved file"):
             action()
     assert "left out" in loaded.summary().notes["beta"]

@@ -21,7 +21,7 @@ TIGHT = {"tol": 1e-13, "param_tol": 1e-9}
 
 @pytest.fixture(params=["_complete", "_grown"])
 def method(request, monkeypatch):
-    monkeypatch.setattr(plan.Planning, "best", getattr(plan.Planning, request.param))
+    monkeypatch.setattr(plan.Planning, "best", lambda self, targets, _: getattr(self, request.param)(targets))
     return request.param
 
 

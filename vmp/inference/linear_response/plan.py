@@ -20,7 +20,8 @@ from .variation import dimension, is_batched
 
 # Work is counted in elementwise operations, of which a core does some 10^8 a second.
 CALL = 3e4  # the work of updating a site, however small
-_ITERATIONS = 20  # that a solve is expected to take
+_ITERATIONS = 5  # that a solve takes if q is good; it is stopped when its budget is spent
+_CAUTION = 4  # it may well take this many times more
 _MOST_ENTRIES = 2**25  # in one array
 _SLIGHT = 2e7
 
@@ -68,9 +69,12 @@ class Planning:
         self._program = program
         self._changing = {site: changing(site) for site in program.sites}
 
-    def best(self, targets: list[Target]) -> Plan:
+    def best(self, targets: list[Target], budget: float) -> Plan:
         complete = self._complete(targets)
-        return complete if complete.work <= _SLIGHT else min(complete, self._grown(targets), key=lambda x: x.work)
+        if complete.work <= _SLIGHT:
+            return complete
+        grown = self._grown(targets)
+        return complete if complete.work <= min(_CAUTION * grown.work, max(budget, grown.work)) else grown
 
     def _eliminated(self, kept: set[Site]) -> list[Site]:
         chosen, sources = [], set[object]()
@@ -90,7 +94,7 @@ class Planning:
             if (tensor := waiting.pop()) not in seen and tensor.sources:
                 seen.add(tensor)
                 waiting += tensor.inputs if isinstance(tensor, Operation) else ()
-        return sum(max(math.prod(x.shape), x.work) for x in seen if isinstance(x, Operation))
+        return sum(max(math.prod(x.shape), x.work / 8) for x in seen if isinstance(x, Operation))
 
     @cached_property
     def _passes(self) -> float:

@@ -65,14 +65,14 @@ class Linearization:
         size = math.prod(sizes(original.plates) + original.shape)
         return Target(name, variable, slice(start := size * (position or 0), start + size))
 
-    def plan(self, targets: list[Target]) -> Plan:
+    def plan(self, targets: list[Target], budget: float) -> Plan:
         with np.errstate(all="ignore"):
-            return self._planning.best(targets)
+            return self._planning.best(targets, budget)
 
     def solve(self, targets: list[Target], budget: float) -> "LinearResponse":
         marginals = [self.fit[target.name] for target in targets]
         with using_threads(), np.errstate(all="ignore"):
-            if (plan := self.plan(targets)).work > budget:
+            if (plan := self.plan(targets, budget)).work > budget:
                 raise ModelError(
                     f"the linear response of these {sum(x.size for x in targets):,} coordinates is too large to solve. "
                     "Ask about fewer or smaller variables, or put the dependent ones in one g.joint."
@@ -82,7 +82,7 @@ class Linearization:
             # has a curvature of about the gradient's size.
             flat = max(1e-10, math.sqrt(2 * gain) if bilinear.products(self.program) else 0.0)
             variances = np.concatenate([np.nan_to_num(np.ravel(x.var), posinf=0.0) for x in marginals])
-            correction = solve(System(self.program, plan, targets), variances, flat, 3 * budget)
+            correction = solve(System(self.program, plan, targets), variances, flat, 2 * budget)
         return LinearResponse(self.program, targets, marginals, correction)
 
     def _require_stationary(self) -> float:

@@ -26,6 +26,10 @@ _TOLERANCE = 1e-10  # of a variance
 _SADDLE = -1e-2
 
 
+class TooSlow(ModelError):
+    """A solve spent its budget."""
+
+
 class Correction(NamedTuple):
     """The covariance gains `added`' `added` - `removed`' `removed`; both are (rank, the targets' coordinates).
 
@@ -197,7 +201,7 @@ def solve(system: System, variances: np.ndarray, flat: float, budget: float) -> 
         if system.plan.complete or quiet == 2:
             break
         if (budget := budget - len(values) * system.plan.per_direction - 4 * CALL * len(system.kept)) < 0:
-            raise ModelError(
+            raise TooSlow(
                 "the linear response converges too slowly, because q splits strongly dependent variables. "
                 "Put them in one g.joint, or ask about fewer variables."
             )

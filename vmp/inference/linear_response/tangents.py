@@ -4,7 +4,7 @@ A message is a sum of products, so its change is the same sum with each operand 
 change. Those terms are contracted like any others, with one more axis for the directions.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -33,14 +33,37 @@ def _differenced(function: Callable[..., Any], core: int | None, *arrays: np.nda
     """
     axis, count = 0 if core is None else arrays[0].ndim - 1 - core, len(arrays) // 2
     inputs, changes = ([np.moveaxis(x, axis, 0) for x in half] for half in (arrays[:count], arrays[count:]))
-    slopes = []
-    for direction in range(max(map(len, changes))):
-        steps = [STEP * change[direction if len(change) > 1 else 0] for change in changes]
-        above, below = (function(*(x[0] + sign * step for x, step in zip(inputs, steps))) for sign in (1, -1))
-        pairs = zip(above, below) if isinstance(above, list) else [(above, below)]
-        slopes.append([(a - b) / (2 * STEP) for a, b in pairs])
-    parts = [np.stack(part, axis) if np.ndim(part[0]) >= axis else part[0] for part in zip(*slopes)]
-    return parts if isinstance(above, list) else parts[0]
+    several = False
+
+    def slope(moves: Sequence[Any]) -> list[Any]:
+        nonlocal several
+        above, below = (function(*(x[0] + step * move for x, move in zip(inputs, moves))) for step in (STEP, -STEP))
+        several = isinstance(above, list)
+        return [(a - b) / (2 * STEP) for a, b in (zip(above, below) if several else [(above, below)])]
+
+    if core == 0:
+        slopes = [[unit * part for part in slope(moves)] for unit, moves in _spanning(changes)]
+        parts = [np.moveaxis(sum(part[1:], part[0]), 0, axis) for part in zip(*slopes)]
+    else:
+        slopes = [slope([x[i if len(x) > 1 else 0] for x in changes]) for i in range(max(map(len, changes)))]
+        parts = [np.stack(part, axis) if np.ndim(part[0]) >= axis else part[0] for part in zip(*slopes)]
+    return parts if several else parts[0]
+
+
+def _spanning(changes: list[np.ndarray]) -> Iterator[tuple[np.ndarray, list[Any]]]:
+    """At each point, a few moves of an elementwise function's inputs, and each direction's weight on them.
+
+    One input at a time would be simpler, but E[x] cannot move far without E[x^2].
+    """
+    moving = {i: x for i, x in enumerate(changes) if x.any()} or {0: changes[0]}
+    rest = dict(zip(moving, np.broadcast_arrays(*moving.values())))
+    while rest:
+        first = rest.pop(position := min(rest))
+        length = np.sqrt(np.einsum("i...,i...->...", first, first))
+        unit = first / np.where(length > 0, length, 1.0)
+        moves = {i: np.einsum("i...,i...->...", unit, x) for i, x in rest.items()} | {position: length}
+        rest = {i: x - unit * moves[i] for i, x in rest.items()}
+        yield unit, [moves.get(i, 0.0) for i in range(len(changes))]
 
 
 class Tangents(Program):

@@ -102,7 +102,7 @@ def _run(fit: Fit, source: Fit) -> dict[str, Any]:
     history = fit.history
     return {
         "elbo": float(fit.elbo),
-        "elbo_se": float(getattr(source, "elbo_se", 0.0)),
+        "elbo_se": float(source.elbo_se),
         "holds_all_data": getattr(source, "holds_all_data", True),
         "trace": np.array(history.trace, dtype=float),
         "seconds": np.array(history.seconds, dtype=float),

@@ -1,8 +1,9 @@
 """A graph as a list of nodes, each in the words that built it."""
 
 import inspect
-from collections.abc import Collection
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import fields, is_dataclass
+from functools import cache
 from types import ModuleType
 from typing import Any
 
@@ -28,8 +29,14 @@ def _is_public(kind: type, module: ModuleType) -> bool:
     return kind.__name__ in module.__all__ and getattr(module, kind.__name__) is kind
 
 
+@cache
 def _public(name: str, module: ModuleType) -> Any:
     return {public: getattr(module, public) for public in module.__all__}[name]
+
+
+@cache
+def _parameters(kind: type) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(kind).parameters
 
 
 def _names(nodes: Any) -> list[str]:
@@ -82,7 +89,7 @@ class ModelWriter:
     def _factor(self, factor: Factor) -> dict[str, Any]:
         options = {name: value for name, value in vars(factor).items() if name != "arguments"}
         if _is_public(type(factor), factors):  # only what its signature has, which later releases keep
-            parameters = inspect.signature(type(factor)).parameters
+            parameters = _parameters(type(factor))
             named = {_ARGUMENT_OF.get(name, name): value for name, value in options.items()}
             options = {name: value for name, value in named.items() if name in parameters}
         arguments = {port: self._expression(argument) for port, argument in factor.arguments.items()}
@@ -121,7 +128,7 @@ class ModelWriter:
 
 class ModelReader:
     def __init__(self, values: Reader) -> None:
-        self.values, self._graph = values, FactorGraph()
+        self.values, self._graph, self._forms = values, FactorGraph(), set[Hashable]()
 
     def graph(self, entry: dict[str, Any]) -> FactorGraph:
         graph = self._graph
@@ -160,7 +167,9 @@ class ModelReader:
 
     def _attach(self, node: FactorNode) -> None:
         with about(node.name):
-            check_structure(node)
+            if node.form.key not in self._forms:
+                self._forms.add(node.form.key)
+                check_structure(node)
             if not any(map(is_absent, (node.out, *node.inputs))):
                 check_values(node)
         self._graph.put(node)
@@ -182,7 +191,7 @@ class ModelReader:
         if "custom" in entry:
             return self._custom(entry, Factor).with_arguments(arguments)
         kind = _public(entry["class"], factors)
-        parameters, given = inspect.signature(kind).parameters, arguments | self.values.each(entry["options"])
+        parameters, given = _parameters(kind), arguments | self.values.each(entry["options"])
         if not any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters.values()):
             return kind(**given)
         leading = [given.pop(name) for name, x in parameters.items() if x.kind is x.POSITIONAL_OR_KEYWORD]

@@ -11,7 +11,9 @@ from ...engine.joint import JointSite
 from ...engine.scaled import ScaledSite
 from ...engine.site import Inbox, Messages, Site
 from ...families import Gamma, Gaussian, Wishart
+from ...families.beta import BetaBelief
 from ...families.categorical import DiscreteBelief
+from ...families.dirichlet import DirichletBelief
 from ...families.gamma import GammaBelief
 from ...families.gaussian import DiagonalGaussian, FullGaussian
 from ...families.scaled_gaussian import NormalGamma, NormalWishart
@@ -45,14 +47,19 @@ def parameters_of(site: Site, belief: Any) -> tuple[str, Parameters]:
             return "gaussian", {"mean": belief.location, "precision": belief.precision}
         case DiscreteBelief():
             return "discrete", {"probs": belief.probs}
+        case GammaBelief():
+            return "gamma", {"shape": belief.shape, "rate": belief.rate}
+        case BetaBelief():
+            return "beta", {"a": belief.a, "b": belief.b}
+        case DirichletBelief():
+            return "dirichlet", {"concentration": belief.concentration}
         case WishartBelief():
             return "wishart", {"df": belief.df, "inverse_scale": belief.scatter}
         case NormalWishart():
             own = {"mean": belief.location, "strength": belief.strength}
             return "normal-wishart", own | parameters_of(site, belief.precision)[1]
         case NormalGamma():
-            own = {"shape": belief.precision.shape, "rate": belief.precision.rate}
-            return "normal-gamma", parameters_of(site, belief.conditional)[1] | own
+            return "normal-gamma", parameters_of(site, belief.conditional)[1] | parameters_of(site, belief.precision)[1]
     return "natural", dict(belief.natural())
 
 
@@ -63,6 +70,12 @@ def belief_from(site: Site, kind: str, given: Parameters) -> Any:
             return _gaussian(family, given, any(statistic == "outer" for _, statistic in site.inboxes))
         case "discrete":
             return family.from_probs(given["probs"])
+        case "gamma":
+            return GammaBelief(family, given["shape"], given["rate"])
+        case "beta":
+            return BetaBelief(family, given["a"], given["b"])
+        case "dirichlet":
+            return DirichletBelief(family, given["concentration"])
         case "wishart":
             return family.from_scatter(given["df"], given["inverse_scale"])
         case "normal-wishart":

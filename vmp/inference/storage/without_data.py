@@ -1,5 +1,6 @@
 """Nodes whose values were left out of a file. Whatever reads them is refused, and told the remedy."""
 
+import math
 from typing import Any, NoReturn
 
 import numpy as np
@@ -18,6 +19,18 @@ def refuse(name: str) -> NoReturn:
     )
 
 
+class _Missing:
+    """Stands where an array was, and cannot be read as one."""
+
+    def __init__(self, name: str, shape: Shape) -> None:
+        self._name, self.shape, self.ndim, self.size = name, shape, len(shape), math.prod(shape)
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        refuse(self._name)
+
+    __array__ = __getitem__ = take = copy = _refuse
+
+
 class _Absent:
     name: str
 
@@ -32,13 +45,13 @@ class _Absent:
 class AbsentData(_Absent, Data):  # type: ignore[misc]
     def __init__(self, name: str, shape: Shape, plates: tuple[Plate, ...]) -> None:
         self.name, self.plates, self.shape = name, plates, shape
-        self.values = np.broadcast_to(np.nan, sizes(plates) + shape)
+        self.values = _Missing(name, sizes(plates) + shape)
 
 
 class AbsentVariable(_Absent, Variable):  # type: ignore[misc]
     def __init__(self, name: str, family: Family, plates: tuple[Plate, ...]) -> None:
         Variable.__init__(self, name, family, plates)
-        self.observed = np.broadcast_to(np.nan, sizes(plates) + self.shape)
+        self.observed = _Missing(name, sizes(plates) + self.shape)
 
 
 def is_absent(node: Any) -> bool:

@@ -13,11 +13,12 @@ from ...families.categorical import Discrete
 from ...graph.nodes import Data, Variable, sizes
 from ..fit import Fit
 from ..linear_response.response import BUDGET, Linearization
+from ..linear_response.solve import TooSlow
 from ..storage.without_data import is_absent
 from .estimates import estimates, row_shape
 from .table import Table
 
-_QUICK = 2e8  # elementwise operations: a second or two
+_QUICK = 3e8  # elementwise operations: a second or two
 _MOST_ROWS, _MOST_DISCRETE_ROWS, _MOST_VARIABLES = 1000, 100, 200
 _SLOW, _REMEDY = "its linear response is too large to solve quickly.", " To wait for it, pass correct=True."
 _DISCRETE = "it is discrete, so each mean is a probability, which fixes the sd."
@@ -68,7 +69,7 @@ def _is_heavy(fit: Fit) -> bool:
     nodes = [node for node in fit.graph.nodes.values() if isinstance(node, Data | Variable) and not is_absent(node)]
     dense = (node for node in nodes if not sparse.issparse(getattr(node, "observed", None)))
     entries = sum(math.prod(sizes(node.plates) + node.shape) for node in dense)
-    return entries > (_QUICK if fit.converged else _QUICK / 40) or any(node.unloaded for node in nodes)
+    return entries > (_QUICK if fit.converged else _QUICK / 60) or any(node.unloaded for node in nodes)
 
 
 def _corrected(fit: Fit, names: list[str], notes: dict[str, str], patient: bool) -> dict[str, np.ndarray]:
@@ -82,13 +83,16 @@ def _corrected(fit: Fit, names: list[str], notes: dict[str, str], patient: bool)
             except ModelError as error:
                 notes[name] = str(error)
         targets.sort(key=lambda target: target.size)
-        count = bisect_right(range(len(targets)), budget, key=lambda last: linearization.plan(targets[: last + 1]).work)
+        count = bisect_right(
+            range(len(targets)), budget, key=lambda last: linearization.plan(targets[: last + 1], budget).work
+        )
         notes |= {target.name: _SLOW + _REMEDY * (not patient) for target in targets[count:]}
         if not count:
             return {}
         response = linearization.solve(targets[:count], budget)
     except (DataError, ModelError, NumericalError) as error:
-        notes |= {name: str(error) for name in names if name not in notes}
+        reason = str(error) + _REMEDY * (isinstance(error, TooSlow) and not patient)
+        notes |= {name: reason for name in names if name not in notes}
         return {}
     notes |= {name: reason for name in response.names if (reason := response.refusal(name))}
     return {name: response[name].sd for name in response.names if name not in notes}
