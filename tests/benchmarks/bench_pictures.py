@@ -1,7 +1,6 @@
 """What the record of a run costs, and how long a large graph takes to draw."""
 
 import statistics
-import time
 from unittest import mock
 
 import networkx as nx
@@ -29,9 +28,7 @@ def recording_row(work, graph, sweeps, pairs):
 
     def run(recorder):
         with mock.patch("vmp.inference.run.Recorder", recorder):
-            began = time.perf_counter()
-            plain_fit(graph, sweeps)
-            return time.perf_counter() - began
+            return seconds(lambda: plain_fit(graph, sweeps))
 
     run(Recorder)
     times = [{kind: run(kind) for kind in (Recorder, Silent)[:: (-1) ** turn]} for turn in range(pairs)]

@@ -59,7 +59,9 @@ def ready_made():
         "dirichlet_process_mixture": lambda: models.dirichlet_process_mixture(X, 5),
         "factor_analysis": lambda: models.factor_analysis(X, 2),
         "gaussian_mixture": lambda: models.gaussian_mixture(X, 3),
+        "glm": lambda: models.glm(X, y > 0),
         "hmm": lambda: models.hmm(X, 2, lengths=[20, 40]),
+        "irt": lambda: models.irt(counts > 0),
         "latent_class": lambda: models.latent_class(counts > 0),
         "lda": lambda: models.lda(counts, 3),
         "linear_dynamical_system": lambda: models.linear_dynamical_system(X, 2),
@@ -69,6 +71,7 @@ def ready_made():
         "matrix_factorization": lambda: models.matrix_factorization(who, what, y, 2),
         "pca": lambda: models.pca(X, 2),
         "poisson_factorization": lambda: models.poisson_factorization(counts, 3),
+        "softmax_regression": lambda: models.softmax_regression(X, who % 3),
         "stochastic_block_model": lambda: models.stochastic_block_model(karate),
         "switching_linear_dynamical_system": lambda: models.switching_linear_dynamical_system(X),
     }

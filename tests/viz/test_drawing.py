@@ -138,6 +138,10 @@ def test_fifteen_thousand_nodes_fold():
         g.draw(fold=False)
 
 
+def test_a_hub_with_long_edges_is_drawn_unfolded():
+    assert len(random_walk(60).draw(fold=False).layout.curves) == 5 * 60 - 1
+
+
 def test_groups_named_in_words_fold_with_their_own_plates():
     g = vmp.FactorGraph()
     mean = g.add("mean", vmp.Normal(0, sd=1))

@@ -62,7 +62,7 @@ def test_residual_lines_add_up_to_the_rise_of_the_elbo(fit, ax):
 )
 def test_densities_match_scipy(ax, distribution, density, tolerance):
     x, y = viz.plot_density(prior(distribution, 2), ax).lines[-1].get_xydata().T
-    np.testing.assert_allclose(y, density(x), atol=tolerance)
+    np.testing.assert_allclose(y, density(x.round() if density.__name__ == "pmf" else x), atol=tolerance)
 
 
 def test_intervals_of_chosen_elements(fit, ax):

@@ -27,8 +27,12 @@ def plot_density(marginal: Marginal, ax: Any = None, *, elements: Any = None) ->
     for series, position in enumerate(chosen.positions, len(ax.lines)):
         one = Coordinates(marginal, [position])
         x, y = _masses(one) if discrete else _density(one)
-        handles += ax.plot(x, y, **line(series), **(marker(series) if discrete else {}))
-        if not discrete:
+        if discrete:
+            x = x + 0.6 * (len(handles) - (len(chosen) - 1) / 2) / len(chosen)  # side by side
+            ax.vlines(x, 0, y, color=line(series)["color"], linewidth=1.0)
+            handles += ax.plot(x, y, **line(series) | {"linestyle": "none"}, **marker(series), clip_on=False)
+        else:
+            handles += ax.plot(x, y, **line(series))
             ax.fill_between(x, y, color=line(series)["color"], alpha=0.08, linewidth=0)
             peaks.append(y.max() if 0 < y.argmax() < len(y) - 1 else y[len(y) // 20 : -len(y) // 20].max())
     ax.set(xlabel=literal(marginal.name), ylabel="probability" if discrete else "density")
