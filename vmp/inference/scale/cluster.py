@@ -150,15 +150,10 @@ class Cluster:
         """None if the shard was lost."""
         while future is not None:
             try:
-                distributed.wait(future, _POLL)
+                return future.result(_PATIENCE if future.done() else _POLL)
             except TimeoutError:
-                if place.worker in self.client.nthreads():
-                    continue
-                break
-            except _LOST:
-                break
-            try:
-                return future.result(_PATIENCE)
+                if place.worker not in self.client.nthreads():
+                    break
             except Forgotten:
                 place.known = set()
                 return None

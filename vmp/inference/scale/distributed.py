@@ -19,6 +19,7 @@ from ...errors import ModelError
 from ...families.categorical import Discrete
 from ...graph.factor_graph import FactorGraph
 from ...kernels.tensors import Cell
+from ..basis import basis_changes
 from ..engine import Engine
 from ..fit import Fit, History
 from ..settings import Settings
@@ -51,6 +52,12 @@ def distributed_engine(
         warnings.warn(
             f"this run is not accelerated: that would send the beliefs of {carried[0].name!r} to the client on "
             "every sweep. Pass accelerate=False to silence this.",
+            stacklevel=3,
+        )
+    elif settings.accelerate and engine.unturned:
+        warnings.warn(
+            f"this run does not change the basis of the chain {engine.unturned[0]!r}, as a local run would, so it may "
+            "need more sweeps. Pass accelerate=False to silence this.",
             stacklevel=3,
         )
     return engine, replace(
@@ -110,6 +117,8 @@ class ClusterEngine(Shard, Engine):
         self.cluster = Cluster(client, split, self.program.graph, threads)
         self._sent: dict[str, tuple[Any, Handle]] = {}
         self.colours: dict[int, Handle] = {}
+        turns = any(basis_changes(self.program))
+        self.unturned = [chain.name for chain in self.graph.chains if turns and chain.shape and self.is_local(chain)]
         self.start = _ClusterStart(self)
         self.start.begin(init)
         for block in self.local_blocks:
@@ -287,8 +296,8 @@ class ClusterFit(SplitFit):
     """If the cluster has gone when a local belief is first read, its recipe is followed on the client."""
 
     def __init__(self, engine: ClusterEngine, history: History) -> None:
-        super().__init__(engine.cluster.split, engine, history)
-        self.elbo, self.updates = self._part.elbo, self._part.updates
+        super().__init__(engine.cluster.split, Fit(engine, history), engine.known())
+        self.elbo = self._part.elbo
         self._cluster, self._context = engine.cluster, engine.context()
         self._context.beliefs.update({x.variables[0].name: x.snapshot() for x in engine.global_sites})
         self._sites: dict[str, Any] = {site.variables[0].name: site for site in engine.local_sites}
@@ -308,5 +317,5 @@ class ClusterFit(SplitFit):
                         self._sites[other].fetch(Handle(recipe))
             else:
                 site.fetch(belief)
-        holder = Holder(self.graph, None, self._plates, cluster.names)
+        holder = Holder(self.graph, None, self._split.names, cluster.names)
         return holder.run(request(Recipe("entered", self._context), set(), set(), None))

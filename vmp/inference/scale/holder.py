@@ -11,11 +11,9 @@ from ...engine.site import Site
 from ...errors import ModelError
 from ...graph.factor_graph import FactorGraph
 from ...kernels.threads import using_threads
-from .shard import Named, Shard, combined
+from .shard import ROUGHLY, Named, Shard, combined
 from .split import Piece, on_piece
 from .transfer import Portable, portable, receive
-
-_START_TOL = 1e-2  # nats for each element
 
 
 class Ref(NamedTuple):
@@ -79,8 +77,9 @@ class Holder:
     """
 
     def __init__(self, graph: FactorGraph, piece: Piece | None, plates: frozenset[str], names: frozenset[str]) -> None:
-        self._made_from = on_piece(graph, piece) if piece else graph, None, plates, names
-        self.shard = _Follower(self._made_from[0], plates)
+        own = on_piece(graph, piece) if piece else graph.copy()
+        own.pairs = graph.pairs  # so that a joint has one layout on every shard
+        self.shard, self._made_from = _Follower(own, plates), (own, None, plates, names)
         self._results: dict[int, Any] = {}
         for site in self.shard.program.sites:
             if site.variables[0].name not in names:
@@ -148,7 +147,7 @@ class Holder:
 
     def settled(self, context: Context) -> dict[str, _Local]:
         self._enter(context)
-        self.shard.settle(_START_TOL * max(self.shard.graph[name].size for name in self.shard.plates))
+        self.shard.settle(ROUGHLY)
         return {site.variables[0].name: _Local(site, site.snapshot()) for site in self.shard.local_sites}
 
     def entry(self, beliefs: dict[str, _Local], name: str) -> _Local | None:

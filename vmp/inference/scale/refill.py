@@ -8,6 +8,7 @@ from ...graph.axes import Lookup, with_sources
 from ...graph.factor_graph import FactorGraph
 from ...graph.nodes import Data, Variable
 from ...graph.polynomial import Atom, Function, Link, Polynomial, Table
+from ...kernels.device import is_on
 from ...kernels.tensors import Cell
 from .shard import Globals, Shard
 from .split import Split
@@ -22,7 +23,7 @@ class Shards:
         self._split = split
         self._names = [node.name for node in split.arrays]
         self._spare: dict[int, Shard] = {}
-        self._plain = len(split.plates) == 1 and split.over.counts is None and not split.chained
+        self._plain = len(split.plates) == 1 and split.over.counts is None and not split.chained and not is_on()
 
     def on(self, units: np.ndarray, known: Globals) -> Shard:
         """The shard is good until the next call."""
@@ -56,8 +57,7 @@ class Shards:
             array.flags.writeable = True
             array[...] = graph[name].numbers
             array.flags.writeable = False
-        for tensor in shard.program.planner._made.values():
-            tensor.value = None
+        shard.program.planner.forget()
         for site in shard.program.sites:
             site.source.changed()
             for cell in (x for x in vars(site).values() if isinstance(x, Cell)):

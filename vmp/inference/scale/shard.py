@@ -13,13 +13,16 @@ from ...engine.collapsed import CollapsedSite
 from ...engine.core import Core
 from ...engine.joint import JointSite
 from ...engine.site import Inbox, Key, Messages, Site
+from ...families import Dirichlet
 from ...graph.factor_graph import FactorGraph
 from ...kernels.planner import Operand
-from ...kernels.tensors import Input, Rows, Source, Tensor, take
+from ...kernels.tensors import Input, Rows, Source, take
 
 Named = dict[tuple[str, str], np.ndarray]  # messages by the names of a variable and a statistic, which shards share
 
 _MOST_ROUNDS = 200
+_UNSEEN = 0.5  # observations
+ROUGHLY = 1e-2  # nats a row: settled well enough for a step that is noisy anyway
 _ROUNDING = 8 * np.finfo(float).eps
 
 
@@ -81,6 +84,11 @@ class Shard(Core):
         if known is not None:
             self.take(known)
 
+    @property
+    def rows(self) -> int:
+        """The number of elements on the local plates."""
+        return sum(self.graph[name].size for name in self.plates)
+
     def is_local(self, node: Any) -> bool:
         return any(plate.name in self.plates for plate in node.plates)
 
@@ -103,7 +111,7 @@ class Shard(Core):
                 self._connect(site)
         self.shared = list(self._inboxes)
         self._energies: dict[bool, Operand] = {}
-        self._shares: dict[tuple[Site, bool], list[Tensor]] = {}
+        self._owners = [frozenset(x for x in program.terms if self.is_local(x) == local) for local in (False, True)]
         self._centring = Centring(program, self.scale)
 
     def _connect(self, site: Site) -> None:
@@ -185,24 +193,14 @@ class Shard(Core):
             return super().energy(site)
         held = [x * site.moment(key, ()) for key, x in self._own(site, self.held).items()]
         parts = [(float(x.sum()), _ROUNDING * float(np.abs(x).sum())) for x in held]
-        parts.append(self.prior_weight * np.array(self._share(site, local=False)))
+        parts.append(self.prior_weight * np.array(self.stepper.energy(site, self._owners[False])))
         if self.local_weight:
             parts.append(self.local_weight * np.array(self.local_energy(site)))
         value, noise = np.sum(parts, axis=0)
         return (float(value), float(noise)) if math.isfinite(value) else (-math.inf, 0.0)
 
     def local_energy(self, site: Site) -> tuple[float, float]:
-        return self._share(site, local=True)
-
-    def _share(self, site: Site, local: bool) -> tuple[float, float]:
-        """The local or the global terms that hold a site, and their rounding error."""
-        program = self.program
-        if (site, local) not in self._shares:
-            owners = dict.fromkeys(owner for owner, _, _ in program.incoming[site] if self.is_local(owner) == local)
-            tensors = (program.tensor([term]).tensor for owner in owners for term in program.terms[owner])
-            self._shares[site, local] = [tensor for tensor in tensors if site.source in tensor.sources]
-        values = np.array([tensor.get() for tensor in self._shares[site, local]], dtype=float)
-        return float(values.sum()), _ROUNDING * float(np.abs(values).sum())
+        return self.stepper.energy(site, self._owners[True])
 
     def elbo(self, node: str | None = None) -> float:
         """With the held messages as one more factor. The weights play no part."""
@@ -254,6 +252,18 @@ class Shard(Core):
                 belief = site.propose(silence | self._own(site, self.aligned(belief, known)))
             site.commit(belief)
 
+    def soften(self, scale: float = 1.0) -> None:
+        """Adds to the concentrations of the shared tables of probabilities, until their next update.
+
+        Under a sparse prior, a category that one row of a table has not yet met would be shut out of it for good.
+        One observation counts as `scale`.
+        """
+        for site in self.shared:
+            if site.plates and isinstance(site.variables[0].family, Dirichlet):
+                self.assign(
+                    site, site.propose({key: x + scale * _UNSEEN for key, x in site.natural(site.belief).items()})
+                )
+
     def begin_locals(self) -> None:
         """Gives each local site its prior."""
         graph = self.program.graph
@@ -266,7 +276,7 @@ class Shard(Core):
                     self.sharpen(variable)
 
     def settle(self, tol: float, most: int = _MOST_ROUNDS) -> None:
-        """Fits the local sites afresh to the global ones, until a round gains less than `tol` nats."""
+        """Fits the local sites afresh to the global ones, until a round gains less than `tol` nats a row."""
         sources = {site.source for site in self.local_sites}
         coupled = any(not sources.isdisjoint(site.heard) for site in self.local_sites)
         with np.errstate(all="ignore"):
@@ -279,7 +289,7 @@ class Shard(Core):
                 if not coupled:
                     break
                 before, reached = reached, self.local_elbo()
-                if reached - before <= tol:
+                if reached - before <= tol * self.rows:
                     break
 
 

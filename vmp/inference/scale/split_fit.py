@@ -1,19 +1,18 @@
 """The `Fit` of a run that never held all the local beliefs in one place."""
 
-from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
 from ...graph.nodes import Variable
 from ...kernels.threads import using_threads
 from .. import storage
-from ..fit import Fit, History
+from ..fit import Fit
 from ..marginal import Marginal
-from .shard import Shard
+from .shard import Globals, Shard
 from .split import Split
 
-_PIECE = 2**20  # numbers that are read at once
-_TOL = 1e-7  # nats for each unit
+_PIECE = 2**19  # numbers that are read at once
+_TOL = 1e-7  # nats a row
 
 
 class SplitFit(Fit):
@@ -21,14 +20,14 @@ class SplitFit(Fit):
     follows the data, so each is computed when it is first asked for.
     """
 
-    def __init__(self, split: Split, shard: Shard, history: History) -> None:
-        self.graph, self.history, self.updates = split.graph, history, history.updates[-1] if history.updates else 0
-        self._split, self._known, self._plates = split, shard.known(), shard.plates
-        self._part = Fit(shard)
+    def __init__(self, split: Split, part: Fit, known: Globals) -> None:
+        """`part` is a fit to some of the rows that has the global beliefs, which are also `known`."""
+        self.graph, self.history, self.updates = split.graph, part.history, part.updates
+        self._split, self._known, self._part = split, known, part
 
     def _settled(self, graph: Any, units: int) -> Shard:
-        shard = Shard(graph, self._plates, self._known, self._split.size / units)
-        shard.settle(_TOL * units)
+        shard = Shard(graph, self._split.names, self._known, self._split.size / units)
+        shard.settle(_TOL)
         return shard
 
     @cached_property

@@ -5,20 +5,24 @@ import numbers
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
 
 from ...errors import ConvergenceWarning, ModelError
 from ...graph.factor_graph import FactorGraph
+from ...kernels.device import is_on, using_device
 from ...kernels.threads import using_threads
-from ..batch import infer
+from ...schedules import Cyclic
+from ..batch import on_host
 from ..engine import Engine
 from ..fit import Fit, History
-from ..settings import require_count
+from ..search import search
+from ..settings import Settings, require_count
 from .refill import Shards
 from .sampling import batches
-from .shard import Shard, combined, named
+from .shard import ROUGHLY, Shard, combined, named
 from .split import Split
 from .split_fit import SplitFit
 
@@ -26,8 +30,8 @@ StepSize = Callable[[int], float]
 
 _PILOT_UNITS = 8192
 _PILOT_ENTRIES = 2**18
-_PILOT_SWEEPS = 30
-_LOCAL_TOL = 1e-2  # nats for each unit
+_PILOT_SWEEPS = 5, 30
+_PILOT_VISITS = 2**19  # rows times sweeps
 
 
 def infer_stochastic(
@@ -41,6 +45,7 @@ def infer_stochastic(
     init: Fit | Mapping[str, Any] | None = None,
     callback: Callable[["Stochastic"], Any] | None = None,
     threads: int | None = None,
+    device: str = "cpu",
 ) -> Fit:
     """Fits a graph by stochastic variational inference, on random batches of the plate `over`.
 
@@ -54,7 +59,7 @@ def infer_stochastic(
         raise ModelError(f"epochs must be a finite number that is not negative, and is {epochs!r}.")
     if callback is not None and not callable(callback):
         raise ModelError(f"callback must be a function of the run, and {callback!r} is not.")
-    with using_threads(threads):
+    with using_device(device), using_threads(threads):
         run = Stochastic(Split(graph, over), batch_size, epochs, step_size, seed, init)
         run.history.stop_reason = run.finish(callback)
         return run.posterior()
@@ -110,14 +115,17 @@ class Stochastic:
         if self._per_epoch == 1 or init is not None:
             saved = Engine(graph, seed, init).__getstate__()
         else:
+            rows = sum(graph[name].size for name in split.names)
+            sweeps = int(np.clip(_PILOT_VISITS // rows, *_PILOT_SWEEPS))
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", ConvergenceWarning)
-                options: dict[str, Any] = {"max_sweeps": _PILOT_SWEEPS, "tol": 1e-3 * size, "param_tol": math.inf}
-                saved = infer(graph, seed=seed, progress=False, **options).saved
+                settings = Settings(Cyclic(), sweeps, 1e-5 * size, math.inf, accelerate=True)
+                saved = search(Engine(graph, seed), settings).saved
         self._shard = Shard(graph, split.names, scale=split.size / size)
         self._shard.load(saved)
         if self._per_epoch > 1 and init is None:
             self._sweep(1.0, local=False)
+            self._shard.soften(self._shard.scale)
         return size
 
     def _sweep(self, size: float, local: bool) -> None:
@@ -136,7 +144,7 @@ class Stochastic:
         if not whole:
             units = next(self._batches)
             self._shard = self._shards.on(units, self._shard.known())
-            self._shard.settle(_LOCAL_TOL * len(units))
+            self._shard.settle(ROUGHLY)
         shard, history = self._shard, self.history
         self._sweep(size, local=whole)
         with np.errstate(all="ignore"):
@@ -158,7 +166,10 @@ class Stochastic:
     def posterior(self) -> Fit:
         now = self.history
         history = History(list(now.trace), list(now.seconds), list(now.updates), now.stop_reason)
-        return Fit(self._shard, history) if self._per_epoch == 1 else SplitFit(self._split, self._shard, history)
+        fit, known = Fit(self._shard, history), self._shard.known()
+        if is_on():
+            fit, known = on_host(fit), deepcopy(known)
+        return fit if self._per_epoch == 1 else SplitFit(self._split, fit, known)
 
 
 def _checked(size: Any) -> float:

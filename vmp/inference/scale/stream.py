@@ -25,14 +25,14 @@ from ..run import Run
 from ..settings import Settings, require_count
 from . import filtering
 from .growth import distinct, grown, widened
-from .shard import Globals, Named, Shard, combined
+from .shard import ROUGHLY, Globals, Named, Shard, combined
 from .split import Piece, Split, on_piece
 from .transfer import portable, receive
 
 _EARLY_UNITS = 1000
 _EARLY_ENTRIES = 2**18
 _SWEEPS = 100
-_TOL = 1e-4  # nats for each unit
+_TOL = 1e-4  # nats a row
 
 
 class StreamFit(Fit):
@@ -88,9 +88,8 @@ class Stream:
             shard, history = self._afresh(split, init)
             self._state = self._absorbed(split, shard, shard, history, split.over.size)
             # What a stream absorbs stays as it was first seen, so the first few rows are better fitted together.
-            exact = not shard.local_sites and len(shard.shared) < 2 and not shard.stepper.sites
             continues = split.chained and split.over.lengths is None
-            if not (exact or continues or half_life) and split.renumbers:
+            if not (continues or half_life) and split.renumbers:
                 self._state = replace(self._state, early=_if_small(split), started=split.size)
 
     @property
@@ -154,8 +153,9 @@ class Stream:
                 shard.assign(*shard.trusted(variable))
         shard.weigh(combined((keep, shard.held)))
         shard.constant = keep * (shard.constant + state.constant)
-        shard.settle(_TOL * split.size, most=3)
-        run = Run(shard, Settings(Cyclic(), _SWEEPS, _TOL * split.size, math.inf, accelerate=True))  # type: ignore
+        shard.soften()
+        shard.settle(ROUGHLY)
+        run = Run(shard, Settings(Cyclic(), _SWEEPS, _TOL * shard.rows, math.inf, accelerate=True))  # type: ignore
         while not (reason := run.sweep()):
             pass
         shard.require_possible(run.history.trace[-1])

@@ -1,0 +1,141 @@
+"""Runs on a cluster of two worker processes on loopback, against local runs."""
+
+import logging
+import os
+import pickle
+import signal
+import warnings
+
+import numpy as np
+import pytest
+
+import vmp
+
+from . import models
+from .models import OVER
+
+distributed = pytest.importorskip("distributed")
+import dask.array as da  # noqa: E402
+
+from vmp.inference.scale import distributed as module  # noqa: E402
+from vmp.inference.scale import remote  # noqa: E402
+
+pytestmark = [pytest.mark.filterwarnings("ignore::vmp.ConvergenceWarning"), pytest.mark.xdist_group("cluster")]
+PLAIN = {"tol": 0, "max_sweeps": 3, "restarts": 1, "accelerate": False}
+
+
+@pytest.fixture(scope="module")
+def client():
+    options = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": logging.CRITICAL}
+    cluster = distributed.LocalCluster(n_workers=2, threads_per_worker=1, **options)
+    with cluster, distributed.Client(cluster, set_as_default=False) as client:
+        yield client
+
+
+def assert_same(fit, local):
+    np.testing.assert_allclose(fit.trace, local.trace, rtol=1e-9)
+    assert (fit.updates, fit.stop_reason, list(fit)) == (local.updates, local.stop_reason, list(local))
+    for name in local:
+        np.testing.assert_allclose(fit[name].mean, local[name].mean, rtol=1e-7, atol=1e-7)
+
+
+def both(graph, over, client, **options):
+    fit = vmp.infer(graph, over=over, client=client, **options)
+    assert_same(fit, vmp.infer(graph, **options))
+    return fit
+
+
+@pytest.mark.parametrize("model", OVER)
+def test_the_trace_is_the_local_one(model, client):
+    both(model(48), OVER[model], client, **PLAIN | {"schedule": "random", "seed": 1, "max_sweeps": 2})
+
+
+@pytest.mark.parametrize(("model", "size"), [(models.mixed, 48), (models.factorised_hmm, 48), (models.lda, 600)])
+def test_the_residual_schedule_makes_the_same_choices(model, size, client):
+    both(model(size), OVER[model], client, **PLAIN | {"schedule": "residual", "max_sweeps": 2})
+
+
+@pytest.mark.parametrize(("model", "size"), [(models.mixture, 12_000), (models.pca, 100)])
+def test_a_run_converges_with_acceleration_and_moves(model, size, client):
+    assert both(model(size), "row", client, restarts=1).converged
+
+
+def test_a_callback_sees_the_local_engine(client):
+    graph, seen = models.mixture(90), []
+
+    def watch(engine):
+        engine.update("z", elements=[0, 89])
+        seen.append(
+            [engine.residual("z", per_element=True), engine.elbo("p(x)"), engine.posterior()["z"].probs]
+            + list(engine.message("p(z)", "weights").values())
+        )
+        return isinstance(engine, vmp.Engine)
+
+    assert both(graph, "row", client, **PLAIN, callback=watch).stop_reason == "callback"
+    for ours, theirs in zip(*seen):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-7, atol=1e-10)
+
+
+def test_the_bytes_of_a_sweep_do_not_grow_with_the_data(client):
+    def last_sweep(graph):
+        totals = []
+        vmp.infer(graph, over="row", client=client, **PLAIN, callback=lambda x: totals.append(sum(x.traffic[1:])))
+        return totals[-1] - totals[-2]
+
+    assert last_sweep(models.pca(20_000)) == pytest.approx(last_sweep(models.pca(200)), rel=0.05)
+
+
+def test_dask_arrays_serve_as_data(client, monkeypatch):
+    X = models.points(6000)
+    graph, local = models.mixture_of(da.from_array(X, chunks=(700, 2))), models.mixture_of(X)
+    assert_same(vmp.infer(graph, over="row", client=client, **PLAIN), vmp.infer(local, **PLAIN))
+    with pytest.raises(vmp.DataError, match="Dask array"):
+        vmp.infer_stochastic(graph, "row")
+
+    monkeypatch.setattr(module, "_EXACT_START", 5000)  # so that the client sees only a sample
+    fit = vmp.infer(graph, over="row", client=client, restarts=1)
+    assert fit.converged and fit.elbo == pytest.approx(vmp.infer(local).elbo, abs=1e-3)
+    assert fit.updates > 6000 * fit.sweeps and fit["z"].probs.shape == (6000, 3)
+    X[5990] = np.inf
+    with pytest.raises(vmp.DataError, match="'x'.*not finite"):
+        vmp.infer(models.mixture_of(da.from_array(X, chunks=(700, 2))), over="row", client=client)
+
+
+def test_a_fit_outlives_its_client(client, tmp_path):
+    graph = models.lda(600)
+    with distributed.Client(client.scheduler.address, set_as_default=False) as brief:
+        fit = vmp.infer(graph, over="documents", client=brief, **PLAIN)
+    local = vmp.infer(graph, **PLAIN)
+    fit.save(tmp_path / "fit.vmp")
+    for other in (fit, vmp.load(tmp_path / "fit.vmp"), pickle.loads(pickle.dumps(fit))):
+        assert_same(other, local)
+    both(graph, "documents", client, **PLAIN | {"max_sweeps": 1}, init=fit)
+
+
+def test_what_a_cluster_cannot_do_is_said(client):
+    with pytest.raises(vmp.ModelError, match="anneal"):
+        vmp.infer(models.mixture(30), over="row", client=client, anneal=3)
+    with pytest.raises(vmp.ModelError, match="client must be"):
+        vmp.infer(models.mixture(30), over="row", client="localhost")
+    with pytest.raises(vmp.ModelError, match="over must name"):
+        vmp.infer(models.mixture(30), client=client)
+    with warnings.catch_warnings(), pytest.raises(UserWarning, match="not accelerated.*'proportions'"):
+        warnings.simplefilter("error")
+        vmp.infer(models.lda(30), over="documents", client=client)
+
+
+@pytest.mark.parametrize("history", [2**27, 0])
+def test_a_killed_worker_changes_nothing(client, history, monkeypatch):
+    monkeypatch.setattr(remote, "_HISTORY", history)  # with none, beliefs are fetched and the replay is short
+    client.wait_for_workers(2)
+    graph, sweeps, options = models.lda(60), [], PLAIN | {"max_sweeps": 6}
+
+    def kill(engine):
+        sweeps.append(engine.cluster.places[1].worker)
+        if len(sweeps) == 4:
+            (pid,) = client.run(os.getpid, workers=sweeps[-1:]).values()
+            os.kill(pid, signal.SIGKILL)
+
+    fit = vmp.infer(graph, over="documents", client=client, callback=kill, **options)
+    assert sweeps[-1] != sweeps[0]
+    assert_same(fit, vmp.infer(graph, **options))
