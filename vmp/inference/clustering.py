@@ -47,7 +47,7 @@ def k_means(
     sample = points[chosen]
     weights = np.ones(len(sample)) if weights is None else weights[chosen] + 1e-300
     norms = (sample * sample).sum(1)
-    distances, picks, trials = np.full(len(sample), np.inf), [], 2 + int(2 * np.log(clusters))
+    distances, picks, trials = np.full(len(sample), np.inf), list[int](), 2 + int(2 * np.log(clusters))
     for _ in range(clusters):
         mass = np.cumsum(weights * distances if picks else weights)
         tried = np.searchsorted(mass, rng.random(trials if picks else 1) * mass[-1]).clip(max=len(sample) - 1)

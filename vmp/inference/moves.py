@@ -30,6 +30,7 @@ class Mover:
         engine, improved = self.engine, False
         with np.errstate(all="ignore"):
             for gate in engine.start.gates:
+                assert isinstance(gate.family, Discrete)
                 features = engine.start.features_of(gate)
                 while features is not None and features.groups is None and gate.missing is None:
                     labels = engine.program.site_of[gate].likeliest()

@@ -133,7 +133,7 @@ class Start:
     def take_prior(self, variable: Variable) -> None:
         members = self._site(variable).variables
         densities = [node for member in members for node in self.graph.densities(member)]
-        self.engine.assign(*self.engine.trusted(variable, [*densities, *members]))
+        self.engine.assign(*self.engine.trusted(variable, [*densities, *members] if densities else None))
 
     def _follows(self, variable: Variable, given: set[Variable]) -> bool:
         if variable in self.gates:

@@ -53,10 +53,10 @@ def using_device(device: str) -> Iterator[None]:
     if device not in ("cpu", "cuda"):
         raise ModelError(f'device is "cpu" or "cuda", and {device!r} is neither.')
     library = _cupy() if device == "cuda" else None
-    token = _library.set(library)
+    token, out_of_memory = _library.set(library), library.out_of_memory if library else ()
     try:
         yield
-    except library.out_of_memory if library else () as error:
+    except out_of_memory as error:
         raise ModelError(
             f"the GPU's memory is too small for this model ({error}). Use infer_stochastic, which holds one batch "
             "at a time, or leave device out."

@@ -50,7 +50,7 @@ def _softmax(logits: np.ndarray, probs: np.ndarray, peaks: np.ndarray, totals: n
 
 def softmax(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """As `special.softmax`, for (N, K)."""
-    by_state = np.require(logits.T, requirements="CW")
+    by_state = np.require(logits.T, requirements=["C", "W"])
     probs, (peaks, totals) = np.empty_like(by_state), np.empty((2, len(logits)))
     _softmax(by_state, probs, peaks, totals)
     return probs.T, (np.log(totals) + peaks)[:, None]
