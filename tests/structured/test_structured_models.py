@@ -106,6 +106,14 @@ def test_hmm_finds_planted_states(emission):
     assert fit["transition"].params["concentration"].sum() == pytest.approx(9 + 597)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_hmm_finds_states_that_differ_only_in_spread(seed):
+    rng = np.random.default_rng(seed)
+    truth = rng.integers(3, size=2000)[np.cumsum(rng.random(2000) > 0.98)]
+    g = models.hmm(rng.normal(size=2000) * np.array([1, 2, 5])[truth], 3)
+    assert vmp.infer(g).elbo > vmp.infer(g, init={"state": truth}, moves=False).elbo - 0.01
+
+
 def rotation(angle):
     return 0.97 * np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
 
