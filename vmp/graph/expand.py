@@ -73,8 +73,10 @@ class Expander:
 
         If its variable is `childless`, a mask removes what is wholly missing.
         """
-        self._out = node.out
         density = node.log_density().placed(node.plates)
+        # Sparse counts stay sparse only where the density is linear in them.
+        linear = not any(isinstance(part, Nonlinear) and node.out in part.operands() for part in density.walk())
+        self._out = node.out if linear else None
         if isinstance(density, Opaque):
             scope = {plate: plate for plate in node.plates}
             take = partial(expected, scales=self.scales)
