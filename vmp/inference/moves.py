@@ -36,7 +36,7 @@ class Mover:
                     labels = engine.program.site_of[gate].likeliest()
                     moves = candidate_moves(
                         features.rows, labels.ravel(), gate.family.states, thorough, settled=pace < _WORTHWHILE
-                    )  # type: ignore
+                    )
                     trials = ((x.relabelled(labels.ravel(), features.rows), x.states) for x in moves[:failures])
                     if not any(self._try(gate, x.reshape(labels.shape), y, pace) for x, y in trials):
                         break

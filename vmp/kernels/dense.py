@@ -89,6 +89,11 @@ def contraction(left: Labels, right: Labels, out: Labels, sizes: dict[int, int])
     return _matrix_product(left, right, out, batch, rows, inner, columns)
 
 
+def _times(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    # `@` keeps the interpreter's lock for a result of under 500 entries, however long the sum; `dot` never does.
+    return np.dot(a, b) if a.ndim == 2 and len(a) * b.shape[1] <= 500 else a @ b
+
+
 def _matrix_product(
     left: Labels, right: Labels, out: Labels, batch: Labels, rows: Labels, inner: Labels, columns: Labels
 ) -> Function:
@@ -97,13 +102,13 @@ def _matrix_product(
     out_order = tuple(map((batch + rows + columns).index, out))
     lead, left_cut, right_cut = len(batch), len(batch + rows), len(batch + inner)
     if len(rows) == len(inner) == len(columns) == 1:
-        return lambda a, b: (a.transpose(left_order) @ b.transpose(right_order)).transpose(out_order)
+        return lambda a, b: _times(a.transpose(left_order), b.transpose(right_order)).transpose(out_order)
 
     def multiply(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         a, b = a.transpose(left_order), b.transpose(right_order)
         head, tail, depth = a.shape[:left_cut], b.shape[right_cut:], math.prod(a.shape[left_cut:])
         a = a.reshape(*head[:lead], math.prod(head[lead:]), depth)
-        product = a @ b.reshape(*head[:lead], depth, math.prod(tail))
+        product = _times(a, b.reshape(*head[:lead], depth, math.prod(tail)))
         return product.reshape(head + tail).transpose(out_order)
 
     return multiply

@@ -219,7 +219,7 @@ class Pass:
         width = max((math.prod(tensor.shape) // max(length, 1) for tensor, _ in cut), default=1)
         summed = max((math.prod(op.shape) for op, label in outputs if label not in op.out), default=1)
         room = _DEVICE_TILES if device.is_on() else 1
-        rows = room * max(32, min(max(_TILE, 4 * summed) // max(width, 1), max(2**14, 4 * summed)))
+        rows = room * max(32, min(max(_TILE, 4 * summed) // max(width, 1), max(2**16, 4 * summed)))
         tiles = split(length, -(-length // rows))
         self._groups = [tiles[part] for part in split(len(tiles), min(64, max(2, 2**22 // max(summed, 1))))]
         self._last_use = {slot: step for step, *_, arguments in self._steps for slot in arguments}
