@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from ... import families
 from ...engine.site import Site
 from ...factors import Bernoulli, Categorical, MultivariateNormal, Normal
 from ...families import Gaussian
@@ -72,12 +73,12 @@ def continued(split: Split, earlier: Fit) -> FactorGraph:
             piece[node.name] = values + 1
     longer = on_piece(split.graph, piece)
     graph = longer.without_nodes()
-    for node in longer.nodes.values():
-        if not (isinstance(node, FactorNode) and node.steps == "first" and node.plates[-1].name == over.name):
-            graph.put(node)
-        elif node.out is not None and not node.out.complete:
-            prior = _last_step(graph, node.out, earlier[node.out.name])
-            graph.put(FactorNode(node.name, prior, node.plates, node.out, "first"))
+    for part in longer.nodes.values():
+        if not (isinstance(part, FactorNode) and part.steps == "first" and part.plates[-1].name == over.name):
+            graph.put(part)
+        elif part.out is not None and not part.out.complete:
+            prior = _last_step(graph, part.out, earlier[part.out.name])
+            graph.put(FactorNode(part.name, prior, part.plates, part.out, "first"))
     return graph
 
 
@@ -90,7 +91,7 @@ def _last_step(graph: FactorGraph, chain: Variable, marginal: Any) -> Any:
         if chain.shape:
             return MultivariateNormal(last("mean"), cov=last("cov"))
         return Normal(last("mean"), variance=last("var"))
-    return Categorical(last("probs")) if type(chain.family).__name__ == "Categorical" else Bernoulli(last("mean"))
+    return Bernoulli(last("mean")) if isinstance(chain.family, families.Bernoulli) else Categorical(last("probs"))
 
 
 def without_front(site: Site, longer: Site) -> Any:

@@ -91,7 +91,7 @@ def widened(
 
     A new element has heard nothing. The beliefs that are too small are dropped, and their variables' names returned.
     """
-    shapes = {}
+    shapes: dict[str, tuple[int, ...]] = {}
     for variable in old.variables:
         if not any(plate.name in local for plate in variable.plates):
             after = tuple(graph[plate.name].size if plate.name in graph else plate.size for plate in variable.plates)

@@ -60,7 +60,7 @@ class _Follower(Shard):
     def follow(self, origins: dict[str, np.ndarray]) -> None:
         now, graph = self.program.origins, self.program.graph
         wanted = {v: np.zeros(v.shape) for v in now if not self.is_local(v)} | {graph[k]: x for k, x in origins.items()}
-        if changed := {v: origin for v, origin in wanted.items() if not np.array_equal(now.get(v), origin)}:
+        if changed := {v: origin for v, origin in wanted.items() if not np.array_equal(now.get(v, np.nan), origin)}:
             super().move_origins(changed)
 
     def gains(self, site: Site) -> np.ndarray:
@@ -250,7 +250,7 @@ class Holder:
         return self.shard.stepper.error(*map(self._site, arguments[:-1]))
 
     def exported(self, local: _Local | None) -> Portable | None:
-        return local and portable(local.site, local.belief, self.shard.plates)
+        return None if local is None else portable(local.site, local.belief, self.shard.plates)
 
     def entered(self, context: Context) -> Shard:
         self._enter(context)

@@ -143,4 +143,4 @@ class RemoteSite(Site):
     def _elsewhere(self, *arguments: Any) -> Any:
         raise ModelError(f"the beliefs of {self.name!r} are on the workers. Read them from engine.posterior().")
 
-    neutral = entropies = divergences = marginal = _elsewhere
+    neutral = entropies = divergences = marginal = _elsewhere  # type: ignore[assignment]

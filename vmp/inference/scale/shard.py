@@ -100,18 +100,18 @@ class Shard(Core):
         self._known_origins, self._outside, program = {}, Source(), self.program
         self.local_sites = [site for site in program.sites if self.is_local(site.variables[0])]
         self.global_sites = [site for site in program.sites if not self.is_local(site.variables[0])]
+        self._owners = [frozenset(x for x in program.terms if self.is_local(x) == local) for local in (False, True)]
         self._inboxes: dict[Site, list[dict[Key, Inbox]]] = {}
         for site in self.global_sites:
             if any(self.is_local(node) for variable in site.variables for node in graph.factors_of(variable)):
                 incoming = program.incoming[site]
                 self._inboxes[site] = [
-                    program.inboxes(site, (message for owner, *message in incoming if self.is_local(owner) == local))
+                    program.inboxes(site, (message[1:] for message in incoming if message[0] in self._owners[local]))
                     for local in (False, True)
                 ]
                 self._connect(site)
         self.shared = list(self._inboxes)
         self._energies: dict[bool, Operand] = {}
-        self._owners = [frozenset(x for x in program.terms if self.is_local(x) == local) for local in (False, True)]
         self._centring = Centring(program, self.scale)
 
     def _connect(self, site: Site) -> None:

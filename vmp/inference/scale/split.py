@@ -45,7 +45,7 @@ class Split:
             self._find_rows(plate)
         self.names = frozenset(plate.name for plate in self.plates)
         self.local = frozenset(key for key, node in graph.nodes.items() if self._is_local(node))
-        self.arrays: list[Data | Variable] = [
+        self.arrays: list[Any] = [
             node
             for node in graph.nodes.values()
             if node.name in self.local and (isinstance(node, Data) or getattr(node, "observed", None) is not None)
@@ -198,7 +198,7 @@ class Split:
 
     @cached_property
     def _sources(self) -> dict[Data | Variable, Any]:
-        sources = {node: node.values if isinstance(node, Data) else node.observed for node in self.arrays}
+        sources: Any = {node: node.values if isinstance(node, Data) else node.observed for node in self.arrays}
         return {node: values.tocsr() if sparse.issparse(values) else values for node, values in sources.items()}
 
     @cached_property

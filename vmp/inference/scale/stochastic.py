@@ -55,7 +55,7 @@ def infer_stochastic(
     require_count("batch_size", batch_size)
     if threads is not None:
         require_count("threads", threads)
-    if isinstance(epochs, bool) or not (isinstance(epochs, numbers.Real) and 0 <= epochs < math.inf):
+    if isinstance(epochs, bool) or not (isinstance(epochs, numbers.Real) and 0 <= float(epochs) < math.inf):
         raise ModelError(f"epochs must be a finite number that is not negative, and is {epochs!r}.")
     if callback is not None and not callable(callback):
         raise ModelError(f"callback must be a function of the run, and {callback!r} is not.")
@@ -173,6 +173,6 @@ class Stochastic:
 
 
 def _checked(size: Any) -> float:
-    if isinstance(size, bool) or not (isinstance(size, numbers.Real) and 0 < size <= 1):
+    if isinstance(size, bool) or not (isinstance(size, numbers.Real) and 0 < float(size) <= 1):
         raise ModelError(f"step_size must be over 0 and at most 1, or a function that gives that, and is {size!r}.")
     return float(size)

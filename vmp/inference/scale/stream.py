@@ -75,7 +75,7 @@ class Stream:
         init: Fit | Mapping[str, Any] | None = None,
         threads: int | None = None,
     ) -> None:
-        if half_life is not None and not (isinstance(half_life, numbers.Real) and half_life > 0):
+        if half_life is not None and not (isinstance(half_life, numbers.Real) and float(half_life) > 0):
             raise ModelError(f"half_life must be a positive number of elements, and is {half_life!r}.")
         if threads is not None:
             require_count("threads", threads)
