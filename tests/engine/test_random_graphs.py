@@ -152,3 +152,11 @@ def test_collapsed_and_tiled_paths_equal_the_plain_path(seed, monkeypatch):
     assert lean.elbo == approx(plain.elbo, rel=1e-8)
     for name in plain:
         assert lean[name].mean == approx(plain[name].mean, rel=1e-6, abs=1e-8, nan_ok=True)
+
+
+@pytest.mark.parametrize("seed", SEEDS[1::2])
+def test_a_default_run_converges_and_reports_its_own_elbo(seed):
+    model = model_for(seed)
+    fit = vmp.infer(model.graph(), seed=seed)
+    estimate, error = model.monte_carlo_elbo(fit)
+    assert fit.converged and fit.elbo == approx(estimate, abs=4.5 * error + 1e-8)
