@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from scipy import special, stats
+from scipy import sparse, special, stats
 
 import vmp
 from tests.links.references import assert_climbed, regression
@@ -219,6 +219,29 @@ def test_counts_match_repeated_rows():
     g.add("y", vmp.Bernoulli(logits=eta), row, LABEL)
     repeated = regression(X.repeat(counts, 0), LABEL.repeat(counts), LINKED["logit"][0])
     assert vmp.infer(g).elbo == pytest.approx(vmp.infer(repeated).elbo, abs=1e-6)
+
+
+@pytest.mark.parametrize("factor", ["logit", "probit", "poisson with gaps", "negative binomial"])
+def test_sparse_data_matches_dense(factor):
+    elbos = []
+    for stored in (np.asarray, sparse.csr_array):
+        g = vmp.FactorGraph()
+        plates = g.plate("row", 6), g.plate("column", 5)
+        eta = g.add("u", vmp.Normal(0, sd=1), plates[0]) + g.add("v", vmp.Normal(0, sd=1), plates[1])
+        g.add("y", LINKED[factor][0](eta), plates, stored(1.0 * LABEL.reshape(6, 5)))
+        elbos.append(vmp.infer(g).elbo)
+    assert elbos[1] == pytest.approx(elbos[0], abs=1e-8)
+
+
+def test_a_product_inside_a_link_leaves_its_symmetric_point():
+    rng, g = np.random.default_rng(0), vmp.FactorGraph()
+    logits = 2 * rng.normal(size=(100, 2)) @ rng.normal(size=(2, 20))
+    row, column = g.plate("row", 100), g.plate("column", 20)
+    eta = g.add("u", vmp.Normal(np.zeros(2), sd=1), row) @ g.add("v", vmp.Normal(np.zeros(2), sd=2), column)
+    g.add("y", vmp.Bernoulli(logits=eta), (row, column), rng.random(logits.shape) < special.expit(logits))
+    fit = vmp.infer(g)
+    assert_climbed(fit)
+    assert np.corrcoef(logits.ravel(), (fit["u"].mean @ fit["v"].mean.T).ravel())[0, 1] > 0.8
 
 
 def test_predictions_average_over_the_posterior():

@@ -23,13 +23,11 @@ def test_links_have_nine_digits_at_any_mean_and_variance(curve):
         bends = np.concatenate([-(10.0 ** np.arange(7)), [0], 10.0 ** np.arange(7)])
         points = [z for z in (bends - mean) / sd if abs(z) < 9]
 
-        def moment(weight, mean=mean, sd=sd, points=points):
-            def integrand(z):
-                return weight(z) * (function(mean + sd * z) - function(mean)) * np.exp(-z * z / 2)
+        def integrand(z, mean=mean, sd=sd):
+            density = np.exp(-z * z / 2) / np.sqrt(2 * np.pi)
+            return np.array([1, z, z * z - 1]) * (function(mean + sd * z) - function(mean)) * density
 
-            return integrate.quad_vec(integrand, -9, 9, points=points, epsrel=1e-11, limit=60)[0] / np.sqrt(2 * np.pi)
-
-        level, slope, bend = moment(lambda z: np.array([1, z, z * z - 1]))
+        level, slope, bend = integrate.quad_vec(integrand, -9, 9, points=points, epsrel=1e-11, limit=60)[0]
         assert value[i] == pytest.approx(function(mean) + level, rel=1e-9, abs=2e-9)
         assert by_mean[i] == pytest.approx(slope / sd, rel=1e-7, abs=1e-7)
         assert by_variance[i] == pytest.approx(bend / sd**2 / 2, rel=1e-6, abs=1e-6)

@@ -2,7 +2,7 @@ from typing import Any
 
 from .. import families
 from ..graph.expressions import Expression
-from ..graph.factor import Distribution, Port, exactly_one
+from ..graph.factor import Distribution, exactly_one
 from ..graph.functions import log
 from ..kernels.special import LOG_2PI
 from .ports import LOCATION, RATE, SPREAD

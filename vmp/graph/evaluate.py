@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from types import MappingProxyType
+from typing import Any
 
 import numpy as np
 
@@ -50,7 +51,7 @@ def evaluate(expression: Expression, values: Values = MappingProxyType({})) -> n
             return _choose(expression, evaluate(expression.children[0], values), values)
     arrays = [along(evaluate(child, values), child.plates, expression.plates) for child in expression.children]
     if isinstance(expression, Product):
-        pairs = [part for array, own in zip(arrays, expression.subscripts) for part in (array, [..., *own])]
+        pairs: list[Any] = [part for array, own in zip(arrays, expression.subscripts) for part in (array, [..., *own])]
         return np.einsum(*pairs, [..., *expression.out], optimize=not expression.elementwise)
     ndim = max(array.ndim for array in arrays)
     arrays = [array.reshape(array.shape + (1,) * (ndim - array.ndim)) for array in arrays]
@@ -89,7 +90,7 @@ def choices(index: Expression, target: Plate | int, values: Values) -> np.ndarra
 def _choose(expression: Indexed | Pick, array: np.ndarray, values: Values) -> np.ndarray:
     inner, *indices = expression.children
     order = expression.plates
-    targets = expression.used if isinstance(expression, Indexed) else (inner.shape[-1],)
+    targets: tuple[Plate | int, ...] = expression.used if isinstance(expression, Indexed) else (inner.shape[-1],)
     chosen = {
         target: along(choices(index, target, values), index.plates, order) for target, index in zip(targets, indices)
     }

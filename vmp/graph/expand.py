@@ -73,7 +73,7 @@ class Expander:
 
         If its variable is `childless`, a mask removes what is wholly missing.
         """
-        density = node.log_density().placed(node.plates)
+        density = node.log_density()
         # Sparse counts stay sparse only where the density is linear in them.
         linear = not any(isinstance(part, Nonlinear) and node.out in part.operands() for part in density.walk())
         self._out = node.out if linear else None

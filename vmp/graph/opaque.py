@@ -93,7 +93,7 @@ def _alone(position: int, child: Expression, expand: Expand) -> _Reading:
             Dirichlet: (kinds.Simplex, (log(child),)),
         }[type(family)]
         moments = [(expand(statistic, own), own) for statistic in statistics]
-        reading = _Reading(kind, (position,), moments, dimensions=size - (kind is kinds.Simplex))  # type: ignore[type-abstract]
+        reading = _Reading(kind, (position,), moments, dimensions=size - (kind is kinds.Simplex))  # type: ignore[arg-type]
     else:
         raise ModelError(
             f"the input {child} must be a linear expression of Gaussian variables, or one whole variable of another "

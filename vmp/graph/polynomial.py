@@ -63,8 +63,8 @@ class Rule:
     A value that is only an estimate has an `error`.
     """
 
-    value: Callable[..., np.ndarray]
-    derivatives: tuple[Callable[..., np.ndarray] | None, ...] = ()
+    value: Callable[..., np.ndarray] | Part
+    derivatives: tuple[Callable[..., np.ndarray] | Part | None, ...] = ()
     curved: tuple[int, ...] = ()
     error: Part | None = None
 

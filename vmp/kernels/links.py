@@ -53,7 +53,8 @@ def integrate(curve: Curve, gaussian: Moments) -> tuple[np.ndarray, Moments]:
     tiers = None if most <= least or _NODES[most] <= 6 else np.searchsorted(_SDS[2:], sd) + 2
     for tier in [most] if tiers is None else np.flatnonzero(np.bincount(tiers)):
         rule, count = _narrow if tier < _HERMITE else _wide, _NODES[tier]
-        rows, step = None if tiers is None else np.flatnonzero(tiers == tier), (_CHUNK if isinstance(mean, np.ndarray) else _DEVICE_CHUNK) // count
+        rows = None if tiers is None else np.flatnonzero(tiers == tier)
+        step = (_CHUNK if isinstance(mean, np.ndarray) else _DEVICE_CHUNK) // count
         for start in range(0, mean.size if rows is None else len(rows), step):
             part = slice(start, start + step) if rows is None else rows[start : start + step]
             for row, values in zip(result, rule(curve, mean[part], sd[part], count)):

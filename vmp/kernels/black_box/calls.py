@@ -38,10 +38,10 @@ class Calls:
         for array, order, discrete in zip(arrays, self.orders, self.discrete):
             own = [1 + i for i in order if i or not self.folded]
             moved = np.moveaxis(array, own, range(1 + len(self.plates) - len(own), 1 + len(self.plates)))
-            others = [0] * (len(self.plates) - len(own))
+            others: list[Any] = [slice(None)] + [0] * (len(self.plates) - len(own))
             if self.folded and 0 in order:
-                others[0] = member
-            argument = moved[(slice(None), *others)].astype(np.intp if discrete else float, copy=False).view()
+                others[1] = member
+            argument = moved[tuple(others)].astype(np.intp if discrete else float, copy=False).view()
             argument.flags.writeable = False
             arguments.append(argument)
         return arguments

@@ -25,10 +25,10 @@ _JOINT_STATES = (4096, 16)  # that are summed exactly: alone, and beside continu
 
 
 class Group(NamedTuple):
-    """How to build one `Inputs` from the next `count` moments, and which of the function's inputs it is."""
+    """How to build one `Inputs` from the next `moments`, and which of the function's inputs it is."""
 
     build: Callable[..., Inputs]
-    count: int  # type: ignore[assignment]
+    moments: int
     positions: tuple[int, ...]
 
 
@@ -70,7 +70,7 @@ class Estimator:
 
     def __call__(self, *moments: np.ndarray) -> list[np.ndarray]:
         waiting = iter(moments)
-        inputs = {group.build(*(next(waiting) for _ in range(group.count))): group.positions for group in self.groups}
+        inputs = {group.build(*(next(waiting) for _ in range(group.moments))): group.positions for group in self.groups}
         problem = _Problem(self.calls, inputs, self.method)
         value, error, _, slopes = problem.by_quadrature() if self.method == "quadrature" else problem.by_sampling()
         return [np.asarray(value), np.asarray(error), *(slope for one in inputs for slope in slopes.get(one, ()))]
@@ -92,9 +92,9 @@ class _Problem:
         self.pathwise &= method == "reparameterize" or not self.discrete
         joint_states = math.prod(one.states for one, _ in self.coordinates)
         self.summed = bool(self.discrete) and not self.pathwise and joint_states <= _JOINT_STATES[self.smooth > 0]
-        sampled = [] if self.summed else self.discrete
-        ends = np.cumsum([one.dimensions for one in self.continuous + sampled])
-        self.columns = {one: slice(end - one.dimensions, end) for one, end in zip(self.continuous + sampled, ends)}
+        drawn = [*self.continuous, *([] if self.summed else self.discrete)]
+        ends = np.cumsum([one.dimensions for one in drawn])
+        self.columns: dict[Inputs, slice] = {one: slice(end - one.dimensions, end) for one, end in zip(drawn, ends)}
         self.dimensions = int(ends[-1]) if len(ends) else 0
         repeats = joint_states if self.summed else 1 + sum(one.states for one, _ in self.coordinates)
         self.most = min(_MOST_SAMPLES, _MOST_VALUES // math.prod(calls.plates)) // repeats
