@@ -8,7 +8,7 @@ inv(R') does.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import combinations
 from typing import Any
 
@@ -75,10 +75,16 @@ def _signs(graph: FactorGraph, state: Variable) -> dict[Variable, list[int]]:
 
 def _can_turn(program: Program, variable: Variable, signs: list[int]) -> bool:
     site = program.site_of.get(variable)
-    if variable.observed is not None or variable in program.origins or type(site) not in (PlainSite, GaussianChainSite):
+    if variable.observed is not None or type(site) not in (PlainSite, GaussianChainSite):
         return False
     assert site is not None
     return signs[0] == signs[1] if isinstance(variable.family, Wishart) else (variable, "outer") in site.inboxes
+
+
+def _about_zero(program: Program, variables: Collection[Variable]) -> Program:
+    """A compilation in which these variables have no origins: it is their values that turn, not their deviations."""
+    origins = {variable: origin for variable, origin in program.origins.items() if variable not in variables}
+    return program if len(origins) == len(program.origins) else Program(program.graph, origins, collapse=False)
 
 
 def basis_changes(program: Program) -> Iterator["BasisChange"]:
@@ -89,7 +95,7 @@ def basis_changes(program: Program) -> Iterator["BasisChange"]:
             signs = {v: own for v, own in _signs(program.graph, state).items() if _can_turn(program, v, own)}
             done.update(signs)
             if state in signs and len(signs) > 1 and state.shape[0] <= _LARGEST:
-                change = BasisChange(program, signs, state.shape[0])
+                change = BasisChange(_about_zero(program, signs), signs, state.shape[0])
                 if change.is_polynomial:
                     yield change
 
@@ -194,10 +200,14 @@ class BasisChange:
 
     def apply(self, engine: Core) -> None:
         """Turns all but the chains, which follow in their next update."""
+        if self._program is not engine.program:
+            self._program.adopt(engine.program)
         step = self._step()
         matrices = {1: expm(-step), -1: expm(step).T}  # natural parameters turn against their values
         for variable in self._turned:
-            site = self._program.site_of[variable]
-            engine.assign(site, site.propose(self._turned_natural(variable, matrices)))
+            site = engine.program.site_of[variable]
+            belief = site.propose(self._turned_natural(variable, matrices))
+            origin = engine.program.origins.get(variable)
+            engine.assign(site, belief if origin is None else site.shifted(belief, variable, -origin))
         for parent in self._priors:
             engine.assign(*engine.trusted(parent))
