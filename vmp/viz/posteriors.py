@@ -23,7 +23,8 @@ def plot_density(marginal: Marginal, ax: Any = None, *, elements: Any = None) ->
     """The density, or the probabilities, of each of the first eight coordinates, or of a NumPy index's `elements`."""
     chosen = Coordinates.chosen(marginal, elements, _MOST_CURVES)
     discrete = isinstance(marginal.family, Discrete | Poisson | Binomial | Multinomial)
-    ax, handles, peaks = axes(ax), [], []
+    ax, peaks = axes(ax), []
+    handles: list[Any] = []
     for series, position in enumerate(chosen.positions, len(ax.lines)):
         one = Coordinates(marginal, [position])
         x, y = _masses(one) if discrete else _density(one)
