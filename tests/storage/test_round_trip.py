@@ -49,6 +49,7 @@ def test_a_loaded_fit_has_the_same_model_posterior_and_future(model, path):
     assert repr(loaded.graph) == repr(fit.graph) and repr(loaded) == repr(fit)
     assert (loaded.elbo, loaded.updates, loaded.restarts) == (fit.elbo, fit.updates, fit.restarts)
     assert_array_equal(loaded.trace, fit.trace)
+    np.testing.assert_equal(loaded.history.recording.record(), fit.history.recording.record())
     assert_same_beliefs(loaded, fit, fit)
     assert loaded.resume().elbo() == approx(fit.elbo, rel=1e-11)
     assert onward(loaded) == approx(onward(fit), rel=1e-9)

@@ -157,12 +157,12 @@ def refitted(fit, name, others):
     """A random combination of a variable's coordinates, and the covariance of each other variable with it."""
     variable = fit.graph[name]
     slope, means = np.random.default_rng(0).normal(size=np.shape(fit[name].mean)) / fit[name].sd, []
-    for step in (0.01, -0.01):
+    for step in (1e-3, -1e-3):
         g = fit.graph.copy()
         g.factor("tilt", Tilt(slope=g.data("slope", step * slope, variable.plates), x=variable), variable.plates)
         tilted = quietly(g, init=fit, **TIGHT)
         means.append({other: tilted[other].mean for other in others})
-    return slope, {other: (means[0][other] - means[1][other]) / 0.02 for other in others}
+    return slope, {other: (means[0][other] - means[1][other]) / 2e-3 for other in others}
 
 
 def assert_agrees(fit, name, slope, moves):

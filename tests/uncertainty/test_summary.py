@@ -106,9 +106,20 @@ def test_text_stays_text():
     assert len(lines[3]) == len(lines[2]) - 3  # each of three characters is two columns wide
 
 
+def test_nothing_to_list():
+    g = vmp.FactorGraph()
+    g.add("y", vmp.Normal(0, sd=1), observed=1.0)
+    assert vmp.infer(g).summary().to_pandas().empty
+    mean = g.add("mean", vmp.Normal(0, sd=2))
+    g.add("none", vmp.Normal(mean, sd=1), g.plate("empty", 0))
+    assert vmp.infer(g).summary().to_pandas().sd.to_dict() == {"mean": approx(2)}
+
+
 def test_bad_options(fit):
     for options in ({"level": 95}, {"correct": "yes"}):
         with pytest.raises(vmp.ModelError, match=next(iter(options))):
             fit.summary(**options)
     with pytest.raises(vmp.ModelError, match="is observed"):
         fit.summary("y")
+    with pytest.raises(vmp.ModelError, match="each as its own argument"):
+        fit.summary(["beta", "u"])

@@ -63,8 +63,8 @@ class Coordinates:
     def _counts(self, key: Key) -> np.ndarray:
         site, counts = self.variation.site, np.ones((1,) * len(self.shapes[key]))
         plates = site.plates if key[1].endswith(" pair") else key[0].plates
-        for plate in (plate for plate in plates if plate.counts is not None and site.plate_count(key)):
-            along = aligned(plate.counts, (plate,), plates)
+        for plate in plates if site.plate_count(key) else ():
+            along = aligned(np.ones(1) if plate.counts is None else plate.counts, (plate,), plates)
             counts = counts * along.reshape(along.shape + (1,) * (counts.ndim - along.ndim))
         return counts
 

@@ -1,6 +1,7 @@
 """The corrected covariances, as users read them."""
 
 import math
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +14,7 @@ from ...engine.program import Program
 from ...engine.site import Site
 from ...errors import DataError, ModelError, NumericalError, about
 from ...graph.arrays import require_memory
-from ...graph.nodes import sizes
+from ...graph.nodes import Variable, sizes
 from ...kernels.threads import using_threads
 from .. import bilinear
 from ..fit import Fit
@@ -23,12 +24,22 @@ from .plan import Plan, Planning, Target, mean_keys
 from .solve import Correction, System, solve
 
 BUDGET = 1e10  # elementwise operations: a minute or two
+_RESOLVED = 1e-9  # a smaller curvature is lost in the differences' error
 _STATIONARY = 1e-2  # nats that one update may still gain
+
+
+def marginals_of(fit: Fit, names: Iterable[Any]) -> dict[str, Marginal]:
+    marginals = {}
+    for name in names:
+        if not isinstance(name, str | Variable):
+            raise ModelError(f"give latent variables or their names, each as its own argument, and not {name!r}.")
+        marginals[getattr(name, "name", name)] = fit[name]
+    return marginals
 
 
 def linear_response(fit: Fit, name: Any, *others: Any) -> "LinearResponse":
     """The covariance of some latent variables, with the dependence that q leaves out put back."""
-    marginals = {marginal.name: marginal for marginal in (fit[one] for one in (name, *others))}
+    marginals = marginals_of(fit, (name, *others))
     with about(", ".join(marginals)):
         responses = Linearization(fit)
         targets = [responses.target(one) for one in marginals]
@@ -80,7 +91,7 @@ class Linearization:
             gain = self._require_stationary()
             # Rotating a product of Gaussians can leave the ELBO as it is. Short of the very optimum, that direction
             # has a curvature of about the gradient's size.
-            flat = max(1e-10, math.sqrt(2 * gain) if bilinear.products(self.program) else 0.0)
+            flat = max(1e-6, math.sqrt(2 * gain)) if bilinear.products(self.program) else _RESOLVED
             variances = np.concatenate([np.nan_to_num(np.ravel(x.var), posinf=0.0) for x in marginals])
             correction = solve(System(self.program, plan, targets), variances, flat, 2 * budget)
         return LinearResponse(self.program, targets, marginals, correction)

@@ -6,10 +6,10 @@ what q held already. The inverse is built up a block at a time, so only the last
 """
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.linalg import lapack
+from scipy.linalg import eigh, lapack
 
 from ...engine.program import Program
 from ...engine.site import Messages, Site
@@ -131,15 +131,15 @@ class System:
                 for key, over in out.readings
             }
         )
-        changes, means = {}, np.zeros((len(moments), self.answers))
+        changes, means = dict[Any, np.ndarray](), np.zeros((len(moments), self.answers))
         for variation in self._eliminated:
             site, asked = variation.site, self._asked.get(variation.site, {})
             wanted = [reading for reading in back.readings if reading[0][0] in site.variables]
             changes |= variation.along({key: direct[key] for key in changing(site)}, [*wanted, *asked])
-            for variable, number in ((variable, number) for variable in asked for number in asked[variable]):
-                means[:, self._columns[number]] = changes[variable].reshape(len(means), -1)[
-                    :, self.targets[number].place
-                ]
+            for variable, numbers in asked.items():
+                moved = changes[variable].reshape(len(means), -1)
+                for number in numbers:
+                    means[:, self._columns[number]] = moved[:, self.targets[number].place]
         returned = back.messages_for(changes)
         parts = {
             site: own.flat({key: direct[key] + returned[key] for key in own.shapes}) for site, own in self.kept.items()
@@ -167,11 +167,14 @@ def _merged(parts: Iterable[Messages]) -> Messages:
     return {key: value for part in parts for key, value in part.items()}
 
 
-def _diagonalised(matrix: np.ndarray, flat: float) -> tuple[np.ndarray, np.ndarray]:
-    """`values` and `vectors` such that the inverse is vectors diag(1 / values) vectors'."""
-    if not lapack.dpotrf(matrix - flat * np.eye(len(matrix)))[1]:  # no eigenvalue is small, so none is needed
+def _diagonalised(matrix: np.ndarray, gram: np.ndarray, flat: float) -> tuple[np.ndarray, np.ndarray]:
+    """`values` and `vectors` such that the inverse is vectors diag(1 / values) vectors'.
+
+    `gram` holds the inner products of the directions that the matrix is the curvature along.
+    """
+    if not lapack.dpotrf(matrix - flat * gram)[1]:  # no eigenvalue is small, so none is needed
         return np.ones(len(matrix)), lapack.dtrtri(lapack.dpotrf(matrix)[0])[0]
-    values, vectors = np.linalg.eigh(matrix)
+    values, vectors = eigh(matrix, gram)
     if values[0] < _SADDLE:
         raise NumericalError(
             "the fit is at a saddle of the ELBO and not at a maximum, so it has no linear response. "
@@ -184,19 +187,19 @@ def solve(system: System, variances: np.ndarray, flat: float, budget: float) -> 
     """`variances` are q's own. An eigenvalue of I - T under `flat` counts as zero."""
     block, own = system.seeds()
     added, doubt, earlier = own[:0], np.zeros(system.answers), list[Basis]()
-    means, lost, quiet = own, np.zeros(()), 0
+    means, lost, gram, quiet = own, np.zeros(()), np.eye(len(own)), 0
     while len(block.natural):
         messages, through = system.messages(block.moments)
         coupling = (messages * system.weights) @ block.moments.T
         if not np.isfinite(coupling).all():
             raise NumericalError("the linear response is not finite. Check that the fit has converged.")
-        values, vectors = _diagonalised(np.eye(len(coupling)) - 0.5 * (coupling + coupling.T) - lost, flat)
+        values, vectors = _diagonalised(np.eye(len(coupling)) - 0.5 * (coupling + coupling.T) - lost, gram, flat)
         along = vectors.T @ (means + through)
         rows = along / np.sqrt(np.abs(values))[:, None]
         doubt += (rows[values <= flat] ** 2).sum(0)
         added = np.concatenate([added, rows[values > flat]])
         if len(added) > 2 * system.answers + 32:
-            added = np.linalg.qr(added, "r")
+            added = np.asarray(np.linalg.qr(added, "r"))
         quiet = quiet + 1 if ((rows**2).sum(0) <= _TOLERANCE * (variances + (added**2).sum(0))).all() else 0
         if system.plan.complete or quiet == 2:
             break
@@ -208,5 +211,7 @@ def solve(system: System, variances: np.ndarray, flat: float, budget: float) -> 
         earlier = [*earlier[-1:], block]
         block = system.following(messages, earlier)
         link = (block.moments * system.weights) @ messages.T @ vectors
+        back = (link / values) @ vectors.T  # how much of the last conjugate directions the next ones hold
         means, lost = (link / values) @ along, (link / values) @ link.T
+        gram = np.eye(len(link)) + back @ gram @ back.T
     return Correction(added, own, doubt)

@@ -18,6 +18,7 @@ from ...graph.factor_graph import FactorGraph
 from ...graph.nodes import Data, FactorNode, Variable
 from ..fit import Fit, History, Restart, UnknownVariable
 from ..marginal import Marginal
+from ..recording import Record, Recorder
 from . import archive
 from .model import ModelReader, ModelWriter
 from .parameters import joint_pairs
@@ -77,6 +78,8 @@ def read(path: Any, custom: Any = ()) -> tuple[Fit, dict[str, Any]]:
         run = values.each(document["run"])
         lists = (run[name].tolist() for name in ("trace", "seconds", "updates"))
         history = History(*lists, run["stop_reason"], tuple(Restart(*restart) for restart in run["restarts"]))  # type: ignore
+        if run["record"] is not None:
+            history.recording = Recorder(Record(**run["record"]))
         if any(map(is_absent, graph.nodes.values())):
             fit: Fit = FitWithoutData(graph, beliefs, history)
         else:
@@ -109,6 +112,7 @@ def _run(fit: Fit, source: Fit) -> dict[str, Any]:
         "updates": np.array(history.updates, dtype=np.int64),
         "total_updates": int(fit.updates),
         "stop_reason": history.stop_reason,
+        "record": None if history.recording is None else history.recording.record()._asdict(),
         "restarts": [[x.elbo, x.sweeps, x.stop_reason, x.optimum] for x in history.restarts],
     }
 

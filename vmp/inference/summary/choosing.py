@@ -12,7 +12,7 @@ from ...errors import DataError, ModelError, NumericalError
 from ...families.categorical import Discrete
 from ...graph.nodes import Data, Variable, sizes
 from ..fit import Fit
-from ..linear_response.response import BUDGET, Linearization
+from ..linear_response.response import BUDGET, Linearization, marginals_of
 from ..linear_response.solve import TooSlow
 from ..storage.without_data import is_absent
 from .estimates import estimates, row_shape
@@ -35,7 +35,7 @@ def summarize(fit: Fit, *names: Any, level: float = 0.95, correct: bool | None =
     if not isinstance(correct, bool | None):
         raise ModelError(f"correct is True, False or None, and {correct!r} is not.")
     names, omitted = (names, []) if names else _default_names(fit)
-    marginals = {marginal.name: marginal for marginal in map(fit.__getitem__, names)}
+    marginals = marginals_of(fit, names)
     notes = {name: _DISCRETE for name, marginal in marginals.items() if isinstance(marginal.family, Discrete)}
     wanted, sds = [name for name in marginals if name not in notes], {}
     if correct is False:
@@ -94,5 +94,5 @@ def _corrected(fit: Fit, names: list[str], notes: dict[str, str], patient: bool)
         reason = str(error) + _REMEDY * (isinstance(error, TooSlow) and not patient)
         notes |= {name: reason for name in names if name not in notes}
         return {}
-    notes |= {name: reason for name in response.names if (reason := response.refusal(name))}
+    notes |= {name: refusal for name in response.names if (refusal := response.refusal(name))}
     return {name: response[name].sd for name in response.names if name not in notes}
