@@ -137,17 +137,20 @@ def case_stream():
 
 def _on_cluster(graph, workers):
     """Seconds and bytes for each sweep, and the ELBO."""
+    import dask
     from distributed import Client, LocalCluster
 
     options = {"host": "127.0.0.1", "dashboard_address": None, "memory_limit": None}
-    with LocalCluster(n_workers=workers, threads_per_worker=1, **options) as cluster, Client(cluster) as client:
+    with dask.config.set({"distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None}):  # see docs/scale.md
+        cluster = LocalCluster(n_workers=workers, threads_per_worker=1, **options)
+    with cluster, Client(cluster) as client:
         totals = []
-        fit = plain_fit(graph, 6, over="point", client=client, callback=lambda x: totals.append(sum(x.traffic[1:])))
+        fit = plain_fit(graph, 4, over="point", client=client, callback=lambda x: totals.append(sum(x.traffic[1:])))
     return np.median(np.diff(fit.history.seconds)[1:]), np.median(np.diff(totals)[1:]), fit.elbo
 
 
 def case_dask():
-    X = blobs(3_000_000, 16, 32)
+    X = blobs(4_000_000, 16, 32)
     graph, small = vmp.models.gaussian_mixture(X, 32), vmp.models.gaussian_mixture(X[:30_000], 32)
     (one, _, alone), (two, sent, elbo) = _on_cluster(graph, 1), _on_cluster(graph, 2)
     assert abs(elbo / alone - 1) < 1e-9
