@@ -251,6 +251,14 @@ def test_predictions_average_over_the_posterior():
     np.testing.assert_allclose(fit.predict("y", {"X": new}).mean, exact, atol=0.02)
 
 
+@pytest.mark.parametrize(("port", "power"), [("sd", 2), ("variance", 1), ("precision", -1)])
+def test_predictions_with_a_log_linear_spread(port, power):
+    fit = vmp.infer(regression(X, REAL, lambda eta: vmp.Normal(0, **{port: vmp.exp(eta)})))
+    q, new = fit["weights"], power * X[:3]
+    exact = np.exp(new @ q.mean + ((new @ q.cov) * new).sum(1) / 2)
+    np.testing.assert_allclose(fit.predict("y", {"X": X[:3]}).var, exact, rtol=0.03)
+
+
 def test_linear_response_restores_the_correlation_of_separate_blocks():
     x, g = 2 + X[:, 0], vmp.FactorGraph()
     row = g.plate("row", N)

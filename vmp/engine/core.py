@@ -161,7 +161,8 @@ class Core:
 
         A mean loses no digits by waiting. A precision would, so update none from data inside.
         """
-        self._postponed = origins = {}
+        origins: Origins = {}
+        self._postponed = origins
         try:
             yield
         finally:
@@ -255,7 +256,8 @@ class Core:
     def elbo_terms(self) -> dict[str, float]:
         """Every factor's and latent variable's share of the ELBO, by name."""
         latent = [variable for variable in self.graph.variables if self.batching.place(variable).node in self.blocks_of]
-        return {node.name: self.elbo(node.name) for node in (*self.graph.factors, *latent)}
+        nodes: list[FactorNode | Variable] = [*self.graph.factors, *latent]
+        return {node.name: self.elbo(node.name) for node in nodes}
 
     def rounding(self) -> float:
         """The least change of the ELBO that is more than rounding error, or than a black box's error."""

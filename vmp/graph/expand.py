@@ -225,7 +225,7 @@ class Expander:
     def function(self, rule: Rule, inputs: list[Polynomial], depth: int, core: Axes = (), kept: int = 0) -> Polynomial:
         """`rule` of the inputs' expectations. Axes deeper than `depth` are summed inside; shallower gates stay open."""
         if not core and not any(term.atoms for polynomial in inputs for term in polynomial):
-            values = (np.float64(sum(term.coefficient for term in polynomial)) for polynomial in inputs)
+            values: Iterator[Any] = (np.float64(sum(term.coefficient for term in polynomial)) for polynomial in inputs)
             with np.errstate(all="ignore"):
                 return self._table(np.asarray(rule.value(*values)), ())
         used = looked_up_from(axis for terms in inputs for term in terms for atom in term.atoms for axis in atom.axes)

@@ -229,6 +229,8 @@ def _gaussian(scene: Scene, node: FactorNode, jointly: bool) -> Any:
     ndim = len(plates) + len(family.shape)
     precision: Any = None
     df, means = None, {}
+    if any(is_unknown(arguments[port]) for port in ("sd", "variance") if port in arguments):
+        return None
     if "precision" in arguments and is_unknown(arguments["precision"]):
         if (found := _scaled_variable(scene, arguments["precision"])) is None:
             return None
