@@ -136,6 +136,15 @@ def test_a_dynamical_system_finds_planted_dynamics_in_few_sweeps(offset, unit):
     np.testing.assert_allclose(fit["noise"].mean ** -0.5 / unit, 0.2, rtol=0.2)
 
 
+def test_the_basis_still_turns_about_moved_origins():
+    g = models.linear_dynamical_system(rotating_series(np.random.default_rng(0), np.full(500, 0.4)), 2)
+    engine = vmp.Engine(g)
+    engine.move_origins({g["state"]: np.ones(2), g["loadings"]: np.full(2, -0.5)})
+    fit = vmp.infer(g, init=engine.posterior())
+    assert fit.converged and fit.sweeps < 150
+    assert fit.elbo == pytest.approx(vmp.infer(g, restarts=1).elbo, abs=1e-3)
+
+
 def test_a_switching_system_finds_planted_regimes():
     rng = np.random.default_rng(0)
     truth = regimes(rng, 500, 2)
