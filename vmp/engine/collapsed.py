@@ -10,19 +10,20 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ..families.base import Summary
 from ..families.categorical import Discrete, DiscreteBelief
-from ..graph.axes import Axes, Axis, aligned, unique
+from ..graph.axes import aligned, unique
 from ..graph.nodes import Variable
 from ..graph.polynomial import Atom, Link, Moment, Table, Term
 from ..kernels import device, special
 from ..kernels.lookups import Codes
 from ..kernels.planner import Operand, Planner
 from ..kernels.tensors import Input, Pass, Source, stream_into, sums_along
+from .features import Feature, Stack, stacked
 from .site import Inbox, Key, Messages, Site, where
 
 LARGE = 2**15  # probabilities; fewer than this are cheaper to store
@@ -38,15 +39,6 @@ class Collapsed:
     labels: np.ndarray | None = None
     stored: DiscreteBelief | None = None
     given: dict[str, Any] | None = None  # the neighbours' beliefs that `tables` came from, by site name
-
-
-class Feature(NamedTuple):
-    """Known operands along the plate. `state` is their name for the states, and `axes` are the table's."""
-
-    operands: tuple[Operand, ...]
-    state: Axis
-    axes: Axes
-    links: tuple[Link, ...] | None  # set if the operands are nothing but look-ups from the plate
 
 
 def can_collapse(variable: Variable, terms: Iterable[Term]) -> bool:
@@ -110,15 +102,20 @@ class CollapsedSite(Site):
         return None
 
     def connect(self, inboxes: dict[Key, Inbox]) -> None:
-        shapes = {(self.variable, f"sum {i}"): _shape(feature.axes) for i, feature in enumerate(self.features)}
+        shapes = {(self.variable, f"sum {i}"): feature.shape for i, feature in enumerate(self.features)}
         super().connect({key: inboxes.get(key) or Inbox(None, shape, 0) for key, shape in shapes.items()})
+
+    @cached_property
+    def _stacks(self) -> list[Stack]:
+        return stacked(self.features, self.plate, self._planner)
 
     @cached_property
     def _logits(self) -> Operand:
         """With the axes (plate, "state")."""
         parts = []
-        for position, feature in enumerate(self.features):
-            table = Input(_shape(feature.axes), lambda i=position: self._tables[i], [self._tables_source])  # type: ignore
+        for stack in self._stacks:
+            feature = stack.feature
+            table = Input(feature.shape, lambda stack=stack: stack.table(self._tables), [self._tables_source])  # type: ignore
             part = self._planner.contract(
                 [*feature.operands, Operand(table, feature.axes)], (self.plate, feature.state)
             )
@@ -134,14 +131,18 @@ class CollapsedSite(Site):
         return [] if self.plate.counts is None else [Operand(planner.constant(self.plate.counts), (self.plate,))]
 
     def _read(self, sums: list[Operand]) -> list[np.ndarray]:
-        return [aligned(x.tensor.get(), x.axes, feature.axes) for x, feature in zip(sums, self.features)]
+        found = {}
+        for total, (feature, parts) in zip(sums, self._stacks):
+            whole = aligned(total.tensor.get(), total.axes, feature.axes)
+            found |= {position: whole[index] for position, index in parts.items()}
+        return [found[position] for position in range(len(self.features))]
 
     def _sums(self, probs: Any, planner: Planner) -> list[Operand]:
         """The plate sums, given a tensor or look-up with the axes (plate, states)."""
         counts = self._counts(planner)
         return [
             planner.contract([*feature.operands, *counts, Operand(probs, (self.plate, feature.state))], feature.axes)
-            for feature in self.features
+            for feature, _ in self._stacks
         ]
 
     @cached_property
@@ -255,8 +256,14 @@ class CollapsedSite(Site):
         return self.from_stored(self.family.from_probs(values[self.variable]))
 
     def from_states(self, states: np.ndarray) -> Collapsed:
-        sums = self._sums(Codes(states, self.family.states), Planner())
-        return Collapsed(self._read(sums), 0.0, labels=states)
+        planner, count = Planner(), self.family.states
+        probs: Any = Codes(states, count)
+        if any(feature.links is None for feature in self.features):  # a matrix product beats a scatter of dense rows
+            sides = [
+                Operand(planner.constant(x), (axis,)) for x, axis in ((np.arange(count), "state"), (states, "row"))
+            ]
+            probs = planner.apply(lambda a, b: (a.T == b.T).astype(float).T, sides, ("row", "state")).tensor
+        return Collapsed(self._read(self._sums(probs, planner)), 0.0, labels=states)
 
     def likeliest(self) -> np.ndarray:
         if self.belief is None or self.belief.tables is None:
@@ -279,10 +286,6 @@ class CollapsedSite(Site):
 
     def receive(self, belief: DiscreteBelief | None) -> None:
         self.commit(None if belief is None else self.from_stored(belief))
-
-
-def _shape(axes: Axes) -> tuple[int, ...]:
-    return tuple(axis.size for axis in axes)
 
 
 def _inner(tables: list[np.ndarray], sums: list[np.ndarray]) -> float:

@@ -118,9 +118,10 @@ def packed_pairs(dim: int) -> Function:
     """The D (D + 1) / 2 distinct products x[i] x[j] along the axis `dim`, in the order of `pair_positions`."""
 
     def pack(array: np.ndarray) -> np.ndarray:
-        x = array.swapaxes(0, dim).copy()
+        x = array.swapaxes(0, dim)
+        x = x if x.strides[-1] == 8 else x.copy()
         order, start = len(x), 0
-        pairs = np.empty_like(x, shape=(order * (order + 1) // 2, *x.shape[1:]))
+        pairs = np.empty_like(x, order="C", shape=(order * (order + 1) // 2, *x.shape[1:]))
         for i in range(order):
             np.multiply(x[i], x[i:], out=pairs[start : start + order - i])
             start += order - i

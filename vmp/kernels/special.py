@@ -58,10 +58,10 @@ def digamma_and_gammaln(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def softmax(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Probabilities (..., K) and log normalisers (..., 1). No probability is under about 1e-217."""
+    """Probabilities (..., K) and log normalisers (..., 1). On the host, no probability is under 1e-218."""
     peak = logits.max(-1, keepdims=True)
     probs = logits - peak
-    np.exp(np.maximum(probs, EXP_FLOOR, out=probs), out=probs)
+    np.exp(np.maximum(probs, EXP_FLOOR, out=probs) if isinstance(probs, np.ndarray) else probs, out=probs)
     total = probs.sum(-1, keepdims=True)
     probs *= 1 / total
     return probs, np.log(total) + peak

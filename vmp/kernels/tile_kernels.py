@@ -62,8 +62,8 @@ def _pairs(rows: np.ndarray, pairs: np.ndarray) -> None:
     columns = np.empty((order, _STRIP))
     for start in range(0, length, _STRIP):
         count = min(_STRIP, length - start)
-        for n in range(count):
-            for i in range(order):
+        for i in range(order):
+            for n in range(count):
                 columns[i, n] = rows[start + n, i]
         position = 0
         for i in range(order):
@@ -77,7 +77,7 @@ def _pairs(rows: np.ndarray, pairs: np.ndarray) -> None:
 def packed_pairs(rows: np.ndarray) -> np.ndarray:
     """As `dense.packed_pairs(1)`, for (N, D)."""
     length, order = rows.shape
-    rows, pairs = np.ascontiguousarray(rows).view(), np.empty((order * (order + 1) // 2, length))
-    rows.flags.writeable = False  # one signature for Numba, whatever the caller holds
+    rows, pairs = rows.view(), np.empty((order * (order + 1) // 2, length))
+    rows.flags.writeable = False  # fewer signatures for Numba
     _pairs(rows, pairs)
     return pairs.T
