@@ -22,7 +22,7 @@ from .site import Messages, Site
 
 _LOAD_PER_ENTRY = 1e4
 _CONDITION = 1e14
-_SINGULAR = (
+SINGULAR = (
     "{!r}: its posterior precision is singular to float64, or not finite. Give it a proper prior; centre any "
     "covariate that lies far from zero, and drop any that repeats another."
 )
@@ -90,11 +90,11 @@ class Centring:
         strain = float(load.sum()) * (math.prod(shape) // max(load.size, 1)) / self._limits[variable]
         self._strain[variable] = strain
         if not force and _inflation(site, belief).max(initial=0.0) > _CONDITION:
-            raise NumericalError(_SINGULAR.format(variable.name))
+            raise NumericalError(SINGULAR.format(variable.name))
         if strain <= 1 and not force:
             return {}
         if not np.isfinite(deviation).all():
-            raise NumericalError(_SINGULAR.format(variable.name))
+            raise NumericalError(SINGULAR.format(variable.name))
         if not deviation.any():
             return {}
         self._strain[variable] = 1.0

@@ -16,7 +16,7 @@ from ..families import Gamma
 from ..families.categorical import Discrete
 from ..graph.polynomial import Function, Moment, Rule, Term
 from ..kernels.tensors import Tensor
-from .centring import _SINGULAR as SINGULAR
+from .centring import SINGULAR
 from .newton import newton_steps
 from .program import Owner, Program
 from .site import Messages, Site

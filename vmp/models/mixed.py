@@ -31,8 +31,9 @@ def linear_mixed_model(
     """
     response, g = response_of(y), FactorGraph()
     row, output = g.plate("row", len(response)), units(response)
-    mean, effects, standardized = fixed_effects(g, X, output.centre, _WIDE * output.scale)
-    scale = _unexplained(standardized, response - output.centre)
+    mean, effects, columns = fixed_effects(g, X, output.centre, _WIDE * output.scale)
+    inputs = units(columns)
+    scale = _unexplained((columns - inputs.centre) / inputs.scale, response - output.centre)
     deviations, random = random_effects(g, groups, slopes, scale)
     noise = g.add("noise", vague_precision(scale))
     g.add("y", Normal(sum(deviations, mean), precision=noise), plates=row, observed=response)
@@ -52,7 +53,7 @@ def response_of(y: Any) -> np.ndarray:
 def fixed_effects(g: FactorGraph, X: Any, centre: Any, reach: Any) -> tuple[Any, list[Any], np.ndarray]:
     """Adds `intercept` and `weights`, with a prior sd of `reach` for each sd of a covariate.
 
-    Returns their sum on the plate "row", those variables, and the standardised covariates.
+    Returns their sum on the plate "row", those variables, and the covariates (rows, features).
     """
     features = None if X is None else _covariates(g, "X", X)
     columns = np.zeros((len(g["row"]), 0)) if features is None else _columns(features)
@@ -62,7 +63,7 @@ def fixed_effects(g: FactorGraph, X: Any, centre: Any, reach: Any) -> tuple[Any,
     if features is not None:
         effects.append(g.add("weights", Normal(0, sd=(reach / inputs.scale).reshape(features.shape))))
         mean = mean + (features @ effects[-1] if features.shape else features * effects[-1])
-    return mean, effects, (columns - inputs.centre) / inputs.scale
+    return mean, effects, columns
 
 
 def random_effects(g: FactorGraph, groups: Any, slopes: Any, scale: Any) -> tuple[list[Any], list[Any]]:
