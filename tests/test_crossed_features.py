@@ -1,0 +1,214 @@
+"""Every driver and every answer, on random valid graphs: right, or refused. VMP_CROSSED sets how many graphs."""
+
+import os
+import pickle
+from contextlib import suppress
+from functools import lru_cache
+
+import numpy as np
+import pytest
+from pytest import approx
+from scipy import special
+
+import vmp
+from tests.random_graphs import LAWS, SIZES, STATES, TRIALS, RandomModel
+
+pytestmark = pytest.mark.filterwarnings("error", "ignore::vmp.ConvergenceWarning")
+SEEDS = range(*map(int, os.environ.get("VMP_CROSSED", "14").split(":")))
+FORMS = ("plated", "chained", "counted", "looped", "plated")
+MEANS = {"Normal": 1, "Normal vector": 1, "MultivariateNormal": 1, "Poisson": 1, "Bernoulli": 1, "Binomial": TRIALS}
+
+
+class CrossedModel(RandomModel):
+    """In the form "chained", each latent state or real number on the rows follows the one before it."""
+
+    def __init__(self, seed):
+        self.form, self.law = FORMS[seed % len(FORMS)], list(LAWS)[seed % len(LAWS)]
+        for attempt in range(1000):
+            super().__init__([seed, attempt], law=self.law, counts=3 * (self.form == "counted"))
+            if self.form != "chained" or any(map(self._is_chain, self.unknown)):
+                break
+        self.leaves = [x for x in self.nodes.values() if x.law and x.values is not None and not x.has_children]
+
+    def _is_chain(self, node):
+        latent = node.values is None and node.kind in ("state", "bit", "real")
+        return self.form == "chained" and latent and "row" in node.plates
+
+    def _build(self, g, node, row, rows):
+        if not self._is_chain(node):
+            return super()._build(g, node, row, rows)
+        arguments = [argument.expression(g.__getitem__) for argument in node.arguments]
+        if node.kind in STATES:
+            prior = vmp.Dirichlet(np.full(3, 1.5)) if node.kind == "state" else vmp.Beta(1.5, 2.5)
+            table = g.add(f"{node.name} steps", prior, "component" if node.kind == "state" else "side")
+
+        def step(previous):
+            if node.kind in STATES:
+                return node.law.build(table[previous])
+            return node.law.build(0.8 * previous + arguments[0], arguments[1])
+
+        others = [plate for plate in node.plates if plate != "row"]
+        return g.chain(node.name, first=node.law.build(*arguments), step=step, along="row", plates=others)
+
+    def built(self):
+        return self.graph(loop=self.form == "looped")
+
+    def name(self, node):
+        return f"{node.name}[0]" if self.form == "looped" and "row" in node.plates else node.name
+
+    def row_data(self, without=None):
+        """The fitted rows again, as new data."""
+        on_rows = (x for x in self.nodes.values() if "row" in x.plates and x.values is not None and x is not without)
+        return {node.name: node.values for node in on_rows} | {"row": vmp.Plate(SIZES["row"])}
+
+    def draws(self, fit, samples=2000):
+        return {node.name: fit[node.name].sample(samples, seed=i) for i, node in enumerate(self.unknown)}
+
+    def argument_draws(self, node, draws):
+        """Its first argument, (samples, *plates, ...)."""
+        values = {}
+        for other in self.nodes.values():
+            value = None if other.values is None else np.nan_to_num(other.values[None])
+            if other.name in draws:
+                value = draws[other.name] if value is None else np.where(other.free, draws[other.name], value)
+            values[other.name] = other.spread(value)
+        value = node.arguments[0].value(values)
+        kept = [plate for plate in SIZES if plate in node.plates]
+        value = value[(slice(None), *(slice(None) if plate in kept else 0 for plate in SIZES))]
+        return np.moveaxis(value, range(1, 1 + len(kept)), [1 + node.plates.index(plate) for plate in kept])
+
+
+class RowByRow:
+    """Makes the oracle give (samples, rows): each row's own terms, and no global ones."""
+
+    def _total(self, node, array):
+        return array.reshape(*array.shape[:2], -1).sum(2) if "row" in node.plates else 0.0
+
+
+@lru_cache(maxsize=len(SEEDS) if len(SEEDS) < 100 else 1)
+def fitted(seed):
+    model = CrossedModel(seed)
+    return model, vmp.infer(model.built())
+
+
+def refusable():
+    return suppress(vmp.ModelError)
+
+
+def answers(model, fit):
+    """Everything that a fit says, as arrays by name."""
+    found = {"elbo": fit.elbo} | {name: fit[name].mean for name in fit}
+    leaf = model.name(model.leaves[-1])
+    with refusable():
+        found["predicted"] = fit.predict(leaf, draws=20).mean
+    if model.form != "looped":
+        with refusable():
+            found["new"] = fit.predict(leaf, model.row_data(without=model.leaves[-1]), draws=20).mean
+        with refusable():
+            found["score"] = fit.score(model.row_data(), over="row", draws=20)
+    return found
+
+
+def assert_climbed(fit):
+    assert np.isfinite(fit.trace).all() and np.diff(fit.trace).min(initial=0) > -1e-9
+    assert fit.elbo == approx(fit.trace[-1], abs=1e-9)
+
+
+def assert_settled(fit):
+    """Plain sweeps from a converged fit gain nothing and move nothing."""
+    if fit.converged:
+        later = vmp.infer(fit.graph, init=fit, tol=0, max_sweeps=40, accelerate=False)
+        assert -1e-8 < later.elbo - fit.elbo < 1e-3
+        for name in fit:
+            assert not (np.abs(later[name].mean - fit[name].mean) > 0.02 * later[name].sd + 1e-5).any()
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_default_run_climbs_to_a_fixed_point(seed):
+    model, fit = fitted(seed)
+    assert_climbed(fit)
+    assert_settled(fit)
+    assert fit.converged and fit.elbo >= max(restart.elbo for restart in fit.restarts) - 0.05
+    if model.form in ("plated", "counted"):
+        estimate, error = model.monte_carlo_elbo(fit)
+        assert fit.elbo == approx(estimate, abs=4.5 * error + 1e-8)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_other_schedules_and_annealing_do_too(seed):
+    graph = CrossedModel(seed).built()
+    tempered = any(type(x.family).__name__ in ("Categorical", "Bernoulli") and x.observed is None for x in graph.variables)
+    fit = vmp.infer(graph, ("random", "residual")[seed % 2], restarts=2, anneal=3 * tempered, seed=seed)
+    assert_climbed(fit)
+    assert_settled(fit)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_stored_fit_gives_the_same_answers(seed, tmp_path):
+    model, fit = fitted(seed)
+    fit.save(tmp_path / "fit.vmp")
+    stored = vmp.load(tmp_path / "fit.vmp") if seed % 3 else pickle.loads(pickle.dumps(fit))
+    expected, found = answers(model, fit), answers(model, stored)
+    assert found.keys() == expected.keys()
+    for name, value in expected.items():
+        assert found[name] == approx(value, rel=1e-7, abs=1e-9, nan_ok=True), name
+    assert str(stored.summary()) == str(fit.summary())
+    assert vmp.Engine(model.built(), init=stored).elbo() == approx(fit.elbo, abs=1e-8)
+
+
+@pytest.mark.parametrize("seed", [seed for seed in SEEDS if FORMS[seed % len(FORMS)] in ("plated", "counted")])
+def test_predictions_and_scores_agree_with_the_oracle(seed):
+    model, fit = fitted(seed)
+    draws = model.draws(fit)
+    for leaf in model.leaves:
+        for name in (name for name in MEANS if LAWS[name] is leaf.law and not leaf.free.any()):
+            means = MEANS[name] * model.argument_draws(leaf, draws)
+            predicted = fit.predict(leaf.name).mean
+            assert (np.abs(predicted - means.mean(0)) <= 0.25 * means.std(0) + 1e-8).all()
+    with refusable():
+        score = fit.score(model.row_data(), over="row")
+        assert score.shape == (SIZES["row"],) and np.isfinite(score).all()
+        # Importance sampling from q gives each row's predictive density, and the mean log weight a bound on it.
+        oracle = type("Oracle", (RowByRow, CrossedModel), {})(seed)
+        logs = oracle.log_joint(draws) - sum(oracle._log_q(x, fit[x.name], draws[x.name]) for x in oracle.unknown)
+        logs = np.broadcast_to(logs, (len(logs), SIZES["row"]))
+        if all("row" not in node.plates or node.kind in STATES for node in model.unknown):
+            assert (score <= special.logsumexp(logs, 0) - np.log(len(logs)) + 0.5).all()
+        assert (score >= logs.mean(0) - 0.2 * logs.std(0) - 0.5).all()
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_linear_response_is_a_covariance(seed):
+    model, fit = fitted(seed)
+    for node in [node for node in model.unknown if node.kind not in STATES and node.values is None][:2]:
+        with refusable():
+            name = model.name(node)
+            sd = fit.linear_response(name).sd
+            assert sd.shape == fit[name].sd.shape and (sd > 0.5 * fit[name].sd).all()
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_every_graph_can_be_drawn(seed, tmp_path):
+    model, fit = fitted(seed)
+    graph = fit.graph
+    assert set(graph.to_networkx()) >= {node.name for node in (*graph.variables, *graph.factors)}
+    assert model.leaves[0].name in graph.to_dot()
+    fit.draw(tmp_path / "fit.svg")
+    assert model.leaves[0].name in (tmp_path / "fit.svg").read_text()
+
+
+@pytest.mark.parametrize("seed", [seed for seed in SEEDS if FORMS[seed % len(FORMS)] != "looped"])
+def test_minibatches_and_streams_keep_a_fixed_point(seed):
+    model, fit = fitted(seed)
+    with refusable():
+        whole = vmp.infer_stochastic(fit.graph, over="row", batch_size=SIZES["row"], epochs=2, init=fit)
+        assert whole.elbo == approx(fit.elbo, abs=0.05)
+    with refusable():
+        noisy = vmp.infer_stochastic(fit.graph, over="row", batch_size=4, epochs=2)
+        assert np.isfinite(noisy.elbo) and noisy.summary() is not None
+    with refusable():
+        stream = vmp.Stream(fit.graph, over="row")
+        stream.update(model.row_data())
+        posterior = stream.posterior()
+        for node in (node for node in model.unknown if "row" not in node.plates):
+            assert np.isfinite(posterior[node.name].mean[node.free]).all()
