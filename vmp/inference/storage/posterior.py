@@ -10,6 +10,7 @@ from ...engine.collapsed import CollapsedSite
 from ...engine.core import State
 from ...engine.program import Program
 from ...engine.site import Site
+from ...families import Gaussian
 from ...graph.batching import Batching
 from ...graph.nodes import Variable, sizes
 from .parameters import Parameters, belief_from, parameters_of
@@ -69,7 +70,12 @@ def origins_of(beliefs: list[Stated], batching: Batching) -> dict[Variable, np.n
     pairs = (
         pair for anchor, stated in _regrouped(beliefs, batching).items() for pair in _origins(anchor, stated, batching)
     )
-    return {variable: origin for variable, origin in pairs if origin is not None}
+    origins = {variable: origin for variable, origin in pairs if origin is not None}
+    for variable, origin in origins.items():
+        fits = origin.shape[::-1] == (sizes(variable.plates) + variable.shape)[::-1][: origin.ndim]
+        if not (isinstance(variable.family, Gaussian) and fits and np.isfinite(origin).all()):
+            raise ValueError(f"{variable.name!r} cannot have the origin that it is given")
+    return origins
 
 
 def _origins(anchor: Variable, stated: Stated, batching: Batching) -> Iterable[tuple[Variable, Any]]:
