@@ -235,10 +235,12 @@ class Start:
         # Alternating least squares turns them to the data's leading subspace. The noise falls as it
         # goes, which lets in the weaker directions.
         others = [v for v in self.latent if v not in members | priors | given and not isinstance(v.family, Discrete)]
-        for _ in range(_ALTERNATIONS):
+        # Not so with a chain: a point mass then copies single outputs, whose noise never recovers.
+        eager = members.isdisjoint(self.graph.chains)
+        for remaining in reversed(range(_ALTERNATIONS)):
             for variable in (v for key in products if len(key) > 1 for v in reversed(key)):
                 bilinear.sharpen(engine, variable)
-            self.update(others)
+            self.update(others if eager or not remaining else ())
         self.update(v for v in self.latent if v in priors - given and not isinstance(v.family, Discrete))
         return members
 
