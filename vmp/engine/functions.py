@@ -66,7 +66,5 @@ def _whole(planner: Planner, atom: Function, part: Part, inputs: list[Operand]) 
     sources = {source for operand in inputs for source in operand.tensor.sources}
     key, shape = (part.evaluate, *inputs), tuple(axis.size for axis in atom.axes)
     parts = planner.once(key, lambda: Input((), evaluate, sources))  # type: ignore[arg-type]
-    tensor = planner.once(
-        (key, part), lambda: Input(shape, lambda: parts.get()[part.position].reshape(shape), sources)
-    )
+    tensor = planner.once((key, part), lambda: Input(shape, lambda: parts.get()[part.position].reshape(shape), sources))
     return Operand(tensor, atom.axes)
