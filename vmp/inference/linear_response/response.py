@@ -33,7 +33,7 @@ def marginals_of(fit: Fit, names: Iterable[Any]) -> dict[str, Marginal]:
     for name in names:
         if not isinstance(name, str | Variable):
             raise ModelError(f"give latent variables or their names, each as its own argument, and not {name!r}.")
-        marginals[getattr(name, "name", name)] = fit[name]
+        marginals[name if isinstance(name, str) else name.name] = fit[name]
     return marginals
 
 

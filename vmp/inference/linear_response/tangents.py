@@ -108,7 +108,7 @@ class Tangents(Program):
             rule, atom.inputs + changes, atom.batch, (axis, *atom.core), atom.kept + 1, 2 * layouts, atom.by
         )
 
-    def _slope(self, function: Callable[..., Any], core: int | None) -> Any:
+    def _slope(self, function: Any, core: int | None) -> Any:
         """One object for each function, so that equal tensors are shared."""
         if isinstance(function, Part):
             return function._replace(evaluate=self._slope(function.evaluate, core))

@@ -47,6 +47,8 @@ class Stated:
     def decoded(cls, entry: dict[str, Any], values: Reader) -> "Stated":
         given = [cls.decoded(other, values) for other in entry["given"]]
         parameters, origins = values.each(entry["parameters"]), values.decode(entry["origins"])
+        if not all(isinstance(array, np.ndarray) for array in parameters.values()):
+            raise ValueError("a parameter is not an array")
         return cls(entry["variables"], entry["stacked"], entry["kind"], parameters, origins, given)
 
 
