@@ -297,7 +297,7 @@ class ClusterFit(SplitFit):
 
     def __init__(self, engine: ClusterEngine, history: History) -> None:
         super().__init__(engine.cluster.split, Fit(engine, history), engine.known())
-        self.elbo = self._part.elbo
+        self._bound = self._part.elbo, self._part.elbo_se
         self._cluster, self._context = engine.cluster, engine.context()
         self._context.beliefs.update({x.variables[0].name: x.snapshot() for x in engine.global_sites})
         self._sites: dict[str, Any] = {site.variables[0].name: site for site in engine.local_sites}

@@ -31,14 +31,23 @@ class SplitFit(Fit):
         return shard
 
     @cached_property
-    def elbo(self) -> float:  # type: ignore[override]
-        split, total = self._split, 0.0
+    def _bound(self) -> tuple[float, float]:
+        """The ELBO and its standard error."""
+        split, total, error = self._split, 0.0, 0.0
         with using_threads():
             for units in split.even(1 + split.entries // _PIECE):
                 shard = self._settled(split.subgraph(units), units.stop - units.start)
-                total += shard.local_elbo()
+                total, error = total + shard.local_elbo(), error + shard.elbo_se()
         shard.require_possible(total)
-        return total + shard.global_elbo()
+        return total + shard.global_elbo(), error
+
+    @property
+    def elbo(self) -> float:  # type: ignore[override]
+        return self._bound[0]
+
+    @property
+    def elbo_se(self) -> float:  # type: ignore[override]
+        return self._bound[1]
 
     def _whole_engine(self) -> Shard:
         return self._settled(self.graph, self._split.size)
@@ -83,6 +92,6 @@ class SplitFit(Fit):
         return Fit.__new__, (Fit,), self._whole.__getstate__()
 
     def __repr__(self) -> str:
-        if "elbo" in vars(self):
+        if "_bound" in vars(self):
             return super().__repr__()
         return f"Fit({self.stop_reason} after {self.sweeps} steps; variables: {', '.join(list(self)[:12])})"
