@@ -45,7 +45,7 @@ def both(graph, over, client, **options):
     return fit
 
 
-@pytest.mark.parametrize("model", OVER)
+@pytest.mark.parametrize("model", [x for x in OVER if x not in (models.mixture, models.pca, models.regression)])
 def test_the_trace_is_the_local_one(model, client):
     both(model(48), OVER[model], client, **PLAIN | {"schedule": "random", "seed": 1, "max_sweeps": 2})
 

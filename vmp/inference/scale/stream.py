@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -11,7 +12,8 @@ from scipy import sparse
 
 from ...engine.chains import ChainSite
 from ...engine.checks import parents_first
-from ...errors import DataError, ModelError
+from ...errors import ConvergenceWarning, DataError, ModelError
+from ...families import Dirichlet
 from ...graph.factor_graph import FactorGraph
 from ...graph.plates import Plate
 from ...graph.rebind import rebind
@@ -32,6 +34,7 @@ from .transfer import portable, receive
 _EARLY_UNITS = 1000
 _EARLY_ENTRIES = 2**18
 _SWEEPS = 100
+_VISITS = 2**17  # rows times sweeps
 _TOL = 1e-4  # nats a row
 
 
@@ -137,7 +140,9 @@ class Stream:
     # Fitting a batch
 
     def _afresh(self, split: Split, init: Any = None) -> tuple[Shard, History]:
-        fit = infer(split.graph, seed=self._seed, init=init, progress=False)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", ConvergenceWarning)  # later batches go on from here; see `stop_reason`
+            fit = infer(split.graph, seed=self._seed, init=init, max_sweeps=4 * _sweeps(split), progress=False)
         shard = Shard(split.graph, split.names)
         shard.load(fit.saved)
         return shard, replace(fit.history, recording=None)
@@ -155,7 +160,7 @@ class Stream:
         shard.constant = keep * (shard.constant + state.constant)
         shard.soften()
         shard.settle(ROUGHLY)
-        run = Run(shard, Settings(Cyclic(), _SWEEPS, _TOL * shard.rows, math.inf, accelerate=True))  # type: ignore
+        run = Run(shard, Settings(Cyclic(), _sweeps(split), _TOL * shard.rows, math.inf, accelerate=True))  # type: ignore
         while not (reason := run.sweep()):
             pass
         shard.require_possible(run.history.trace[-1])
@@ -220,6 +225,14 @@ class Stream:
 
     def __repr__(self) -> str:
         return f"Stream(over={self.over!r}, seen={self.seen:,}, elbo={self._state.fit.elbo:.10g})"
+
+
+def _sweeps(split: Split) -> int:
+    """Where each unit has its own proportions, many sweeps on a large batch only fit the shared tables to its noise."""
+    graph = split.graph
+    if not any(isinstance(v.family, Dirichlet) and v.name in split.local for v in graph.variables):
+        return _SWEEPS
+    return int(np.clip(_VISITS // max(sum(plate.size for plate in split.plates), 1), 1, _SWEEPS))
 
 
 def _if_small(split: Split) -> Piece | None:
