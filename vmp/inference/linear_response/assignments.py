@@ -6,7 +6,8 @@ only the rows that hesitate between those two, and most rows hesitate between fe
 
 import math
 from collections.abc import Collection
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import iadd
 from typing import Any
 
 import numpy as np
@@ -83,7 +84,8 @@ class Assignments(Variation):
                 _add_pairs(total, probs[:, rows], features(Rows(rows)), counts)
             return total
 
-        return sum(parallel_map(covariance, split(len(tiles), 4))).reshape(states, width, -1)  # type: ignore[union-attr]
+        groups = split(len(tiles), min(4, 1 + len(tiles) // 4))
+        return reduce(iadd, parallel_map(covariance, groups)).reshape(states, width, -1)
 
 
 def _add_pairs(total: np.ndarray, probs: np.ndarray, features: np.ndarray, counts: Any) -> None:

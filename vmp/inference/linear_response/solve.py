@@ -167,6 +167,16 @@ def _merged(parts: Iterable[Messages]) -> Messages:
     return {key: value for part in parts for key, value in part.items()}
 
 
+def _inner(sparse: np.ndarray, dense: np.ndarray) -> np.ndarray:
+    """`sparse` times the transpose of `dense`. A run of the first block's rows lies within a few elements."""
+    product = np.zeros((len(sparse), len(dense)))
+    for rows in (slice(start, start + 64) for start in range(0, len(sparse), 64)):
+        if len(used := np.flatnonzero(sparse[rows].any(0))):
+            span = slice(used[0], used[-1] + 1)
+            product[rows] = sparse[rows, span] @ dense[:, span].T
+    return product
+
+
 def _diagonalised(matrix: np.ndarray, gram: np.ndarray, flat: float) -> tuple[np.ndarray, np.ndarray]:
     """`values` and `vectors` such that the inverse is vectors diag(1 / values) vectors'.
 
@@ -190,11 +200,11 @@ def solve(system: System, variances: np.ndarray, flat: float, budget: float) -> 
     means, lost, gram, quiet = own, np.zeros(()), np.eye(len(own)), 0
     while len(block.natural):
         messages, through = system.messages(block.moments)
-        coupling = (messages * system.weights) @ block.moments.T
+        coupling = _inner(block.moments * system.weights, messages)
         if not np.isfinite(coupling).all():
             raise NumericalError("the linear response is not finite. Check that the fit has converged.")
         values, vectors = _diagonalised(np.eye(len(coupling)) - 0.5 * (coupling + coupling.T) - lost, gram, flat)
-        along = vectors.T @ (means + through)
+        along = _inner((means + through).T, vectors.T).T
         rows = along / np.sqrt(np.abs(values))[:, None]
         doubt += (rows[values <= flat] ** 2).sum(0)
         added = np.concatenate([added, rows[values > flat]])
