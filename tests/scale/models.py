@@ -37,6 +37,17 @@ def gappy_mixture(n):
     return mixture_of(X)
 
 
+def looped(n):
+    """Nine like features, added in a loop."""
+    rng, g = np.random.default_rng(0), vmp.FactorGraph()
+    row, group, truth = g.plate("row", n), g.plate("group", 2), rng.integers(2, size=n)
+    z = g.add("z", vmp.Categorical(g.add("weights", vmp.Dirichlet([1, 1]))), row)
+    for j in range(9):
+        mean = g.add(f"mean {j}", vmp.Normal(0, sd=5), group)
+        g.add(f"x {j}", vmp.Normal(mean[z], sd=1), row, 2 * truth + rng.normal(size=n))
+    return g
+
+
 def lda(n):
     rng = np.random.default_rng(0)
     shares = rng.dirichlet(np.full(4, 0.2), n) @ rng.dirichlet(np.full(80, 0.05), 4)
@@ -176,6 +187,7 @@ OVER = dict.fromkeys(
     ],
     "row",
 ) | {
+    looped: "row",
     lda: "documents",
     mixed: "subject",
     poisson_mixed: "subject",

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from ...engine.checks import parents_first
-from ...engine.collapsed import CollapsedSite
 from ...engine.core import Core
+from ...engine.priors import take_priors
 from ...engine.program import Owner, Program
 from ...errors import ConvergenceWarning
 from ...families import Dirichlet
@@ -110,13 +110,7 @@ class LocalEngine(Core):
     def __init__(self, graph: LocalGraph) -> None:
         super().__init__(graph)
         with np.errstate(all="ignore"):
-            for variable in parents_first(graph):
-                site = self.program.site_of.get(variable)
-                if site is not None and variable is site.variables[0] and not isinstance(site, CollapsedSite):
-                    priors = [node for member in site.variables for node in graph.densities(member)]
-                    if len(priors) >= len(site.variables):
-                        self.assign(*self.trusted(variable, [*priors, *site.variables]))
-                        self.sharpen(variable)
+            take_priors(self, parents_first(graph))
 
     def _folded(self) -> Batching:
         batching = Batching(FactorGraph())

@@ -9,9 +9,9 @@ import numpy as np
 
 from ...engine.centring import Centring, Origins
 from ...engine.checks import parents_first
-from ...engine.collapsed import CollapsedSite
 from ...engine.core import Core
 from ...engine.joint import JointSite
+from ...engine.priors import take_priors
 from ...engine.site import Inbox, Key, Messages, Site
 from ...families import Dirichlet
 from ...graph.factor_graph import FactorGraph
@@ -264,24 +264,13 @@ class Shard(Core):
                     site, site.propose({key: x + scale * _UNSEEN for key, x in site.natural(site.belief).items()})
                 )
 
-    def begin_locals(self) -> None:
-        """Gives each local site its prior."""
-        graph = self.program.graph
-        for variable in filter(self.is_local, parents_first(graph)):
-            site = self.program.site_of.get(variable)
-            if site is not None and variable is site.variables[0] and not isinstance(site, CollapsedSite):
-                densities = [node for member in site.variables for node in graph.densities(member)]
-                if len(densities) >= len(site.variables):
-                    self.assign(*self.trusted(variable, [*densities, *site.variables]))
-                    self.sharpen(variable)
-
     def settle(self, tol: float, most: int = _MOST_ROUNDS) -> None:
         """Fits the local sites afresh to the global ones, until a round gains less than `tol` nats a row."""
         sources = {site.source for site in self.local_sites}
         coupled = any(not sources.isdisjoint(site.heard) for site in self.local_sites)
         with np.errstate(all="ignore"):
             if coupled:
-                self.begin_locals()
+                take_priors(self, filter(self.is_local, parents_first(self.program.graph)))
             reached = -math.inf
             for _ in range(most):
                 for block in self.local_blocks:
