@@ -153,7 +153,8 @@ def test_a_stored_fit_gives_the_same_answers(seed, tmp_path):
     for name, value in expected.items():
         assert found[name] == approx(value, rel=1e-7, abs=1e-9, nan_ok=True), name
     assert str(stored.summary()) == str(fit.summary())
-    assert vmp.Engine(model.built(), init=stored).elbo() == approx(fit.elbo, abs=1e-8)
+    assert vmp.Engine(stored.graph, init=stored).elbo() == approx(fit.elbo, abs=1e-8)
+    assert vmp.infer(model.built(), init=stored).elbo > fit.elbo - 1e-3
 
 
 @pytest.mark.parametrize("seed", [seed for seed in SEEDS if FORMS[seed % len(FORMS)] in ("plated", "counted")])

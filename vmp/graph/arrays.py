@@ -57,6 +57,12 @@ def is_unloaded(values: Any) -> bool:
     return isinstance(values, np.memmap) or (hasattr(values, "__dask_graph__") and hasattr(values, "numblocks"))
 
 
+def column_names(values: Any) -> tuple[str, ...]:
+    """Those of a table whose columns are named by text."""
+    names = tuple(getattr(values, "columns", ()))
+    return names if all(isinstance(name, str) for name in names) else ()
+
+
 def as_array(values: Any) -> np.ndarray:
     """Numbers or labels, with NaN or None for a missing entry. May share the caller's memory."""
     if sparse.issparse(values):

@@ -17,6 +17,7 @@ from .arrays import (
     as_array,
     as_numbers,
     at,
+    column_names,
     densified,
     first,
     frozen,
@@ -44,6 +45,7 @@ class Named(Expression):
     name: str
     children = ()
     unloaded = False  # whether its array is the caller's memory map or Dask array, neither copied nor converted
+    columns: tuple[str, ...] = ()  # their names, if its values came as a table
 
     def __repr__(self) -> str:
         return self.name
@@ -58,6 +60,8 @@ class Named(Expression):
 
     def _require_order(self, values: Any) -> None:
         """Values are read by position. An index with a plate's labels in another order may mean either."""
+        if columns := column_names(values):
+            self.columns = columns
         for plate, index in zip(self.plates, getattr(values, "axes", ())):
             if plate.labels is not None and type(index).__name__ != "RangeIndex" and len(index) == plate.size:
                 given, labels = list(index), plate.labels.tolist()

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from ..errors import DataError, about
-from .arrays import as_array, frozen
+from .arrays import as_array, column_names, frozen
 from .expressions import Expression, Indexed, PlateSum, Position, Previous
 from .factor_graph import FactorGraph
 from .nodes import Data, FactorNode, Variable
@@ -48,6 +48,9 @@ class Rebound:
                 self.new_plates[node] = _named(data[name], name)
             else:
                 self.given[node] = data[name]
+        for node, values in self.given.items():
+            if node.columns and (node.shape or node.plates[-1] not in self.new_plates):
+                _require_columns(node, column_names(values))
         self._size_plates(over)
         self._made: dict[Any, Any] = dict(self.new_plates)
 
@@ -167,6 +170,16 @@ def _named(given: Any, name: str) -> Plate:
     plate = Plate.__new__(Plate)
     vars(plate).update(vars(given), name=name)
     return plate
+
+
+def _require_columns(node: Data | Variable, given: tuple[str, ...]) -> None:
+    """Columns are read by position, so a fitted column that stands elsewhere would be read as another."""
+    fitted = {name: position for position, name in enumerate(node.columns)}
+    if given != node.columns and any(fitted.get(name, position) != position for position, name in enumerate(given)):
+        raise DataError(
+            f"{node.name!r}: the new table has the columns {list(given[:20])}, and the model was built with "
+            f"{list(node.columns[:20])}. Put them in that order; or, to match by position, pass .to_numpy()."
+        )
 
 
 def _lengths(node: Data | Variable, values: Any) -> dict[Plate, int]:

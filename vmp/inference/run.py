@@ -17,7 +17,7 @@ from .stopping import Stopping
 class Run:
     def __init__(self, engine: Engine, settings: Settings) -> None:
         self.engine, self.settings, self.history = engine, settings, History()
-        self.stopping = Stopping(engine, settings.tol, settings.param_tol)
+        self.stopping = Stopping(engine, settings.tol, settings.param_tol, cold=not engine.start.was_given)
         self.recorder = self.history.recording = Recorder()
         self._began, self._updates = time.perf_counter(), 0
         self._unfinished: Iterator[Any] | None = None
@@ -26,7 +26,7 @@ class Run:
         self._longest = 1000 + 10 * len(engine.blocks), 10 * self._elements
         self._accelerator: Accelerator | None = None
         self._complete, self._partial, self._resumed = False, False, 0
-        self._beliefs = [site.belief for site in engine.program.sites]
+        self._beliefs = self._earlier = [site.belief for site in engine.program.sites]
 
     def _requests(self) -> Iterator[Any]:
         requests = self.settings.schedule(self.engine)
@@ -63,7 +63,7 @@ class Run:
             self._accelerator.forget()
         # A residual of d^2 / 2 is a step of d sds, and the more steps a run has needed, the more remain.
         elements, settings = max(self._elements, 1), self.settings
-        step = settings.param_tol / max(20, 3 * self._updates / elements)
+        step = self.stopping.resolution / max(20, 3 * self._updates / elements)
         engine.negligible = max(min(step**2 / 2, settings.tol / elements), Engine.negligible)
         self.recorder.begin_sweep(engine)
         self._follow_schedule()
@@ -73,7 +73,9 @@ class Run:
 
     def _all_moved(self) -> bool:
         engine = self.engine
-        before, self._beliefs = self._beliefs, [site.belief for site in engine.program.sites]
+        # Once jumps are on, a schedule may pass over a site that the last sweep had only just updated.
+        before = self._earlier if self._complete else self._beliefs
+        self._earlier, self._beliefs = self._beliefs, [site.belief for site in engine.program.sites]
         idle = (site for site, old in zip(engine.program.sites, before) if site.belief is old and site.heard)
         return not self._partial and all(site.gain() <= engine.negligible for site in idle)
 

@@ -1,7 +1,8 @@
 """Deciding that a run is near its fixed point, and not merely slow.
 
 A small step proves little: at a rate of 0.999 a thousand more like it remain. So the steps still
-to come are added up, from the rate at which the recent ones shrank.
+to come are added up, from the rate at which the recent ones shrank. A slow drift can still hide
+behind steps that die out quickly, so a long run must then also stay where it is for a while.
 """
 
 import math
@@ -12,6 +13,8 @@ from ..engine.core import Core
 _WINDOW = 5
 _STILL = 1e-10  # sds; a smaller move is rounding error
 _JITTER_SWEEPS = 12
+_SHORT = 40  # sweeps; a longer run stays put for a share of the rest
+_STAY = 0.15
 
 
 def remaining(steps: list[float]) -> float:
@@ -28,10 +31,12 @@ def remaining(steps: list[float]) -> float:
 
 
 class Stopping:
-    """`tol` is in nats, and `param_tol` in posterior sds."""
+    """`tol` is in nats, and `param_tol` in posterior sds. `cold` says that no start was given."""
 
-    def __init__(self, engine: Core, tol: float, param_tol: float) -> None:
+    def __init__(self, engine: Core, tol: float, param_tol: float, cold: bool) -> None:
         self.engine, self.tol, self.param_tol = engine, tol, param_tol
+        self._coupled = sum(block.size for block in engine.blocks if block.elements is not None) if cold else 0
+        self._largest_gain = 0.0
         self.unsettled: str | None = None  # a block that the schedule is leaving behind
         self.reset()
 
@@ -40,6 +45,15 @@ class Stopping:
         self._gains: list[float] = []
         self._moves: list[float] = []
         self._anchor: Any = None
+        self._arrival: Any = None  # the state in which the run first seemed near, and its sweep
+
+    @property
+    def resolution(self) -> float:
+        """`param_tol`, or less while a young run on a coupled plate has hardly moved: it may be beside a saddle."""
+        if not self._coupled:
+            return self.param_tol
+        typical_move = math.sqrt(2 * self._largest_gain / self._coupled)
+        return self.param_tol * min(max(10 * typical_move, (len(self._gains) / 1000) ** 2, 1e-3), 1.0)
 
     def _distance(self, old: Any, new: Any) -> float:
         if old.origins is not new.origins:
@@ -54,17 +68,24 @@ class Stopping:
         gain, self._elbo = max(elbo - self._elbo, 0.0), elbo
         before, self._before = self._before, self.engine.state()
         self._gains.append(gain)
+        self._largest_gain = max(self._largest_gain, gain if gain < math.inf else 0.0)
         noise = self.engine.rounding() if gain < 1e-9 * abs(elbo) + self.tol else 0.0
         if gain > max(self.tol, noise):
-            self._moves, self._anchor = [], None
+            self._moves, self._anchor, self._arrival = [], None, None
             return False
         move = self._distance(before, self._before)
         self._moves.append(move)
         if move <= _STILL or (gain <= noise and self._only_jitters()):
             return self._no_block_is_left(noise)
         elbo_near = gain <= noise or remaining(self._gains) <= self.tol
-        params_near = self.param_tol == math.inf or max(move * slowness, remaining(self._moves)) <= self.param_tol
-        return elbo_near and params_near and self._no_block_is_left(noise)
+        params_near = self.param_tol == math.inf or max(move * slowness, remaining(self._moves)) <= self.resolution
+        return elbo_near and params_near and self._has_stayed() and self._no_block_is_left(noise)
+
+    def _has_stayed(self) -> bool:
+        sweeps = len(self._gains)
+        if self._arrival is None or self._distance(self._arrival[0], self._before) > self.param_tol:
+            self._arrival = self._before, sweeps
+        return sweeps - self._arrival[1] >= int(_STAY * (self._arrival[1] - _SHORT))
 
     def _only_jitters(self) -> bool:
         """Whether the last moves led nowhere, as rounding errors do."""
