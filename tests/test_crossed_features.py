@@ -137,7 +137,9 @@ def test_a_default_run_climbs_to_a_fixed_point(seed):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_other_schedules_and_annealing_do_too(seed):
     graph = CrossedModel(seed).built()
-    tempered = any(type(x.family).__name__ in ("Categorical", "Bernoulli") and x.observed is None for x in graph.variables)
+    tempered = any(
+        type(x.family).__name__ in ("Categorical", "Bernoulli") and x.observed is None for x in graph.variables
+    )
     fit = vmp.infer(graph, ("random", "residual")[seed % 2], restarts=2, anneal=3 * tempered, seed=seed)
     assert_climbed(fit)
     assert_settled(fit)

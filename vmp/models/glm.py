@@ -7,6 +7,7 @@ import numpy as np
 
 from ..errors import DataError, ModelError
 from ..factors import Bernoulli, Binomial, Categorical, Gamma, NegativeBinomial, Normal, Poisson, StudentT
+from ..graph.arrays import column_names
 from ..graph.factor import Distribution
 from ..graph.factor_graph import FactorGraph
 from ..graph.functions import exp
@@ -115,6 +116,7 @@ def softmax_regression(X: Any, y: Any, *, prior_sd: float = 10.0) -> FactorGraph
     if len(classes) < 2:
         raise DataError(f"'y' holds {len(classes)} distinct labels, and needs two or more.")
     features, inputs, later = g.data("X", values, plates=row), units(values), np.eye(len(classes))[1:]
+    features.columns = column_names(X)
     reach = prior_sd * np.ones(len(later))
     intercept = g.add("intercept", Normal(0, sd=reach * (1 + np.abs(inputs.centre / inputs.scale).sum())))
     weights = g.add("weights", Normal(0, sd=reach / inputs.scale[:, None]))

@@ -6,6 +6,7 @@ import numpy as np
 
 from ..errors import ModelError
 from ..factors import Categorical, Dirichlet, Gamma, MultivariateNormal, Normal, StickBreaking, Wishart
+from ..graph.arrays import column_names
 from ..graph.factor_graph import FactorGraph
 from .inputs import distinct, encoded, label_table, require_size, table
 from .scaling import Units, cluster_spread, units
@@ -53,7 +54,7 @@ def _mixture(X: Any, components: int, weights_prior: Any, covariance: Covariance
     spread = cluster_spread(values, data, components) if spread is None else spread
     emission = gaussian_components(g, component, data, covariance, spread)
     z = g.add("z", Categorical(weights), plates=point)
-    g.add("x", emission(z), plates=point, observed=values)
+    g.add("x", emission(z), plates=point, observed=values).columns = column_names(X)
     return g
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..errors import about
 from ..factors import Normal
-from ..graph.arrays import as_numbers
+from ..graph.arrays import as_numbers, column_names
 from ..graph.factor_graph import FactorGraph
 from .inputs import table
 from .scaling import units, vague_precision
@@ -31,6 +31,7 @@ def ard_regression(X: Any, y: Any) -> FactorGraph:
         features = g.add("X", Normal(inputs.centre, sd=inputs.scale), plates=row, observed=values)
     else:
         features = g.data("X", values, plates=row)
+    features.columns = column_names(X)
 
     fair_share = output.scale / inputs.scale / np.sqrt(values.shape[1])  # the weights, if all features matter alike
     relevance = g.add("relevance", vague_precision(fair_share))

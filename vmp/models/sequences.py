@@ -6,7 +6,7 @@ import numpy as np
 
 from ..errors import DataError, ModelError, about
 from ..factors import Categorical, Dirichlet, Gamma, MultivariateNormal, Normal, Poisson, Wishart
-from ..graph.arrays import as_array, as_numbers
+from ..graph.arrays import as_array, as_numbers, column_names
 from ..graph.factor_graph import FactorGraph
 from .inputs import distinct, encoded, labels_of, require_size, table
 from .mixtures import gaussian_components
@@ -49,7 +49,7 @@ def hmm(
         values = values[:, None] if values.ndim == 1 else values
         data = units(values)
         gaussian = gaussian_components(g, regime, data, emission, cluster_spread(values, data, states))
-        g.add("x", gaussian(state), plates=time, observed=values)
+        g.add("x", gaussian(state), plates=time, observed=values).columns = column_names(X)
     return g
 
 

@@ -69,6 +69,8 @@ class ModelWriter:
             arrays = self.values.each({key: value for key, value in given.items() if value is not None})
             return {"plate": node.name, "size": node.size} | arrays
         plates = {"plates": _names(node.plates)}
+        if getattr(node, "columns", ()):
+            plates["columns"] = list(node.columns)
         if isinstance(node, Data):
             values = {"shape": list(node.shape)} if absent else {"values": np.asarray(node.values)}
             return {"data": node.name} | plates | self.values.each(values)
@@ -164,6 +166,8 @@ class ModelReader:
                 self._attach(FactorNode(name, self._factor(entry), self._nodes(plates), out, steps))
             case _:
                 raise ValueError("a node is of no known kind")
+        if "columns" in entry:
+            graph[entry.get("data") or entry["variable"]].columns = tuple(map(str, entry["columns"]))
 
     def _attach(self, node: FactorNode) -> None:
         with about(node.name):

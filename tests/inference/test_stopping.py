@@ -1,0 +1,56 @@
+"""`converged` means near the fixed point, also where small steps hide how far off that is."""
+
+import numpy as np
+import pytest
+from scipy.optimize import brentq
+
+import vmp
+
+pytestmark = pytest.mark.filterwarnings("ignore::vmp.ConvergenceWarning")
+
+
+def torus(side, coupling):
+    sites = np.arange(side * side).reshape(side, side)
+    g = vmp.FactorGraph()
+    spin, edge = (
+        g.variable("spin", vmp.families.Categorical(2), g.plate("site", sites.size)),
+        g.plate("edge", 2 * sites.size),
+    )
+    i = g.data("i", np.tile(sites.ravel(), 2), edge)
+    j = g.data("j", np.ravel([np.roll(sites, 1, axis) for axis in (0, 1)]), edge)
+    g.factor("coupling", vmp.Potential(coupling * np.array([[1, -1], [-1, 1]]), spin[i], spin[j]), plates=edge)
+    return g
+
+
+def random_walk(steps, variance):
+    """A chain written in a loop, its exact posterior means, and q's sds."""
+    y, g = np.random.default_rng(0).normal(size=steps).cumsum(), vmp.FactorGraph()
+    level = g.add("x0", vmp.Normal(0, sd=10))
+    for t in range(steps):
+        level = g.add(f"x{t}", vmp.Normal(level, sd=1)) if t else level
+        g.add(f"y{t}", vmp.Normal(level, variance=variance), observed=y[t])
+    differences = np.diff(np.eye(steps), axis=0)
+    precision = differences.T @ differences + np.eye(steps) / variance
+    precision[0, 0] += 0.01
+    return g, np.linalg.solve(precision, y / variance), precision.diagonal() ** -0.5
+
+
+@pytest.mark.parametrize("schedule", ["cyclic", "random", "residual"])
+def test_a_nearly_critical_grid_leaves_its_saddle(schedule):
+    fit = vmp.infer(torus(12, 0.26), schedule, restarts=1)
+    magnetisation = brentq(lambda m: np.tanh(4 * 0.26 * m) - m, 1e-6, 1)
+    assert fit.converged
+    np.testing.assert_allclose(np.abs(2 * fit["spin"].mean - 1), magnetisation, atol=2e-3)
+
+
+def test_a_slow_drift_is_not_taken_for_convergence():
+    g, means, sds = random_walk(300, 1e4)
+    fit = vmp.infer(g, "random", max_sweeps=1400)
+    found = np.array([fit[f"x{t}"].mean for t in range(300)])
+    assert fit.converged == (np.abs(found - means) < 0.02 * sds).all()
+
+
+def test_the_residual_schedule_is_accelerated_on_a_chain_with_ends():
+    g, means, sds = random_walk(60, 100.0)
+    fit = vmp.infer(g, "residual", max_sweeps=200)
+    assert fit.converged and (np.abs([fit[f"x{t}"].mean for t in range(60)] - means) < 5e-3 * sds).all()
