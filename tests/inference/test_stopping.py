@@ -43,6 +43,15 @@ def test_a_nearly_critical_grid_leaves_its_saddle(schedule):
     np.testing.assert_allclose(np.abs(2 * fit["spin"].mean - 1), magnetisation, atol=2e-3)
 
 
+def test_moves_leave_alone_a_block_that_the_schedule_holds():
+    X = np.random.default_rng(0).normal(size=(200, 2))
+    g = vmp.models.gaussian_mixture(X, 4)
+    start = vmp.Engine(g).posterior()
+    fit = vmp.infer(g, lambda engine: ["z", "weights"], init=start, max_sweeps=30)
+    assert not fit.converged
+    np.testing.assert_array_equal(fit["mean"].mean, start["mean"].mean)
+
+
 def test_a_slow_drift_is_not_taken_for_convergence():
     g, means, sds = random_walk(300, 1e4)
     fit = vmp.infer(g, "random", max_sweeps=1400)

@@ -4,6 +4,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from ..engine.blocks import Block
 from ..errors import ModelError
 from .acceleration import Accelerator
@@ -26,7 +28,8 @@ class Run:
         self._longest = 1000 + 10 * len(engine.blocks), 10 * self._elements
         self._accelerator: Accelerator | None = None
         self._complete, self._partial, self._resumed = False, False, 0
-        self._beliefs = self._earlier = [site.belief for site in engine.program.sites]
+        self._beliefs = [site.belief for site in engine.program.sites]
+        self._idle = self._never_moved = set(range(len(self._beliefs)))  # positions of sites
 
     def _requests(self) -> Iterator[Any]:
         requests = self.settings.schedule(self.engine)
@@ -68,16 +71,26 @@ class Run:
         self.recorder.begin_sweep(engine)
         self._follow_schedule()
         self._updates += engine.updates - before
-        # Acceleration updates every block, so it must not serve a schedule that leaves some out on purpose.
-        self._complete = self.settings.accelerate and self._all_moved()
+        self._note_idle_sites()
 
-    def _all_moved(self) -> bool:
-        engine = self.engine
+    def _note_idle_sites(self) -> None:
+        before, self._beliefs = self._beliefs, [site.belief for site in self.engine.program.sites]
+        idle = {position for position, (old, new) in enumerate(zip(before, self._beliefs)) if old is new}
         # Once jumps are on, a schedule may pass over a site that the last sweep had only just updated.
-        before = self._earlier if self._complete else self._beliefs
-        self._earlier, self._beliefs = self._beliefs, [site.belief for site in engine.program.sites]
-        idle = (site for site, old in zip(engine.program.sites, before) if site.belief is old and site.heard)
-        return not self._partial and all(site.gain() <= engine.negligible for site in idle)
+        skipped = idle & self._idle if self._complete else idle
+        self._idle, self._never_moved = idle, idle & self._never_moved
+        # Acceleration updates every block, so it must not serve a schedule that leaves some out on purpose.
+        self._complete = self.settings.accelerate and not self._partial and not self._any_could_gain(skipped)
+
+    def _any_could_gain(self, positions: set[int]) -> bool:
+        sites = (self.engine.program.sites[position] for position in positions)
+        with np.errstate(all="ignore"):
+            return any(site.heard and site.gain() > self.engine.negligible for site in sites)
+
+    @property
+    def holds_a_block(self) -> bool:
+        """Whether the schedule has kept a block where it started, against its messages."""
+        return self._any_could_gain(self._never_moved)
 
     def resume(self) -> None:
         """Call after the engine's beliefs were changed from outside."""

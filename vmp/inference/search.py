@@ -58,7 +58,7 @@ class _Search:
             sweeps = len(run.history.trace)
             if reason in (None, "converged") and sweeps < self.settings.max_sweeps:
                 stalled = reason is not None or run.is_hopeless(rival)
-                if self.mover is not None and (stalled or sweeps >= checkpoint):
+                if self.mover is not None and (stalled or sweeps >= checkpoint) and not run.holds_a_block:
                     checkpoint = 2 * sweeps
                     if self.mover.improve(failures=2, pace=run.pace):
                         run.resume()
