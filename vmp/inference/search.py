@@ -82,7 +82,7 @@ class _Search:
                 self.engine.start.begin(attempt=attempt)
             if self.settings.anneal:
                 anneal(self.engine, self.settings.anneal)
-            run = Run(self.engine, self.settings)
+            run = Run(self.engine, self.settings, cold=not self.engine.start.was_given)
             self.endings.append(self._end(run, self._finish(run, self.best.elbo - _SAME if attempt else -float("inf"))))
             hits = sum(ending.elbo >= self.best.elbo - _SAME for ending in self.endings)
             if hits >= enough or self.endings[-1].reason == "callback":
