@@ -131,7 +131,7 @@ class CollapsedSite(Site):
         return [] if self.plate.counts is None else [Operand(planner.constant(self.plate.counts), (self.plate,))]
 
     def _read(self, sums: list[Operand]) -> list[np.ndarray]:
-        found = {}
+        found: dict[int, np.ndarray] = {}
         for total, (feature, parts) in zip(sums, self._stacks):
             whole = aligned(total.tensor.get(), total.axes, feature.axes)
             found |= {position: whole[index] for position, index in parts.items()}
