@@ -40,7 +40,7 @@ if __name__ == "__main__":  # the cluster's processes import this file
         stream.update({"x": batch})
     show("stream", stream.posterior())
 
-    cluster = LocalCluster(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None)
+    cluster = LocalCluster(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0")
     with cluster, Client(cluster) as client:
         fit = vmp.infer(mixture(X), over="point", client=client, restarts=1, moves=False)
     show("cluster", fit)

@@ -1,15 +1,76 @@
 """Variational message passing on explicit factor graphs."""
 
-from . import factors, families, inference, models, schedules, viz
+from . import families, models, schedules, viz
 from .errors import ConvergenceWarning, DataError, ModelError, NumericalError
-from .factors import *  # noqa: F403
+from .factors import (
+    Bernoulli,
+    Beta,
+    Binomial,
+    BlackBox,
+    Categorical,
+    Dirichlet,
+    Exponential,
+    Gamma,
+    Multinomial,
+    MultivariateNormal,
+    NegativeBinomial,
+    Normal,
+    Poisson,
+    Potential,
+    StickBreaking,
+    StudentT,
+    Wishart,
+)
 from .graph.factor_graph import FactorGraph
 from .graph.functions import exp
 from .graph.functions import plate_sum as sum
 from .graph.plates import Plate
-from .inference import *  # noqa: F403
+from .inference import Engine, Fit, Marginal, Stream, checkpoint, compare, infer, infer_stochastic, load, sample_prior
 
-__all__ = ["ConvergenceWarning", "DataError", "FactorGraph", "ModelError", "NumericalError", "Plate"]
-__all__ += ["exp", "families", "models", "schedules", "sum", "viz"]
-__all__ += factors.__all__
-__all__ += inference.__all__
+__all__ = [
+    # Building a model
+    "FactorGraph",
+    "Plate",
+    "exp",
+    "sum",
+    # Factors
+    "Bernoulli",
+    "Beta",
+    "Binomial",
+    "BlackBox",
+    "Categorical",
+    "Dirichlet",
+    "Exponential",
+    "Gamma",
+    "Multinomial",
+    "MultivariateNormal",
+    "NegativeBinomial",
+    "Normal",
+    "Poisson",
+    "Potential",
+    "StickBreaking",
+    "StudentT",
+    "Wishart",
+    # Fitting
+    "infer",
+    "infer_stochastic",
+    "Stream",
+    "Engine",
+    # Results
+    "Fit",
+    "Marginal",
+    "checkpoint",
+    "compare",
+    "load",
+    "sample_prior",
+    # Errors
+    "ConvergenceWarning",
+    "DataError",
+    "ModelError",
+    "NumericalError",
+    # Subpackages
+    "families",
+    "models",
+    "schedules",
+    "viz",
+]

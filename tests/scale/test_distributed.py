@@ -26,7 +26,7 @@ PLAIN = {"tol": 0, "max_sweeps": 3, "restarts": 1, "accelerate": False}
 
 @pytest.fixture(scope="module")
 def client():
-    options = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": logging.CRITICAL}
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": logging.CRITICAL}
     cluster = distributed.LocalCluster(n_workers=2, threads_per_worker=1, **options)
     with cluster, distributed.Client(cluster, set_as_default=False) as client:
         yield client

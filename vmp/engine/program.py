@@ -143,7 +143,7 @@ class Program:
         axes = [axis for atom in term.atoms for axis in atom.axes]
         private = tuple(axis for axis in axes if axes.count(axis) == 1 and axis not in keep)
         tensor, kept = self.planner.contract([self.operand(atom, private) for atom in term.atoms], keep)
-        self._products_made[id(term), keep] = term, Operand(tensor, tuple(map(keep.index, kept)))  # type: ignore[arg-type]
+        self._products_made[id(term), keep] = term, Operand(tensor, tuple(map(keep.index, kept)))
         return self._product(term, keep)
 
     def tensor(self, polynomial: Iterable[Term], keep: Axes = ()) -> Operand:

@@ -69,7 +69,7 @@ def continued(split: Split, earlier: Fit) -> FactorGraph:
             elif isinstance(node, Variable):
                 front = np.full(front.shape, np.nan)
             piece[node.name] = np.concatenate([front, values], axis)
-        elif split.lookups.get(node) is over:  # type: ignore[arg-type]
+        elif split.lookups.get(node) is over:
             piece[node.name] = values + 1
     longer = on_piece(split.graph, piece)
     graph = longer.without_nodes()

@@ -31,7 +31,7 @@ class RemoteSite(Site):
         self.twin, self._engine, self._anchor = twin, engine, twin.variables[0].name
         self._cluster: Cluster = engine.cluster
         whole = self._cluster.split.graph
-        super().__init__(twin.variables, tuple(whole.nodes.get(plate.name, plate) for plate in twin.plates))  # type: ignore
+        super().__init__(twin.variables, tuple(whole.nodes.get(plate.name, plate) for plate in twin.plates))
         (own,) = (plate for plate in twin.variables[0].plates if plate.name in engine.plates)
         self.plate = whole[own.name]
         self.weight = twin.weight * self.plate.size // max(own.size, 1)

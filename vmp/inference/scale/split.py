@@ -226,7 +226,7 @@ class Split:
         piece: Piece = {plate.name: self._plate(plate, own) for plate, own in rows.items()}
         for node in self.arrays:
             axis, plate = self.home(node)
-            if (target := self.lookups.get(node)) is not None and target not in self._labelled:  # type: ignore[arg-type]
+            if (target := self.lookups.get(node)) is not None and target not in self._labelled:
                 codes, kept = node.codes(target)[rows[plate]], rows[target]
                 piece[node.name] = codes - kept.start if isinstance(kept, slice) else np.searchsorted(kept, codes)
                 continue

@@ -66,7 +66,7 @@ class SplitFit(Fit):
         return getattr(self._whole, name)
 
     @property
-    def _compiled(self) -> Any:  # type: ignore[override]
+    def _compiled(self) -> Any:
         return self._whole._compiled
 
     def resume(self) -> Any:

@@ -252,7 +252,7 @@ def _appended(split: Split, early: Piece) -> Piece:
     for node in split.arrays:
         axis, values = split.home(node)[0], [early[node.name], later[node.name]]
         if node in split.lookups:
-            values[1] = values[1] + early[split.lookups[node].name].size  # type: ignore[index]
+            values[1] = values[1] + early[split.lookups[node].name].size
         if any(map(sparse.issparse, values)):
             both[node.name] = (sparse.vstack, sparse.hstack)[axis](list(map(sparse.csr_array, values)))
         else:
