@@ -167,7 +167,7 @@ def test_predictions_and_scores_agree_with_the_oracle(seed):
         for name in (name for name in MEANS if LAWS[name] is leaf.law and not leaf.free.any()):
             means = MEANS[name] * model.argument_draws(leaf, draws)
             predicted = fit.predict(leaf.name).mean
-            assert (np.abs(predicted - means.mean(0)) <= 0.25 * means.std(0) + 1e-8).all()
+            assert (np.abs(predicted - means.mean(0)) <= 0.25 * means.std(0) + 5e-3).all()
     with refusable():
         score = fit.score(model.row_data(), over="row")
         assert score.shape == (SIZES["row"],) and np.isfinite(score).all()

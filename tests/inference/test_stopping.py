@@ -63,3 +63,27 @@ def test_the_residual_schedule_is_accelerated_on_a_chain_with_ends():
     g, means, sds = random_walk(60, 100.0)
     fit = vmp.infer(g, "residual", max_sweeps=200)
     assert fit.converged and (np.abs([fit[f"x{t}"].mean for t in range(60)] - means) < 5e-3 * sds).all()
+
+
+def test_a_slope_that_creeps_along_a_ridge_has_not_converged():
+    rng, g = np.random.default_rng(0), vmp.FactorGraph()
+    x = 1e5 + rng.normal(size=100)
+    y = 2 * (x - 1e5) + rng.normal(size=100)
+    row, noise = g.plate("row", 100), g.add("noise", vmp.Gamma(1e-3, rate=1e-3))
+    slope, intercept = g.add("slope", vmp.Normal(0, sd=100)), g.add("intercept", vmp.Normal(0, sd=1e8))
+    g.add("y", vmp.Normal(intercept + g.data("x", x, row) * slope, precision=noise), row, y)
+    with pytest.warns(vmp.ConvergenceWarning, match="'intercept' and 'slope'.*g.joint"):
+        assert not vmp.infer(g, max_sweeps=50).converged
+    g.joint(intercept, slope)
+    assert vmp.infer(g)["slope"].mean == pytest.approx(np.polyfit(x, y, 1)[0], rel=1e-3)
+
+
+def test_a_chain_starts_from_a_first_state_that_is_vague_beyond_rounding():
+    def drift(sd):
+        g, y = vmp.FactorGraph(), np.random.default_rng(0).normal(size=50).cumsum()
+        precision, time = g.add("precision", vmp.Gamma(1e-3, rate=1e-3)), g.plate("time", 50)
+        level = g.chain("level", vmp.Normal(0, sd=sd), lambda x: vmp.Normal(x, precision=precision), time)
+        g.add("y", vmp.Normal(level, sd=0.5), time, y)
+        return vmp.infer(g)["precision"].mean
+
+    assert drift(1e10) == pytest.approx(drift(1e3), rel=1e-3)

@@ -12,6 +12,7 @@ from .moves import Mover
 from .progress import Progress
 from .run import Run
 from .settings import Settings
+from .stopping import entangled
 
 _SAME = 0.05  # nats between two runs that count as one optimum
 _FIRST_MOVES = 6  # the sweep; and again each time that the number of sweeps doubles
@@ -121,6 +122,18 @@ class _Search:
         best.run.history.stop_reason, best.run.history.restarts = stop, self._table()
         return self.engine.posterior(best.run.history)
 
+    def remedy(self) -> str:
+        """For a run that did not converge."""
+        if block := self.best.run.stopping.unsettled:
+            return f"The schedule is leaving {block!r} behind."
+        remedy = "Raise max_sweeps, or go on with init=fit."
+        if self.settings.tol > 0 and not self.engine.start.has_many_optima and (pair := entangled(self.engine)):
+            remedy += (
+                f" Gaussians that depend strongly on each other, as {pair[0]!r} and {pair[1]!r} may, move slowly: "
+                "give them one q with g.joint, or centre the covariates."
+            )
+        return remedy
+
     def _table(self) -> tuple[Restart, ...]:
         optima: list[float] = []
         for elbo in sorted((ending.elbo for ending in self.endings if ending.reason == "converged"), reverse=True):
@@ -144,7 +157,6 @@ def search(engine: Engine, settings: Settings) -> Fit:
     if fit.stop_reason == "interrupted":
         warnings.warn("the run was interrupted; the fit holds its last posterior.", ConvergenceWarning, stacklevel=3)
     elif fit.stop_reason == "max_sweeps":
-        block = searcher.best.run.stopping.unsettled
-        remedy = f"The schedule is leaving {block!r} behind." if block else "Raise max_sweeps, or go on with init=fit."
+        remedy = searcher.remedy()
         warnings.warn(f"the run did not converge in {fit.sweeps} sweeps. {remedy}", ConvergenceWarning, stacklevel=3)
     return fit

@@ -11,6 +11,7 @@ from ..engine.clamped import ClampedSite
 from ..engine.collapsed import CollapsedSite
 from ..engine.plain import PlainSite
 from ..engine.site import Site
+from ..errors import NumericalError
 from ..families import Gaussian
 from ..families.categorical import Discrete
 from ..families.gamma import GEOMETRIC
@@ -133,7 +134,10 @@ class Start:
     def take_prior(self, variable: Variable) -> None:
         members = self._site(variable).variables
         densities = [node for member in members for node in self.graph.densities(member)]
-        self.engine.assign(*self.engine.trusted(variable, [*densities, *members] if densities else None))
+        try:
+            self.engine.assign(*self.engine.trusted(variable, [*densities, *members] if densities else None))
+        except NumericalError:  # a chain's vague first state can be lost in rounding beside its steps, until data comes
+            self.engine.assign(*self.engine.trusted(variable))
 
     def _follows(self, variable: Variable, given: set[Variable]) -> bool:
         if variable in self.gates:

@@ -12,7 +12,9 @@ from ..engine.core import Core
 
 _WINDOW = 5
 _STILL = 1e-10  # sds; a smaller move is rounding error
+_CREEP = 1e-8  # sds; a smaller move may repeat by rounding
 _JITTER_SWEEPS = 12
+_FEWEST = 8  # sweeps for entangled Gaussians, whose creeping shows only once the precisions have settled
 _SHORT = 40  # sweeps; a longer run stays put for a share of the rest
 _STAY = 0.15
 
@@ -30,13 +32,20 @@ def remaining(steps: list[float]) -> float:
     return total
 
 
+def entangled(engine: Core) -> tuple[str, str] | None:
+    """Two Gaussian sites that read each other. Like an intercept and a slope, they can be slow without limit."""
+    sites = {site.source: site for site in engine.program.sites if site.gaussians}
+    pairs = ((site, sites.get(source, site)) for site in sites.values() for source in site.heard)
+    return min(((a.name, b.name) for a, b in pairs if a is not b), default=None)
+
+
 class Stopping:
     """`tol` is in nats, and `param_tol` in posterior sds. `cold` says that no start was given."""
 
     def __init__(self, engine: Core, tol: float, param_tol: float, cold: bool) -> None:
         self.engine, self.tol, self.param_tol = engine, tol, param_tol
         self._coupled = sum(block.size for block in engine.blocks if block.elements is not None) if cold else 0
-        self._largest_gain = 0.0
+        self._largest_gain, self._fewest = 0.0, _FEWEST if entangled(engine) else 0
         self.unsettled: str | None = None  # a block that the schedule is leaving behind
         self.reset()
 
@@ -44,6 +53,7 @@ class Stopping:
         self._elbo, self._before = -math.inf, self.engine.state()
         self._gains: list[float] = []
         self._moves: list[float] = []
+        self._last_changes: list[float] = []
         self._anchor: Any = None
         self._arrival: Any = None  # the state in which the run first seemed near, and its sweep
 
@@ -55,11 +65,15 @@ class Stopping:
         typical_move = math.sqrt(2 * self._largest_gain / self._coupled)
         return self.param_tol * min(max(10 * typical_move, (len(self._gains) / 1000) ** 2, 1e-3), 1.0)
 
-    def _distance(self, old: Any, new: Any) -> float:
+    def _changes(self, old: Any, new: Any) -> list[float]:
+        """Each site's move."""
         if old.origins is not new.origins:
-            return math.inf
+            return [math.inf] * len(new.beliefs)
         pairs = zip(self.engine.program.sites, old.beliefs, new.beliefs)
-        return max((site.change(a, b) for site, a, b in pairs if a is not b), default=0.0)
+        return [0.0 if a is b else site.change(a, b) for site, a, b in pairs]
+
+    def _distance(self, old: Any, new: Any) -> float:
+        return max(self._changes(old, new), default=0.0)
 
     def is_met(self, elbo: float, slowness: float = 1.0) -> bool:
         """Call after each sweep. `slowness` is how many plain steps the slowest known direction is worth."""
@@ -73,19 +87,22 @@ class Stopping:
         if gain > max(self.tol, noise):
             self._moves, self._anchor, self._arrival = [], None, None
             return False
-        move = self._distance(before, self._before)
+        earlier, self._last_changes = self._last_changes, self._changes(before, self._before)
+        move = max(self._last_changes, default=0.0)
         self._moves.append(move)
         if move <= _STILL or (gain <= noise and self._only_jitters()):
             return self._no_block_is_left(noise)
         elbo_near = gain <= noise or remaining(self._gains) <= self.tol
-        params_near = self.param_tol == math.inf or max(move * slowness, remaining(self._moves)) <= self.resolution
+        # A site that creeps at a steady pace has its own rate, however quickly the larger moves of others shrink.
+        creeping = (remaining([a, b]) for a, b in zip(earlier, self._last_changes) if abs(b - a) < 0.01 * (b - _CREEP))
+        params_near = max(move * slowness, remaining(self._moves), *creeping) <= self.resolution
         return elbo_near and params_near and self._has_stayed() and self._no_block_is_left(noise)
 
     def _has_stayed(self) -> bool:
         sweeps = len(self._gains)
         if self._arrival is None or self._distance(self._arrival[0], self._before) > self.param_tol:
             self._arrival = self._before, sweeps
-        return sweeps - self._arrival[1] >= int(_STAY * (self._arrival[1] - _SHORT))
+        return sweeps >= self._fewest and sweeps - self._arrival[1] >= int(_STAY * (self._arrival[1] - _SHORT))
 
     def _only_jitters(self) -> bool:
         """Whether the last moves led nowhere, as rounding errors do."""
