@@ -84,7 +84,7 @@ class CollapsedSite(Site):
         axes = unique([*(x for atom in known for x in atom.axes if x in outside and x != state), state])
         operands = tuple(map(self._operand, known))
         order = unique([self.plate, *axes, *(axis for atom in known for axis in atom.axes)])
-        key = (len(axes), *((self._planner.rank(x), tuple(map(order.index, x.axes))) for x in operands))  # type: ignore
+        key = (len(axes), *((self._planner.rank(x), tuple(map(order.index, x.axes))) for x in operands))
         if key not in self._numbers:
             self._numbers[key] = len(self.features)
             links = tuple(atom for atom in known if isinstance(atom, Link) and atom.axes[:-1] == (self.plate,))

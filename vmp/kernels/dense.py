@@ -49,7 +49,7 @@ def weighted_sum(weights: Sequence[float], subscripts: Sequence[Labels], out: La
             if weight != 1:
                 part = weight * part
             if in_place:
-                total += part  # type: ignore[operator]
+                total += part
             else:
                 total = part if total is None else total + part
         return total  # type: ignore[return-value]

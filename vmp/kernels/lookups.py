@@ -46,7 +46,7 @@ class Entries:
     @cached_property
     def weights(self) -> np.ndarray | None:
         spread = [self._spread(np.asarray(tensor.get()), labels) for tensor, labels in self._weights]
-        return math.prod(spread[1:], start=spread[0]) if spread else None  # type: ignore
+        return math.prod(spread[1:], start=spread[0]) if spread else None
 
     def dense(self, labels: Labels) -> np.ndarray:
         shape = [self.sizes[label] for label in labels]
