@@ -11,7 +11,7 @@ from scipy import sparse, special
 
 import vmp
 from vmp import models
-from vmp.models.scaling import units
+from vmp.models.scaling import cluster_spread, units
 
 pytestmark = pytest.mark.filterwarnings("ignore::vmp.ConvergenceWarning")
 
@@ -182,3 +182,28 @@ def test_regression_predicts_new_rows(gaps):
     fit = vmp.infer(regression(table))
     expected = fit["level"].mean + (X[:3, 1:] - np.nanmean(table[:, 1:], 0)) @ fit["weights"].mean
     np.testing.assert_allclose(fit.predict("y", {"X": X[:3, 1:]}).mean, expected)
+
+
+GROUPS = {"who": np.arange(80) % 8}
+REGRESSIONS = {
+    "mixed": lambda x: models.linear_mixed_model(x, X[:, 0], GROUPS, {"who": x[:, 0]}),
+    "logistic": lambda x: models.glm(x, X[:, 0] > 3),
+    "softmax": lambda x: models.softmax_regression(x, np.digitize(X[:, 0], [1, 5])),
+}
+
+
+@pytest.mark.parametrize("name", REGRESSIONS)
+def test_covariates_far_from_zero_are_centred(name):
+    x = X[:, 1:3] - X[:, 1:3].mean(0)
+    near, far = (vmp.infer(REGRESSIONS[name](x + offset)) for offset in (0, 1e9))
+    assert far.converged and "intercept" not in far
+    for ours, theirs in ((far["weights"], near["weights"]), (far["level"], near["intercept"])):
+        np.testing.assert_allclose([ours.mean, ours.sd], [theirs.mean, theirs.sd], rtol=1e-4)
+    if name != "mixed":
+        np.testing.assert_allclose(far.predict("y", {"X": x[:5] + 1e9}).mean, near.predict("y").mean[:5], atol=0.05)
+
+
+def test_cluster_spread_resolves_tight_distant_clusters():
+    table = _rng.normal(size=(200, 3)) + 1e9 * (np.arange(200) % 2)[:, None]
+    data = units(table)
+    assert cluster_spread(table, data, 2) * data.scale[0] == pytest.approx(1, rel=0.25)

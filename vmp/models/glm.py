@@ -12,7 +12,7 @@ from ..graph.factor import Distribution
 from ..graph.factor_graph import FactorGraph
 from ..graph.functions import exp
 from .inputs import distinct, encoded, table
-from .mixed import fixed_effects, random_effects, response_of
+from .mixed import add_intercept, fixed_effects, random_effects, response_of
 from .scaling import units, vague_precision
 
 # The options that each family takes.
@@ -108,17 +108,18 @@ def softmax_regression(X: Any, y: Any, *, prior_sd: float = 10.0) -> FactorGraph
     """Multinomial logistic regression of the labels `y` (rows,) on `X` (rows, features), without a column of ones.
 
     The classes are the sorted labels, which the plate `classes` lists. `intercept` (classes - 1,) and `weights`
-    (features, classes - 1) give the log odds of each later class against the first. `prior_sd` is as for `glm`.
+    (features, classes - 1) give the log odds of each later class against the first. `prior_sd` is as for `glm`,
+    and so is the `level` that replaces `intercept` if a covariate lies far from zero.
     """
     values, rows, _ = table("X", X)
     g = FactorGraph()
     row, classes = g.plate("row", rows), g.plate("classes", distinct(y))
     if len(classes) < 2:
         raise DataError(f"'y' holds {len(classes)} distinct labels, and needs two or more.")
-    features, inputs, later = g.data("X", values, plates=row), units(values), np.eye(len(classes))[1:]
-    features.columns = column_names(X)
+    data, later = g.data("X", values, plates=row), np.eye(len(classes))[1:]
+    data.columns = column_names(X)
     reach = prior_sd * np.ones(len(later))
-    intercept = g.add("intercept", Normal(0, sd=reach * (1 + np.abs(inputs.centre / inputs.scale).sum())))
+    features, inputs, intercept = add_intercept(g, data, 0, reach)
     weights = g.add("weights", Normal(0, sd=reach / inputs.scale[:, None]))
     g.add("y", Categorical(logits=(intercept + features @ weights) @ later), plates=row, observed=encoded(y, classes))
     g.joint(intercept, weights)

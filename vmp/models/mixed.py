@@ -10,10 +10,11 @@ from ..factors import MultivariateNormal, Normal, Wishart
 from ..graph.arrays import as_numbers
 from ..graph.factor_graph import FactorGraph
 from .inputs import distinct
-from .scaling import units, vague_precision
+from .scaling import Units, units, vague_precision
 
 _WIDE = 1e3  # the sd of a fixed effect's prior, in units of the largest effect that the data could show
 _GUESS = 0.1  # a weak guess at the sd of random effects, in units of what the fixed effects leave unexplained
+_FAR = 1e4  # sds from zero; beyond that, rounding blurs an intercept at zero with a covariate's effect
 
 
 def linear_mixed_model(
@@ -26,6 +27,9 @@ def linear_mixed_model(
     variables `subject_effect` and `subject_precision`. If `slopes` maps the name to covariates too, each effect is a
     vector: the intercept, then the correlated slopes. New rows go in as `{"X": ..., "subject": ...,
     "subject_covariates": ...}`.
+
+    If a covariate lies over 10,000 sds from zero, there is no `intercept`: `level` is the value at the average row
+    of `X`. Random slopes on such covariates turn about their average too. The slopes keep their meaning.
 
     q is joint over all the effects. `joint=False` factorises it, which understates their sds.
     """
@@ -55,15 +59,29 @@ def fixed_effects(g: FactorGraph, X: Any, centre: Any, reach: Any) -> tuple[Any,
 
     Returns their sum on the plate "row", those variables, and the covariates (rows, features).
     """
-    features = None if X is None else _covariates(g, "X", X)
-    columns = np.zeros((len(g["row"]), 0)) if features is None else _columns(features)
-    inputs = units(columns)
-    effects = [g.add("intercept", Normal(centre, sd=reach * (1 + np.abs(inputs.centre / inputs.scale).sum())))]
-    mean = effects[0]
-    if features is not None:
-        effects.append(g.add("weights", Normal(0, sd=(reach / inputs.scale).reshape(features.shape))))
-        mean = mean + (features @ effects[-1] if features.shape else features * effects[-1])
-    return mean, effects, columns
+    if X is None:
+        intercept = g.add("intercept", Normal(centre, sd=reach))
+        return intercept, [intercept], np.zeros((len(g["row"]), 0))
+    data = _covariates(g, "X", X)
+    features, inputs, intercept = add_intercept(g, data, centre, reach)
+    weights = g.add("weights", Normal(0, sd=(reach / inputs.scale).reshape(features.shape)))
+    mean = intercept + (features @ weights if features.shape else features * weights)
+    return mean, [intercept, weights], _columns(data)
+
+
+def add_intercept(g: FactorGraph, data: Any, centre: Any, reach: Any) -> tuple[Any, Units, Any]:
+    """Adds `intercept`, or `level` if the covariates must be centred. Returns them, their units, and that variable."""
+    features, inputs = _within_reach(data)
+    prior = Normal(centre, sd=reach * (1 + np.abs(inputs.centre / inputs.scale).sum()))
+    return features, inputs, g.add("intercept" if features is data else "level", prior)
+
+
+def _within_reach(data: Any) -> tuple[Any, Units]:
+    """Covariates and their units; centred if any lies far from zero."""
+    inputs = units(_columns(data))
+    if (np.abs(inputs.centre) <= _FAR * inputs.scale).all():
+        return data, inputs
+    return data - inputs.centre.reshape(data.shape), Units(0 * inputs.centre, inputs.scale)
 
 
 def random_effects(g: FactorGraph, groups: Any, slopes: Any, scale: Any) -> tuple[list[Any], list[Any]]:
@@ -76,8 +94,8 @@ def random_effects(g: FactorGraph, groups: Any, slopes: Any, scale: Any) -> tupl
         levels = g.plate(f"{name}_levels", distinct(labels))
         who = g.data(name, labels, plates="row")
         if name in slopes:
-            covariates = _covariates(g, f"{name}_covariates", slopes[name])
-            precision = g.add(f"{name}_precision", _slopes_prior(_columns(covariates), scale))
+            covariates, inputs = _within_reach(_covariates(g, f"{name}_covariates", slopes[name]))
+            precision = g.add(f"{name}_precision", _slopes_prior(inputs, scale))
             effects.append(g.add(f"{name}_effect", MultivariateNormal(0, precision=precision), plates=levels))
             basis = np.eye(effects[-1].shape[0])
             design = basis[0] + (covariates @ basis[1:] if covariates.shape else covariates * basis[1])
@@ -109,9 +127,8 @@ def _unexplained(columns: np.ndarray, response: np.ndarray) -> np.ndarray:
     return units(response).scale
 
 
-def _slopes_prior(covariates: np.ndarray, scale: np.ndarray) -> Wishart:
+def _slopes_prior(data: Units, scale: np.ndarray) -> Wishart:
     """The weakest proper degrees of freedom, and a scale that follows the covariates' units and origins."""
-    data = units(covariates)
     centre = np.append(1.0, data.centre)
     second_moment = np.outer(centre, centre) + np.diag(np.append(0.0, data.scale**2))
     return Wishart(len(centre) - 1 + 1e-3, second_moment / (_GUESS * scale) ** 2)

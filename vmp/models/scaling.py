@@ -46,14 +46,25 @@ def cluster_spread(values: np.ndarray, data: Units, clusters: int) -> float:
     """
     size = min(len(values), int(np.clip(8 * clusters, 200, 1000)))
     sample = (values[np.random.default_rng(0).choice(len(values), size, replace=False)] - data.centre) / data.scale
-    squares = np.zeros((size, size))
-    for column in np.where(np.isfinite(sample), sample, 0.0).T:
-        squares += np.subtract.outer(column, column) ** 2
+    squares = _squared_distances(np.where(np.isfinite(sample), sample, 0.0))
     squares[squares == 0] = np.inf  # a row itself, and its duplicates
     reach = np.sort(squares)[:, size // (2 * clusters)] if size else squares
     if not np.isfinite(reach).any():
         return 1.0
     return float(np.sqrt(np.median(reach[np.isfinite(reach)]) / (2 * values.shape[1])))
+
+
+def _squared_distances(rows: np.ndarray) -> np.ndarray:
+    """By a matrix product, and directly for the pairs so close that it would round their distance away."""
+    norms = np.vecdot(rows, rows)
+    sums = np.add.outer(norms, norms)
+    squares = sums - 2 * (rows @ rows.T)
+    close = squares <= 1e-6 * sums
+    np.fill_diagonal(close, False)
+    np.fill_diagonal(squares, 0.0)
+    for i in np.flatnonzero(close.any(1)):
+        squares[i, close[i]] = ((rows[close[i]] - rows[i]) ** 2).sum(1)
+    return squares
 
 
 def vague_precision(scale: Any, strength: float = 1e-6) -> Gamma:
