@@ -5,6 +5,7 @@ import ast
 import importlib
 import multiprocessing
 import sys
+import time
 import traceback
 import warnings
 from concurrent.futures import ProcessPoolExecutor
@@ -47,18 +48,22 @@ def main():
         parser.error(f"no such case: {', '.join(sorted(unknown))}. See --list.")
     chosen = [case for case in cases if not options.names or {case, case.split(".")[0]} & set(options.names)]
 
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload(["vmp", "numba", "scipy.stats", "sklearn.mixture"])  # imported once for all cases
     failed = []
     for name in [] if options.no_run else chosen:
         print(name, flush=True)
+        began = time.perf_counter()
         try:
-            # A spawned process cannot import this module as __main__, so it is given by its full name.
+            # A new process cannot import this module as __main__, so it is given by its full name.
             runner = importlib.import_module(f"{__package__}.__main__").run_case
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            with ProcessPoolExecutor(1, processes) as process:
                 rows = process.submit(runner, name).result()
         except Exception:
             traceback.print_exc()
             failed.append(name)
             rows = []
+        print(f"  ({time.perf_counter() - began:.0f} s)", flush=True)
         if options.write:
             report.keep(name, rows)
     if options.write:

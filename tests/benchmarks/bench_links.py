@@ -93,4 +93,4 @@ def case_numpyro():
     if distance > _CLOSE:
         note = f"The peer was stopped while still {distance:.2f} sd away."
     work = "Logistic regression, N 100,000, D 30: whole fit, to 0.1 sd"
-    yield Row(work, "NumPyro SVI, full covariance", seconds, theirs, required=20, goal=100, note=note)
+    yield Row(work, "NumPyro SVI, full covariance", seconds, theirs, 20, 100, note, peer_finished=distance <= _CLOSE)

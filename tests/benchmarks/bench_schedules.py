@@ -75,14 +75,8 @@ def case_separated_clusters():
             X, labels = graphs.separated(clusters, dimensions, 4000, 100 + seed)
             fit = vmp.infer(vmp.models.gaussian_mixture(X, clusters), seed=seed)
             found += adjusted_rand_score(labels, fit["z"].probs.argmax(1)) > 0.995
-        yield Row(
-            f"Default runs on {clusters} separated clusters, D {dimensions}",
-            "runs that found all",
-            20,
-            found,
-            1,
-            unit="runs",
-        )
+        work = f"Default runs that find all {clusters} separated clusters, D {dimensions}"
+        yield Row(work, "limit", 20, found, 1, note=f"{found} of 20 runs.", unit="runs")
 
 
 def case_real_optima():

@@ -18,6 +18,8 @@ CHART = PAGE.with_suffix(".svg")
 MARK = "<!-- Everything below is written by `python -m tests.benchmarks --write`. -->"
 PACKAGES = {"numpy", "scipy", "numba", "bayespy", "scikit-learn", "hmmlearn", "statsmodels", "gensim", "tomotopy"}
 PACKAGES |= {"numpyro", "cupy-cuda12x"}
+# Other rows compare vmp with itself, with a limit, or with a floor such as pickle.
+PEERS = ("BayesPy", "scikit-learn", "hmmlearn", "statsmodels", "gensim", "tomotopy", "NumPyro")
 
 
 def _figure(value):
@@ -41,7 +43,7 @@ def shortfall(row):
     faults = [] if row.as_good else ["worse answer"]
     if row.required is not None and row.ratio < row.required:
         faults.append("target missed")
-    if row.ratio < 1 and row.peer != "limit" and row.peer_finished:
+    if row.ratio < 1 and row.peer.startswith(PEERS) and row.peer_finished:
         faults.append("peer wins")
     return ", ".join(faults)
 
@@ -77,8 +79,9 @@ def _table(rows):
     lines = ["| Work | Against | vmp | Other | Ratio | Target | Goal | Notes |", "|---|---|--:|--:|--:|--:|--:|---|"]
     for row in rows:
         fault = f"**{shortfall(row).capitalize()}.** " if shortfall(row) else ""
+        note = row.note and row.note[0].upper() + row.note[1:].removesuffix(".") + "."
         amounts = _amount(row.ours, row.unit), _amount(row.theirs, row.unit)
-        cells = row.work, row.peer, *amounts, _ratio(row), _times(row.required), _times(row.goal), fault + row.note
+        cells = row.work, row.peer, *amounts, _ratio(row), _times(row.required), _times(row.goal), fault + note
         lines.append("| " + " | ".join(cells) + " |")
     return "\n".join(lines)
 
@@ -91,7 +94,7 @@ def _draw(rows):
     axes, places, ratios = figure.subplots(), range(len(rows)), [row.ratio for row in rows]
     colours = ["#c8553d" if shortfall(row) else "#2a6f97" for row in rows]
     bars = axes.barh(places, [ratio - 1 for ratio in ratios], left=1, color=colours)
-    axes.bar_label(bars, [_times(ratio) for ratio in ratios], padding=3, fontsize=8)
+    axes.bar_label(bars, [_ratio(row) for row in rows], padding=3, fontsize=8)
     axes.set_yticks(places, [f"{row.work} · {row.peer}" for row in rows], fontsize=8)
     axes.set(xscale="log", xlim=(min(1, *ratios) / 3, max(1, *ratios) * 3), ylim=(len(rows), -1))
     axes.set_xlabel("The other's time over vmp's. Red falls short.")
@@ -106,13 +109,11 @@ def write_page(cases):
     results = {case: [Row(**row) for row in kept[case]["rows"]] for case in cases if case in kept}
     rows = [row for case_rows in results.values() for row in case_rows]
     parts = [PAGE.read_text().split(MARK)[0] + MARK]
-    if timed := [row for row in rows if row.unit == "s" and row.peer != "limit" and row.required is not None]:
+    if timed := [row for row in rows if row.unit == "s" and row.peer.startswith(PEERS) and row.required is not None]:
         _draw(timed)
-        parts += ["## Overview", f"![Each timed row that has a target, as a ratio]({CHART.name})"]
+        parts += ["## Overview", f"![Each time against a peer that has a target, as a ratio]({CHART.name})"]
 
-    short = [
-        f"- {row.work}, against {row.peer}: {_times(row.ratio)}, {shortfall(row)}." for row in rows if shortfall(row)
-    ]
+    short = [f"- {row.work}, against {row.peer}: {_ratio(row)}, {shortfall(row)}." for row in rows if shortfall(row)]
     short += [f"- `{case}` has no result." for case in cases if not results.get(case)]
     parts += ["## Where vmp falls short", "\n".join(short) or "Every row meets its target."]
 

@@ -1,0 +1,273 @@
+"""Runs every ready-made model through every interface: `python -m tests.benchmarks.matrix [models] [--shapes ...]`.
+
+Prints each cell's CPU seconds, with the refusals and crashes. A star marks a run that did not converge.
+"""
+
+import argparse
+import resource
+import signal
+import sys
+import tempfile
+import time
+import traceback
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import networkx as nx
+import numpy as np
+from scipy import sparse
+from scipy.special import expit
+
+import vmp
+from vmp import models
+
+from .datasets import blobs, corpus
+
+# Rows, columns, and components (or states, topics, rank, groups).
+SHAPES = {
+    "tiny": (6, 2, 2),
+    "usual": (2_000, 5, 4),
+    "tenfold": (20_000, 5, 4),
+    "narrow": (2_000, 1, 2),
+    "wide": (100, 200, 2),
+    "many": (2_000, 2, 500),
+}
+
+
+@dataclass
+class Problem:
+    """`over` is the plate to split. `inputs` and `outputs` are new data, and the first output is predicted."""
+
+    build: Callable
+    over: str
+    outputs: dict
+    inputs: dict = field(default_factory=dict)
+
+
+def _mixture(model, **options):
+    def problem(rng, n, d, k):
+        X = blobs(n, d, min(k, 20))
+        return Problem(lambda: model(X, k, **options), "point", {"x": X})
+
+    return problem
+
+
+def _factors(model):
+    def problem(rng, n, d, k):
+        X = rng.normal(size=(n, 2)) @ rng.normal(size=(2, d)) + 0.5 * rng.normal(size=(n, d))
+        return Problem(lambda: model(X, k), "row", {"x": X})
+
+    return problem
+
+
+def _series(rng, n, d, k):
+    """Values (n, d) that switch between levels, in sequences of about 100 steps."""
+    levels = 3 * rng.normal(size=(min(k, 20), d))
+    path = rng.integers(len(levels), size=n + 1)[np.cumsum(rng.random(n) < 0.1)]
+    return levels[path] + rng.normal(size=(n, d)), [len(part) for part in np.array_split(path, 2 + n // 100)]
+
+
+def _sequences(name, model):
+    def problem(rng, n, d, k):
+        Y, lengths = _series(rng, n, d, k)
+        Y = Y[:, 0] if model is models.local_level else Y
+        arguments = (Y,) if model is models.local_level else (Y, k)
+        new = {"time": vmp.Plate(n, lengths=lengths)}
+        return Problem(lambda: model(*arguments, lengths=lengths), "time", {name: Y}, new)
+
+    return problem
+
+
+def _regression(model, respond, grouped=False):
+    def problem(rng, n, d, k):
+        X, group = rng.normal(size=(n, d)), np.arange(n) % k
+        y = respond(rng, X @ rng.normal(size=d) / np.sqrt(d) + grouped * 0.5 * rng.normal(size=k)[group], k)
+        groups = {"groups": {"group": group}} if grouped else {}
+        return Problem(lambda: model(X, y, **groups), "row", {"y": y}, {"X": X} | groups.get("groups", {}))
+
+    return problem
+
+
+def _real(rng, mean, k):
+    return mean + rng.normal(size=mean.shape)
+
+
+def _binary(rng, logits, k):
+    return 1.0 * (rng.random(logits.shape) < expit(logits))
+
+
+def _classes(rng, score, k):
+    return np.argsort(np.argsort(_real(rng, score, k))) * k // len(score)
+
+
+def _lda(rng, n, d, k):
+    counts = corpus(n, 100 * d, min(k, 20), 30)
+    new = models.lda_data(counts)
+    return Problem(lambda: models.lda(counts, k), "documents", {"word": new.pop("word")}, new)
+
+
+def _poisson_factorization(rng, n, d, k):
+    counts = sparse.csr_array(corpus(n, 100 * d, min(k, 20), 30))
+    return Problem(lambda: models.poisson_factorization(counts, k), "row", {"count": counts})
+
+
+def _matrix_factorization(rng, n, d, k):
+    user, item = np.arange(10 * n) % n, np.arange(10 * n) % (10 * d)
+    rng.shuffle(item)
+    rating = _real(rng, (rng.normal(size=(n, 2))[user] * rng.normal(size=(10 * d, 2))[item]).sum(1), k)
+    new = {"user": user, "item": item}
+    return Problem(lambda: models.matrix_factorization(user, item, rating, k), "pair", {"rating": rating}, new)
+
+
+def _irt(rng, n, d, k):
+    answers = _binary(rng, rng.normal(size=(n, 1)) + rng.normal(size=d), k)
+    return Problem(lambda: models.irt(answers), "person", {"answer": answers})
+
+
+def _noisy(rng, labels, k):
+    return np.where(rng.random(labels.shape) < 0.8, labels, rng.integers(k, size=labels.shape))
+
+
+def _latent_class(rng, n, d, k):
+    answers = _noisy(rng, rng.integers(3, size=(min(k, 20), d))[rng.integers(min(k, 20), size=n)], 3)
+    states = np.unique(answers, return_inverse=True)[1].reshape(n, d)
+    return Problem(lambda: models.latent_class(answers, k), "respondent", {"answer": states})
+
+
+def _dawid_skene(rng, n, d, k):
+    item, rater = np.arange(3 * n) % n, rng.integers(d, size=3 * n)
+    label = np.unique(_noisy(rng, item % k, k), return_inverse=True)[1]
+    new = {"item": item, "rater": rater}
+    return Problem(lambda: models.dawid_skene(item, rater, label), "rating", {"label": label}, new)
+
+
+def _markov_random_field(rng, n, d, k):
+    network, evidence = nx.gnm_random_graph(n, 2 * n, seed=0), rng.normal(size=(n, k))
+    return Problem(lambda: models.markov_random_field(network, evidence), "node", {})
+
+
+def _stochastic_block_model(rng, n, d, k):
+    """It has about 10 n pairs of nodes."""
+    network = nx.planted_partition_graph(2, int(np.sqrt(5 * n)), 0.5, 0.1, seed=0)
+    return Problem(lambda: models.stochastic_block_model(network, k), "pair", {})
+
+
+PROBLEMS = {
+    "gaussian_mixture": _mixture(models.gaussian_mixture),
+    "dirichlet_process_mixture": _mixture(models.dirichlet_process_mixture, covariance="diagonal"),
+    "latent_class": _latent_class,
+    "dawid_skene": _dawid_skene,
+    "ard_regression": _regression(models.ard_regression, _real),
+    "linear_mixed_model": _regression(models.linear_mixed_model, _real, grouped=True),
+    "glm": _regression(models.glm, _binary, grouped=True),
+    "softmax_regression": _regression(models.softmax_regression, _classes),
+    "irt": _irt,
+    "pca": _factors(models.pca),
+    "factor_analysis": _factors(models.factor_analysis),
+    "matrix_factorization": _matrix_factorization,
+    "poisson_factorization": _poisson_factorization,
+    "lda": _lda,
+    "hmm": _sequences("x", models.hmm),
+    "local_level": _sequences("y", models.local_level),
+    "linear_dynamical_system": _sequences("y", models.linear_dynamical_system),
+    "switching_linear_dynamical_system": _sequences("y", models.switching_linear_dynamical_system),
+    "markov_random_field": _markov_random_field,
+    "stochastic_block_model": _stochastic_block_model,
+}
+
+# Each takes the problem, the results of the cells before it, and a file's path.
+CELLS = {
+    "build": lambda p, got, path: p.build(),
+    "2 sweeps": lambda p, got, path: vmp.infer(got["build"], restarts=1, max_sweeps=2),
+    "default": lambda p, got, path: vmp.infer(got["build"]),
+    "random": lambda p, got, path: vmp.infer(got["build"], "random", restarts=1, max_sweeps=10),
+    "residual": lambda p, got, path: vmp.infer(got["build"], "residual", restarts=1, max_sweeps=10),
+    "stochast": lambda p, got, path: vmp.infer_stochastic(got["build"], p.over, epochs=1),
+    "stream": lambda p, got, path: vmp.Stream(got["build"], p.over).update(p.inputs | p.outputs).posterior(),
+    "predict": lambda p, got, path: _fit(got).predict(_target(p, got), p.inputs or None).mean,
+    "score": lambda p, got, path: _fit(got).score(p.inputs | p.outputs),
+    "summary": lambda p, got, path: str(_fit(got).summary()),
+    "save": lambda p, got, path: _fit(got).save(path),
+    "load": lambda p, got, path: (got["save"], vmp.load(path)),
+    "draw": lambda p, got, path: _fit(got).draw().svg,
+}
+
+
+def _fit(got):
+    return got.get("default") or got["2 sweeps"]
+
+
+def _target(problem, got):
+    return next(iter(problem.outputs or _fit(got)))
+
+
+class OutOfTime(BaseException):
+    pass
+
+
+def _out_of_time(*_):
+    raise OutOfTime
+
+
+class Missing(Exception):
+    """A cell needs the result of one that failed."""
+
+
+class Results(dict):
+    def __missing__(self, name):
+        raise Missing
+
+
+def run_cell(name, problem, got, path, cap):
+    """What to print in the cell, and a note if it failed."""
+    began = time.process_time()
+    try:
+        signal.setitimer(signal.ITIMER_PROF, cap)
+        try:
+            got[name] = CELLS[name](problem, got, path)
+        finally:
+            signal.setitimer(signal.ITIMER_PROF, 0)
+    except Missing:
+        return "", None
+    except OutOfTime:
+        return f">{cap:g}", None
+    except (vmp.ModelError, vmp.DataError) as error:
+        return "refused", f"refused: {error}"
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        return "CRASH", f"CRASH: {error!r} at {place.filename}:{place.lineno}"
+    return f"{time.process_time() - began:.2f}" + "*" * (name == "default" and not got[name].converged), None
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.benchmarks.matrix", description=__doc__)
+    parser.add_argument("models", nargs="*", default=list(PROBLEMS), help="all by default")
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--cap", type=float, default=10, help="CPU seconds for each cell")
+    parser.add_argument("--memory", type=float, default=8, help="GB for the process")
+    options = parser.parse_args()
+    if unknown := set(options.models) - set(PROBLEMS):
+        parser.error(f"no such model: {', '.join(sorted(unknown))}.")
+
+    signal.signal(signal.SIGPROF, _out_of_time)
+    resource.setrlimit(resource.RLIMIT_DATA, (int(options.memory * 1e9),) * 2)
+    warnings.simplefilter("error", RuntimeWarning)
+    warnings.simplefilter("ignore", vmp.ConvergenceWarning)
+    crashed = False
+    for shape in options.shapes:
+        title = "{}: N {:,}, D {}, K {}".format(shape, *SHAPES[shape])
+        print(f"\n{title:34}" + "".join(f"{name:>9}" for name in CELLS), flush=True)
+        for model in options.models:
+            problem, got = PROBLEMS[model](np.random.default_rng(0), *SHAPES[shape]), Results()
+            with tempfile.TemporaryDirectory() as folder:
+                cells = {name: run_cell(name, problem, got, Path(folder, "fit.vmp"), options.cap) for name in CELLS}
+            notes = [f"    {name} {note}" for name, (_, note) in cells.items() if note]
+            print(f"{model:34}" + "".join(f"{text:>9}" for text, _ in cells.values()), *notes, sep="\n", flush=True)
+            crashed |= any(text == "CRASH" for text, _ in cells.values())
+    return crashed
+
+
+if __name__ == "__main__":
+    sys.exit(main())
