@@ -140,7 +140,7 @@ def _on_cluster(graph, workers):
     import dask
     from distributed import Client, LocalCluster
 
-    options = {"host": "127.0.0.1", "dashboard_address": None, "memory_limit": None}
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "memory_limit": None}
     with dask.config.set({"distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None}):  # see docs/scale.md
         cluster = LocalCluster(n_workers=workers, threads_per_worker=1, **options)
     with cluster, Client(cluster) as client:

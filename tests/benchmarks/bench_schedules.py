@@ -2,7 +2,6 @@
 
 import warnings
 
-import numpy as np
 from scipy import stats
 from sklearn import datasets
 from sklearn.metrics import adjusted_rand_score

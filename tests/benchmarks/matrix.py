@@ -151,7 +151,9 @@ def _markov_random_field(rng, n, d, k):
 def _stochastic_block_model(rng, n, d, k):
     """It has about 10 n pairs of nodes."""
     network = nx.planted_partition_graph(2, int(np.sqrt(5 * n)), 0.5, 0.1, seed=0)
-    return Problem(lambda: models.stochastic_block_model(network, k), "pair", {})
+    source, target = np.triu_indices(len(network), 1)
+    links, new = {"link": nx.to_numpy_array(network)[source, target]}, {"source": source, "target": target}
+    return Problem(lambda: models.stochastic_block_model(network, k), "pair", links, new)
 
 
 PROBLEMS = {

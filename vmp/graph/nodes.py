@@ -117,7 +117,7 @@ class Data(Named):
         if target not in self._codes:
             plate = target if isinstance(target, Plate) else Plate(target, name="coordinates")
             with about(self.name):
-                self._codes[target] = frozen(plate.locate(self.values))
+                self._codes[target] = frozen(plate.locate(self.values, copy=False))
         return self._codes[target]
 
     def __getstate__(self) -> dict[str, Any]:
