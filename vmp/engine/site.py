@@ -71,6 +71,7 @@ class Site(ABC):
         self.belief: Any = None
         self.origins: dict[Variable, np.ndarray] = {}
         self.inboxes: dict[Key, Inbox] = {}
+        self.heard: set[Source] = set()  # what its messages depend on
         self._entropy = Cell([self.source])
         counted = [aligned(plate.counts, (plate,), plates) for plate in plates if plate.counts is not None]
         self.counts = math.prod(counted) if counted else None

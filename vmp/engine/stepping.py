@@ -24,7 +24,7 @@ from .site import Messages, Site
 _SHARP = 1e30  # times the precision: as good as a point, however vague the belief was
 _SHARP_SHAPE = 10.0
 _ENOUGH = 0.6  # of the gain that a conjugate factor would have given; under this, shorter steps are tried too
-_ROUNDING = 8 * math.ulp(1.0)
+ROUNDING = 8 * math.ulp(1.0)
 _NEAR = 0.05  # nats of divergence
 _LENGTHS = [1.0, 0.5, 0.25, *(0.25 * 0.3**i for i in range(1, 12)), *(10.0**-i for i in range(8, 40, 2))]
 
@@ -50,7 +50,7 @@ class _Search:
         self._site, self._elements, self._energy, self._error = site, elements, energy, error
         self.before, noise = energy(site)
         self._old, self._entropy = site.belief, site.entropy()
-        self._noise = noise + _ROUNDING * abs(self._entropy)
+        self._noise = noise + ROUNDING * abs(self._entropy)
         self.best, self.most = site.belief, -self._noise
 
     def _try(self, trial: Any) -> tuple[float, float]:
@@ -117,7 +117,7 @@ class Stepper:
             self._shares[site, among] = [tensor for tensor in tensors if site.source in tensor.sources]
         values = np.array([tensor.get() for tensor in self._shares[site, among]], dtype=float)
         size = float(np.abs(values).sum())
-        return (math.fsum(values), _ROUNDING * size) if math.isfinite(size) else (-math.inf, 0.0)
+        return (math.fsum(values), ROUNDING * size) if math.isfinite(size) else (-math.inf, 0.0)
 
     def sharpen(self, site: Site) -> None:
         """Narrows a belief about its mean. Under a vague one, E[exp(x)] overflows and gradients say little."""

@@ -6,11 +6,10 @@ import numpy as np
 from ..errors import ModelError
 from ..families.categorical import Discrete
 from ..families.domains import COUNT, Domain
-from ..graph.expressions import Expression
+from ..graph.expressions import Expression, referent
 from ..graph.factor import Factor, Port
 from ..graph.functions import statistic
 from ..graph.nodes import Variable
-from ..graph.validate import referent
 from ..kernels.special import LOG_ZERO
 
 

@@ -31,6 +31,7 @@ def scipy_stats() -> ModuleType:
 
 
 def sum_last(array: np.ndarray, count: int) -> np.ndarray:
+    """The sum over the last `count` axes."""
     return array.sum(tuple(range(-count, 0))) if count else array
 
 

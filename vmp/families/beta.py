@@ -13,6 +13,8 @@ from .domains import PROPORTION
 
 @dataclass(frozen=True)
 class Beta(Family):
+    """Proportions between 0 and 1, elementwise over any shape."""
+
     shape: Shape = ()
     support = PROPORTION
     statistics = {"log": special.log, "log1m": special.log1m}

@@ -56,6 +56,8 @@ class Discrete(Family):
 
 @dataclass(frozen=True)
 class Categorical(Discrete):
+    """One of the states 0 to `states` - 1."""
+
     states: int
     shape = ()
 

@@ -43,6 +43,8 @@ class _CountBelief(Belief):
 
 @dataclass(frozen=True)
 class Poisson(_CountFamily):
+    """Counts with no upper limit, elementwise over any shape."""
+
     shape: Shape = ()
     statistics = {"x": identity, "log_factorial": special.log_factorial}
     base = {"log_factorial": -1.0}

@@ -14,6 +14,8 @@ from .domains import OPEN_SIMPLEX
 
 @dataclass(frozen=True)
 class Dirichlet(Family):
+    """A vector of `size` probabilities that sum to 1."""
+
     size: int
     support = OPEN_SIMPLEX
     statistics = {"log": special.log}

@@ -15,6 +15,8 @@ GEOMETRIC = "geometric"  # exp(E[log x]), which bounds the log of a sum of rates
 
 @dataclass(frozen=True)
 class Gamma(Family):
+    """Positive numbers, elementwise over any shape."""
+
     shape: Shape = ()
     support = NOT_NEGATIVE
     statistics = {"x": identity, "log": special.log}

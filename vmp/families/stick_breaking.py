@@ -31,6 +31,8 @@ def log_jacobian(weights: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class StickBreaking(Family):
+    """A vector of `size` probabilities, each a Beta share of what the earlier ones leave."""
+
     size: int
     support = OPEN_SIMPLEX
     statistics = {"log": special.log, "log_jacobian": log_jacobian}

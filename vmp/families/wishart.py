@@ -16,6 +16,8 @@ _LOG_PI = float(np.log(np.pi))
 
 @dataclass(frozen=True)
 class Wishart(Family):
+    """A positive definite matrix with `order` rows."""
+
     order: int
     support = POSITIVE_DEFINITE
     statistics = {"x": identity, "logdet": special.logdet}

@@ -186,10 +186,4 @@ def _family(variable: Variable) -> Any:
 
 
 def _with_leaves(factor: Factor, leaves: Mapping[Expression, Expression]) -> Factor:
-    return factor.with_arguments({port: _substituted(x, leaves) for port, x in factor.arguments.items()})
-
-
-def _substituted(expression: Expression, leaves: Mapping[Expression, Expression]) -> Expression:
-    if not expression.children:
-        return leaves.get(expression, expression)
-    return replace(expression, children=tuple(_substituted(x, leaves) for x in expression.children))  # type: ignore
+    return factor.with_arguments({port: x.rewritten(leaves.get) for port, x in factor.arguments.items()})

@@ -27,6 +27,17 @@ class Expression:
     __pandas_priority__ = 10_000
     __iter__ = None
 
+    def with_children(self, *children: "Expression") -> "Expression":
+        """The same operation on other operands."""
+        return replace(self, children=children)  # type: ignore[type-var]
+
+    def rewritten(self, replacement: Callable[["Expression"], "Expression | None"]) -> "Expression":
+        """With its outermost parts that have a replacement replaced."""
+        if (found := replacement(self)) is not None:
+            return found
+        children = [child.rewritten(replacement) for child in self.children]
+        return self if all(new is old for new, old in zip(children, self.children)) else self.with_children(*children)
+
     def __add__(self, other: Any) -> "Expression":
         sides = (self, as_expression(other))
         return Add(tuple(term for side in sides for term in (side.children if isinstance(side, Add) else (side,))))
@@ -59,11 +70,11 @@ class Expression:
         if isinstance(power, int | float) and any(part.exponent is not None for part in self.walk()):
             # Powers go inside an exponential, where they keep a closed form.
             if self.exponent is not None:
-                return replace(self, children=(self.exponent * power,))  # type: ignore[type-var]
+                return self.with_children(self.exponent * power)
             if isinstance(self, Product) and self.elementwise:
-                return replace(self, children=tuple(child**power for child in self.children))
+                return self.with_children(*(child**power for child in self.children))
             if isinstance(self, Indexed | Pick):
-                return replace(self, children=(self.children[0] ** power, *self.children[1:]))
+                return self.with_children(self.children[0] ** power, *self.children[1:])
         if isinstance(power, int | float) and power == -1:
             return Apply((self,), "reciprocal", np.reciprocal)
         if isinstance(power, int | float) and power == 2:
@@ -160,6 +171,13 @@ def common_shape(expressions: Sequence[Expression]) -> Shape:
             "What varies along a plate goes through g.data(name, values, plates=...)."
         )
     return shapes[0] if shapes else ()
+
+
+def referent(expression: Expression) -> Expression:
+    """What is left of `v[a][..., b]` without its indices."""
+    while isinstance(expression, Indexed | Pick):
+        expression = expression.children[0]
+    return expression
 
 
 def common_plates(expressions: Sequence[Expression]) -> tuple[Plate, ...]:

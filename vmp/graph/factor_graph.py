@@ -227,13 +227,16 @@ class FactorGraph:
 
     @property
     def variables(self) -> list[Variable]:
+        """Observed and latent, in the order added."""
         return list(self._factors)
 
     @property
     def factors(self) -> list[FactorNode]:
+        """In the order added."""
         return [node for node in self.nodes.values() if isinstance(node, FactorNode)]
 
     def factors_of(self, variable: Variable) -> list[FactorNode]:
+        """Those that read a variable, or are its density."""
         return self._factors[variable]
 
     def densities(self, variable: Variable) -> list[FactorNode]:

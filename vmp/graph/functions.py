@@ -1,7 +1,6 @@
 """Functions of expressions, for models and for the log-densities of factors."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -35,7 +34,7 @@ def statistic(name: str, function: Callable[..., np.ndarray], *arguments: Any, c
     first, *rest = map(as_expression, arguments)
     if not rest and (isinstance(first, Indexed) or (isinstance(first, Pick) and not core)):
         inner, *indices = first.children  # before the indices: a table is smaller than its look-ups
-        return replace(first, children=(statistic(name, function, inner, core=core), *indices))
+        return first.with_children(statistic(name, function, inner, core=core), *indices)
     return Apply((first, *rest), name, function, core)
 
 
@@ -45,13 +44,14 @@ def exp(expression: Any) -> Expression:
 
 
 def log(expression: Expression) -> Expression:
+    """The natural log. That of a product is the sum of its factors' logs."""
     if expression.exponent is not None:
         return expression.exponent
     if isinstance(expression, Product) and expression.elementwise:
         left, right = expression.children
         return log(left) + log(right)
     if isinstance(expression, Indexed | Pick):
-        return replace(expression, children=(log(expression.children[0]), *expression.children[1:]))
+        return expression.with_children(log(expression.children[0]), *expression.children[1:])
     return statistic("log", special.log, expression)
 
 
@@ -93,11 +93,12 @@ def xlog(counts: Expression, rate: Expression) -> Expression:
 
 
 def logdet(matrix: Expression) -> Expression:
+    """The log determinant of a positive definite matrix, which a scalar may multiply."""
     if isinstance(matrix, Product) and matrix.elementwise and () in matrix.subscripts:
         scalar, inner = sorted(matrix.children, key=lambda child: len(child.shape))
         return inner.shape[0] * log(scalar) + logdet(inner)
     if isinstance(matrix, Indexed):
-        return replace(matrix, children=(logdet(matrix.children[0]), *matrix.children[1:]))
+        return matrix.with_children(logdet(matrix.children[0]), *matrix.children[1:])
     return statistic("logdet", special.logdet, matrix, core=2)
 
 
@@ -108,7 +109,7 @@ def _inverse(matrices: np.ndarray) -> np.ndarray:
 def inverse(matrix: Expression) -> Expression:
     """Of a known positive definite matrix."""
     if isinstance(matrix, Indexed):
-        return replace(matrix, children=(inverse(matrix.children[0]), *matrix.children[1:]))
+        return matrix.with_children(inverse(matrix.children[0]), *matrix.children[1:])
     return Apply((matrix,), "inverse", _inverse, 2, 2)
 
 
@@ -117,12 +118,14 @@ def _gammaln_alone(values: np.ndarray) -> tuple[np.ndarray]:
 
 
 def gammaln(expression: Expression) -> Expression:
+    """The log of the gamma function. For a latent Gamma variable, its expectation is by quadrature."""
     if isinstance(expression, Indexed | Pick):
-        return replace(expression, children=(gammaln(expression.children[0]), *expression.children[1:]))
+        return expression.with_children(gammaln(expression.children[0]), *expression.children[1:])
     return Nonlinear((expression,), "gammaln", scipy_special.gammaln, kernel=_gammaln_alone, reads=(Reads.GAMMA,))
 
 
 def log_factorial(expression: Expression) -> Expression:
+    """log(n!) of counts."""
     return statistic("log_factorial", special.log_factorial, expression)
 
 
@@ -132,4 +135,5 @@ def total(expression: Expression) -> Expression:
 
 
 def quadratic_form(vector: Expression, matrix: Expression) -> Expression:
+    """`vector @ matrix @ vector`, for one vector on both sides."""
     return Product((vector, matrix, vector), ((0,), (0, 1), (1,)), ())

@@ -16,7 +16,7 @@ from ..kernels.black_box import inputs as kinds
 from ..kernels.black_box.calls import Calls
 from ..kernels.black_box.estimator import Estimator, Group, chosen_method
 from .axes import Axes, Axis, Gate, looked_up_from, positions
-from .expressions import Expression, Indexed, Opaque, Pick
+from .expressions import Expression, Opaque, referent
 from .functions import log, log1m
 from .nodes import Variable
 from .plates import Plate
@@ -27,13 +27,9 @@ Expand = Callable[[Expression, Axes], Polynomial]
 
 def calls_of(box: Opaque, name: str) -> Calls:
     orders = [tuple(map(box.plates.index, child.plates)) for child in box.children]
-    discrete = [isinstance(getattr(_referent(child), "family", None), Discrete) for child in box.children]
+    discrete = [isinstance(getattr(referent(child), "family", None), Discrete) for child in box.children]
     folded = any(len(child.plates) > rank for child, rank in zip(box.children, box.ranks))
     return Calls(name, box.log_density, box.grad, tuple(plate.size for plate in box.plates), orders, discrete, folded)
-
-
-def _referent(expression: Expression) -> Expression:
-    return _referent(expression.children[0]) if isinstance(expression, Indexed | Pick) else expression
 
 
 def _fresh(expression: Expression) -> Axes:
@@ -80,7 +76,7 @@ def _gaussians(children: dict[int, Expression], expand: Expand) -> _Reading:
 
 def _alone(position: int, child: Expression, expand: Expand) -> _Reading:
     """An input that is one variable of another family, perhaps looked up."""
-    variable, own, size = _referent(child), _fresh(child), math.prod(child.shape)
+    variable, own, size = referent(child), _fresh(child), math.prod(child.shape)
     family = variable.family if isinstance(variable, Variable) else None
     if isinstance(family, Discrete):
         gate, state = expand(child, own)[0].atoms[0].axes[0], Axis(family.states)

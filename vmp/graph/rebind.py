@@ -1,7 +1,6 @@
 """The same model on new data."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -10,11 +9,11 @@ from scipy import sparse
 
 from ..errors import DataError, about
 from .arrays import as_array, column_names, frozen
-from .expressions import Expression, Indexed, PlateSum, Position, Previous
+from .expressions import Expression, Indexed, PlateSum, Position, Previous, referent
 from .factor_graph import FactorGraph
 from .nodes import Data, FactorNode, Variable
 from .plates import Plate
-from .validate import check_values, referent
+from .validate import check_values
 
 
 def rebind(graph: FactorGraph, data: Mapping[str, Any], over: str | None = None) -> "Rebound":
@@ -115,7 +114,7 @@ class Rebound:
             return Indexed((children[0], *indices), self._plates(old.used))
         if isinstance(old, PlateSum):
             return PlateSum(children, self[old.over])
-        return replace(old, children=children)  # type: ignore[type-var]
+        return old.with_children(*children)
 
     def _index(self, index: Expression, plate: Plate) -> Expression:
         if plate in self.new_plates:

@@ -8,9 +8,9 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from functools import cache
 
+from ..graph.batching import FEWEST
 from .diagram import Diagram, Edge, Node
 
-FEWEST = 8  # like nodes that are worth folding
 _CROWD = 80  # with more nodes than this, those that play one part are alike whatever their names
 
 

@@ -7,12 +7,11 @@ import numpy as np
 
 from ...errors import DataError, about
 from ...graph.arrays import as_array, is_missing
-from ...graph.expressions import Indexed
+from ...graph.expressions import Indexed, referent
 from ...graph.factor_graph import FactorGraph
 from ...graph.nodes import Data, Variable, sizes
 from ...graph.plates import Plate
 from ...graph.unloaded import Replaced
-from ...graph.validate import referent
 from .shard import Globals, Named
 from .split import Split
 

@@ -13,6 +13,7 @@ from ...engine.core import Core
 from ...engine.joint import JointSite
 from ...engine.priors import take_priors
 from ...engine.site import Inbox, Key, Messages, Site
+from ...engine.stepping import ROUNDING
 from ...families import Dirichlet
 from ...graph.factor_graph import FactorGraph
 from ...kernels.planner import Operand
@@ -23,7 +24,6 @@ Named = dict[tuple[str, str], np.ndarray]  # messages by the names of a variable
 _MOST_ROUNDS = 200
 _UNSEEN = 0.5  # observations
 ROUGHLY = 1e-2  # nats a row: settled well enough for a step that is noisy anyway
-_ROUNDING = 8 * np.finfo(float).eps
 
 
 class Globals(NamedTuple):
@@ -122,7 +122,7 @@ class Shard(Core):
                 if name == variable.name and (key := (variable, statistic)) not in layout:
                     count = site.plate_count(key)
                     layout[key] = tuple(plate.size for plate in variable.plates) + value.shape[count:], count
-        sources = {self._outside, *getattr(site, "heard", ())}
+        sources = {self._outside, *site.heard}
         site.connect({key: _ComputedInbox(partial(self._mixed, site, key), *x, sources) for key, x in layout.items()})
 
     # Messages
@@ -192,7 +192,7 @@ class Shard(Core):
         if site not in self._inboxes:
             return super().energy(site)
         held = [x * site.moment(key, ()) for key, x in self._own(site, self.held).items()]
-        parts = [(float(x.sum()), _ROUNDING * float(np.abs(x).sum())) for x in held]
+        parts = [(float(x.sum()), ROUNDING * float(np.abs(x).sum())) for x in held]
         parts.append(self.prior_weight * np.array(self.stepper.energy(site, self._owners[False])))
         if self.local_weight:
             parts.append(self.local_weight * np.array(self.local_energy(site)))

@@ -9,12 +9,11 @@ from scipy import sparse
 
 from ...errors import DataError, ModelError, about
 from ...graph.arrays import is_unloaded
-from ...graph.expressions import Expression, Indexed, PlateSum, Previous
+from ...graph.expressions import Expression, Indexed, PlateSum, Previous, referent
 from ...graph.factor_graph import FactorGraph
 from ...graph.nodes import Data, FactorNode, Variable
 from ...graph.plates import Plate
 from ...graph.rebind import rebind
-from ...graph.validate import referent
 from ...kernels.lookups import runs as ranges
 from ...kernels.tensors import take
 
