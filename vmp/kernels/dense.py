@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from string import ascii_letters
 
 import numpy as np
@@ -53,6 +53,18 @@ def weighted_sum(weights: Sequence[float], subscripts: Sequence[Labels], out: La
             else:
                 total = part if total is None else total + part
         return total  # type: ignore[return-value]
+
+    return add
+
+
+def outer_sum(weights: Sequence[float], subscripts: Sequence[Labels], out: Labels, long: int) -> Function:
+    """A weighted sum that is larger than any of its terms, laid out with the axis `long` contiguous."""
+    layout = (*(label for label in out if label != long), long)
+    aligners, back = [aligner(labels, layout) for labels in subscripts], tuple(map(layout.index, out))
+
+    def add(*arrays: np.ndarray) -> np.ndarray:
+        parts = ((x if align is None else align(x)).copy() * w for x, align, w in zip(arrays, aligners, weights))
+        return reduce(np.add, parts).transpose(back)
 
     return add
 

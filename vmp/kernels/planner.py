@@ -12,7 +12,7 @@ from . import dense, device
 from .lookups import Codes, Entries, SparseProduct
 from .ordering import Sketch, Tree, best_order, members, stays_sparse
 from .special import FUSED, fused
-from .tensors import Input, Labels, Operation, Source
+from .tensors import SMALL, Input, Labels, Operation, Source
 
 Names = tuple[Hashable, ...]
 Built = TypeVar("Built")
@@ -129,8 +129,10 @@ class Planner:
         tensors, scales = tuple(x.tensor for x in operands), tuple(totals[x] for x in operands)
 
         def make() -> Operation:
-            function = dense.weighted_sum(scales, subscripts, out)
-            operation = Operation(function, tensors, tuple(subscripts), out, _sizes(operands, subscripts))
+            function, sizes = dense.weighted_sum(scales, subscripts, out), _sizes(operands, subscripts)
+            if math.prod(sizes.values()) > max(SMALL, 2 * math.prod(tensors[-1].shape)):
+                function = dense.outer_sum(scales, subscripts, out, max(out, key=sizes.__getitem__))
+            operation = Operation(function, tensors, tuple(subscripts), out, sizes)
             operation.held = True
             return operation
 
