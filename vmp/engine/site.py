@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import fields, is_dataclass, replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -74,7 +75,7 @@ class Site(ABC):
         self.heard: set[Source] = set()  # what its messages depend on
         self._entropy = Cell([self.source])
         counted = [aligned(plate.counts, (plate,), plates) for plate in plates if plate.counts is not None]
-        self.counts = math.prod(counted) if counted else None
+        self.counts = reduce(np.multiply, counted) if counted else None
 
     # Compiling
 
