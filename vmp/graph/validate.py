@@ -11,7 +11,7 @@ from ..families.categorical import Discrete
 from ..families.domains import POSITIVE, REAL
 from .arrays import at, first, outside, show
 from .evaluate import evaluate
-from .expressions import Add, Constant, Expression, Indexed, Pick, PlateSum, Position, Previous, Product
+from .expressions import Add, Constant, Expression, Indexed, Pick, PlateSum, Position, Previous, Product, referent
 from .factor import Distribution, Port
 from .nodes import Data, FactorNode, Variable
 from .plates import Plate
@@ -73,13 +73,6 @@ def known_parts(expression: Expression) -> Iterator[Expression]:
     elif not isinstance(expression, Variable) and expression.exponent is None:
         for child in expression.children[:1] if isinstance(expression, Indexed | Pick) else expression.children:
             yield from known_parts(child)
-
-
-def referent(expression: Expression) -> Expression:
-    """What is left of `v[a][..., b]` without its indices."""
-    while isinstance(expression, Indexed | Pick):
-        expression = expression.children[0]
-    return expression
 
 
 def _check_parents(name: str, argument: Expression, port: Port) -> None:
