@@ -26,6 +26,12 @@ def plate_sum(expression: Expression, over: Plate | str) -> Expression:
     return PlateSum((expression,), plate)
 
 
+def _before_indices(function: Callable[[Expression], Expression], indexed: Expression) -> Expression:
+    """`function(table)[indices]` for `table[indices]`: a table is smaller than its look-ups."""
+    table, *indices = indexed.children
+    return indexed.with_children(function(table), *indices)
+
+
 def statistic(name: str, function: Callable[..., np.ndarray], *arguments: Any, core: int = 0) -> Expression:
     """`function` of known arguments; of a latent one, the statistic that its family calls `name`.
 
@@ -33,8 +39,7 @@ def statistic(name: str, function: Callable[..., np.ndarray], *arguments: Any, c
     """
     first, *rest = map(as_expression, arguments)
     if not rest and (isinstance(first, Indexed) or (isinstance(first, Pick) and not core)):
-        inner, *indices = first.children  # before the indices: a table is smaller than its look-ups
-        return first.with_children(statistic(name, function, inner, core=core), *indices)
+        return _before_indices(lambda table: statistic(name, function, table, core=core), first)
     return Apply((first, *rest), name, function, core)
 
 
@@ -51,7 +56,7 @@ def log(expression: Expression) -> Expression:
         left, right = expression.children
         return log(left) + log(right)
     if isinstance(expression, Indexed | Pick):
-        return expression.with_children(log(expression.children[0]), *expression.children[1:])
+        return _before_indices(log, expression)
     return statistic("log", special.log, expression)
 
 
@@ -98,7 +103,7 @@ def logdet(matrix: Expression) -> Expression:
         scalar, inner = sorted(matrix.children, key=lambda child: len(child.shape))
         return inner.shape[0] * log(scalar) + logdet(inner)
     if isinstance(matrix, Indexed):
-        return matrix.with_children(logdet(matrix.children[0]), *matrix.children[1:])
+        return _before_indices(logdet, matrix)
     return statistic("logdet", special.logdet, matrix, core=2)
 
 
@@ -109,7 +114,7 @@ def _inverse(matrices: np.ndarray) -> np.ndarray:
 def inverse(matrix: Expression) -> Expression:
     """Of a known positive definite matrix."""
     if isinstance(matrix, Indexed):
-        return matrix.with_children(inverse(matrix.children[0]), *matrix.children[1:])
+        return _before_indices(inverse, matrix)
     return Apply((matrix,), "inverse", _inverse, 2, 2)
 
 
@@ -120,7 +125,7 @@ def _gammaln_alone(values: np.ndarray) -> tuple[np.ndarray]:
 def gammaln(expression: Expression) -> Expression:
     """The log of the gamma function. For a latent Gamma variable, its expectation is by quadrature."""
     if isinstance(expression, Indexed | Pick):
-        return expression.with_children(gammaln(expression.children[0]), *expression.children[1:])
+        return _before_indices(gammaln, expression)
     return Nonlinear((expression,), "gammaln", scipy_special.gammaln, kernel=_gammaln_alone, reads=(Reads.GAMMA,))
 
 

@@ -85,13 +85,13 @@ class Stream:
         self.over, self.half_life, self.threads = Split(graph, over).over.name, half_life, threads
         self._seed = int(seed if isinstance(seed, numbers.Integral) else np.random.default_rng(seed).integers(2**62))
         split = Split(in_memory(graph), over)
-        if split.chained and split.over.lengths is None:
+        continues = split.chained and split.over.lengths is None
+        if continues:
             filtering.require_filterable(split)
         with using_threads(threads):
             shard, history = self._afresh(split, init)
             self._state = self._absorbed(split, shard, shard, history, split.over.size)
             # What a stream absorbs stays as it was first seen, so the first few rows are better fitted together.
-            continues = split.chained and split.over.lengths is None
             if not (continues or half_life) and split.renumbers:
                 self._state = replace(self._state, early=_if_small(split), started=split.size)
 
