@@ -96,7 +96,7 @@ def _python(code, **environment):
 
 
 def case_start_up():
-    times = in_turn(lambda: _python("import vmp"), lambda: _python("import sklearn.mixture"), repeats=3)
+    times = in_turn(lambda: _python("import vmp"), lambda: _python("import sklearn.mixture"), repeats=1)
     yield Row("Start Python and import", "scikit-learn", *times)
     with tempfile.TemporaryDirectory() as cache:
         cold, warm = (_python(_FIRST_FIT, NUMBA_CACHE_DIR=cache) for _ in range(2))

@@ -87,7 +87,7 @@ def case_topics(documents=5000, words=3000, topics=20, length=100):
     assert np.median(np.abs(ours(new[:500]) - peer.transform(new[:500])).max(1)) < 1e-3
     for batch, required, calls in ((new, 3, 1), (new[:1], None, 20)):
         yield compared(
-            f"LDA, topics of {batch.shape[0]:,} new documents, {topics} topics",
+            f"LDA, topics of {batch.shape[0]:,} new document{'s' * (batch.shape[0] > 1)}, {topics} topics",
             "scikit-learn transform",
             lambda batch=batch: ours(batch),
             lambda batch=batch: peer.transform(batch),

@@ -26,7 +26,7 @@ def case_sparse():
         ("Ising grid, 300 × 300, coupling 0.5, noise 1", graphs.grid(300, coupling=0.5, noise=1.0), (3, 10)),
         ("Ising model on 100,000 random points", graphs.irregular(100_000), (None, None)),
     ):
-        times, ours, cyclic = _both(graph, 3)
+        times, ours, cyclic = _both(graph, 1)
         note = f"ELBO {ours.elbo:,.1f} against {cyclic.elbo:,.1f}."
         sites = len(graph["site"])
         yield Row(f"Residual schedule, {work}", "cyclic", *times, required[0], note=note)
@@ -64,7 +64,10 @@ def case_acceleration():
             )
         note = f"{ours.history.seconds[-1]:.2f} s against {plain.history.seconds[-1]:.2f} s."
         note += "" if plain.converged else " Plain ascent had not converged."
-        yield Row(f"Acceleration, {work}", "plain ascent", ours.sweeps, plain.sweeps, 5, note=note, unit="sweeps")
+        counts = ours.sweeps, plain.sweeps
+        yield Row(
+            f"Acceleration, {work}", "plain ascent", *counts, 5, note=note, unit="sweeps", peer_finished=plain.converged
+        )
 
 
 def case_separated_clusters():
