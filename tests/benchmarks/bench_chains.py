@@ -110,6 +110,7 @@ def case_hmm_sweep_other_shape():
 
 def case_hmm_memory():
     X = switching_series(200_000, 8)
+    plain_fit(_hmm(X, 8), 1)  # loads the compiled kernels
     ours = peak_megabytes(lambda: plain_fit(_hmm(X, 8), 3))
     theirs = peak_megabytes(lambda: _same_hmm(X, 8).fit(X))
     yield Row("HMM peak memory, T 200,000, K 8", "hmmlearn", ours, theirs, 1, unit="MB")

@@ -94,6 +94,7 @@ def case_small_sweep():
 
 def case_memory():
     X = blobs(200_000, 10, 20)
+    plain_fit(vmp.models.gaussian_mixture(X, 20), 1)  # loads the compiled kernels
     ours = peak_megabytes(lambda: plain_fit(vmp.models.gaussian_mixture(X, 20), 3))
     theirs = peak_megabytes(lambda: SameModel.of(X, 20).sweep_seconds(X))
     yield Row("Mixture peak memory, N 200,000, D 10, K 20", "scikit-learn", ours, theirs, 1, unit="MB")
