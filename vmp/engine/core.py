@@ -21,7 +21,7 @@ from .plain import PlainSite
 from .program import Program
 from .residuals import Residuals
 from .site import Site
-from .stepping import Stepper
+from .stepping import ROUNDING, Stepper
 
 IMPOSSIBLE = -1e30  # an ELBO under this holds a log 0
 
@@ -40,7 +40,6 @@ class Core:
     """
 
     _program_type = Program
-
     _postponed: Origins | None = None
 
     def __init__(self, graph: FactorGraph) -> None:
@@ -261,7 +260,10 @@ class Core:
 
     def rounding(self) -> float:
         """The least change of the ELBO that is more than rounding error, or than a black box's error."""
-        return 16 * np.finfo(float).eps * self.program.magnitude() + self.elbo_se()
+        return 2 * ROUNDING * self._magnitude() + self.elbo_se()
+
+    def _magnitude(self) -> float:
+        return self.program.magnitude()
 
     def elbo_se(self) -> float:
         """The standard error of the ELBO, which is zero unless a black box is estimated."""

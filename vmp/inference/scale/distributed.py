@@ -222,8 +222,8 @@ class ClusterEngine(Shard, Engine):
     def local_elbo(self) -> float:
         return self._answer("local_elbo") if self._remote else super().local_elbo()
 
-    def rounding(self) -> float:
-        return 16 * np.finfo(float).eps * self._answer("magnitude") + self.elbo_se()
+    def _magnitude(self) -> float:
+        return self._answer("magnitude")
 
     # Updates and residuals of local blocks
 
