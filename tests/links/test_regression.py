@@ -141,5 +141,14 @@ def test_ready_made_models_refuse_what_they_cannot_use():
         vmp.models.glm(X[:, 1:], LABELS, "logit")
     with pytest.raises(vmp.DataError, match="'y'"):
         vmp.models.glm(X[:, 1:], COUNTS)
+
+
+def test_far_covariates_are_centred_by_glm_and_reported_in_a_written_model():
+    near, far = (vmp.infer(vmp.models.glm(X[:, 1:] + shift, LABELS))["weights"] for shift in (0.0, 1e9))
+    assert np.allclose(far.mean, near.mean, atol=1e-3) and np.allclose(far.sd, near.sd, rtol=1e-3)
+
+    g = vmp.FactorGraph()
+    row, weights = g.plate("row", 200), g.add("weights", vmp.Normal(np.zeros(3), sd=np.array([1e10, 10, 10])))
+    g.add("y", vmp.Bernoulli(logits=g.data("X", X + [0, 1e9, 1e9], row) @ weights), row, observed=LABELS)
     with pytest.raises(vmp.NumericalError, match="centre any covariate"):
-        vmp.infer(vmp.models.glm(X[:, 1:] + 1e9, LABELS))
+        vmp.infer(g)

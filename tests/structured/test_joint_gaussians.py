@@ -115,8 +115,15 @@ def test_a_chain_joint_with_a_coefficient():
 
 def test_a_precision_that_float64_cannot_invert_is_refused():
     times = 1.7e9 + np.arange(100)
+    g = vmp.FactorGraph()
+    row = g.plate("row", 100)
+    intercept, slope = g.add("intercept", vmp.Normal(0, sd=1e10)), g.add("slope", vmp.Normal(0, sd=1))
+    effect = g.add("effect", vmp.Normal(0, sd=1), g.plate("group", 5))
+    mean = intercept + slope * g.data("time", times, row) + effect[g.data("who", np.arange(100) % 5, row)]
+    g.add("y", vmp.Normal(mean, sd=1), row, observed=np.cos(times))
+    g.joint(intercept, slope, effect)
     with pytest.raises(vmp.NumericalError, match="centre any covariate"):
-        vmp.infer(vmp.models.linear_mixed_model(times, np.cos(times), {"group": np.arange(100) % 5}))
+        vmp.infer(g)
 
 
 def test_members_that_multiply_are_refused():
