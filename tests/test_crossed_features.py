@@ -14,7 +14,8 @@ import vmp
 from tests.random_graphs import LAWS, SIZES, STATES, TRIALS, RandomModel
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore::vmp.ConvergenceWarning")
-SEEDS = range(*map(int, os.environ.get("VMP_CROSSED", "14").split(":")))
+# 127 has a gate over vectors with dropped coordinates, and in 147 only missing entries are latent.
+SEEDS = sorted({*range(*map(int, os.environ.get("VMP_CROSSED", "14").split(":"))), 127, 147})
 FORMS = ("plated", "chained", "counted", "looped", "plated")
 MEANS = {"Normal": 1, "Normal vector": 1, "MultivariateNormal": 1, "Poisson": 1, "Bernoulli": 1, "Binomial": TRIALS}
 
@@ -196,8 +197,9 @@ def test_every_graph_can_be_drawn(seed, tmp_path):
     graph = fit.graph
     assert set(graph.to_networkx()) >= {node.name for node in (*graph.variables, *graph.factors)}
     assert model.leaves[0].name in graph.to_dot()
-    fit.draw(tmp_path / "fit.svg")
-    assert model.leaves[0].name in (tmp_path / "fit.svg").read_text()
+    if len(graph.factors) < 8 or "VMP_CROSSED" in os.environ:  # a tangled graph takes seconds to lay out
+        fit.draw(tmp_path / "fit.svg")
+        assert model.leaves[0].name in (tmp_path / "fit.svg").read_text()
 
 
 @pytest.mark.parametrize("seed", [seed for seed in SEEDS if FORMS[seed % len(FORMS)] != "looped"])

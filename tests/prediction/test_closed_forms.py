@@ -201,3 +201,11 @@ def test_softmax_regression():
     exact = np.exp(logits - logsumexp(logits, -1, keepdims=True)).mean(0)
     assert_allclose(fit.predict("y", {"X": X[:4]}).probs, exact, atol=0.005)
     assert_allclose(np.exp(fit.score({"X": X[:4], "y": [0, 1, 2, 0]})), exact[range(4), [0, 1, 2, 0]], atol=0.005)
+
+
+def test_a_fitted_gap_between_two_clusters_is_filled_as_a_new_one_is():
+    X = np.random.default_rng(0).normal(size=(200, 2)) + np.repeat([[0.0, 0.0], [1.0, 8.0]], 100, axis=0)
+    X[0] = 0.5, np.nan
+    fit = vmp.infer(vmp.models.gaussian_mixture(X, 2))
+    fitted, new = fit.predict("x").mean[0, 1], fit.predict("x", {"x": X[:1]}).mean[0, 1]
+    assert 2 < fitted < 6 and fitted == pytest.approx(new, rel=1e-6)

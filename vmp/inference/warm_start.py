@@ -78,9 +78,9 @@ def set_from_fit(engine: Core, fit: Fit) -> set[Variable]:
         return set(engine.program.site_of)
     old = {variable.name: variable for variable in fit.compiled_graph.variables}
     pairs = {v: old[v.name] for v in engine.program.site_of if v.name in old and _alike(v, old[v.name])}
-    pairs = {v: w for v, w in pairs.items() if v.observed is None and w.observed is None}
     if not pairs:
         raise ModelError("init is a fit with no latent variable of the same name, family and plates as this graph's.")
+    pairs = {v: w for v, w in pairs.items() if v.observed is None and w.observed is None}
     origins = {v: fit.belief(w)[0].origins[w] for v, w in pairs.items() if w in fit.belief(w)[0].origins}
     if origins or engine.program.origins:
         engine.move_origins({v: np.zeros(v.shape) for v in pairs if v in engine.program.origins} | origins)

@@ -158,11 +158,11 @@ class Mixture(Derived):
         return total
 
     @cached_property
-    def mean(self) -> np.ndarray:  # type: ignore[override]
+    def mean(self) -> np.ndarray:
         return self._average(lambda law: law.mean)
 
     @cached_property
-    def var(self) -> np.ndarray:  # type: ignore[override]
+    def var(self) -> np.ndarray:
         return self._average(lambda law: law.var + (law.mean - self.mean) ** 2)
 
     @property

@@ -120,7 +120,7 @@ def _classify(scene: Scene, nodes: list[FactorNode], unknown: list[Variable]) ->
 
 def _reclassify(scene: Scene, target: Variable) -> None:
     """A fitted gate that is factorised from a vector's missing coordinates is too sure of one state."""
-    if target.missing is None or not _is_partial(target) or scene.is_new(target):
+    if target.missing is None or not _is_partial(target) or scene.is_new(target) or target.name not in scene.fit:
         return
     for gate in (x for x in scene.parents(target) if isinstance(x.family, Discrete) and not x.complete):
         nodes = [scene.factor(node) for node in scene.model.factors_of(scene.model[gate.name])]

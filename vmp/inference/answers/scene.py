@@ -177,7 +177,7 @@ class Batches:
 
 
 class _Mirror(np.random.Generator):
-    def standard_normal(self, *arguments: Any, **options: Any) -> Any:  # type: ignore[override]
+    def standard_normal(self, *arguments: Any, **options: Any) -> Any:
         return -super().standard_normal(*arguments, **options)
 
 

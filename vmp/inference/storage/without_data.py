@@ -42,13 +42,13 @@ class _Absent:
         refuse(self.name)
 
 
-class AbsentData(_Absent, Data):  # type: ignore[misc]
+class AbsentData(_Absent, Data):
     def __init__(self, name: str, shape: Shape, plates: tuple[Plate, ...]) -> None:
         self.name, self.plates, self.shape = name, plates, shape
         self.values = _Missing(name, sizes(plates) + shape)
 
 
-class AbsentVariable(_Absent, Variable):  # type: ignore[misc]
+class AbsentVariable(_Absent, Variable):
     def __init__(self, name: str, family: Family, plates: tuple[Plate, ...]) -> None:
         Variable.__init__(self, name, family, plates)
         self.observed = _Missing(name, sizes(plates) + self.shape)
