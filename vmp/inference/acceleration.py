@@ -107,7 +107,11 @@ class Accelerator:
         for expansion in self._expansions:
             self.engine.assign(expansion.small.site, expansion.turned())
             self.engine.centre(expansion.small.site.variable)
-            for parent in expansion.small.parents:
+            parents = expansion.small.parents
+            if expansion.large.follows:  # the turn pays only once that side's learned prior has moved too
+                self.engine.update(self.engine.blocks_of[expansion.large.site.variable][0])
+                parents = parents + expansion.large.parents
+            for parent in parents:
                 self.engine.assign(*self.engine.trusted(parent))
         for basis in self._bases:
             basis.apply(self.engine)

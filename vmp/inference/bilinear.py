@@ -45,7 +45,7 @@ def sharpen(engine: Core, variable: Variable) -> None:
 def _curvature(engine: Core, variable: Variable, senders: Collection[Any]) -> float:
     site = engine.program.site_of[variable]
     curvature = site.curvature(site.belief, engine.program.messages(site, senders), variable)
-    return float(np.mean(curvature))
+    return float(np.mean(curvature)) if curvature.size else 0.0
 
 
 def _scatter(engine: Core, variable: Variable, rng: np.random.Generator, other: Variable, node: FactorNode) -> None:

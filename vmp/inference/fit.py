@@ -57,6 +57,7 @@ class Fit:
     """
 
     elbo_se = 0.0  # the ELBO's standard error, which is positive only where a black box is estimated
+    holds_all_data = True  # a stream's posterior has seen more than its graph holds
 
     def __init__(self, engine: Core, history: History | None = None) -> None:
         self.graph, self.elbo, self.history = engine.graph, engine.elbo(), history or History()
@@ -72,6 +73,7 @@ class Fit:
 
     @property
     def sweeps(self) -> int:
+        """How many sweeps the winning start made."""
         return len(self.history.trace)
 
     @property
@@ -81,10 +83,12 @@ class Fit:
 
     @property
     def converged(self) -> bool:
+        """Whether the run ended within `tol` and `param_tol` of a fixed point."""
         return self.stop_reason == "converged"
 
     @property
     def restarts(self) -> tuple[Restart, ...]:
+        """How each start ended."""
         return self.history.restarts
 
     def resume(self) -> Core:

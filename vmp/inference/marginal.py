@@ -46,14 +46,17 @@ class Marginal:
 
     @property
     def mean(self) -> Any:
+        """Each entry's mean, (*plates, *value)."""
         return _own(np.broadcast_to(self.distribution.mean, self.shape))
 
     @property
     def var(self) -> Any:
+        """Each entry's variance, (*plates, *value)."""
         return _own(np.broadcast_to(self.distribution.var, self.shape))
 
     @property
     def sd(self) -> Any:
+        """Each entry's standard deviation, (*plates, *value)."""
         return np.sqrt(self.var)
 
     def _optional(self, name: str) -> Any:

@@ -50,7 +50,8 @@ class Stopping:
         self.reset()
 
     def reset(self) -> None:
-        self._elbo, self._before = -math.inf, self.engine.state()
+        self._elbo = -math.inf
+        self._before: Any = self.engine.state() if self.tol else None  # it would keep the first beliefs alive
         self._gains: list[float] = []
         self._moves: list[float] = []
         self._last_changes: list[float] = []

@@ -20,7 +20,7 @@ from ...graph.plates import Plate
 from ...graph.validate import is_unknown, referent
 from ...kernels import special
 from ...kernels.threads import split
-from .conditional import Known, conditional, restated, rewritten, value_of
+from .conditional import Known, conditional, restated, value_of
 from .densities import full_gaussian
 from .laws import Frozen, Mixture, Part, Tallies, padded
 from .moments import gaussian_moments, independent_law
@@ -83,7 +83,7 @@ def by_state(scene: Scene, node: FactorNode, choice: Expression, jointly: bool =
     states = Known(np.arange(state.size), (state,))
 
     def fixed(argument: Expression) -> Expression:
-        return rewritten(argument, lambda part: states if referent(part) is gate else None)
+        return argument.rewritten(lambda part: states if referent(part) is gate else None)
 
     return _remembered(scene, restated(node, (state, *node.plates), fixed), jointly)
 
@@ -201,7 +201,7 @@ def _through_link(scene: Scene, node: FactorNode, argument: Expression) -> Any:
     if found.scaled is not None:
         return None
     predictor, shape = Variable("predictor", Gaussian(), argument.plates), sizes(argument.plates)
-    linked = restated(node, node.plates, lambda x: rewritten(x, lambda part: predictor if part is argument else None))
+    linked = restated(node, node.plates, lambda x: x.rewritten(lambda part: predictor if part is argument else None))
 
     def at(points: np.ndarray) -> Any:
         values = found.mean + padded(points, 1 + len(shape)) * np.sqrt(found.spread)

@@ -31,15 +31,6 @@ def value_of(expression: Expression, plates: tuple[Plate, ...], values: Values) 
     return along(evaluate(expression, values), expression.plates, plates)
 
 
-def rewritten(expression: Expression, replacement: Callable[[Expression], Expression | None]) -> Expression:
-    """The expression with its outermost parts that have a replacement replaced."""
-    if (found := replacement(expression)) is not None:
-        return found
-    children = tuple(rewritten(child, replacement) for child in expression.children)
-    same = all(new is old for new, old in zip(children, expression.children))
-    return expression if same else replace(expression, children=children)  # type: ignore[type-var]
-
-
 def restated(node: FactorNode, plates: tuple[Plate, ...], change: Callable[[Expression], Expression]) -> FactorNode:
     """A density on other plates, with each argument changed."""
     assert node.out is not None

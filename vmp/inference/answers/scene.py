@@ -229,4 +229,4 @@ def _at(expression: Expression, plate: Plate, rows: Known) -> Expression:
         return Indexed((expression, rows), (plate,))
     whole = isinstance(expression, Indexed) and plate in expression.used
     children = tuple(x if whole and i == 0 else _at(x, plate, rows) for i, x in enumerate(expression.children))
-    return replace(expression, children=children)  # type: ignore[type-var]
+    return expression.with_children(*children)

@@ -57,7 +57,7 @@ class Linearization:
         self.fit = fit
         for node in filter(is_absent, fit.graph.nodes.values()):
             raise DataError(f"the linear response needs {node.name!r}, which was left out of the saved file.")
-        if not getattr(fit, "holds_all_data", True):
+        if not fit.holds_all_data:
             raise ModelError("the linear response needs all the data, and a stream keeps only its latest batch.")
         self._batching, compiled, state = fit._compiled
         self.program = Program(compiled.graph, state.origins)
