@@ -86,7 +86,8 @@ class _Search:
             run = Run(self.engine, self.settings, cold=not self.engine.start.was_given)
             self.endings.append(self._end(run, self._finish(run, self.best.elbo - _SAME if attempt else -float("inf"))))
             hits = sum(ending.elbo >= self.best.elbo - _SAME for ending in self.endings)
-            if hits >= enough or self.endings[-1].reason == "callback":
+            unanimous = self.settings.restarts is None and hits == len(self.endings) > 1
+            if hits >= enough or unanimous or self.endings[-1].reason == "callback":
                 break
 
     def _polish(self) -> None:
