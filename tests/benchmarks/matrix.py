@@ -1,6 +1,7 @@
 """Runs every ready-made model through every interface: `python -m tests.benchmarks.matrix [models] [--shapes ...]`.
 
 Prints each cell's CPU seconds, with the refusals and crashes. A star marks a run that did not converge.
+The first cell to use a kernel includes its compilation.
 """
 
 import argparse
@@ -209,8 +210,10 @@ class OutOfTime(BaseException):
     pass
 
 
-def _out_of_time(*_):
-    raise OutOfTime
+def _out_of_time(_, frame):
+    """Numba must not be stopped while it compiles. The timer comes round again."""
+    if not any(caller.f_globals.get("__name__", "").startswith("numba") for caller, _ in traceback.walk_stack(frame)):
+        raise OutOfTime
 
 
 class Missing(Exception):
@@ -226,7 +229,7 @@ def run_cell(name, problem, got, path, cap):
     """What to print in the cell, and a note if it failed."""
     began = time.process_time()
     try:
-        signal.setitimer(signal.ITIMER_PROF, cap)
+        signal.setitimer(signal.ITIMER_PROF, cap, cap)
         try:
             got[name] = CELLS[name](problem, got, path)
         finally:

@@ -64,6 +64,12 @@ def _size(site: Site, keys: Iterable[Key]) -> int:
     return sum(math.prod(site.inboxes[key].shape) for key in keys)
 
 
+def _change_work(operation: Operation) -> float:
+    """A contraction runs in BLAS. A function is differenced, and for each direction anew if it is not elementwise."""
+    factor = (1 / 8, 3, 40)[min(len(operation.rigid), 2)]
+    return max(math.prod(operation.shape), factor * operation.work)
+
+
 class Planning:
     def __init__(self, program: Program) -> None:
         self._program = program
@@ -94,7 +100,7 @@ class Planning:
             if (tensor := waiting.pop()) not in seen and tensor.sources:
                 seen.add(tensor)
                 waiting += tensor.inputs if isinstance(tensor, Operation) else ()
-        return sum(max(math.prod(x.shape), x.work / 8) for x in seen if isinstance(x, Operation))
+        return sum(_change_work(x) for x in seen if isinstance(x, Operation))
 
     @cached_property
     def _passes(self) -> float:
