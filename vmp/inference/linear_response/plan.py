@@ -14,6 +14,7 @@ from ...engine.collapsed import CollapsedSite
 from ...engine.program import Program
 from ...engine.site import Key, Site
 from ...graph.nodes import Variable
+from ...graph.polynomial import Function
 from ...kernels.tensors import Operation, Tensor
 from .assignments import has_matrix, matrix_work
 from .variation import dimension, is_batched
@@ -64,10 +65,9 @@ def _size(site: Site, keys: Iterable[Key]) -> int:
     return sum(math.prod(site.inboxes[key].shape) for key in keys)
 
 
-def _change_work(operation: Operation) -> float:
-    """A contraction runs in BLAS. A function is differenced, and for each direction anew if it is not elementwise."""
-    factor = (1 / 8, 3, 40)[min(len(operation.rigid), 2)]
-    return max(math.prod(operation.shape), factor * operation.work)
+def _differencing(atom: Function) -> float:
+    """A function that is not elementwise is evaluated anew for each direction."""
+    return math.prod(axis.size for axis in atom.axes) * (1000 if atom.core else 100)
 
 
 class Planning:
@@ -100,7 +100,9 @@ class Planning:
             if (tensor := waiting.pop()) not in seen and tensor.sources:
                 seen.add(tensor)
                 waiting += tensor.inputs if isinstance(tensor, Operation) else ()
-        return sum(_change_work(x) for x in seen if isinstance(x, Operation))
+        contractions = sum(max(math.prod(x.shape), x.work / 8) for x in seen if isinstance(x, Operation))
+        atoms = (atom for terms in self._program.incoming.values() for *_, rest in terms for atom in rest.atoms)
+        return contractions + max((_differencing(x) for x in atoms if isinstance(x, Function)), default=0)
 
     @cached_property
     def _passes(self) -> float:
