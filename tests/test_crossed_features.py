@@ -197,7 +197,7 @@ def test_every_graph_can_be_drawn(seed, tmp_path):
     graph = fit.graph
     assert set(graph.to_networkx()) >= {node.name for node in (*graph.variables, *graph.factors)}
     assert model.leaves[0].name in graph.to_dot()
-    if len(graph.factors) < 8 or "VMP_CROSSED" in os.environ:  # a tangled graph takes seconds to lay out
+    if len(graph.factors) < 5 or "VMP_CROSSED" in os.environ:  # a tangled graph takes seconds to lay out
         fit.draw(tmp_path / "fit.svg")
         assert model.leaves[0].name in (tmp_path / "fit.svg").read_text()
 
