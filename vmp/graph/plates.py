@@ -88,7 +88,7 @@ class Plate(Axis):
         """The positions of an array of labels. Without `copy`, they may be that array itself."""
         labels = as_array(labels)
         whole = self.labels is None and labels.dtype.kind in "iu" and labels.size
-        if whole and 0 <= labels.min() and labels.max() < self.size:
+        if whole and labels.min() >= 0 and labels.max() < self.size:
             return labels.astype(np.intp, copy=copy)
         if self.labels is None and labels.dtype.kind in "biuf":
             known = (labels >= 0) & (labels < self.size) & (labels % 1 == 0 if labels.dtype.kind == "f" else True)
