@@ -16,9 +16,8 @@ from ..engine.plain import PlainSite
 from ..engine.program import Program
 from ..families import Gamma
 from ..families.gaussian import FullGaussian
-from ..graph.expressions import Product
+from ..graph.expressions import Product, referent
 from ..graph.nodes import Variable
-from ..graph.validate import referent
 
 
 class _Side:

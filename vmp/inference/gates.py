@@ -11,10 +11,10 @@ from scipy import sparse
 from ..engine.core import Core
 from ..families import Categorical, Gaussian
 from ..graph.evaluate import along, choices, evaluate
-from ..graph.expressions import Expression, Indexed, Pick, Previous
+from ..graph.expressions import Expression, Indexed, Pick, Previous, referent
 from ..graph.factor_graph import FactorGraph
 from ..graph.nodes import Data, FactorNode, Variable, sizes
-from ..graph.validate import is_unknown, referent
+from ..graph.validate import is_unknown
 from .clustering import embedded, k_means
 
 _DENSE_COLUMNS = 64

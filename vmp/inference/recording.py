@@ -68,7 +68,7 @@ class Recorder:
         if not self.sweeps:
             self._before = engine.state()
 
-    def note(self, block: Any, elements: Any) -> None:
+    def note(self, block: Any) -> None:
         if len(self._steps) == 3 * MOST_STEPS:
             self._complete = False
         elif self._engine is not None:

@@ -51,7 +51,7 @@ class Run:
                     f"the schedule yielded {request!r}: {error} Yield a block, a variable's name or (block, elements)."
                 ) from None
             self._partial |= elements is not None
-            self.recorder.note(block, elements)
+            self.recorder.note(block)
             if count >= self._longest[0] and engine.updates - before + count >= self._longest[1]:
                 self._unfinished = requests
                 break

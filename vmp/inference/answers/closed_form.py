@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -14,11 +13,11 @@ from ...families.base import scipy_stats
 from ...families.categorical import Discrete
 from ...families.gaussian import DiagonalGaussian
 from ...families.student import Student
-from ...graph.expressions import Apply, Expression, Indexed, Pick, PlateSum, Product
+from ...graph.expressions import Apply, Expression, Indexed, Pick, PlateSum, Product, referent
 from ...graph.nodes import FactorNode, Variable, sizes
 from ...graph.plates import Plate
-from ...graph.validate import is_unknown, referent
-from ...kernels import special
+from ...graph.validate import is_unknown
+from ...kernels import links, special
 from ...kernels.threads import split
 from .conditional import Known, conditional, restated, value_of
 from .densities import full_gaussian
@@ -288,16 +287,11 @@ def _normal(family: Any, location: np.ndarray, spread: np.ndarray, full: bool) -
     return full_gaussian(family, location, spread) if full else DiagonalGaussian(family, location, spread)
 
 
-@cache
-def _hermite(count: int) -> tuple[np.ndarray, np.ndarray]:
-    points, weights = np.polynomial.hermite_e.hermegauss(count)
-    return points, np.log(weights / weights.sum())
-
-
 def _precision_nodes(df: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Log weights and points, each (nodes, *df.shape), for a Gamma with mean 1: a t is a Gaussian over its root."""
     least = df.min(initial=np.inf)
-    points, logs = _hermite(48 if least < 10 else 24 if least < 100 else 12 if least < 3000 else 5)
+    points, weights = links.hermite(48 if least < 10 else 24 if least < 100 else 12 if least < 3000 else 5)
+    logs = np.log(weights)
     distinct, inverse = np.unique(0.5 * df, return_inverse=True)
     tails = ndtr(-np.abs(points))[:, None]
     scales = np.where(points[:, None] < 0, gammaincinv(distinct, tails), gammainccinv(distinct, tails)) / distinct

@@ -10,10 +10,9 @@ from ...errors import DataError, ModelError
 from ...factors import BlackBox
 from ...families.categorical import Discrete
 from ...graph.evaluate import Values
-from ...graph.expressions import Indexed, PlateSum, Previous
+from ...graph.expressions import Indexed, PlateSum, Previous, referent
 from ...graph.nodes import Data, FactorNode, Variable, sizes
 from ...graph.plates import Plate
-from ...graph.validate import referent
 from .closed_form import closed_form
 from .conditional import conditional, value_of
 from .densities import log_density

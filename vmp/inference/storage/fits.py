@@ -106,7 +106,7 @@ def _run(fit: Fit, source: Fit) -> dict[str, Any]:
     return {
         "elbo": float(fit.elbo),
         "elbo_se": float(source.elbo_se),
-        "holds_all_data": getattr(source, "holds_all_data", True),
+        "holds_all_data": source.holds_all_data,
         "trace": np.array(history.trace, dtype=float),
         "seconds": np.array(history.seconds, dtype=float),
         "updates": np.array(history.updates, dtype=np.int64),
