@@ -218,7 +218,8 @@ class Pass:
         cut += [(tensor, dim) for _, tensor, dim in self._leaves if dim is not None]  # type: ignore[misc]
         width = max((math.prod(tensor.shape) // max(length, 1) for tensor, _ in cut), default=1)
         summed = max((math.prod(op.shape) for op, label in outputs if label not in op.out), default=1)
-        room = _DEVICE_TILES if device.is_on() else 1
+        # Many threads need larger tiles still, which a pass can afford once it has 64 of them.
+        room = _DEVICE_TILES if device.is_on() else min(max(length * width // (64 * _TILE), 1), 4)
         rows = room * max(32, min(max(_TILE, 4 * summed) // max(width, 1), max(2**16, 4 * summed)))
         tiles = split(length, -(-length // rows))
         self._groups = [tiles[part] for part in split(len(tiles), min(64, max(2, 2**22 // max(summed, 1))))]
