@@ -145,3 +145,19 @@ def test_stochastic_block_model_finds_the_blocks(directed, within, between):
     planted = [within if a == b else between for a, b in fit["density"].labels["block_pair"]]
     assert len(planted) == (9 if directed else 6)
     np.testing.assert_allclose(fit["density"].mean, planted, atol=0.07)
+
+
+def _low_rank(rows, columns, rank, noise):
+    rng = np.random.default_rng(0)
+    return rng.normal(size=(rows, rank)) @ rng.normal(size=(rank, columns)) + noise * rng.normal(size=(rows, columns))
+
+
+def test_pca_converges_with_more_columns_than_rows():
+    assert vmp.infer(models.pca(_low_rank(100, 200, 2, 0.5), 2), max_sweeps=50).converged
+
+
+def test_a_spare_factor_does_not_stand_in_for_a_column_s_noise():
+    noise = np.linspace(0.5, 2, 60)
+    fit = vmp.infer(models.factor_analysis(_low_rank(4000, 60, 4, noise), 8), max_sweeps=200)
+    assert fit.converged and (fit["relevance"].mean < 1000).sum() == 4
+    np.testing.assert_allclose(fit["noise"].mean ** -0.5, noise, rtol=0.06)

@@ -6,6 +6,7 @@ to suit. The next sweep would have begun with those updates, so a jump that is k
 
 import math
 from collections import deque
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -66,7 +67,7 @@ class Accelerator:
         self._bases = list(basis_changes(self.program))
         self._anderson: Anderson | None = None
         self._start: Point | None = None
-        self._turning, self._jumping = _Backoff(1), _Backoff(3)
+        self._turning, self._pruning, self._jumping = _Backoff(1), _Backoff(1), _Backoff(3)
         self._lengths: deque[float] = deque([0.0], maxlen=12)
         self._layout: list[tuple[Site, Key, tuple[int, ...], slice]] = []
 
@@ -116,6 +117,13 @@ class Accelerator:
         for basis in self._bases:
             basis.apply(self.engine)
 
+    def _prune(self, expansion: Any, belief: Any) -> None:
+        self.engine.assign(expansion.small.site, belief)
+        sides = (expansion.small.site.variable, expansion.large.site.variable)
+        others = [block for block in self.engine.blocks if block.anchor not in sides]
+        for block in [*others, *self._leading, *self.engine.blocks]:
+            self.engine.update(block)
+
     def _succeeds(self, change: Any, elbo: float) -> bool:
         engine, before, counted = self.engine, self.engine.state(), self.engine.updates
         try:
@@ -144,6 +152,10 @@ class Accelerator:
                 worked = self._succeeds(self._turn, elbo)
                 self._turning.report(worked)
                 elbo = self.engine.elbo()
+            for expansion in self._expansions if self.engine.program is self.program else ():
+                if self._pruning.is_due() and (belief := expansion.pruned()) is not None:
+                    self._pruning.report(self._succeeds(partial(self._prune, expansion, belief), elbo))
+                    elbo = self.engine.elbo()
             if self._anderson is None or self.engine.program is not self.program:
                 return
             start, self._start = self._start, self._point()

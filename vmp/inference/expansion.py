@@ -32,13 +32,17 @@ class _Side:
         self.origin = program.origins.get(variable, 0.0)
         self.count = self.site.total(np.ones(self.site.shape))
 
+    def precision(self) -> np.ndarray:
+        """The diagonal of its prior precision."""
+        return self.site.curvature(None, {key: x.read() for key, x in self._prior.items()}, self.site.variable)
+
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
         """Its prior precision is a weight for each element times one for each direction.
 
         Gives the weighted sum of second moments (K, K), and the directions' precisions (K,).
         """
         site, key = self.site, (self.site.variable, "outer")
-        precision = site.curvature(None, {key: x.read() for key, x in self._prior.items()}, site.variable)
+        precision = self.precision()
         directions, plates = precision.reshape(-1, precision.shape[-1]).mean(0), len(site.plates)
         moment = partial(site.moment, key)
         if site.variable in site.origins:
@@ -73,6 +77,9 @@ class Expansion:
         else:
             squared = (excess + np.sqrt(excess**2 + 4 * a * b * spreads)) / (2 * a)
         turn *= (np.where(turn.diagonal() < 0, -1, 1) / np.sqrt(squared))[:, None]
+        return self._transformed(turn)
+
+    def _transformed(self, turn: np.ndarray) -> FullGaussian:
         back, belief = np.linalg.inv(turn), self.small.site.belief
         return replace(
             belief,
@@ -81,6 +88,21 @@ class Expansion:
             precision=back.T @ belief.precision @ back,
             logdet=belief.logdet - 2 * np.linalg.slogdet(turn)[1],
         )
+
+    def pruned(self) -> FullGaussian | None:
+        """The small side without a direction that serves mostly one element, if it has one.
+
+        Such a direction only stands in for that element's noise, and ascent takes thousands of sweeps to drop it.
+        """
+        if not self.small.follows or self.small.site.size < 5:
+            return None
+        mean = self.small.site.belief.location + self.small.origin
+        squares = (mean**2 * self.small.precision()).reshape(-1, mean.shape[-1])  # in the prior's units
+        shares = squares.max(0) / len(squares)
+        if not shares.max() > 0.5:
+            return None
+        shrink = np.where(np.arange(len(shares)) == shares.argmax(), 1e-2, 1.0)
+        return self._transformed(np.diag(shrink))
 
 
 def _nearest_order(likeness: np.ndarray) -> np.ndarray:
