@@ -16,7 +16,7 @@ class Silent(Recorder):
     def begin_sweep(self, engine):
         pass
 
-    def note(self, block, elements):
+    def note(self, block):
         pass
 
     def end_sweep(self, engine):
