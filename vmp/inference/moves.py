@@ -32,7 +32,10 @@ class Mover:
             for gate in engine.start.gates:
                 assert isinstance(gate.family, Discrete)
                 features = engine.start.features_of(gate)
-                while features is not None and features.groups is None and gate.missing is None:
+                if features is None or features.groups is not None or gate.missing is not None:
+                    continue
+                # Bounded, because on a long slope every trial's own sweeps make it look like a success.
+                for _ in range(2 * gate.family.states):
                     labels = engine.program.site_of[gate].likeliest()
                     moves = candidate_moves(
                         features.rows, labels.ravel(), gate.family.states, thorough, settled=pace < _WORTHWHILE
@@ -52,7 +55,9 @@ class Mover:
         with np.errstate(all="ignore"):
             for gate in (gate for gate in engine.start.gates if gate.missing is None):
                 failed, states = 0, list(range(gate.family.states))  # type: ignore[attr-defined]
-                while failed < failures:
+                for _ in range(10 * failures):
+                    if failed == failures:
+                        break
                     labels = engine.program.site_of[gate].likeliest()
                     chosen = engine.rng.random(labels.shape) < _SHAKEN[failed % len(_SHAKEN)]
                     swapped = engine.rng.permutation(np.ravel(labels)).reshape(labels.shape)

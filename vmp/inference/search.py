@@ -16,6 +16,7 @@ from .stopping import entangled
 
 _SAME = 0.05  # nats between two runs that count as one optimum
 _FIRST_MOVES = 6  # the sweep; and again each time that the number of sweeps doubles
+_POLISHES = 5  # rounds of every move
 _CHEAP = 100_000  # probabilities and coordinates in q, under which a sweep is mostly overhead
 
 
@@ -99,7 +100,9 @@ class _Search:
             self.engine.restore(best.state)
             self.run = best.run
             improved, mover = False, Mover(self.engine, self.settings, patient=True)
-            while mover.improve(failures=8, thorough=True) | mover.shake(failures=3):
+            for _ in range(_POLISHES):
+                if not mover.improve(failures=8, thorough=True) | mover.shake(failures=3):
+                    break
                 improved = True
             if improved:
                 best.run.resume()
