@@ -21,11 +21,20 @@ from .factors import (
     StudentT,
     Wishart,
 )
+from .fitting.checkpoints import checkpoint
+from .fitting.engine import Engine
+from .fitting.fit import Fit
+from .fitting.saving import load
 from .graph.factor_graph import FactorGraph
 from .graph.functions import exp
 from .graph.functions import plate_sum as sum
 from .graph.plates import Plate
-from .inference import Engine, Fit, Marginal, Stream, checkpoint, compare, infer, infer_stochastic, load, sample_prior
+from .inference import infer
+from .posterior.diagnostics import compare
+from .posterior.marginal import Marginal
+from .posterior.sampling import sample_prior
+from .scale.stochastic import infer_stochastic
+from .scale.stream import Stream
 
 __all__ = [
     # Building a model

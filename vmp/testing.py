@@ -16,9 +16,9 @@ from .errors import ModelError
 from .factors import Categorical
 from .families import Belief, Family
 from .families.base import Natural, Summary, sum_last
+from .fitting.engine import Engine
 from .graph.factor import Distribution, Factor
 from .graph.factor_graph import FactorGraph
-from .inference import Engine
 
 __all__ = ["check_factor", "check_family"]
 
@@ -210,16 +210,16 @@ def _check_expectation(case: _Case, engine: Engine, latent: tuple[str, ...], exa
 
 def _check_message(engine: Engine, name: str, rng: np.random.Generator) -> None:
     """A message is the derivative of the factor's expected log by the variable's expected statistics."""
-    site = engine.program.site_of[engine.graph[name]]
-    belief, message = site.belief, engine.message("factor", name)
-    natural = site.natural(belief)
+    qfactor = engine.program.qfactor_of[engine.graph[name]]
+    belief, message = qfactor.belief, engine.message("factor", name)
+    natural = qfactor.natural(belief)
     for key, parameter in natural.items():
         step, ends = _step(parameter, rng), []
         for sign in (1, -1):
-            engine.assign(site, site.propose(_moved(natural, key, sign * step)))
+            engine.assign(qfactor, qfactor.propose(_moved(natural, key, sign * step)))
             moments = engine.message(name, "factor")
             linear = sum(sum_last(value * moments[statistic], value.ndim) for statistic, value in message.items())
             ends.append(np.array([linear, engine.elbo("factor")]))
         predicted, found = (ends[0] - ends[1]) / (2 * _STEP)
         _require_close(predicted, found, f"the message to {name!r} is not the expected log's derivative", 1e-5)
-    engine.assign(site, belief)
+    engine.assign(qfactor, belief)

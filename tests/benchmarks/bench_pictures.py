@@ -9,7 +9,7 @@ import numpy as np
 import vmp
 from tests.benchmarks.harness import Call, Row, in_turn, plain_fit, seconds
 from tests.viz.graphs import faithful, random_walk
-from vmp.inference.recording import Recorder
+from vmp.fitting.recording import Recorder
 
 
 class Silent(Recorder):
@@ -27,7 +27,7 @@ def recording_row(work, graph, sweeps, pairs):
     """The difference is small beside the machine's drift, so it is the median over adjacent pairs of runs."""
 
     def run(recorder):
-        with mock.patch("vmp.inference.run.Recorder", recorder):
+        with mock.patch("vmp.fitting.run.Recorder", recorder):
             return seconds(lambda: plain_fit(graph, sweeps))
 
     run(Recorder)

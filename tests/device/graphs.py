@@ -5,7 +5,7 @@ from scipy import sparse
 
 import vmp
 
-from ..inference.graphs import grid
+from ..fitting.graphs import grid
 
 
 def mixture(rows, dimensions=4, components=6):

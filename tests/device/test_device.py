@@ -50,7 +50,7 @@ def test_a_default_run_gives_a_fit_of_ordinary_arrays(rows):
 
 def test_large_arrays_stay_on_the_card_and_small_ones_do_not(rows):
     def check(engine):
-        beliefs = {site.name: site.belief for site in engine.program.sites}
+        beliefs = {qfactor.name: qfactor.belief for qfactor in engine.program.qfactors}
         assert isinstance(beliefs["scores"].covariance, device.Resident)
         assert isinstance(beliefs["noise"].rate, np.ndarray | np.floating)
         return True

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import vmp
-from vmp.engine import collapsed, passes
+from vmp.engine.qfactors import implicit as collapsed
+from vmp.engine.qfactors import passes
 
 ROWS = 700
 
@@ -55,13 +56,13 @@ def test_every_pass_gives_the_same_run(graph, kind, monkeypatch):
         engine = vmp.Engine(graph)
         for block in engine.blocks * 3:
             engine.update(block)
-        site = engine.program.site_of[graph["z"]]
-        return site, engine.elbo(), site.drawn(np.linspace(0.01, 0.99, ROWS))
+        qfactor = engine.program.qfactor_of[graph["z"]]
+        return qfactor, engine.elbo(), qfactor.drawn(np.linspace(0.01, 0.99, ROWS))
 
     _, *stored = run()
     monkeypatch.setattr(collapsed, "LARGE", 1)
-    site, *compiled = run()
-    assert type(site._pass) is kind
+    qfactor, *compiled = run()
+    assert type(qfactor._pass) is kind
     monkeypatch.setattr(collapsed, "plate_pass", passes.TiledPass)
     for elbo, drawn in (compiled, run()[1:]):
         assert elbo == pytest.approx(stored[0], rel=1e-11) and (drawn == stored[1]).all()

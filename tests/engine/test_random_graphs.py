@@ -9,7 +9,7 @@ from pytest import approx
 
 import vmp
 from tests.random_graphs import LAWS, RandomModel
-from vmp.engine import collapsed
+from vmp.engine.qfactors import implicit as collapsed
 from vmp.graph import batching
 from vmp.kernels import ordering, tensors
 

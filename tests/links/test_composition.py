@@ -173,13 +173,15 @@ def test_the_fixed_point_is_a_maximum_of_the_elbo(factor):
     model.g.add("y", distribution, model.row, observed)
     engine, rng = vmp.infer(model.g, param_tol=1e-6).resume(), np.random.default_rng(0)
     top = engine.elbo()
-    for site in engine.program.sites:
-        belief = site.belief
-        nudges = {key: 1e-3 * x * rng.normal(size=x.shape) for key, x in site.natural(belief).items()}
+    for qfactor in engine.program.qfactors:
+        belief = qfactor.belief
+        nudges = {key: 1e-3 * x * rng.normal(size=x.shape) for key, x in qfactor.natural(belief).items()}
         for sign in (1, -1):
-            engine.assign(site, site.propose({key: x + sign * nudges[key] for key, x in site.natural(belief).items()}))
+            engine.assign(
+                qfactor, qfactor.propose({key: x + sign * nudges[key] for key, x in qfactor.natural(belief).items()})
+            )
             assert engine.elbo() < top
-        engine.assign(site, belief)
+        engine.assign(qfactor, belief)
 
 
 @pytest.mark.parametrize("schedule", ["random", "residual"])

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import vmp
-from vmp.inference.answers.local import Admixture, LocalEngine
+from vmp.posterior.prediction.local import Admixture, LocalEngine
 
 
 def coverage(prediction, truth, where=...):

@@ -17,8 +17,8 @@ from .models import OVER
 distributed = pytest.importorskip("distributed")
 import dask.array as da  # noqa: E402
 
-from vmp.inference.scale.distributed import engine as module  # noqa: E402
-from vmp.inference.scale.distributed import remote  # noqa: E402
+from vmp.scale.distributed import engine as module  # noqa: E402
+from vmp.scale.distributed import remote  # noqa: E402
 
 pytestmark = [pytest.mark.filterwarnings("ignore::vmp.ConvergenceWarning"), pytest.mark.xdist_group("cluster")]
 PLAIN = {"tol": 0, "max_sweeps": 3, "restarts": 1, "accelerate": False}

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import vmp
-from vmp.inference.scale.shard import Shard
-from vmp.inference.scale.split import Split
+from vmp.scale.shard import Shard
+from vmp.scale.split import Split
 
 from . import models
 

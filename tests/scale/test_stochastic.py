@@ -8,8 +8,8 @@ import pytest
 
 import vmp
 from tests.viz.graphs import ready_made
-from vmp.inference.scale import refill, split_fit
-from vmp.inference.scale.stochastic import batches
+from vmp.scale import refill, split_fit
+from vmp.scale.stochastic import batches
 
 from . import models
 from .models import OVER

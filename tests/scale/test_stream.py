@@ -7,8 +7,8 @@ import pytest
 from scipy import stats
 
 import vmp
-from vmp.inference.scale import stream as module
-from vmp.inference.scale.split import Split
+from vmp.scale import stream as module
+from vmp.scale.split import Split
 
 from . import models
 from .models import OVER
@@ -18,7 +18,7 @@ from .models import OVER
 def absorbing(monkeypatch):
     """Streams absorb from their first batch on, as they do once past their early rows."""
     monkeypatch.setattr(module, "_EARLY_UNITS", 0)
-    monkeypatch.setattr("vmp.inference.scale.split._VISITS", 0)
+    monkeypatch.setattr("vmp.scale.split._VISITS", 0)
 
 
 def streamed(graph, over, parts, **options):
@@ -126,7 +126,7 @@ def rates(labels, who, y, exposure=None):
 @pytest.mark.parametrize("early", [0, 1000])
 def test_new_labels_join_their_plate(early, monkeypatch):
     monkeypatch.setattr(module, "_EARLY_UNITS", early)
-    monkeypatch.setattr("vmp.inference.scale.split._VISITS", early)
+    monkeypatch.setattr("vmp.scale.split._VISITS", early)
     stream = vmp.Stream(rates(["a", "b"], ["a", "b"], [3, 1]), "row").update({"who": ["c", "a", "c"], "y": [5, 2, 7]})
     fit = stream.posterior()
     assert fit.graph["shop"].labels.tolist() == ["a", "b", "c"]
@@ -180,7 +180,7 @@ def test_a_batch_that_overflows_leaves_the_stream_as_it_was():
 @pytest.mark.parametrize("model", [models.far_mixture, models.lda, models.joint_mixed, models.poisson_factors])
 def test_a_saved_stream_resumes(model, early, tmp_path, monkeypatch):
     monkeypatch.setattr(module, "_EARLY_UNITS", early)
-    monkeypatch.setattr("vmp.inference.scale.split._VISITS", early)
+    monkeypatch.setattr("vmp.scale.split._VISITS", early)
     split = Split(model(96), OVER[model])
     first, second, third = split.even(3)
     stream = vmp.Stream(split.subgraph(first), OVER[model]).update(split.piece(second))

@@ -97,8 +97,8 @@ def spike_and_slab(g):
 
 
 def potts(g):
-    site, edge = g.plate("site", 4), g.plate("edge", 3)
-    spin = g.add("spin", vmp.Categorical([0.5, 0.3, 0.2]), site)
+    qfactor, edge = g.plate("site", 4), g.plate("edge", 3)
+    spin = g.add("spin", vmp.Categorical([0.5, 0.3, 0.2]), qfactor)
     i, j = g.data("i", [0, 1, 2], edge), g.data("j", [1, 2, 3], edge)
     g.factor("coupling", vmp.Potential(0.5 * np.eye(3), spin[i], spin[j]), edge)
 

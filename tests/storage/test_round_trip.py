@@ -20,8 +20,8 @@ import vmp
 from tests.random_graphs import LAWS, RandomModel
 from tests.storage import models
 from tests.storage.models import CUSTOM, MODELS, graph_of, quietly, unfinished
+from vmp import io as storage
 from vmp.graph import batching
-from vmp.inference import storage
 
 
 @pytest.fixture
@@ -90,7 +90,7 @@ def test_a_release_that_folds_nodes_otherwise_reads_the_file(fewest, path, monke
 
 def test_a_release_that_stores_a_large_categorical_reads_the_file(path, monkeypatch):
     (fit := unfinished(models.collapsed)).save(path)
-    monkeypatch.setattr("vmp.engine.collapsed.LARGE", 10**9)
+    monkeypatch.setattr("vmp.engine.qfactors.implicit.LARGE", 10**9)
     assert_same_beliefs(vmp.load(path), fit, fit)
 
 

@@ -122,7 +122,7 @@ def test_a_large_chain_remakes_the_beliefs_that_it_does_not_keep(monkeypatch):
         return fits
 
     kept = run()
-    monkeypatch.setattr("vmp.engine.chains._LARGE", 0)
+    monkeypatch.setattr("vmp.engine.qfactors.chains._LARGE", 0)
     for fit, expected in zip(run(), kept):
         assert not isinstance(fit.belief(fit.graph["state"])[1].parameters["onehot"], np.ndarray)
         for state in (fit["state"], pickle.loads(pickle.dumps(fit))["state"]):

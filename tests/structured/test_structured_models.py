@@ -75,8 +75,8 @@ def test_crossed_effects_have_lme4s_variances():
 def test_nested_effects_need_no_fill():
     pupils = np.arange(6000) // 2
     graph = models.linear_mixed_model(None, np.cos(np.arange(6000)), {"pupil": pupils, "school": pupils // 10})
-    site = vmp.Engine(graph).program.site_of[graph["intercept"]]
-    assert site.pattern._sparse.stored_entries < 3 * 3000 + 2 * 300 + 200
+    qfactor = vmp.Engine(graph).program.qfactor_of[graph["intercept"]]
+    assert qfactor.pattern._sparse.stored_entries < 3 * 3000 + 2 * 300 + 200
 
 
 def regimes(rng, steps, states=3):

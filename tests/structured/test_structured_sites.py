@@ -132,7 +132,7 @@ def engine(request):
 
 
 def structured(engine):
-    return [site for site in engine.program.sites if hasattr(site, "log_density")]
+    return [qfactor for qfactor in engine.program.qfactors if hasattr(qfactor, "log_density")]
 
 
 def test_each_update_gains_its_residual(engine):
@@ -146,22 +146,22 @@ def test_each_update_gains_its_residual(engine):
 
 def test_natural_parameters_give_the_belief_back_also_about_another_origin(engine):
     before = engine.elbo()
-    gaussians = [variable for site in structured(engine) for variable in site.gaussians]
+    gaussians = [variable for qfactor in structured(engine) for variable in qfactor.gaussians]
     engine.move_origins({v: engine.program.origins.get(v, 0.0) + np.full(v.shape, 0.7) for v in gaussians})
-    for site in structured(engine):
-        engine.assign(site, site.propose(site.natural(site.belief)))
+    for qfactor in structured(engine):
+        engine.assign(qfactor, qfactor.propose(qfactor.natural(qfactor.belief)))
     assert engine.elbo() == pytest.approx(before, abs=1e-7)
 
 
 def test_draws_average_to_the_entropy(engine):
     for block in engine.blocks:
         engine.update(block)
-    for site in structured(engine):
-        densities = site.log_density(site.belief, site.draw(site.belief, np.random.default_rng(0), 500))
-        assert -densities.mean() == pytest.approx(site.entropy(), abs=4 * densities.std() / 500**0.5 + 1e-3)
-        if hasattr(site, "sequence_entropies"):
+    for qfactor in structured(engine):
+        densities = qfactor.log_density(qfactor.belief, qfactor.draw(qfactor.belief, np.random.default_rng(0), 500))
+        assert -densities.mean() == pytest.approx(qfactor.entropy(), abs=4 * densities.std() / 500**0.5 + 1e-3)
+        if hasattr(qfactor, "sequence_entropies"):
             np.testing.assert_allclose(
-                site.sequence_entropies(site.belief).sum(-1), site.entropies(site.belief), atol=1e-9
+                qfactor.sequence_entropies(qfactor.belief).sum(-1), qfactor.entropies(qfactor.belief), atol=1e-9
             )
 
 

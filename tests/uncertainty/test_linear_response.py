@@ -14,7 +14,7 @@ from tests.storage import models
 from tests.storage.models import graph_of, quietly
 from vmp.graph.factor import Factor, Port
 from vmp.graph.functions import total
-from vmp.inference.linear_response import assignments, plan
+from vmp.posterior.linear_response import assignments, plan
 
 TIGHT = {"tol": 1e-13, "param_tol": 1e-9}
 
@@ -219,7 +219,7 @@ def test_the_three_ways_through_a_large_categorical_agree(far, monkeypatch):
     stored = quietly(overlapping(far), **TIGHT)
     assert_agrees(stored, "noise", *refitted(stored, "noise", names))
     expected = stored.linear_response(*names).matrix
-    monkeypatch.setattr("vmp.engine.collapsed.LARGE", 1)
+    monkeypatch.setattr("vmp.engine.qfactors.implicit.LARGE", 1)
     monkeypatch.setattr(assignments, "_TILE", 500)
     fit = quietly(overlapping(far), init=stored, **TIGHT)
     assert_allclose(fit.linear_response(*names).matrix, expected, atol=1e-7)
@@ -285,7 +285,7 @@ def test_other_refusals():
 @pytest.mark.parametrize("collapsed", [False, True])
 def test_components_that_no_row_hesitates_over_are_left_out(collapsed, monkeypatch):
     X = np.random.default_rng(0).normal(size=(450, 2)) + np.repeat([[0, 0], [3.5, 0], [0, 40]], 150, 0)
-    monkeypatch.setattr("vmp.engine.collapsed.LARGE", 1 if collapsed else 10**9)
+    monkeypatch.setattr("vmp.engine.qfactors.implicit.LARGE", 1 if collapsed else 10**9)
     fit = quietly(vmp.models.gaussian_mixture(X, 3, concentration=1.0), **TIGHT)
     assert_agrees(fit, "precision", *refitted(fit, "precision", ["mean", "precision", "weights"]))
     growth, far = fit.linear_response("mean").sd[:, 0] / fit["mean"].sd[:, 0], fit["mean"].mean[:, 1] > 20

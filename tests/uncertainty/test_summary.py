@@ -12,7 +12,7 @@ import vmp
 from tests.scale import models as large
 from tests.storage import models
 from tests.storage.models import MODELS, graph_of, quietly, unfinished
-from vmp.inference.summary import choosing
+from vmp.posterior.summary import choosing
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ import pytest
 import vmp
 from tests.benchmarks.harness import plain_fit
 from tests.viz.graphs import faithful
-from vmp.inference import recording
+from vmp.fitting import recording
 
 
 def record(fit):
@@ -71,7 +71,7 @@ def test_a_collapsed_belief_that_loses_its_tables_is_left_out(cause, tmp_path):
 
     fit = plain_fit(collapsed(), 2, schedule=schedule)
     found = record(fit)
-    assert (np.isnan(found.residuals) == [name == "z" for name in found.sites]).all()
+    assert (np.isnan(found.residuals) == [name == "z" for name in found.qfactors]).all()
     fit.save(tmp_path / "fit.vmp")
 
 

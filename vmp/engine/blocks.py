@@ -12,7 +12,7 @@ from ..graph.nodes import Variable
 from ..kernels.tensors import Rows
 from .coupling import colour_classes
 from .program import Program
-from .site import Site
+from .qfactors.base import QFactor
 
 
 @dataclass(eq=False, repr=False)
@@ -27,7 +27,7 @@ class Block:
     variables: tuple[str, ...]
     shape: tuple[int, ...]
     elements: np.ndarray | None
-    anchor: Variable  # finds the site, which is made anew when an origin moves
+    anchor: Variable  # finds the q-factor, which is made anew when an origin moves
     colours: np.ndarray | None = None  # of every element of the plates
 
     @cached_property
@@ -49,39 +49,41 @@ class Block:
         return f"Block({self.name!r}, {self.size:,} element{'s' * (self.size != 1)})"
 
 
-def leading_sites(program: Program) -> list[Site]:
-    """Sites that read none of each other: the discrete ones and then the largest, such as a model's local variables.
+def leading_qfactors(program: Program) -> list[QFactor]:
+    """Those that read none of each other: the discrete ones and then the largest, such as a model's local variables.
 
     In a tie a Gaussian leads, because its covariance is dear to carry.
     """
-    leaders: list[Site] = []
+    leaders: list[QFactor] = []
     taken: set[object] = set()
 
-    def precedence(site: Site) -> tuple[bool, int, bool]:
-        return not isinstance(site.variables[0].family, Discrete), -site.weight, not site.gaussians
+    def precedence(qfactor: QFactor) -> tuple[bool, int, bool]:
+        return not isinstance(qfactor.variables[0].family, Discrete), -qfactor.weight, not qfactor.gaussians
 
-    for site in sorted(program.sites, key=precedence):
-        if site.source not in site.heard and taken.isdisjoint(site.heard):
-            leaders.append(site)
-            taken.add(site.source)
+    for qfactor in sorted(program.qfactors, key=precedence):
+        if qfactor.source not in qfactor.heard and taken.isdisjoint(qfactor.heard):
+            leaders.append(qfactor)
+            taken.add(qfactor.source)
     return leaders
 
 
 def make_blocks(program: Program, batching: Batching) -> tuple[Block, ...]:
-    """The leading sites, and then the others in the order they were added."""
+    """The leading q-factors, and then the others in the order they were added."""
     return tuple(
         block
-        for site in dict.fromkeys(leading_sites(program) + program.sites)
-        for block in _blocks(site, colour_classes(program, site), batching.members.get(site.variables[0]))
+        for qfactor in dict.fromkeys(leading_qfactors(program) + program.qfactors)
+        for block in _blocks(qfactor, colour_classes(program, qfactor), batching.members.get(qfactor.variables[0]))
     )
 
 
-def _blocks(site: Site, colours: np.ndarray | None, members: list[Variable] | None) -> list[Block]:
-    names = tuple(variable.name for variable in members or site.variables)
+def _blocks(qfactor: QFactor, colours: np.ndarray | None, members: list[Variable] | None) -> list[Block]:
+    names = tuple(variable.name for variable in members or qfactor.variables)
     if colours is None:
-        return [Block(site.name, names, site.shape, None, site.variables[0])]
+        return [Block(qfactor.name, names, qfactor.shape, None, qfactor.variables[0])]
     blocks, classes = [], np.split(np.argsort(colours, kind="stable"), np.cumsum(np.bincount(colours))[:-1])
     for colour, elements in enumerate(classes):
-        own = tuple(names[i] for i in np.unique(elements // (site.size // len(names)))) if members else names
-        blocks.append(Block(f"{site.name} (colour {colour})", own, site.shape, elements, site.variables[0], colours))
+        own = tuple(names[i] for i in np.unique(elements // (qfactor.size // len(names)))) if members else names
+        blocks.append(
+            Block(f"{qfactor.name} (colour {colour})", own, qfactor.shape, elements, qfactor.variables[0], colours)
+        )
     return blocks

@@ -16,9 +16,9 @@ from ..families.gaussian import FullGaussian
 from ..graph.axes import Gate
 from ..graph.nodes import Variable, sizes
 from ..kernels import linalg
-from .joint import JointSite
 from .program import Program
-from .site import Messages, Site
+from .qfactors.base import Messages, QFactor
+from .qfactors.joint_gaussian import JointGaussianQ
 
 _LOAD_PER_ENTRY = 1e4
 _CONDITION = 1e14
@@ -33,13 +33,15 @@ class Centring:
     def __init__(self, program: Program, scale: float = 1.0) -> None:
         """For a minibatch, `scale` is what its messages are multiplied by."""
         self._program = program
-        gaussians = (variable for site in program.sites for variable in site.gaussians)
+        gaussians = (variable for qfactor in program.qfactors for variable in qfactor.gaussians)
         self._limits = {v: _LOAD_PER_ENTRY * scale * self._entries(v) for v in gaussians}
         self._strain = dict.fromkeys(self._limits, 1.0)  # an upper bound on load / limit
         self._scaled = {
-            site: [v for v in self._limits if site.source in program.site_of[v].heard and v not in site.variables]
-            for site in program.sites
-            if isinstance(site.variables[0].family, Gamma | Wishart)
+            qfactor: [
+                v for v in self._limits if qfactor.source in program.qfactor_of[v].heard and v not in qfactor.variables
+            ]
+            for qfactor in program.qfactors
+            if isinstance(qfactor.variables[0].family, Gamma | Wishart)
         }
 
     def _entries(self, variable: Variable) -> float:
@@ -49,23 +51,23 @@ class Centring:
             total += rows * math.prod(node.out.shape if node.out is not None else ())
         return total
 
-    def moves(self, site: Site, proposal: Any, messages: Messages) -> Origins:
+    def moves(self, qfactor: QFactor, proposal: Any, messages: Messages) -> Origins:
         """The new origins that are needed before `proposal` can be trusted."""
         origins: Origins = {}
-        for variable in site.gaussians:
-            origins |= self._move(site, proposal, messages, variable)
-        if gaussians := self._scaled.get(site):
-            origins |= self._after_growth(site, proposal, gaussians)
+        for variable in qfactor.gaussians:
+            origins |= self._move(qfactor, proposal, messages, variable)
+        if gaussians := self._scaled.get(qfactor):
+            origins |= self._after_growth(qfactor, proposal, gaussians)
         return origins
 
-    def can_trust(self, site: Site, part: Any) -> bool:
+    def can_trust(self, qfactor: QFactor, part: Any) -> bool:
         """Whether a proposal for some rows is clear of trouble."""
-        return all((part.location**2 / part.var).sum() <= self._limits[variable] for variable in site.gaussians)
+        return all((part.location**2 / part.var).sum() <= self._limits[variable] for variable in qfactor.gaussians)
 
-    def _after_growth(self, site: Site, proposal: Any, gaussians: list[Variable]) -> Origins:
+    def _after_growth(self, qfactor: QFactor, proposal: Any, gaussians: list[Variable]) -> Origins:
         """A precision that grows raises the load of the Gaussians that it scales."""
-        new, old = proposal.mean, site.belief.mean
-        if isinstance(site.variables[0].family, Wishart):
+        new, old = proposal.mean, qfactor.belief.mean
+        if isinstance(qfactor.variables[0].family, Wishart):
             new, old = linalg.diagonal(new), linalg.diagonal(old)
         ratios = new / old
         proper = ratios.min(initial=1.0) > 0
@@ -74,22 +76,24 @@ class Centring:
             self._strain[variable] *= growth
         origins: Origins = {}
         if suspects := [variable for variable in gaussians if self._strain[variable] > 1]:
-            current = site.snapshot()
-            site.commit(proposal)
+            current = qfactor.snapshot()
+            qfactor.commit(proposal)
             for variable in suspects:
-                other = self._program.site_of[variable]
+                other = self._program.qfactor_of[variable]
                 origins |= self._move(other, other.belief, other.messages(), variable, force=not proper)
-            site.commit(current)
+            qfactor.commit(current)
         return origins
 
-    def _move(self, site: Site, belief: Any, messages: Messages, variable: Variable, force: bool = False) -> Origins:
-        deviation, curvature = site.deviation(belief, variable), site.curvature(belief, messages, variable)
+    def _move(
+        self, qfactor: QFactor, belief: Any, messages: Messages, variable: Variable, force: bool = False
+    ) -> Origins:
+        deviation, curvature = qfactor.deviation(belief, variable), qfactor.curvature(belief, messages, variable)
         curvature = np.abs(curvature)  # far from its origin, a joint precision can round to a negative one
         load = curvature * deviation * deviation
         shape = sizes(variable.plates) + variable.shape
         strain = float(load.sum()) * (math.prod(shape) // max(load.size, 1)) / self._limits[variable]
         self._strain[variable] = strain
-        if not force and _inflation(site, belief).max(initial=0.0) > _CONDITION:
+        if not force and _inflation(qfactor, belief).max(initial=0.0) > _CONDITION:
             raise NumericalError(SINGULAR.format(variable.name))
         if strain <= 1 and not force:
             return {}
@@ -99,7 +103,7 @@ class Centring:
             return {}
         self._strain[variable] = 1.0
         mean = np.broadcast_to(self._program.origins.get(variable, 0.0) + deviation, shape)
-        if self._is_gated(site, variable) and not force:
+        if self._is_gated(qfactor, variable) and not force:
             # One origin for all the components keeps the data's features free of the component axis.
             plates, weights = tuple(range(len(variable.plates))), np.broadcast_to(curvature, shape)
             base = mean[(0,) * len(plates)]
@@ -108,15 +112,15 @@ class Centring:
                 return {variable: np.asarray(np.where(np.isfinite(shared), shared, base))}
         return {variable: mean.copy()}
 
-    def _is_gated(self, site: Site, variable: Variable) -> bool:
-        moments = (moment for _, moment, _ in self._program.incoming[site] if moment.variable is variable)
+    def _is_gated(self, qfactor: QFactor, variable: Variable) -> bool:
+        moments = (moment for _, moment, _ in self._program.incoming[qfactor] if moment.variable is variable)
         return any(isinstance(axis, Gate) for moment in moments for axis in moment.axes)
 
 
-def _inflation(site: Site, belief: Any) -> np.ndarray:
+def _inflation(qfactor: QFactor, belief: Any) -> np.ndarray:
     """Each coordinate's variance over its variance given the others: a lower bound on the condition number."""
-    if isinstance(site, JointSite):
-        return (belief.precision * belief.covariance)[..., site.pattern.on_diagonal]
+    if isinstance(qfactor, JointGaussianQ):
+        return (belief.precision * belief.covariance)[..., qfactor.pattern.on_diagonal]
     if isinstance(belief, FullGaussian):
         return linalg.diagonal(belief.precision) * linalg.diagonal(belief.covariance)
     return np.ones(())

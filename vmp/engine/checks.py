@@ -10,8 +10,8 @@ from ..families.categorical import Discrete
 from ..graph.arrays import require_memory
 from ..graph.factor_graph import FactorGraph
 from ..graph.nodes import Variable
-from .collapsed import CollapsedSite
-from .site import Site
+from .qfactors.base import QFactor
+from .qfactors.implicit import ImplicitCategoricalQ
 
 _MOST_CHOICES = 10**11  # probabilities that a sweep computes without storing them
 
@@ -64,15 +64,15 @@ def _learned(graph: FactorGraph) -> dict[Variable, Variable]:
     return learned
 
 
-def require_room(site: Site) -> None:
+def require_room(qfactor: QFactor) -> None:
     """A belief, its replacement and the messages must fit in memory together."""
-    arrays = [math.prod(inbox.operand.tensor.shape) for inbox in site.inboxes.values() if inbox.operand]
-    if not isinstance(site, CollapsedSite):
-        arrays += [math.prod(x.shape) for key, x in site.inboxes.items() if not key[1].endswith(("outer", "pair"))]
-    elif site.size * site.family.states > _MOST_CHOICES:
+    arrays = [math.prod(inbox.operand.tensor.shape) for inbox in qfactor.inboxes.values() if inbox.operand]
+    if not isinstance(qfactor, ImplicitCategoricalQ):
+        arrays += [math.prod(x.shape) for key, x in qfactor.inboxes.items() if not key[1].endswith(("outer", "pair"))]
+    elif qfactor.size * qfactor.family.states > _MOST_CHOICES:
         raise ModelError(
-            f"{site.name!r}: {site.size:,} elements with {site.family.states:,} states would take minutes a sweep. "
-            "Use fewer states, or infer_stochastic."
+            f"{qfactor.name!r}: {qfactor.size:,} elements with {qfactor.family.states:,} states would take "
+            "minutes a sweep. Use fewer states, or infer_stochastic."
         )
-    with about(site.name):
+    with about(qfactor.name):
         require_memory(3 * max(arrays, default=0), "its belief")

@@ -17,10 +17,10 @@ from . import inspection
 from .blocks import Block, make_blocks
 from .centring import Centring, Origins
 from .checks import check_graph
-from .plain import PlainSite
 from .program import Program
+from .qfactors.base import Messages, QFactor
+from .qfactors.mean_field import MeanFieldQ
 from .residuals import Residuals
-from .site import Messages, Site
 from .stepping import ROUNDING, Stepper
 
 IMPOSSIBLE = -1e30  # an ELBO under this holds a log 0
@@ -28,7 +28,7 @@ _quietly = np.errstate(all="ignore")  # what is not finite is found by its value
 
 
 class State(NamedTuple):
-    """q, as plain arrays: the origins, and one belief for each of the program's sites."""
+    """q, as plain arrays: the origins, and one belief for each of the program's q-factors."""
 
     origins: Origins
     beliefs: list[Any]
@@ -52,7 +52,7 @@ class Core:
         self.blocks: tuple[Block, ...] = make_blocks(self.program, self.batching)
         self.blocks_of: dict[Variable, list[Block]] = {}
         for block in self.blocks:
-            for variable in self.site(block).variables:
+            for variable in self.qfactor(block).variables:
                 self.blocks_of.setdefault(variable, []).append(block)
         self._known = set(self.blocks)
         self.updates = 0  # of elements, so far
@@ -67,9 +67,9 @@ class Core:
         self.stepper = Stepper(self.program)
         self._inspected: Program | None = None
 
-    def site(self, block: Block) -> Site:
-        """The site behind a block. Ask again after any update: moving an origin makes new sites."""
-        return self.program.site_of[block.anchor]
+    def qfactor(self, block: Block) -> QFactor:
+        """The q-factor behind a block. Ask again after any update: moving an origin makes new q-factors."""
+        return self.program.qfactor_of[block.anchor]
 
     # Naming blocks
 
@@ -104,57 +104,57 @@ class Core:
             self._update(one, chosen)
 
     def _update(self, block: Block, chosen: np.ndarray | None) -> None:
-        site, rows = self.site(block), block.rows if chosen is None else Rows(chosen)
+        qfactor, rows = self.qfactor(block), block.rows if chosen is None else Rows(chosen)
         elements = None if rows is None else rows.index
-        if self.is_stepped(site):
-            self._step(site, elements)
-        elif rows is None or not self._update_rows(site, rows):
-            site, belief = self.trusted(block.anchor)
-            self.assign(site, belief if elements is None else site.blend(belief, elements), disturb=False)
-        self._residuals.updated(self.site(block), elements)
-        self.updates += site.size if elements is None else len(elements)
+        if self.is_stepped(qfactor):
+            self._step(qfactor, elements)
+        elif rows is None or not self._update_rows(qfactor, rows):
+            qfactor, belief = self.trusted(block.anchor)
+            self.assign(qfactor, belief if elements is None else qfactor.blend(belief, elements), disturb=False)
+        self._residuals.updated(self.qfactor(block), elements)
+        self.updates += qfactor.size if elements is None else len(elements)
 
-    def _step(self, site: Site, elements: np.ndarray | None) -> Site:
+    def _step(self, qfactor: QFactor, elements: np.ndarray | None) -> QFactor:
         # Centred afterwards, because a proposal that overshoots is no place for an origin.
-        self.centre(site.variables[0], self.stepper.step(site, elements, self.energy))
-        return self.program.site_of[site.variables[0]]
+        self.centre(qfactor.variables[0], self.stepper.step(qfactor, elements, self.energy))
+        return self.program.qfactor_of[qfactor.variables[0]]
 
-    def _update_rows(self, site: Site, rows: Rows) -> bool:
-        """At a cost that follows their number. False if it takes a proposal for the whole site."""
-        if not (isinstance(site, PlainSite) and site.by_rows):
+    def _update_rows(self, qfactor: QFactor, rows: Rows) -> bool:
+        """At a cost that follows their number. False if it takes a proposal for the whole q-factor."""
+        if not (isinstance(qfactor, MeanFieldQ) and qfactor.by_rows):
             return False
-        part = self._residuals.proposal(site, rows)
-        if not self._centring.can_trust(site, part) or not math.isfinite(site.entropies(part).sum()):
+        part = self._residuals.proposal(qfactor, rows)
+        if not self._centring.can_trust(qfactor, part) or not math.isfinite(qfactor.entropies(part).sum()):
             return False
-        site.commit_rows(part, rows)
+        qfactor.commit_rows(part, rows)
         return True
 
-    def is_stepped(self, site: Site) -> bool:
-        """Whether a non-conjugate factor reads a site, so that its proposal may overshoot."""
-        return site in self.stepper.sites
+    def is_stepped(self, qfactor: QFactor) -> bool:
+        """Whether a non-conjugate factor reads a q-factor, so that its proposal may overshoot."""
+        return qfactor in self.stepper.qfactors
 
-    def energy(self, site: Site) -> tuple[float, float]:
-        """The terms of the ELBO that hold a site, less its entropy; and their rounding error."""
-        return self.stepper.energy(site)
+    def energy(self, qfactor: QFactor) -> tuple[float, float]:
+        """The terms of the ELBO that hold a q-factor, less its entropy; and their rounding error."""
+        return self.stepper.energy(qfactor)
 
     def sharpen(self, variable: Variable) -> None:
         """Narrows a belief that was set to its prior, if a non-conjugate factor reads it."""
-        self.stepper.sharpen(self.program.site_of[variable])
+        self.stepper.sharpen(self.program.qfactor_of[variable])
         self._residuals.forget()
 
-    def trusted(self, variable: Variable, senders: Iterable[Any] | None = None) -> tuple[Site, Any]:
-        """A variable's site and its proposal, from all its messages or from some, with the origins moved as needed."""
+    def trusted(self, variable: Variable, senders: Iterable[Any] | None = None) -> tuple[QFactor, Any]:
+        """A variable's q-factor and its proposal, from all its messages or from some, with origins moved as needed."""
         for last in (False, False, False, True):
-            site = self.program.site_of[variable]
-            messages = site.messages() if senders is None else self.program.messages(site, senders)
-            belief = site.proposal() if senders is None else site.propose(messages)
-            if last or not (origins := self._centring.moves(site, belief, messages)):
+            qfactor = self.program.qfactor_of[variable]
+            messages = qfactor.messages() if senders is None else self.program.messages(qfactor, senders)
+            belief = qfactor.proposal() if senders is None else qfactor.propose(messages)
+            if last or not (origins := self._centring.moves(qfactor, belief, messages)):
                 break
-            if self._postponed is not None and site.gaussians == site.variables:
+            if self._postponed is not None and qfactor.gaussians == qfactor.variables:
                 self._postponed |= origins
                 break
             self.move_origins(origins)
-        return site, belief
+        return qfactor, belief
 
     @contextmanager
     def centring_once(self) -> Iterator[None]:
@@ -172,9 +172,11 @@ class Core:
             self.move_origins(origins)
 
     def centre(self, variable: Variable, messages: Messages | None = None) -> None:
-        """Moves the origins of a variable's site, if a belief that was assigned to it calls for that."""
-        site = self.program.site_of[variable]
-        if site.gaussians and (origins := self._centring.moves(site, site.belief, messages or site.messages())):
+        """Moves the origins of a variable's q-factor, if a belief that was assigned to it calls for that."""
+        qfactor = self.program.qfactor_of[variable]
+        if qfactor.gaussians and (
+            origins := self._centring.moves(qfactor, qfactor.belief, messages or qfactor.messages())
+        ):
             self.move_origins(origins)
 
     def move_origins(self, origins: Origins) -> None:
@@ -182,16 +184,16 @@ class Core:
         self._compile(old.origins | origins)
         self.program.adopt(old)
 
-    def assign(self, site: Site, belief: Any, disturb: bool = True) -> None:
+    def assign(self, qfactor: QFactor, belief: Any, disturb: bool = True) -> None:
         """Sets a belief. Pass `disturb=False` only if the caller then notes which residuals changed."""
-        if belief is not site.belief:
-            entropy = site.entropy_of(belief)
+        if belief is not qfactor.belief:
+            entropy = qfactor.entropy_of(belief)
             if not math.isfinite(entropy):
                 raise NumericalError(
-                    f"{site.name!r}: its update is not a proper distribution, or is not finite. Give it a proper "
+                    f"{qfactor.name!r}: its update is not a proper distribution, or is not finite. Give it a proper "
                     "prior, and check that the data and the priors are of sizes that float64 can square."
                 )
-            site.commit(belief, entropy)
+            qfactor.commit(belief, entropy)
         if disturb:
             self._residuals.forget()
 
@@ -208,7 +210,7 @@ class Core:
             return np.zeros(0) if per_element else 0.0
         first, chosen = parts[0]
         whole = len(parts) == 1 and chosen is None and first.rows is None
-        if whole and not per_element and not self.is_stepped(self.site(first)):
+        if whole and not per_element and not self.is_stepped(self.qfactor(first)):
             return max(self.trusted(first.anchor)[0].gain(), 0.0)
         shape, result = first.shape, np.zeros(math.prod(first.shape))
         for one, _ in parts:
@@ -219,8 +221,10 @@ class Core:
         return result.reshape(shape) if per_element else float(result.sum())
 
     def _gains(self, block: Block) -> np.ndarray:
-        site = self.site(block)
-        return self.stepper.gains(site).ravel() if self.is_stepped(site) else self._residuals.gains(site, block)
+        qfactor = self.qfactor(block)
+        return (
+            self.stepper.gains(qfactor).ravel() if self.is_stepped(qfactor) else self._residuals.gains(qfactor, block)
+        )
 
     @_quietly
     def pending(self, block: Block, threshold: float) -> tuple[np.ndarray, np.ndarray]:
@@ -232,9 +236,9 @@ class Core:
     def neighbors(self, block: Block | str) -> list[Block]:
         """The blocks whose residuals an update of this one can change."""
         own = [one for one, _ in self.parts(block)]
-        sources = {self.site(one).source for one in own}
+        sources = {self.qfactor(one).source for one in own}
         others = (other for other in self.blocks if own != [other])
-        return [other for other in others if not sources.isdisjoint(self.site(other).heard)]
+        return [other for other in others if not sources.isdisjoint(self.qfactor(other).heard)]
 
     # The ELBO and the messages
 
@@ -306,13 +310,13 @@ class Core:
 
     def state(self) -> State:
         """q as it is now. Later updates do not change it."""
-        return State(self.program.origins, [site.snapshot() for site in self.program.sites])
+        return State(self.program.origins, [qfactor.snapshot() for qfactor in self.program.qfactors])
 
     def restore(self, state: State) -> None:
         if state.origins is not self.program.origins and (state.origins or self.program.origins):
             self._compile(state.origins)
-        for site, belief in zip(self.program.sites, state.beliefs):
-            site.commit(belief)
+        for qfactor, belief in zip(self.program.qfactors, state.beliefs):
+            qfactor.commit(belief)
         self._residuals.forget()
 
     def __getstate__(self) -> dict[str, Any]:

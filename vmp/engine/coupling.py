@@ -13,7 +13,7 @@ from ..graph.arrays import at, first, require_memory
 from ..graph.axes import Axes, aligned, looked_up_from
 from ..graph.polynomial import Function, Mask, Moment, Term
 from .program import Owner, Program
-from .site import Site, flat_positions
+from .qfactors.base import QFactor, flat_positions
 
 
 def _meetings(a: Axes, b: Axes, masks: list[Mask]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -40,17 +40,17 @@ def _relation(pairs: list[tuple[np.ndarray, np.ndarray]], shape: tuple[int, int]
     return sparse.csr_array((np.ones(len(rows), dtype=bool), (rows, columns)), shape=shape)
 
 
-def colour_classes(program: Program, site: Site) -> np.ndarray | None:
+def colour_classes(program: Program, qfactor: QFactor) -> np.ndarray | None:
     """A colour for each flat element, such that no term holds two of one colour; None if one colour will do."""
     found: list[tuple[Owner, Any, Any, list[Mask]]] = []
-    for owner in dict.fromkeys(owner for owner, _, _ in program.incoming[site]):
+    for owner in dict.fromkeys(owner for owner, _, _ in program.incoming[qfactor]):
         for moments, masks in (product for term in program.terms[owner] for product in _products(term, [])):
-            elements = [site.element(moment) for moment in moments if moment.variable in site.variables]
+            elements = [qfactor.element(moment) for moment in moments if moment.variable in qfactor.variables]
             found += [(owner, a, b, masks) for a, b in combinations(elements, 2)]
     if not found:
         return None
     # Plates that every pair shares play no part: the colours repeat along them.
-    dims = [i for i in range(len(site.plates)) if any(a[i] != b[i] for _, a, b, _ in found)]
+    dims = [i for i in range(len(qfactor.plates)) if any(a[i] != b[i] for _, a, b, _ in found)]
     pairs, seen = [], set()
     for owner, a, b, masks in found:
         left, right = (tuple(element[i] for i in dims) for element in (a, b))
@@ -59,20 +59,20 @@ def colour_classes(program: Program, site: Site) -> np.ndarray | None:
             rows, columns, live = _meetings(left, right, masks)
             if (same := live & (rows == columns)).any():
                 raise ModelError(
-                    f"{owner.name!r}: two references to {site.name!r} can be the same element{at(first(same))}, "
+                    f"{owner.name!r}: two references to {qfactor.name!r} can be the same element{at(first(same))}, "
                     "and they multiply. Drop that row, or use one index for both."
                 )
             pairs += [(rows[live], columns[live]), (columns[live], rows[live])]
     from ..kernels.colouring import greedy_colours
 
-    shape = tuple(size if i in dims else 1 for i, size in enumerate(site.shape))
+    shape = tuple(size if i in dims else 1 for i, size in enumerate(qfactor.shape))
     graph = _relation(pairs, (math.prod(shape),) * 2)
     colours = greedy_colours(graph.indptr.astype(np.int64), graph.indices.astype(np.int64))
-    colours = np.broadcast_to(colours.reshape(shape), site.shape).ravel()
+    colours = np.broadcast_to(colours.reshape(shape), qfactor.shape).ravel()
     return colours if colours.any() else None
 
 
-def influence(program: Program, sender: Site, receiver: Site) -> sparse.csr_array | None:
+def influence(program: Program, sender: QFactor, receiver: QFactor) -> sparse.csr_array | None:
     """(sender's elements, receiver's elements): whose messages read whom. None means that all may read all."""
     if not (sender.by_rows and receiver.by_rows):
         return None

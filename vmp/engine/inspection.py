@@ -45,18 +45,18 @@ def _at(message: Message, position: Any) -> Message:
 def natural_parameters(program: Program, factor: Place, place: Place) -> Message:
     """The coefficient of each of the variable's statistics in the factor's expected log."""
     variable, position = place
-    if variable not in program.site_of:
+    if variable not in program.qfactor_of:
         raise ModelError(f"{variable.name!r} is observed, so it receives no message.")
     own = (pair for pair in terms.messages(_terms(program, factor)) if pair[0].variable is variable)
-    inboxes = program.inboxes(program.site_of[variable], own)
+    inboxes = program.inboxes(program.qfactor_of[variable], own)
     return _at({key[1]: np.broadcast_to(inbox.read(), inbox.shape) for key, inbox in inboxes.items()}, position)
 
 
 def expected_statistics(program: Program, place: Place) -> Message:
     """What a variable tells every factor next to it. An entry that has left the model is NaN."""
     variable, position = place
-    if site := program.site_of.get(variable):
-        return _at({key[1]: site.moment(key, ()) for key in site.inboxes if key[0] is variable}, position)
+    if qfactor := program.qfactor_of.get(variable):
+        return _at({key[1]: qfactor.moment(key, ()) for key in qfactor.inboxes if key[0] is variable}, position)
     values = variable.with_gaps
     wanted = {*variable.family.neutral, "outer"}
     return _at({name: of(values) for name, of in variable.family.statistics.items() if name in wanted}, position)
@@ -68,12 +68,12 @@ def share(program: Program, place: Place) -> float:
     if isinstance(node, FactorNode):
         return _energy(program, place)
     assert isinstance(node, Variable)
-    if (site := program.site_of.get(node)) is None:
+    if (qfactor := program.qfactor_of.get(node)) is None:
         return 0.0
-    base = sum(_energy(program, (variable, position)) for variable in site.variables)
+    base = sum(_energy(program, (variable, position)) for variable in qfactor.variables)
     if position is None:
-        entropy = site.entropy()
+        entropy = qfactor.entropy()
     else:
-        weighted = site.counted(site.entropies(site.belief))
-        entropy = float(np.broadcast_to(weighted, site.shape)[position].sum())
-    return (entropy + base) / len(site.variables)
+        weighted = qfactor.counted(qfactor.entropies(qfactor.belief))
+        entropy = float(np.broadcast_to(weighted, qfactor.shape)[position].sum())
+    return (entropy + base) / len(qfactor.variables)

@@ -1,4 +1,4 @@
-"""Newton's direction for a site whose natural gradient zigzags.
+"""Newton's direction for a q-factor whose natural gradient zigzags.
 
 Where a link's argument has a large variance, as with separable classes or counts that are all zero,
 the ELBO is a narrow ridge along which mean and variance must move together. A few small probes
@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .site import Messages, Site
+from .qfactors.base import Messages, QFactor
 
 _PROBE = 1e-6  # sds
 _DIRECTIONS = 16
@@ -21,9 +21,9 @@ _LEFT = 0.05  # a new direction's curvature, under which the space is complete
 class _Layout:
     """Natural parameters or moments as (elements, entries); one element holds all, if they lie otherwise."""
 
-    def __init__(self, site: Site) -> None:
-        self.shapes = {key: inbox.shape for key, inbox in site.inboxes.items()}
-        self.count = site.size if all(variable.plates == site.plates for variable, _ in self.shapes) else 1
+    def __init__(self, qfactor: QFactor) -> None:
+        self.shapes = {key: inbox.shape for key, inbox in qfactor.inboxes.items()}
+        self.count = qfactor.size if all(variable.plates == qfactor.plates for variable, _ in self.shapes) else 1
         self._cuts = np.cumsum([math.prod(shape) // self.count for shape in self.shapes.values()]).tolist()
 
     def flat(self, parts: Messages) -> np.ndarray:
@@ -35,24 +35,26 @@ class _Layout:
         return {key: flat[:, start:stop].reshape(shape) for (key, shape), start, stop in spans}
 
 
-def newton_steps(site: Site, elements: np.ndarray | None) -> Callable[[float], Messages]:
-    """The best natural parameters within some sds, by the local quadratic. The site is left at a nearby belief."""
-    layout = _Layout(site)
+def newton_steps(qfactor: QFactor, elements: np.ndarray | None) -> Callable[[float], Messages]:
+    """The best natural parameters within some sds, by the local quadratic. The q-factor is left at a nearby belief."""
+    layout = _Layout(qfactor)
 
     def moments() -> np.ndarray:
-        return layout.flat({key: site.moment(key, ()) for key in layout.shapes})
+        return layout.flat({key: qfactor.moment(key, ()) for key in layout.shapes})
 
     def probe(step: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The shift of the moments, and the step's length in sds."""
-        site.commit(site.propose(layout.parts(origin + step)))
+        qfactor.commit(qfactor.propose(layout.parts(origin + step)))
         shift = moments() - start
         return shift, np.sqrt(np.einsum("ep,ep->e", step, shift))
 
-    origin, start, messages = layout.flat(site.natural(site.belief)), moments(), layout.flat(site.messages())
+    origin, start, messages = layout.flat(qfactor.natural(qfactor.belief)), moments(), layout.flat(qfactor.messages())
     gradient, most = messages - origin, int(np.clip(_ROOM // origin.size, 4, _DIRECTIONS))
     steps, shifts = np.empty_like(origin, shape=(2, most, *origin.shape))  # each is one sd long
     curvature, step, count = np.zeros((layout.count, most, most)), 1e-4 * gradient, 0
-    live = site.chosen(elements).ravel() if elements is not None and layout.count > 1 else np.ones(layout.count, bool)
+    live = (
+        qfactor.chosen(elements).ravel() if elements is not None and layout.count > 1 else np.ones(layout.count, bool)
+    )
     while count < most:
         shift, length = probe(step)
         if not (live := live & (length > (_LEFT * _PROBE if count else 1e-12))).any():
@@ -60,7 +62,7 @@ def newton_steps(site: Site, elements: np.ndarray | None) -> Callable[[float], M
         if (live & (np.abs(np.log(length / _PROBE)) > 4)).any():  # too long to be linear, or too short to be exact
             step = step * np.where(live, _PROBE / length, 0.0)[:, None]
             shift, length = probe(step)
-        fall = messages - layout.flat(site.messages()) + step  # the gradient's
+        fall = messages - layout.flat(qfactor.messages()) + step  # the gradient's
         scaled = (np.where(live[:, None], x / length[:, None], 0.0) for x in (step, shift, fall))
         steps[count], shifts[count], fall = scaled
         count += 1

@@ -5,24 +5,24 @@ from typing import Any
 
 from ..families.categorical import Discrete
 from ..graph.nodes import Variable
-from .collapsed import CollapsedSite
 from .core import Core
+from .qfactors.implicit import ImplicitCategoricalQ
 
 _FAINT = 0.01, 0.2  # weights of a gated Gaussian's prior at its start; neither suits every switching system
 
 
 def take_priors(engine: Core, variables: Iterable[Variable], faint: float = _FAINT[0]) -> bool:
-    """Gives each variable's site its prior, given the beliefs so far. List parents before their children.
+    """Gives each variable's q-factor its prior, given the beliefs so far. List parents before their children.
 
     Returns whether any Gaussian started at its observations instead, with `faint` of its prior's weight.
     """
     graph, variables = engine.program.graph, list(variables)
     for variable in variables:
-        site = engine.program.site_of.get(variable)
-        if site is not None and variable is site.variables[0] and not isinstance(site, CollapsedSite):
-            densities = [node for member in site.variables for node in graph.densities(member)]
-            if len(densities) >= len(site.variables):
-                engine.assign(*engine.trusted(variable, [*densities, *site.variables]))
+        qfactor = engine.program.qfactor_of.get(variable)
+        if qfactor is not None and variable is qfactor.variables[0] and not isinstance(qfactor, ImplicitCategoricalQ):
+            densities = [node for member in qfactor.variables for node in graph.densities(member)]
+            if len(densities) >= len(qfactor.variables):
+                engine.assign(*engine.trusted(variable, [*densities, *qfactor.variables]))
                 engine.sharpen(variable)
     gates = {x for x in variables if isinstance(x.family, Discrete) and not x.complete}
     return bool(gates) and sum(_follow_data(engine, variable, gates, faint) for variable in variables) > 0
@@ -42,13 +42,20 @@ def climb_from_priors(engine: Core, variables: Iterable[Variable], climb: Callab
 
 def _follow_data(engine: Core, variable: Variable, gates: set[Variable], faint: float) -> bool:
     """Starts a Gaussian whose prior is gated at its observations. From its prior, it would hold the gate there."""
-    graph, site = engine.program.graph, engine.program.site_of.get(variable)
-    if site is None or not site.gaussians or variable is not site.variables[0] or variable.observed is not None:
+    graph, qfactor = engine.program.graph, engine.program.qfactor_of.get(variable)
+    if (
+        qfactor is None
+        or not qfactor.gaussians
+        or variable is not qfactor.variables[0]
+        or variable.observed is not None
+    ):
         return False
-    densities = [node for member in site.variables for node in graph.densities(member)]
+    densities = [node for member in qfactor.variables for node in graph.densities(member)]
     seen = any(getattr(x.out, "observed", None) is not None for x in graph.factors_of(variable))
     if not (seen and any(x in gates for node in densities for x in node.parents)):
         return False
-    prior = engine.program.messages(site, densities)
-    engine.assign(site, site.propose({key: x - (1 - faint) * prior[key] for key, x in site.messages().items()}))
+    prior = engine.program.messages(qfactor, densities)
+    engine.assign(
+        qfactor, qfactor.propose({key: x - (1 - faint) * prior[key] for key, x in qfactor.messages().items()})
+    )
     return True

@@ -1,4 +1,4 @@
-"""A graph compiled into sites, and into tensors for their messages and for the ELBO."""
+"""A graph compiled into q-factors, and into tensors for their messages and for the ELBO."""
 
 from collections.abc import Iterable
 from functools import cached_property, partial
@@ -17,22 +17,22 @@ from ..kernels.lookups import Codes
 from ..kernels.planner import Operand, Planner
 from ..kernels.tensors import Input, Tensor
 from . import terms
-from .chains import chain_site
 from .checks import require_room
-from .clamped import ClampedSite
-from .collapsed import CollapsedSite, can_collapse
 from .functions import function_operand
-from .joint import JointSite
-from .plain import PlainSite
-from .scaled import ScaledSite
-from .site import Inbox, Key, Messages, Site
+from .qfactors.base import Inbox, Key, Messages, QFactor
+from .qfactors.chains import chain_qfactor
+from .qfactors.implicit import ImplicitCategoricalQ, can_be_implicit
+from .qfactors.joint_gaussian import JointGaussianQ
+from .qfactors.mean_field import MeanFieldQ
+from .qfactors.partly_observed import PartlyObservedQ
+from .qfactors.scaled_gaussian import ScaledGaussianQ
 
 Owner = FactorNode | Variable
 _ZERO = np.zeros(())
 
 
 class Program:
-    """The sites of q, with beliefs that start neutral.
+    """The q-factors of q, with beliefs that start neutral.
 
     `terms` holds each factor's expected log, and each variable's base measure. With `collapse`
     off, every belief is stored in full.
@@ -47,58 +47,58 @@ class Program:
         self._scaled_pairs = {variable: pair for pair in graph.scales.items() for variable in pair}
         self._chains = set(graph.chains)
         self._joints = {v: joint for joint in graph.joints for v in joint if len(joint) > 1 or v in self._chains}
-        self.site_of: dict[Variable, Site] = {}
+        self.qfactor_of: dict[Variable, QFactor] = {}
         for variable in latent:
-            if variable not in self.site_of:
-                site = self._site(variable)
-                self.site_of |= dict.fromkeys(site.variables, site)
+            if variable not in self.qfactor_of:
+                qfactor = self._qfactor(variable)
+                self.qfactor_of |= dict.fromkeys(qfactor.variables, qfactor)
         self.expander = Expander(dropped, graph.scales, origins)
         self.terms: dict[Owner, Polynomial] = {}
         for owner in list[Owner]([*graph.factors, *latent]):
             with about(owner.name):
                 self.terms[owner] = terms.counted(self.element_terms(owner), owner.plates)
-        for site in dict.fromkeys(self.site_of[variable] for variable in self._joints):
-            assert isinstance(site, JointSite)
-            owners = dict.fromkeys(node for variable in site.variables for node in graph.factors_of(variable))
-            site.survey({owner.name: self.terms[owner] for owner in owners}, graph.pairs)
+        for qfactor in dict.fromkeys(self.qfactor_of[variable] for variable in self._joints):
+            assert isinstance(qfactor, JointGaussianQ)
+            owners = dict.fromkeys(node for variable in qfactor.variables for node in graph.factors_of(variable))
+            qfactor.survey({owner.name: self.terms[owner] for owner in owners}, graph.pairs)
         for owner, polynomial in self.terms.items():
             with about(owner.name):
                 self.terms[owner] = self.prepare(polynomial)
         if collapse:
-            self._collapse(latent)
-        self.sites = list(dict.fromkeys(self.site_of.values()))
-        self.position = {site: position for position, site in enumerate(self.sites)}
-        self.incoming: dict[Site, list[tuple[Owner, Moment, Term]]] = {site: [] for site in self.sites}
+            self._make_implicit(latent)
+        self.qfactors = list(dict.fromkeys(self.qfactor_of.values()))
+        self.position = {qfactor: position for position, qfactor in enumerate(self.qfactors)}
+        self.incoming: dict[QFactor, list[tuple[Owner, Moment, Term]]] = {qfactor: [] for qfactor in self.qfactors}
         for owner, polynomial in self.terms.items():
             for moment, rest in terms.messages(polynomial):
-                self.incoming[self.site_of[moment.variable]].append((owner, moment, rest))
-        for site in self.sites:
-            site.origins = self.origins
-            site.connect(self.inboxes(site, (message[1:] for message in self.incoming[site])))
-            require_room(site)
-            site.belief = site.neutral()
+                self.incoming[self.qfactor_of[moment.variable]].append((owner, moment, rest))
+        for qfactor in self.qfactors:
+            qfactor.origins = self.origins
+            qfactor.connect(self.inboxes(qfactor, (message[1:] for message in self.incoming[qfactor])))
+            require_room(qfactor)
+            qfactor.belief = qfactor.neutral()
 
-    def _site(self, variable: Variable) -> Site:
+    def _qfactor(self, variable: Variable) -> QFactor:
         graph = self.graph
         if pair := self._scaled_pairs.get(variable):
-            return ScaledSite(*pair)
+            return ScaledGaussianQ(*pair)
         if joint := self._joints.get(variable):
-            return JointSite(joint, [member for member in joint if member in self._chains])
+            return JointGaussianQ(joint, [member for member in joint if member in self._chains])
         if variable in self._chains and all(sizes(variable.plates)):
-            return chain_site(variable, graph.densities(variable))
+            return chain_qfactor(variable, graph.densities(variable))
         if variable.missing is not None:
-            return ClampedSite(variable, any(map(graph.is_childless, graph.densities(variable))))
-        return PlainSite(variable)
+            return PartlyObservedQ(variable, any(map(graph.is_childless, graph.densities(variable))))
+        return MeanFieldQ(variable)
 
-    def _collapse(self, latent: list[Variable]) -> None:
+    def _make_implicit(self, latent: list[Variable]) -> None:
         for variable in latent:
             owners = self.graph.factors_of(variable)
             touching = (term for owner in owners for term in self.terms[owner])
-            if type(self.site_of[variable]) is PlainSite and can_collapse(variable, touching):
-                site = self.site_of[variable] = CollapsedSite(variable, self.planner, self.operand)
-                site.site_of = self.site_of
+            if type(self.qfactor_of[variable]) is MeanFieldQ and can_be_implicit(variable, touching):
+                qfactor = self.qfactor_of[variable] = ImplicitCategoricalQ(variable, self.planner, self.operand)
+                qfactor.qfactor_of = self.qfactor_of
                 for owner in owners:
-                    self.terms[owner] = [site.collapse(term) for term in self.terms[owner]]
+                    self.terms[owner] = [qfactor.collapse(term) for term in self.terms[owner]]
 
     # Terms
 
@@ -107,15 +107,15 @@ class Program:
         if isinstance(owner, Variable):
             return terms.base_measure(owner)
         polynomial = self.expander.factor(owner, self.graph.is_childless(owner))
-        for site in dict.fromkeys(self.site_of.get(variable) for variable in owner.variables):
-            if isinstance(site, JointSite):
-                polynomial = [part for term in polynomial for part in site.parted(term)]
+        for qfactor in dict.fromkeys(self.qfactor_of.get(variable) for variable in owner.variables):
+            if isinstance(qfactor, JointGaussianQ):
+                polynomial = [part for term in polynomial for part in qfactor.parted(term)]
         if owner.mask is None:
             return polynomial
         return [term.times(Mask(owner.mask, owner.plates[-1:])) for term in polynomial]
 
     def prepare(self, polynomial: Polynomial) -> Polynomial:
-        return [terms.prepared(term, self.site_of) for term in polynomial]
+        return [terms.prepared(term, self.qfactor_of) for term in polynomial]
 
     # Tensors
 
@@ -128,12 +128,12 @@ class Program:
         if isinstance(atom, Function):
             inputs = [self.tensor(polynomial, atom.batch + atom.core) for polynomial in atom.inputs]
             return function_operand(self.planner, atom, inputs)
-        site, key = self.site_of[atom.variable], (atom.variable, atom.statistic)
-        over = tuple(i for i, axis in enumerate(atom.axes[: site.plate_count(key)]) if axis in private)
+        qfactor, key = self.qfactor_of[atom.variable], (atom.variable, atom.statistic)
+        over = tuple(i for i, axis in enumerate(atom.axes[: qfactor.plate_count(key)]) if axis in private)
         axes = tuple(axis for i, axis in enumerate(atom.axes) if i not in over)
         if (key, over) not in self._readings:
             shape = tuple(axis.size for axis in axes)
-            self._readings[key, over] = Input(shape, partial(site.moment, key, over), [site.source])
+            self._readings[key, over] = Input(shape, partial(qfactor.moment, key, over), [qfactor.source])
             matrix = atom.statistic == "outer" or (atom.statistic == "x" and isinstance(atom.variable.family, Wishart))
             self._readings[key, over].symmetric = matrix and len(atom.own) == 2
         return Operand(self._readings[key, over], axes)
@@ -156,8 +156,8 @@ class Program:
         total, positions = self._sum([self._product(term, keep) for term in polynomial], len(keep))
         return Operand(total, tuple(keep[position] for position in positions))
 
-    def inboxes(self, site: Site, messages: Iterable[tuple[Moment, Term]]) -> dict[Key, Inbox]:
-        """The sums of some messages to a site."""
+    def inboxes(self, qfactor: QFactor, messages: Iterable[tuple[Moment, Term]]) -> dict[Key, Inbox]:
+        """The sums of some messages to a q-factor."""
         parts: dict[Key, list[tuple[float, Operand]]] = {}
         shapes = {}
         for moment, rest in messages:
@@ -165,13 +165,15 @@ class Program:
             parts.setdefault(key, []).append(self._product(rest, moment.axes))
             shapes[key] = tuple(axis.size for axis in moment.axes)
         sums = {key: self.planner.add(parts[key], tuple(range(len(shape)))) for key, shape in shapes.items()}
-        return {key: Inbox(total, shapes[key], site.plate_count(key)) for key, total in sums.items() if total}
+        return {key: Inbox(total, shapes[key], qfactor.plate_count(key)) for key, total in sums.items() if total}
 
-    def messages(self, site: Site, senders: Iterable[Owner]) -> Messages:
-        """What a site would receive if only some nodes spoke."""
+    def messages(self, qfactor: QFactor, senders: Iterable[Owner]) -> Messages:
+        """What a q-factor would receive if only some nodes spoke."""
         speaking = set(senders)
-        heard = self.inboxes(site, ((moment, rest) for owner, moment, rest in self.incoming[site] if owner in speaking))
-        return {key: heard[key].read() if key in heard else inbox.zeros() for key, inbox in site.inboxes.items()}
+        heard = self.inboxes(
+            qfactor, ((moment, rest) for owner, moment, rest in self.incoming[qfactor] if owner in speaking)
+        )
+        return {key: heard[key].read() if key in heard else inbox.zeros() for key, inbox in qfactor.inboxes.items()}
 
     # The ELBO
 
@@ -189,15 +191,17 @@ class Program:
         return float(self._energies[0].get())
 
     def elbo(self) -> float:
-        return self.known_energy() + float(self._energies[1].get()) + sum(site.entropy() for site in self.sites)
+        return (
+            self.known_energy() + float(self._energies[1].get()) + sum(qfactor.entropy() for qfactor in self.qfactors)
+        )
 
     def magnitude(self) -> float:
         """The size of what is added up to give the ELBO, which sets its rounding error."""
         live = self.planner.merged(self._products)
         energy = sum(abs(weight * float(operand.tensor.get())) for operand, weight in live.items())
-        return energy + sum(abs(site.entropy()) for site in self.sites)
+        return energy + sum(abs(qfactor.entropy()) for qfactor in self.qfactors)
 
     def adopt(self, other: "Program") -> None:
         """Takes the beliefs of another compilation of the same graph."""
-        for site in self.sites:
-            site.adopt(other.site_of[site.variables[0]])
+        for qfactor in self.qfactors:
+            qfactor.adopt(other.qfactor_of[qfactor.variables[0]])

@@ -1,7 +1,7 @@
-"""Safeguarded steps, for the sites that non-conjugate factors read.
+"""Safeguarded steps, for the q-factors that non-conjugate factors read.
 
-Such a site's messages are the gradient of the ELBO by its mean parameters, so its proposal is a
-natural-gradient step of length 1. That may overshoot. The step is shortened until the site's share
+Such a q-factor's messages are the gradient of the ELBO by its mean parameters, so its proposal is a
+natural-gradient step of length 1. That may overshoot. The step is shortened until the q-factor's share
 of the ELBO has risen.
 """
 
@@ -19,7 +19,7 @@ from ..kernels.tensors import Tensor
 from .centring import SINGULAR
 from .newton import newton_steps
 from .program import Owner, Program
-from .site import Messages, Site
+from .qfactors.base import Messages, QFactor
 
 _SHARP = 1e30  # times the precision: as good as a point, however vague the belief was
 _SHARP_SHAPE = 10.0
@@ -29,7 +29,7 @@ ROUNDING = 8 * math.ulp(1.0)
 _NEAR = 0.05  # nats of divergence
 _LENGTHS = [1.0, 0.5, 0.25, *(0.25 * 0.3**i for i in range(1, 12)), *(10.0**-i for i in range(8, 40, 2))]
 
-Energy = Callable[[Site], tuple[float, float]]  # the terms that hold a site, and their rounding error
+Energy = Callable[[QFactor], tuple[float, float]]  # the terms that hold a q-factor, and their rounding error
 
 
 def _curved(term: Term) -> Iterator[Moment]:
@@ -45,27 +45,27 @@ def _mixed(old: Messages, new: Messages, length: float) -> Messages:
 
 
 class _Search:
-    """Tries beliefs in place of a site's current one, and keeps the `best`, which gains the `most`."""
+    """Tries beliefs in place of a q-factor's current one, and keeps the `best`, which gains the `most`."""
 
-    def __init__(self, site: Site, elements: np.ndarray | None, energy: Energy, error: float) -> None:
-        self._site, self._elements, self._energy, self._error = site, elements, energy, error
-        self.before, noise = energy(site)
-        self._old, self._entropy = site.belief, site.entropy()
+    def __init__(self, qfactor: QFactor, elements: np.ndarray | None, energy: Energy, error: float) -> None:
+        self._qfactor, self._elements, self._energy, self._error = qfactor, elements, energy, error
+        self.before, noise = energy(qfactor)
+        self._old, self._entropy = qfactor.belief, qfactor.entropy()
         self._noise = noise + ROUNDING * abs(self._entropy)
-        self.best, self.most = site.belief, -self._noise
+        self.best, self.most = qfactor.belief, -self._noise
 
     def _try(self, trial: Any) -> tuple[float, float]:
         """What a belief gains, and how far away it is in nats."""
-        site = self._site
+        qfactor = self._qfactor
         if self._elements is not None:
-            site.commit(self._old)
-            trial = site.blend(trial, self._elements)
-        if not math.isfinite(entropy := site.entropy_of(trial)):
+            qfactor.commit(self._old)
+            trial = qfactor.blend(trial, self._elements)
+        if not math.isfinite(entropy := qfactor.entropy_of(trial)):
             return -math.inf, math.inf
-        site.commit(trial, entropy)
-        distance = max(min(site.divergence(self._old, trial), site.divergence(trial, self._old)), 0.0)
+        qfactor.commit(trial, entropy)
+        distance = max(min(qfactor.divergence(self._old, trial), qfactor.divergence(trial, self._old)), 0.0)
         try:
-            gain = (self._energy(site)[0] - self.before) + (entropy - self._entropy)
+            gain = (self._energy(qfactor)[0] - self.before) + (entropy - self._entropy)
         except NumericalError:
             if distance < _NEAR:  # this is no overshoot, and a fault must not quietly hold q back
                 raise
@@ -88,13 +88,13 @@ class _Search:
 
 
 class Stepper:
-    """`sites` are those of a program that need safeguarding."""
+    """`qfactors` are those of a program that need safeguarding."""
 
     def __init__(self, program: Program) -> None:
         self._program = program
         terms = [term for polynomial in program.terms.values() for term in polynomial]
-        self.sites = dict.fromkeys(program.site_of[moment.variable] for term in terms for moment in _curved(term))
-        self._shares: dict[tuple[Site, frozenset[Owner] | None], list[Tensor]] = {}
+        self.qfactors = dict.fromkeys(program.qfactor_of[moment.variable] for term in terms for moment in _curved(term))
+        self._shares: dict[tuple[QFactor, frozenset[Owner] | None], list[Tensor]] = {}
         self._errors = [
             program.tensor([Term(term.coefficient, (atom._replace(rule=Rule(atom.rule.error)),))]).tensor
             for term in terms
@@ -102,103 +102,105 @@ class Stepper:
             if isinstance(atom, Function) and atom.rule.error is not None
         ]
 
-    def _is_estimated(self, site: Site) -> bool:
-        return any(site.source in tensor.sources for tensor in self._errors)
+    def _is_estimated(self, qfactor: QFactor) -> bool:
+        return any(qfactor.source in tensor.sources for tensor in self._errors)
 
-    def error(self, site: Site | None = None) -> float:
-        """The standard error of the black boxes' terms, or of those that hold a site. They share their draws."""
-        return sum(float(x.get()) for x in self._errors if site is None or site.source in x.sources) + 0.0
+    def error(self, qfactor: QFactor | None = None) -> float:
+        """The standard error of the black boxes' terms, or of those that hold a q-factor. They share their draws."""
+        return sum(float(x.get()) for x in self._errors if qfactor is None or qfactor.source in x.sources) + 0.0
 
-    def energy(self, site: Site, among: frozenset[Owner] | None = None) -> tuple[float, float]:
-        """The sum of the terms that hold a site, from all nodes or from some; and its rounding error."""
+    def energy(self, qfactor: QFactor, among: frozenset[Owner] | None = None) -> tuple[float, float]:
+        """The sum of the terms that hold a q-factor, from all nodes or from some; and its rounding error."""
         program = self._program
-        if (site, among) not in self._shares:
-            owners = dict.fromkeys(owner for owner, _, _ in program.incoming[site] if among is None or owner in among)
+        if (qfactor, among) not in self._shares:
+            owners = dict.fromkeys(
+                owner for owner, _, _ in program.incoming[qfactor] if among is None or owner in among
+            )
             tensors = (program.tensor([term]).tensor for owner in owners for term in program.terms[owner])
-            self._shares[site, among] = [tensor for tensor in tensors if site.source in tensor.sources]
-        values = np.array([tensor.get() for tensor in self._shares[site, among]], dtype=float)
+            self._shares[qfactor, among] = [tensor for tensor in tensors if qfactor.source in tensor.sources]
+        values = np.array([tensor.get() for tensor in self._shares[qfactor, among]], dtype=float)
         size = float(np.abs(values).sum())
         return (math.fsum(values), ROUNDING * size) if size < _OVERFLOW else (-math.inf, 0.0)
 
-    def sharpen(self, site: Site) -> None:
+    def sharpen(self, qfactor: QFactor) -> None:
         """Narrows a belief about its mean. Under a vague one, E[exp(x)] overflows and gradients say little."""
-        variable = site.variables[0]
-        if site not in self.sites:
+        variable = qfactor.variables[0]
+        if qfactor not in self.qfactors:
             return
-        if self._is_estimated(site):
-            self._narrow_while_it_pays(site)
-        elif site.gaussians:
-            site.commit(site.tempered(site.natural(site.belief), _SHARP))
+        if self._is_estimated(qfactor):
+            self._narrow_while_it_pays(qfactor)
+        elif qfactor.gaussians:
+            qfactor.commit(qfactor.tempered(qfactor.natural(qfactor.belief), _SHARP))
         elif isinstance(variable.family, Gamma):
-            natural = site.natural(site.belief)
-            site.commit(site.tempered(natural, np.maximum(_SHARP_SHAPE / natural[variable, "log"], 1.0)))
+            natural = qfactor.natural(qfactor.belief)
+            qfactor.commit(qfactor.tempered(natural, np.maximum(_SHARP_SHAPE / natural[variable, "log"], 1.0)))
 
-    def _narrow_while_it_pays(self, site: Site) -> None:
+    def _narrow_while_it_pays(self, qfactor: QFactor) -> None:
         """A black box is known only by its values, which a point would not tell apart."""
-        if isinstance(site.variables[0].family, Discrete):
+        if isinstance(qfactor.variables[0].family, Discrete):
             return
-        natural, best, most = site.natural(site.belief), site.belief, -math.inf
+        natural, best, most = qfactor.natural(qfactor.belief), qfactor.belief, -math.inf
         for power in 100.0 ** np.arange(12):
-            site.commit(site.tempered(natural, power))
+            qfactor.commit(qfactor.tempered(natural, power))
             try:
-                share = self.energy(site)[0] + site.entropy()
+                share = self.energy(qfactor)[0] + qfactor.entropy()
             except NumericalError:
                 continue  # a vague belief may reach where the user's function overflows
             if share <= most:
                 break
-            best, most = site.belief, share
-        site.commit(best if most > -math.inf else site.tempered(natural, 100.0))
+            best, most = qfactor.belief, share
+        qfactor.commit(best if most > -math.inf else qfactor.tempered(natural, 100.0))
 
-    def step(self, site: Site, elements: np.ndarray | None, energy: Energy) -> Messages:
-        """Moves a site, or some of its elements, as far as pays toward the messages, which it returns."""
-        if not math.isfinite(energy(site)[0]):
-            for other in self.sites:
-                if other.source in site.heard:
+    def step(self, qfactor: QFactor, elements: np.ndarray | None, energy: Energy) -> Messages:
+        """Moves a q-factor, or some of its elements, as far as pays toward the messages, which it returns."""
+        if not math.isfinite(energy(qfactor)[0]):
+            for other in self.qfactors:
+                if other.source in qfactor.heard:
                     self.sharpen(other)
-        old, messages, proposal = site.snapshot(), site.messages(), site.proposal()
-        search = _Search(site, elements, energy, self.error(site))
+        old, messages, proposal = qfactor.snapshot(), qfactor.messages(), qfactor.proposal()
+        search = _Search(qfactor, elements, energy, self.error(qfactor))
         if not (math.isfinite(search.before) and all(np.isfinite(message).all() for message in messages.values())):
             raise NumericalError(
-                f"{site.name!r}: a factor that reads it is not finite near its current mean. Check that no "
+                f"{qfactor.name!r}: a factor that reads it is not finite near its current mean. Check that no "
                 "exponent is in the hundreds there, or start it elsewhere with init=."
             )
-        widening = site.entropy_of(proposal) - site.entropy()
+        widening = qfactor.entropy_of(proposal) - qfactor.entropy()
         try:
             # Nearly all of a much narrower belief survives any mixing, so then its mean is moved instead.
-            if site.gaussians and widening > 5 * site.weight:
-                search.along(lambda x: proposal if x == 1 else _toward(site, old, messages, x))
+            if qfactor.gaussians and widening > 5 * qfactor.weight:
+                search.along(lambda x: proposal if x == 1 else _toward(qfactor, old, messages, x))
             if search.best is old:
-                natural = site.natural(old)
-                full = search.along(lambda x: proposal if x == 1 else site.propose(_mixed(natural, messages, x)))
-                at_hand = not messages.keys().isdisjoint(site.inboxes)  # and not on a cluster's workers
-                if at_hand and not full and search.best is not old and search.most < 1 + 0.01 * site.size:
-                    site.commit(search.best)
-                    search = _Search(site, elements, energy, self.error(site))
-                    within = newton_steps(site, elements)
-                    search.along(lambda x: site.propose(within(x)), _LENGTHS[:7], enough=0.0)
+                natural = qfactor.natural(old)
+                full = search.along(lambda x: proposal if x == 1 else qfactor.propose(_mixed(natural, messages, x)))
+                at_hand = not messages.keys().isdisjoint(qfactor.inboxes)  # and not on a cluster's workers
+                if at_hand and not full and search.best is not old and search.most < 1 + 0.01 * qfactor.size:
+                    qfactor.commit(search.best)
+                    search = _Search(qfactor, elements, energy, self.error(qfactor))
+                    within = newton_steps(qfactor, elements)
+                    search.along(lambda x: qfactor.propose(within(x)), _LENGTHS[:7], enough=0.0)
         finally:
-            site.commit(search.best)
+            qfactor.commit(search.best)
         # Links give a Gaussian a positive curvature, so only rounding can spoil it.
-        if site.gaussians and search.most < 0.1 and not self._is_estimated(site) and not math.isfinite(widening):
-            raise NumericalError(SINGULAR.format(site.name))
+        if qfactor.gaussians and search.most < 0.1 and not self._is_estimated(qfactor) and not math.isfinite(widening):
+            raise NumericalError(SINGULAR.format(qfactor.name))
         return messages
 
-    def gains(self, site: Site) -> np.ndarray:
-        """An estimate of what each element's update would gain, with the shape of the site."""
-        old, trial = site.belief, site.proposal()
+    def gains(self, qfactor: QFactor) -> np.ndarray:
+        """An estimate of what each element's update would gain, with the shape of the q-factor."""
+        old, trial = qfactor.belief, qfactor.proposal()
         for length in _LENGTHS:
             if length < 1:
-                trial = site.propose(_mixed(site.natural(old), site.messages(), length))
-            if np.isfinite(found := site.divergences(old, trial)).all():
-                found = np.minimum(found, site.divergences(trial, old)) / length**2
-                return np.broadcast_to(site.counted(np.maximum(found, 0.0)), site.shape)
-        return np.full(site.shape, math.inf)
+                trial = qfactor.propose(_mixed(qfactor.natural(old), qfactor.messages(), length))
+            if np.isfinite(found := qfactor.divergences(old, trial)).all():
+                found = np.minimum(found, qfactor.divergences(trial, old)) / length**2
+                return np.broadcast_to(qfactor.counted(np.maximum(found, 0.0)), qfactor.shape)
+        return np.full(qfactor.shape, math.inf)
 
 
-def _toward(site: Site, old: Any, messages: Messages, length: float) -> Any:
+def _toward(qfactor: QFactor, old: Any, messages: Messages, length: float) -> Any:
     """The mean and the covariance that lie `length` of the way from a point at the old mean to the proposal."""
-    belief = site.tempered(messages, 1 / length)
-    for variable in site.gaussians:
-        back = site.deviation(old, variable) - site.deviation(belief, variable)
-        belief = site.shifted(belief, variable, (1 - length) * back)
+    belief = qfactor.tempered(messages, 1 / length)
+    for variable in qfactor.gaussians:
+        back = qfactor.deviation(old, variable) - qfactor.deviation(belief, variable)
+        belief = qfactor.shifted(belief, variable, (1 - length) * back)
     return belief

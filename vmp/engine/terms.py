@@ -8,7 +8,7 @@ from ..graph.axes import Axis
 from ..graph.nodes import Variable
 from ..graph.plates import Plate
 from ..graph.polynomial import Function, Moment, Polynomial, Table, Term, linked, summed
-from .site import Site
+from .qfactors.base import QFactor
 
 
 def base_measure(variable: Variable) -> Polynomial:
@@ -26,12 +26,12 @@ def counted(polynomial: Polynomial, plates: tuple[Plate, ...]) -> Polynomial:
     return summed([term.times(*counts) for term in polynomial], plates)
 
 
-def prepared(term: Term, sites: dict[Variable, Site]) -> Term:
-    """The term in the sites' own statistics and with its look-ups as links, inside its functions too."""
-    for site in dict.fromkeys(sites[atom.variable] for atom in term.atoms if isinstance(atom, Moment)):
-        term = site.absorb(term)
-    _require_independent(term, sites)
-    return linked(term.with_inputs(lambda terms: [prepared(inner, sites) for inner in terms]))
+def prepared(term: Term, qfactors: dict[Variable, QFactor]) -> Term:
+    """The term in the q-factors' own statistics and with its look-ups as links, inside its functions too."""
+    for qfactor in dict.fromkeys(qfactors[atom.variable] for atom in term.atoms if isinstance(atom, Moment)):
+        term = qfactor.absorb(term)
+    _require_independent(term, qfactors)
+    return linked(term.with_inputs(lambda terms: [prepared(inner, qfactors) for inner in terms]))
 
 
 def nested(polynomial: Iterable[Term]) -> Iterator[Term]:
@@ -43,29 +43,29 @@ def nested(polynomial: Iterable[Term]) -> Iterator[Term]:
                 yield from nested(inner)
 
 
-def _require_independent(term: Term, sites: dict[Variable, Site]) -> None:
+def _require_independent(term: Term, qfactors: dict[Variable, QFactor]) -> None:
     """A function's expectation multiplies those of the other atoms only if q keeps them apart."""
     for position, atom in enumerate(term.atoms):
         if isinstance(atom, Function):
-            _require_independent_groups(atom, sites)
-            inside = {sites[moment.variable] for moment in Term(1.0, (atom,)).moments()}
+            _require_independent_groups(atom, qfactors)
+            inside = {qfactors[moment.variable] for moment in Term(1.0, (atom,)).moments()}
             for moment in term.without(position).moments():
-                if (site := sites[moment.variable]) in inside:
+                if (qfactor := qfactors[moment.variable]) in inside:
                     raise ModelError(
-                        f"{moment.variable.name!r} multiplies a function of the joint ({site.name}) that it belongs "
+                        f"{moment.variable.name!r} multiplies a function of the joint ({qfactor.name}) that it belongs "
                         "to, which has no closed form. Take it out of that joint."
                     )
 
 
-def _require_independent_groups(atom: Function, sites: dict[Variable, Site]) -> None:
-    groups: dict[Site, int] = {}
+def _require_independent_groups(atom: Function, qfactors: dict[Variable, QFactor]) -> None:
+    groups: dict[QFactor, int] = {}
     for layout, polynomial in zip(atom.layouts, atom.inputs):
         for variable in (moment.variable for term in polynomial for moment in term.moments()):
-            site = sites[variable]
-            correlated = site.gaussians or site.plates != variable.plates
-            if correlated and groups.setdefault(site, layout.group) != layout.group:
+            qfactor = qfactors[variable]
+            correlated = qfactor.gaussians or qfactor.plates != variable.plates
+            if correlated and groups.setdefault(qfactor, layout.group) != layout.group:
                 raise ModelError(
-                    f"two inputs read {site.name!r}, which q keeps together, and only Gaussian inputs on the same "
+                    f"two inputs read {qfactor.name!r}, which q keeps together, and only Gaussian inputs on the same "
                     "plates can be drawn together. Pass their combination as one input, or drop the joint."
                 )
 

@@ -127,7 +127,7 @@ class Expander:
             if self._is_latent(subject) and not isinstance(subject.family, Discrete):
                 terms = _moment(subject, function.name, axes)
                 if function.name == "log" and subject.missing is not None and not subject.observed.all():
-                    # Its site floors the log of an observed zero, which must still rule out what it makes impossible.
+                    # q floors the log of an observed zero, which must still rule out what it makes impossible.
                     terms += self._table(np.where(subject.observed == 0, special.LOG_ZERO, 0.0), axes)
                 return terms
             if subject is self._sparse and function.name == "log_factorial":

@@ -9,7 +9,7 @@ from scipy import sparse
 from ..errors import DataError, about
 from ..graph.arrays import as_array, as_numbers, at, column_names, first, gaps, require_memory
 from ..graph.factor_graph import FactorGraph
-from ..inference.settings import require_count
+from ..options import require_count
 
 
 class Table(NamedTuple):

@@ -9,7 +9,7 @@ import numpy as np
 from ..errors import ModelError
 from ..graph.nodes import sizes
 from ..graph.plates import Plate
-from ..inference.marginal import Marginal
+from ..posterior.marginal import Marginal
 from .diagram import element_name
 
 

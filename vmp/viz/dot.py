@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from ..fitting.fit import Fit
 from ..graph.factor_graph import FactorGraph
-from ..inference.fit import Fit
 from .diagram import Diagram, Node
 from .notes import annotated
 from .text import short, visible, wrapped

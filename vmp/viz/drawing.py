@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ..errors import ModelError
+from ..fitting.fit import Fit
 from ..graph.factor_graph import FactorGraph
-from ..inference.fit import Fit
 from .diagram import Diagram
 from .dot import EDGES, FONT, INK, PLATE, QUIET, SMALL, left_aligned, listed, node_style, plate_label
 from .layout import STACK, Layout, graphviz, lay_out

@@ -8,10 +8,10 @@ import numpy as np
 
 from ..errors import ModelError
 from ..families.categorical import Bernoulli, Categorical
+from ..fitting.fit import Fit
 from ..graph.factor_graph import FactorGraph
 from ..graph.nodes import sizes
-from ..inference.fit import Fit
-from ..inference.settings import require_count
+from ..options import require_count
 from .diagram import Diagram, Node, neighbourhood, plate_form, unrolled
 from .folding import folded
 from .text import estimate, number, short, visible

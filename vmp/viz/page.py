@@ -17,8 +17,8 @@ import numpy as np
 
 from ..errors import ModelError
 from ..families.categorical import Categorical
-from ..inference.fit import Fit
-from ..inference.recording import Record
+from ..fitting.fit import Fit
+from ..fitting.recording import Record
 from .coordinates import Coordinates
 from .diagram import Diagram, Node
 from .drawing import draw

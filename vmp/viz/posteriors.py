@@ -10,7 +10,7 @@ from ..errors import DataError, ModelError
 from ..families import Binomial, Multinomial, Poisson, StickBreaking, Wishart
 from ..families.categorical import Categorical, Discrete
 from ..graph.plates import Plate
-from ..inference.marginal import Marginal
+from ..posterior.marginal import Marginal
 from .axes import axes, legend, line, literal, marker, whole_ticks
 from .coordinates import Coordinates, require_marginal
 from .dot import ACCENT

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from ..errors import ModelError
-from ..inference.fit import Fit
-from ..inference.recording import Record
+from ..fitting.fit import Fit
+from ..fitting.recording import Record
 from .axes import axes, legend, line, literal, marker, whole_ticks
 from .dot import ACCENT
 from .text import extra
@@ -95,12 +95,12 @@ def plot_residuals(fit: Fit, ax: Any = None) -> Any:
     kept = np.flatnonzero(np.isfinite(record.residuals).any(0))
     lateness = np.nansum(record.residuals[len(record.sampled) // 2 :, kept], 0)
     ax, handles, names = axes(ax), [], []
-    for series, site in enumerate(np.sort(kept[np.argsort(-lateness, kind="stable")[:_MOST_LINES]])):
-        handles += ax.plot(record.sampled, _positive(record.residuals[:, site]), **line(series), **marker(series))
-        names.append(record.sites[site] + " (sampled)" * bool(record.estimated[site]))
-    if len(kept) < len(record.sites) or len(kept) > _MOST_LINES:
+    for series, qfactor in enumerate(np.sort(kept[np.argsort(-lateness, kind="stable")[:_MOST_LINES]])):
+        handles += ax.plot(record.sampled, _positive(record.residuals[:, qfactor]), **line(series), **marker(series))
+        names.append(record.qfactors[qfactor] + " (sampled)" * bool(record.estimated[qfactor]))
+    if len(kept) < len(record.qfactors) or len(kept) > _MOST_LINES:
         handles += ax.plot(np.arange(2, len(fit.trace) + 1), _positive(np.diff(fit.trace)), color="#bbbbbb", zorder=0)
-        names.append(f"all {len(record.sites):,} blocks")
+        names.append(f"all {len(record.qfactors):,} blocks")
     ax.set(xlabel="sweep", ylabel="residual (nats)")
     _log_scale(ax)
     whole_ticks(ax.xaxis)

@@ -1,0 +1,26 @@
+"""Finding the Gaussians that multiply each other, as in a factor model."""
+
+from ..families import Gaussian
+from ..graph.nodes import FactorNode, Variable
+from ..graph.polynomial import Moment, Term
+from .program import Program
+from .terms import nested
+
+Products = dict[tuple[Variable, ...], FactorNode]
+
+
+def _squared(term: Term) -> list[Variable]:
+    """The Gaussians whose second moments are in a term. It has several when a product of Gaussians is squared."""
+    moments = (atom for atom in term.atoms if isinstance(atom, Moment) and not atom.statistic.endswith("x"))
+    return [moment.variable for moment in moments if isinstance(moment.variable.family, Gaussian)]
+
+
+def products(program: Program) -> Products:
+    """The sets of latent Gaussians that multiply, the largest last, each with a factor in which they do."""
+    found: Products = {}
+    for node in program.graph.factors:
+        for variables in map(_squared, nested(program.terms[node])):
+            if len(variables) > 1 and node.out not in variables and all(v.observed is None for v in variables):
+                key = tuple(sorted(set(variables), key=lambda v: (program.qfactor_of[v].weight, v.name)))
+                found.setdefault(key, node)
+    return found

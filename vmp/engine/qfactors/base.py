@@ -1,0 +1,277 @@
+"""A q-factor is one factor of q: it turns the messages to its variables into a belief, and that into moments."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import fields, is_dataclass, replace
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from ...errors import ModelError
+from ...families import Family
+from ...families.base import Summary
+from ...graph.axes import Axes, aligned, positions
+from ...graph.nodes import Variable, sizes
+from ...graph.plates import Plate
+from ...graph.polynomial import Moment, Term
+from ...kernels import special
+from ...kernels.dense import aligner
+from ...kernels.planner import Operand
+from ...kernels.tensors import Cell, Rows, Source
+
+Key = tuple[Variable, str]  # a statistic of a variable
+Messages = dict[Key, np.ndarray]
+
+
+def by_statistic(messages: Messages) -> dict[str, np.ndarray]:
+    """One variable's messages, as its family takes them."""
+    return {statistic: value for (_, statistic), value in messages.items()}
+
+
+class Inbox:
+    """The sum of the messages to one statistic, whose axes are 0, 1, ... and whose full shape is `shape`.
+
+    Its first `plates` axes have length 1 where the message does not vary along them.
+    """
+
+    def __init__(self, operand: Operand | None, shape: tuple[int, ...], plates: int) -> None:
+        self.operand, self.shape, self.plates = operand, shape, plates
+        if operand is not None:
+            operand.tensor.stored = True
+            self._align = aligner(operand.axes, tuple(range(len(shape))))  # type: ignore[arg-type]
+            self._complete = set(operand.axes) >= set(range(plates, len(shape)))
+
+    def zeros(self) -> np.ndarray:
+        return np.zeros((1,) * self.plates + self.shape[self.plates :])
+
+    def read(self, rows: Rows | None = None) -> np.ndarray:
+        """The message; with `rows`, at those positions of the first axis."""
+        if self.operand is None:
+            return self.zeros()
+        tensor, axes = self.operand
+        array = tensor.get() if rows is None or 0 not in axes else tensor.take(0, rows)
+        array = self._align(array)
+        if self._complete:
+            return array
+        return np.broadcast_to(array, array.shape[: self.plates] + self.shape[self.plates :])
+
+
+class QFactor(ABC):
+    """q over `variables`, independent across the elements of `plates`.
+
+    The belief over a Gaussian in `origins` is over its deviation from that origin. A belief is any
+    dataclass of arrays whose leading axes are `layout`. It is never changed in place, unless the q-factor
+    made a private copy.
+    """
+
+    variables: tuple[Variable, ...]
+    plates: tuple[Plate, ...]
+    gaussians: tuple[Variable, ...] = ()  # those whose quadratics may need centring
+    by_rows = False  # whether `propose` can work on some rows alone
+    resolves_elements = True  # whether the residuals of single elements are affordable
+
+    def __init__(self, variables: tuple[Variable, ...], plates: tuple[Plate, ...]) -> None:
+        self.variables, self.plates, self.layout, self.shape = variables, plates, plates, sizes(plates)
+        self.name = ", ".join(variable.name for variable in variables)
+        self.size = math.prod(self.shape)
+        self.weight = sum(math.prod(sizes(v.plates) + v.shape) for v in variables)  # its number of coordinates
+        self.source = Source()
+        self.belief: Any = None
+        self.origins: dict[Variable, np.ndarray] = {}
+        self.inboxes: dict[Key, Inbox] = {}
+        self.heard: set[Source] = set()  # what its messages depend on
+        self._entropy = Cell([self.source])
+        counted = [aligned(plate.counts, (plate,), plates) for plate in plates if plate.counts is not None]
+        self.counts = reduce(np.multiply, counted) if counted else None
+
+    # Compiling
+
+    def absorb(self, term: Term) -> Term:
+        """Rewrites a term's references to this q-factor, where it has statistics that span several of them."""
+        return term
+
+    def plate_count(self, key: Key) -> int:
+        """How many leading axes of a statistic are plates."""
+        return len(key[0].plates)
+
+    def element(self, moment: Moment) -> Axes | None:
+        """The axes of a moment that choose an element of this q-factor; None if it has been summed over them."""
+        return along(moment, self.plates)
+
+    def connect(self, inboxes: dict[Key, Inbox]) -> None:
+        """Called once, with the messages that the q-factor will receive."""
+        self.inboxes = inboxes
+        self.heard = {s for inbox in inboxes.values() if inbox.operand for s in inbox.operand.tensor.sources}
+        self._messages, self._proposal = Cell(self.heard), Cell(self.heard)
+        self._gain = Cell({self.source, *self.heard})
+
+    # What a kind of q-factor defines
+
+    @abstractmethod
+    def neutral(self) -> Any:
+        """Some proper belief, to hold before the first update."""
+
+    @abstractmethod
+    def propose(self, messages: Messages) -> Any:
+        """The belief whose natural parameters are the messages. If improper, its entropy is not finite."""
+
+    @abstractmethod
+    def natural(self, belief: Any) -> Messages:
+        """The messages from which `propose` gives this belief."""
+
+    @abstractmethod
+    def moment(self, key: Key, over: tuple[int, ...]) -> np.ndarray:
+        """An expected statistic under the current belief, at full shape, summed over the plate axes `over`."""
+
+    @abstractmethod
+    def entropies(self, belief: Any) -> np.ndarray:
+        """Each element's entropy, relative to the family's base measure; broadcastable to `shape`."""
+
+    @abstractmethod
+    def divergences(self, old: Any, new: Any) -> np.ndarray:
+        """Each element's KL(old || new); broadcastable to `shape`."""
+
+    @abstractmethod
+    def marginal(self, belief: Any, variable: Variable) -> Summary:
+        """One variable's marginal, about its origin if it has one."""
+
+    def near(self, values: dict[Variable, np.ndarray]) -> Any:
+        """A proper belief with almost no spread about the values (*plates, *shape), less their origins."""
+        raise ModelError(f"init cannot set {self.name!r}. Start it from an earlier fit, or set its neighbours.")
+
+    def change(self, old: Any, new: Any) -> float:
+        """The largest move of any mean or sd, in sds."""
+        moves = (self.marginal(new, v).standardized_change(self.marginal(old, v)) for v in self.variables)  # type: ignore
+        return max(float(move.max(initial=0.0)) for move in moves)
+
+    # What a discrete q-factor adds
+
+    def from_states(self, states: np.ndarray) -> Any:
+        """The belief that is sure of the states (*plates,)."""
+        (variable,) = self.variables
+        return self.near({variable: variable.family.statistics["onehot"](states)})
+
+    def drawn(self, levels: np.ndarray) -> np.ndarray:
+        """Each element's state at a level (*plates, *shape) of its distribution function."""
+        return special.quantile_states(self.belief.probs, levels[..., None])
+
+    # What a q-factor with Gaussians adds
+
+    def deviation(self, belief: Any, variable: Variable) -> np.ndarray:
+        """A Gaussian's mean, less its origin."""
+        return belief.location
+
+    def curvature(self, belief: Any, messages: Messages, variable: Variable) -> np.ndarray:
+        """The diagonal of the precision that the factors give a Gaussian."""
+        raise NotImplementedError
+
+    def shifted(self, belief: Any, variable: Variable, offset: np.ndarray) -> Any:
+        return belief.shifted(offset)
+
+    # Updating
+
+    def messages(self) -> Messages:
+        if self._messages.value is None:
+            self._messages.value = {key: inbox.read() for key, inbox in self.inboxes.items()}
+        return self._messages.value
+
+    def silence(self) -> Messages:
+        """The messages of no factor."""
+        return {key: inbox.zeros() for key, inbox in self.inboxes.items()}
+
+    def proposal(self) -> Any:
+        """The best belief given the others, kept until one of them changes."""
+        if self._proposal.value is None:
+            self._proposal.value = self.propose(self.messages())
+        return self._proposal.value
+
+    def tempered(self, natural: Messages, power: Any) -> Any:
+        """The belief whose density is that of these natural parameters, to a power."""
+        return self.propose({key: power * value for key, value in natural.items()})
+
+    def commit(self, belief: Any, entropy: float | None = None) -> None:
+        if belief is not self.belief:
+            self.source.changed()
+            self.belief, self._entropy.value = belief, entropy
+
+    def blend(self, new: Any, elements: np.ndarray) -> Any:
+        """The current belief, with `new` at some elements."""
+        return where(self.chosen(elements), new, self.belief)
+
+    def chosen(self, elements: np.ndarray) -> np.ndarray:
+        """A mask with the axes `layout`, from flat positions."""
+        mask = np.zeros(self.size, dtype=bool)
+        mask[elements] = True
+        return aligned(mask.reshape(self.shape), self.plates, self.layout)
+
+    def snapshot(self) -> Any:
+        """The belief, safe from later updates."""
+        return self.belief
+
+    def portable(self) -> Any:
+        """The belief, in a form that `receive` takes in another compilation of the graph."""
+        return self.snapshot()
+
+    def receive(self, belief: Any) -> None:
+        self.commit(belief)
+
+    def adopt(self, old: "QFactor") -> None:
+        """Takes the belief of the same q-factor in another compilation of the graph."""
+        belief = old.portable()
+        for variable in self.gaussians:
+            if old.origins.get(variable) is not self.origins.get(variable):
+                offset = old.origins.get(variable, 0.0) - self.origins.get(variable, 0.0)
+                belief = self.shifted(belief, variable, np.asarray(offset))
+        if belief is not None:
+            self.receive(belief)
+
+    def counted(self, per_element: np.ndarray) -> np.ndarray:
+        """Times each element's number of copies."""
+        return per_element if self.counts is None else per_element * self.counts
+
+    def total(self, per_element: np.ndarray) -> float:
+        """The sum over the elements and their copies."""
+        per_element = self.counted(per_element)
+        total = per_element.sum() if per_element.ndim else per_element
+        return float(total) * (self.size // per_element.size) if self.size else 0.0
+
+    def entropy_of(self, belief: Any) -> float:
+        return self.total(self.entropies(belief))
+
+    def entropy(self) -> float:
+        if self._entropy.value is None:
+            self._entropy.value = self.entropy_of(self.belief)
+        return self._entropy.value
+
+    def divergence(self, old: Any, new: Any) -> float:
+        return self.total(self.divergences(old, new))
+
+    def gain(self) -> float:
+        """What committing the proposal would add to the ELBO."""
+        if self._gain.value is None:
+            proposal = self.proposal()
+            self._gain.value = 0.0 if proposal is self.belief else self.divergence(self.belief, proposal)
+        return self._gain.value
+
+
+def where(chosen: np.ndarray, new: Any, old: Any) -> Any:
+    """`np.where` on every array of two like beliefs."""
+    if isinstance(new, np.ndarray | np.floating):
+        return np.where(chosen.reshape(chosen.shape + (1,) * (new.ndim - chosen.ndim)), new, old)
+    if is_dataclass(new) and not isinstance(new, Family | type):
+        return replace(new, **{f.name: where(chosen, getattr(new, f.name), getattr(old, f.name)) for f in fields(new)})
+    return new
+
+
+def along(moment: Moment, plates: Axes) -> Axes:
+    """The axes of a moment that stand for some of its variable's plates."""
+    return tuple(moment.element[moment.variable.plates.index(plate)] for plate in plates)
+
+
+def flat_positions(element: Axes, order: Axes) -> np.ndarray:
+    """The flat position that the axes `element` choose at each point of the grid `order`, broadcastable to it."""
+    flat = np.zeros((1,) * len(order), dtype=np.intp)
+    for axis in element:
+        flat = flat * axis.size + positions(axis, order)
+    return flat

@@ -1,0 +1,106 @@
+"""The usual q-factor: one variable, with one member of its family for each plate element."""
+
+from typing import Any
+
+import numpy as np
+
+from ...errors import ModelError
+from ...families import Belief, Gaussian
+from ...families.base import Natural, Summary
+from ...graph.nodes import Variable
+from ...kernels import device
+from ...kernels.tensors import Rows
+from .base import Inbox, Key, Messages, QFactor, by_statistic
+
+
+class MeanFieldQ(QFactor):
+    def __init__(self, variable: Variable) -> None:
+        super().__init__((variable,), variable.plates)
+        self.variable, self.family = variable, variable.family
+        self.gaussians = (variable,) if isinstance(self.family, Gaussian) else ()
+        self.by_rows = len(self.plates) == 1
+        self._private = False
+
+    def connect(self, inboxes: dict[Key, Inbox]) -> None:
+        wanted = set(self.family.neutral)
+        received = {statistic for _, statistic in inboxes}
+        if stray := received - wanted - {"outer"}:
+            raise ModelError(f"{self.name!r}: its factors leave a term in {stray.pop()}, which its belief cannot take.")
+        for statistic in wanted - received - ({"square"} if "outer" in received else set()):
+            shape = self.shape + self.family.statistic_shape(statistic)
+            inboxes[self.variable, statistic] = Inbox(None, shape, len(self.plates))
+        super().connect(inboxes)
+
+    def neutral(self) -> Belief:
+        lead = (None,) * len(self.plates) + (...,)
+        return self._padded({statistic: value[lead] for statistic, value in self.family.neutral.items()})
+
+    def near(self, values: dict[Variable, np.ndarray]) -> Belief:
+        return self._padded(dict(self.family.near(values[self.variable], self.belief)))
+
+    def _padded(self, natural: dict[str, np.ndarray]) -> Belief:
+        if inbox := self.inboxes.get((self.variable, "outer")):  # so that all its beliefs have the same fields
+            natural["outer"] = inbox.zeros()
+        return self.belief_from(natural)
+
+    def belief_from(self, natural: Natural) -> Belief:
+        return self.family.belief(natural)
+
+    def propose(self, messages: Messages) -> Belief:
+        return self.belief_from(by_statistic(messages))
+
+    def natural(self, belief: Belief) -> Messages:
+        return {(self.variable, statistic): value for statistic, value in belief.natural().items()}
+
+    def moment(self, key: Key, over: tuple[int, ...]) -> np.ndarray:
+        return self.belief.expect_total(key[1], self.shape, over)
+
+    def entropies(self, belief: Belief) -> np.ndarray:
+        return belief.entropy_over_base()
+
+    def divergences(self, old: Belief, new: Belief) -> np.ndarray:
+        return old.kl(new)
+
+    def marginal(self, belief: Belief, variable: Variable) -> Summary:
+        return belief
+
+    def change(self, old: Belief, new: Belief) -> float:
+        return float(new.standardized_change(old).max(initial=0.0))
+
+    def curvature(self, belief: Any, messages: Messages, variable: Variable) -> np.ndarray:
+        assert isinstance(self.family, Gaussian)
+        return self.family.curvature(by_statistic(messages))
+
+    # Some rows alone, at a cost that follows their number
+
+    def propose_rows(self, rows: Rows) -> Belief:
+        return self.propose({key: inbox.read(rows) for key, inbox in self.inboxes.items()})
+
+    def belief_at(self, rows: Rows) -> Belief:
+        return self.belief.map(lambda array: rows.of(array, 0) if len(array) > 1 else array)
+
+    def commit_rows(self, part: Belief, rows: Rows) -> None:
+        belief = self.belief
+        if not self._private:
+            belief = belief.expanded(self.shape).map(_own_copy)
+        for array, values in zip(belief.arrays().values(), part.arrays().values()):
+            if array.ndim == 2 and array.shape[1] <= 4:  # NumPy scatters single numbers much faster than short rows
+                for column in range(array.shape[1]):
+                    array[:, column][rows.placed] = values[:, column]
+            else:
+                array[rows.placed] = values
+        self.commit(belief.map(lambda array: array))  # a new object, without the old one's cached properties
+        self._private = True
+
+    def commit(self, belief: Any, entropy: float | None = None) -> None:
+        self._private = self._private and belief is self.belief
+        super().commit(belief, entropy)
+
+    def snapshot(self) -> Belief:
+        self._private = False
+        return self.belief
+
+
+def _own_copy(array: np.ndarray) -> np.ndarray:
+    placed = device.placed(array) if isinstance(array, np.ndarray) else array
+    return placed.copy("F" if array.ndim == 2 else "C")

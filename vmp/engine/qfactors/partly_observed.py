@@ -1,0 +1,141 @@
+"""The q-factor of a partly observed variable: q over its missing entries, with the rest held at their values."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ...errors import ModelError
+from ...families import Belief, Gaussian
+from ...families.base import LEAST_LOG, Natural, Shape, Summary, sum_last, with_ndim
+from ...families.gaussian import DiagonalGaussian, FullGaussian
+from ...graph.nodes import Variable
+from ...kernels import linalg
+from .base import Key
+from .mean_field import MeanFieldQ
+
+
+class PartlyObservedQ(MeanFieldQ):
+    """Its belief holds the family's neutral member at each fixed entry, and nothing reads those.
+
+    If the variable is `childless`, a wholly missing element has left the model, and counts as fixed.
+    """
+
+    def __init__(self, variable: Variable, childless: bool) -> None:
+        super().__init__(variable)
+        assert variable.missing is not None
+        if getattr(self.family, "trials", 0) is None:
+            raise ModelError(f"{self.name!r} has missing values and children, so it needs one number for n.")
+        own = tuple(range(len(self.plates), variable.missing.ndim))
+        self.by_rows = False
+        self._gone = variable.missing.all(own, keepdims=True) & childless
+        self._free = variable.missing & ~self._gone
+        # One flag for each independent part: a coordinate, or a whole vector or matrix.
+        self._free_parts = self._free.all(tuple(range(-self.family.support.ndim, 0)))
+
+    @property
+    def _values(self) -> np.ndarray:
+        return self.variable.observed - self.origins.get(self.variable, 0.0)
+
+    def belief_from(self, natural: Natural) -> Belief:
+        family = self.family
+        if "outer" in natural:
+            assert isinstance(family, Gaussian)
+            free, precision = family.flat(self._free), family.precision(natural)
+            linear = family.flat(natural["x"]) - linalg.apply(precision, family.flat(self._values) * ~free)
+            return family.from_information(linear * free, np.where(linalg.outer(free), precision, np.eye(family.size)))
+        free = self._free_parts
+        return family.belief({s: np.where(with_ndim(free, x.ndim), x, family.neutral[s]) for s, x in natural.items()})
+
+    def _pinned(self, belief: Any) -> Any:
+        """A Gaussian belief with no spread at the fixed entries."""
+        location = self.deviation(belief, self.variable)
+        if isinstance(belief, FullGaussian):
+            covariance = belief.covariance * linalg.outer(belief.family.flat(self._free))
+            return replace(belief, location=location, covariance=covariance)
+        return DiagonalGaussian(self.family, location, belief.variance * self._free)
+
+    def moment(self, key: Key, over: tuple[int, ...]) -> np.ndarray:
+        if self.gaussians:
+            return self._pinned(self.belief).expect_total(key[1], self.shape, over)
+        free = self.belief.expect(key[1])
+        return np.where(with_ndim(self._free_parts, free.ndim), free, self._fixed(key[1])).sum(over)
+
+    def _fixed(self, statistic: str) -> np.ndarray:
+        """A statistic of the observed values. The log of a zero must cancel from the base measure, so it is small."""
+        values = self.family.statistics.get(statistic, np.asarray)(self.variable.observed)
+        return np.maximum(values, LEAST_LOG) if statistic == "log" else values
+
+    def entropies(self, belief: Belief) -> np.ndarray:
+        family, own = self.family, len(self.family.shape)
+        fixed_share = sum_last(~self._free, own) / np.prod(family.shape)
+        entropy = belief.entropy_over_base() - fixed_share * family.belief(family.neutral).entropy_over_base()
+        for statistic, weight in family.base.items():  # the engine takes the base measure out of every entry
+            fixed = self._fixed(statistic)
+            fixed = fixed * with_ndim(~self._free_parts, fixed.ndim)
+            entropy = entropy + weight * sum_last(fixed, fixed.ndim - len(self.plates))
+        return entropy
+
+    def deviation(self, belief: Any, variable: Variable) -> np.ndarray:
+        return np.where(self._free, belief.location, self._values)
+
+    def shifted(self, belief: Any, variable: Variable, offset: np.ndarray) -> Any:
+        return belief.shifted(offset * self._free)
+
+    def marginal(self, belief: Belief, variable: Variable) -> Summary:
+        values = np.where(self._gone, np.nan, self._values)
+        return PartlyObserved(self.family, belief.expanded(self.shape), self._free, values)
+
+
+@dataclass(eq=False)
+class PartlyObserved(Summary):
+    """`belief` where `free`, and exactly `values` elsewhere. An element that left the model is NaN."""
+
+    belief: Any
+    free: np.ndarray
+    values: np.ndarray
+
+    def expanded(self, plates: Shape) -> "PartlyObserved":
+        return self
+
+    def map(self, function: Callable[[np.ndarray], np.ndarray]) -> "PartlyObserved":
+        return PartlyObserved(self.family, self.belief.map(function), function(self.free), function(self.values))
+
+    def shifted(self, offset: np.ndarray) -> "PartlyObserved":
+        return replace(self, belief=self.belief.shifted(offset), values=self.values + offset)
+
+    def _pin(self, free: np.ndarray) -> np.ndarray:
+        return np.where(self.free, free, self.values)
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """Of the missing entries; the observed ones hold placeholders."""
+        return self.belief.params
+
+    @property
+    def mean(self) -> np.ndarray:
+        return self._pin(self.belief.mean)
+
+    @property
+    def var(self) -> np.ndarray:
+        return np.where(self.free, self.belief.var, 0 * self.values)
+
+    @property
+    def cov(self) -> np.ndarray:
+        cov, size = self.belief.cov, int(np.prod(self.family.shape))
+        return cov * linalg.outer((self.free + 0 * self.values).reshape(-1, size)).reshape(cov.shape)
+
+    @property
+    def probs(self) -> np.ndarray:
+        return np.where(self.free[..., None], self.belief.probs, self.family.statistics["onehot"](self.values))
+
+    def interval(self, level: float) -> tuple[np.ndarray, np.ndarray]:
+        lower, upper = self.belief.interval(level)
+        return self._pin(lower), self._pin(upper)
+
+    def draw(self, rng: np.random.Generator, size: Shape) -> np.ndarray:
+        return self._pin(self.belief.draw(rng, size))
+
+    def to_scipy(self) -> Any:
+        raise ModelError("SciPy has no partly observed distribution. Use .mean, .sd, .interval() or .sample().")

@@ -1,0 +1,44 @@
+"""The engine as users meet it: started from the data, and able to give a `Fit`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ..engine.core import Core
+from ..graph.factor_graph import FactorGraph
+from ..options import generator
+from .fit import Fit, History
+from .starts.start import Start
+
+
+class Engine(Core):
+    """Variational message passing, one update at a time.
+
+    It starts from a seeded look at the data, or from `init`: an earlier fit, or starting values by name.
+    `blocks` are the units of update, `updates` counts element updates, and `rng` serves schedules.
+    `negligible` is the residual of one element, in nats, that the run's tolerances let a schedule ignore,
+    and `extrapolating` says whether the run is jumping between sweeps.
+    """
+
+    negligible = 1e-15
+    extrapolating = False
+
+    def __init__(self, graph: FactorGraph, seed: Any = 0, init: Fit | Mapping[str, Any] | None = None) -> None:
+        super().__init__(graph)
+        self.rng = generator(seed)
+        with np.errstate(all="ignore"):
+            self.require_possible(self.program.known_energy())
+        self.start = Start(self)
+        self.start.begin(init)
+
+    def posterior(self, history: History | None = None) -> Fit:
+        """q as it is now. Later updates do not change it."""
+        return Fit(self, history)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"rng": self.rng}
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        super().__setstate__(saved)
+        self.rng, self.start = saved["rng"], Start(self)

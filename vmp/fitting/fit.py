@@ -1,0 +1,226 @@
+"""The result of inference."""
+
+from collections.abc import Iterator
+from copy import deepcopy
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..engine.core import Core
+from ..errors import UnknownName
+from ..graph.expressions import Expression
+from ..graph.factor_graph import FactorGraph
+from ..graph.nodes import Variable
+from ..kernels.threads import using_threads
+from ..posterior import diagnostics, sampling
+from ..posterior.beliefs import Posterior
+from ..posterior.marginal import Marginal
+from ..posterior.prediction.forecast import forecast
+from ..posterior.prediction.predict import predict
+from ..posterior.prediction.scene import Scene
+from ..posterior.prediction.score import score
+
+
+class Restart(NamedTuple):
+    """How one start ended. Those that share an `optimum` reached the same one; 0 is the best, None is unknown."""
+
+    elbo: float
+    sweeps: int
+    stop_reason: str
+    optimum: int | None = None
+
+
+@dataclass
+class History:
+    """How a run went."""
+
+    trace: list[float] = field(default_factory=list)  # the ELBO after each sweep
+    seconds: list[float] = field(default_factory=list)  # the time spent by the end of each sweep
+    updates: list[int] = field(default_factory=list)  # the element updates made by then
+    stop_reason: str = "not run"
+    restarts: tuple[Restart, ...] = ()
+    recording: Any = None  # what a report replays
+
+
+class Fit:
+    """A posterior, and how it was reached. `fit[name]` is a variable's marginal under q.
+
+    `elbo` is the bound in nats with every constant, `graph` is the model as it was when fitted,
+    and `updates` counts element updates.
+    """
+
+    elbo_se = 0.0  #: the ELBO's standard error, which is positive only where a black box is estimated
+    holds_all_data = True  #: false for a stream's posterior, which has seen more than its graph holds
+
+    def __init__(self, engine: Core, history: History | None = None) -> None:
+        self.graph, self.elbo, self.history = engine.graph, engine.elbo(), history or History()
+        self.updates = self.history.updates[-1] if self.history.updates else engine.updates
+        self.elbo_se = engine.elbo_se()
+        self.saved = engine.__getstate__()
+        self._posterior = Posterior.of(engine)
+
+    @property
+    def trace(self) -> np.ndarray:
+        """The ELBO after each sweep."""
+        return np.array(self.history.trace)
+
+    @property
+    def sweeps(self) -> int:
+        """How many sweeps the winning start made."""
+        return len(self.history.trace)
+
+    @property
+    def stop_reason(self) -> str:
+        """ "converged", "max_sweeps", "callback" or "interrupted"; "not run" for an engine's posterior."""
+        return self.history.stop_reason
+
+    @property
+    def converged(self) -> bool:
+        """Whether the run ended within `tol` and `param_tol` of a fixed point."""
+        return self.stop_reason == "converged"
+
+    @property
+    def restarts(self) -> tuple[Restart, ...]:
+        """How each start ended."""
+        return self.history.restarts
+
+    def resume(self) -> Core:
+        """A new engine that holds this posterior."""
+        engine = Core.__new__(Core)
+        engine.__setstate__(self.saved)
+        return engine
+
+    @cached_property
+    def _posterior(self) -> Posterior:
+        return Posterior.of(self.resume())
+
+    def _posterior_of(self, name: Any) -> Posterior:
+        """The beliefs that hold a variable; with no name, those of the global variables."""
+        return self._posterior
+
+    @property
+    def compiled_graph(self) -> FactorGraph:
+        """The graph with like nodes folded together."""
+        return self._posterior.batching.graph
+
+    def belief(self, variable: Variable) -> tuple[Any, Any]:
+        """The q-factor of a variable of the compiled graph, and its belief."""
+        return self._posterior.qfactor(variable), self._posterior.belief(variable)
+
+    def __getitem__(self, name: Any) -> Marginal:
+        """q of a variable; or, through draws, of an expression such as `p - q`."""
+        if isinstance(name, Expression) and name.children:
+            return sampling.marginal_of(self, name)
+        name = getattr(name, "name", name)
+        if name not in self:
+            observed = isinstance(self.graph.nodes.get(name), Variable)
+            state = "is observed, so it has no posterior" if observed else "is not a variable"
+            raise UnknownName(f"{name!r} {state}. The latent variables are {list(self)[:20]}.")
+        variable = self.graph[name]
+        return Marginal(name, variable.plates, self._posterior_of(name).marginal(variable), variable)
+
+    def __contains__(self, name: Any) -> bool:
+        return name in self.graph and self.graph[name] in self._posterior
+
+    def __iter__(self) -> Iterator[str]:
+        """The names of the latent variables."""
+        return (variable.name for variable in self.graph.variables if variable.name in self)
+
+    def predict(self, name: Any, data: Any = None, *, draws: int | None = None, seed: Any = 0) -> Marginal:
+        """The distribution of a variable for new elements, given the observed variables that `data` holds.
+
+        With no data it is for the fitted elements, missing ones included. It allows for the uncertainty of the
+        parameters and for observation noise. Where it has no closed form, it averages over seeded `draws`.
+        """
+        with using_threads():
+            return predict(self, name, data, draws, seed)
+
+    def score(self, data: Any, over: Any = None, *, draws: int | None = None, seed: Any = 0) -> Any:
+        """The log predictive density of each new element of the plate `over`, by default the outermost new one.
+
+        It is a lower bound where an element's own variables cannot be summed out.
+        """
+        with using_threads():
+            return score(self, data, over, draws, seed)
+
+    def forecast(self, name: Any, steps: int, data: Any = None, *, draws: int | None = None, seed: Any = 0) -> Marginal:
+        """As `predict`, for `steps` past the end of every sequence. `data` holds the inputs at those steps."""
+        with using_threads():
+            return forecast(self, name, steps, data, draws, seed)
+
+    def sample(self, n: int = 1, of: Any = None, seed: Any = None) -> Any:
+        """Joint draws (n, *plates, *value) from q.
+
+        `of` is a name or an expression, for an array; a list of them, for a list; or None, for a dict of every
+        latent variable.
+        """
+        return sampling.sample(Scene(self.graph, self), list(self) if of is None else [], n, of, seed)
+
+    def psis(self, draws: int = 4000, seed: Any = 0) -> diagnostics.ImportanceCheck:
+        """How far to trust q, by Pareto-smoothed importance sampling. It needs ArviZ."""
+        return diagnostics.psis(self, draws, seed)
+
+    def to_arviz(self, names: Any = None, draws: int = 1000, seed: Any = 0) -> Any:
+        """Joint draws of the latent variables, and the observed data, as an `InferenceData` labelled by plate."""
+        return diagnostics.to_arviz(self, names, draws, seed)
+
+    def linear_response(self, name: Any, *others: Any) -> Any:
+        """The `.sd` and `.cov` of variables, corrected for the dependence that q leaves out."""
+        from ..posterior.linear_response import linear_response
+
+        return linear_response(self, name, *others)
+
+    def summary(self, *names: Any, level: float = 0.95, correct: bool | None = None) -> Any:
+        """A table of the named variables, or of all but the large ones, with central intervals of probability `level`.
+
+        The sds are corrected by linear response where that is quick; `correct=True` waits, and False corrects none.
+        """
+        from ..posterior.summary import summarize
+
+        return summarize(self, *names, level=level, correct=correct)
+
+    def save(self, path: Any, **options: Any) -> None:
+        """Writes the model and the posterior to one file, which `vmp.load` reads.
+
+        `data=False` leaves out the observed values and `g.data`; a list of names keeps just those.
+        """
+        from .saving import save
+
+        save(self, path, **options)
+
+    def draw(self, path: Any = None, **options: Any) -> Any:
+        """A picture of the graph with its posteriors. The options are those of `vmp.viz.draw`."""
+        from .. import viz
+
+        return viz.draw(self, path, **options)
+
+    def report(self, path: Any) -> Any:
+        """Writes an HTML page about the model and the run."""
+        from .. import viz
+
+        return viz.report(self, path)
+
+    def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> Any:
+        from .. import viz
+
+        return viz.mimebundle(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_posterior"}
+
+    def __repr__(self) -> str:
+        names = list(self)
+        listed = ", ".join(names[:12]) + (f" and {len(names) - 12:,} more" if len(names) > 12 else "")
+        error = f" ± {self.elbo_se:.2g}" if self.elbo_se else ""
+        return f"Fit(elbo={self.elbo:.10g}{error}, {self.stop_reason} after {self.sweeps} sweeps; variables: {listed})"
+
+
+def on_host(fit: Fit) -> Fit:
+    """The fit with ordinary arrays, and without the compiled program that holds the card's memory."""
+    state = fit.__getstate__()
+    nodes = {id(node): node for node in (fit.graph, *fit.graph.nodes.values())}  # shared, not copied
+    copy = type(fit).__new__(type(fit))
+    vars(copy).update(deepcopy(state, nodes))
+    return copy

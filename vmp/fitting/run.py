@@ -1,0 +1,137 @@
+"""One run: sweeps of a schedule from one start."""
+
+import math
+import time
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from ..engine.blocks import Block
+from ..errors import ModelError
+from .acceleration.accelerator import Accelerator
+from .engine import Engine
+from .fit import History
+from .recording import Recorder
+from .settings import Settings
+from .stopping import Stopping
+
+
+class Run:
+    def __init__(self, engine: Engine, settings: Settings, cold: bool = False) -> None:
+        """`cold` says that the run begins at the library's own start."""
+        self.engine, self.settings, self.history = engine, settings, History()
+        self.stopping = Stopping(engine, settings.tol, settings.param_tol, cold)
+        self.recorder = self.history.recording = Recorder()
+        self._began, self._updates = time.perf_counter(), 0
+        self._unfinished: Iterator[Any] | None = None
+        # A schedule that never ends is cut into sweeps, so that the stopping rules still get a turn.
+        self._elements = sum(block.size for block in engine.blocks)
+        self._longest = 1000 + 10 * len(engine.blocks), 10 * self._elements
+        self._accelerator: Accelerator | None = None
+        self._complete, self._partial, self._resumed = False, False, 0
+        self._asked: set[Any] = set()  # the blocks and names of the last sweep
+        self._beliefs = [qfactor.belief for qfactor in engine.program.qfactors]
+        self._idle = self._never_moved = set(range(len(self._beliefs)))  # positions of q-factors
+
+    def _requests(self) -> Iterator[Any]:
+        requests = self.settings.schedule(self.engine)
+        if isinstance(requests, str | Block) or not hasattr(requests, "__iter__"):
+            raise ModelError(f"a schedule must yield its updates, and this one returned {requests!r}.")
+        return iter(requests)
+
+    def _follow_schedule(self) -> None:
+        engine, before = self.engine, self.engine.updates
+        requests, self._unfinished = self._unfinished or self._requests(), None
+        self._partial, self._asked = False, set()
+        for count, request in enumerate(requests, 1):
+            block, elements = request if isinstance(request, tuple) and len(request) == 2 else (request, None)
+            try:
+                engine.update(block, elements)
+            except ModelError as error:
+                raise ModelError(
+                    f"the schedule yielded {request!r}: {error} Yield a block, a variable's name or (block, elements)."
+                ) from None
+            self._partial |= elements is not None
+            self._asked.add(block)
+            self.recorder.note(block)
+            if count >= self._longest[0] and engine.updates - before + count >= self._longest[1]:
+                self._unfinished = requests
+                break
+
+    def _advance(self) -> None:
+        engine, before = self.engine, self.engine.updates
+        engine.extrapolating = self._complete
+        if self._complete:
+            if self._accelerator is None or self._accelerator.program is not engine.program:
+                self._accelerator = Accelerator(engine)
+            self._accelerator.jump(engine.elbo())
+        elif self._accelerator is not None:
+            self._accelerator.forget()
+        # A residual of d^2 / 2 is a step of d sds, and the more steps a run has needed, the more remain.
+        elements, settings = max(self._elements, 1), self.settings
+        step = self.stopping.resolution / max(20, 3 * self._updates / elements)
+        engine.negligible = max(min(step**2 / 2, settings.tol / elements), Engine.negligible)
+        self.recorder.begin_sweep(engine)
+        self._follow_schedule()
+        self._updates += engine.updates - before
+        self._note_idle_qfactors()
+
+    def _note_idle_qfactors(self) -> None:
+        engine, program = self.engine, self.engine.program
+        before, self._beliefs = self._beliefs, [qfactor.belief for qfactor in program.qfactors]
+        idle = {position for position, (old, new) in enumerate(zip(before, self._beliefs)) if old is new}
+        if idle:
+            idle -= {program.position[engine.qfactor(one)] for block in self._asked for one, _ in engine.parts(block)}
+        # Once jumps are on, a schedule may pass over a q-factor that the last sweep had only just updated.
+        skipped = idle & self._idle if self._complete else idle
+        self._idle, self._never_moved = idle, idle & self._never_moved
+        # Acceleration updates every block, so it must not serve a schedule that leaves some out on purpose.
+        self._complete = self.settings.accelerate and not self._partial and not self._any_could_gain(skipped)
+
+    def _any_could_gain(self, positions: set[int]) -> bool:
+        qfactors = (self.engine.program.qfactors[position] for position in positions)
+        with np.errstate(all="ignore"):
+            return any(qfactor.heard and qfactor.gain() > self.engine.negligible for qfactor in qfactors)
+
+    @property
+    def holds_a_block(self) -> bool:
+        """Whether the schedule has kept a block where it started, against its messages."""
+        return self._any_could_gain(self._never_moved)
+
+    def resume(self) -> None:
+        """Call after the engine's beliefs were changed from outside."""
+        self.stopping.reset()
+        self._accelerator, self._complete, self._resumed = None, False, len(self.history.trace)
+
+    def _recent(self) -> list[float]:
+        return self.history.trace[max(self._resumed, len(self.history.trace) - 4) :]
+
+    @property
+    def pace(self) -> float:
+        """What the last sweep gained."""
+        trace = self._recent()
+        return max(trace[-1] - trace[-2], 0.0) if len(trace) > 1 else math.inf
+
+    def is_hopeless(self, target: float) -> bool:
+        """Whether the recent gains, kept up for long, would still not reach `target`."""
+        trace = self._recent()
+        if len(trace) < 3:
+            return False
+        gains = [after - before for before, after in pairwise(trace)]
+        return target - trace[-1] > 20 * max(gains[-2:]) and gains[-1] <= gains[0]
+
+    def sweep(self) -> str | None:
+        """One sweep; then why the run should stop, if it should."""
+        history, settings = self.history, self.settings
+        self._advance()
+        history.trace.append(self.engine.elbo())
+        self.recorder.end_sweep(self.engine)
+        history.seconds.append(time.perf_counter() - self._began)
+        history.updates.append(self._updates)
+        if settings.callback is not None and settings.callback(self.engine) in (True,):
+            return "callback"
+        if self.stopping.is_met(history.trace[-1], self._accelerator.slowness if self._accelerator else 1.0):
+            return "converged"
+        return "max_sweeps" if len(history.trace) >= settings.max_sweeps else None

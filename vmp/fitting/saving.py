@@ -1,0 +1,196 @@
+"""Saving a `Fit`, and loading it."""
+
+import warnings
+from collections.abc import Collection, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ..engine.core import Core, State
+from ..engine.program import Program
+from ..engine.qfactors.implicit import ImplicitCategoricalQ
+from ..errors import ModelError, UnknownName
+from ..factors import MultivariateNormal, Normal
+from ..families import Wishart
+from ..graph.absent import is_absent, refuse
+from ..graph.batching import Batching
+from ..graph.factor_graph import FactorGraph
+from ..graph.nodes import Data, FactorNode, Variable
+from ..io import archive
+from ..io.model import ModelReader, ModelWriter
+from ..io.parameters import joint_pairs
+from ..io.posterior import Stated, origins_of, set_beliefs, state_beliefs
+from ..io.values import Reader, Writer, by_name
+from ..posterior.beliefs import Posterior
+from ..posterior.marginal import Marginal
+from .fit import Fit, History, Restart
+from .recording import Record, Recorder
+
+# The file's names for the fields of a `Record`.
+_RECORD = "blocks", "variables", "block", "sweep", "elements", "complete", "sites", "sampled", "residuals", "estimated"
+
+
+def save(
+    fit: Fit,
+    path: Any,
+    data: bool | Collection[str] = True,
+    extra: Mapping[str, Any] | None = None,
+    part: tuple[Fit, Collection[str]] | None = None,
+) -> None:
+    """Writes a fit to one file, which replaces any earlier one only when it is whole.
+
+    With `data=False` the observed values and `g.data` are left out; a list of names keeps just those.
+    `extra` is any further arrays and settings, which `read` gives back. For a fit that never held its local beliefs,
+    `part` is one that has the global ones, with the names of the local nodes; it serves if data is left out.
+    """
+    values, left_out = Writer(), _left_out(fit.graph, data)
+    source, local = part if part and left_out else (fit, ())
+    without = _needing_data(source._posterior, {*local, *(node.name for node in left_out)})
+    beliefs = state_beliefs(source._posterior, without)
+    kept = [fit.graph[name] for stated in beliefs for name in stated.variables]
+    kept += [node for node in fit.graph.nodes.values() if _has_values(node) and node not in left_out]
+    rows = {plate for node in left_out for plate in node.plates} - {plate for node in kept for plate in node.plates}
+    rows -= {variable.categories for variable in fit.graph.variables}
+    document = {
+        "model": ModelWriter(values, left_out | rows).graph(fit.graph),
+        "beliefs": [stated.encoded(values) for stated in beliefs],
+        "run": values.each(_run(fit)),
+    }
+    values.context = "extra"
+    document["extra"] = values.encode(dict(extra or {}))
+    archive.write(path, {"custom": list(values.custom)} | document, values.arrays)
+
+
+def load(path: Any, custom: Any = ()) -> Fit:
+    """The fit that `fit.save(path)` wrote.
+
+    A file holds no code. `custom` gives the model's own factors, families and functions, as a list or by name.
+    """
+    return read(path, custom)[0]
+
+
+def read(path: Any, custom: Any = ()) -> tuple[Fit, dict[str, Any]]:
+    """The fit, and the `extra` that was saved with it."""
+    supplied = by_name(custom)
+    with archive.opened(path) as (document, array), np.errstate(all="ignore"):
+        values = Reader(array, supplied, document["custom"])
+        graph = ModelReader(values).graph(document["model"])
+        beliefs = [Stated.decoded(entry, values) for entry in document["beliefs"]]
+        joints = (stated for stated in beliefs if stated.kind == "joint")
+        graph.pairs = dict(pair for stated in joints for pair in joint_pairs(stated.variables, stated.parameters))
+        run = values.each(document["run"])
+        lists = {name: run[name].tolist() for name in ("trace", "seconds", "updates")}
+        restarts = tuple(Restart(*restart) for restart in run["restarts"])
+        history = History(**lists, stop_reason=run["stop_reason"], restarts=restarts)
+        if run["record"] is not None:
+            history.recording = Recorder(Record(*(run["record"][name] for name in _RECORD)))
+        if any(map(is_absent, graph.nodes.values())):
+            fit: Fit = FitWithoutData(graph, beliefs, history)
+        else:
+            fit = Fit(_engine(graph, beliefs), history)
+            if document["custom"] and run["holds_all_data"]:
+                _compare(fit.elbo, run["elbo"], run["elbo_se"], document["custom"])
+        fit.elbo, fit.updates = float(run["elbo"]), int(run["total_updates"])
+        vars(fit).update(elbo_se=float(run["elbo_se"]), holds_all_data=bool(run["holds_all_data"]))
+        return fit, values.decode(document["extra"])
+
+
+def _compare(found: float, saved: float, error: float, names: list[str]) -> None:
+    """The ELBO is the one witness that the code supplied is the code that was fitted."""
+    if not abs(found - saved) <= 1e-6 * (1 + abs(saved)) + 5 * error:
+        warnings.warn(
+            f"with the supplied {names} the ELBO is {found:.10g}, and it was {saved:.10g} when saved. "
+            "Perhaps this is not the code that was fitted.",
+            stacklevel=4,
+        )
+
+
+def _run(fit: Fit) -> dict[str, Any]:
+    history = fit.history
+    return {
+        "elbo": float(fit.elbo),
+        "elbo_se": float(fit.elbo_se),
+        "holds_all_data": fit.holds_all_data,
+        "trace": np.array(history.trace, dtype=float),
+        "seconds": np.array(history.seconds, dtype=float),
+        "updates": np.array(history.updates, dtype=np.int64),
+        "total_updates": int(fit.updates),
+        "stop_reason": history.stop_reason,
+        "record": None if history.recording is None else dict(zip(_RECORD, history.recording.record())),
+        "restarts": [[x.elbo, x.sweeps, x.stop_reason, x.optimum] for x in history.restarts],
+    }
+
+
+def _engine(graph: FactorGraph, beliefs: list[Stated]) -> Core:
+    engine = Core(graph)
+    if origins := origins_of(beliefs, engine.batching):
+        engine.restore(State(origins, []))
+    set_beliefs(beliefs, engine.batching, engine.program)
+    return engine
+
+
+# Without the data
+
+
+def _has_values(node: Any) -> bool:
+    return isinstance(node, Data) or (isinstance(node, Variable) and node.observed is not None)
+
+
+def _left_out(graph: FactorGraph, data: Any) -> set[Any]:
+    nodes = {name: node for name, node in graph.nodes.items() if _has_values(node)}
+    if isinstance(data, bool | np.bool_):
+        data = nodes if data else ()
+    elif isinstance(data, str) or not isinstance(data, Collection) or not all(name in nodes for name in data):
+        raise ModelError(f"data is True, False, or a list of names among {list(nodes)[:20]}, and {data!r} is not.")
+    return {node for name, node in nodes.items() if name not in data or is_absent(node)}
+
+
+def _needing_data(posterior: Posterior, left_out: set[str]) -> set[Any]:
+    """The q-factors whose beliefs are read together with the data: missing entries, and what is never stored."""
+    batching, program = posterior.batching, posterior.program
+    own = {program.qfactor_of.get(batching.place(batching.original.nodes.get(name)).node) for name in left_out}
+    return own | {qfactor for qfactor in program.qfactors if left_out and isinstance(qfactor, ImplicitCategoricalQ)}
+
+
+class FitWithoutData(Fit):
+    """A fit that holds q, and answers for new data, but cannot return to the data that it was fitted to."""
+
+    def __init__(self, graph: FactorGraph, beliefs: list[Stated], history: History) -> None:
+        self.graph, self.history, self._beliefs = graph, history, beliefs
+        self._posterior  # noqa: B018 (a damaged file is refused when it is loaded)
+
+    @cached_property
+    def _posterior(self) -> Posterior:
+        """Of the variables that have beliefs, and the factors that read nothing else."""
+        graph, believed = self.graph.without_nodes(), {name for stated in self._beliefs for name in stated.variables}
+        for node in self.graph.nodes.values():
+            if isinstance(node, FactorNode):
+                present = all(source.name in graph for source in (*node.inputs, *node.variables))
+            else:
+                present = not is_absent(node) and (not isinstance(node, Variable) or node.complete)
+            if present or node.name in believed:
+                graph.put(node)
+        graph.scales = {mean: scale for mean, scale in graph.scales.items() if mean.name in believed}
+        for mean, scale in graph.scales.items():
+            if not graph.densities(mean):  # a scaled q-factor needs a quadratic term, whose numbers nothing will read
+                kind = MultivariateNormal if isinstance(scale.family, Wishart) else Normal
+                graph.put(FactorNode(f"p({mean.name})", kind(0.0, precision=scale), mean.plates, mean))
+        batching = Batching(graph)
+        program = Program(batching.graph, origins_of(self._beliefs, batching), collapse=False)
+        set_beliefs(self._beliefs, batching, program)
+        return Posterior(
+            batching, program, State(program.origins, [qfactor.snapshot() for qfactor in program.qfactors])
+        )
+
+    def resume(self) -> Core:
+        refuse(next(name for name, node in self.graph.nodes.items() if is_absent(node)))
+
+    def __getitem__(self, name: Any) -> Marginal:
+        node = self.graph.nodes.get(getattr(name, "name", name))
+        if isinstance(node, Variable) and node.name not in self and (is_absent(node) or not node.complete):
+            raise UnknownName(
+                f"{node.name!r} is read from the data, which was left out of the saved file. "
+                f"Use fit.predict({node.name!r}, data)."
+            )
+        return super().__getitem__(name)

@@ -1,0 +1,189 @@
+"""Moves out of a mixture's bad optima: split a component, merge several, or both; kept only if the ELBO rises."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from enum import IntEnum
+
+import numpy as np
+
+from ...errors import NumericalError
+from ...families.categorical import Discrete
+from ...graph.nodes import Variable, sizes
+from ...schedules import Cyclic
+from ..engine import Engine
+from ..run import Run
+from ..settings import Settings
+from ..starts.gates import Features, states_of
+from .reassigning import followers, reassign
+from .regrouping import ROUGH, THOROUGH, Grouping, Move, Rigour
+
+_TRIAL_SWEEPS = 30
+_SHAKEN = (0.2, 0.05, 0.5)  # shares of the elements
+_WORTHWHILE = 0.05  # nats; a smaller rise may be the same optimum, a little better converged
+_FEW_STATES = 32
+_MOST_STATES = 4000  # comparing them takes their number squared
+
+
+class Doubt(IntEnum):
+    """How many more starts must agree with the first."""
+
+    NONE = 0  # each cluster looks like the Gaussian that the model takes it for
+    USUAL = 1
+    BLIND = 2  # a chain of categories, whose single steps say little about its states
+    RUGGED = 3  # clusters have fewer elements than parameters, so each can bend to its own
+
+
+class Mover:
+    """Serves one run. With `in_pairs`, each merge of two states is judged alone, which is slower and ends elsewhere.
+
+    After a look at the clusters, `doubt` says how far one start can be trusted.
+    """
+
+    def __init__(self, engine: Engine, settings: Settings, in_pairs: bool = False, patient: bool = False) -> None:
+        self.engine, self.in_pairs, self.patient = engine, in_pairs, patient
+        self.doubt = Doubt.USUAL
+        self.settings = replace(settings, schedule=Cyclic(), callback=None, max_sweeps=_TRIAL_SWEEPS)
+        self._failed: set[tuple[Variable, frozenset[int], Rigour]] = set()
+
+    def improve(self, rigour: Rigour, failures: int, pace: float = 0.0) -> bool:
+        """Tries the moves that the features suggest, until `failures` fail. Returns whether any was kept.
+
+        `pace` is what the run gains in a sweep without them, which a move must also make up for.
+        """
+        start, improved = self.engine.start, False
+        self.doubt = Doubt.NONE if len(start.gates) == 1 and start.is_gaussian(*start.gates) else Doubt.USUAL
+        with np.errstate(all="ignore"):
+            for gate in (gate for gate in start.gates if states_of(gate) <= _MOST_STATES):
+                features = start.features_of(gate)
+                if followers(self.engine, gate):
+                    improved |= self._reassign(gate, pace)
+                    features = start.completed_features(gate)
+                if features is not None and features.groups is None and gate.missing is None:
+                    labels, moves = self._suggestions(gate, features, rigour)
+                    improved |= self._try_in_turn(gate, labels, moves, rigour, failures, pace)
+        return improved
+
+    def _reassign(self, gate: Variable, pace: float) -> bool:
+        target = self.engine.elbo() + _WORTHWHILE + pace
+
+        def trial() -> bool:
+            reassign(self.engine, gate)
+            return self.engine.elbo() > target
+
+        return self._kept(trial)
+
+    def _suggestions(self, gate: Variable, features: Features, rigour: Rigour) -> tuple[np.ndarray, list[Move]]:
+        """The gate's labels, flat, and the moves from them."""
+        # A chain, or a table of categories, tells states apart in ways that Gaussians on the features cannot see.
+        chained = gate in self.engine.program.graph.chains
+        plain = features.measured and not chained
+        draws = [self._drawn(gate).ravel() for _ in range(1 if plain and rigour is ROUGH else 2)]
+        labels = self._drawn(gate, median=True).ravel() if chained else draws[0]  # drawn steps switch too often
+        grouping = Grouping(features.compact, labels, states_of(gate), rigour, self.engine.rng)
+        parameters = self.engine.start.parameters(gate) * len(grouping.used) / states_of(gate)
+        if plain and parameters > len(labels):
+            self.doubt = Doubt.RUGGED
+        elif chained and not features.measured:
+            self.doubt = max(self.doubt, Doubt.BLIND)
+        groups = grouping.groups() if plain and rigour is not THOROUGH else []
+        pairs = grouping.confused(*draws) if len(draws) > 1 else []
+        if rigour is THOROUGH or (rigour is not ROUGH and self.doubt is Doubt.RUGGED):
+            pairs += grouping.neighbours()
+        return labels, grouping.moves(groups, pairs, chained)
+
+    def _try_in_turn(
+        self, gate: Variable, labels: np.ndarray, moves: list[Move], rigour: Rigour, failures: int, pace: float
+    ) -> bool:
+        waiting, changed = moves[::-1], set[int]()
+        while waiting and failures:
+            move = waiting.pop()
+            states, parts = move.states, move.parts()
+            if not changed.isdisjoint(states):
+                continue
+            too_many = parts and self.in_pairs and len(states) < _FEW_STATES
+            if not too_many and (gate, states, rigour) not in self._failed:
+                moved = move.relabelled(labels, states_of(gate))
+                if self._try(gate, moved.reshape(sizes(gate.plates)), list(states), pace):
+                    labels, changed = moved, changed | states
+                    self._failed = {failed for failed in self._failed if failed[1].isdisjoint(states)}
+                    continue
+                self._failed.add((gate, states, rigour))
+                failures -= 1
+            if move.split is not None and move.split.worth > 1:
+                self.doubt = max(self.doubt, Doubt.USUAL)
+            waiting += parts
+        return bool(changed)
+
+    def shake(self, failures: int) -> bool:
+        """Swaps the states of some elements at random, until that fails to help `failures` times in a row.
+
+        In many dimensions a component bends to each of its own points, which then never leave it.
+        """
+        engine, improved = self.engine, False
+        with np.errstate(all="ignore"):
+            for gate in (gate for gate in engine.start.gates if gate.missing is None):
+                failed, states = 0, list(range(states_of(gate)))
+                for _ in range(10 * failures):
+                    if failed == failures:
+                        break
+                    labels = self._drawn(gate, median=True)
+                    chosen = engine.rng.random(labels.shape) < _SHAKEN[failed % len(_SHAKEN)]
+                    swapped = engine.rng.permutation(np.ravel(labels)).reshape(labels.shape)
+                    worked = self._try(gate, np.where(chosen, swapped, labels), states)
+                    failed, improved = 0 if worked else failed + 1, improved or worked
+        return improved
+
+    def _drawn(self, gate: Variable, median: bool = False) -> np.ndarray:
+        shape = sizes(gate.plates) + gate.shape
+        return self.engine.program.qfactor_of[gate].drawn(
+            np.full(shape, 0.5) if median else self.engine.rng.random(shape)
+        )
+
+    def _readers(self, gate: Variable) -> list[Variable]:
+        qfactor_of = self.engine.program.qfactor_of
+        continuous = (v for v in self.engine.start.latent if not isinstance(v.family, Discrete))
+        return [variable for variable in continuous if qfactor_of[gate].source in qfactor_of[variable].heard]
+
+    def _kept(self, trial: Callable[[], bool]) -> bool:
+        """Runs a trial, and puts q back unless it succeeds; also after Ctrl-C."""
+        before, kept = self.engine.state(), False
+        try:
+            with suppress(NumericalError):  # hard labels can leave a state nothing to be proper with
+                kept = trial()
+        finally:
+            if not kept:
+                self.engine.restore(before)
+        return kept
+
+    def _try(self, gate: Variable, labels: np.ndarray, touched: list[int], pace: float = 0.0) -> bool:
+        target = self.engine.elbo() + _WORTHWHILE
+
+        def trial() -> bool:
+            self._apply(gate, labels, touched)
+            return self._climbs(target, pace)
+
+        return self._kept(trial)
+
+    def _climbs(self, target: float, pace: float) -> bool:
+        trial, reason = Run(self.engine, self.settings), None
+        while not reason and not trial.is_hopeless(target):
+            reason = trial.sweep()
+            reached, target = trial.history.trace[-1], target + pace
+            # The next move is judged against this one, so where sweeps are cheap it first runs its course.
+            if reached > target and (not self.patient or reason or trial.is_hopeless(reached + 1)):
+                return True
+        return False
+
+    def _apply(self, gate: Variable, labels: np.ndarray, touched: list[int]) -> None:
+        engine, program = self.engine, self.engine.program
+        # Hard labels blur the components that the move does not touch, so those keep their beliefs.
+        own = {parent for density in program.graph.densities(gate) for parent in density.parents}
+        chosen = {program.qfactor_of[v]: plate for v, plate in engine.start.gates[gate] if v not in own}
+        kept = {qfactor: qfactor.snapshot() for qfactor, plate in chosen.items() if plate in qfactor.plates}
+        qfactor = program.qfactor_of[gate]
+        engine.assign(qfactor, qfactor.from_states(labels))
+        engine.start.settle(self._readers(gate))
+        for other, belief in kept.items() if engine.program is program else ():
+            positions = np.indices(other.shape)[other.plates.index(chosen[other])]
+            engine.assign(other, other.blend(belief, np.flatnonzero(~np.isin(positions, touched))))

@@ -1,0 +1,55 @@
+"""Giving an element another state together with the local variables that had bent to its old one.
+
+A row's missing coordinates, or its scores in a mixture of factor models, settle where its component expects them.
+Any other component then looks far worse than it is, and no single update moves the row.
+"""
+
+import numpy as np
+
+from ...engine.qfactors.base import QFactor
+from ...engine.qfactors.mean_field import MeanFieldQ
+from ...engine.qfactors.partly_observed import PartlyObservedQ
+from ...families.categorical import Discrete
+from ...graph.nodes import Variable
+from ..engine import Engine
+from ..starts.gates import states_of
+
+_CLEAR = 0.1  # nats that an element must gain
+_MOST_STATES = 64  # each costs an update of the local variables
+
+
+def followers(engine: Engine, gate: Variable) -> list[QFactor]:
+    """The continuous q-factors with one element for each of the gate's, which read no other element."""
+    own = engine.program.qfactor_of[gate]
+    if type(own) is not MeanFieldQ or gate.shape or own.source in own.heard:
+        return []
+    return [
+        qfactor
+        for qfactor in engine.program.qfactors
+        if type(qfactor) in (MeanFieldQ, PartlyObservedQ)
+        and qfactor.plates == own.plates
+        and not isinstance(qfactor.variables[0].family, Discrete)
+        and own.source in qfactor.heard
+        and qfactor.source not in qfactor.heard
+        and not engine.is_stepped(qfactor)
+    ]
+
+
+def reassign(engine: Engine, gate: Variable) -> None:
+    """Moves each element to the state under which it and its followers, updated, add most to the ELBO."""
+    qfactors, own = followers(engine, gate), engine.program.qfactor_of[gate]
+    engine.assign(own, own.proposal())
+    before, log_probs = engine.state(), own.belief.log_probs
+    masses = own.belief.expanded(own.shape).probs.reshape(-1, states_of(gate)).sum(0)
+    best, states = np.full(own.shape, _CLEAR), np.full(own.shape, -1)
+    for state in np.argsort(-masses)[: min(np.count_nonzero(masses > 1), _MOST_STATES)]:
+        # From the best q(state), being sure of one costs its log probability. Each update then gains its KL.
+        engine.assign(own, own.from_states(np.full(own.shape, state)))
+        gains = log_probs[..., state]
+        for qfactor in qfactors:
+            gains = gains + qfactor.divergences(qfactor.belief, qfactor.proposal())
+            qfactor.commit(qfactor.proposal())
+        best, states = np.fmax(gains, best), np.where(gains > best, state, states)
+        engine.restore(before)
+    engine.assign(own, own.blend(own.from_states(np.maximum(states, 0)), np.flatnonzero(states >= 0)))
+    engine.start.update(qfactor.variables[0] for qfactor in qfactors)

@@ -1,0 +1,182 @@
+"""Running an engine to its best optimum: restarts, and moves between sweeps."""
+
+import math
+import warnings
+from dataclasses import dataclass
+
+from ...engine.core import State
+from ...errors import ConvergenceWarning
+from ..engine import Engine
+from ..fit import Fit, Restart
+from ..progress import Progress
+from ..run import Run
+from ..settings import Settings
+from ..stopping import entangled
+from .annealing import anneal
+from .moves import Doubt, Mover
+from .regrouping import FINE, ROUGH, THOROUGH
+
+_SAME = 0.05  # nats between two runs that count as one optimum
+_SETTLED = 0.5  # nats a sweep
+_FIRST_MOVES = 3  # sweeps after a start or a move; and again each time that the number of sweeps doubles
+_POLISHES = 5  # rounds of every move
+
+
+def _is_cheap(engine: Engine) -> bool:
+    """Whether a sweep takes no more than a few milliseconds, judged by sizes so that the answer repeats."""
+    program, start = engine.program, engine.start
+    numbers = sum(qfactor.weight * getattr(qfactor.variables[0].family, "states", 1) for qfactor in program.qfactors)
+    numbers += sum(getattr(variable.observed, "nnz", 0) for variable in program.graph.variables)
+    products = sum(program.qfactor_of[gate].weight * start.parameters(gate) for gate in start.gates)
+    return numbers < 100_000 and products < 20_000_000 and len(engine.blocks) < 200 and len(program.graph.chains) < 2
+
+
+@dataclass
+class _Ending:
+    run: Run
+    state: State
+    elbo: float
+    reason: str
+
+
+class _Search:
+    def __init__(self, engine: Engine, settings: Settings) -> None:
+        self.engine, self.settings, self.progress = engine, settings, Progress(settings.progress)
+        self.endings: list[_Ending] = []
+        self.run: Run | None = None
+        moves = settings.tol > 0 if settings.moves is None else settings.moves
+        self.moves, self.doubt = moves and bool(engine.start.gates), Doubt.USUAL
+        self.cheap = _is_cheap(engine)
+
+    def _budget(self) -> tuple[int, int]:
+        """The most starts, and how many that reach the best optimum are enough."""
+        settings, start = self.settings, self.engine.start
+        if settings.restarts is not None:
+            return (settings.restarts if start.has_many_optima else 1), settings.restarts
+        if settings.tol == 0 or start.was_given or not start.has_many_optima:
+            return 1, 1
+        topics = any(map(start.is_pooled, start.gates))
+        if start.gates and not topics:  # no two starts of a topic model end alike, and each is long
+            return (12, 3) if self.cheap else (3, 2)
+        return (3, 2) if self.cheap and not start.is_spectral else (1, 1)
+
+    def _finish(self, run: Run, rival: float = -math.inf) -> str:
+        """Sweeps until the run ends, or until it is plain that it will not beat `rival`."""
+        self.run, trace, settings = run, run.history.trace, self.settings
+        mover = Mover(self.engine, settings, in_pairs=len(self.endings) % 2 == 1) if self.moves else None
+        # The sweep for the next look at the clusters, and the ELBO at the last fine one.
+        due, examined = len(trace) + _FIRST_MOVES, -math.inf
+        reason = "max_sweeps" if len(trace) >= settings.max_sweeps else None
+        while not reason:
+            reason = run.sweep()
+            self.progress.sweep(trace[-1], len(self.endings))
+            if reason == "callback" or len(trace) >= settings.max_sweeps:
+                break
+            if settings.restarts is None and abs(trace[-1] - rival) < _SAME and run.pace < _SAME / 5:
+                return reason or "repeated"
+            stalled = reason is not None or run.is_hopeless(rival - _SAME)
+            settled = stalled or run.pace < _SETTLED
+            looks = trace[-1] > examined + 1 and (stalled or len(trace) >= due or (settled and examined == -math.inf))
+            if mover is not None and looks and not run.holds_a_block:
+                due, examined = 2 * len(trace), trace[-1] if settled else examined
+                if mover.improve(FINE if settled else ROUGH, failures=2, pace=0.0 if reason else run.pace):
+                    run.resume()
+                    due, examined, reason = len(trace) + _FIRST_MOVES, -math.inf, None
+                    continue
+                self.doubt = mover.doubt
+            reason = reason or ("dropped" if stalled else None)
+        assert reason is not None
+        return reason
+
+    def _end(self, run: Run, reason: str) -> _Ending:
+        return _Ending(run, self.engine.state(), self.engine.elbo(), reason)
+
+    @property
+    def best(self) -> _Ending:
+        return max(self.endings, key=lambda ending: ending.elbo + _SAME * (ending.reason == "converged"))
+
+    def _restarts(self) -> None:
+        most, enough = self._budget()
+        for attempt in range(most):
+            if attempt:
+                self.run = None
+                self.engine.start.begin(attempt=attempt)
+            if self.settings.anneal:
+                anneal(self.engine, self.settings.anneal)
+            run = Run(self.engine, self.settings, cold=not self.engine.start.was_given)
+            self.endings.append(self._end(run, self._finish(run, self.best.elbo if attempt else -math.inf)))
+            hits = sum(ending.elbo >= self.best.elbo - _SAME for ending in self.endings)
+            sure = self.settings.restarts is None and self._is_sure()
+            if hits >= enough or sure or self.endings[-1].reason == "callback":
+                break
+
+    def _is_sure(self) -> bool:
+        return len(self.endings) > self.doubt and all(x.elbo >= self.best.elbo - _SAME for x in self.endings)
+
+    def _polish(self) -> None:
+        """Where sweeps are cheap and the best optimum is in doubt, the best run tries every move."""
+        best = self.best
+        stopped = self.endings[-1].reason == "callback" or len(best.run.history.trace) >= self.settings.max_sweeps
+        if self.moves and self.cheap and not stopped and not self._is_sure():
+            self.engine.restore(best.state)
+            self.run = best.run
+            improved, mover = False, Mover(self.engine, self.settings, patient=True)
+            for _ in range(_POLISHES):
+                if not mover.improve(THOROUGH, failures=8) | mover.shake(failures=3):
+                    break
+                improved = True
+            if improved:
+                best.run.resume()
+                self.endings[self.endings.index(best)] = self._end(best.run, self._finish(best.run))
+
+    def fit(self) -> Fit:
+        try:
+            self._restarts()
+            self._polish()
+            stop = "callback" if self.endings[-1].reason == "callback" else self.best.reason
+        except KeyboardInterrupt:
+            stop = "interrupted"
+            if self.run is not None or not self.endings:
+                self.endings.append(self._end(self.run or Run(self.engine, self.settings), stop))
+        finally:
+            self.progress.close()
+        best = self.best
+        self.engine.restore(best.state)
+        if stop != "interrupted":
+            self.engine.require_possible(best.elbo)
+        best.run.history.stop_reason, best.run.history.restarts = stop, self._table()
+        return self.engine.posterior(best.run.history)
+
+    def remedy(self) -> str:
+        """For a run that did not converge."""
+        if block := self.best.run.stopping.unsettled:
+            return f"The schedule is leaving {block!r} behind."
+        remedy = "Raise max_sweeps, or go on with init=fit."
+        if self.settings.tol > 0 and not self.engine.start.has_many_optima and (pair := entangled(self.engine)):
+            remedy += (
+                f" Gaussians that depend strongly on each other, as {pair[0]!r} and {pair[1]!r} may, move slowly: "
+                "give them one q with g.joint, or centre the covariates."
+            )
+        return remedy
+
+    def _table(self) -> tuple[Restart, ...]:
+        optima: list[float] = []
+        for elbo in sorted((ending.elbo for ending in self.endings if ending.reason == "converged"), reverse=True):
+            if not optima or elbo < optima[-1] - _SAME:
+                optima.append(elbo)
+        ranks = [sum(optimum - _SAME > ending.elbo for optimum in optima) for ending in self.endings]
+        return tuple(
+            Restart(x.elbo, len(x.run.history.trace), x.reason, rank if x.reason in ("converged", "repeated") else None)
+            for x, rank in zip(self.endings, ranks)
+        )
+
+
+def search(engine: Engine, settings: Settings) -> Fit:
+    searcher = _Search(engine, settings)
+    fit = searcher.fit()
+    if fit.stop_reason == "interrupted":
+        warnings.warn("the run was interrupted; the fit holds its last posterior.", ConvergenceWarning, stacklevel=3)
+    elif fit.stop_reason == "max_sweeps":
+        remedy = searcher.remedy()
+        warnings.warn(f"the run did not converge in {fit.sweeps} sweeps. {remedy}", ConvergenceWarning, stacklevel=3)
+    return fit

@@ -1,0 +1,47 @@
+"""The options of a run, checked once."""
+
+import numbers
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+from .. import schedules
+from ..errors import ModelError
+from ..options import require_count
+
+Schedule = Callable[[Any], Any]
+_NAMED = {"cyclic": schedules.Cyclic, "random": schedules.Random, "residual": schedules.Residual}
+
+
+@dataclass(frozen=True)
+class Settings:
+    schedule: Schedule
+    max_sweeps: int
+    tol: float
+    param_tol: float
+    accelerate: bool
+    restarts: int | None = None
+    callback: Callable[[Any], Any] | None = None
+    progress: bool | None = False
+    threads: int | None = None
+    moves: bool | None = None
+    anneal: int = 0
+
+    @classmethod
+    def checked(cls, schedule: Any, *options: Any) -> Self:
+        schedule = _NAMED.get(schedule, schedule) if isinstance(schedule, str) else schedule
+        schedule = schedule() if schedule in _NAMED.values() else schedule
+        if not callable(schedule):
+            raise ModelError(f"schedule is one of {list(_NAMED)} or a callable, and {schedule!r} is not.")
+        settings = cls(schedule, *options)
+        require_count("max_sweeps", settings.max_sweeps, 0)
+        require_count("anneal", settings.anneal, 0)
+        for name in ("restarts", "threads"):
+            if getattr(settings, name) is not None:
+                require_count(name, getattr(settings, name))
+        for name in ("tol", "param_tol"):
+            if not isinstance(value := getattr(settings, name), numbers.Real) or not float(value) >= 0:
+                raise ModelError(f"{name} must be a number that is not negative, and is {value!r}.")
+        if settings.callback is not None and not callable(settings.callback):
+            raise ModelError(f"callback must be a function of the engine, and {settings.callback!r} is not.")
+        return settings

@@ -1,0 +1,300 @@
+"""The first beliefs: priors, then a seeded look at the data, then one update of everything else."""
+
+import math
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ...engine.checks import parents_first
+from ...engine.products import products
+from ...engine.qfactors.base import QFactor
+from ...engine.qfactors.implicit import ImplicitCategoricalQ
+from ...engine.qfactors.mean_field import MeanFieldQ
+from ...engine.qfactors.partly_observed import PartlyObservedQ
+from ...errors import NumericalError
+from ...families import Dirichlet, Gaussian
+from ...families.categorical import Discrete
+from ...families.gamma import GEOMETRIC
+from ...graph.nodes import FactorNode, Variable, sizes
+from ..fit import Fit
+from . import bilinear
+from .gates import Features, covariates, gate_features, row_blends, selections, states_of
+from .warm_start import set_from_fit, set_from_values
+from .windows import chain_labels
+
+_MOST_ROUNDS = 100
+_MINGLING = 10
+_CLOSELY = 0.002  # under a seeded gate, an intercept must not stand in for a slope that is still on its way
+
+
+class Start:
+    """Starts an engine, as many times as there are restarts."""
+
+    def __init__(self, engine: Any) -> None:
+        self.engine, self.graph = engine, engine.program.graph
+        self.latent = [v for v in parents_first(self.graph) if v in engine.program.qfactor_of]
+        self.features: dict[Variable, Features | None] = {}
+        self._priors: Any = None
+        self.was_given = False
+
+    def _qfactor(self, variable: Variable) -> QFactor:
+        return self.engine.program.qfactor_of[variable]
+
+    @cached_property
+    def gates(self) -> dict[Variable, list[tuple[Variable, Any]]]:
+        """The discrete variables that choose among latent ones, largest first: what each chooses, on which plate."""
+        gates = {}
+        for gate in sorted(self.latent, key=lambda variable: -self._qfactor(variable).weight):
+            if isinstance(gate.family, Discrete) and gate.family.states > 1 and self._qfactor(gate).weight:
+                chosen = [
+                    (operand, part.used[place])
+                    for node in self.graph.factors_of(gate)
+                    for part, place in selections(node, gate)
+                    for operand in part.children[0].operands()
+                    if operand in self.engine.program.qfactor_of
+                ]
+                if chosen:
+                    gates[gate] = chosen
+        return gates  # type: ignore[return-value]
+
+    @cached_property
+    def _rates(self) -> list[Variable]:
+        """The Gamma variables in sums of rates."""
+        moments = (
+            x for polynomial in self.engine.program.terms.values() for term in polynomial for x in term.moments()
+        )
+        summed = {moment.variable for moment in moments if moment.statistic == GEOMETRIC}
+        return [variable for variable in self.latent if variable in summed]
+
+    @cached_property
+    def _products(self) -> dict[tuple[Variable, ...], FactorNode]:
+        return products(self.engine.program)
+
+    @cached_property
+    def _fields(self) -> list[Variable]:
+        """The discrete variables whose elements pull on each other, as in a Markov random field."""
+        qfactors = (
+            (variable, self._qfactor(variable)) for variable in self.latent if isinstance(variable.family, Discrete)
+        )
+        undirected = {v for node in self.graph.factors if node.factor.undirected for v in node.variables}
+        return [
+            v for v, qfactor in qfactors if v not in self.gates and (v in undirected or qfactor.source in qfactor.heard)
+        ]
+
+    @property
+    def has_many_optima(self) -> bool:
+        """Whether another attempt could start, and so end, elsewhere."""
+        return bool(self.gates or self._products or self._rates or self._fields)
+
+    @property
+    def is_spectral(self) -> bool:
+        """Whether all that is random is the start of a complete table's factors, which ends at its leading subspace."""
+        tables = (x.out is not None and x.out.complete and len(x.plates) > 1 for x in self._products.values())
+        return not (self.gates or self._rates or self._fields) and all(tables)
+
+    def parameters(self, gate: Variable) -> int:
+        """How many numbers its states choose among, all told."""
+        return sum(math.prod(sizes(x.plates) + x.shape) for x in {variable for variable, _ in self.gates[gate]})
+
+    def is_gaussian(self, gate: Variable) -> bool:
+        """Whether each state is any Gaussian over the gate's features, which then show all that the model can."""
+        features, nodes = self.features.get(gate), [x for x in self.graph.factors_of(gate) if x.out is not gate]
+        if features is None or not features.measured or features.weights is not None or gate in self.graph.chains:
+            return False
+        order, shapes = features.rows.shape[1], sorted(variable.shape for variable, _ in set(self.gates[gate]))
+        out = nodes[0].out if len(nodes) == 1 and not covariates(nodes[0]) else None
+        direct = out is not None and isinstance(out.family, Gaussian) and out.complete and gate.missing is None
+        return direct and [math.prod(shape) for shape in shapes] == [order, order * order]
+
+    def features_of(self, gate: Variable) -> Features | None:
+        if gate not in self.features and gate.missing is None:
+            state = self.engine.state()
+            self.features[gate] = gate_features(self.engine, gate, {}, self.engine.rng)
+            self.engine.restore(state)
+        return self.features.get(gate)
+
+    def completed_features(self, gate: Variable) -> Features | None:
+        """The features, with draws from q as it is now in place of what is not observed."""
+        return gate_features(self.engine, gate, {}, self.engine.rng, drawn=True)
+
+    def begin(self, init: Fit | Mapping[str, Any] | None = None, attempt: int = 0) -> None:
+        engine = self.engine
+        with np.errstate(all="ignore"):
+            self._take_priors()
+            self.was_given |= init is not None
+            given = (
+                set()
+                if init is None
+                else set_from_fit(engine, init)
+                if isinstance(init, Fit)
+                else set_from_values(engine, init)
+            )
+            free = [variable for variable in self.latent if variable not in given]
+            gates = [gate for gate in self.gates if self._needs_seed(gate, given, attempt)]
+            late = [gate for gate in gates if self._is_behind_product(gate)]
+            self._seed_gates([gate for gate in gates if gate not in late], attempt)
+            seeded = {*gates, *bilinear.start_products(self, self._products, given)}
+            self._seed_gates(late, attempt)
+            self._seed_rates(given)
+            self._perturb((v for v in self._fields if v not in given), 1.0 if attempt else 1e-3)
+            # Discrete variables go first if anything tells their states apart; else they wait for the schedule.
+            self.update(
+                v for v in free if v not in seeded and isinstance(v.family, Discrete) and self._follows(v, given)
+            )
+            self.settle((v for v in free if not isinstance(v.family, Discrete)), _CLOSELY if gates else 1.0)
+            for gate in gates:
+                self._mingle(gate)
+        engine.updates = 0
+
+    def is_pooled(self, gate: Variable) -> bool:
+        """Whether its elements were seeded by their groups, as tokens are by their documents."""
+        return (features := self.features.get(gate)) is not None and features.groups is not None
+
+    def _mingle(self, gate: Variable) -> None:
+        """A few sweeps in which a rare category can still change its state.
+
+        exp E[log p] is about a count less a half, so plain updates shut a word out of any topic that starts with
+        little of it. Giving that half back ends thousands of nats higher.
+        """
+        heard, features = self._qfactor(gate).heard, self.features.get(gate)
+        if features is None or features.measured or gate in self.graph.chains:
+            return
+        if not any(isinstance(variable.family, Dirichlet) for variable, _ in self.gates[gate]):
+            return
+        tables = [v for v in self.latent if isinstance(v.family, Dirichlet) and self._qfactor(v).source in heard]
+        for _ in range(_MINGLING):
+            for qfactor in map(self._qfactor, tables):
+                self.engine.assign(qfactor, qfactor.propose({key: x + 0.5 for key, x in qfactor.messages().items()}))
+            self.update([gate])
+        self.update(tables)
+
+    def take_prior(self, variable: Variable) -> None:
+        members = self._qfactor(variable).variables
+        densities = [node for member in members for node in self.graph.densities(member)]
+        try:
+            self.engine.assign(*self.engine.trusted(variable, [*densities, *members] if densities else None))
+        except NumericalError:  # a chain's vague first state can be lost in rounding beside its steps, until data comes
+            self.engine.assign(*self.engine.trusted(variable))
+
+    def _follows(self, variable: Variable, given: set[Variable]) -> bool:
+        if variable in self.gates:
+            return variable.missing is None or bool(given)
+        return any(self._qfactor(other).source in self._qfactor(variable).heard for other in given)
+
+    def update(self, variables: Iterable[Variable]) -> None:
+        for variable in dict.fromkeys(self._qfactor(variable).variables[0] for variable in list(variables)):
+            for block in self.engine.blocks_of[variable]:
+                self.engine.update(block)
+
+    def settle(self, variables: Iterable[Variable], gain: float = 1.0) -> None:
+        """Updates the means before the spreads, which a vague mean would inflate.
+
+        Means that read each other go on until a round adds less than `gain` nats for each coordinate of q.
+        """
+        variables = list(variables)
+        means = [variable for variable in variables if isinstance(variable.family, Gaussian)]
+        reached, size = -np.inf, sum(qfactor.weight for qfactor in self.engine.program.qfactors)
+        for _ in range(_MOST_ROUNDS if len(means) > 1 else len(means)):
+            with self.engine.centring_once():
+                self.update(means)
+            before, reached = reached, self.engine.elbo() if len(means) > 1 else 0.0
+            if reached - before < gain * size:
+                break
+        self.update(v for v in variables if not self._qfactor(v).gaussians)
+
+    def _take_priors(self) -> None:
+        engine = self.engine
+        if self._priors is not None:
+            return engine.restore(self._priors)
+        with engine.centring_once():
+            for variable in self.latent:
+                qfactor = self._qfactor(variable)
+                last = max(qfactor.variables, key=self.latent.index) if len(qfactor.variables) > 1 else variable
+                if (
+                    variable is last
+                    and all(map(self.graph.densities, qfactor.variables))
+                    and not isinstance(qfactor, ImplicitCategoricalQ)
+                ):
+                    self.take_prior(variable)
+                    engine.sharpen(variable)
+        self._priors = engine.state()
+        return None
+
+    # Breaking symmetry
+
+    def _is_symmetric(self, gate: Variable) -> bool:
+        """Whether all its states choose like priors."""
+        for variable, plate in self.gates[gate]:
+            qfactor = self._qfactor(variable)
+            if plate in variable.plates:
+                mean = qfactor.marginal(qfactor.belief, variable).mean + qfactor.origins.get(variable, 0.0)
+                mean = np.broadcast_to(mean, sizes(variable.plates) + variable.shape)
+                if any(variable in node.parents for node in self.graph.densities(gate)) and variable.shape:
+                    mean = np.sort(mean, -1).round(12)  # the rows of a sticky transition differ only in their order
+                if (mean != mean.take([0], variable.plates.index(plate))).any():
+                    return False
+        return True
+
+    def _needs_seed(self, gate: Variable, given: set[Variable], attempt: int) -> bool:
+        is_free = given.isdisjoint([gate, *(variable for variable, _ in self.gates[gate])])
+        return is_free and (attempt > 0 or self._is_symmetric(gate))
+
+    def _is_behind_product(self, gate: Variable) -> bool:
+        """Whether it sees the data only through a side of a product, which is zero until that is started."""
+        sides = {gate, *(variable for key in self._products for variable in key)}
+        return all(node.out in sides for node in self.graph.factors_of(gate))
+
+    def _seed_gates(self, gates: list[Variable], attempt: int) -> None:
+        engine, states = self.engine, dict[Variable, np.ndarray]()
+        for gate in gates:
+            if gate not in self.features or len(self.gates) > 1 or attempt > 0 and self._has_covariates(gate):
+                self.features[gate] = gate_features(engine, gate, states, engine.rng, attempt)
+            features, count, shape = self.features[gate], states_of(gate), sizes(gate.plates)
+            if gate in self.graph.chains and features is not None and features.groups is None:
+                labels = chain_labels(features, shape[-1], count, attempt, engine.rng)
+            else:
+                labels = features.cluster(count, engine.rng) if features else engine.rng.integers(count, size=shape)
+            labels = labels.reshape(shape)
+            if gate.missing is not None:
+                labels = _matched(labels, gate, count)
+            states[gate] = labels[None]
+            engine.assign(self._qfactor(gate), self._qfactor(gate).from_states(labels))
+
+    def _has_covariates(self, gate: Variable) -> bool:
+        return any(covariates(node) for node in self.graph.factors_of(gate))
+
+    def _seed_rates(self, given: set[Variable]) -> None:
+        """The terms of a sum of rates are interchangeable, so each starts at its own size."""
+        engine = self.engine
+        rates = self._rates if given.isdisjoint(self._rates) else []
+        blends = {v: blend for v in rates if (blend := row_blends(self.graph, v, engine.rng)) is not None}
+        for variable in rates:
+            qfactor = self._qfactor(variable)
+            shape = sizes(variable.plates) + variable.shape
+            factors = blends.get(variable, engine.rng.gamma(*((1e3, 1e-3) if blends else (4.0, 0.25)), shape))
+            engine.assign(qfactor, qfactor.near({variable: factors * qfactor.belief.mean}))
+        self.update(v for v in rates if blends and v not in blends)
+
+    def _perturb(self, variables: Iterable[Variable], size: float) -> None:
+        """Under an undirected factor with no field, the uniform belief is a saddle."""
+        for variable in variables:
+            qfactor = self._qfactor(variable)
+            if type(qfactor) in (MeanFieldQ, PartlyObservedQ):
+                natural = qfactor.natural(qfactor.belief)
+                shape = sizes(variable.plates) + variable.family.statistic_shape("onehot")
+                natural[variable, "onehot"] = natural[variable, "onehot"] + size * self.engine.rng.standard_normal(
+                    shape
+                )
+                self.engine.assign(qfactor, qfactor.propose(natural))
+
+
+def _matched(labels: np.ndarray, gate: Variable, count: int) -> np.ndarray:
+    """Renames clusters to agree best with the states that were observed."""
+    from scipy.optimize import linear_sum_assignment
+
+    assert gate.missing is not None
+    agreement = np.zeros((count, count))
+    np.add.at(agreement, (labels[~gate.missing], gate.codes(count)[~gate.missing]), 1)
+    return linear_sum_assignment(-agreement)[1][labels]

@@ -1,1 +1,0 @@
-"""What a fit answers: predictions, scores, forecasts, joint samples and checks."""

@@ -1,5 +1,0 @@
-"""`infer` on Dask: the `engine` sees `remote` sites, and asks the `cluster` about each worker's `holder`."""
-
-from .engine import distributed_engine
-
-__all__ = ["distributed_engine"]

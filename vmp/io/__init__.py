@@ -1,0 +1,1 @@
+"""Fits as files: the model and q in the user's terms, with no code inside. docs/saving.md has the format."""

@@ -1,0 +1,229 @@
+"""A graph as a list of nodes, each in the words that built it."""
+
+import inspect
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import fields, is_dataclass
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from .. import factors, families
+from ..errors import ModelError, about
+from ..graph.absent import AbsentData, AbsentVariable, is_absent
+from ..graph.arrays import frozen
+from ..graph.expressions import Add, Apply, Constant, Expression, Indexed, Pick, PlateSum, Position, Previous, Product
+from ..graph.factor import Factor
+from ..graph.factor_graph import FactorGraph
+from ..graph.nodes import Data, FactorNode, Named, Variable
+from ..graph.plates import Plate
+from ..graph.validate import check_structure, check_values
+from .values import Reader, Writer
+
+_FUNCTIONS: dict[str, Any] = {"exp": np.exp, "power": np.power, "reciprocal": np.reciprocal}
+_ARGUMENT_OF = {"function": "log_density"}  # the attributes of built-in factors that are not named as their arguments
+
+
+@cache
+def _public(module: ModuleType) -> dict[str, Any]:
+    return {name: getattr(module, name) for name in module.__all__}
+
+
+@cache
+def _parameters(kind: type) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(kind).parameters
+
+
+def _names(nodes: Any) -> list[str]:
+    return [node.name for node in nodes]
+
+
+class ModelWriter:
+    """`left_out` are the nodes whose values, labels or counts stay out of the file."""
+
+    def __init__(self, values: Writer, left_out: Collection[Any]) -> None:
+        self.values, self.left_out = values, left_out
+
+    def graph(self, graph: FactorGraph) -> dict[str, Any]:
+        return {
+            "nodes": [self._node(node) for node in graph.nodes.values()],
+            "joints": [_names(joint) for joint in (*graph.scales.items(), *graph.joints)],
+            "chains": _names(chain for chain in graph.chains if chain not in self.left_out),
+        }
+
+    def _node(self, node: Any) -> dict[str, Any]:
+        self.values.context, absent = node.name, node in self.left_out
+        if isinstance(node, Plate):
+            given = {"lengths": node.lengths} | ({} if absent else {"labels": node.labels, "counts": node.counts})
+            arrays = self.values.each({key: value for key, value in given.items() if value is not None})
+            return {"plate": node.name, "size": node.size} | arrays
+        plates = {"plates": _names(node.plates)}
+        if getattr(node, "columns", ()):
+            plates["columns"] = list(node.columns)
+        if getattr(node, "categories", None) is not None:
+            plates["categories"] = node.categories.name
+        if isinstance(node, Data):
+            values = {"shape": list(node.shape)} if absent else {"values": np.asarray(node.values)}
+            return {"data": node.name} | plates | self.values.each(values)
+        if isinstance(node, Variable):
+            entry = {"variable": node.name} | plates | self._family(node.family)
+            if absent:
+                return entry | {"observed": "left out"}
+            as_held = node.missing is None and not node.unloaded
+            return entry | {"observed": self.values.encode(node.observed if as_held else np.asarray(node.with_gaps))}
+        entry = {"factor": node.name} | plates | self._factor(node.factor)
+        return entry | {"out": getattr(node.out, "name", None), "steps": node.steps}
+
+    def _class(self, kind: type, module: ModuleType) -> dict[str, Any]:
+        public = _public(module).get(kind.__name__) is kind
+        return {"class": kind.__name__} if public else {"custom": self.values.name(kind)}
+
+    def _family(self, family: families.Family) -> dict[str, Any]:
+        options = {x.name: getattr(family, x.name) for x in fields(family)} if is_dataclass(family) else None
+        options = family.__getstate__() if options is None else options
+        return self._class(type(family), families) | {"options": self.values.each(options)}
+
+    def _factor(self, factor: Factor) -> dict[str, Any]:
+        entry = self._class(type(factor), factors)
+        options = {name: value for name, value in vars(factor).items() if name != "arguments"}
+        if "class" in entry:  # only what its signature has, which later releases keep
+            parameters = _parameters(type(factor))
+            named = {_ARGUMENT_OF.get(name, name): value for name, value in options.items()}
+            options = {name: value for name, value in named.items() if name in parameters}
+        arguments = {port: self._expression(argument) for port, argument in factor.arguments.items()}
+        return entry | {"arguments": arguments, "options": self.values.each(options)}
+
+    def _expression(self, expression: Expression) -> Any:
+        """A node's name, a number, or [operation, its settings, *its operands]."""
+        operands = [self._expression(child) for child in expression.children]
+        match expression:
+            case Named():
+                return expression.name
+            case Position():
+                return ["position", int(expression.values)]
+            case Constant():
+                plain = not expression.shape and np.isfinite(expression.values)
+                return float(expression.values) if plain else ["constant", self.values.encode(expression.values)]
+            case Previous():
+                return ["previous", expression.along.name]
+            case Add():
+                return ["add", None, *operands]
+            case Product():
+                return ["einsum", [*map(list, expression.subscripts), list(expression.out)], *operands]
+            case Indexed():
+                return ["index", _names(expression.used), *operands]
+            case Pick():
+                return ["pick", None, *operands]
+            case PlateSum():
+                return ["sum", expression.over.name, *operands]
+            case Apply() if _FUNCTIONS.get(expression.name) is expression.function:
+                return [expression.name, None, *operands]
+            case Apply() if type(expression) is Apply:
+                settings = [expression.name, expression.function, expression.core, expression.kept]
+                return ["apply", self.values.encode(settings), *operands]
+        raise ModelError(f"{self.values.context!r}: the expression {expression} cannot be saved.")
+
+
+class ModelReader:
+    def __init__(self, values: Reader) -> None:
+        self.values, self._graph, self._forms = values, FactorGraph(), set[Hashable]()
+
+    def graph(self, entry: dict[str, Any]) -> FactorGraph:
+        graph = self._graph
+        for node in entry["nodes"]:
+            self._node(node)
+        for names in entry["joints"]:
+            members = self._nodes(names)
+            if isinstance(members[-1].family, families.Gaussian):
+                graph.joints.append(members)
+            else:
+                graph.scales[members[0]] = members[1]
+        graph.chains = list(self._nodes(entry["chains"]))
+        return graph
+
+    def _nodes(self, names: list[str]) -> tuple[Any, ...]:
+        return tuple(self._graph[name] for name in names)
+
+    def _node(self, entry: dict[str, Any]) -> None:
+        graph, decode = self._graph, self.values.decode
+        match entry:
+            case {"plate": str(name), "size": int(size)}:
+                graph.plate(name, *map(decode, (entry.get("labels", size), entry.get("counts"), entry.get("lengths"))))
+            case {"data": str(name), "plates": plates, "shape": shape}:
+                graph.put(AbsentData(name, tuple(shape), self._nodes(plates)))
+            case {"data": str(name), "plates": plates, "values": values}:
+                graph.data(name, decode(values), plates)
+            case {"variable": str(name), "plates": plates, "observed": "left out"}:
+                graph.put(AbsentVariable(name, self._family(entry), self._nodes(plates)))
+            case {"variable": str(name), "plates": plates, "observed": observed}:
+                graph.variable(name, self._family(entry), plates, decode(observed))
+            case {"factor": str(name), "plates": plates, "out": out, "steps": None | "first" | "later" as steps}:
+                out = None if out is None else graph[out]
+                self._attach(FactorNode(name, self._factor(entry), self._nodes(plates), out, steps))
+            case _:
+                raise ValueError("a node is of no known kind")
+        if "categories" in entry:
+            graph[entry["variable"]].categories = graph[entry["categories"]]
+        if "columns" in entry:
+            graph[entry.get("data") or entry["variable"]].columns = tuple(map(str, entry["columns"]))
+
+    def _attach(self, node: FactorNode) -> None:
+        with about(node.name):
+            if node.form not in self._forms:
+                self._forms.add(node.form)
+                check_structure(node)
+            if not any(map(is_absent, (node.out, *node.inputs))):
+                check_values(node)
+        self._graph.put(node)
+
+    def _custom(self, entry: dict[str, Any], base: type) -> Any:
+        """An instance of the user's class, whose constructor may take anything, and so is not called."""
+        kind = self.values.subclass(entry["custom"], base)
+        instance = kind.__new__(kind)
+        vars(instance).update(self.values.each(entry["options"]))
+        return instance
+
+    def _family(self, entry: dict[str, Any]) -> families.Family:
+        if "custom" in entry:
+            return self._custom(entry, families.Family)
+        return _public(families)[entry["class"]](**self.values.each(entry["options"]))
+
+    def _factor(self, entry: dict[str, Any]) -> Factor:
+        arguments = {port: self._expression(argument) for port, argument in entry["arguments"].items()}
+        if "custom" in entry:
+            return self._custom(entry, Factor).with_arguments(arguments)
+        kind = _public(factors)[entry["class"]]
+        parameters, given = _parameters(kind), arguments | self.values.each(entry["options"])
+        if not any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters.values()):
+            return kind(**given)
+        leading = [given.pop(name) for name, x in parameters.items() if x.kind is x.POSITIONAL_OR_KEYWORD]
+        rest = [given.pop(name) for name in arguments if name not in parameters]
+        return kind(*leading, *rest, **given)
+
+    def _expression(self, entry: Any) -> Expression:
+        if isinstance(entry, str):
+            return self._graph[entry]
+        if not isinstance(entry, list):
+            return Constant(frozen(np.array(float(entry))))
+        operands = tuple(map(self._expression, entry[2:]))
+        match entry[0], self.values.decode(entry[1]):
+            case "position", int(position):
+                return Position(frozen(np.array(position)))
+            case "constant", values:
+                return Constant(frozen(values))
+            case "previous", plate:
+                return Previous(self._graph[plate])
+            case "add", None:
+                return Add(operands)
+            case "einsum", [*subscripts, out]:
+                return Product(operands, tuple(map(tuple, subscripts)), tuple(out))
+            case "index", plates:
+                return Indexed(operands, self._nodes(plates))
+            case "pick", None:
+                return Pick(operands)
+            case "sum", plate:
+                return PlateSum(operands, self._graph[plate])
+            case "apply", settings:
+                return Apply(operands, *settings)
+        return Apply(operands, entry[0], _FUNCTIONS[entry[0]])

@@ -1,0 +1,1 @@
+"""What a fit answers: marginals, predictions, samples, linear response, summaries and checks."""

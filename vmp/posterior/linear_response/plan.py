@@ -1,0 +1,183 @@
+"""Choosing how to solve, and refusing what would take too long.
+
+The q-factors that read none of each other, such as local variables, are eliminated: their response follows from
+that of the others, which are kept. If those are few, one basis spans them and answers for every variable. Otherwise
+the solve grows a basis from the variables that were asked about.
+"""
+
+import math
+from collections.abc import Iterable
+from functools import cache, cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from ...engine.program import Program
+from ...engine.qfactors.base import Key, QFactor
+from ...engine.qfactors.implicit import ImplicitCategoricalQ
+from ...graph.axes import Gate
+from ...graph.nodes import Variable
+from ...graph.polynomial import Function
+from ...kernels.tensors import Operation, Tensor
+from ..marginal import Marginal
+from .assignments import has_matrix, in_doubt, matrix_work
+from .variation import dimension, is_batched
+
+# Work is counted in elementwise operations, of which a core does some 10^8 a second.
+CALL = 3e4  # the work of updating a q-factor, however small
+_ITERATIONS = 5  # that a solve takes if q is good; it is stopped when its budget is spent
+_CAUTION = 4  # it may well take this many times more
+_MOST_ENTRIES = 2**25  # in one array
+_SLIGHT = 2e7
+
+
+class Target(NamedTuple):
+    """A variable of the user's: the flat coordinates `place` of one in the compiled graph."""
+
+    name: str
+    variable: Variable
+    place: slice
+    marginal: Marginal
+
+    @property
+    def size(self) -> int:
+        return self.place.stop - self.place.start
+
+
+class Plan(NamedTuple):
+    """`kept` are the statistics solved for, and `seeds` those that the first basis spans: all, if it is `complete`.
+
+    Of a q-factor in `live`, only the marked elements respond to anything.
+    """
+
+    kept: dict[QFactor, list[Key]]
+    seeds: dict[QFactor, list[Key]]
+    eliminated: list[QFactor]
+    complete: bool
+    per_direction: float
+    work: float
+    live: dict[QFactor, np.ndarray]
+
+
+def changing(qfactor: QFactor) -> list[Key]:
+    """The statistics whose messages depend on q. Only they are read by others' messages, as H is symmetric."""
+    inboxes = qfactor.inboxes.items()
+    return [key for key, x in inboxes if x.operand and x.operand.tensor.sources and math.prod(x.shape)]
+
+
+def mean_keys(qfactor: QFactor, variable: Variable) -> list[Key]:
+    """Statistics that the mean of a variable is a function of."""
+    return [key for key in qfactor.inboxes if key in ((variable, "x"), (variable, "onehot"))] or list(qfactor.inboxes)
+
+
+def _size(qfactor: QFactor, keys: Iterable[Key]) -> int:
+    return sum(math.prod(qfactor.inboxes[key].shape) for key in keys)
+
+
+def _differencing(atom: Function) -> float:
+    """A black box is evaluated anew for each direction."""
+    return math.prod(axis.size for axis in atom.axes) * (1000 if atom.layouts else 100)
+
+
+def _chooser(program: Program, qfactor: QFactor) -> QFactor | None:
+    """The discrete q-factor, if any, whose state k is all that this one's element k hears from."""
+    found = set()
+    for _, moment, rest in program.incoming[qfactor]:
+        for other in rest.moments():
+            states = tuple(x for x in other.axes if isinstance(x, Gate) and x.variable is other.variable)
+            if not states or states != moment.element:
+                return None
+            found.add(program.qfactor_of[other.variable])
+    return found.pop() if len(found) == 1 and len(qfactor.plates) == 1 else None
+
+
+class Planning:
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._changing = {qfactor: changing(qfactor) for qfactor in program.qfactors}
+        # A component that no row hesitates over is as q has it, so separate clusters need no solve.
+        self._live, doubts = dict[QFactor, np.ndarray](), cache(in_doubt)
+        for qfactor in program.qfactors:
+            if (gate := _chooser(program, qfactor)) and gate.weight * qfactor.size <= _MOST_ENTRIES:
+                self._live[qfactor] = live = np.logical_or.reduce(doubts(gate).reshape(-1, qfactor.size))
+                self._changing[qfactor] = self._changing[qfactor] if live.any() else []
+
+    def best(self, targets: list[Target], budget: float) -> Plan:
+        with np.errstate(all="ignore"):
+            if (complete := self._complete(targets)).work <= _SLIGHT:
+                return complete
+            grown = self._grown(targets)
+        return complete if complete.work <= min(_CAUTION * grown.work, max(budget, grown.work)) else grown
+
+    def _eliminated(self, kept: set[QFactor]) -> list[QFactor]:
+        chosen: list[QFactor] = []
+        free = [qfactor for qfactor, keys in self._changing.items() if keys and qfactor not in kept]
+        for qfactor in sorted(
+            free, key=lambda x: (not isinstance(x, ImplicitCategoricalQ), -_size(x, self._changing[x]))
+        ):
+            if qfactor.heard.isdisjoint(other.source for other in (qfactor, *chosen)):
+                chosen.append(qfactor)
+        return chosen
+
+    @cached_property
+    def _messages_work(self) -> float:
+        seen: set[Tensor] = set()
+        operands = (qfactor.inboxes[key].operand for qfactor, keys in self._changing.items() for key in keys)
+        waiting = [operand.tensor for operand in operands if operand]
+        while waiting:
+            if (tensor := waiting.pop()) not in seen and tensor.sources:
+                seen.add(tensor)
+                waiting += tensor.inputs if isinstance(tensor, Operation) else ()
+        contractions = sum(max(math.prod(x.shape), x.work / 8) for x in seen if isinstance(x, Operation))
+        atoms = (atom for terms in self._program.incoming.values() for *_, rest in terms for atom in rest.atoms)
+        return contractions + max((_differencing(x) for x in atoms if isinstance(x, Function)), default=0)
+
+    @cached_property
+    def _passes(self) -> float:
+        """The work of the collapsed q-factors' matrices."""
+        return sum(matrix_work(qfactor) for qfactor in self._changing if has_matrix(qfactor))
+
+    def _per_direction(self, asked: set[QFactor]) -> float:
+        work = self._messages_work / 2
+        for qfactor in (qfactor for qfactor, keys in self._changing.items() if keys):
+            if has_matrix(qfactor) and qfactor not in asked:
+                work += dimension(qfactor) ** 2 / 50
+            else:
+                stored = (
+                    qfactor.size * qfactor.family.states
+                    if isinstance(qfactor, ImplicitCategoricalQ)
+                    else qfactor.weight
+                )
+                work += 4 * (dimension(qfactor) + stored) + CALL * (not is_batched(qfactor))
+        return work
+
+    def _complete(self, targets: list[Target]) -> Plan:
+        eliminated = self._eliminated(set())
+        kept = {qfactor: keys for qfactor, keys in self._changing.items() if keys and qfactor not in eliminated}
+        size = sum(_size(qfactor, keys) * np.mean(self._live.get(qfactor, True)) for qfactor, keys in kept.items())
+        answers = sum(target.size for target in targets)
+        each = self._per_direction({self._program.qfactor_of[target.variable] for target in targets})
+        work = size * (each + size * (size + answers) / 100) + 10 * CALL * len(kept) + self._passes
+        fits = size * max(answers, sum(_size(*pair) for pair in kept.items())) <= _MOST_ENTRIES
+        return Plan(kept, kept, eliminated, True, each, work if fits else math.inf, self._live)
+
+    def _grown(self, targets: list[Target]) -> Plan:
+        seeds: dict[QFactor, list[Key]] = {}
+        count = packed = start = 0.0
+        for target in targets:
+            qfactor = self._program.qfactor_of[target.variable]
+            keys = [key for key in mean_keys(qfactor, target.variable) if key not in seeds.get(qfactor, ())]
+            seeds[qfactor] = seeds.get(qfactor, []) + keys
+            count += target.size
+            width = _size(qfactor, keys) / max(qfactor.size, 1)
+            packed, start = max(packed, qfactor.size * width**2), start + qfactor.size * width**3 / 50
+        eliminated = self._eliminated(set(seeds))
+        kept = {qfactor: list(dict.fromkeys(keys + seeds.get(qfactor, []))) for qfactor, keys in self._changing.items()}
+        kept = {qfactor: keys for qfactor, keys in kept.items() if keys and qfactor not in eliminated}
+        size = sum(_size(*pair) for pair in kept.items())
+        each = self._per_direction(set(seeds)) + size * (10 + count / 20)
+        fits = max(count * size, packed) <= _MOST_ENTRIES and not any(
+            isinstance(x, ImplicitCategoricalQ) for x in seeds
+        )
+        work = start + _ITERATIONS * (count * each + 4 * CALL * len(kept)) + self._passes
+        return Plan(kept, seeds, eliminated, False, each, work if fits else math.inf, self._live)

@@ -1,0 +1,213 @@
+"""The corrected covariances, as users read them."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from ...engine.products import products
+from ...engine.program import Program
+from ...engine.qfactors.chains import ChainQ
+from ...engine.qfactors.implicit import ImplicitCategoricalQ
+from ...engine.qfactors.joint_gaussian import JointGaussianQ
+from ...errors import DataError, ModelError, NumericalError, about
+from ...graph.absent import is_absent
+from ...graph.arrays import require_memory
+from ...graph.nodes import Variable, sizes
+from ...kernels.threads import using_threads
+from ..marginal import Marginal
+from .plan import Plan, Planning, Target, mean_keys
+from .solve import Correction, System, end_to_end, solve
+
+BUDGET = 1e10  # elementwise operations: a minute or two
+_RESOLVED = 1e-9  # a smaller curvature is lost in the differences' error
+_STATIONARY = 1e-2  # nats that one update may still gain
+
+
+def marginals_of(fit: Any, names: Iterable[Any]) -> dict[str, Marginal]:
+    marginals = {}
+    for name in names:
+        if not isinstance(name, str | Variable):
+            raise ModelError(f"give latent variables or their names, each as its own argument, and not {name!r}.")
+        marginals[name if isinstance(name, str) else name.name] = fit[name]
+    return marginals
+
+
+def linear_response(fit: Any, name: Any, *others: Any) -> "LinearResponse":
+    """The covariance of some latent variables, with the dependence that q leaves out put back."""
+    marginals = marginals_of(fit, (name, *others))
+    with about(", ".join(marginals)):
+        linearization = Linearization(fit)
+        response = linearization.solve(list(map(linearization.target, marginals.values())), BUDGET)
+    for one in marginals:
+        if reason := response.refusal(one):
+            raise NumericalError(f"{one!r}: {reason}")
+    return response
+
+
+class Linearization:
+    """A private compilation of a fit, about whose q the messages are differentiated."""
+
+    def __init__(self, fit: Any) -> None:
+        self.fit = fit
+        for node in filter(is_absent, fit.graph.nodes.values()):
+            raise DataError(f"the linear response needs {node.name!r}, which was left out of the saved file.")
+        if not fit.holds_all_data:
+            raise ModelError("the linear response needs all the data, and a stream keeps only its latest batch.")
+        self._batching, state = fit._posterior.batching, fit._posterior.state
+        self.program = Program(self._batching.graph, state.origins)
+        for qfactor, belief in zip(self.program.qfactors, state.beliefs):
+            qfactor.commit(belief)
+        self.planning = Planning(self.program)
+
+    def target(self, marginal: Marginal) -> Target:
+        if counted := [plate.name for plate in marginal.plates if plate.counts is not None]:
+            raise ModelError(
+                f"it lies on {counted[0]!r}, whose counts make each element several copies, so it has no one "
+                "response. Repeat the elements instead."
+            )
+        variable, position = self._batching.place(self._batching.original[marginal.name])
+        size = math.prod(marginal.shape)
+        start = size * (position or 0)
+        return Target(marginal.name, variable, slice(start, start + size), marginal)
+
+    def solve(self, targets: list[Target], budget: float) -> "LinearResponse":
+        with using_threads(), np.errstate(all="ignore"):
+            if (plan := self.planning.best(targets, budget)).work > budget:
+                raise ModelError(
+                    f"the linear response of these {sum(x.size for x in targets):,} coordinates is too large to solve. "
+                    "Ask about fewer or smaller variables, or put the dependent ones in one g.joint."
+                )
+            gain = self._require_stationary()
+            # Rotating a product of Gaussians can leave the ELBO as it is. Short of the very optimum, that direction
+            # has a curvature of about the gradient's size.
+            flat = max(1e-6, math.sqrt(2 * gain)) if products(self.program) else _RESOLVED
+            variances = np.concatenate([np.nan_to_num(np.ravel(x.marginal.var), posinf=0.0) for x in targets])
+            correction = solve(System(self.program, plan, targets), variances, flat, 2 * budget)
+        return LinearResponse(self.program, targets, correction)
+
+    def _require_stationary(self) -> float:
+        """What updates would still gain. A converged run has made the costly checks itself."""
+        qfactors = (
+            x for x in self.program.qfactors if not (self.fit.converged and isinstance(x, ImplicitCategoricalQ))
+        )
+        gains = {qfactor.name: qfactor.gain() for qfactor in qfactors}
+        for name in (name for name, gain in gains.items() if not gain <= _STATIONARY):
+            raise NumericalError(
+                f"the fit is not at an optimum: updating {name!r} would still gain {gains[name]:.2g} nats. "
+                "Finish it with vmp.infer(fit.graph, init=fit)."
+            )
+        return max(sum(gains.values()), 0.0)
+
+
+class LinearResponse:
+    """Corrected covariances. The means are q's.
+
+    For one variable, `mean`, `sd`, `var` and `cov` have the shapes that `fit[name]` gives them, and `matrix` is the
+    covariance of all its coordinates, across its plates too. For several, all run over their flattened coordinates end
+    to end; `response[name]` is one of them, and `between(a, b)` the covariance of two.
+    """
+
+    def __init__(self, program: Program, targets: list[Target], correction: Correction) -> None:
+        self._program, self._targets, self._correction = program, targets, correction
+        self._columns, _ = end_to_end({target.name: target.size for target in targets})
+        self.names = tuple(self._columns)
+
+    def __getitem__(self, name: Any) -> "LinearResponse":
+        if (name := getattr(name, "name", name)) not in self._columns:
+            raise ModelError(f"{name!r} is not among {list(self.names)}. Name it in the call to linear_response.")
+        own = Correction(*(array[..., self._columns[name]] for array in self._correction))
+        return LinearResponse(self._program, [self._targets[self.names.index(name)]], own)
+
+    def refusal(self, name: str) -> str | None:
+        """Why a variable's correction cannot be trusted, if it cannot."""
+        own = self[name]
+        if (own._correction.doubt > 0.01 * np.ravel(own.var)).any():
+            return (
+                "the fit is not at a stable optimum: the ELBO is flat along a direction that moves this variable, "
+                "so the model does not identify it. Break the symmetry with a prior, or ask about other variables."
+            )
+        return None
+
+    def _joined(self, quantity: str) -> np.ndarray:
+        return np.concatenate([np.ravel(getattr(target.marginal, quantity)) for target in self._targets])
+
+    def _shaped(self, flat: np.ndarray) -> Any:
+        return flat if len(self.names) > 1 else flat.reshape(self._targets[0].marginal.shape)[()]
+
+    @property
+    def mean(self) -> Any:
+        return self._shaped(self._joined("mean"))
+
+    @property
+    def var(self) -> Any:
+        added, removed = (np.einsum("ij,ij->j", rows, rows) for rows in self._correction[:2])
+        return self._shaped(np.maximum(self._joined("var") + (added - removed), 0.0))
+
+    @property
+    def sd(self) -> Any:
+        return np.sqrt(self.var)
+
+    @property
+    def cov(self) -> Any:
+        """(*plates, *value, *value); for several variables, `matrix`."""
+        if len(self.names) > 1:
+            return self.matrix
+        marginal = self._targets[0].marginal
+        blocks = self._own_blocks()
+        added, removed = (rows.reshape(len(rows), *blocks.shape[:2]).swapaxes(0, 1) for rows in self._correction[:2])
+        return (blocks + (added.mT @ added - removed.mT @ removed)).reshape(marginal.shape + marginal.family.shape)[()]
+
+    @property
+    def matrix(self) -> np.ndarray:
+        """(coordinates, coordinates)."""
+        require_memory(3 * len(self._correction.doubt) ** 2, "that covariance matrix")
+        return np.block([[self._flat_between(self[a], self[b]) for b in self.names] for a in self.names])
+
+    def between(self, a: Any, b: Any) -> Any:
+        """(*a's plates, *a's value, *b's plates, *b's value)."""
+        left, right = self[a], self[b]
+        return self._flat_between(left, right).reshape(np.shape(left.mean) + np.shape(right.mean))[()]
+
+    def _flat_between(self, left: "LinearResponse", right: "LinearResponse") -> np.ndarray:
+        (a,), (b,) = left._targets, right._targets
+        require_memory(3 * a.size * b.size, "that covariance")
+        first, second, qfactor = left._correction, right._correction, self._program.qfactor_of[a.variable]
+        total = first.added.T @ second.added - first.removed.T @ second.removed
+        if isinstance(qfactor, JointGaussianQ) and b.variable in qfactor.variables:
+            return total + qfactor.covariance(qfactor.belief, a.variable, b.variable).reshape(total.shape)
+        if a.name != b.name:
+            return total
+        own = _tilted_covariance(self._program, a) if isinstance(qfactor, ChainQ) else np.zeros(total.shape)
+        elements = np.arange(len(blocks := left._own_blocks()))
+        own.reshape(2 * blocks.shape[:2])[elements, :, elements] = blocks
+        return total + own
+
+    def _own_blocks(self) -> np.ndarray:
+        """(elements, size, size): q's own covariance within each plate element of the one variable."""
+        (target,) = self._targets
+        marginal = target.marginal
+        count, size = math.prod(sizes(marginal.plates)), math.prod(marginal.family.shape)
+        if hasattr(marginal, "cov"):
+            return np.reshape(marginal.cov, (count, size, size))
+        blocks = np.zeros((count, size, size))
+        if marginal.family.support.ndim:
+            whole = _tilted_covariance(self._program, target)
+            blocks = whole.reshape(count, size, count, size)[np.arange(count), :, np.arange(count)]
+        blocks[:, np.arange(size), np.arange(size)] = np.reshape(marginal.var, (count, size))
+        return blocks
+
+    def __repr__(self) -> str:
+        sds = (np.array2string(np.asarray(self[name].sd), precision=4, threshold=40) for name in self.names[:12])
+        return "\n".join(["LinearResponse", *(f"  sd of {name}: {sd}" for name, sd in zip(self.names, sds))])
+
+
+def _tilted_covariance(program: Program, target: Target) -> np.ndarray:
+    """q's own covariance of a variable, as the response of its q-factor alone."""
+    qfactor = program.qfactor_of[target.variable]
+    require_memory(8 * target.size * qfactor.weight, "that covariance")
+    keys = {qfactor: mean_keys(qfactor, target.variable)}
+    with np.errstate(all="ignore"):
+        _, means = System(program, Plan(keys, keys, [], False, 0.0, 0.0, {}), [target]).seeds()
+    return means.T @ means

@@ -1,0 +1,173 @@
+"""One variable's posterior, as users read it."""
+
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+
+from ..errors import DataError, ModelError, about
+from ..families import Gaussian, Wishart
+from ..families.base import Summary
+from ..graph.arrays import as_numbers, require_memory
+from ..graph.nodes import Variable, sizes
+from ..graph.plates import Plate
+from ..options import generator, require_count
+from .densities import log_density
+
+
+class _GaussianParams(dict[str, Any]):
+    """Holds the precision, so that it unpacks into a factor, and answers to the other names for a spread too."""
+
+    def __init__(self, params: dict[str, Any], marginal: "Marginal") -> None:
+        super().__init__(params)
+        self._marginal = marginal
+
+    def __missing__(self, name: str) -> Any:
+        if name not in ("sd", "variance", "cov"):
+            raise KeyError(name)
+        return getattr(self._marginal, "var" if name == "variance" else name)
+
+
+def require_level(level: float) -> None:
+    if not (isinstance(level, numbers.Real) and 0 < level < 1):
+        raise ModelError(f"level is a probability between 0 and 1, such as 0.95, and {level!r} is not.")
+
+
+def coordinate_labels(variable: Variable) -> list[np.ndarray]:
+    """Along each axis of a value, positions; or its `columns` along the first, or along both of a Wishart.
+
+    Those of an observed table lie along its last axis.
+    """
+    labels = [np.arange(size) for size in variable.shape]
+    if variable.columns and labels:
+        for axis in (0, 1) if isinstance(variable.family, Wishart) else (0 if variable.observed is None else -1,):
+            labels[axis] = np.array(variable.columns, dtype=object)
+    return labels
+
+
+def _own(array: Any) -> Any:
+    """A copy that the user may change, or a scalar."""
+    return np.array(array, order="C")[()]
+
+
+class Marginal:
+    """A distribution for each plate element. Arrays are (*plates, *value), and are the caller's to keep."""
+
+    def __init__(self, name: str, plates: tuple[Plate, ...], distribution: Summary, labelled: Any = None) -> None:
+        """`labelled` is the model's variable, which may have names for its states or its coordinates."""
+        self.name, self.plates, self.family, self._labelled = name, plates, distribution.family, labelled
+        self.distribution: Any = distribution.expanded(sizes(plates))
+        self.shape = sizes(plates) + self.family.shape
+
+    @property
+    def labels(self) -> dict[str, np.ndarray]:
+        """Each plate's labels, by the plate's name."""
+        return {plate.name: plate.index for plate in self.plates}
+
+    @property
+    def mean(self) -> Any:
+        """Each entry's mean, (*plates, *value)."""
+        return _own(np.broadcast_to(self.distribution.mean, self.shape))
+
+    @property
+    def var(self) -> Any:
+        """Each entry's variance, (*plates, *value)."""
+        return _own(np.broadcast_to(self.distribution.var, self.shape))
+
+    @property
+    def sd(self) -> Any:
+        """Each entry's standard deviation, (*plates, *value)."""
+        return np.sqrt(self.var)
+
+    def _optional(self, name: str) -> Any:
+        if (value := getattr(self.distribution, name, None)) is None:
+            raise AttributeError(f"{self.name!r} is a {type(self.family).__name__} variable, which has no {name}.")
+        return _own(np.broadcast_to(value, sizes(self.plates) + np.shape(value)[len(self.plates) :]))
+
+    @property
+    def cov(self) -> Any:
+        """(*plates, *value, *value)."""
+        return self._optional("cov")
+
+    @property
+    def probs(self) -> Any:
+        """(*plates, *value, states)."""
+        return self._optional("probs")
+
+    @property
+    def pairwise(self) -> Any:
+        """Of a chain, for each step and the one before: their states' joint probabilities, or their covariance."""
+        return self._optional("pairwise")
+
+    @property
+    def most_probable_path(self) -> Any:
+        """Of a chain: the path, (*plates, *value), that is likeliest as a whole."""
+        return self._optional("most_probable_path")
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """Keyed by the distribution's argument names."""
+        params = {name: _own(value) for name, value in self.distribution.params.items()}
+        return _GaussianParams(params, self) if isinstance(self.family, Gaussian) else params
+
+    def interval(self, level: float = 0.95) -> tuple[Any, Any]:
+        """The lower and upper ends of each coordinate's central interval."""
+        require_level(level)
+        lower, upper = self.distribution.interval(level)
+        return _own(np.broadcast_to(lower, self.shape)), _own(np.broadcast_to(upper, self.shape))
+
+    def sample(self, n: int = 1, seed: Any = None) -> np.ndarray:
+        """(n, *plates, *value)."""
+        require_count("n", n, 0)
+        require_memory(2 * n * math.prod(self.shape), f"a sample of {n:,}")
+        return self.distribution.draw(generator(seed), (n, *self.shape))
+
+    def log_density(self, values: Any) -> Any:
+        """The log density or probability of values (..., *plates, *value), as (..., *plates).
+
+        A plate may have length 1, for one value at all its elements. An entry that is NaN is integrated out.
+        """
+        with about(self.name):
+            values = as_numbers(values)
+            whole_values = values.shape[values.ndim - len(self.family.shape) :] == self.family.shape
+            if not whole_values or any(x not in (1, y) for x, y in zip(values.shape[::-1], self.shape[::-1])):
+                raise DataError(f"the values have shape {values.shape}, which must end with {self.shape}.")
+            lead = values.shape[: max(values.ndim - len(self.shape), 0)]
+            logs = log_density(self.distribution, np.broadcast_to(values, lead + self.shape))
+        return _own(np.broadcast_to(logs, lead + sizes(self.plates)))
+
+    def to_scipy(self) -> Any:
+        """A frozen SciPy distribution; an array of them over the plates, where SciPy's takes no batch."""
+        return self.distribution.to_scipy()
+
+    def to_pandas(self, quantity: str = "mean") -> Any:
+        """`mean`, `sd`, `var` or `probs`, indexed by the plates' labels: a Series, or a DataFrame for a vector."""
+        import pandas as pd
+
+        values = np.asarray(getattr(self, quantity))
+        levels = [pd.Index(plate.index, name=plate.name, tupleize_cols=False) for plate in self.plates]
+
+        def product(levels: list[Any]) -> Any:
+            return pd.MultiIndex.from_product(levels) if len(levels) > 1 else pd.Index(levels[0], tupleize_cols=False)
+
+        index, own, columns = product(levels or [[self.name]]), values.shape[len(self.plates) :], None
+        if not own:
+            return pd.Series(values.ravel(), index, name=self.name)
+        if quantity == "probs" and getattr(self._labelled, "categories", None) is not None:
+            columns = self._labelled.categories.index
+        elif getattr(self._labelled, "columns", ()) and own == self.family.shape:
+            columns = product(coordinate_labels(self._labelled))
+        return pd.DataFrame(values.reshape(len(index), math.prod(own)), index, columns)
+
+    def _title(self) -> str:
+        return f"q({self.name}): {type(self.family).__name__}"
+
+    def __repr__(self) -> str:
+        on = f" on {', '.join(plate.name for plate in self.plates)}" if self.plates else ""
+        shown = {"probs": self.probs} if hasattr(self.distribution, "probs") else {"mean": self.mean, "sd": self.sd}
+        lines = (
+            f"  {name:5} " + np.array2string(np.asarray(value), precision=4, threshold=40, prefix=" " * 8)
+            for name, value in shown.items()
+        )
+        return "\n".join([f"{self._title()}{on}", *lines])

@@ -1,0 +1,136 @@
+"""Prediction past the end of every sequence.
+
+Each sequence is continued by a new one, whose first step is the last fitted one. That step is then cut off.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from ...errors import DataError, ModelError, about
+from ...factors import Categorical, MultivariateNormal, Normal
+from ...families import Gaussian
+from ...families.base import Belief, scipy_stats
+from ...families.categorical import Discrete
+from ...families.student import Student
+from ...graph.arrays import as_array, require_memory
+from ...graph.expressions import Indexed
+from ...graph.factor import Factor
+from ...graph.nodes import FactorNode, Variable, sizes
+from ...graph.plates import Plate
+from ...options import require_count
+from ..marginal import Marginal
+from .conditional import Known
+from .laws import Taken
+from .predict import Prediction, predictive
+from .scene import Scene
+
+
+class Forecast(Prediction):
+    """Along time, it holds the steps of the first sequence, then those of the second, and so on."""
+
+    def __init__(self, scene: Scene, target: Variable, law: Any, time: Plate) -> None:
+        super().__init__(scene, target, law)
+        self._axis, self._later = target.plates.index(time), np.delete(np.arange(time.size), time.starts[:-1])
+        future = Plate(len(self._later), lengths=np.diff(time.starts) - 1, name=time.name)
+        if isinstance(law, Belief | Student) and not hasattr(law, "pairwise"):
+            law = self.distribution.map(lambda array: array.take(self._later, self._axis))
+        else:
+            law = Taken(target.family, law, sizes(target.plates), self._axis, self._later)
+        plates = tuple(future if x is time else x for x in target.plates)
+        Marginal.__init__(self, target.name, plates, law, self._labelled)
+
+    def sample(self, n: int = 1, seed: Any = None) -> np.ndarray:
+        """Whole paths, (n, *plates, *value)."""
+        return super().sample(n, seed).take(self._later, 1 + self._axis)
+
+
+def forecast(fit: Any, name: Any, steps: int, data: Any, draws: int | None, seed: Any) -> Forecast:
+    require_count("steps", steps)
+    graph, old = fit.graph, Scene(fit.graph, fit).variable(name)
+    firsts = [node for node in graph.factors if node.steps == "first" and node.plates[-1] in old.plates]
+    if len({node.plates[-1] for node in firsts}) != 1:
+        raise ModelError(
+            f"{old.name!r} must lie on exactly one plate that a chain runs along. For new rows that do not "
+            "continue a sequence, use fit.predict."
+        )
+    time = firsts[0].plates[-1]
+    extended = _extended(graph, time, steps, {} if data is None else data)
+    conditioned = any(isinstance(graph[key], Variable) for key in extended)
+    for chain in (node.out for node in firsts if node.out.observed is not None and conditioned):
+        extended[chain.name] = _continued(chain, extended.get(chain.name), steps)
+    scene = Scene(graph, fit, extended, draws, seed)
+    if strays := [plate.name for plate in scene.rebound.new_plates if plate is not time]:
+        raise DataError(f"a forecast continues the fitted sequences, so the plate {strays[0]!r} cannot change.")
+    for node in firsts:
+        if (chain := scene.rebound[node.out]).observed is None:
+            start = _start(scene, node.out, chain, conditioned)
+            scene.replaced[node.name] = FactorNode(node.name, start, chain.plates, chain, "first")
+    target = scene.variable(name)
+    return Forecast(scene, target, predictive(scene, target), scene.rebound[time])
+
+
+def _extended(graph: Any, time: Plate, steps: int, data: Any) -> dict[str, Any]:
+    """The data, with a stand-in for the last fitted step before each sequence's future."""
+    sequences = len(time.starts) - 1
+    require_memory(8 * sequences * int(steps), f"a forecast of {steps:,} steps")
+    rows = (steps * np.arange(sequences)[:, None] + np.maximum(np.arange(-1, steps), 0)).ravel()
+    extended: dict[str, Any] = {}
+    if not hasattr(data, "keys") or time.name in data:
+        raise DataError(f"a forecast's data maps names to arrays. steps sets the plate {time.name!r}: leave it out.")
+    for name in data.keys():  # noqa: SIM118 (a DataFrame will do)
+        node, extended[name] = graph.nodes.get(name), data[name]
+        if time in getattr(node, "plates", ()):
+            with about(name):
+                values = as_array(data[name])
+                axis = node.plates.index(time)
+                if values.shape[axis : axis + 1] != (sequences * steps,):
+                    raise DataError(
+                        f"it has shape {values.shape}, and needs {sequences * steps} along {time.name!r}: "
+                        f"{steps} steps for each of {sequences} sequences, laid end to end."
+                    )
+            extended[name] = values = values.take(rows, axis)
+            if isinstance(node, Variable):  # its values may be labels
+                extended[name] = values = values.astype(float if values.dtype.kind in "biuf" else object)
+                values[(slice(None),) * axis + (slice(None, None, steps + 1),)] = np.nan
+    return extended | {time.name: Plate(len(rows), lengths=[steps + 1] * sequences)}
+
+
+def _continued(chain: Variable, future: np.ndarray | None, steps: int) -> np.ndarray:
+    """An observed chain's last values, each followed by what is known of its future."""
+    axis = len(chain.plates) - 1
+    last = chain.with_gaps.take(chain.plates[-1].starts[1:] - 1, axis)
+    if np.isnan(last).any():
+        raise DataError(f"{chain.name!r} is missing at the end of a sequence. Add the future to the data, and fit.")
+    values = np.full_like(last.repeat(steps + 1, axis), np.nan) if future is None else future
+    values[(slice(None),) * axis + (slice(None, None, steps + 1),)] = last
+    return values
+
+
+def _start(scene: Scene, old: Variable, chain: Variable, conditioned: bool) -> Factor:
+    """The density of a continuation's first step: q of the last fitted step."""
+    time, holder = old.plates[-1], scene.holder(old)
+    last = np.repeat(time.starts[1:] - 1, np.diff(chain.plates[-1].starts))
+
+    def known(array: np.ndarray) -> Known:
+        return Known(array.take(last, len(old.plates) - 1), chain.plates)
+
+    law: Any = holder and scene.law(old).expanded(sizes(old.plates))
+    if isinstance(old.family, Discrete) and not old.shape:
+        return Categorical(known(old.family.statistics["onehot"](old.numbers) if law is None else law.probs))
+    alone = old.observed is None and holder is not None and (conditioned or len(holder.qfactor(old).variables) == 1)
+    if alone and isinstance(old.family, Gaussian) and len(old.shape) < 2:
+        mean = known(law.mean)
+        return MultivariateNormal(mean, cov=known(law.cov)) if old.shape else Normal(mean, variance=known(law.var))
+    if conditioned:
+        raise ModelError(f"a forecast of the chain {old.name!r} cannot take observations. Add them, and fit again.")
+    return _Carried(value=Indexed((old, Known(last, chain.plates[-1:])), (time,)))
+
+
+class _Carried(Factor):
+    """All its mass is on `value`, so a draw of the fitted chain carries on with all that it is joint with."""
+
+    undirected = False
+
+    def to_scipy(self, value: np.ndarray) -> Any:
+        return scipy_stats().uniform(value, np.finfo(float).tiny)

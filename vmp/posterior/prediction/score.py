@@ -1,0 +1,240 @@
+"""The log predictive density of new elements."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ...engine import terms
+from ...engine.core import IMPOSSIBLE
+from ...engine.qfactors.base import QFactor
+from ...engine.qfactors.chains import DiscreteChainQ
+from ...engine.qfactors.implicit import ImplicitCategoricalQ
+from ...engine.qfactors.mean_field import MeanFieldQ
+from ...errors import DataError, ModelError
+from ...factors import BlackBox
+from ...families.categorical import Discrete
+from ...graph.evaluate import Values
+from ...graph.expressions import Indexed, PlateSum, Previous, referent
+from ...graph.nodes import Data, FactorNode, Variable, sizes
+from ...graph.plates import Plate
+from ..beliefs import Posterior
+from ..densities import log_density
+from .closed_form import log_predictive
+from .conditional import conditional, value_of
+from .laws import log_sum
+from .local import Classifier, LocalEngine, LocalGraph, are_independent, evidence, lone_gate, summed_to, with_priors
+from .scene import Batches, Scene, parents_of
+
+
+def score(fit: Any, data: Any, over: Any, draws: int | None, seed: Any) -> Any:
+    over = getattr(over, "name", over)
+    if over is not None and not (isinstance(over, str) and isinstance(fit.graph.nodes.get(over), Plate)):
+        raise ModelError(f"over must name a plate of the model, and is {over!r}.")
+    scene = Scene(fit.graph, fit, data, draws, seed, over)
+    classifier = scene.kept.get((score, over))
+    scores = classifier.run(scene, classify=False)[1] if classifier else _scores(scene, over)
+    return np.where(scores > IMPOSSIBLE, scores, -np.inf)[()]
+
+
+def _scores(scene: Scene, over: str | None) -> np.ndarray:
+    if not (seen := evidence(scene)):
+        names = [variable.name for variable in scene.model.variables if variable.observed is not None]
+        remedy = f"Give it one of {names[:20]}." if names else "This model observes none: read fit.elbo instead."
+        raise DataError(f"the new data holds no variable to score. {remedy}")
+    nodes, unknown = with_priors(scene, seen)
+    for node in nodes:
+        if node.factor.undirected and any(x in unknown and isinstance(x.family, Discrete) for x in node.variables):
+            raise ModelError(f"{node.name!r} is undirected, so the density of new data lacks its normalising constant.")
+    elements = _elements(scene, seen, nodes, unknown, over)
+    # A new variable that several elements share is drawn from its prior: each element is scored on its own.
+    own = [variable for variable in unknown if elements.anchor(variable.plates) is not None or elements.plate is None]
+    nodes = [node for node in nodes if node.out not in unknown or node.out in own]
+    gate = lone_gate(nodes, own)
+    if own and gate is None:
+        if shared := [variable.name for variable in unknown if variable not in own]:
+            raise ModelError(f"elements of {over!r} share the new variable {shared[0]!r}. Score over a plate of that.")
+        return _bound(scene, nodes, elements)
+    if (scores := _exact(scene, nodes, gate, elements, over)) is None:
+        scores = _sampled(scene, nodes, gate, elements)
+    return scores[0] if elements.plate is None else scores
+
+
+class Elements:
+    """The elements of `plate`, each with the rows that look it up. With no plate, everything is one element.
+
+    Where an unknown chain runs along the plate, the elements are whole sequences.
+    """
+
+    def __init__(self, plate: Plate | None, nodes: list[FactorNode], unknown: list[Variable]) -> None:
+        self.plate, self.size = plate, 1 if plate is None else plate.size
+        self.of: dict[Plate, Any] = {} if plate is None else {plate: None}  # the element of each row
+        self.chained = any(x.steps and x.out in unknown and x.plates[-1] is plate for x in nodes)
+        if plate is not None and self.chained:
+            self.size = len(plate.starts) - 1
+            self.of[plate] = np.repeat(np.arange(self.size), np.diff(plate.starts))
+        parts = [part for node in nodes for part in node.walk()]
+        lookups = [(p, referent(i), x) for x in parts if isinstance(x, Indexed) for p, i in zip(x.used, x.children[1:])]
+        self.linked = False  # whether some factor reads unknown variables of two elements
+        for target in (reached := list(self.of)):
+            self.linked |= any(isinstance(x, PlateSum) and x.over is target and _reads(x, unknown) for x in parts)
+            for _, index, part in (x for x in lookups if x[0] is target and not isinstance(x[1], Previous)):
+                agrees, owners = False, self.of[target]
+                if isinstance(index, Data) and len(index.plates) == 1 and not index.shape:
+                    rows = index.codes(target) if owners is None else owners[index.codes(target)]
+                    if index.plates[0] not in self.of:
+                        reached.append(index.plates[0])
+                    agrees = np.array_equal(self.of.setdefault(index.plates[0], rows), rows)
+                self.linked |= not agrees and _reads(part.children[0], unknown)
+
+    def anchor(self, plates: tuple[Plate, ...]) -> Plate | None:
+        """The one of some plates that tells which element an entry belongs to."""
+        return next((plate for plate in self.of if plate in plates), None)
+
+    def total(self, array: np.ndarray, plates: tuple[Plate, ...]) -> np.ndarray:
+        """(samples, *plates) to (samples, elements). An element's own count plays no part."""
+        if (anchor := self.anchor(plates)) is None:
+            return summed_to(array, plates, ())[:, None]
+        array = np.broadcast_to(summed_to(array, plates, (anchor,)), (len(array), anchor.size))
+        if (rows := self.of[anchor]) is None:
+            return array
+        array = array if anchor.counts is None else np.where(anchor.counts > 0, array, 0.0) * anchor.counts
+        flat = (self.size * np.arange(len(array))[:, None] + rows).ravel()
+        return np.bincount(flat, array.ravel(), self.size * len(array)).reshape(len(array), self.size)
+
+
+def _reads(expression: Any, variables: list[Variable]) -> bool:
+    return any(part in variables for part in expression.walk())
+
+
+def _elements(scene: Scene, seen: list[FactorNode], nodes: list[FactorNode], unknown: Any, over: Any) -> Elements:
+    """By default, those of the outermost new plate that every scored entry belongs to."""
+    present = dict.fromkeys(plate for node in nodes for plate in node.plates)
+    new = [plate for plate in present if plate in scene.rebound.new_plates.values()]
+    if over is None and not new:
+        return Elements(None, nodes, unknown)
+    plates = [scene.rebound[scene.model[over]]] if over else new
+    options = [Elements(plate, nodes, unknown) for plate in plates]
+    fitting = [x for x in options if not x.linked and all(x.anchor(node.plates) is not None for node in seen)]
+    if not fitting:
+        raise ModelError(
+            f"the new data does not fall into separate elements of {[x.name for x in plates]}: some factor lies "
+            "outside the plate, or links two of its elements. Give over= another plate, or score the parts apart."
+        )
+    return max(fitting, key=lambda x: (sum(x.anchor(v.plates) is not None for v in unknown), len(x.of), not x.chained))
+
+
+def _exact(scene: Scene, nodes: list[FactorNode], gate: Variable | None, elements: Elements, over: Any) -> Any:
+    """From closed forms, where an element's entries are independent given its gate."""
+    plates = () if elements.plate is None else (elements.plate,)
+    if any(node.out is None for node in nodes) or not are_independent(scene, nodes, plates, gate):
+        return None
+    parts, others = [], [node for node in nodes if gate not in node.variables]
+    if gate is not None:
+        if (classifier := Classifier.of(scene, nodes, [gate])) is None:
+            return None
+        parts.append(elements.total(classifier.run(scene, classify=False)[1][None], gate.plates))
+        if classifier.lasting and not others and gate.plates == plates:
+            scene.kept[score, over] = classifier
+    for node in others:
+        if (logs := log_predictive(scene, node)) is None:
+            return None
+        parts.append(elements.total(_masked(logs[None], node), node.plates))
+    return sum(parts[1:], parts[0])[0]
+
+
+def log_factors(nodes: list[FactorNode], gate: Any, draws: Values, elements: Elements) -> np.ndarray:
+    """(samples, elements): the factors' log at draws of their variables, with the gate summed out."""
+    parts = [elements.total(_log_factor(x, draws), x.plates) for x in nodes if gate not in x.variables]
+    if gate is not None:
+        by_state = []
+        for state in range(gate.family.states):
+            values = {**draws, gate: np.full((1, *sizes(gate.plates)), state)}
+            own = (summed_to(_log_factor(x, values), x.plates, gate.plates) for x in nodes if gate in x.variables)
+            by_state.append(sum(own, np.zeros((1, *sizes(gate.plates)))))
+        parts.append(elements.total(log_sum(np.stack(by_state)), gate.plates))
+    return sum(parts, np.zeros((1, elements.size)))
+
+
+def _log_factor(node: FactorNode, values: Values) -> np.ndarray:
+    """(samples, *plates)."""
+    out = node.out
+    with np.errstate(all="ignore"):
+        if out is not None and out.missing is not None and out not in values:
+            logs = log_density(conditional(node, values), out.with_gaps[None])
+        else:
+            logs = value_of(node.log_density(), node.plates, values)
+            logs = logs.sum(tuple(range(1 + len(node.plates), logs.ndim)))
+    return _masked(logs, node)
+
+
+def _masked(logs: np.ndarray, node: FactorNode) -> np.ndarray:
+    return logs if node.mask is None else np.where(node.mask, logs, 0.0)
+
+
+def _sampled(scene: Scene, nodes: list[FactorNode], gate: Any, elements: Elements) -> np.ndarray:
+    batches = Batches(scene, nodes, [x for x in parents_of(nodes) if x is not gate])
+    total = np.full(elements.size, -np.inf)
+    for size, draws in batches:
+        logs = log_factors(nodes, gate, draws, elements)
+        total = np.logaddexp(total, log_sum(logs) + np.log(size / len(logs)))
+    return total - np.log(batches.count)
+
+
+def _bound(scene: Scene, nodes: list[FactorNode], elements: Elements) -> np.ndarray:
+    """Each element's ELBO, with its own variables fitted and all others held at q."""
+    graph = LocalGraph.of(scene, nodes)
+    if elements.plate is not None:  # a q across elements has no entropy for each
+        graph.joints = [x for x in graph.joints if x and any(all(p in v.plates for v in x) for p in elements.of)]
+    engine = LocalEngine(graph)
+    engine.settle(scene)
+    if elements.plate is None:
+        return np.asarray(engine.elbo())
+    program, total, summed = engine.program, np.zeros(elements.size), _summable(engine.program.qfactors)
+    gone = {variable for qfactor in summed for variable in qfactor.variables}
+    if opaque := [node for node in nodes if isinstance(node.factor, BlackBox)]:  # the engine has only their sums
+        scene.local = Posterior.of(engine)
+        for size, draws in (batches := Batches(scene, opaque, parents_of(opaque))):
+            total += log_factors(opaque, None, draws, elements).mean(0) * (size / batches.count)
+    with np.errstate(all="ignore"):
+        for owner in (owner for owner in program.terms if owner not in opaque):
+            anchor: Any = elements.anchor(owner.plates)
+            own = [x for x in program.element_terms(owner) if gone.isdisjoint(y.variable for y in x.moments())]
+            own = terms.counted(own, tuple(x for x in owner.plates if x is not anchor))
+            energy = program.tensor(program.prepare(own), (anchor,)).tensor.get()
+            total += elements.total(np.reshape(energy, (1, -1)), (anchor,))[0]
+        for qfactor in program.qfactors:
+            total += _qfactor_share(qfactor, elements, qfactor in summed)
+    return total
+
+
+def _summable(qfactors: list[QFactor]) -> list[QFactor]:
+    """The q-factors with large moments for each row, which the ELBO is linear in, and which share no term.
+
+    At its best belief, such a q-factor's terms and entropy add up to its log normaliser, so no moments are made.
+    """
+    chosen: list[QFactor] = [qfactor for qfactor in qfactors if isinstance(qfactor, ImplicitCategoricalQ)]
+    large = (x for x in qfactors if isinstance(x, DiscreteChainQ) or (type(x) is MeanFieldQ and x.gaussians))
+    for qfactor in sorted(large, key=lambda qfactor: -sum(math.prod(x.shape) for x in qfactor.inboxes.values())):
+        if qfactor.heard.isdisjoint(other.source for other in (qfactor, *chosen)):
+            chosen.append(qfactor)
+    return chosen
+
+
+def _qfactor_share(qfactor: Any, elements: Elements, summed: bool) -> np.ndarray:
+    """Each element's entropy; or, if the q-factor's terms are `summed` with it, its log normaliser."""
+    if is_chain := hasattr(qfactor, "sequence_entropies"):
+        values = np.moveaxis(
+            qfactor.proposal().log_normalizers if summed else qfactor.sequence_entropies(qfactor.belief), -1, 0
+        )
+    elif isinstance(qfactor, ImplicitCategoricalQ):
+        values = qfactor.log_normalizers()[None]
+    else:
+        values = np.asarray(qfactor.proposal().log_normalizer() if summed else qfactor.entropies(qfactor.belief))[None]
+    if elements.anchor(qfactor.plates) is not None:
+        return elements.total(values, qfactor.plates).sum(0)
+    time: Any = elements.anchor(qfactor.variables[0].plates)
+    starts, owners = time.starts[:-1], elements.of[time]
+    if owners is None or (owners != owners[time.previous]).any() or (len(starts) > 1 and not is_chain):
+        raise ModelError(f"the q of {qfactor.name!r} spans several elements. Score one sequence at a time.")
+    return np.bincount(owners[starts], summed_to(values, qfactor.plates, ()), elements.size)

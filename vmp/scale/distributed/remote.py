@@ -1,0 +1,136 @@
+"""A local q-factor as the client sees it: its beliefs are handles, and its sums are taken on the workers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ...engine.qfactors.base import Key, Messages, QFactor
+from ...engine.qfactors.implicit import ImplicitCategoricalQ
+from ...errors import ModelError
+from ..transfer import RowArrays, natural_of
+from .cluster import Cluster, Handle
+from .holder import Follower, Holder
+
+_HISTORY = 2**27  # bytes of old global beliefs that the client keeps, at least, to replay a lost shard from
+
+
+class RemoteQ(QFactor):
+    """Stands in for `twin`, whose graph may hold only a sample of the rows."""
+
+    def __init__(self, twin: QFactor, engine: Any) -> None:
+        self.twin, self.variable, self._engine = twin, twin.variables[0], engine
+        self._cluster: Cluster = engine.cluster
+        whole = self._cluster.split.graph
+        super().__init__(twin.variables, tuple(whole.nodes.get(plate.name, plate) for plate in twin.plates))
+        (own,) = (plate for plate in self.variable.plates if plate.name in engine.plates)
+        self.plate = whole[own.name]
+        self.weight = twin.weight * self.plate.size // max(own.size, 1)
+        self.source, self._entropy, self.origins = twin.source, twin._entropy, twin.origins
+        self.gaussians, self.resolves_elements = twin.gaussians, twin.resolves_elements
+        self.connect(twin.inboxes)
+
+    def _ask(self, method: Callable[..., Any], *arguments: Any) -> list[Any]:
+        return self._cluster.ask(method, self.variable.name, *arguments)
+
+    def _handle(self, method: Callable[..., Any], *arguments: Any, size: int = 0) -> Handle:
+        return self._cluster.handle(method, self.variable.name, *arguments, size=size)
+
+    def _rows(self, array: np.ndarray, plates: Any) -> RowArrays:
+        """An array whose leading axes are `plates`, to be cut for each shard."""
+        key, names = (self.variable.name, "rows"), [plate.name for plate in plates]
+        return RowArrays(self.plate.name, {key: array}, {key: names.index(self.plate.name)})
+
+    def gathered(self, parts: list[Any], plates: Any) -> np.ndarray:
+        """The shards' arrays, whose leading axes are `plates`, as one."""
+        cut = [None if part is None else self._rows(np.asarray(part), plates) for part in parts]
+        return self._cluster.joined(cut, lambda: self._rows(np.zeros(()), plates)).array
+
+    # Beliefs
+
+    def sent(self, qfactor: QFactor) -> Handle:
+        """The belief of an ordinary q-factor on all the rows, on the workers."""
+        if (labels := getattr(qfactor.belief, "labels", None)) is not None:
+            return self.from_states(labels)
+        return self._handle(Holder.given, natural_of(qfactor, qfactor.snapshot(), self._engine.plates))
+
+    def fetch(self, belief: Handle) -> None:
+        """Brings a belief to the client, which then needs none of its history."""
+        if belief.instruction.method is not Holder.given:
+            parts, twin = self._ask(Holder.exported, belief), self.twin
+            whole = self._cluster.joined(parts, lambda: natural_of(twin, twin.neutral(), self._engine.plates))
+            belief.instruction.become(Holder.given, whole)
+
+    def commit(self, belief: Any, entropy: float | None = None) -> None:
+        # Fetching when the history has outgrown the belief keeps both the traffic and the memory in proportion.
+        if belief.instruction.history > max(_HISTORY, 32 * self.weight) and not isinstance(
+            self.twin, ImplicitCategoricalQ
+        ):
+            self.fetch(belief)
+        super().commit(belief, entropy)
+
+    def from_states(self, states: np.ndarray) -> Handle:
+        small = states.astype(np.min_scalar_type(states.max(initial=0)))
+        return self._handle(Holder.states, self._rows(small, self.variable.plates))
+
+    def selection(self, elements: np.ndarray) -> Handle:
+        mask = np.zeros(self.size, dtype=bool)
+        mask[elements] = True
+        return self._handle(Holder.value, self._rows(mask.reshape(self.shape), self.plates), size=self.size)
+
+    def blend(self, new: Handle, elements: np.ndarray) -> Handle:
+        return self._handle(Holder.blend, self.belief, new, self.selection(elements))
+
+    def updated(self, chosen: Handle | None = None) -> Handle:
+        """The belief after an update of all its elements, or of a `selection`."""
+        context = self._engine.context(self, itself=chosen is not None or self._engine.is_stepped(self))
+        return self._handle(Holder.answer, context, Follower.proposal, chosen)
+
+    def proposal(self) -> Handle:
+        if self._proposal.value is None:
+            self._proposal.value = self.updated()
+        return self._proposal.value
+
+    def natural(self, belief: Handle) -> Messages:
+        return {}  # none of its parameters are here, so an extrapolation leaves it as it is
+
+    def propose(self, messages: Messages) -> Handle:
+        return self.belief
+
+    def messages(self) -> Messages:
+        return {}
+
+    # Sums
+
+    def entropy_of(self, belief: Handle) -> float:
+        return total(self._ask(Holder.measure, "entropy_of", belief))
+
+    def divergence(self, old: Handle, new: Handle) -> float:
+        return total(self._ask(Holder.measure, "divergence", old, new))
+
+    def change(self, old: Handle, new: Handle) -> float:
+        if isinstance(self.twin, ImplicitCategoricalQ):
+            return 0.0
+        return max(part or 0.0 for part in self._ask(Holder.measure, "change", old, new))
+
+    def moment(self, key: Key, over: tuple[int, ...]) -> np.ndarray:
+        parts = self._ask(Holder.moment, self.belief, key[0].name, key[1], over)
+        rest = [plate for axis, plate in enumerate(key[0].plates) if axis not in over]
+        return self.gathered(parts, rest) if self.plate.name in [plate.name for plate in rest] else total(parts)
+
+    def drawn(self, levels: np.ndarray) -> np.ndarray:
+        parts = self._ask(Holder.drawn, self.belief, self._rows(levels, self.variable.plates))
+        return self.gathered(parts, self.variable.plates).astype(np.intp)
+
+    def curvature(self, belief: Any, messages: Any, variable: Any) -> np.ndarray:
+        return self.twin.curvature(belief, messages, variable)
+
+    def _elsewhere(self, *arguments: Any, **options: Any) -> Any:
+        raise ModelError(f"the beliefs of {self.name!r} are on the workers. Read them from engine.posterior().")
+
+    neutral = entropies = divergences = marginal = _elsewhere
+
+
+def total(parts: list[Any]) -> Any:
+    """The sum of the answers of the shards that have one."""
+    return sum(part for part in parts if part is not None)

@@ -1,0 +1,113 @@
+"""Continuing a chain from one batch to the next.
+
+The batch is fitted with one more step in front, the last of the batch before. That step has no observations, and
+its prior is its marginal so far.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from .. import families
+from ..engine.qfactors.base import QFactor
+from ..factors import Bernoulli, Categorical, MultivariateNormal, Normal
+from ..families import Gaussian
+from ..families.categorical import Discrete
+from ..fitting.fit import Fit
+from ..graph.factor_graph import FactorGraph
+from ..graph.nodes import Data, FactorNode, Variable
+from ..graph.plates import Plate
+from ..kernels import linalg
+from .split import Split, appended, cut, on_piece
+
+
+def chains(split: Split) -> list[Variable]:
+    return [
+        x.out for x in split.graph.factors if x.out is not None and x.steps == "first" and x.plates[-1] is split.over
+    ]
+
+
+def require_filterable(split: Split) -> None:
+    graph, linked = split.graph, chains(split)
+    for chain in linked:
+        summarised = len(chain.shape) <= 1 if isinstance(chain.family, Gaussian) else not chain.shape
+        known = chain.missing is None and isinstance(chain.family, Gaussian | Discrete) and summarised
+        if not (chain.complete or (known and not any(chain in joint for joint in graph.joints))):
+            raise split.refusal(
+                chain.name,
+                "a stream can continue only a chain that is wholly observed, or a latent one of discrete states or "
+                "Gaussian vectors that is in no joint. Stack joint chains into one state, or stream whole sequences.",
+            )
+    for node in (x for x in graph.factors if split.over in x.plates and x.out not in linked):
+        out = node.out
+        latent = out is not None and out.observed is None
+        if not (all(x.complete for x in node.parents) if latent else graph.is_childless(node)):
+            raise split.refusal(
+                node.name,
+                "a stream can continue a chain only if each other factor along it is an observation with no "
+                "children, or the known prior of a latent variable. Stream whole sequences, with lengths=.",
+            )
+    if split.labelled:
+        raise split.refusal(
+            split.over.name, "an index into it is also read as a value. Give that value its own g.data."
+        )
+
+
+def continued(split: Split, earlier: Fit) -> FactorGraph:
+    """The batch `split.graph`, with the last step of `earlier` in front."""
+    over, linked = split.over, chains(split)
+    front = split.piece(slice(0, 0)) | {over.name: Plate(1)}
+    for node in (node for node in split.arrays if over in node.plates):
+        axis = node.plates.index(over)
+        step = cut(split.sources[node], axis, slice(1))
+        if node in linked:
+            step = earlier.graph[node.name].numbers.take([-1], axis)
+        elif isinstance(node, Variable):
+            step = np.full(step.shape, np.nan)
+        front[node.name] = step
+    longer = on_piece(split.graph, appended(front, split))
+    graph = longer.without_nodes()
+    for part in longer.nodes.values():
+        if not (isinstance(part, FactorNode) and part.steps == "first" and part.plates[-1].name == over.name):
+            graph.put(part)
+        elif part.out is not None and not part.out.complete:
+            prior = _last_step(graph, part.out, earlier[part.out.name])
+            graph.put(FactorNode(part.name, prior, part.plates, part.out, "first"))
+    return graph
+
+
+def _last_step(graph: FactorGraph, chain: Variable, marginal: Any) -> Any:
+    def last(name: str) -> Data:
+        values = np.take(getattr(marginal, name), -1, len(chain.plates) - 1)
+        return graph.put(Data(f"{chain.name} (last {name})", values, chain.plates[:-1]))
+
+    if isinstance(chain.family, Gaussian):
+        if chain.shape:
+            return MultivariateNormal(last("mean"), cov=last("cov"))
+        return Normal(last("mean"), variance=last("var"))
+    return Bernoulli(last("mean")) if isinstance(chain.family, families.Bernoulli) else Categorical(last("probs"))
+
+
+def without_front(qfactor: QFactor, longer: QFactor) -> Any:
+    """The belief of the chain `longer` with its first step summed out, for a `qfactor` that holds its later steps'
+    parameters. Those already give the right conditionals, so only the new first step's marginal needs correcting.
+    """
+    (chain,), time = qfactor.variables, len(qfactor.plates)
+    natural = qfactor.natural(qfactor.belief)
+    if isinstance(chain.family, Discrete):
+        natural[chain, "first onehot"] = 0 * natural[chain, "first onehot"]
+    have = qfactor.marginal(qfactor.propose(natural), chain)
+    want = longer.marginal(longer.belief, longer.variables[0])
+    for sign, marginal, step in ((1, want, 1), (-1, have, 0)):
+        own: Any = marginal
+        if isinstance(chain.family, Gaussian):
+            precision = linalg.invert(chain.family.flat(own.cov.take([step], time), 2))[0]
+            linear = np.array(np.broadcast_to(natural[chain, "x"], have.mean.shape))
+            mean = chain.family.flat(own.mean.take([step], time))
+            cut(linear, time, slice(1))[...] += sign * chain.family.unflat(linalg.apply(precision, mean))
+            quadratic = -0.5 * sign * chain.family.unflat(precision, 2)
+            natural |= {(chain, "x"): linear, (chain, "first outer"): natural[chain, "first outer"] + quadratic}
+        else:
+            logs = np.log(np.maximum(own.probs.take([step], time), 1e-300))
+            natural[chain, "first onehot"] = natural[chain, "first onehot"] + sign * logs
+    return qfactor.propose(natural)

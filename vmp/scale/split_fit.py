@@ -1,0 +1,102 @@
+"""The `Fit` of a run that never held all the local beliefs in one place."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ..errors import ModelError
+from ..fitting import saving
+from ..fitting.fit import Fit
+from ..graph.nodes import Variable
+from ..kernels.threads import using_threads
+from ..posterior.marginal import Marginal
+from .refill import Shards
+from .shard import Globals, Shard
+from .split import Split
+
+_PIECE = 2**19  # numbers that are read at once
+_LARGE = 2**24  # numbers; more data than this is not loaded for a picture
+_TOL = 1e-7  # nats a row
+
+
+class SplitFit(Fit):
+    """It holds the global beliefs. The ELBO takes a pass over the data, and the local beliefs take memory that
+    follows the data, so each is computed when it is first asked for.
+    """
+
+    def __init__(self, split: Split, part: Fit, known: Globals, widened: bool = False) -> None:
+        """`part` is a fit to some of the rows that has the global beliefs, which are also `known`.
+
+        If the split was `widened` from the one asked for, its local beliefs are saved as global ones are.
+        """
+        self.graph, self.history, self.updates = split.graph, part.history, part.updates
+        self._split, self._known, self.part, self._widened = split, known, part, widened
+        self.deferred = split.local if split.entries > _LARGE else frozenset()
+
+    @cached_property
+    def _bound(self) -> tuple[float, float]:
+        """The ELBO and its standard error."""
+        split, shards, total, error = self._split, Shards(self._split), 0.0, 0.0
+        with using_threads():
+            for units in split.even(1 + split.entries // _PIECE):
+                shard = shards.on(np.arange(units.start, units.stop), self._known)
+                shard.settle(_TOL)
+                total, error = total + shard.local_elbo(), error + shard.elbo_se()
+        shard.require_possible(total)
+        return total + shard.global_elbo(), error
+
+    elbo: Any = cached_property(lambda self: self._bound[0])
+    elbo_se: Any = cached_property(lambda self: self._bound[1])
+    saved: Any = property(lambda self: self._whole.saved)
+    _posterior: Any = property(lambda self: self._whole._posterior)
+
+    def _whole_engine(self) -> Shard:
+        shard = Shard(self.graph, self._split.names, self._known)
+        shard.settle(_TOL)
+        return shard
+
+    @cached_property
+    def _whole(self) -> Fit:
+        """An ordinary fit, on all the data."""
+        with using_threads():
+            fit = Fit(self._whole_engine(), self.history)
+        fit.elbo = self.elbo
+        return fit
+
+    def __getitem__(self, name: Any) -> Marginal:
+        node = self.graph.nodes.get(getattr(name, "name", name))
+        unread = isinstance(node, Variable) and node.unloaded  # only loading it shows whether it has gaps
+        return self._whole[name] if unread else super().__getitem__(name)
+
+    def __contains__(self, name: object) -> bool:
+        if isinstance(name, str) and name in self._split.local and isinstance(node := self.graph[name], Variable):
+            return not node.complete and node not in self.graph.dropped()
+        return name in self.part
+
+    def _posterior_of(self, name: str) -> Any:
+        """So that answers about new rows never touch the whole data."""
+        return (self._whole if name in self._split.local else self.part)._posterior
+
+    def save(self, path: Any, **options: Any) -> None:
+        saving.save(self, path, part=None if self._widened else (self.part, self._split.local), **options)
+
+    def __reduce__(self) -> Any:
+        return Fit.__new__, (Fit,), self._whole.__getstate__()
+
+    def __repr__(self) -> str:
+        if "elbo" in vars(self):
+            return super().__repr__()
+        return f"Fit({self.stop_reason} after {self.sweeps} steps; variables: {', '.join(list(self)[:12])})"
+
+
+def global_start(split: Split, init: Any) -> Any:
+    """`init`, for a start on a sample of the units."""
+    for name in init if isinstance(init, Mapping) else ():
+        if (name := getattr(name, "name", name)) in split.local:
+            raise ModelError(
+                f"init names {name!r}, which is local: this run starts on a sample of {split.over.name!r}. "
+                "Give starting values for global variables, or an earlier fit."
+            )
+    return init.part if isinstance(init, SplitFit) else init

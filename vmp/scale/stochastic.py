@@ -1,0 +1,230 @@
+"""`infer_stochastic`: natural-gradient steps on minibatches."""
+
+import math
+import numbers
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+
+from ..errors import ConvergenceWarning, DataError, ModelError
+from ..fitting.engine import Engine
+from ..fitting.fit import Fit, History, on_host
+from ..graph.factor_graph import FactorGraph
+from ..kernels.device import is_on, using_device
+from ..kernels.threads import using_threads
+from ..options import generator, require_count
+from .pilot import pilot
+from .refill import Shards
+from .shard import ROUGHLY, Globals, Shard, combined, named
+from .split import Split
+from .split_fit import SplitFit, global_start
+
+StepSize = Callable[[int], float]
+
+_AT_ONCE = 2**15  # units that are shuffled
+_PILOT_UNITS = 8192
+_PILOT_ENTRIES = 2**18
+_PILOT_SWEEPS = 5, 200
+_PILOT_WORK = 2**22  # sweeps times q's probabilities and coordinates, of which a row counts as eight
+
+
+def infer_stochastic(
+    graph: FactorGraph,
+    over: str,
+    batch_size: int = 1024,
+    epochs: float = 5,
+    *,
+    seed: Any = 0,
+    step_size: float | StepSize | None = None,
+    init: Fit | Mapping[str, Any] | None = None,
+    callback: Callable[["Stochastic"], Any] | None = None,
+    threads: int | None = None,
+    device: str = "cpu",
+) -> Fit:
+    """Fits a graph by stochastic variational inference, on random batches of the plate `over`.
+
+    `epochs` counts passes over the data, and may be a fraction. `step_size` is a number in (0, 1], or a function
+    from the step's number 0, 1, ... to one. `callback(run)` follows each step, and may return True to stop.
+    Ctrl-C ends the run and returns the posterior so far.
+    """
+    require_count("batch_size", batch_size)
+    if threads is not None:
+        require_count("threads", threads)
+    if isinstance(epochs, bool) or not (isinstance(epochs, numbers.Real) and 0 <= float(epochs) < math.inf):
+        raise ModelError(f"epochs must be a finite number that is not negative, and is {epochs!r}.")
+    if callback is not None and not callable(callback):
+        raise ModelError(f"callback must be a function of the run, and {callback!r} is not.")
+    with using_device(device), using_threads(threads):
+        run = Stochastic(Split(graph, over), batch_size, epochs, step_size, seed, init)
+        run.history.stop_reason = run.finish(callback)
+        return run.posterior()
+
+
+def _default_steps(steps: int, per_epoch: int, head_start: float) -> StepSize:
+    """Steps that shrink slowly for about the first half of a run, to travel, and then average all later batches.
+
+    The average is over whole epochs where it can be, so that it weighs all rows alike. The start is worth
+    `head_start` batches.
+    """
+    turn = steps // 2 // per_epoch * per_epoch or steps // 2
+
+    def size(step: int) -> float:
+        return 1 / (min((min(step, turn) + 1 + head_start) ** 0.6, per_epoch) + max(step - turn, 0))
+
+    return size if per_epoch > 1 else lambda _: 1.0
+
+
+def _by_groups(split: Split, batch_size: int) -> Split:
+    """The split over a plate that the rows look up, if a batch would miss most of its elements.
+
+    As a global variable, a user's taste would move on one rating, multiplied to stand for them all. So a batch
+    takes whole users, where the model allows that.
+    """
+    for plate, index in split.groups.items():
+        missed, small = 2 * plate.size > batch_size, 8 * split.over.size < batch_size * plate.size
+        if missed and small and split.over.size > batch_size and not index.unloaded:
+            with suppress(ModelError):
+                if (wider := Split(split.graph, plate)).names >= split.names and wider.size > 1:
+                    return wider
+    return split
+
+
+class Stochastic:
+    """A run of `total` steps, of which `steps` are done. `posterior()` is q as it is now."""
+
+    def __init__(self, split: Split, batch_size: int, epochs: float, step_size: Any, seed: Any, init: Any) -> None:
+        split.require_units()
+        for node, values in split.sources.items():
+            if node.unloaded and not isinstance(values, np.ndarray):
+                raise DataError(
+                    f"{node.name!r} is a Dask array, and a random batch of it would compute all its chunks. Store it "
+                    "as a memory map, feed its chunks to vmp.Stream, or use vmp.infer(g, over=..., client=...)."
+                )
+        if step_size is not None and not callable(step_size):
+            _checked(step_size)
+        self._began, self._rng = time.perf_counter(), generator(seed)
+        self._asked, self._split = split, _by_groups(split, batch_size)
+        self._per_epoch = min(math.ceil(split.over.size / batch_size), self._split.size)
+        self.total, self.history = math.ceil(epochs * self._per_epoch), History()
+        self._batches = batches(self._split.size, self._per_epoch, self._rng)
+        self._shards, self._updates = Shards(self._split), 0
+        self._start(seed, init, searching=init is None and (self._per_epoch > 1 or step_size is None))
+        if step_size is None:
+            step_size = _default_steps(self.total, self._per_epoch, self._per_epoch / self._shard.scale)
+        self._step_size: StepSize = step_size if callable(step_size) else lambda _: step_size
+
+    @property
+    def steps(self) -> int:
+        return len(self.history.trace)
+
+    def _start(self, seed: Any, init: Any, searching: bool) -> None:
+        """From a sample of the units, or from them all if they are one batch."""
+        split = self._split
+        graph, size = split.graph, split.size
+        if self._per_epoch > 1:
+            affordable = _PILOT_ENTRIES * split.size // max(split.entries, 1)
+            size = max(split.size // self._per_epoch, min(split.size // 4, _PILOT_UNITS, affordable))
+            size = min(max(size, split.fewest * split.size // split.elements), split.size)
+            graph, init = split.subgraph(split.sample(size, self._rng)), global_start(split, init)
+        self._shard = shard = Shard(graph, split.names, scale=split.size / size)
+        work = sum(
+            qfactor.weight * getattr(qfactor.variables[0].family, "states", 1) for qfactor in shard.program.qfactors
+        )
+        sweeps = int(np.clip(_PILOT_WORK // max(work, 8 * shard.elements), *_PILOT_SWEEPS))
+        shard.load(pilot(graph, size, sweeps, seed).saved if searching else Engine(graph, seed, init).__getstate__())
+        if searching and self._per_epoch > 1:
+            self._sweep(1.0, local=False)
+            shard.soften(shard.scale)
+
+    def _sweep(self, size: float, local: bool) -> None:
+        """Moves each shared q-factor by `size` of the way to where it would be if all the data were like this batch."""
+        shard = self._shard
+        now = {key: x for qfactor in shard.shared for key, x in named(qfactor.natural(qfactor.belief)).items()}
+        shard.weigh(combined((1 - size, now)), size, size * shard.scale)
+        for block in shard.blocks:
+            if local or not shard.is_local(block.anchor):
+                shard.update(block)
+        shard.weigh({})
+
+    def _step(self, known: Globals) -> None:
+        whole = self._per_epoch == 1
+        size = _checked(self._step_size(self.steps))
+        if not whole:
+            units = next(self._batches)
+            self._shard = self._shards.on(units, known)
+            self._shard.settle(ROUGHLY)
+        shard, history = self._shard, self.history
+        self._sweep(size, local=whole)
+        with np.errstate(all="ignore"):
+            estimate = shard.global_elbo() + shard.scale * shard.local_elbo()
+        shard.require_possible(estimate if math.isfinite(estimate) else shard.elbo())
+        self._updates, shard.updates = self._updates + shard.updates, 0
+        history.trace.append(estimate)
+        history.seconds.append(time.perf_counter() - self._began)
+        history.updates.append(self._updates)
+
+    def finish(self, callback: Callable[["Stochastic"], Any] | None) -> str:
+        """Takes the remaining steps, and says why they ended."""
+        while self.steps < self.total:
+            known = self._shard.known()
+            try:
+                self._step(known)
+                if callback is not None and callback(self) in (True,):
+                    return "callback"
+            except KeyboardInterrupt:
+                self._shard = Shard(self._shard.graph, self._split.names, known, self._shard.scale)
+                self._shard.settle(ROUGHLY)
+                warnings.warn("the run was interrupted; the fit holds its last posterior.", ConvergenceWarning, 3)
+                return "interrupted"
+        return "epochs"
+
+    def posterior(self) -> Fit:
+        now = self.history
+        history = History(list(now.trace), list(now.seconds), list(now.updates), now.stop_reason)
+        fit, known = Fit(self._shard, history), self._shard.known()
+        if is_on():
+            fit, known = on_host(fit), deepcopy(known)
+        return fit if self._per_epoch == 1 else SplitFit(self._split, fit, known, self._split is not self._asked)
+
+
+def _shuffled(positions: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
+    """Some entries of a permutation of 0 to size - 1, which the unsigned `keys` (rounds, 2) choose.
+
+    Each round permutes the numbers under a power of two. One that lands past `size` goes round again.
+    """
+    bits = max(int(size - 1).bit_length(), 2)
+    mask, half = np.uint64(2**bits - 1), np.uint64(bits // 2)
+    result, waiting = positions.astype(np.uint64), np.arange(len(positions))
+    while len(waiting):
+        values = result[waiting]
+        for multiplier, offset in keys:
+            values = (values * (multiplier | np.uint64(1)) + offset) & mask
+            values ^= values >> half
+        result[waiting] = values
+        waiting = waiting[values >= size]
+    return result.astype(np.intp)
+
+
+def batches(size: int, per_epoch: int, rng: np.random.Generator) -> Iterator[np.ndarray]:
+    """Without end: `per_epoch` sorted batches of nearly equal size that part 0 to size - 1, in a new way each time.
+
+    It makes no array as long as the data.
+    """
+    group = max(1, _AT_ONCE * per_epoch // size)
+    while True:
+        keys = rng.integers(2**63, size=(4, 2), dtype=np.uint64)
+        for first in range(0, per_epoch, group):
+            ends = np.array([i * size // per_epoch for i in range(first, min(first + group, per_epoch) + 1)])
+            units = _shuffled(np.arange(ends[0], ends[-1]), size, keys)
+            yield from map(np.sort, np.split(units, ends[1:-1] - ends[0]))
+
+
+def _checked(size: Any) -> float:
+    if isinstance(size, bool) or not (isinstance(size, numbers.Real) and 0 < float(size) <= 1):
+        raise ModelError(f"step_size must be over 0 and at most 1, or a function that gives that, and is {size!r}.")
+    return float(size)
