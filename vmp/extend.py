@@ -1,5 +1,6 @@
 """Everything that a new family or factor is written with. See docs/extending.md, and `vmp.testing` to check one."""
 
+from .engine.qfactors.base import QFactor
 from .factors import ports
 from .families import Belief, Family, domains
 from .families.base import Natural, sum_last
@@ -18,6 +19,7 @@ __all__ = [
     "Family",
     "Natural",
     "Port",
+    "QFactor",
     "domains",
     "exactly_one",
     "exp",

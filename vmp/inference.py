@@ -17,6 +17,7 @@ def infer(
     graph: FactorGraph,
     schedule: str | Schedule = "cyclic",
     *,
+    q: str = "auto",
     seed: Any = 0,
     init: Fit | Mapping[str, Any] | None = None,
     restarts: int | None = None,
@@ -64,5 +65,5 @@ def infer(
             return search(*distributed_engine(graph, seed, init, over, client, settings))
         if over is not None:
             raise ModelError("over= splits the data among client's workers. For minibatches, use infer_stochastic.")
-        fit = search(Engine(graph, seed, init), settings)
+        fit = search(Engine(graph, seed, init, q=q), settings)
     return fit if device == "cpu" else on_host(fit)

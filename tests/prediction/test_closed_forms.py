@@ -144,7 +144,7 @@ def test_mixture_density_integrates_to_one(covariance, joint):
     X = np.random.default_rng(3).normal(size=(40, 2)) + np.repeat([[0, 0], [5, 2]], 20, 0)
     g = vmp.models.gaussian_mixture(X, 2, covariance=covariance, concentration=1.0)
     if not joint:
-        g.scales.clear()
+        g.groups = type(g.groups)()
     axis = np.arange(-25, 30, 0.5)
     grid = np.stack(np.meshgrid(axis, axis), -1).reshape(-1, 2)
     assert_allclose(np.exp(vmp.infer(g, restarts=1).score({"x": grid})).sum() * 0.25, 1, atol=1e-4)

@@ -96,8 +96,8 @@ def test_foreign_files(path):
 
 
 def test_a_newer_file(path):
-    rewrite(path, {"vmp.json": json.dumps({"format": "vmp", "version": 2})})
-    with pytest.raises(vmp.DataError, match="version 2, which is newer.*Upgrade"):
+    rewrite(path, {"vmp.json": json.dumps({"format": "vmp", "version": 3})})
+    with pytest.raises(vmp.DataError, match="version 3, which is newer.*Upgrade"):
         vmp.load(path)
 
 

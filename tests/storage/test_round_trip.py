@@ -20,7 +20,7 @@ import vmp
 from tests.random_graphs import LAWS, RandomModel
 from tests.storage import models
 from tests.storage.models import CUSTOM, MODELS, graph_of, quietly, unfinished
-from vmp import io as storage
+from vmp.fitting import saving
 from vmp.graph import batching
 
 
@@ -213,7 +213,7 @@ def test_hostile_names_stay_text(path):
 def test_extra_arrays_and_settings(path):
     extra = {"held": {("w", "x"): np.arange(40.0).reshape(8, 5).T}, "half": float("nan"), "steps": [1, (2, None)]}
     unfinished(models.regression).save(path, extra=extra | {"table": sparse.csr_array(np.eye(2))})
-    found = storage.read(path)[1]
+    found = saving.read(path)[1]
     assert_array_equal(found.pop("table").toarray(), np.eye(2))
     np.testing.assert_equal(found, extra)
 

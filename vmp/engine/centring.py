@@ -12,13 +12,11 @@ import numpy as np
 
 from ..errors import NumericalError
 from ..families import Gamma, Wishart
-from ..families.gaussian import FullGaussian
 from ..graph.axes import Gate
 from ..graph.nodes import Variable, sizes
 from ..kernels import linalg
 from .program import Program
 from .qfactors.base import Messages, QFactor
-from .qfactors.joint_gaussian import JointGaussianQ
 
 _LOAD_PER_ENTRY = 1e4
 _CONDITION = 1e14
@@ -93,7 +91,7 @@ class Centring:
         shape = sizes(variable.plates) + variable.shape
         strain = float(load.sum()) * (math.prod(shape) // max(load.size, 1)) / self._limits[variable]
         self._strain[variable] = strain
-        if not force and _inflation(qfactor, belief).max(initial=0.0) > _CONDITION:
+        if not force and qfactor.inflation(belief).max(initial=0.0) > _CONDITION:
             raise NumericalError(SINGULAR.format(variable.name))
         if strain <= 1 and not force:
             return {}
@@ -115,12 +113,3 @@ class Centring:
     def _is_gated(self, qfactor: QFactor, variable: Variable) -> bool:
         moments = (moment for _, moment, _ in self._program.incoming[qfactor] if moment.variable is variable)
         return any(isinstance(axis, Gate) for moment in moments for axis in moment.axes)
-
-
-def _inflation(qfactor: QFactor, belief: Any) -> np.ndarray:
-    """Each coordinate's variance over its variance given the others: a lower bound on the condition number."""
-    if isinstance(qfactor, JointGaussianQ):
-        return (belief.precision * belief.covariance)[..., qfactor.pattern.on_diagonal]
-    if isinstance(belief, FullGaussian):
-        return linalg.diagonal(belief.precision) * linalg.diagonal(belief.covariance)
-    return np.ones(())

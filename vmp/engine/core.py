@@ -17,6 +17,7 @@ from . import inspection
 from .blocks import Block, make_blocks
 from .centring import Centring, Origins
 from .checks import check_graph
+from .choosing import choose_q
 from .program import Program
 from .qfactors.base import Messages, QFactor
 from .qfactors.mean_field import MeanFieldQ
@@ -43,11 +44,12 @@ class Core:
     _program_type = Program
     _postponed: Origins | None = None
 
-    def __init__(self, graph: FactorGraph) -> None:
+    def __init__(self, graph: FactorGraph, q: str | None = None) -> None:
+        """With no `q`, it is the graph's groups as they stand."""
         if not isinstance(graph, FactorGraph):
             raise ModelError(f"inference needs a FactorGraph, and was given {type(graph).__name__}.")
         self.graph = in_memory(graph)
-        self.batching = self._folded()
+        self.batching = self._folded() if q is None else choose_q(self.graph, q, self._folded)
         self._compile({})
         self.blocks: tuple[Block, ...] = make_blocks(self.program, self.batching)
         self.blocks_of: dict[Variable, list[Block]] = {}

@@ -11,7 +11,7 @@ from ..families import Wishart
 from ..graph.axes import Axes
 from ..graph.expand import Expander
 from ..graph.factor_graph import FactorGraph
-from ..graph.nodes import FactorNode, Variable, sizes
+from ..graph.nodes import FactorNode, Variable
 from ..graph.polynomial import Atom, Function, Link, Mask, Moment, Polynomial, Table, Term
 from ..kernels.lookups import Codes
 from ..kernels.planner import Operand, Planner
@@ -20,12 +20,9 @@ from . import terms
 from .checks import require_room
 from .functions import function_operand
 from .qfactors.base import Inbox, Key, Messages, QFactor
-from .qfactors.chains import chain_qfactor
 from .qfactors.implicit import ImplicitCategoricalQ, can_be_implicit
-from .qfactors.joint_gaussian import JointGaussianQ
+from .qfactors.kinds import qfactor_for
 from .qfactors.mean_field import MeanFieldQ
-from .qfactors.partly_observed import PartlyObservedQ
-from .qfactors.scaled_gaussian import ScaledGaussianQ
 
 Owner = FactorNode | Variable
 _ZERO = np.zeros(())
@@ -44,21 +41,17 @@ class Program:
         self._products_made: dict[tuple[int, Axes], tuple[Term, Operand]] = {}
         dropped = graph.dropped()
         latent = [variable for variable in graph.variables if not variable.complete and variable not in dropped]
-        self._scaled_pairs = {variable: pair for pair in graph.scales.items() for variable in pair}
-        self._chains = set(graph.chains)
-        self._joints = {v: joint for joint in graph.joints for v in joint if len(joint) > 1 or v in self._chains}
         self.qfactor_of: dict[Variable, QFactor] = {}
         for variable in latent:
             if variable not in self.qfactor_of:
-                qfactor = self._qfactor(variable)
+                qfactor = qfactor_for(variable, graph)
                 self.qfactor_of |= dict.fromkeys(qfactor.variables, qfactor)
-        self.expander = Expander(dropped, graph.scales, origins)
+        self.expander = Expander(dropped, graph.groups.scales, origins)
         self.terms: dict[Owner, Polynomial] = {}
         for owner in list[Owner]([*graph.factors, *latent]):
             with about(owner.name):
                 self.terms[owner] = terms.counted(self.element_terms(owner), owner.plates)
-        for qfactor in dict.fromkeys(self.qfactor_of[variable] for variable in self._joints):
-            assert isinstance(qfactor, JointGaussianQ)
+        for qfactor in (x for x in dict.fromkeys(self.qfactor_of.values()) if x.correlated):
             owners = dict.fromkeys(node for variable in qfactor.variables for node in graph.factors_of(variable))
             qfactor.survey({owner.name: self.terms[owner] for owner in owners}, graph.pairs)
         for owner, polynomial in self.terms.items():
@@ -78,18 +71,6 @@ class Program:
             require_room(qfactor)
             qfactor.belief = qfactor.neutral()
 
-    def _qfactor(self, variable: Variable) -> QFactor:
-        graph = self.graph
-        if pair := self._scaled_pairs.get(variable):
-            return ScaledGaussianQ(*pair)
-        if joint := self._joints.get(variable):
-            return JointGaussianQ(joint, [member for member in joint if member in self._chains])
-        if variable in self._chains and all(sizes(variable.plates)):
-            return chain_qfactor(variable, graph.densities(variable))
-        if variable.missing is not None:
-            return PartlyObservedQ(variable, any(map(graph.is_childless, graph.densities(variable))))
-        return MeanFieldQ(variable)
-
     def _make_implicit(self, latent: list[Variable]) -> None:
         for variable in latent:
             owners = self.graph.factors_of(variable)
@@ -108,7 +89,7 @@ class Program:
             return terms.base_measure(owner)
         polynomial = self.expander.factor(owner, self.graph.is_childless(owner))
         for qfactor in dict.fromkeys(self.qfactor_of.get(variable) for variable in owner.variables):
-            if isinstance(qfactor, JointGaussianQ):
+            if qfactor is not None and qfactor.correlated:
                 polynomial = [part for term in polynomial for part in qfactor.parted(term)]
         if owner.mask is None:
             return polynomial

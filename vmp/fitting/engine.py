@@ -7,6 +7,7 @@ import numpy as np
 
 from ..engine.core import Core
 from ..graph.factor_graph import FactorGraph
+from ..graph.groups import AUTO
 from ..options import generator
 from .fit import Fit, History
 from .starts.start import Start
@@ -24,8 +25,10 @@ class Engine(Core):
     negligible = 1e-15
     extrapolating = False
 
-    def __init__(self, graph: FactorGraph, seed: Any = 0, init: Fit | Mapping[str, Any] | None = None) -> None:
-        super().__init__(graph)
+    def __init__(
+        self, graph: FactorGraph, seed: Any = 0, init: Fit | Mapping[str, Any] | None = None, *, q: str = AUTO
+    ) -> None:
+        super().__init__(graph, q)
         self.rng = generator(seed)
         with np.errstate(all="ignore"):
             self.require_possible(self.program.known_energy())

@@ -11,8 +11,6 @@ import numpy as np
 
 from ..engine.core import Core, State
 from ..engine.qfactors.base import QFactor
-from ..engine.qfactors.implicit import ImplicitCategoricalQ
-from ..engine.qfactors.mean_field import MeanFieldQ
 from ..families import Belief
 from ..kernels.tensors import take
 
@@ -95,9 +93,7 @@ class Recorder:
         """Shares out the memory, once the first sweep has given the beliefs their full sizes."""
         total = 0
         for qfactor in qfactors:
-            long = (
-                isinstance(qfactor, MeanFieldQ) and isinstance(qfactor.belief, Belief) and qfactor.shape[:1] > (_LONG,)
-            )
+            long = qfactor.elementwise and isinstance(qfactor.belief, Belief) and qfactor.shape[:1] > (_LONG,)
             size = _bytes(qfactor.belief) * len(_SPREAD) // qfactor.shape[0] if long else _bytes(qfactor.belief)
             fits = total + size <= MOST_BYTES // 16
             self._keeps.append("nothing" if not fits else "sample" if long else "whole")
@@ -168,12 +164,9 @@ def _divergence(qfactor: QFactor, keep: Keep, before: State, after: State, posit
     old, new = before.beliefs[position], after.beliefs[position]
     if new is None:
         return np.nan
-    if isinstance(
-        qfactor, ImplicitCategoricalQ
-    ):  # its sums compare only through tables, and only about the same origins
-        own = qfactor.origins if old is None else before.origins
-        if old is not new and (new.tables is None or (own is not after.origins and (own or after.origins))):
-            return np.nan
+    own = qfactor.origins if old is None else before.origins
+    if not qfactor.can_compare(old, new, own is after.origins or not (own or after.origins)):
+        return np.nan
     for variable in qfactor.gaussians:
         if before.origins.get(variable) is not after.origins.get(variable):
             offset = np.asarray(before.origins.get(variable, 0.0) - after.origins.get(variable, 0.0))

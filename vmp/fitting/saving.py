@@ -9,7 +9,7 @@ import numpy as np
 
 from ..engine.core import Core, State
 from ..engine.program import Program
-from ..engine.qfactors.implicit import ImplicitCategoricalQ
+from ..engine.qfactors.parameters import joint_pairs
 from ..errors import ModelError, UnknownName
 from ..factors import MultivariateNormal, Normal
 from ..families import Wishart
@@ -19,7 +19,6 @@ from ..graph.factor_graph import FactorGraph
 from ..graph.nodes import Data, FactorNode, Variable
 from ..io import archive
 from ..io.model import ModelReader, ModelWriter
-from ..io.parameters import joint_pairs
 from ..io.posterior import Stated, origins_of, set_beliefs, state_beliefs
 from ..io.values import Reader, Writer, by_name
 from ..posterior.beliefs import Posterior
@@ -150,7 +149,7 @@ def _needing_data(posterior: Posterior, left_out: set[str]) -> set[Any]:
     """The q-factors whose beliefs are read together with the data: missing entries, and what is never stored."""
     batching, program = posterior.batching, posterior.program
     own = {program.qfactor_of.get(batching.place(batching.original.nodes.get(name)).node) for name in left_out}
-    return own | {qfactor for qfactor in program.qfactors if left_out and isinstance(qfactor, ImplicitCategoricalQ)}
+    return own | {qfactor for qfactor in program.qfactors if left_out and qfactor.implicit}
 
 
 class FitWithoutData(Fit):
@@ -171,8 +170,8 @@ class FitWithoutData(Fit):
                 present = not is_absent(node) and (not isinstance(node, Variable) or node.complete)
             if present or node.name in believed:
                 graph.put(node)
-        graph.scales = {mean: scale for mean, scale in graph.scales.items() if mean.name in believed}
-        for mean, scale in graph.scales.items():
+        graph.groups = graph.groups.mapped(lambda node: node if node.name in graph else None)
+        for mean, scale in graph.groups.scales.items():
             if not graph.densities(mean):  # a scaled q-factor needs a quadratic term, whose numbers nothing will read
                 kind = MultivariateNormal if isinstance(scale.family, Wishart) else Normal
                 graph.put(FactorNode(f"p({mean.name})", kind(0.0, precision=scale), mean.plates, mean))

@@ -12,6 +12,7 @@ from scipy import sparse
 from .expressions import Constant, Expression, Indexed, Position
 from .factor import Factor
 from .factor_graph import FactorGraph
+from .groups import Group, Groups
 from .nodes import Data, FactorNode, Variable
 from .plates import Plate
 
@@ -88,6 +89,21 @@ class Batching:
                 groups[kind, joins or node.plates, *map(homes.get, node.variables, node.variables)].append(node)
         for nodes in groups.values():
             self._put_factors(nodes, [node.out for node in nodes if node.out in ends])
+        self.graph.groups = Groups(map(self._folded_group, original.groups))
+
+    def _folded_group(self, group: Group) -> Group:
+        """Its q is joint across the hidden plates, whose elements are its variables."""
+        homes = tuple(dict.fromkeys(self.place(variable).node for variable in group.variables))
+        hidden = (home.plates[0] for home in homes if home in self.members)
+        return replace(group, variables=homes, across=tuple(dict.fromkeys((*group.across, *hidden))))
+
+    def add_group(self, group: Group) -> None:
+        """Adds a group of the folded graph to both graphs."""
+        variables = tuple(member for home in group.variables for member in self.members.get(home, [home]))
+        across = tuple(plate for plate in group.across if self.original.nodes.get(plate.name) is plate)
+        self.original.groups.add(unfolded := replace(group, variables=variables, across=across))
+        if self.graph is not self.original:
+            self.graph.groups.add(self._folded_group(unfolded))
 
     def _put_factors(self, nodes: list[FactorNode], ends: list[Any]) -> None:
         folds = any(variable in self._homes for variable in nodes[0].variables)
@@ -126,13 +142,15 @@ class Batching:
         for node, kind in zip(factors, kinds):
             for position, variable in enumerate(node.variables):
                 parts[variable] |= 1 << bits.setdefault((kind, position), len(bits))
-        apart = {*graph.scales, *graph.scales.values(), *(v for joint in graph.joints for v in joint)}
+        apart = {variable for group in graph.groups.declared() for variable in group.variables}
         apart.update(v for node in factors if node.steps for v in node.variables)
         groups: dict[Hashable, list[Variable]] = defaultdict(list)
         for variable in variables:
             if not sparse.issparse(variable.observed) and variable not in apart:
                 state = variable.observed is None, variable.complete
-                groups[_family(variable), variable.plates, state, parts[variable]].append(variable)
+                groups[
+                    _family(variable), variable.plates, state, parts[variable], id(graph.groups.of(variable))
+                ].append(variable)
         return {variable: group for group in groups.values() if len(group) >= FEWEST for variable in group}
 
     def _name(self, nodes: list[Any]) -> str:

@@ -11,6 +11,7 @@ from ..families import Family, Gamma, Gaussian, Wishart
 from .expand import Expander
 from .expressions import Expression, Indexed, Previous
 from .factor import Distribution, Factor
+from .groups import CHAIN, GAUSSIAN, MEAN_FIELD, SCALED, Group, Groups
 from .nodes import Data, FactorNode, Named, Variable
 from .plates import Plate
 from .polynomial import Polynomial
@@ -29,9 +30,8 @@ class FactorGraph:
 
     def __init__(self) -> None:
         self.nodes: dict[str, Node] = {}
-        self.scales: dict[Variable, Variable] = {}  # a Gaussian, and the precision that it is joint with
-        self.joints: list[tuple[Variable, ...]] = []  # Gaussians that share one q
-        self.chains: list[Variable] = []  # variables whose q is joint along their last plate
+        self.groups = Groups()
+        self.q = MEAN_FIELD  # in a fit's graph, how its groups were chosen
         self.pairs: dict[tuple[str, str], Any] = {}  # of a joint's elements, that data outside this graph multiplies
         self._factors: dict[Variable, list[FactorNode]] = {}
         self._forms: dict[Hashable, Any] = {}  # of the factors that have passed the checks
@@ -111,39 +111,49 @@ class FactorGraph:
             for node in (variable, *nodes):
                 self.put(node)
         if joint and not variable.complete:
-            self.chains.append(variable)
+            self.groups.add(Group(CHAIN, (variable,)))
         return variable
 
-    def joint(self, *variables: Variable | str) -> None:
-        """One q for each element of the plates that the variables share, joint over the rest.
+    def joint(self, *variables: Variable | str, kind: type | None = None) -> None:
+        """Gives variables one q for each element of the plates that they share, joint over the rest.
 
-        They are any Gaussians, or a Gaussian and its own Gamma or Wishart precision.
+        Parameters
+        ----------
+        *variables
+            Latent variables or their names: any Gaussians, or a Gaussian and its own Gamma or Wishart precision.
+        kind
+            Your own subclass of `vmp.extend.QFactor`, which then decides what variables it takes.
         """
         members = tuple(dict.fromkeys(self._variable(variable) for variable in variables))
-        taken = {*self.scales, *self.scales.values(), *(v for joint in self.joints for v in joint)}
         with about(f"joint({', '.join(member.name for member in members)})"):
             for member in members:
-                if member.observed is not None or member in taken:
+                group = self.groups.of(member)
+                if member.observed is not None or (group and group.kind != CHAIN and not group.reason):
                     state = f"{member.name!r} is {'already in a joint' if member.observed is None else 'observed'}"
                     raise ModelError(f"{state}. Name all of one joint's latent variables in one call.")
-            gaussians = [member for member in members if isinstance(member.family, Gaussian)]
-            precisions = [member for member in members if isinstance(member.family, Gamma | Wishart)]
-            if members and len(gaussians) == len(members):
-                self.joints.append(members)
-            elif len(members) == 2 and gaussians and precisions:
-                self._join_scale(gaussians[0], precisions[0])
-            else:
-                raise ModelError("a joint takes Gaussians, or one Gaussian and its own Gamma or Wishart precision.")
+            group = Group(kind, members) if kind and members else self._joint(members)
+        if any(map(self.groups.of, members)):  # in a fit's graph, what was chosen may overlap the new group
+            self.groups = self.groups.declared()
+        self.groups.add(group)
 
-    def _join_scale(self, gaussian: Variable, precision: Variable) -> None:
-        if gaussian in self.chains or precision in self.chains:
+    def _joint(self, members: tuple[Variable, ...]) -> Group:
+        gaussians = [member for member in members if isinstance(member.family, Gaussian)]
+        precisions = [member for member in members if isinstance(member.family, Gamma | Wishart)]
+        if members and len(gaussians) == len(members):
+            return Group(GAUSSIAN, members)
+        if len(members) == 2 and gaussians and precisions:
+            self._require_scale(gaussians[0], precisions[0])
+            return Group(SCALED, (gaussians[0], precisions[0]))
+        raise ModelError("a joint takes Gaussians, or one Gaussian and its own Gamma or Wishart precision.")
+
+    def _require_scale(self, gaussian: Variable, precision: Variable) -> None:
+        if gaussian in self.groups.chains or precision in self.groups.chains:
             raise ModelError("a chain cannot be joint with a precision. Leave the precision out.")
         require_precision_of(gaussian, precision)
-        scales = self.scales | {gaussian: precision}
+        scales = self.groups.scales | {gaussian: precision}
         for node in (node for node in self.factors_of(gaussian) if not node.unloaded):
             with about(node.name):
                 self._expanded(node, scales)
-        self.scales = scales
 
     def _adding(self, *names: str) -> about:
         """Checks that the names are free, and gives a context that names the node in any fault."""
@@ -173,14 +183,14 @@ class FactorGraph:
         # In a loop, the form is the same each time: only the numbers and labels need checking again.
         seen = self._forms.get(node.form)
         node.form = seen or node.form  # one object, not one for each node
-        fresh = not seen or any(v.missing is not None or v in self.scales for v in node.variables)
+        fresh = not seen or any(v.missing is not None or v in self.groups.scales for v in node.variables)
         if fresh:
             check_structure(node)
         if node.unloaded:
             return node
         check_values(node)
         if fresh:
-            if not all(math.isfinite(term.coefficient) for term in self._expanded(node, self.scales)):
+            if not all(math.isfinite(term.coefficient) for term in self._expanded(node, self.groups.scales)):
                 raise ModelError("its log-density overflows float64. Use units in which its numbers are nearer 1.")
             self._forms[node.form] = node.form
         return node
@@ -262,8 +272,7 @@ class FactorGraph:
     def without_nodes(self) -> Self:
         """An empty graph with the same choices of q."""
         other = type(self)()
-        other.scales, other.joints, other.chains = dict(self.scales), list(self.joints), list(self.chains)
-        other.pairs = self.pairs
+        other.groups, other.q, other.pairs = copy(self.groups), self.q, self.pairs
         return other
 
     # Drawing: `viz` sits above the graph and loads NetworkX, so it is imported when asked for
@@ -298,7 +307,7 @@ class FactorGraph:
         lines = [_describe(node) for node in list(self.nodes.values())[:_LISTED]]
         if len(self.nodes) > _LISTED:
             lines.append(f"... and {len(self.nodes) - _LISTED:,} more")
-        lines += [f"joint    {', '.join(map(repr, joint))}" for joint in [*self.scales.items(), *self.joints][:_LISTED]]
+        lines += [f"joint    {', '.join(group.names)}" for group in self.groups.declared().joints[:_LISTED]]
         title = f"FactorGraph with {len(self._factors):,} variables and {len(self.factors):,} factors"
         return "\n  ".join([title, *lines])
 

@@ -12,6 +12,7 @@ from ..errors import DataError, about
 from .arrays import as_array, column_names, frozen
 from .expressions import Expression, Indexed, PlateSum, Position, Previous, referent
 from .factor_graph import FactorGraph
+from .groups import CHAIN, Group, Groups
 from .nodes import Data, FactorNode, Variable
 from .plates import Plate
 from .validate import check_values
@@ -159,25 +160,26 @@ class Rebound:
             if isinstance(node, FactorNode) and node is not old:
                 with about(node.name):
                     check_values(node)
-        self.copy_joints(graph)
+        self.copy_groups(graph)
         return graph
 
-    def copy_joints(self, graph: FactorGraph) -> None:
-        """Gives `graph` the original's choices of q, for those counterparts that it holds and does not observe."""
+    def copy_groups(self, graph: FactorGraph) -> None:
+        """Gives `graph` the original's groups, for those counterparts that it holds and does not observe."""
 
-        def held(variables: Any) -> tuple[Variable, ...]:
-            found = (self[variable] for variable in variables if variable.name in graph)
-            return tuple(variable for variable in found if graph[variable.name] is variable)
+        def counterpart(old: Any) -> Any:
+            new = self[old] if old.name in graph else None
+            return new if graph.nodes.get(old.name) is new else None
 
-        def latent(variables: Any) -> tuple[Variable, ...]:
-            return tuple(variable for variable in held(variables) if variable.observed is None)
+        def latent(old: Any) -> Any:
+            return new if getattr(new := counterpart(old), "observed", None) is None else None
 
-        original = self.original
-        graph.scales = {pair[0]: pair[1] for pair in map(latent, original.scales.items()) if len(pair) == 2}
-        graph.joints = [members for members in map(latent, original.joints) if members]
         # A chain that was wholly observed made no choice, and takes the default.
+        original = self.original
         seen = [node.out for node in original.factors if node.steps == "later" and node.variables[0].complete]
-        graph.chains = [variable for variable in held([*original.chains, *seen]) if not variable.complete]
+        chains = (new for new in map(counterpart, [*original.groups.chains, *seen]) if new is not None)
+        others = (group for group in original.groups.mapped(latent) if group.kind != CHAIN)
+        graph.groups = Groups([*(Group(CHAIN, (chain,)) for chain in chains if not chain.complete), *others])
+        graph.q = original.q
 
 
 def _named(given: Any, name: str) -> Plate:

@@ -13,8 +13,8 @@ from typing import IO, Any
 import numpy as np
 
 from ..errors import DataError, ModelError
+from .migrations import VERSION, migrated
 
-VERSION = 1
 _DOCUMENT = "vmp.json"
 _NAME_AT = 30  # where a ZIP file gives its first member's name
 
@@ -79,7 +79,7 @@ def opened(path: Any) -> Iterator[tuple[dict[str, Any], Callable[[int], np.ndarr
                     f"{name} has format version {document['version']}, which is newer than this release's "
                     f"{VERSION}. Upgrade vmp to read it."
                 )
-            yield document, array
+            yield migrated(document), array
         except Exception as error:
             if isinstance(error, FileError | NotSupplied):
                 raise

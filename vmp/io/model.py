@@ -10,12 +10,14 @@ from typing import Any
 import numpy as np
 
 from .. import factors, families
+from ..engine.qfactors.base import QFactor
 from ..errors import ModelError, about
 from ..graph.absent import AbsentData, AbsentVariable, is_absent
 from ..graph.arrays import frozen
 from ..graph.expressions import Add, Apply, Constant, Expression, Indexed, Pick, PlateSum, Position, Previous, Product
 from ..graph.factor import Factor
 from ..graph.factor_graph import FactorGraph
+from ..graph.groups import CHAIN, Group
 from ..graph.nodes import Data, FactorNode, Named, Variable
 from ..graph.plates import Plate
 from ..graph.validate import check_structure, check_values
@@ -48,9 +50,13 @@ class ModelWriter:
     def graph(self, graph: FactorGraph) -> dict[str, Any]:
         return {
             "nodes": [self._node(node) for node in graph.nodes.values()],
-            "joints": [_names(joint) for joint in (*graph.scales.items(), *graph.joints)],
-            "chains": _names(chain for chain in graph.chains if chain not in self.left_out),
+            "q": graph.q,
+            "groups": [self._group(x) for x in graph.groups if x.kind != CHAIN or x.variables[0] not in self.left_out],
         }
+
+    def _group(self, group: Group) -> dict[str, Any]:
+        kind = {"kind": group.kind} if isinstance(group.kind, str) else {"custom": self.values.name(group.kind)}
+        return kind | {"variables": list(group.names), "across": _names(group.across), "reason": group.reason}
 
     def _node(self, node: Any) -> dict[str, Any]:
         self.values.context, absent = node.name, node in self.left_out
@@ -133,13 +139,12 @@ class ModelReader:
         graph = self._graph
         for node in entry["nodes"]:
             self._node(node)
-        for names in entry["joints"]:
-            members = self._nodes(names)
-            if isinstance(members[-1].family, families.Gaussian):
-                graph.joints.append(members)
-            else:
-                graph.scales[members[0]] = members[1]
-        graph.chains = list(self._nodes(entry["chains"]))
+        graph.q = entry["q"]
+        for group in entry["groups"]:
+            kind = group.get("kind") or self.values.subclass(group["custom"], QFactor)
+            graph.groups.add(
+                Group(kind, self._nodes(group["variables"]), self._nodes(group["across"]), group["reason"])
+            )
         return graph
 
     def _nodes(self, names: list[str]) -> tuple[Any, ...]:

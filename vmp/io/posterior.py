@@ -7,13 +7,11 @@ from typing import Any
 import numpy as np
 
 from ..engine.program import Program
-from ..engine.qfactors.base import QFactor
-from ..engine.qfactors.implicit import ImplicitCategoricalQ
+from ..engine.qfactors.base import Parameters, QFactor
 from ..families import Gaussian
 from ..graph.batching import Batching
 from ..graph.nodes import Variable, sizes
 from ..posterior.beliefs import Posterior
-from .parameters import Parameters, belief_from, parameters_of
 from .values import Reader, Writer
 
 UPDATE = "update"
@@ -60,11 +58,9 @@ def state_beliefs(posterior: Posterior, without: Collection[QFactor]) -> list[St
         members = batching.members.get(qfactor.variables[0])
         names, stacked = [variable.name for variable in members or qfactor.variables], members is not None
         origins = [state.origins.get(variable) for variable in qfactor.variables]
-        if isinstance(qfactor, ImplicitCategoricalQ):
-            if (given := getattr(belief, "given", None)) is not None:
-                return Stated(names, stacked, UPDATE, {}, origins, [stated(qfactors[x], given[x]) for x in given])
-            belief = qfactor.expand(belief)
-        return Stated(names, stacked, *parameters_of(qfactor, belief), origins, [])
+        if (given := qfactor.inputs(belief)) is not None:
+            return Stated(names, stacked, UPDATE, {}, origins, [stated(qfactors[x], given[x]) for x in given])
+        return Stated(names, stacked, *qfactor.export(belief), origins, [])
 
     return [
         stated(qfactor, belief) for qfactor, belief in zip(program.qfactors, state.beliefs) if qfactor not in without
@@ -99,10 +95,10 @@ def set_beliefs(beliefs: list[Stated], batching: Batching, program: Program) -> 
 
 
 def _receive(qfactor: QFactor, stated: Stated) -> None:
-    qfactor.receive(belief_from(qfactor, stated.kind, stated.parameters))
+    qfactor.receive(qfactor.restore(stated.kind, stated.parameters))
     if not np.isfinite(qfactor.entropy()):
         raise ValueError(f"the belief of {qfactor.name!r} is not a distribution")
-    for variable in () if isinstance(qfactor, ImplicitCategoricalQ) else qfactor.variables:
+    for variable in () if qfactor.implicit else qfactor.variables:
         np.broadcast_to(qfactor.marginal(qfactor.belief, variable).mean, sizes(variable.plates) + variable.shape)
 
 

@@ -7,11 +7,11 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from scipy.special import gammaln
 
-from ..engine.qfactors.partly_observed import PartlyObserved
 from ..families.base import sum_last
 from ..families.categorical import DiscreteBelief
 from ..families.correlated import CorrelatedGaussian
 from ..families.gaussian import DiagonalGaussian, FullGaussian
+from ..families.partly_observed import PartlyObserved
 from ..families.student import CorrelatedStudent, Student
 from ..graph.arrays import require_memory
 from ..kernels import linalg

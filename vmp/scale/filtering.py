@@ -32,7 +32,7 @@ def require_filterable(split: Split) -> None:
     for chain in linked:
         summarised = len(chain.shape) <= 1 if isinstance(chain.family, Gaussian) else not chain.shape
         known = chain.missing is None and isinstance(chain.family, Gaussian | Discrete) and summarised
-        if not (chain.complete or (known and not any(chain in joint for joint in graph.joints))):
+        if not (chain.complete or (known and not any(chain in joint.variables for joint in graph.groups.joints))):
             raise split.refusal(
                 chain.name,
                 "a stream can continue only a chain that is wholly observed, or a latent one of discrete states or "

@@ -8,6 +8,7 @@ import numpy as np
 from ..errors import DataError, about
 from ..graph.arrays import as_array, is_missing
 from ..graph.factor_graph import FactorGraph
+from ..graph.groups import GAUSSIAN
 from ..graph.nodes import Data, Variable, sizes
 from ..graph.plates import Plate
 from ..graph.rebind import Rebound
@@ -43,7 +44,7 @@ def grown(split: Split, batch: Mapping[str, Any]) -> tuple[FactorGraph, dict[str
             for node in (x for x in nodes if isinstance(x, Data) or x.observed is not None):
                 with about(node.name):
                     changes[node.name] = _values_with(node, plate, new, given, described.get(node))
-    for member in (member for joint in graph.joints for member in joint):
+    for member in (member for joint in _gaussian_joints(graph) for member in joint):
         if any(plate.name in changes for plate in member.plates[1:]):
             raise DataError(f"{member.name!r} is in a joint, so only its first plate can gain elements.")
     return Rebound(graph, changes, renew=False).graph if changes else graph, rest
@@ -100,7 +101,11 @@ def widened(
     origins = dict(known.origins)
     for name in origins.keys() & shapes:
         origins[name] = padded(name, np.broadcast_to(origins[name], sizes(old[name].plates) + old[name].shape))
-    larger = {*shapes, *(joint[0].name for joint in old.joints if any(v.name in shapes for v in joint))}
+    larger = {*shapes, *(joint[0].name for joint in _gaussian_joints(old) if any(v.name in shapes for v in joint))}
     beliefs = {name: belief for name, belief in known.beliefs.items() if name not in larger}
     held = {key: x if key in known.pairs else padded(key[0], x) for key, x in held.items()}
     return Globals(origins, beliefs, known.pairs), held, larger
+
+
+def _gaussian_joints(graph: FactorGraph) -> list[tuple[Variable, ...]]:
+    return [group.variables for group in graph.groups if group.kind == GAUSSIAN]

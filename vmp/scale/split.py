@@ -123,7 +123,7 @@ class Split:
                 units = self._units(along)
                 if (units != units[along.previous]).any():
                     raise self._linked(node)
-        for members in (*graph.joints, *graph.scales.items()):
+        for members in (group.variables for group in graph.groups.joints):
             homes = {tuple(plate for plate in member.plates if plate in self.plates) for member in members}
             if len(homes) > 1:
                 raise self.refusal(

@@ -50,7 +50,7 @@ def row_arrays(qfactor: QFactor, messages: Messages, plates: Collection[str]) ->
             qfactor.origins[variable], sizes(variable.plates) + variable.shape
         )
     (plate,) = (plate for plate in qfactor.variables[0].plates if plate.name in plates)
-    axes = {(name, x): (qfactor if x.endswith(" pair") else members[name]).plates.index(plate) for name, x in arrays}
+    axes = {(name, x): qfactor.plates_of((members[name], x)).index(plate) for name, x in arrays}
     return RowArrays(plate.name, arrays, axes)
 
 

@@ -23,8 +23,8 @@ def to_networkx(
     diagram = selected(graph, unroll, around, radius)
     network = (nx.DiGraph if directed else nx.Graph)(
         plates={name: plate.size for name, plate in graph.nodes.items() if isinstance(plate, Plate)},
-        joints=[tuple(variable.name for variable in joint) for joint in [*graph.scales.items(), *graph.joints]],
-        chains=[variable.name for variable in graph.chains],
+        joints=[group.names for group in graph.groups.joints],
+        chains=[variable.name for variable in graph.groups.chains],
     )
     attributes: dict[str, Any]
     for name, node in diagram.nodes.items():

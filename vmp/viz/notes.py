@@ -46,9 +46,10 @@ def annotated(subject: FactorGraph | Fit, unroll: bool, around: Any, radius: int
     if fold and not unroll:
         diagram = folded(diagram)
     joints = {
-        chain: "joint q" if unroll else f"q joint along {short(chain.plates[-1].name, 20)}" for chain in graph.chains
+        chain: "joint q" if unroll else f"q joint along {short(chain.plates[-1].name, 20)}"
+        for chain in graph.groups.chains
     }
-    groups = [*graph.scales.items(), *graph.joints]
+    groups = [group.variables for group in graph.groups.joints]
     for count, joint in enumerate(groups, 1):
         names = ", ".join(visible(variable.name) for variable in joint)
         brief = f"joint q {count}" if len(groups) > 1 else "joint q"

@@ -1,7 +1,13 @@
-"""A q-factor is one factor of q: it turns the messages to its variables into a belief, and that into moments."""
+"""The contract of a q-factor, which is one factor of q.
+
+It it turns the messages to its variables into a belief, and that into moments. Code outside the engine
+asks it what it can do, and never what class it is.
+"""
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from copy import copy
 from dataclasses import fields, is_dataclass, replace
 from functools import reduce
 from typing import Any
@@ -12,9 +18,11 @@ from ...errors import ModelError
 from ...families import Family
 from ...families.base import Summary
 from ...graph.axes import Axes, aligned, positions
+from ...graph.factor_graph import FactorGraph
+from ...graph.groups import Group
 from ...graph.nodes import Variable, sizes
 from ...graph.plates import Plate
-from ...graph.polynomial import Moment, Term
+from ...graph.polynomial import Moment, Polynomial, Term
 from ...kernels import special
 from ...kernels.dense import aligner
 from ...kernels.planner import Operand
@@ -22,6 +30,8 @@ from ...kernels.tensors import Cell, Rows, Source
 
 Key = tuple[Variable, str]  # a statistic of a variable
 Messages = dict[Key, np.ndarray]
+Draws = dict[Variable, np.ndarray]
+Parameters = dict[str, np.ndarray]
 
 
 def by_statistic(messages: Messages) -> dict[str, np.ndarray]:
@@ -70,6 +80,17 @@ class QFactor(ABC):
     gaussians: tuple[Variable, ...] = ()  # those whose quadratics may need centring
     by_rows = False  # whether `propose` can work on some rows alone
     resolves_elements = True  # whether the residuals of single elements are affordable
+    elementwise = False  # whether it has one variable, and its belief is a member of that one's family for each element
+    correlated = True  # whether it links variables or elements, so that they must be drawn together
+    implicit = False  # whether its belief is not stored, but follows from its neighbours' and the data
+    batches = False  # whether `propose` and `moment` also take arrays with further leading axes
+    at_hand = True  # whether its beliefs are in this process
+    time: Plate | None = None  # if it is one Markov chain, the plate that it runs along
+
+    @classmethod
+    def for_group(cls, group: Group, graph: FactorGraph) -> "QFactor":
+        """The q-factor of a group. By default it is independent across the plates that the variables share."""
+        return cls(group.variables, group.shared)
 
     def __init__(self, variables: tuple[Variable, ...], plates: tuple[Plate, ...]) -> None:
         self.variables, self.plates, self.layout, self.shape = variables, plates, plates, sizes(plates)
@@ -87,6 +108,13 @@ class QFactor(ABC):
 
     # Compiling
 
+    def parted(self, term: Term) -> Iterable[Term]:
+        """A term as a sum of terms, in each of which two references are either to one element or to two."""
+        return (term,)
+
+    def survey(self, polynomials: Mapping[str, Polynomial], extra: Mapping[tuple[str, str], Any]) -> None:  # noqa: B027
+        """Shows it the terms of its factors, by name, before any is absorbed. `extra` is `FactorGraph.pairs`."""
+
     def absorb(self, term: Term) -> Term:
         """Rewrites a term's references to this q-factor, where it has statistics that span several of them."""
         return term
@@ -94,6 +122,14 @@ class QFactor(ABC):
     def plate_count(self, key: Key) -> int:
         """How many leading axes of a statistic are plates."""
         return len(key[0].plates)
+
+    def plates_of(self, key: Key) -> tuple[Plate, ...]:
+        """The plates of the graph that lead a statistic's axes."""
+        return key[0].plates
+
+    def pairs(self, key: Key) -> tuple[np.ndarray, np.ndarray] | None:
+        """The pairs of elements that a statistic runs over, if they depend on the data."""
+        return None
 
     def element(self, moment: Moment) -> Axes | None:
         """The axes of a moment that choose an element of this q-factor; None if it has been summed over them."""
@@ -144,6 +180,56 @@ class QFactor(ABC):
         """The largest move of any mean or sd, in sds."""
         moves = (self.marginal(new, v).standardized_change(self.marginal(old, v)) for v in self.variables)  # type: ignore
         return max(float(move.max(initial=0.0)) for move in moves)
+
+    def draw(self, belief: Any, rng: np.random.Generator, samples: int, noise: Any = None) -> Draws:
+        """Joint draws (samples, *plates, *shape) of each variable, less its origin.
+
+        `noise`, if given, stands in for `rng` where standard normals are drawn. A `correlated` kind overrides this.
+        """
+        (variable,) = self.variables
+        size = (samples, *sizes(variable.plates), *variable.shape)
+        return {variable: self.marginal(belief, variable).draw(noise if noise and self.gaussians else rng, size)}
+
+    def log_density(self, belief: Any, values: Draws) -> np.ndarray:
+        """(samples,): log q of what `draw` gives, summed over the elements. A `correlated` kind overrides this."""
+        (variable,) = self.variables
+        marginal: Any = self.marginal(belief, variable)
+        return marginal.log_density(values[variable]).reshape(len(values[variable]), -1).sum(1)
+
+    def covariance(self, belief: Any, a: Variable, b: Variable) -> np.ndarray | None:
+        """(*a.plates, *a.shape, *b.plates, *b.shape), if it can be had directly."""
+        return None
+
+    def expected(self, belief: Any, key: Key) -> np.ndarray:
+        """An expected statistic of a variable under any belief, (*plates, *statistic's shape)."""
+        other = copy(self)
+        other.belief = belief
+        return other.moment(key, ())
+
+    def inflation(self, belief: Any) -> np.ndarray:
+        """Each Gaussian coordinate's variance over its variance given the others: a floor on the condition number."""
+        return np.ones(())
+
+    def export(self, belief: Any) -> tuple[str, Parameters]:
+        """The kind of a belief and its parameters, as a file holds them. A Gaussian's mean is less its origin."""
+        return "messages", {self._label(key): value for key, value in self.natural(belief).items()}
+
+    def restore(self, kind: str, parameters: Parameters) -> Any:
+        """The belief that `export` described, in the form that `receive` takes."""
+        return self.propose({key: parameters.get(self._label(key), zero) for key, zero in self.silence().items()})
+
+    def _label(self, key: Key) -> str:
+        return f"{self.variables.index(key[0])} {key[1]}"  # by position, since a name may hold any character
+
+    # What an implicit q-factor adds
+
+    def inputs(self, belief: Any) -> dict[str, Any] | None:
+        """The beliefs, by their q-factors' names, from which one update gives this one; None if it stands alone."""
+        return None
+
+    def can_compare(self, old: Any, new: Any, same_origins: bool) -> bool:
+        """Whether `divergence` can be had of two beliefs from different times of a run."""
+        return True
 
     # What a discrete q-factor adds
 

@@ -18,30 +18,47 @@ from ...families.discrete_chain import DiscreteChain, DiscretePath
 from ...families.gaussian_chain import GaussianChain, GaussianPath, Precision
 from ...graph.arrays import require_memory
 from ...graph.axes import Axes, Axis, Lookup
+from ...graph.factor_graph import FactorGraph
+from ...graph.groups import Group
 from ...graph.nodes import FactorNode, Variable
+from ...graph.plates import Plate
 from ...graph.polynomial import Mask, Moment, Term
 from ...kernels import device, special
 from ...kernels.recipes import Recipe, frozen
 from ...kernels.tensors import SMALL
 from ...kernels.threads import split
-from .base import Inbox, Key, Messages, QFactor, by_statistic, where
+from .base import Inbox, Key, Messages, Parameters, QFactor, by_statistic, where
 
 _LARGE = 2**20  # probabilities
-
-
-def chain_qfactor(variable: Variable, densities: list[FactorNode]) -> QFactor:
-    if isinstance(variable.family, Gaussian):
-        return GaussianChainQ(variable, densities)
-    if isinstance(variable.family, Discrete) and not variable.shape:
-        return DiscreteChainQ(variable, densities)
-    raise ModelError(
-        f"{variable.name!r}: q can be joint along a chain of Gaussians or of single discrete states, and this is a "
-        f"chain of {variable.family}. Put its coordinates on a plate, or pass joint=False to g.chain."
-    )
+_IN_FILE = {  # the file's name for the coefficient of each statistic
+    "onehot": "step",
+    "first onehot": "first",
+    "x": "linear",
+    "square": "square",
+    "outer": "outer",
+    "first outer": "first",
+    "current outer": "current",
+    "previous outer": "previous",
+    "pair": "pair",
+}
 
 
 class ChainQ(QFactor):
     """`families.chain` describes the statistics that references to the chain are rewritten in."""
+
+    time: Plate
+
+    @classmethod
+    def for_group(cls, group: Group, graph: FactorGraph) -> QFactor:
+        (variable,) = group.variables
+        if isinstance(variable.family, Gaussian):
+            return GaussianChainQ(variable, graph.densities(variable))
+        if isinstance(variable.family, Discrete) and not variable.shape:
+            return DiscreteChainQ(variable, graph.densities(variable))
+        raise ModelError(
+            f"{variable.name!r}: q can be joint along a chain of Gaussians or of single discrete states, and this is a "
+            f"chain of {variable.family}. Put its coordinates on a plate, or pass joint=False to g.chain."
+        )
 
     def __init__(self, variable: Variable, densities: list[FactorNode]) -> None:
         super().__init__((variable,), variable.plates[:-1])
@@ -143,14 +160,15 @@ class ChainQ(QFactor):
         """(*plates, sequences)."""
         return belief.sequence_entropies()
 
-    def draw(self, belief: Any, rng: np.random.Generator, samples: int) -> dict[Variable, np.ndarray]:
-        """Whole paths (samples, *plates, time, *shape), less any origin."""
-        size = (samples, *self.shape, self.time.size, *self.variable.shape)
-        return {self.variable: self.marginal(belief, self.variable).draw(rng, size)}
-
     def log_density(self, belief: Any, values: dict[Variable, np.ndarray]) -> np.ndarray:
         """(samples,): log q of what `draw` gives, summed over the elements."""
         return belief.log_density(values[self.variable])
+
+    def export(self, belief: Any) -> tuple[str, Parameters]:
+        return "chain", {self._label(key): value for key, value in self.natural(belief).items() if value.any()}
+
+    def _label(self, key: Key) -> str:
+        return _IN_FILE[key[1]]
 
     def blend(self, new: Any, elements: np.ndarray) -> Any:
         chosen, old = self.chosen(elements), self.belief.natural

@@ -21,8 +21,9 @@ from ...graph.nodes import Variable
 from ...graph.polynomial import Atom, Link, Moment, Table, Term
 from ...kernels import special
 from ...kernels.planner import Operand, Planner
-from .base import Inbox, Key, Messages, QFactor, where
+from .base import Inbox, Key, Messages, Parameters, QFactor, where
 from .features import Feature
+from .parameters import belief_from, parameters_of
 from .passes import TiledPass, plate_pass
 
 LARGE = 2**15  # probabilities; fewer than this are cheaper to store
@@ -59,7 +60,7 @@ def can_be_implicit(variable: Variable, terms: Iterable[Term]) -> bool:
 
 
 class ImplicitCategoricalQ(QFactor):
-    resolves_elements = False
+    resolves_elements, correlated, implicit = False, False, True
     qfactor_of: dict[Variable, QFactor] = {}  # the program's, to find its neighbours in
 
     def __init__(self, variable: Variable, planner: Planner, operand: Callable[[Atom], Operand]) -> None:
@@ -190,6 +191,21 @@ class ImplicitCategoricalQ(QFactor):
 
     def blend(self, new: ImplicitBelief, elements: np.ndarray) -> ImplicitBelief:
         return self.from_stored(where(self.chosen(elements), self.expand(new), self.expand(self.belief)))
+
+    def expected(self, belief: ImplicitBelief, key: Key) -> np.ndarray:
+        return self.expand(belief).expanded(self.shape).probs
+
+    def inputs(self, belief: ImplicitBelief | None) -> dict[str, Any] | None:
+        return None if belief is None else belief.given
+
+    def can_compare(self, old: ImplicitBelief | None, new: ImplicitBelief, same_origins: bool) -> bool:
+        return old is new or (new.tables is not None and same_origins)  # its sums compare only through tables
+
+    def export(self, belief: ImplicitBelief) -> tuple[str, Parameters]:
+        return parameters_of(self.expand(belief))
+
+    def restore(self, kind: str, parameters: Parameters) -> DiscreteBelief:
+        return belief_from(self.family, kind, parameters)
 
     def portable(self) -> DiscreteBelief | None:
         return None if self.belief is None else self.expand(self.belief)

@@ -17,12 +17,15 @@ from ...families.gaussian_chain import GaussianPath
 from ...graph.arrays import require_memory
 from ...graph.axes import Axes, Axis, Gate, Lookup, aligned, looked_up_from
 from ...graph.expectation import OffDiagonal
+from ...graph.factor_graph import FactorGraph
+from ...graph.groups import Group
 from ...graph.nodes import Variable, sizes
+from ...graph.plates import Plate
 from ...graph.polynomial import Function, Moment, Polynomial, Term, renamed
 from ...kernels.patterns import Pattern
 from ...kernels.special import LOG_2PI
 from ..terms import nested
-from .base import Inbox, Key, Messages, QFactor, along, flat_positions
+from .base import Draws, Inbox, Key, Messages, Parameters, QFactor, along, flat_positions
 
 
 @dataclass(eq=False)
@@ -53,9 +56,13 @@ class JointGaussianQ(QFactor):
     of their other elements that some factor multiplies, and then the two values' own.
     """
 
-    def __init__(self, members: tuple[Variable, ...], chains: Collection[Variable]) -> None:
-        times = {chain.plates[-1] for chain in chains}
-        shared = tuple(p for p in members[0].plates if p not in times and all(p in v.plates for v in members))
+    @classmethod
+    def for_group(cls, group: Group, graph: FactorGraph) -> QFactor:
+        return cls(group, [member for member in group.variables if member in graph.groups.chains])
+
+    def __init__(self, group: Group, chains: Collection[Variable]) -> None:
+        members, times = group.variables, {chain.plates[-1] for chain in chains}
+        shared = tuple(plate for plate in group.shared if plate not in times)
         super().__init__(members, shared)
         self.gaussians, self._chains = members, chains
         self._rest = {v: tuple(plate for plate in v.plates if plate not in shared) for v in members}
@@ -81,6 +88,9 @@ class JointGaussianQ(QFactor):
 
     def plate_count(self, key: Key) -> int:
         return len(self.plates) + 1 if key[1].endswith(" pair") else len(key[0].plates)
+
+    def plates_of(self, key: Key) -> tuple[Plate, ...]:
+        return self.plates if key[1].endswith(" pair") else key[0].plates
 
     def parted(self, term: Term) -> Iterator[Term]:
         """Where a shared plate is summed over, parts two members' like elements, which are joint, from the rest."""
@@ -303,8 +313,8 @@ class JointGaussianQ(QFactor):
     def _noise(self, belief: JointGaussian, variable: Variable, rng: np.random.Generator, samples: int) -> np.ndarray:
         return self._view(self.pattern.noise(belief.precision, rng, samples), self._coordinates[variable])
 
-    def draw(self, belief: JointGaussian, rng: np.random.Generator, samples: int) -> dict[Variable, np.ndarray]:
-        draws = belief.location + self.pattern.noise(belief.precision, rng, samples)
+    def draw(self, belief: JointGaussian, rng: np.random.Generator, samples: int, noise: Any = None) -> Draws:
+        draws = belief.location + self.pattern.noise(belief.precision, noise or rng, samples)
         return {member: self._view(draws, span) for member, span in self._coordinates.items()}
 
     def log_density(self, belief: JointGaussian, values: dict[Variable, np.ndarray]) -> np.ndarray:
@@ -327,7 +337,31 @@ class JointGaussianQ(QFactor):
         block = block[others, inverse[:, None], columns] * (elements[:, None] == others)
         return block.reshape(left.shape + right.shape)
 
+    # In a file, the members go by their positions, since a name may hold any character
+
+    def export(self, belief: JointGaussian) -> tuple[str, Parameters]:
+        natural, parameters = self.natural(belief), {}
+        for i, a in enumerate(self.variables):
+            parameters[f"linear {i}"], parameters[f"quadratic {i}"] = natural[a, "x"], natural[_quadratic(a)]
+        for a, b in self._pairs:
+            key, which = (a, f"{b.name} pair"), f"{self.variables.index(a)} {self.variables.index(b)}"
+            parameters[f"pairs {which}"], parameters[f"cross {which}"] = np.array(self.pairs(key)), natural[key]
+        return "joint", parameters
+
+    def restore(self, kind: str, parameters: Parameters) -> JointGaussian:
+        messages = self.silence()
+        for i, a in enumerate(self.variables):
+            messages[a, "x"], messages[_quadratic(a)] = parameters[f"linear {i}"], parameters[f"quadratic {i}"]
+        for a, b in self._pairs:
+            key, which = (a, f"{b.name} pair"), f"{self.variables.index(a)} {self.variables.index(b)}"
+            if f"pairs {which}" in parameters:
+                messages[key] = self.on_own_pairs(key, parameters[f"pairs {which}"], parameters[f"cross {which}"])
+        return self.propose(messages)
+
     # Centring
+
+    def inflation(self, belief: JointGaussian) -> np.ndarray:
+        return (belief.precision * belief.covariance)[..., self.pattern.on_diagonal]
 
     def deviation(self, belief: JointGaussian, variable: Variable) -> np.ndarray:
         return self._view(belief.location, self._coordinates[variable])

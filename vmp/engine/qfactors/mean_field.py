@@ -7,13 +7,17 @@ import numpy as np
 from ...errors import ModelError
 from ...families import Belief, Gaussian
 from ...families.base import Natural, Summary
+from ...families.gaussian import FullGaussian
 from ...graph.nodes import Variable
-from ...kernels import device
+from ...kernels import device, linalg
 from ...kernels.tensors import Rows
-from .base import Inbox, Key, Messages, QFactor, by_statistic
+from .base import Inbox, Key, Messages, Parameters, QFactor, by_statistic
+from .parameters import belief_from, parameters_of
 
 
 class MeanFieldQ(QFactor):
+    elementwise, correlated, batches = True, False, True
+
     def __init__(self, variable: Variable) -> None:
         super().__init__((variable,), variable.plates)
         self.variable, self.family = variable, variable.family
@@ -70,6 +74,17 @@ class MeanFieldQ(QFactor):
     def curvature(self, belief: Any, messages: Messages, variable: Variable) -> np.ndarray:
         assert isinstance(self.family, Gaussian)
         return self.family.curvature(by_statistic(messages))
+
+    def inflation(self, belief: Any) -> np.ndarray:
+        if isinstance(belief, FullGaussian):
+            return linalg.diagonal(belief.precision) * linalg.diagonal(belief.covariance)
+        return super().inflation(belief)
+
+    def export(self, belief: Any) -> tuple[str, Parameters]:
+        return parameters_of(belief)
+
+    def restore(self, kind: str, parameters: Parameters) -> Belief:
+        return belief_from(self.family, kind, parameters, full=(self.variable, "outer") in self.inboxes)
 
     # Some rows alone, at a cost that follows their number
 

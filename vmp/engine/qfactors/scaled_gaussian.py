@@ -6,14 +6,25 @@ from typing import Any
 import numpy as np
 
 from ...errors import ModelError
-from ...families import Gaussian, Wishart
+from ...families import Gamma, Gaussian, Wishart
 from ...families.base import Summary, plate_total, sum_last
+from ...families.gaussian import FullGaussian
 from ...families.scaled_gaussian import SCALED, NormalGamma, NormalWishart, ScaledGaussian
+from ...graph.factor_graph import FactorGraph
+from ...graph.groups import Group
 from ...graph.nodes import Variable, sizes
-from .base import Inbox, Key, Messages, QFactor, by_statistic
+from ...kernels import linalg, special
+from .base import Draws, Inbox, Key, Messages, Parameters, QFactor, by_statistic
+from .parameters import belief_from, parameters_of
 
 
 class ScaledGaussianQ(QFactor):
+    batches = True
+
+    @classmethod
+    def for_group(cls, group: Group, graph: FactorGraph) -> QFactor:
+        return cls(*group.variables)
+
     def __init__(self, gaussian: Variable, precision: Variable) -> None:
         super().__init__((gaussian, precision), precision.plates)
         self.gaussian, self.precision, self.gaussians, self.layout = gaussian, precision, (gaussian,), gaussian.plates
@@ -99,3 +110,45 @@ class ScaledGaussianQ(QFactor):
 
     def curvature(self, belief: ScaledGaussian, messages: Messages, variable: Variable) -> np.ndarray:
         return belief.curvature()
+
+    def draw(self, belief: Any, rng: np.random.Generator, samples: int, noise: Any = None) -> Draws:
+        precision, gaussian = self.precision, self.gaussian
+        scales = self.marginal(belief, precision).draw(rng, (samples, *sizes(precision.plates), *precision.shape))
+        values = self._given(belief, scales).draw(noise or rng, (samples, *self._copies))
+        return {precision: scales, gaussian: values}
+
+    def log_density(self, belief: Any, values: Draws) -> np.ndarray:
+        scales: Any = self.marginal(belief, self.precision)
+        drawn = values[self.precision]
+        parts = scales.log_density(drawn), self._given(belief, drawn).log_density(values[self.gaussian])
+        return np.sum([part.reshape(len(part), -1).sum(1) for part in parts], 0)
+
+    def _given(self, belief: Any, precisions: np.ndarray) -> Any:
+        """The Gaussian, for each draw of the precision."""
+        family: Any = self.gaussian.family
+        if isinstance(belief, NormalWishart):
+            precision = belief.strength[..., None, None] * precisions
+            covariance, logdet = linalg.invert(precision)
+            return FullGaussian(family, belief.location, covariance, precision, logdet)
+        lengths = [1 if axis in belief.shared else size for axis, size in enumerate(belief.copies)]
+        scales, unit = np.maximum(precisions, 1e-300).reshape(len(precisions), *lengths), belief.conditional
+        if not isinstance(unit, FullGaussian):
+            return replace(unit, variance=unit.variance / scales)
+        scales = scales.reshape(scales.shape[: scales.ndim - len(family.shape)])
+        logdet, scales = unit.logdet + unit.family.size * special.log(scales), scales[..., None, None]
+        return FullGaussian(family, unit.location, unit.covariance / scales, unit.precision * scales, logdet)
+
+    def export(self, belief: Any) -> tuple[str, Parameters]:
+        _, scale = parameters_of(belief.precision)
+        if isinstance(belief, NormalWishart):
+            return "normal-wishart", {"mean": belief.location, "strength": belief.strength} | scale
+        return "normal-gamma", parameters_of(belief.conditional)[1] | scale
+
+    def restore(self, kind: str, parameters: Parameters) -> ScaledGaussian:
+        if kind == "normal-wishart":
+            precision = belief_from(self.precision.family, "wishart", parameters)
+            return NormalWishart(precision, parameters["mean"], parameters["strength"])
+        neutral: Any = self.neutral()
+        full = isinstance(neutral.conditional, FullGaussian)
+        conditional = belief_from(self.gaussian.family, "gaussian", parameters, full)
+        return NormalGamma(belief_from(Gamma(), "gamma", parameters), conditional, neutral.copies, neutral.shared)

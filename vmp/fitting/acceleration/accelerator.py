@@ -14,7 +14,6 @@ import numpy as np
 from ...engine.blocks import leading_qfactors
 from ...engine.core import Core, State
 from ...engine.qfactors.base import QFactor
-from ...engine.qfactors.chains import GaussianChainQ
 from ...errors import NumericalError
 from ...families.categorical import Discrete
 from .expansion import Rotation, expansions
@@ -28,7 +27,7 @@ _RECOVERY = 20  # sweeps
 
 def _is_long(qfactor: QFactor, gates: list[QFactor]) -> bool:
     """A chain, or a large q-factor that has an element for each of a gate's."""
-    return isinstance(qfactor, GaussianChainQ) or (
+    return bool(qfactor.time is not None and qfactor.gaussians) or (
         qfactor.weight > _LONG and any(x.plates == qfactor.plates for x in gates)
     )
 

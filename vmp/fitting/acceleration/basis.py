@@ -20,8 +20,6 @@ from ...engine import terms
 from ...engine.core import Core, State
 from ...engine.program import Program
 from ...engine.qfactors.base import Messages
-from ...engine.qfactors.chains import GaussianChainQ
-from ...engine.qfactors.mean_field import MeanFieldQ
 from ...families import Gaussian, Wishart
 from ...graph.axes import Axis
 from ...graph.expressions import Add, Expression, Indexed, PlateSum, Product
@@ -77,9 +75,8 @@ def _signs(graph: FactorGraph, state: Variable) -> dict[Variable, list[int]]:
 
 def _can_turn(program: Program, variable: Variable, signs: list[int]) -> bool:
     qfactor = program.qfactor_of.get(variable)
-    if variable.observed is not None or type(qfactor) not in (MeanFieldQ, GaussianChainQ):
+    if variable.observed is not None or qfactor is None or not (qfactor.elementwise or qfactor.time is not None):
         return False
-    assert qfactor is not None
     return signs[0] == signs[1] if isinstance(variable.family, Wishart) else (variable, "outer") in qfactor.inboxes
 
 
@@ -92,7 +89,7 @@ def _about_zero(program: Program, variables: Collection[Variable]) -> Program:
 def basis_changes(program: Program) -> Iterator["BasisChange"]:
     """One for each vector chain that something learned is multiplied with."""
     done: set[Variable] = set()
-    for state in program.graph.chains:
+    for state in program.graph.groups.chains:
         if isinstance(state.family, Gaussian) and len(state.shape) == 1 and state not in done:
             signs = {v: own for v, own in _signs(program.graph, state).items() if _can_turn(program, v, own)}
             done.update(signs)
@@ -110,7 +107,7 @@ class BasisChange:
         nodes = dict.fromkeys(node for variable in signs for node in program.graph.factors_of(variable))
         self._terms = [term for node in nodes for term in terms.counted(program.element_terms(node), node.plates)]
         self.is_polynomial = all(map(self._is_plain, self._terms))
-        self._turned = [v for v in signs if v not in program.graph.chains]
+        self._turned = [v for v in signs if v not in program.graph.groups.chains]
         # A learned prior on a turned variable, such as the relevance of each dimension, moves with it.
         parents = (parent for v in self._turned for node in program.graph.densities(v) for parent in node.parents)
         self._priors = [p for p in dict.fromkeys(parents) if p in program.qfactor_of and p not in signs]

@@ -14,8 +14,6 @@ import numpy as np
 from ...engine.core import Core, State
 from ...engine.program import Program
 from ...engine.qfactors.base import Messages, QFactor
-from ...engine.qfactors.joint_gaussian import JointGaussianQ
-from ...engine.qfactors.mean_field import MeanFieldQ
 from ...factors import Normal
 from ...families import Gamma
 from ...families.gaussian import FullGaussian
@@ -211,12 +209,16 @@ def _rescalings(program: Program, leaders: Collection[QFactor]) -> Iterator[Resc
         qfactor, latent = program.qfactor_of.get(variable), [x for x in argument.walk() if x in program.qfactor_of]
         if (
             qfactor is not None
-            and type(qfactor) in (MeanFieldQ, JointGaussianQ)
+            and qfactor.gaussians == qfactor.variables
+            and qfactor.time is None
+            and qfactor.at_hand
+            and variable.observed is None
             and qfactor.counts is None
             and len(program.graph.densities(variable)) == len(latent) == 1
             and isinstance(precision := latent[0], Variable)
             and isinstance(precision.family, Gamma)
-            and type(program.qfactor_of[precision]) is MeanFieldQ
+            and program.qfactor_of[precision].elementwise
+            and precision.observed is None
             and precision.plates == tuple(plate for plate in variable.plates if plate in precision.plates)
             and precision.shape in ((), variable.shape)
             and not any(isinstance(part, Indexed | Pick) for part in argument.walk())
@@ -232,14 +234,13 @@ def _rotations(program: Program, leaders: Collection[QFactor]) -> Iterator[Rotat
         for part in (part for argument in node.factor.arguments.values() for part in argument.walk()):
             if isinstance(part, Product) and part.subscripts == ((1,), (1,)):
                 sides: list[Any] = [referent(child) for child in part.children]
-                qfactors = [
+                qfactors: list[Any] = [
                     getattr(qfactor, "twin", qfactor) for qfactor in map(program.qfactor_of.get, sides)
                 ]  # on a cluster
                 if (
-                    all(
-                        type(qfactor) is MeanFieldQ and isinstance(qfactor.belief, FullGaussian) for qfactor in qfactors
-                    )
+                    all(x and x.elementwise and isinstance(x.belief, FullGaussian) for x in qfactors)
                     and all(len(graph.factors_of(x)) == 2 == 1 + len(graph.densities(x)) for x in sides)
+                    and all(side.observed is None for side in sides)
                     and sides[0] is not sides[1]
                     and all(
                         x not in program.origins or qfactor is program.qfactor_of[x]

@@ -76,7 +76,7 @@ class Mover:
     def _suggestions(self, gate: Variable, features: Features, rigour: Rigour) -> tuple[np.ndarray, list[Move]]:
         """The gate's labels, flat, and the moves from them."""
         # A chain, or a table of categories, tells states apart in ways that Gaussians on the features cannot see.
-        chained = gate in self.engine.program.graph.chains
+        chained = gate in self.engine.program.graph.groups.chains
         plain = features.measured and not chained
         draws = [self._drawn(gate).ravel() for _ in range(1 if plain and rigour is ROUGH else 2)]
         labels = self._drawn(gate, median=True).ravel() if chained else draws[0]  # drawn steps switch too often

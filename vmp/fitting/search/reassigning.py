@@ -7,8 +7,6 @@ Any other component then looks far worse than it is, and no single update moves 
 import numpy as np
 
 from ...engine.qfactors.base import QFactor
-from ...engine.qfactors.mean_field import MeanFieldQ
-from ...engine.qfactors.partly_observed import PartlyObservedQ
 from ...families.categorical import Discrete
 from ...graph.nodes import Variable
 from ..engine import Engine
@@ -21,12 +19,12 @@ _MOST_STATES = 64  # each costs an update of the local variables
 def followers(engine: Engine, gate: Variable) -> list[QFactor]:
     """The continuous q-factors with one element for each of the gate's, which read no other element."""
     own = engine.program.qfactor_of[gate]
-    if type(own) is not MeanFieldQ or gate.shape or own.source in own.heard:
+    if not own.elementwise or gate.missing is not None or gate.shape or own.source in own.heard:
         return []
     return [
         qfactor
         for qfactor in engine.program.qfactors
-        if type(qfactor) in (MeanFieldQ, PartlyObservedQ)
+        if qfactor.elementwise
         and qfactor.plates == own.plates
         and not isinstance(qfactor.variables[0].family, Discrete)
         and own.source in qfactor.heard

@@ -28,7 +28,12 @@ def _is_cheap(engine: Engine) -> bool:
     numbers = sum(qfactor.weight * getattr(qfactor.variables[0].family, "states", 1) for qfactor in program.qfactors)
     numbers += sum(getattr(variable.observed, "nnz", 0) for variable in program.graph.variables)
     products = sum(program.qfactor_of[gate].weight * start.parameters(gate) for gate in start.gates)
-    return numbers < 100_000 and products < 20_000_000 and len(engine.blocks) < 200 and len(program.graph.chains) < 2
+    return (
+        numbers < 100_000
+        and products < 20_000_000
+        and len(engine.blocks) < 200
+        and len(program.graph.groups.chains) < 2
+    )
 
 
 @dataclass

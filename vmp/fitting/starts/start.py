@@ -10,9 +10,6 @@ import numpy as np
 from ...engine.checks import parents_first
 from ...engine.products import products
 from ...engine.qfactors.base import QFactor
-from ...engine.qfactors.implicit import ImplicitCategoricalQ
-from ...engine.qfactors.mean_field import MeanFieldQ
-from ...engine.qfactors.partly_observed import PartlyObservedQ
 from ...errors import NumericalError
 from ...families import Dirichlet, Gaussian
 from ...families.categorical import Discrete
@@ -101,7 +98,12 @@ class Start:
     def is_gaussian(self, gate: Variable) -> bool:
         """Whether each state is any Gaussian over the gate's features, which then show all that the model can."""
         features, nodes = self.features.get(gate), [x for x in self.graph.factors_of(gate) if x.out is not gate]
-        if features is None or not features.measured or features.weights is not None or gate in self.graph.chains:
+        if (
+            features is None
+            or not features.measured
+            or features.weights is not None
+            or gate in self.graph.groups.chains
+        ):
             return False
         order, shapes = features.rows.shape[1], sorted(variable.shape for variable, _ in set(self.gates[gate]))
         out = nodes[0].out if len(nodes) == 1 and not covariates(nodes[0]) else None
@@ -159,7 +161,7 @@ class Start:
         little of it. Giving that half back ends thousands of nats higher.
         """
         heard, features = self._qfactor(gate).heard, self.features.get(gate)
-        if features is None or features.measured or gate in self.graph.chains:
+        if features is None or features.measured or gate in self.graph.groups.chains:
             return
         if not any(isinstance(variable.family, Dirichlet) for variable, _ in self.gates[gate]):
             return
@@ -212,11 +214,7 @@ class Start:
             for variable in self.latent:
                 qfactor = self._qfactor(variable)
                 last = max(qfactor.variables, key=self.latent.index) if len(qfactor.variables) > 1 else variable
-                if (
-                    variable is last
-                    and all(map(self.graph.densities, qfactor.variables))
-                    and not isinstance(qfactor, ImplicitCategoricalQ)
-                ):
+                if variable is last and all(map(self.graph.densities, qfactor.variables)) and not qfactor.implicit:
                     self.take_prior(variable)
                     engine.sharpen(variable)
         self._priors = engine.state()
@@ -252,7 +250,7 @@ class Start:
             if gate not in self.features or len(self.gates) > 1 or attempt > 0 and self._has_covariates(gate):
                 self.features[gate] = gate_features(engine, gate, states, engine.rng, attempt)
             features, count, shape = self.features[gate], states_of(gate), sizes(gate.plates)
-            if gate in self.graph.chains and features is not None and features.groups is None:
+            if gate in self.graph.groups.chains and features is not None and features.groups is None:
                 labels = chain_labels(features, shape[-1], count, attempt, engine.rng)
             else:
                 labels = features.cluster(count, engine.rng) if features else engine.rng.integers(count, size=shape)
@@ -281,7 +279,7 @@ class Start:
         """Under an undirected factor with no field, the uniform belief is a saddle."""
         for variable in variables:
             qfactor = self._qfactor(variable)
-            if type(qfactor) in (MeanFieldQ, PartlyObservedQ):
+            if qfactor.elementwise:
                 natural = qfactor.natural(qfactor.belief)
                 shape = sizes(variable.plates) + variable.family.statistic_shape("onehot")
                 natural[variable, "onehot"] = natural[variable, "onehot"] + size * self.engine.rng.standard_normal(

@@ -110,7 +110,7 @@ def _same_data(old: FactorGraph, new: FactorGraph) -> bool:
 
 
 def _model(graph: FactorGraph) -> tuple[Any, ...]:
-    return list(graph.nodes.values()), graph.scales, graph.joints, graph.chains
+    return list(graph.nodes.values()), graph.groups
 
 
 def _layout(qfactor: QFactor) -> tuple[type, set[tuple[str, str]]]:

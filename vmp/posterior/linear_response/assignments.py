@@ -12,8 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ...engine.qfactors.base import Messages, QFactor
-from ...engine.qfactors.implicit import ImplicitCategoricalQ
+from ...engine.qfactors.base import Messages
 from ...graph.axes import aligned
 from ...kernels.planner import Planner
 from ...kernels.tensors import Rows
@@ -25,9 +24,9 @@ _MOST_PARAMETERS = 5000
 _TILE = 2**19  # entries
 
 
-def has_matrix(qfactor: QFactor) -> bool:
+def has_matrix(qfactor: Any) -> bool:
     """Whether the features are few. Look-ups into long tables are better passed over once for each direction."""
-    if not isinstance(qfactor, ImplicitCategoricalQ) or dimension(qfactor) > _MOST_PARAMETERS:
+    if not qfactor.implicit or dimension(qfactor) > _MOST_PARAMETERS:
         return False
     looked_up = sum(math.prod(x.size for x in feature.axes[:-1]) for feature in qfactor.features if feature.links)
     return looked_up * qfactor.size <= 2**24 and looked_up <= 256
@@ -46,7 +45,7 @@ def in_doubt(qfactor: Any) -> np.ndarray:
 
 
 class Assignments(Variation):
-    qfactor: ImplicitCategoricalQ
+    qfactor: Any
 
     def along(self, directions: Messages, wanted: Collection[Wanted]) -> dict[Any, np.ndarray]:
         count, states = len(next(iter(directions.values()))), self.qfactor.family.states

@@ -14,7 +14,6 @@ import numpy as np
 
 from ...engine.program import Program
 from ...engine.qfactors.base import Key, QFactor
-from ...engine.qfactors.implicit import ImplicitCategoricalQ
 from ...graph.axes import Gate
 from ...graph.nodes import Variable
 from ...graph.polynomial import Function
@@ -112,9 +111,7 @@ class Planning:
     def _eliminated(self, kept: set[QFactor]) -> list[QFactor]:
         chosen: list[QFactor] = []
         free = [qfactor for qfactor, keys in self._changing.items() if keys and qfactor not in kept]
-        for qfactor in sorted(
-            free, key=lambda x: (not isinstance(x, ImplicitCategoricalQ), -_size(x, self._changing[x]))
-        ):
+        for qfactor in sorted(free, key=lambda x: (not x.implicit, -_size(x, self._changing[x]))):
             if qfactor.heard.isdisjoint(other.source for other in (qfactor, *chosen)):
                 chosen.append(qfactor)
         return chosen
@@ -144,8 +141,8 @@ class Planning:
                 work += dimension(qfactor) ** 2 / 50
             else:
                 stored = (
-                    qfactor.size * qfactor.family.states
-                    if isinstance(qfactor, ImplicitCategoricalQ)
+                    qfactor.size * getattr(qfactor.variables[0].family, "states", 1)
+                    if qfactor.implicit
                     else qfactor.weight
                 )
                 work += 4 * (dimension(qfactor) + stored) + CALL * (not is_batched(qfactor))
@@ -176,8 +173,6 @@ class Planning:
         kept = {qfactor: keys for qfactor, keys in kept.items() if keys and qfactor not in eliminated}
         size = sum(_size(*pair) for pair in kept.items())
         each = self._per_direction(set(seeds)) + size * (10 + count / 20)
-        fits = max(count * size, packed) <= _MOST_ENTRIES and not any(
-            isinstance(x, ImplicitCategoricalQ) for x in seeds
-        )
+        fits = max(count * size, packed) <= _MOST_ENTRIES and not any(x.implicit for x in seeds)
         work = start + _ITERATIONS * (count * each + 4 * CALL * len(kept)) + self._passes
         return Plan(kept, seeds, eliminated, False, each, work if fits else math.inf, self._live)

@@ -8,9 +8,6 @@ import numpy as np
 
 from ...engine.products import products
 from ...engine.program import Program
-from ...engine.qfactors.chains import ChainQ
-from ...engine.qfactors.implicit import ImplicitCategoricalQ
-from ...engine.qfactors.joint_gaussian import JointGaussianQ
 from ...errors import DataError, ModelError, NumericalError, about
 from ...graph.absent import is_absent
 from ...graph.arrays import require_memory
@@ -89,9 +86,7 @@ class Linearization:
 
     def _require_stationary(self) -> float:
         """What updates would still gain. A converged run has made the costly checks itself."""
-        qfactors = (
-            x for x in self.program.qfactors if not (self.fit.converged and isinstance(x, ImplicitCategoricalQ))
-        )
+        qfactors = (x for x in self.program.qfactors if not (self.fit.converged and x.implicit))
         gains = {qfactor.name: qfactor.gain() for qfactor in qfactors}
         for name in (name for name, gain in gains.items() if not gain <= _STATIONARY):
             raise NumericalError(
@@ -175,11 +170,12 @@ class LinearResponse:
         require_memory(3 * a.size * b.size, "that covariance")
         first, second, qfactor = left._correction, right._correction, self._program.qfactor_of[a.variable]
         total = first.added.T @ second.added - first.removed.T @ second.removed
-        if isinstance(qfactor, JointGaussianQ) and b.variable in qfactor.variables:
-            return total + qfactor.covariance(qfactor.belief, a.variable, b.variable).reshape(total.shape)
+        own = qfactor.covariance(qfactor.belief, a.variable, b.variable) if b.variable in qfactor.variables else None
+        if own is not None:
+            return total + own.reshape(total.shape)
         if a.name != b.name:
             return total
-        own = _tilted_covariance(self._program, a) if isinstance(qfactor, ChainQ) else np.zeros(total.shape)
+        own = _tilted_covariance(self._program, a) if qfactor.time is not None else np.zeros(total.shape)
         elements = np.arange(len(blocks := left._own_blocks()))
         own.reshape(2 * blocks.shape[:2])[elements, :, elements] = blocks
         return total + own

@@ -12,9 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...engine.qfactors.base import Key, Messages, QFactor
-from ...engine.qfactors.implicit import ImplicitCategoricalQ
-from ...engine.qfactors.mean_field import MeanFieldQ
-from ...engine.qfactors.scaled_gaussian import ScaledGaussianQ
 from ...families import Wishart
 from ...families.base import with_ndim
 from ...families.categorical import Discrete
@@ -37,7 +34,7 @@ def dimension(qfactor: QFactor) -> int:
 
 
 def is_batched(qfactor: QFactor) -> bool:
-    return type(qfactor) in (MeanFieldQ, ScaledGaussianQ) and max(dimension(qfactor), qfactor.weight) <= _SMALL
+    return qfactor.batches and max(dimension(qfactor), qfactor.weight) <= _SMALL
 
 
 class Variation:
@@ -45,9 +42,7 @@ class Variation:
 
     def __init__(self, qfactor: QFactor) -> None:
         self.qfactor = qfactor
-        self.has_logits = isinstance(qfactor.variables[0].family, Discrete) and not isinstance(
-            qfactor, ImplicitCategoricalQ
-        )
+        self.has_logits = isinstance(qfactor.variables[0].family, Discrete) and not qfactor.implicit
 
     @cached_property
     def natural(self) -> Messages:
@@ -164,7 +159,7 @@ class Coordinates(Variation):
 
     def _counts(self, key: Key) -> np.ndarray:
         qfactor, counts = self.qfactor, np.ones((1,) * len(self.shapes[key]))
-        plates = qfactor.plates if key[1].endswith(" pair") else key[0].plates
+        plates = qfactor.plates_of(key)
         for plate in plates if qfactor.plate_count(key) else ():
             along = aligned(np.ones(1) if plate.counts is None else plate.counts, (plate,), plates)
             counts = counts * with_ndim(along, counts.ndim)

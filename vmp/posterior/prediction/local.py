@@ -22,6 +22,7 @@ from ...graph.arrays import at, first
 from ...graph.batching import Batching
 from ...graph.expressions import Indexed
 from ...graph.factor_graph import FactorGraph
+from ...graph.groups import SCALED, Groups
 from ...graph.nodes import Data, FactorNode, Variable, sizes
 from ...graph.plates import Plate
 from ...graph.polynomial import Atom, Function, Moment, Polynomial, Table, Term
@@ -242,9 +243,9 @@ class LocalGraph(FactorGraph):
             graph.put(node)
             if isinstance(node, Variable) and not scene.is_new(node) and (holder := scene.holder(node)):
                 graph.held[node] = holder
-        scene.rebound.copy_joints(graph)
-        graph.scales = {x: y for x, y in graph.scales.items() if (x in graph.held) == (y in graph.held)}
-        graph.joints = [tuple(x for x in joint if x not in graph.held) for joint in graph.joints]
+        scene.rebound.copy_groups(graph)
+        scales = [x for x in graph.groups if x.kind == SCALED and all(v in graph.held for v in x.variables)]
+        graph.groups = Groups([*scales, *graph.groups.mapped(lambda x: None if x in graph.held else x)])
         return graph
 
     @property

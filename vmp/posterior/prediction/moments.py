@@ -92,7 +92,7 @@ def gaussian_moments(
     if any(isinstance(part, Apply) for part in parts) or (full and parts and not expression.shape):
         return None
     for variable, law in laws.items():
-        joint = isinstance(law, Student) and precision is scene.model.scales.get(variable)
+        joint = isinstance(law, Student) and precision is scene.model.groups.scales.get(variable)
         if not (joint or isinstance(law, GaussianBelief)):
             return None
     means = {x: mean_of(law, x) for x, law in laws.items()}
@@ -132,11 +132,11 @@ def _covariances(scene: Scene, term: Term, laws: dict[Variable, Any], plates: Ax
         else:
             tables += _spread(laws[moment.variable], moment, plates)
     for qfactor, pair in singles.items():
-        if not hasattr(qfactor, "draw") or len(pair) < 2:
+        if not (qfactor and qfactor.correlated) or len(pair) < 2:
             return []
     for qfactor, pair in singles.items():
         axes = tuple(axis for moment in pair for axis in moment.axes)
-        if len(pair) > 2 or not hasattr(qfactor, "covariance") or math.prod(axis.size for axis in axes) > _DENSE:
+        if len(pair) > 2 or qfactor.time is not None or math.prod(axis.size for axis in axes) > _DENSE:
             return None
         a, b = (moment.variable for moment in pair)
         holder = scene.holder(a)

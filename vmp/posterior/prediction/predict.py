@@ -128,7 +128,11 @@ def _reclassify(scene: Scene, target: Variable) -> None:
 
 def _is_exact_chain(scene: Scene, chain: Variable) -> bool:
     """A new chain with known parameters: its q, with no evidence, is its exact prior."""
-    if not scene.is_new(chain) or chain.observed is not None or scene.model[chain.name] not in scene.model.chains:
+    if (
+        not scene.is_new(chain)
+        or chain.observed is not None
+        or scene.model[chain.name] not in scene.model.groups.chains
+    ):
         return False
     linear = all(isinstance(node.factor, Normal | MultivariateNormal) for node in scene.densities(chain))
     return (linear or isinstance(chain.family, Discrete)) and not scene.ancestry(scene.parents(chain))

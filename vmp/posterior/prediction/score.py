@@ -16,6 +16,7 @@ from ...factors import BlackBox
 from ...families.categorical import Discrete
 from ...graph.evaluate import Values
 from ...graph.expressions import Indexed, PlateSum, Previous, referent
+from ...graph.groups import GAUSSIAN, Groups
 from ...graph.nodes import Data, FactorNode, Variable, sizes
 from ...graph.plates import Plate
 from ..beliefs import Posterior
@@ -185,7 +186,8 @@ def _bound(scene: Scene, nodes: list[FactorNode], elements: Elements) -> np.ndar
     """Each element's ELBO, with its own variables fitted and all others held at q."""
     graph = LocalGraph.of(scene, nodes)
     if elements.plate is not None:  # a q across elements has no entropy for each
-        graph.joints = [x for x in graph.joints if x and any(all(p in v.plates for v in x) for p in elements.of)]
+        within = [x for x in graph.groups if any(all(p in v.plates for v in x.variables) for p in elements.of)]
+        graph.groups = Groups(x for x in graph.groups if x.kind != GAUSSIAN or x in within)
     engine = LocalEngine(graph)
     engine.settle(scene)
     if elements.plate is None:

@@ -18,6 +18,8 @@ _HISTORY = 2**27  # bytes of old global beliefs that the client keeps, at least,
 class RemoteQ(QFactor):
     """Stands in for `twin`, whose graph may hold only a sample of the rows."""
 
+    at_hand = False
+
     def __init__(self, twin: QFactor, engine: Any) -> None:
         self.twin, self.variable, self._engine = twin, twin.variables[0], engine
         self._cluster: Cluster = engine.cluster

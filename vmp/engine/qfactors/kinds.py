@@ -1,0 +1,35 @@
+"""Which kind of q-factor a variable gets. A new built-in kind is one line of `KINDS`."""
+
+from typing import Any
+
+from ...errors import ModelError
+from ...graph.factor_graph import FactorGraph
+from ...graph.groups import CHAIN, GAUSSIAN, SCALED, Group
+from ...graph.nodes import Variable, sizes
+from .base import QFactor
+from .chains import ChainQ
+from .joint_gaussian import JointGaussianQ
+from .mean_field import MeanFieldQ
+from .partly_observed import PartlyObservedQ
+from .scaled_gaussian import ScaledGaussianQ
+
+KINDS: dict[str, Any] = {CHAIN: ChainQ, GAUSSIAN: JointGaussianQ, SCALED: ScaledGaussianQ}
+
+
+def qfactor_for(variable: Variable, graph: FactorGraph) -> QFactor:
+    """A new q-factor for a latent variable, and for the rest of its group."""
+    if (group := graph.groups.of(variable)) and not _joins_nothing(group, graph):
+        kind: Any = KINDS.get(group.kind, group.kind)
+        if not (isinstance(kind, type) and issubclass(kind, QFactor)):
+            raise ModelError(f"joint({', '.join(group.names)}): kind is a subclass of QFactor, and {kind!r} is not.")
+        return kind.for_group(group, graph)
+    if variable.missing is not None:
+        return PartlyObservedQ(variable, any(map(graph.is_childless, graph.densities(variable))))
+    return MeanFieldQ(variable)
+
+
+def _joins_nothing(group: Group, graph: FactorGraph) -> bool:
+    first, *others = group.variables
+    if group.kind == CHAIN:
+        return not all(sizes(first.plates))
+    return group.kind == GAUSSIAN and not (others or group.across or first in graph.groups.chains)
