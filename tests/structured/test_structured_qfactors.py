@@ -132,7 +132,7 @@ def engine(request):
 
 
 def structured(engine):
-    return [qfactor for qfactor in engine.program.qfactors if hasattr(qfactor, "log_density")]
+    return [qfactor for qfactor in engine.program.qfactors if qfactor.correlated]
 
 
 def test_each_update_gains_its_residual(engine):
