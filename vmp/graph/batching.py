@@ -12,7 +12,7 @@ from scipy import sparse
 from .expressions import Constant, Expression, Indexed, Position
 from .factor import Factor
 from .factor_graph import FactorGraph
-from .groups import Group, Groups
+from .groups import FACTORIZED, PREDICTIVE, Group, Groups
 from .nodes import Data, FactorNode, Variable
 from .plates import Plate
 
@@ -52,11 +52,13 @@ class LookedUpDensity(Factor):
 class Batching:
     """`graph` is the same model with each group of like nodes as one node. `members` lists each group.
 
-    The plates named in `kept` are not laid end to end with others.
+    It lacks the variables whose q is predictive. The plates named in `kept` are not laid end to end with others.
     """
 
     def __init__(self, original: FactorGraph, kept: Collection[str] = ()) -> None:
-        self.original, self.graph = original, original
+        left_out = {x for group in original.groups if group.kind == PREDICTIVE for x in group.variables}
+        self.original = original
+        self.graph = self._fitted = original = original.without(left_out) if left_out else original
         self.members: dict[Any, list[Any]] = {}
         self._homes: dict[Any, Any] = {}
         self._positions: dict[Any, Any] = {}
@@ -137,12 +139,14 @@ class Batching:
 
         Gaps play no part, so that every batch of one model's data folds its latent variables in the same way.
         """
-        graph, bits = self.original, dict[tuple[int, int], int]()
+        graph, bits = self._fitted, dict[tuple[int, int], int]()
         parts: dict[Variable, int] = defaultdict(int)  # a set of bits
         for node, kind in zip(factors, kinds):
             for position, variable in enumerate(node.variables):
                 parts[variable] |= 1 << bits.setdefault((kind, position), len(bits))
-        apart = {variable for group in graph.groups.declared() for variable in group.variables}
+        apart = {
+            variable for group in graph.groups.declared() if group.kind != FACTORIZED for variable in group.variables
+        }
         apart.update(v for node in factors if node.steps for v in node.variables)
         groups: dict[Hashable, list[Variable]] = defaultdict(list)
         for variable in variables:

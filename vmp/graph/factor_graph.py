@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from copy import copy
 from typing import Any, Self
 
@@ -11,7 +11,7 @@ from ..families import Family, Gamma, Gaussian, Wishart
 from .expand import Expander
 from .expressions import Expression, Indexed, Previous
 from .factor import Distribution, Factor
-from .groups import CHAIN, GAUSSIAN, MEAN_FIELD, SCALED, Group, Groups
+from .groups import CHAIN, FACTORIZED, GAUSSIAN, MEAN_FIELD, SCALED, Group, Groups
 from .nodes import Data, FactorNode, Named, Variable
 from .plates import Plate
 from .polynomial import Polynomial
@@ -110,8 +110,8 @@ class FactorGraph:
         with self._adding(*names):  # again, because `step` may have added nodes
             for node in (variable, *nodes):
                 self.put(node)
-        if joint and not variable.complete:
-            self.groups.add(Group(CHAIN, (variable,)))
+        if not variable.complete:
+            self.groups.add(Group(CHAIN if joint else FACTORIZED, (variable,)))
         return variable
 
     def joint(self, *variables: Variable | str, kind: type | None = None) -> None:
@@ -128,13 +128,30 @@ class FactorGraph:
         with about(f"joint({', '.join(member.name for member in members)})"):
             for member in members:
                 group = self.groups.of(member)
-                if member.observed is not None or (group and group.kind != CHAIN and not group.reason):
+                if member.observed is not None or (
+                    group and group.kind not in (CHAIN, FACTORIZED) and not group.reason
+                ):
                     state = f"{member.name!r} is {'already in a joint' if member.observed is None else 'observed'}"
                     raise ModelError(f"{state}. Name all of one joint's latent variables in one call.")
             group = Group(kind, members) if kind and members else self._joint(members)
         if any(map(self.groups.of, members)):  # in a fit's graph, what was chosen may overlap the new group
             self.groups = self.groups.declared()
         self.groups.add(group)
+
+    def factorize(self, *variables: Variable | str) -> None:
+        """Keeps variables mean-field, with one q for each plate element, where `q="auto"` would join them.
+
+        Parameters
+        ----------
+        *variables
+            Variables or their names, which are in no joint and are not joint chains.
+        """
+        members = tuple(dict.fromkeys(self._variable(variable) for variable in variables))
+        declared = self.groups.declared()
+        for member in (member for member in members if declared.kind_of(member) not in (None, FACTORIZED)):
+            raise ModelError(f"{member.name!r} was declared joint. Drop that joint, or pass joint=False to g.chain.")
+        if members:
+            self.groups = Groups([*declared, Group(FACTORIZED, members)])
 
     def _joint(self, members: tuple[Variable, ...]) -> Group:
         gaussians = [member for member in members if isinstance(member.family, Gaussian)]
@@ -267,6 +284,15 @@ class FactorGraph:
         other = type(self)()
         vars(other).update({name: copy(value) for name, value in vars(self).items()})
         other._factors = {variable: list(nodes) for variable, nodes in self._factors.items()}
+        return other
+
+    def without(self, variables: Collection[Variable]) -> Self:
+        """The graph less some variables and their densities. No other factor may read them."""
+        other = self.without_nodes()
+        for node in self.nodes.values():
+            if getattr(node, "out", node) not in variables:
+                other.put(node)
+        other.groups = self.groups.mapped(lambda node: None if node in variables else node)
         return other
 
     def without_nodes(self) -> Self:

@@ -12,6 +12,8 @@ AUTO, MEAN_FIELD = "auto", "mean-field"  # the ways of choosing groups
 CHAIN = "chain"  # one variable, joint along its last plate
 GAUSSIAN = "gaussian"  # Gaussians with one sparse precision matrix
 SCALED = "scaled"  # a Gaussian and then its own Gamma or Wishart precision
+FACTORIZED = "factorized"  # variables that stay mean-field
+PREDICTIVE = "predictive"  # variables with no observed descendant: their q is their own density, given their parents
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,16 @@ class Groups:
     @property
     def joints(self) -> list[Group]:
         """The groups that decide a q and are more than one chain."""
-        return [x for x in self._all if x.kind != CHAIN and self._of[x.variables[0]] is x]
+        return [x for x in self.deciding if x.kind not in (CHAIN, FACTORIZED, PREDICTIVE)]
+
+    @property
+    def deciding(self) -> list[Group]:
+        """The groups that no later one has taken in."""
+        return [group for group in self._all if any(self._of[variable] is group for variable in group.variables)]
+
+    def kind_of(self, variable: Variable) -> Any:
+        """That of its group, or None."""
+        return group.kind if (group := self._of.get(variable)) else None
 
     def declared(self) -> "Groups":
         """Without those that were chosen for the user."""

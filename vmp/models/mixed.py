@@ -44,6 +44,8 @@ def linear_mixed_model(
     g.add("y", Normal(sum(deviations, mean), precision=noise), plates=row, observed=response)
     if joint:
         g.joint(*effects, *random)
+    else:
+        g.factorize(*effects, *random)
     return g
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from ...errors import ModelError
 from ...graph.factor_graph import FactorGraph
-from ...graph.groups import CHAIN, GAUSSIAN, SCALED, Group
+from ...graph.groups import CHAIN, FACTORIZED, GAUSSIAN, SCALED, Group
 from ...graph.nodes import Variable, sizes
 from .base import QFactor
 from .chains import ChainQ
@@ -32,4 +32,6 @@ def _joins_nothing(group: Group, graph: FactorGraph) -> bool:
     first, *others = group.variables
     if group.kind == CHAIN:
         return not all(sizes(first.plates))
+    if group.kind == FACTORIZED:
+        return True
     return group.kind == GAUSSIAN and not (others or group.across or first in graph.groups.chains)
