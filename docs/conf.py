@@ -1,10 +1,11 @@
 """Builds the pages and the API reference as a site: `sphinx-build docs site`."""
 
 import re
-from importlib.metadata import version as installed_version
+
+import vmp
 
 project = "vmp"
-release = installed_version("vmp-inference")
+release = vmp.__version__
 
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.viewcode"]
 myst_enable_extensions = ["dollarmath"]

@@ -35,6 +35,7 @@ from .posterior.marginal import Marginal
 from .posterior.sampling import sample_prior
 from .scale.stochastic import infer_stochastic
 from .scale.stream import Stream
+from .version import __version__ as __version__
 
 __all__ = [
     # Building a model

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from .errors import ModelError
+from .fitting.checkpoints import checkpointing
 from .fitting.engine import Engine
 from .fitting.fit import Fit, on_host
 from .fitting.search.restarts import search
@@ -47,7 +48,7 @@ def infer(
     - `anneal`: a number of tempered sweeps to make before each run.
     - `callback(engine)`: runs after each sweep, and may return True to stop.
     - `progress`: by default, a bar on an interactive run of over a second.
-    - `threads`: by default, every core. The result does not depend on it.
+    - `threads`: by default, every core that the environment and the container allow. The result does not depend on it.
     - `over`, `client`: split this plate among the workers of a Dask client.
     - `device`: "cuda" runs the large arrays on a GPU.
 
@@ -56,14 +57,14 @@ def infer(
     settings = Settings.checked(
         schedule, max_sweeps, tol, param_tol, accelerate, restarts, callback, progress, threads, moves, anneal
     )
-    with using_device(device), using_threads(threads):
+    with using_device(device), using_threads(threads), checkpointing(callback) as finished:
         if client is not None:
             if device != "cpu":
                 raise ModelError("a run uses either a cluster or a GPU. Leave out client or device.")
             from .scale.distributed import distributed_engine
 
-            return search(*distributed_engine(graph, seed, init, over, client, settings))
+            return finished(search(*distributed_engine(graph, seed, init, over, client, settings)))
         if over is not None:
             raise ModelError("over= splits the data among client's workers. For minibatches, use infer_stochastic.")
         fit = search(Engine(graph, seed, init, q=q), settings)
-    return fit if device == "cpu" else on_host(fit)
+        return finished(fit if device == "cpu" else on_host(fit))

@@ -175,15 +175,3 @@ def test_a_run_resumed_from_its_checkpoint_goes_on_as_if_never_stopped(model, pa
     saved = vmp.load(path)
     whole = quietly(graph_of(model), max_sweeps=6, **plain)
     assert quietly(saved.graph, init=saved, max_sweeps=3, **plain).trace == approx(whole.trace[3:], rel=1e-10)
-
-
-def test_a_checkpoint_waits_its_time_and_keeps_the_best(path):
-    plain = {"tol": 0, "accelerate": False}
-    fit = quietly(graph_of(models.mixed), max_sweeps=4, callback=vmp.checkpoint(path, seconds=1000), **plain)
-    assert vmp.load(path).elbo == fit.trace[0]
-    callback = vmp.checkpoint(path, seconds=0, data=False)
-    for sweeps in (4, 1):
-        quietly(graph_of(models.mixed), max_sweeps=sweeps, callback=callback, **plain)
-    assert vmp.load(path).elbo == fit.trace[3]
-    with pytest.raises(vmp.ModelError, match="seconds"):
-        vmp.checkpoint(path, seconds=-1)

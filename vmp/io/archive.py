@@ -1,12 +1,14 @@
 """The container: a ZIP archive of one JSON document and the arrays that it refers to."""
 
+import errno
 import json
+import math
 import os
 import secrets
 import shutil
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -46,6 +48,20 @@ def _replacing(path: Any) -> Iterator[IO[bytes]]:
         os.replace(partial, target)
     finally:
         partial.unlink(missing_ok=True)
+    _sync_folder(target.parent)
+
+
+def _sync_folder(folder: Path) -> None:
+    """Until its folder is on the disk, a power cut can undo a rename."""
+    with suppress(PermissionError):  # Windows opens no folder, nor does POSIX one that may only be written to
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network file systems cannot
+                raise
+        finally:
+            os.close(descriptor)
 
 
 def write(path: Any, document: dict[str, Any], arrays: list[np.ndarray]) -> None:
@@ -59,12 +75,15 @@ def write(path: Any, document: dict[str, Any], arrays: list[np.ndarray]) -> None
 
 @contextmanager
 def opened(path: Any) -> Iterator[tuple[dict[str, Any], Callable[[int], np.ndarray]]]:
-    """The document, and a function that reads an array by its number. Any fault inside counts as damage."""
+    """The document, and a function that reads an array by its number. A fault inside is damage, or the machine's."""
     name = repr(os.fsdecode(path))
     with open(path, "rb") as file, _open_archive(file, name) as archive:
 
         def array(number: int) -> np.ndarray:
             with archive.open(f"{number}.npy") as member:
+                if _stated_bytes(member) > archive.getinfo(member.name).file_size:
+                    raise ValueError("an array is shorter than its header says")
+                member.seek(0)
                 values = np.lib.format.read_array(member, allow_pickle=False)
                 if member.read(1):  # the checksum is tested only at the end
                     raise ValueError("an array is longer than its header says")
@@ -81,9 +100,26 @@ def opened(path: Any) -> Iterator[tuple[dict[str, Any], Callable[[int], np.ndarr
                 )
             yield migrated(document), array
         except Exception as error:
-            if isinstance(error, FileError | NotSupplied):
+            if isinstance(error, FileError | NotSupplied) or _is_the_machines(error):
                 raise
             raise FileError(f"{name} is damaged ({type(error).__name__}: {error}). Use another copy.") from error
+
+
+def _stated_bytes(member: IO[bytes]) -> int:
+    """What an array's header asks for, so that a damaged one is not taken for a lack of memory."""
+    npy = np.lib.format
+    header = npy.read_array_header_1_0 if npy.read_magic(member) == (1, 0) else npy.read_array_header_2_0
+    shape, _, dtype = header(member)
+    return math.prod(shape) * dtype.itemsize
+
+
+def _is_the_machines(error: BaseException | None) -> bool:
+    """Whether an error or its cause says nothing of the file: memory, the disk, a package or a warning filter."""
+    if isinstance(error, OSError):
+        return error.errno not in (None, errno.EINVAL)  # those come of bad offsets and bad streams
+    if isinstance(error, MemoryError | ImportError | Warning):
+        return True
+    return error is not None and _is_the_machines(error.__cause__)
 
 
 def _open_archive(file: IO[bytes], name: str) -> zipfile.ZipFile:
@@ -93,8 +129,9 @@ def _open_archive(file: IO[bytes], name: str) -> zipfile.ZipFile:
         archive = zipfile.ZipFile(file)
         if _DOCUMENT in archive.namelist():
             return archive
-    except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError):
-        pass
+    except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError) as error:
+        if _is_the_machines(error):
+            raise
     if begins_as_ours:
         raise FileError(f"{name} is truncated or damaged: its table of contents is lost. Use another copy.")
     raise FileError(f"{name} is not a saved vmp fit. vmp.load reads only what fit.save wrote.")

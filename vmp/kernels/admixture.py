@@ -6,14 +6,14 @@ A group's rows stay in the cache while it is iterated, and it stops as soon as i
 from typing import Any
 
 import numpy as np
-from numba import njit
 
+from .compiled import compiler
 from .threads import parallel_map, split
 
 _FLOOR = 1e-100  # on both factors of a row's weight, so that its total is never zero or denormal
 _ROWS_PER_TASK = 16_384
 
-_kernel = njit(nogil=True, cache=True, error_model="numpy", fastmath={"reassoc", "contract", "arcp", "nsz"})
+_kernel = compiler("reassoc", "contract", "arcp", "nsz")
 
 
 def fit_groups(

@@ -1,14 +1,32 @@
 """What the compiled kernels share. This loads Numba, so they are imported only inside the functions that need them."""
 
-from functools import partial
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
-from numba import njit
+from numba import config, njit
 
-_compile = partial(njit, nogil=True, cache=True, error_model="numpy")
-kernel = _compile(fastmath={"contract", "nsz"})
+from .caching import KernelCache
+
+INTERPRETED = bool(config.DISABLE_JIT)  # type: ignore[attr-defined]
+
+
+def compiler(*fastmath: str) -> Callable[[Any], Any]:
+    """A decorator for kernels, with these of LLVM's fast-math flags. Use it in place of Numba's `cache=True`."""
+
+    def decorate(function: Any) -> Any:
+        if INTERPRETED:  # compiled code overflows and divides by zero in silence
+            return np.errstate(all="ignore")(function)
+        dispatcher: Any = njit(nogil=True, error_model="numpy", fastmath=set(fastmath))(function)
+        dispatcher._cache = KernelCache(dispatcher)
+        return dispatcher
+
+    return decorate
+
+
+kernel = compiler("contract", "nsz")
 # Its sums vectorise, but reordering would undo the rounding that `vector_exp` relies on.
-reordered_kernel = _compile(fastmath={"contract", "nsz", "reassoc"})
+reordered_kernel = compiler("contract", "nsz", "reassoc")
 inlined = njit(inline="always")  # it takes its caller's options
 
 

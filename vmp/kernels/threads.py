@@ -8,21 +8,20 @@ from contextvars import ContextVar, copy_context
 from functools import cache
 from typing import Any, TypeVar
 
-from threadpoolctl import ThreadpoolController
+from .limits import serial_blas, usable_cores
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _threads: ContextVar[int | None] = ContextVar("threads", default=None)
 _pool = cache(ThreadPoolExecutor)
-_blas = cache(ThreadpoolController)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.cache_clear)  # a forked child has none of the threads
 
 
 @contextmanager
 def using_threads(threads: int | None = None) -> Iterator[None]:
-    """Give `parallel_map` this many threads (by default, every core), and BLAS one.
+    """Give `parallel_map` this many threads (by default, every core that the process may use), and BLAS one.
 
     Idle BLAS threads spin against the pool, and their number would change the rounding.
     Inside another such context, the outer one holds.
@@ -30,10 +29,9 @@ def using_threads(threads: int | None = None) -> Iterator[None]:
     if _threads.get() is not None:
         yield
         return
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    token = _threads.set(threads or cores)
+    token = _threads.set(threads or usable_cores())
     try:
-        with _blas().limit(limits=1, user_api="blas"):
+        with serial_blas():
             yield
     finally:
         _threads.reset(token)
@@ -73,7 +71,9 @@ def parallel_map(function: Callable[[Item], Result], items: Sequence[Item]) -> l
             waiting.clear()  # after an error or Ctrl-C, the other threads stop too
             _threads.reset(token)
 
-    helpers = [_pool(threads - 1).submit(copy_context().run, work) for _ in range(min(threads, len(items)) - 1)]
+    helpers = [
+        _pool(threads - 1).submit(copy_context().run, serial_blas()(work)) for _ in range(min(threads, len(items)) - 1)
+    ]
     work()
     for helper in helpers:
         if not helper.cancel():

@@ -15,16 +15,19 @@ from ..kernels import special
 from ..options import generator, require_count
 from .beliefs import Draws
 from .densities import log_density
+from .pareto import smoothed_weights
 from .prediction.local import lone_gate, summed_to
 from .prediction.scene import Batches, Scene
 from .prediction.score import Elements, log_factors
 
 
 def _arviz() -> Any:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", FutureWarning)  # its notice about the next major version
-        import arviz
-
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)  # its notice about the next major version
+            import arviz
+    except ImportError as error:
+        raise ImportError("to_arviz needs ArviZ. Install it with: pip install arviz") from error
     return arviz
 
 
@@ -61,9 +64,8 @@ def psis(fit: Any, draws: int, seed: Any) -> ImportanceCheck:
     evidence = float(special.softmax(ratios)[1][0] - np.log(draws))
     if np.ptp(ratios) < 1e-6 + 1e-12 * abs(evidence):  # q is exact, and the weights have no tail to fit
         return ImportanceCheck(-np.inf, float(draws), draws, evidence, fit.elbo)
-    with np.errstate(all="ignore"):
-        smoothed, k = _arviz().psislw(ratios.copy())
-    return ImportanceCheck(float(k), float(1 / np.exp(2 * smoothed).sum()), draws, evidence, fit.elbo)
+    smoothed, k = smoothed_weights(ratios)
+    return ImportanceCheck(k, float(1 / np.exp(2 * smoothed).sum()), draws, evidence, fit.elbo)
 
 
 def log_ratios(fit: Any, draws: int, seed: Any) -> np.ndarray:
@@ -106,13 +108,21 @@ def to_arviz(fit: Any, names: Any, draws: int, seed: Any) -> Any:
     def dim(plate: Any) -> str:  # ArviZ keeps two names for itself
         return plate.name + "_" * (plate.name in ("chain", "draw"))
 
-    return _arviz().from_dict(
-        posterior={x.name: array[None] for x, array in zip(variables, fit.sample(draws, variables, seed))},
-        observed_data={x.name: np.array(x.with_gaps) for x in observed},
-        coords={dim(plate): plate.index for x in shown for plate in x.plates},
-        dims={x.name: [dim(plate) for plate in x.plates] for x in shown},
-        posterior_attrs={"inference_library": "vmp", "elbo": fit.elbo},
-    )
+    groups = {
+        "posterior": {x.name: array[None] for x, array in zip(variables, fit.sample(draws, variables, seed))},
+        "observed_data": {x.name: np.array(x.with_gaps) for x in observed},
+    }
+    coords = {dim(plate): plate.index for x in shown for plate in x.plates}
+    dims = {x.name: [dim(plate) for plate in x.plates] for x in shown}
+    return _exported(groups, coords, dims, {"inference_library": "vmp", "elbo": fit.elbo})
+
+
+def _exported(groups: dict[str, Any], coords: dict[str, Any], dims: dict[str, Any], attrs: dict[str, Any]) -> Any:
+    """A `DataTree` under ArviZ 1, and an `InferenceData` under the releases before it, which Python 3.11 gets."""
+    arviz, groups = _arviz(), {name: arrays for name, arrays in groups.items() if arrays}
+    if arviz.__version__.startswith("0."):
+        return arviz.from_dict(**groups, coords=coords, dims=dims, posterior_attrs=attrs)
+    return arviz.from_dict(groups, sample_dims=["chain", "draw"], coords=coords, dims=dims, attrs={"posterior": attrs})
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import ConvergenceWarning, DataError, ModelError
+from ..fitting.checkpoints import checkpointing
 from ..fitting.engine import Engine
 from ..fitting.fit import Fit, History, on_host
 from ..graph.factor_graph import FactorGraph
@@ -59,10 +60,10 @@ def infer_stochastic(
         raise ModelError(f"epochs must be a finite number that is not negative, and is {epochs!r}.")
     if callback is not None and not callable(callback):
         raise ModelError(f"callback must be a function of the run, and {callback!r} is not.")
-    with using_device(device), using_threads(threads):
+    with using_device(device), using_threads(threads), checkpointing(callback) as finished:
         run = Stochastic(Split(graph, over), batch_size, epochs, step_size, seed, init)
         run.history.stop_reason = run.finish(callback)
-        return run.posterior()
+        return finished(run.posterior())
 
 
 def _default_steps(steps: int, per_epoch: int, head_start: float) -> StepSize:
