@@ -72,12 +72,13 @@ def make_blocks(program: Program, batching: Batching) -> tuple[Block, ...]:
     return tuple(
         block
         for qfactor in dict.fromkeys(leading_qfactors(program) + program.qfactors)
-        for block in _blocks(qfactor, colour_classes(program, qfactor), batching.members.get(qfactor.variables[0]))
+        for block in _blocks(qfactor, colour_classes(program, qfactor), batching)
     )
 
 
-def _blocks(qfactor: QFactor, colours: np.ndarray | None, members: list[Variable] | None) -> list[Block]:
-    names = tuple(variable.name for variable in members or qfactor.variables)
+def _blocks(qfactor: QFactor, colours: np.ndarray | None, batching: Batching) -> list[Block]:
+    names = tuple(x.name for variable in qfactor.variables for x in batching.members.get(variable, [variable]))
+    members = len(names) > len(qfactor.variables) and not qfactor.correlated  # whose elements are the like nodes
     if colours is None:
         return [Block(qfactor.name, names, qfactor.shape, None, qfactor.variables[0])]
     blocks, classes = [], np.split(np.argsort(colours, kind="stable"), np.cumsum(np.bincount(colours))[:-1])

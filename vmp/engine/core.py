@@ -10,6 +10,7 @@ import numpy as np
 from ..errors import DataError, ModelError, NumericalError
 from ..graph.batching import Batching
 from ..graph.factor_graph import FactorGraph
+from ..graph.groups import PREDICTIVE
 from ..graph.nodes import FactorNode, Variable
 from ..graph.rebind import in_memory
 from ..kernels.tensors import Rows
@@ -81,15 +82,23 @@ class Core:
             raise ModelError(f"{name!r} is not a block of this engine, nor a variable or factor of its graph.")
         return self.graph[name]
 
+    def is_predicted(self, node: Any) -> bool:
+        """Whether a variable, or a density's, has no belief because nothing observed depends on it."""
+        return self.graph.groups.kind_of(getattr(node, "out", node)) == PREDICTIVE
+
     def parts(self, block: Block | str, elements: Any = None) -> list[tuple[Block, np.ndarray | None]]:
         """The blocks that a request touches, each with its share of the elements; None stands for all of a block."""
         if isinstance(block, Block) and block in self._known:
             blocks, size, offset = [block], math.prod(block.shape), None
         else:
             node, position = self.batching.place(self._node(block))
+            if self.is_predicted(node):
+                return []
             if node not in self.blocks_of:
                 raise ModelError(f"{self._node(block).name!r} is not a latent variable, so it has no belief to update.")
             blocks = self.blocks_of[node]
+            if position is not None and node.plates[0] not in self.qfactor(blocks[0]).plates:
+                position = None  # its q is joint with the like nodes
             size = math.prod(blocks[0].shape[position is not None :])
             offset = None if position is None else position * size
         if elements is None and offset is None:
@@ -218,7 +227,7 @@ class Core:
         for one, _ in parts:
             where = slice(None) if one.elements is None else one.elements
             result[where] = self._gains(one)[where]
-        if not isinstance(block, Block) and (position := self.batching.place(self._node(block)).position) is not None:
+        if chosen is not None and (position := self.batching.place(self._node(block)).position) is not None:
             result, shape = result.reshape(shape)[position], shape[1:]
         return result.reshape(shape) if per_element else float(result.sum())
 
@@ -302,6 +311,11 @@ class Core:
         if not isinstance(factor, FactorNode) or variable not in factor.variables:
             raise ModelError(
                 f"no edge joins {source.name!r} and {target.name!r}. A message joins a factor and its variable."
+            )
+        if self.is_predicted(factor):
+            raise ModelError(
+                f"{factor.name!r} integrates to 1, since nothing observed depends on it, so it passes no message. "
+                'To see the textbook message, pass q="mean-field".'
             )
         place = self.batching.place
         if source is factor:

@@ -70,6 +70,8 @@ def share(program: Program, place: Place) -> float:
     assert isinstance(node, Variable)
     if (qfactor := program.qfactor_of.get(node)) is None:
         return 0.0
+    if position is not None and node.plates[0] not in qfactor.plates:  # like nodes that share a q
+        return share(program, (node, None)) / node.plates[0].size
     base = sum(_energy(program, (variable, position)) for variable in qfactor.variables)
     if position is None:
         entropy = qfactor.entropy()

@@ -46,7 +46,7 @@ class Program:
             if variable not in self.qfactor_of:
                 qfactor = qfactor_for(variable, graph)
                 self.qfactor_of |= dict.fromkeys(qfactor.variables, qfactor)
-        self.expander = Expander(dropped, graph.groups.scales, origins)
+        self.expander = Expander(dropped, graph.groups.scales, origins, self.qfactor_of.get)
         self.terms: dict[Owner, Polynomial] = {}
         for owner in list[Owner]([*graph.factors, *latent]):
             with about(owner.name):

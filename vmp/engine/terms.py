@@ -65,7 +65,7 @@ def _require_independent_groups(atom: Function, qfactors: dict[Variable, QFactor
             correlated = qfactor.gaussians or qfactor.plates != variable.plates
             if correlated and groups.setdefault(qfactor, layout.group) != layout.group:
                 raise ModelError(
-                    f"two inputs read {qfactor.name!r}, which q keeps together, and only Gaussian inputs on the same "
+                    f"two inputs read {qfactor.name!r}, which q keeps together, and only Gaussian inputs on nested "
                     "plates can be drawn together. Pass their combination as one input, or drop the joint."
                 )
 

@@ -154,6 +154,10 @@ class Summary(ABC):
     def map(self, function: Callable[[np.ndarray], np.ndarray]) -> Self:
         return replace(self, **{name: function(array) for name, array in self.arrays().items()})
 
+    def element(self, position: int) -> Self:
+        """At one position of the first plate."""
+        return self.map(lambda array: array[position if len(array) > 1 else 0, ...])
+
     def expanded(self, plates: Shape) -> Self:
         """The same belief with every plate at its full length, as read-only views."""
         return self.map(lambda array: np.broadcast_to(array, plates + array.shape[len(plates) :]))

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from scipy.special import erfinv
@@ -22,6 +22,9 @@ class CorrelatedGaussian(DenseGaussian):
 
     def arrays(self) -> dict[str, np.ndarray]:
         return {"location": self.location, "covariance": self.covariance}
+
+    def element(self, position: int) -> Self:
+        return replace(super().element(position), noise=lambda rng, samples: self.noise(rng, samples)[:, position])
 
     @cached_property
     def _alone(self) -> GaussianBelief:

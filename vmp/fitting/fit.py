@@ -10,11 +10,14 @@ import numpy as np
 
 from ..engine.core import Core
 from ..errors import UnknownName
+from ..families.partly_observed import PartlyObserved
 from ..graph.expressions import Expression
 from ..graph.factor_graph import FactorGraph
+from ..graph.groups import PREDICTIVE
 from ..graph.nodes import Variable
 from ..kernels.threads import using_threads
 from ..posterior import diagnostics, sampling
+from ..posterior.approximation import Approximation
 from ..posterior.beliefs import Posterior
 from ..posterior.marginal import Marginal
 from ..posterior.prediction.forecast import forecast
@@ -86,6 +89,11 @@ class Fit:
         """How each start ended."""
         return self.history.restarts
 
+    @property
+    def approximation(self) -> Approximation:
+        """What q made exact, joined or left apart, and why. Print it."""
+        return Approximation.of(self.graph)
+
     def resume(self) -> Core:
         """A new engine that holds this posterior."""
         engine = Core.__new__(Core)
@@ -119,10 +127,29 @@ class Fit:
             state = "is observed, so it has no posterior" if observed else "is not a variable"
             raise UnknownName(f"{name!r} {state}. The latent variables are {list(self)[:20]}.")
         variable = self.graph[name]
+        if self._is_predicted(variable):
+            return self._predictive(variable)
         return Marginal(name, variable.plates, self._posterior_of(name).marginal(variable), variable)
 
     def __contains__(self, name: Any) -> bool:
-        return name in self.graph and self.graph[name] in self._posterior
+        return name in self.graph and (self.graph[name] in self._posterior or self._is_predicted(self.graph[name]))
+
+    def _is_predicted(self, variable: Any) -> bool:
+        """Whether it has no belief because nothing that is observed depends on it, or on its gaps."""
+        groups = self.graph.groups
+        if not isinstance(variable, Variable) or variable.complete or variable in self._posterior:
+            return False
+        if variable.missing is None:
+            return groups.kind_of(variable) == PREDICTIVE
+        children = [node.out for node in self.graph.factors_of(variable) if node.out is not variable]
+        return bool(children) and all(child is not None and groups.kind_of(child) == PREDICTIVE for child in children)
+
+    def _predictive(self, variable: Variable) -> Marginal:
+        prediction = self.predict(variable.name)
+        if variable.missing is None:
+            return prediction
+        gaps = PartlyObserved(variable.family, prediction.distribution, variable.missing, variable.numbers)
+        return Marginal(variable.name, variable.plates, gaps, variable)
 
     def __iter__(self) -> Iterator[str]:
         """The names of the latent variables."""

@@ -153,7 +153,7 @@ class Batching:
             if not sparse.issparse(variable.observed) and variable not in apart:
                 state = variable.observed is None, variable.complete
                 groups[
-                    _family(variable), variable.plates, state, parts[variable], id(graph.groups.of(variable))
+                    _family(variable), variable.plates, state, parts[variable], _group_key(graph.groups.of(variable))
                 ].append(variable)
         return {variable: group for group in groups.values() if len(group) >= FEWEST for variable in group}
 
@@ -238,6 +238,10 @@ def _kinds(factors: list[FactorNode], childless: set[Variable]) -> list[int]:
         return None if alone and uses[plate] < FEWEST and plate.counts is None else plate
 
     return [numbers.setdefault((node.form, node.plates and plate_of(node)), len(numbers)) for node in factors]
+
+
+def _group_key(group: Group | None) -> Hashable:
+    return group.reason if group is not None and group.kind == FACTORIZED else id(group)
 
 
 def _own_lengths(nodes: list[Any]) -> list[int] | None:

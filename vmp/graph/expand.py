@@ -1,6 +1,6 @@
 """Expanding an expression into a polynomial in its variables' statistics."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cache, reduce
 from typing import Any
 
@@ -35,6 +35,7 @@ class Expander:
 
     `dropped` are variables whose missing entries have left the model. `scales` maps a Gaussian to the precision that
     it is joint with. A Gaussian in `origins` is expanded as origin + deviation, and its moments are the deviation's.
+    `together` gives equal results for the variables that q keeps together.
     """
 
     def __init__(
@@ -42,8 +43,10 @@ class Expander:
         dropped: Collection[Variable] = (),
         scales: Mapping[Variable, Variable] | None = None,
         origins: Mapping[Variable, np.ndarray] | None = None,
+        together: Callable[[Variable], Any] = id,
     ) -> None:
         self.dropped, self.scales, self.origins = dropped, scales or {}, origins or {}
+        self._together = together
         self._gathered: dict[tuple[int, Axes], tuple[np.ndarray, Table]] = {}
         self._sparse: Any = None  # the factor's variable, if its values stay sparse
         self._geometric = False  # while set, a latent rate stands for exp(E[log rate]); see `_xlog`
@@ -56,7 +59,9 @@ class Expander:
         density, scope = node.log_density(), {plate: plate for plate in node.plates}
         self._sparse = node.out if _stays_sparse(node.out, density) else None
         if isinstance(density, Opaque):
-            return scaled(opaque_terms(density, node.name, self._within(scope), self._is_latent), self.scales)
+            return scaled(
+                opaque_terms(density, node.name, self._within(scope), self._is_latent, self._together), self.scales
+            )
         own = tuple(map(Axis, density.shape))
         terms = self.expand(density, scope, own)
         if childless and node.out is not None and (missing := node.out.missing) is not None:

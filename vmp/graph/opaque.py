@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import combinations
+from itertools import combinations, pairwise
 from typing import Any
 
 from ..errors import ModelError
@@ -21,6 +21,9 @@ from .nodes import Variable
 from .nonlinear import Expand
 from .plates import Plate
 from .polynomial import Function, Layout, Moment, Polynomial, Rule, Term, alone, product
+
+Test = Callable[[Expression], bool]
+Together = Callable[[Variable], Any]
 
 
 def calls_of(box: Opaque, name: str) -> Calls:
@@ -96,7 +99,7 @@ def _single(position: int, child: Expression, expand: Expand) -> _Reading:
     return reading
 
 
-def _readings(box: Opaque, expand: Expand, is_latent: Callable[[Expression], bool]) -> Iterator[_Reading]:
+def _readings(box: Opaque, expand: Expand, is_latent: Test, together: Together) -> Iterator[_Reading]:
     gaussians: dict[frozenset[Plate], dict[int, Expression]] = {}
     for position, child in enumerate(box.children):
         latent: list[Any] = [part for part in child.operands() if is_latent(part)]
@@ -107,6 +110,12 @@ def _readings(box: Opaque, expand: Expand, is_latent: Callable[[Expression], boo
             gaussians.setdefault(frozenset(child.plates), {})[position] = child
         else:
             yield _single(position, child, expand)
+    # Inputs that q keeps together are drawn together. Those on fewer plates go first, so that their draws are shared.
+    nested = sorted(gaussians, key=len)
+    parts: list[Any] = [[part for x in gaussians[plates].values() for part in x.operands()] for plates in nested]
+    joined = [{together(part) for part in own if is_latent(part)} for own in parts]
+    if any(a & b for a, b in combinations(joined, 2)) and all(a < b for a, b in pairwise(nested)):
+        gaussians = {nested[-1]: {position: x for plates in nested for position, x in gaussians[plates].items()}}
     yield from (_gaussians(children, expand) for children in gaussians.values())
 
 
@@ -118,11 +127,11 @@ def _require_distinct(readings: list[_Reading]) -> None:
             raise ModelError(f"two inputs can be the same element of {a.variable.name!r}. Pass it once.")
 
 
-def opaque_terms(box: Opaque, name: str, expand: Expand, is_latent: Callable[[Expression], bool]) -> Polynomial:
+def opaque_terms(box: Opaque, name: str, expand: Expand, is_latent: Test, together: Together) -> Polynomial:
     """One element's share of the black box's expectation, which is taken over all its plates at once."""
     if counted := [plate.name for plate in box.plates if plate.counts is not None]:
         raise ModelError(f"a black box cannot lie on {counted[0]!r}, which has counts. Repeat its elements instead.")
-    readings, calls = list(_readings(box, expand, is_latent)), calls_of(box, name)
+    readings, calls = list(_readings(box, expand, is_latent, together)), calls_of(box, name)
     _require_distinct(readings)
     dimensions, states = sum(x.dimensions for x in readings), math.prod(x.states for x in readings)
     method = chosen_method(box.method, box.grad is not None, dimensions, states)
@@ -131,9 +140,10 @@ def opaque_terms(box: Opaque, name: str, expand: Expand, is_latent: Callable[[Ex
     groups, polynomials, layouts, latent = [], [], [], []
     for number, reading in enumerate(readings):
         children = [box.children[position] for position in reading.positions]
-        plates = tuple(plate for plate in box.plates if plate in children[0].plates)
-        shape = tuple(plate.size if plate in plates else 1 for plate in box.plates)
+        plates = tuple(plate for plate in box.plates if plate in children[-1].plates)
+        *fewer, shape = (tuple(plate.size if plate in x.plates else 1 for plate in box.plates) for x in children)
         build = partial(reading.kind, shape, [child.shape for child in children])
+        build = partial(build, within=[*fewer, shape]) if fewer else build
         groups.append(Group(build, len(reading.moments), reading.positions))
         for position, (polynomial, own) in enumerate(reading.moments):
             polynomials.append(expected(polynomial))

@@ -30,6 +30,7 @@ class Stated:
     parameters: Parameters
     origins: list[np.ndarray | None]
     given: list["Stated"]
+    folds: list[int] | None = None  # of a joint: how many like variables lie along each member's first axis
 
     def encoded(self, values: Writer) -> dict[str, Any]:
         return {
@@ -39,7 +40,7 @@ class Stated:
             "parameters": values.each({name: np.asarray(array) for name, array in self.parameters.items()}),
             "origins": values.encode(self.origins),
             "given": [other.encoded(values) for other in self.given],
-        }
+        } | ({} if self.folds is None else {"folds": self.folds})
 
     @classmethod
     def decoded(cls, entry: dict[str, Any], values: Reader) -> "Stated":
@@ -47,7 +48,7 @@ class Stated:
         parameters, origins = values.each(entry["parameters"]), values.decode(entry["origins"])
         if not all(isinstance(array, np.ndarray) for array in parameters.values()):
             raise ValueError("a parameter is not an array")
-        return cls(entry["variables"], entry["stacked"], entry["kind"], parameters, origins, given)
+        return cls(entry["variables"], entry["stacked"], entry["kind"], parameters, origins, given, entry.get("folds"))
 
 
 def state_beliefs(posterior: Posterior, without: Collection[QFactor]) -> list[Stated]:
@@ -55,12 +56,13 @@ def state_beliefs(posterior: Posterior, without: Collection[QFactor]) -> list[St
     qfactors = {qfactor.name: qfactor for qfactor in program.qfactors}
 
     def stated(qfactor: QFactor, belief: Any) -> Stated:
-        members = batching.members.get(qfactor.variables[0])
-        names, stacked = [variable.name for variable in members or qfactor.variables], members is not None
+        members = [batching.members.get(variable, [variable]) for variable in qfactor.variables]
+        names, stacked = [x.name for own in members for x in own], len(members) == 1 < len(members[0])
+        folds = [len(own) for own in members] if len(names) > len(members) > 1 else None
         origins = [state.origins.get(variable) for variable in qfactor.variables]
         if (given := qfactor.inputs(belief)) is not None:
             return Stated(names, stacked, UPDATE, {}, origins, [stated(qfactors[x], given[x]) for x in given])
-        return Stated(names, stacked, *qfactor.export(belief), origins, [])
+        return Stated(names, stacked, *qfactor.export(belief), origins, [], folds)
 
     return [
         stated(qfactor, belief) for qfactor, belief in zip(program.qfactors, state.beliefs) if qfactor not in without
@@ -69,8 +71,8 @@ def state_beliefs(posterior: Posterior, without: Collection[QFactor]) -> list[St
 
 def origins_of(beliefs: list[Stated], batching: Batching) -> dict[Variable, np.ndarray]:
     origins: dict[Variable, np.ndarray] = {}
-    for anchor, stated in _regrouped(beliefs, batching).items():
-        variables = [anchor] if stated.stacked else [batching.graph[name] for name in stated.variables]
+    for stated in _regrouped(beliefs, batching).values():
+        variables = dict.fromkeys(batching.place(batching.original[name]).node for name in stated.variables)
         origins |= {variable: origin for variable, origin in zip(variables, stated.origins) if origin is not None}
     for variable, origin in origins.items():
         fits = origin.shape[::-1] == (sizes(variable.plates) + variable.shape)[::-1][: origin.ndim]
@@ -116,7 +118,7 @@ def _regrouped(beliefs: list[Stated], batching: Batching, others: Iterable[State
         first, position = homes[(members or [anchor])[0].name]
         if members is None:
             grouped[anchor] = _element(first, position, anchor)
-        elif first.stacked and first.variables == [member.name for member in members]:
+        elif first.folds or (first.stacked and first.variables == [member.name for member in members]):
             grouped[anchor] = first
         else:
             grouped[anchor] = _stack([_element(*homes[member.name], member) for member in members], members[0])

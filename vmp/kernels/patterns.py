@@ -10,6 +10,30 @@ from . import linalg
 
 _DENSE = 48  # up to this order, inverting the whole matrix is quicker than following its pattern
 
+ENTRY_WORK = 10  # nanoseconds, roughly, to assemble one entry and read its moment; the other works are in this unit too
+
+
+def dense_work(size: float) -> float:
+    """Of factorising and inverting a dense matrix."""
+    return size**3 / 30
+
+
+def sparse_work(rows: np.ndarray, columns: np.ndarray, blocks: np.ndarray, limit: float) -> float:
+    """Of a factorisation and its selected inverse, where node i stands for `blocks[i]` coordinates.
+
+    The count stops once it passes `limit`, and the ordering once it has itself taken ten times that.
+    """
+    from .sparse_gaussian import elimination_rounds, links_of
+
+    work, ordering, tail = 0.0, 0.0, float(blocks.sum())
+    for nodes, remaining, neighbours, links in elimination_rounds(links_of(rows, columns, len(blocks))):
+        degrees = neighbours @ blocks[remaining].astype(float)
+        work += float(blocks[nodes] @ (degrees * (ENTRY_WORK + 3 * degrees)))
+        ordering, tail = ordering + 30 * links, tail - blocks[nodes].sum()
+        if work > limit or ordering > 10 * limit:
+            return math.inf
+    return work + dense_work(tail)
+
 
 class Pattern:
     """Entry e of each (size, size) matrix lies at `rows[e]`, `columns[e]`.

@@ -4,6 +4,7 @@ Rounds of independent low-degree nodes are eliminated by sparse loops; what is l
 LAPACK. Nested random effects eliminate without fill, and crossed ones leave the smaller factor as the tail.
 """
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,8 +42,7 @@ class SparsePattern:
     """
 
     def __init__(self, rows: np.ndarray, columns: np.ndarray, size: int) -> None:
-        links = sparse.csr_array((np.ones(len(rows), bool), (rows, columns)), shape=(size, size))
-        self._order, self._layout = _analyze(links + links.T + sparse.eye_array(size, dtype=bool, format="csr"))
+        self._order, self._layout = _analyze(links_of(rows, columns, size))
         self._rank = np.argsort(self._order)
         self._positions = _locate(*self._layout, self._rank[rows], self._rank[columns])
         self._shares = np.where(np.equal(rows, columns), 1.0, 0.5)
@@ -109,24 +109,38 @@ class SparseFactor:
         return vectors.take(self._pattern._rank, axis=1)
 
 
-def _analyze(graph: sparse.csr_array) -> tuple[np.ndarray, _Layout]:
-    """The order of elimination and the factor's layout, for a symmetric graph with a full diagonal."""
-    size = graph.shape[0]
-    remaining = np.arange(size)
-    order, degrees, neighbours = [], [np.zeros(1, np.int64)], [np.zeros(0, np.int64)]
-    most = max(MOST_FILL, 10 * graph.nnz)
+def links_of(rows: np.ndarray, columns: np.ndarray, size: int) -> sparse.csr_array:
+    """The symmetric graph of some entries, with a full diagonal."""
+    links = sparse.csr_array((np.ones(len(rows), bool), (rows, columns)), shape=(size, size))
+    return links + links.T + sparse.eye_array(size, dtype=bool, format="csr")
+
+
+def elimination_rounds(graph: sparse.csr_array) -> Iterator[tuple[np.ndarray, np.ndarray, sparse.csr_array, int]]:
+    """Multiple minimum degree. Each round's nodes, all that remained, the links between the two, and all links."""
+    remaining, most = np.arange(graph.shape[0]), max(MOST_FILL, 10 * graph.nnz)
     while graph.nnz < most:
         limit = len(remaining) // DENSE_RATIO
         chosen = _independent_minima(graph.indptr.astype(np.int64), graph.indices.astype(np.int64), limit)
         if not chosen.any():
             break
         columns = graph[chosen]
-        order.append(remaining[chosen])
-        degrees.append(np.diff(columns.indptr))
-        neighbours.append(remaining[columns.indices])
+        yield remaining[chosen], remaining, columns, graph.nnz
         cliques = columns[:, ~chosen]
         graph = graph[~chosen][:, ~chosen] + cliques.T.tocsr() @ cliques
         remaining = remaining[~chosen]
+
+
+def _analyze(graph: sparse.csr_array) -> tuple[np.ndarray, _Layout]:
+    """The order of elimination and the factor's layout, for a symmetric graph with a full diagonal."""
+    size = graph.shape[0]
+    order, degrees, neighbours = [], [np.zeros(1, np.int64)], [np.zeros(0, np.int64)]
+    in_tail = np.ones(size, dtype=bool)
+    for eliminated, among, columns, _ in elimination_rounds(graph):
+        order.append(eliminated)
+        degrees.append(np.diff(columns.indptr))
+        neighbours.append(among[columns.indices])
+        in_tail[eliminated] = False
+    remaining = np.flatnonzero(in_tail)
     nodes = np.concatenate([*order, remaining])
     pointers, rows = np.cumsum(np.concatenate(degrees)), np.argsort(nodes)[np.concatenate(neighbours)]
     lower = sparse.csr_array((np.ones(len(rows), bool), rows, pointers), shape=(len(pointers) - 1, size))

@@ -40,7 +40,7 @@ class Posterior:
         if node in qfactor.origins:
             marginal = marginal.shifted(qfactor.origins[node])
         if position is not None:
-            marginal = marginal.map(lambda array: array[position if len(array) > 1 else 0, ...])
+            marginal = marginal.element(position)
         return marginal
 
     def origin(self, variable: Variable) -> np.ndarray | None:
@@ -65,10 +65,19 @@ class Posterior:
         """Draws (n, *plates, *shape) of every variable of a joint q-factor. Gaussians take theirs from `noise`."""
         qfactor = self.qfactor(variable)
         drawn = qfactor.draw(self.belief(variable), rng, n, noise)
-        return {one: x + qfactor.origins[one] if one in qfactor.origins else x for one, x in drawn.items()}
+        unfolded: Draws = {}
+        for node, values in drawn.items():
+            values = values + qfactor.origins[node] if node in qfactor.origins else values
+            members = self.batching.members.get(node)
+            unfolded |= dict(zip(members, values.swapaxes(0, 1))) if members else {node: values}
+        return unfolded
 
     def log_density(self, variable: Variable, draws: Draws) -> np.ndarray:
         """log q (n,) of a joint q-factor's draws."""
         qfactor = self.qfactor(variable)
-        about = {one: draws[one] - qfactor.origins.get(one, 0) for one in qfactor.variables}
+        about: Draws = {}
+        for node in qfactor.variables:
+            members = self.batching.members.get(node)
+            values = np.stack([draws[member] for member in members], 1) if members else draws[node]
+            about[node] = values - qfactor.origins.get(node, 0)
         return qfactor.log_density(self.belief(variable), about)

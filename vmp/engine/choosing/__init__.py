@@ -1,23 +1,35 @@
 """Choosing q from the graph: structured mean-field, with the richest groups that are cheap."""
 
 from collections.abc import Callable, Iterable
+from copy import copy
 
 from ...errors import ModelError
 from ...graph.batching import Batching
 from ...graph.factor_graph import FactorGraph
-from ...graph.groups import AUTO, MEAN_FIELD, Group
+from ...graph.groups import AUTO, MEAN_FIELD, PREDICTIVE, Group
+from ...graph.nodes import Variable
+from .barren import barren_variables, inexact_among, left_out
+from .gaussians import declared_elements, join_gaussians
 
 # Each reads the folded graph, with the groups so far, and gives further groups with their reasons.
-CHOOSERS: list[Callable[[FactorGraph], Iterable[Group]]] = []
+CHOOSERS: list[Callable[[FactorGraph], Iterable[Group]]] = [join_gaussians]
 
 
 def choose_q(graph: FactorGraph, q: str, fold: Callable[[], Batching]) -> Batching:
     """Replaces the groups that were chosen for a graph, and returns it folded. The declared groups hold."""
     if not isinstance(q, str) or q not in (AUTO, MEAN_FIELD):
         raise ModelError(f"q is {AUTO!r} or {MEAN_FIELD!r}, and {q!r} is not.")
-    graph.q, graph.groups = q, graph.groups.declared()
-    batching = fold()
-    for chooser in CHOOSERS if q == AUTO else ():
-        for group in list(chooser(batching.graph)):
-            batching.add_group(group)
-    return batching
+    graph.q, declared = q, graph.groups.declared()
+    barren, inexact = barren_variables(graph) if q == AUTO else [], set[Variable]()
+    while True:
+        out = left_out(barren, graph, inexact)
+        graph.groups = copy(declared)
+        if out:
+            graph.groups.add(Group(PREDICTIVE, tuple(out), reason="nothing that is observed depends on them"))
+        batching = fold()
+        for chooser in [declared_elements, *CHOOSERS * (q == AUTO)]:
+            for group in list(chooser(batching.graph)):
+                batching.add_group(group)
+        if not (found := inexact_among([variable for variable in barren if variable not in out], graph)):
+            return batching
+        inexact |= found

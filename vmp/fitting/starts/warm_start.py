@@ -42,6 +42,8 @@ def set_from_values(engine: Core, init: Mapping[Any, Any]) -> set[Variable]:
     for name, given in init.items():
         name = getattr(name, "name", name)
         variable, position = engine.batching.place(engine.graph.nodes.get(name))
+        if engine.is_predicted(variable):
+            continue  # it follows its parents, wherever it starts
         if variable not in engine.program.qfactor_of:
             raise ModelError(f"init names {name!r}, which is not a latent variable of the graph.")
         with about(name):

@@ -85,7 +85,7 @@ class _Problem:
         self.continuous = [one for one in inputs if isinstance(one, Gaussians | Constrained)]
         latent = [one for one in inputs if not isinstance(one, Known)]
         self.plates = np.broadcast_shapes(*(one.plates for one in latent), (1,) * len(calls.plates))
-        self.fewest = min((math.prod(one.plates) for one in latent), default=1)
+        self.fewest = min((one.fewest for one in latent), default=1)
         self.smooth = sum(one.dimensions for one in self.continuous)
         self.coordinates = [(one, i) for one in self.discrete for i in range(one.dimensions)]
         self.pathwise = calls.grad is not None and self.smooth > 0 and method != "score"

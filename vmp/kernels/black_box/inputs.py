@@ -30,7 +30,7 @@ class Inputs(ABC):
     dimensions = 0  # of the normals that one draw takes
 
     def __init__(self, plates: Shape, shapes: Sequence[Shape]) -> None:
-        self.plates, self.shapes = plates, shapes
+        self.plates, self.shapes, self.fewest = plates, shapes, math.prod(plates)
 
     @abstractmethod
     def draw(self, normals: np.ndarray) -> list[np.ndarray]:
@@ -61,10 +61,17 @@ class States(Inputs):
 
 
 class Gaussians(Inputs):
-    """Inputs on the same plates. `moments` are each one's known part, the rest's mean, and then each pair's product."""
+    """`moments` are each input's known part, the rest's mean, and then each pair's product.
 
-    def __init__(self, plates: Shape, shapes: Sequence[Shape], *moments: np.ndarray) -> None:
+    `within` has each input's own plates, if they differ. They must then be nested, with the fewest first.
+    """
+
+    def __init__(
+        self, plates: Shape, shapes: Sequence[Shape], *moments: np.ndarray, within: Sequence[Shape] = ()
+    ) -> None:
         super().__init__(plates, shapes)
+        self._within = within or [plates] * len(shapes)
+        self.fewest = math.prod(self._within[0])
         sizes, count = [math.prod(shape) for shape in shapes], len(shapes)
         self._cuts, self.dimensions = np.cumsum(sizes)[:-1], sum(sizes)
         known, self._first = self._joined(moments[:count]), self._joined(moments[count : 2 * count])
@@ -91,7 +98,8 @@ class Gaussians(Inputs):
     def draw(self, normals: np.ndarray) -> list[np.ndarray]:
         ones = np.ones((len(normals), 1))  # so that one matrix product writes the draws
         both = np.concatenate([self._root, np.broadcast_to(self._mean, self._root.shape[:-1])[..., None]], -1)
-        return self._parted(np.tensordot(np.hstack([normals, ones]), both, (1, -1)))
+        parts = self._parted(np.tensordot(np.hstack([normals, ones]), both, (1, -1)))
+        return [part[(slice(None), *map(slice, own))] for part, own in zip(parts, self._within)]
 
     def from_quadratic(self, slope: np.ndarray, bend: np.ndarray) -> list[np.ndarray]:
         """The derivatives by the latent moments, from the expected derivatives by the normals."""
@@ -105,7 +113,12 @@ class Gaussians(Inputs):
         self, normals: np.ndarray, weights: np.ndarray, gradients: Sequence[np.ndarray]
     ) -> tuple[list[np.ndarray], np.ndarray]:
         """The derivatives by the latent moments; and the total's gradient by the normals, (samples, dimensions)."""
-        joined = self._joined(gradients, (len(normals),))
+        shares = list(gradients)
+        for i, own in enumerate(self._within):  # the elements share a shared input's gradient evenly
+            if own != self.plates:
+                whole = (len(normals), *self.plates, *self.shapes[i])
+                shares[i] = np.broadcast_to(shares[i] * (math.prod(own) / math.prod(self.plates)), whole)
+        joined = self._joined(shares, (len(normals),))
         products = self._root.mT @ np.tensordot(joined, weights[:, None] * normals, (0, 0))
         bend = np.tril(products) + np.tril(products, -1).mT  # the chain rule through a Cholesky factor
         slope = np.einsum("...ij,...i->...j", self._root, np.tensordot(weights, joined, 1))

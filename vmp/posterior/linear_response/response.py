@@ -65,6 +65,8 @@ class Linearization:
                 "response. Repeat the elements instead."
             )
         variable, position = self._batching.place(self._batching.original[marginal.name])
+        if variable not in self.program.qfactor_of:
+            raise ModelError("nothing that is observed depends on it, so it is predicted from its parents.")
         size = math.prod(marginal.shape)
         start = size * (position or 0)
         return Target(marginal.name, variable, slice(start, start + size), marginal)
@@ -172,7 +174,7 @@ class LinearResponse:
         total = first.added.T @ second.added - first.removed.T @ second.removed
         own = qfactor.covariance(qfactor.belief, a.variable, b.variable) if b.variable in qfactor.variables else None
         if own is not None:
-            return total + own.reshape(total.shape)
+            return total + own.reshape(math.prod(sizes(a.variable.plates) + a.variable.shape), -1)[a.place, b.place]
         if a.name != b.name:
             return total
         own = _tilted_covariance(self._program, a) if qfactor.time is not None else np.zeros(total.shape)

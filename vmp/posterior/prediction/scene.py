@@ -93,7 +93,7 @@ class Scene:
             return None
         posterior = self.local if self.is_new(variable) else self.fit._posterior_of(variable.name)
         if posterior is None or variable not in posterior:
-            if not self.is_new(variable) and variable.observed is None:
+            if not self.is_new(variable) and variable.observed is None and variable.name not in self.fit:
                 self.fit[variable.name]  # which says why there is none
             return None
         graph = posterior.batching.original

@@ -1,0 +1,189 @@
+"""Joining the Gaussians that factors add together, where the fill of their Cholesky factor is affordable.
+
+Where it is not, the small variables stay joint with one large grouping and the others are apart, which is partially
+factorised inference (Goplerud, Papaspiliopoulos and Zanella, 2025).
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from ...families import Gaussian
+from ...families.categorical import Discrete
+from ...graph.axes import Lookup, looked_up_from
+from ...graph.factor_graph import FactorGraph
+from ...graph.groups import CHAIN, FACTORIZED, GAUSSIAN, Group
+from ...graph.nodes import Variable, sizes
+from ...graph.plates import Plate
+from ...kernels.patterns import ENTRY_WORK, dense_work, sparse_work
+from ..qfactors.base import along, flat_positions
+from .couplings import Coupling, Couplings
+
+Members = tuple[Variable, ...]
+
+# The work that one update may take, in about nanoseconds: a fixed part, and one for each entry of the largest factor.
+# A model with one optimum takes a few sweeps once it is joint. One with products or gates takes hundreds.
+_BUDGET = {"few sweeps": (2e8, 200), "many sweeps": (3e6, 20)}
+_MOST_TRIALS = 16  # of adding one variable to a group that is too dear as a whole
+_ADDED = "factors add them together"
+_ELEMENTS = "factors add its elements together"
+_DEAR = "joining more would need too dense a precision matrix"
+
+
+def declared_elements(graph: FactorGraph) -> Iterator[Group]:
+    """`g.joint(v)` is joint across whichever plates of v the factors couple."""
+    for group in graph.groups.joints:
+        if group.kind == GAUSSIAN and len(group.variables) == 1:
+            pairs = Couplings(graph, group.variables).pairs.values()
+            if across := _across(group.variables, [x for couplings in pairs for x in couplings]):
+                yield replace(group, across=across, reason="g.joint names it")
+
+
+def join_gaussians(graph: FactorGraph) -> Iterator[Group]:
+    """Groups for the Gaussians that are coupled, which take in the declared joints and chains among them."""
+    free = dict.fromkeys(variable for variable in graph.variables if _can_join(variable, graph))
+    if free and (couplings := Couplings(graph, free)).pairs:
+        yield from _Chooser(graph, free, couplings).groups()
+
+
+def _can_join(variable: Variable, graph: FactorGraph) -> bool:
+    if not isinstance(variable.family, Gaussian) or variable.observed is not None:
+        return False
+    return graph.groups.kind_of(variable) in (None, CHAIN, GAUSSIAN) and all(sizes(variable.plates))
+
+
+def _across(members: Members, couplings: Iterable[Coupling]) -> tuple[Plate, ...]:
+    """The plates that all members share, along which a factor couples two different elements."""
+    shared = Group(GAUSSIAN, members).shared
+    apart = {p for a, b, _ in couplings for p, x, y in zip(shared, along(a, shared), along(b, shared)) if x != y}
+    return tuple(plate for plate in shared if plate in apart and plate.counts is None)
+
+
+def _width(members: Iterable[Variable]) -> int:
+    return sum(math.prod(sizes(member.plates) + member.shape) for member in members)
+
+
+class _Chooser:
+    """Works on units: single variables, and the declared joints, which cannot be cut."""
+
+    def __init__(self, graph: FactorGraph, free: Iterable[Variable], couplings: Couplings) -> None:
+        self._graph, self._couplings = graph, couplings
+        self._order = {variable: position for position, variable in enumerate(free)}
+        self._unit = {x: group.variables if (group := graph.groups.of(x)) else (x,) for x in free}
+        self._of: dict[Variable, list[Coupling]] = defaultdict(list)  # each is listed once, under its first variable
+        self._near: dict[Variable, dict[Variable, None]] = defaultdict(dict)
+        for (a, b), found in couplings.pairs.items():
+            self._of[a] += found
+            if not all(coupling.weak for coupling in found):
+                self._near[a][b] = self._near[b][a] = None
+        gated = any(isinstance(x.family, Discrete) and not x.complete for x in graph.variables)
+        fixed, each = _BUDGET["many sweeps" if gated or couplings.conflicts else "few sweeps"]
+        self._budget = fixed + each * couplings.entries
+
+    def groups(self) -> Iterator[Group]:
+        waiting = [(members, False) for members in self._components(self._order)]
+        for members, was_cut in waiting:  # which grows
+            kept = members if self._is_affordable(members) else self._cheap_part(members)
+            if rest := dict.fromkeys(x for x in members if x not in kept):
+                waiting += [(part, True) for part in self._components(rest)]
+            yield from self._group(kept, was_cut or bool(rest))
+
+    def _group(self, members: Members, was_cut: bool) -> Iterator[Group]:
+        group, declared = self._joint(members), self._graph.groups.of(members[0])
+        is_one_unit = len(members) == len(self._unit[members[0]])
+        if is_one_unit and not self._is_affordable(members):
+            group, was_cut = replace(group, across=()), True
+        chains = {member.plates[-1] for member in members if member in self._graph.groups.chains}
+        if not is_one_unit or set(group.across) - chains - set(declared.across if declared else ()):
+            reason = _ADDED if len(members) > 1 else _ELEMENTS
+            yield replace(group, reason=f"{reason}, and {_DEAR}" if was_cut else reason)
+        elif was_cut:
+            yield replace(declared, reason=_DEAR) if declared else Group(FACTORIZED, members, reason=_DEAR)
+
+    def _within(self, members: Members) -> list[Coupling]:
+        inside = set(members)
+        return [x for member in members for x in self._of[member] if x.b.variable in inside]
+
+    def _joint(self, members: Members) -> Group:
+        return Group(GAUSSIAN, members, _across(members, (x for x in self._within(members) if not x.weak)))
+
+    # What can be joined at all
+
+    def _components(self, variables: Iterable[Variable]) -> Iterator[Members]:
+        """Connected sets, each grown breadth first from its smallest unit for as long as it stays quadratic."""
+        left = dict.fromkeys(sorted(variables, key=lambda x: _width(self._unit[x])))
+        for seed in list(left):
+            grown = list(self._unit[seed]) if seed in left else []
+            inside = set(grown)
+            for member in grown:  # which grows
+                del left[member]
+                for other in self._near[member]:
+                    if other in left and other not in inside and self._fits(self._unit[other], inside, seed):
+                        grown += self._unit[other]
+                        inside.update(self._unit[other])
+            if grown:
+                yield tuple(sorted(grown, key=self._order.__getitem__))
+
+    def _fits(self, unit: Members, inside: set[Variable], like: Variable) -> bool:
+        """Copies of a counted plate's element cannot be joint with anything that lies off that plate."""
+        own, others = ({plate for plate in x.plates if plate.counts is not None} for x in (unit[0], like))
+        return own == others and all(
+            sum(degree for read, degree in conflict if any(x in inside or x in unit for x in read)) <= 2
+            for member in unit
+            for conflict in self._couplings.conflicts[member]
+        )
+
+    # What it costs
+
+    def _cheap_part(self, members: Members) -> Members:
+        """The small units, and then as many larger ones as can be paid for."""
+        units = sorted(dict.fromkeys(self._unit[member] for member in members), key=_width)
+        kept, failures = units[0], 0
+        for unit in units[1:]:
+            if failures < _MOST_TRIALS and self._is_affordable(kept + unit):
+                kept += unit
+            else:
+                failures += 1
+        return tuple(sorted(kept, key=self._order.__getitem__))
+
+    def _is_affordable(self, members: Members) -> bool:
+        group = self._joint(members)
+        times = {member.plates[-1] for member in members if member in self._graph.groups.chains}
+        shared = tuple(plate for plate in group.shared if plate not in times)
+        budget = self._budget / math.prod(sizes(shared))
+        rest = {member: tuple(plate for plate in member.plates if plate not in shared) for member in members}
+        counts = {member: math.prod(sizes(plates)) for member, plates in rest.items()}
+        widths = {member: math.prod(member.shape) for member in members}
+        total = sum(counts[member] * widths[member] for member in members)
+        if dense_work(total) + ENTRY_WORK * total**2 <= budget:
+            return True
+        # If the largest member's elements meet only the other members, eliminating them first causes no fill.
+        largest, couplings = max(members, key=lambda x: counts[x] * widths[x]), self._within(members)
+        others = total - counts[largest] * widths[largest]
+        own = widths[largest] * (1 + (largest in self._graph.groups.chains))
+        arrow = (total - others) * (own + others) * (ENTRY_WORK + 3 * (own + others)) + dense_work(others)
+        if arrow <= budget and not any(a.variable is b.variable is largest for a, b, _ in couplings):
+            return True
+        ends = np.cumsum(list(counts.values()))
+        starts = {member: int(end) - counts[member] for member, end in zip(members, ends)}
+        rows, columns = [], []
+        for a, b, _ in couplings:
+            left, right = along(a, rest[a.variable]), along(b, rest[b.variable])
+            order = looked_up_from(left + right)
+            size, fewer = math.prod(axis.size for axis in order), min(counts[a.variable], counts[b.variable])
+            complete = size == counts[a.variable] * counts[b.variable] and Lookup not in map(type, left + right)
+            if size * (fewer if complete else 1) > budget:
+                return False
+            grid = np.broadcast_arrays(flat_positions(left, order), flat_positions(right, order))
+            rows.append(starts[a.variable] + grid[0].ravel())
+            columns.append(starts[b.variable] + grid[1].ravel())
+        for chain in (member for member in members if member in self._graph.groups.chains):
+            steps = starts[chain] + np.arange(counts[chain])
+            rows.append(steps[:-1])
+            columns.append(steps[1:])
+        blocks = np.repeat(list(widths.values()), list(counts.values()))
+        empty = [np.zeros(0, dtype=np.intp)]
+        return sparse_work(np.concatenate(rows + empty), np.concatenate(columns + empty), blocks, budget) <= budget

@@ -1,0 +1,97 @@
+"""`fit.approximation`: what q keeps together and what it leaves apart, in words."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from ..graph.factor_graph import FactorGraph
+from ..graph.groups import CHAIN, FACTORIZED, GAUSSIAN, PREDICTIVE, SCALED, Group
+
+_MOST_NAMES, _MOST_LINES = 6, 12
+_FORMS = {
+    CHAIN: "one Markov chain",
+    GAUSSIAN: "one joint Gaussian",
+    SCALED: "a Gaussian joint with its precision",
+    "discrete": "one junction tree",
+    FACTORIZED: "mean-field",
+    PREDICTIVE: "the exact predictive",
+}
+
+
+class Choice(NamedTuple):
+    """The `form` of q over some `variables`, and the `reason` for it."""
+
+    variables: tuple[str, ...]
+    form: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{_listed(self.variables)}: {self.form}" + (f", because {self.reason}" if self.reason else "")
+
+
+@dataclass(frozen=True, repr=False)
+class Approximation:
+    """How q is factorised. It prints as a line for each of its `choices`, which are independent under q.
+
+    Attributes
+    ----------
+    q : str
+        The option that chose it: "auto" or "mean-field".
+    choices : tuple of Choice
+        Each has the names of its `variables`, its `form` and its `reason`.
+
+    Examples
+    --------
+    >>> import vmp
+    >>> g = vmp.FactorGraph()
+    >>> a, b = g.add("a", vmp.Normal(0, sd=1)), g.add("b", vmp.Normal(0, sd=1))
+    >>> y = g.add("y", vmp.Normal(a + b, sd=1), observed=2.0)
+    >>> print(vmp.infer(g).approximation)
+    q="auto"
+      a, b: one joint Gaussian, because factors add them together
+    """
+
+    q: str
+    choices: tuple[Choice, ...]
+
+    @classmethod
+    def of(cls, graph: FactorGraph) -> Self:
+        return cls(graph.q, tuple(_choices(graph)))
+
+    def __getitem__(self, name: str) -> Choice:
+        """The choice that holds a variable."""
+        return {variable: choice for choice in self.choices for variable in choice.variables}[name]
+
+    def __repr__(self) -> str:
+        lines = [f"  {choice}" for choice in self.choices[:_MOST_LINES]]
+        if len(self.choices) > _MOST_LINES:
+            lines.append(f"  ... and {len(self.choices) - _MOST_LINES:,} more")
+        return "\n".join([f'q="{self.q}"', *lines])
+
+
+def _choices(graph: FactorGraph) -> Iterator[Choice]:
+    groups, dropped = graph.groups, graph.dropped()
+    latent = dict.fromkeys(x for x in graph.variables if not x.complete and x not in dropped)
+    for group in groups.deciding:
+        if names := tuple(x.name for x in group.variables if x in latent and groups.of(x) is group):
+            yield Choice(names, _form(group, graph), group.reason or "the model declares it")
+    if rest := [variable for variable in latent if groups.of(variable) is None]:
+        each = "each variable and plate element" if any(x.plates for x in rest) else "each variable"
+        yield Choice(tuple(variable.name for variable in rest), f"mean-field, with one q for {each}", "")
+
+
+def _form(group: Group, graph: FactorGraph) -> str:
+    form = _FORMS.get(group.kind) or f"one {getattr(group.kind, '__name__', group.kind)}"
+    if group.kind in (FACTORIZED, PREDICTIVE):
+        return form
+    times = dict.fromkeys(x.plates[-1] for x in group.variables if x in graph.groups.chains)
+    along = f" along {_listed(plate.name for plate in times)}" if times else ""
+    shared = [plate.name for plate in group.shared if plate not in times]
+    return form + along + (f" for each element of {_listed(shared)}" if shared else "")
+
+
+def _listed(names: Iterable[str]) -> str:
+    names = list(names)
+    if len(names) > _MOST_NAMES:
+        return f"{', '.join(names[: _MOST_NAMES - 1])} and {len(names) - _MOST_NAMES + 1:,} more"
+    return ", ".join(names)
