@@ -16,7 +16,8 @@ from ..families import Wishart
 from ..graph.absent import is_absent, refuse
 from ..graph.batching import Batching
 from ..graph.factor_graph import FactorGraph
-from ..graph.nodes import Data, FactorNode, Variable
+from ..graph.nodes import FactorNode, Variable
+from ..graph.rows import holds_values, row_plates
 from ..io import archive
 from ..io.model import ModelReader, ModelWriter
 from ..io.posterior import Stated, origins_of, set_beliefs, state_beliefs
@@ -39,7 +40,7 @@ def save(
 ) -> None:
     """Writes a fit to one file, which replaces any earlier one only when it is whole.
 
-    With `data=False` the observed values and `g.data` are left out; a list of names keeps just those.
+    With `data=False` observed values, `g.data` and row labels are left out; a list of names keeps just those.
     `extra` is any further arrays and settings, which `read` gives back. For a fit that never held its local beliefs,
     `part` is one that has the global ones, with the names of the local nodes; it serves if data is left out.
     """
@@ -47,10 +48,7 @@ def save(
     source, local = part if part and left_out else (fit, ())
     without = _needing_data(source._posterior, {*local, *(node.name for node in left_out)})
     beliefs = state_beliefs(source._posterior, without)
-    kept = [fit.graph[name] for stated in beliefs for name in stated.variables]
-    kept += [node for node in fit.graph.nodes.values() if _has_values(node) and node not in left_out]
-    rows = {plate for node in left_out for plate in node.plates} - {plate for node in kept for plate in node.plates}
-    rows -= {variable.categories for variable in fit.graph.variables}
+    rows = _unlabelled(fit.graph, left_out, [name for stated in beliefs for name in stated.variables])
     document = {
         "model": ModelWriter(values, left_out | rows).graph(fit.graph),
         "beliefs": [stated.encoded(values) for stated in beliefs],
@@ -132,12 +130,17 @@ def _engine(graph: FactorGraph, beliefs: list[Stated]) -> Core:
 # Without the data
 
 
-def _has_values(node: Any) -> bool:
-    return isinstance(node, Data) or (isinstance(node, Variable) and node.observed is not None)
+def _unlabelled(graph: FactorGraph, left_out: set[Any], believed: list[str]) -> set[Any]:
+    """The plates whose labels and counts go with the data: its rows, and any other that carries nothing else."""
+    carried = {plate for node in left_out for plate in node.plates}
+    carried -= {plate for name in believed for plate in graph[name].plates}
+    carried -= {variable.categories for variable in graph.variables}
+    kept = (node for node in graph.nodes.values() if holds_values(node) and node not in left_out)
+    return (carried | row_plates(graph, left_out)) - {plate for node in kept for plate in node.plates}
 
 
 def _left_out(graph: FactorGraph, data: Any) -> set[Any]:
-    nodes = {name: node for name, node in graph.nodes.items() if _has_values(node)}
+    nodes = {name: node for name, node in graph.nodes.items() if holds_values(node)}
     if isinstance(data, bool | np.bool_):
         data = nodes if data else ()
     elif isinstance(data, str) or not isinstance(data, Collection) or not all(name in nodes for name in data):

@@ -7,6 +7,7 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from copy import copy
 from html import escape
 from importlib.resources import files
 from pathlib import Path
@@ -19,6 +20,9 @@ from ..errors import ModelError
 from ..families.categorical import Categorical
 from ..fitting.fit import Fit
 from ..fitting.recording import Record
+from ..graph.plates import Plate
+from ..graph.rows import holds_values, row_plates
+from ..posterior.marginal import Marginal
 from .coordinates import Coordinates
 from .diagram import Diagram, Node
 from .drawing import draw
@@ -30,21 +34,37 @@ from .text import digits_for, extra, number, short, visible
 _MOST_ROWS, _MOST_PLOTS = 24, 24
 
 
-def report(fit: Fit, path: str | os.PathLike[str]) -> Path:
-    """Writes a page with the graph, a replay of the schedule, convergence and posteriors. It loads nothing else."""
+def report(fit: Fit, path: str | os.PathLike[str], *, rows: bool = False) -> Path:
+    """Writes a page with the graph, a replay of the schedule, convergence and posteriors. It loads nothing else.
+
+    Parameters
+    ----------
+    fit : Fit
+    path : str or path
+        The HTML file to write.
+    rows : bool
+        Whether to print the labels of the data's rows, and the numbers of continuous variables that have one element
+        for each. By default those are only plotted, by position. Observed values are never shown.
+
+    Returns
+    -------
+    Path
+        That of the file.
+    """
     if not isinstance(fit, Fit):
         raise ModelError(f"a report is of a Fit, and was given {type(fit).__name__}. Run vmp.infer first.")
     picture, record = draw(fit), record_of(fit)
     nodes = list(picture.diagram.nodes.values())
-    latent = [node for node in nodes if summarised(fit, node)]
-    plots = {node: _posterior_figure(fit, node) for node in latent[:_MOST_PLOTS]}
+    private = set() if rows else row_plates(fit.graph, filter(holds_values, fit.graph.nodes.values()))
+    latent = [node for node in nodes if _latent(fit, node)]
+    plots = {node: _posterior_figure(fit, node, private) for node in latent[:_MOST_PLOTS]}
     assets = files(__package__)
     page = Template(assets.joinpath("page.html").read_text("utf-8")).substitute(
         style=assets.joinpath("page.css").read_text("utf-8"),
         script=assets.joinpath("page.js").read_text("utf-8"),
         facts=_facts(fit),
         graph=_inline(picture.svg),
-        panels="\n".join(_panel(fit, node, i) for i, node in enumerate(nodes)),
+        panels="\n".join(_panel(fit, node, i, private) for i, node in enumerate(nodes)),
         convergence=_convergence(fit, record),
         posteriors="\n".join(
             f'<figure id="plot{nodes.index(node)}"><figcaption>{_title(node)}</figcaption>{plot}</figure>'
@@ -82,8 +102,20 @@ def _figure(plot: Callable[..., Any], subject: Any, height: float = 3.0) -> str:
     return re.sub(r'<g id="\w+"', "<g", _inline(text.getvalue()))
 
 
-def _posterior_figure(fit: Fit, node: Node) -> str:
-    marginals = [fit[variable.name] for variable in summarised(fit, node)[:_MOST_ROWS]]
+def _latent(fit: Fit, node: Node) -> list[Any]:
+    """The marginal of a partly observed variable holds its observed values, so it is not among these."""
+    return [variable for variable in summarised(fit, node)[:_MOST_ROWS] if variable.observed is None]
+
+
+def _marginal(fit: Fit, variable: Any, private: set[Plate]) -> Marginal:
+    """With positions in place of the labels of the `private` plates."""
+    marginal = copy(fit[variable.name])
+    marginal.plates = tuple(Plate(x.size, name=x.name) if x in private else x for x in marginal.plates)
+    return marginal
+
+
+def _posterior_figure(fit: Fit, node: Node, private: set[Plate]) -> str:
+    marginals = [_marginal(fit, variable, private) for variable in _latent(fit, node)]
     size = math.prod(marginals[0].shape)
     if not size:
         return ""
@@ -122,7 +154,7 @@ def _table(head: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     return f"<table><thead><tr>{''.join(f'<th>{name}</th>' for name in head)}</tr></thead><tbody>{body}</tbody></table>"
 
 
-def _panel(fit: Fit, node: Node, position: int) -> str:
+def _panel(fit: Fit, node: Node, position: int, private: set[Plate]) -> str:
     """What a click on a node shows."""
     source = node.source
     on = ", ".join(f"{plate.name} ({plate.size:,})" for plate in source.plates)
@@ -133,17 +165,19 @@ def _panel(fit: Fit, node: Node, position: int) -> str:
     else:
         lines += [f"Each value has shape {source.shape}."] * bool(source.shape)
         lines += [f"Observed: {number(100 * node.seen)}% of its entries."] * bool(node.seen)
-    belief = _belief(fit, node) if summarised(fit, node) else ""
+    belief = _belief(fit, node, private) if _latent(fit, node) else ""
     paragraphs = "".join(f"<p>{_text(line)}</p>" for line in lines)
     body = f'<h3>{_title(node)}</h3>{paragraphs}<div class="plot"></div>{belief}'
     return f'<section id="panel{position}" hidden>{body}</section>'
 
 
-def _belief(fit: Fit, node: Node) -> str:
+def _belief(fit: Fit, node: Node, private: set[Plate]) -> str:
     rows: list[list[str]] = []
     categorical = isinstance(node.source.family, Categorical)
-    for variable in summarised(fit, node)[:_MOST_ROWS]:
-        if not len(chosen := Coordinates.chosen(fit[variable.name], None, _MOST_ROWS - len(rows))):
+    if not categorical and not private.isdisjoint(node.source.plates):  # under little noise, these are the data
+        return "<p>It has an element for each row of the data. To list them, use vmp.viz.report with rows=True.</p>"
+    for variable in _latent(fit, node):
+        if not len(chosen := Coordinates.chosen(_marginal(fit, variable, private), None, _MOST_ROWS - len(rows))):
             continue
         if categorical:
             for name, probs in zip(chosen.names, chosen.part.probs):
