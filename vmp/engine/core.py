@@ -1,7 +1,7 @@
 """Coordinate ascent on a compiled graph, one update at a time."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from .blocks import Block, make_blocks
 from .centring import Centring, Origins
 from .checks import check_graph
 from .choosing import choose_q
+from .inputs import Inputs, Known, carry_over, with_changing
 from .program import Program
 from .qfactors.base import Messages, QFactor
 from .qfactors.mean_field import MeanFieldQ
@@ -45,11 +46,16 @@ class Core:
     _program_type = Program
     _postponed: Origins | None = None
 
-    def __init__(self, graph: FactorGraph, q: str | None = None) -> None:
-        """With no `q`, it is the graph's groups as they stand."""
+    def __init__(self, graph: FactorGraph, q: str | None = None, changing: Iterable[str] = ()) -> None:
+        """With no `q`, it is the graph's groups as they stand. `changing` names what `set_values` may replace."""
         if not isinstance(graph, FactorGraph):
             raise ModelError(f"inference needs a FactorGraph, and was given {type(graph).__name__}.")
-        self.graph = in_memory(graph)
+        self._q, self.changing = q, (changing,) if isinstance(changing, str) else tuple(changing)
+        self._build(with_changing(in_memory(graph), self.changing), q)
+        self.updates = 0  # of elements, so far
+
+    def _build(self, graph: FactorGraph, q: str | None) -> None:
+        self.graph = graph
         self.batching = self._folded() if q is None else choose_q(self.graph, q, self._folded)
         self._compile({})
         self.blocks: tuple[Block, ...] = make_blocks(self.program, self.batching)
@@ -58,7 +64,6 @@ class Core:
             for variable in self.qfactor(block).variables:
                 self.blocks_of.setdefault(variable, []).append(block)
         self._known = set(self.blocks)
-        self.updates = 0  # of elements, so far
 
     def _folded(self) -> Batching:
         check_graph(self.graph)
@@ -69,10 +74,71 @@ class Core:
         self._centring, self._residuals = Centring(self.program), Residuals(self.program)
         self.stepper = Stepper(self.program)
         self._inspected: Program | None = None
+        self._inputs = Inputs(self.batching, self.changing)
 
     def qfactor(self, block: Block) -> QFactor:
         """The q-factor behind a block. Ask again after any update: moving an origin makes new q-factors."""
         return self.program.qfactor_of[block.anchor]
+
+    # New values
+
+    def set_values(self, values: Mapping[str, Any]) -> bool:
+        """Replaces data or observations that were declared as `changing`. The beliefs stay, as a warm start.
+
+        Only the tensors that read the new values are computed again. Where the values change the structure, as new
+        pairs in a joint do, the graph is compiled again, and `graph`, `blocks` and the q-factors are new.
+        If the values are refused, the engine is as it was.
+
+        Parameters
+        ----------
+        values
+            Arrays by name, of the shapes that they replace. For a variable, NaN is a gap and None makes it latent.
+
+        Returns
+        -------
+        bool
+            Whether nothing was compiled. An earlier `state()` can be restored only if so, and if no q-factor's own
+            observed entries changed.
+        """
+        new, inputs = self._inputs.checked(values), self._inputs
+        inputs.swap(new)
+        try:
+            inputs.check(new)
+            owners = (self.program.qfactor_of.get(node) for node in new if getattr(node, "missing", None) is not None)
+            kept = inputs.still_serve(new) and all(qfactor.reobserve() for qfactor in owners if qfactor)
+            if not kept:
+                self._rebuild(new)
+        except BaseException:
+            inputs.swap(new)
+            raise
+        self._inspected = None
+        self._residuals.forget()
+        return kept
+
+    def _rebuild(self, changed: Iterable[Known]) -> None:
+        before, old = dict(vars(self)), self.program
+        try:
+            self._build(with_changing(self.graph, self.changing, regroup=True), self._q)
+            self._take_beliefs(old, {node.name for node in changed})
+        except BaseException:
+            self.__dict__ = before
+            raise
+
+    def _take_beliefs(self, old: Program, skipped: Iterable[str] = ()) -> None:
+        """From a program of the same model with other values."""
+        graph = self.program.graph
+        if origins := {graph[v.name]: origin for v, origin in old.origins.items() if v.name in graph}:
+            self._compile(origins)
+        carry_over(old, self.program, set(skipped))
+
+    def fixed(self) -> "Core":
+        """An engine with this q and the present values, which no `set_values` changes; itself, if none can."""
+        if not self.changing:
+            return self
+        other = Core(self.graph)
+        other._take_beliefs(self.program)
+        other.updates = self.updates
+        return other
 
     # Naming blocks
 
@@ -336,6 +402,8 @@ class Core:
         self._residuals.forget()
 
     def __getstate__(self) -> dict[str, Any]:
+        if self.changing:
+            return self.fixed().__getstate__()
         origins, beliefs = self.state()
         named = {variable.name: origin for variable, origin in origins.items()}
         return {"graph": self.graph, "origins": named, "beliefs": beliefs, "updates": self.updates}

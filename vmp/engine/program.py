@@ -13,7 +13,6 @@ from ..graph.expand import Expander
 from ..graph.factor_graph import FactorGraph
 from ..graph.nodes import FactorNode, Variable
 from ..graph.polynomial import Atom, Function, Link, Mask, Moment, Polynomial, Table, Term
-from ..kernels.lookups import Codes
 from ..kernels.planner import Operand, Planner
 from ..kernels.tensors import Input, Tensor
 from . import terms
@@ -105,7 +104,7 @@ class Program:
         if isinstance(atom, Table):
             return Operand(self.planner.constant(atom.values), atom.axes)
         if isinstance(atom, Link):
-            return Operand(Codes(atom.codes, atom.axes[-1].size), atom.axes)
+            return Operand(self.planner.codes(atom.table, atom.axes[-1].size), atom.axes)
         if isinstance(atom, Function):
             inputs = [self.tensor(polynomial, atom.batch + atom.core) for polynomial in atom.inputs]
             return function_operand(self.planner, atom, inputs)
@@ -164,8 +163,8 @@ class Program:
 
     @cached_property
     def _energies(self) -> list[Tensor]:
-        """The sum of the terms that never change, and that of the others."""
-        groups = ([x for x in self._products if bool(x[1].tensor.sources) == changes] for changes in (False, True))
+        """The sum of the terms that no update changes, and that of the others."""
+        groups = ([x for x in self._products if x[1].tensor.varies == changes] for changes in (False, True))
         return [self._sum(group)[0] for group in groups]
 
     def known_energy(self) -> float:

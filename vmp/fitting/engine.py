@@ -1,6 +1,7 @@
 """The engine as users meet it: started from the data, and able to give a `Fit`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -20,20 +21,35 @@ class Engine(Core):
     `blocks` are the units of update, `updates` counts element updates, and `rng` serves schedules.
     `negligible` is the residual of one element, in nats, that the run's tolerances let a schedule ignore,
     and `extrapolating` says whether the run is jumping between sweeps.
+    `changing` names the data and observations that `set_values` may replace with no compiling.
     """
 
     negligible = 1e-15
     extrapolating = False
 
     def __init__(
-        self, graph: FactorGraph, seed: Any = 0, init: Fit | Mapping[str, Any] | None = None, *, q: str = AUTO
+        self,
+        graph: FactorGraph,
+        seed: Any = 0,
+        init: Fit | Mapping[str, Any] | None = None,
+        *,
+        q: str = AUTO,
+        changing: Iterable[str] = (),
     ) -> None:
-        super().__init__(graph, q)
+        super().__init__(graph, q, changing)
         self.rng = generator(seed)
         with np.errstate(all="ignore"):
             self.require_possible(self.program.known_energy())
-        self.start = Start(self)
         self.start.begin(init)
+
+    @cached_property
+    def start(self) -> Start:
+        """What makes starts from the data."""
+        return Start(self)
+
+    def set_values(self, values: Mapping[str, Any]) -> bool:
+        vars(self).pop("start", None)
+        return super().set_values(values)
 
     def posterior(self, history: History | None = None) -> Fit:
         """q as it is now. Later updates do not change it."""
@@ -44,4 +60,4 @@ class Engine(Core):
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         super().__setstate__(saved)
-        self.rng, self.start = saved["rng"], Start(self)
+        self.rng = saved["rng"]

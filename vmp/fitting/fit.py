@@ -58,6 +58,7 @@ class Fit:
     holds_all_data = True  #: false for a stream's posterior, which has seen more than its graph holds
 
     def __init__(self, engine: Core, history: History | None = None) -> None:
+        engine = engine.fixed()
         self.graph, self.elbo, self.history = engine.graph, engine.elbo(), history or History()
         self.updates = self.history.updates[-1] if self.history.updates else engine.updates
         self.elbo_se = engine.elbo_se()

@@ -56,14 +56,21 @@ class Gate(Chosen):
 
 
 class Lookup(Chosen):
-    """The position given by the known integers `codes`, whose axes are `source`."""
+    """The position given by the known integers `codes`, whose axes are `source`.
 
-    def __init__(self, codes: np.ndarray, source: Axes, size: int) -> None:
+    `table` holds them as they were given, perhaps as a `Changing`, which reading `codes` pins.
+    """
+
+    def __init__(self, codes: Any, source: Axes, size: int) -> None:
         super().__init__(codes, source, size)
-        self.codes = codes
+        self.table = codes
+
+    @property
+    def codes(self) -> np.ndarray:
+        return np.asarray(self.table)
 
     def at(self, source: Axes) -> Self:
-        return type(self)(self.codes, source, self.size)
+        return type(self)(self.table, source, self.size)
 
 
 def unique(axes: Iterable[Axis]) -> Axes:

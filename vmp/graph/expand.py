@@ -1,7 +1,7 @@
 """Expanding an expression into a polynomial in its variables' statistics."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,8 @@ from ..families.base import identity
 from ..families.categorical import Discrete
 from ..families.gamma import GEOMETRIC, Gamma
 from ..kernels import links, special
-from .axes import Axes, Axis, Gate, Lookup, looked_up_from, next_depth, positions
+from ..kernels.changing import Changing, derived
+from .axes import Axes, Axis, Gate, Lookup, aligned, looked_up_from, next_depth
 from .expectation import expected
 from .expressions import Add, Apply, Choice, Constant, Expression, Opaque, Pick, PlateSum, Product
 from .functions import log
@@ -48,6 +49,7 @@ class Expander:
         self.dropped, self.scales, self.origins = dropped, scales or {}, origins or {}
         self._together = together
         self._gathered: dict[tuple[int, Axes], tuple[np.ndarray, Table]] = {}
+        self._followed: dict[tuple[Any, ...], Any] = {}
         self._sparse: Any = None  # the factor's variable, if its values stay sparse
         self._geometric = False  # while set, a latent rate stands for exp(E[log rate]); see `_xlog`
 
@@ -64,9 +66,9 @@ class Expander:
             )
         own = tuple(map(Axis, density.shape))
         terms = self.expand(density, scope, own)
-        if childless and node.out is not None and (missing := node.out.missing) is not None:
-            gone = missing.all(tuple(range(len(node.plates) + len(own), missing.ndim)))
-            terms = product(terms, alone(Table(np.asarray(~gone, dtype=float), node.plates + own)))
+        if childless and node.out is not None and node.out.missing is not None:
+            axes = node.plates + own
+            terms = product(terms, alone(Table(self._read(node.out, _present, len(axes)), axes)))
         return scaled(expected(summed(terms, own)), self.scales)
 
     def expand(self, expression: Expression, scope: Scope, own: Axes) -> Polynomial:
@@ -110,11 +112,19 @@ class Expander:
 
     # Leaves
 
+    def _read(self, node: Any, reader: Callable[..., np.ndarray], *options: Any) -> Any:
+        """`reader(node, *options)`, as an array that follows the node if its values can change."""
+        if node.changing is None:
+            return reader(node, *options)
+        if (key := (node, reader, *options)) not in self._followed:
+            self._followed[key] = derived(reader, node.changing, *options)
+        return self._followed[key]
+
     def _node(self, node: Any, axes: Axes) -> Polynomial:
         if node is self._sparse:
             return _entries(node.observed.data, node, axes)[0]
         if not self._is_latent(node):
-            return self._table(node.numbers, axes)
+            return self._table(self._read(node, _numbers), axes)
         if isinstance(node.family, Discrete):
             return alone(Table(_numbered(node.family.states), (Gate(node, axes),)))
         if self._geometric and isinstance(node.family, Gamma):
@@ -131,16 +141,19 @@ class Expander:
             axes = _axes(subject, scope, own if subject.shape else ())
             if self._is_latent(subject) and not isinstance(subject.family, Discrete):
                 terms = _moment(subject, function.name, axes)
-                if function.name == "log" and subject.missing is not None and not subject.observed.all():
+                partly = function.name == "log" and subject.missing is not None
+                if partly and (subject.changing or not subject.observed.all()):
                     # q floors the log of an observed zero, which must still rule out what it makes impossible.
-                    terms += self._table(np.where(subject.observed == 0, special.LOG_ZERO, 0.0), axes)
+                    terms += self._table(self._read(subject, _log_zeros), axes)
                 return terms
             if subject is self._sparse and function.name == "log_factorial":
                 return _entries(function.function(subject.observed.data), subject, axes)[0]
         return of_known(function, self._within(scope), own)
 
-    def _table(self, values: np.ndarray, axes: Axes) -> Polynomial:
+    def _table(self, values: Any, axes: Axes) -> Polynomial:
         table = self._gather(values, axes) if axes else Table(values, ())
+        if isinstance(table.values, Changing):
+            return alone(table)
         if not table.axes:
             return constant(float(table.values))
         return [] if 0 < values.size <= 4096 and not values.any() else alone(table)
@@ -176,15 +189,17 @@ class Expander:
         axes = _axes(index, scope, own)
         if self._is_latent(index):
             return Gate(index, axes)
-        return Lookup(*self._gather(index.codes(target), axes), size)
+        codes = self._read(index, _codes, target) if isinstance(index, Named) else index.codes(target)
+        return Lookup(*self._gather(codes, axes), size)
 
-    def _gather(self, values: np.ndarray, axes: Axes) -> Table:
+    def _gather(self, values: Any, axes: Axes) -> Table:
         """A known array with its look-ups done."""
         if not any(isinstance(axis, Lookup) for axis in axes) and len(set(axes)) == len(axes):
             return Table(values, axes)
         if (id(values), axes) not in self._gathered:
             order = looked_up_from(axes)
-            gathered = np.asarray(values[tuple(positions(axis, order) for axis in axes)])
+            codes = (axis.table if isinstance(axis, Lookup) else np.arange(axis.size) for axis in axes)
+            gathered = derived(partial(_gathered, axes, order), values, *codes)
             self._gathered[id(values), axes] = values, Table(gathered, order)
         return self._gathered[id(values), axes][1]
 
@@ -215,6 +230,30 @@ class Expander:
 
 def _axes(leaf: Expression, scope: Scope, own: Axes) -> Axes:
     return tuple([scope[plate] for plate in leaf.plates]) + own
+
+
+def _numbers(node: Any) -> np.ndarray:
+    return node.numbers
+
+
+def _codes(node: Any, target: Plate | int) -> np.ndarray:
+    return node.codes(target)
+
+
+def _log_zeros(variable: Variable) -> np.ndarray:
+    return np.where(variable.observed == 0, special.LOG_ZERO, 0.0)
+
+
+def _present(variable: Variable, rank: int) -> np.ndarray:
+    """Along the first `rank` axes, 0 where all of a value is missing and 1 elsewhere."""
+    if (missing := variable.missing) is None:
+        return np.ones(variable.observed.shape[:rank])
+    return np.asarray(~missing.all(tuple(range(rank, missing.ndim))), dtype=float)
+
+
+def _gathered(axes: Axes, order: Axes, values: np.ndarray, *codes: np.ndarray) -> np.ndarray:
+    places = (aligned(own, looked_up_from((axis,)), order) for axis, own in zip(axes, codes))
+    return np.asarray(values[tuple(places)])
 
 
 def _moment(variable: Variable, statistic: str, axes: Axes) -> Polynomial:

@@ -21,7 +21,7 @@ def derived(rule: Rule, *references: Moment) -> list[Atom]:
         axes.append(chosen := Axis(column[0].size) if plain is None else plain)
         for axis in dict.fromkeys(column):
             if isinstance(axis, Lookup):
-                links.append(Link(axis.codes, (*axis.source, chosen)))
+                links.append(Link(axis.table, (*axis.source, chosen)))
             elif axis != chosen:
                 links.append(Link(np.arange(axis.size), (axis, chosen)))
     inputs = (alone(Moment(references[0].variable, name, tuple(axes))) for name in ("x", "log"))

@@ -31,6 +31,7 @@ class Named(Expression):
 
     name: str
     unloaded = False  # whether its array is the caller's memory map or Dask array, neither copied nor converted
+    changing: Any = None  # set on an engine's private copy, whose values may be replaced; see `engine/inputs.py`
     columns: tuple[str, ...] = ()  # their names, if its values came as a table
 
     def __repr__(self) -> str:

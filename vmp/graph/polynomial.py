@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,9 +14,9 @@ from .nodes import Variable
 
 
 class Table(NamedTuple):
-    """A known array."""
+    """A known array, or a `Changing` one."""
 
-    values: np.ndarray
+    values: Any
     axes: Axes
 
 
@@ -27,8 +27,12 @@ class Mask(Table):
 class Link(NamedTuple):
     """1 where the last axis is at `codes`, whose own axes are the others, and 0 elsewhere. Never built."""
 
-    codes: np.ndarray
+    table: Any  # as a `Lookup`'s
     axes: Axes
+
+    @property
+    def codes(self) -> np.ndarray:
+        return np.asarray(self.table)
 
 
 class Moment(NamedTuple):
@@ -210,7 +214,7 @@ def linked(term: Term) -> Term:
     """The term with its look-ups spelled out as links, and no axis twice in one atom."""
     atoms: list[Atom] = []
     lookups = dict.fromkeys(axis for atom in term.atoms for axis in atom.axes if isinstance(axis, Lookup))
-    for atom in (*term.atoms, *(Link(axis.codes, (*axis.source, axis)) for axis in lookups)):
+    for atom in (*term.atoms, *(Link(axis.table, (*axis.source, axis)) for axis in lookups)):
         if isinstance(atom, Link) and len(set(source := atom.axes[:-1])) < len(source):  # both its indices met
             codes = atom.codes[tuple(aligned(np.arange(axis.size), (axis,), unique(source)) for axis in source)]
             atom = Link(codes, unique(atom.axes))

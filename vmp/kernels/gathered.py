@@ -60,7 +60,7 @@ def weighted_scatter(entries: Entries, target: int, product: Tensor, dim: int) -
         return None
     (weights, own), (rows, labels) = sorted(zip(product.inputs, product.subscripts), key=lambda side: len(side[1]))
     along_entries = own == labels[:1] == (product.out[dim],) and set(product.out) == set(labels)
-    if not (along_entries and (found := _gathered(rows))):
+    if entries.sources or not (along_entries and (found := _gathered(rows))):
         return None
     sizes = dict(enumerate((*rows.shape, found.table.shape[0], entries.sizes[target])))
     constants = [x for x in (entries.weights, found.weights) if x is not None]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ from scipy import sparse
 
 from . import device
 from .dense import aligner
-from .tensors import Labels, Operation, Rows, Tensor
+from .tensors import Cell, Input, Labels, Operation, Rows, Source, Tensor
 
 _FEW = 4000  # entries
 
@@ -18,34 +18,48 @@ _FEW = 4000  # entries
 class Codes(NamedTuple):
     """An operand that is 1 where its last axis, of length `size`, is at `codes`, and 0 elsewhere."""
 
-    codes: np.ndarray
+    codes: np.ndarray | Input  # a tensor, if they can change
     size: int
 
     @property
     def shape(self) -> tuple[int, ...]:
         return (*self.codes.shape, self.size)
 
+    @property
+    def sources(self) -> frozenset[Source]:
+        return self.codes.sources if isinstance(self.codes, Input) else frozenset()
+
+    def get(self) -> np.ndarray:
+        return self.codes.get() if isinstance(self.codes, Input) else self.codes
+
 
 class Entries:
     """The product of look-ups and known weights, which has one entry for each point of their `source` axes."""
 
     def __init__(self, operands: list[tuple[Codes | Tensor, Labels]], sizes: dict[int, int]) -> None:
-        self._links = {labels[-1]: (x.codes, labels[:-1]) for x, labels in operands if isinstance(x, Codes)}
+        self._links = {labels[-1]: (x, labels[:-1]) for x, labels in operands if isinstance(x, Codes)}
         self._weights = [(x, labels) for x, labels in operands if not isinstance(x, Codes)]
         self.source = max((labels for _, labels in self._links.values()), key=len)
         self.sizes, self.count = sizes, math.prod(sizes[label] for label in self.source)
+        self.sources = frozenset(source for x, _ in operands for source in x.sources)
+        self._product = Cell(self.sources)
 
     def _spread(self, array: np.ndarray, labels: Labels) -> np.ndarray:
         return np.broadcast_to(aligner(labels, self.source)(array), [self.sizes[x] for x in self.source]).reshape(-1)
 
     def coordinate(self, label: int) -> np.ndarray:
         """(count,): each entry's position along an axis."""
-        return self._spread(*self._links.get(label) or (np.arange(self.sizes[label]), (label,)))
+        if label not in self._links:
+            return self._spread(np.arange(self.sizes[label]), (label,))
+        codes, labels = self._links[label]
+        return self._spread(codes.get(), labels)
 
-    @cached_property
+    @property
     def weights(self) -> np.ndarray | None:
-        spread = [self._spread(np.asarray(tensor.get()), labels) for tensor, labels in self._weights]
-        return math.prod(spread[1:], start=spread[0]) if spread else None
+        if self._weights and self._product.value is None:
+            first, *others = (self._spread(np.asarray(tensor.get()), labels) for tensor, labels in self._weights)
+            self._product.value = math.prod(others, start=first)
+        return self._product.value
 
     def dense(self, labels: Labels) -> np.ndarray:
         shape = [self.sizes[label] for label in labels]
@@ -64,30 +78,35 @@ class SparseProduct(Operation):
     """`entries` times a dense table, whose axes are `columns` and then `rest`; it gives `rows` and `rest`."""
 
     def __init__(self, entries: Entries, table: Tensor, rows: Labels, columns: Labels, rest: Labels) -> None:
-        super().__init__(self._whole, (table,), (columns + rest,), rows + rest, entries.sizes, entries.count)
+        subscripts, out = (columns + rest,), rows + rest
+        super().__init__(self._whole, (table,), subscripts, out, entries.sizes, entries.count, entries.sources)
         self._entries, self._rows, self._columns = entries, rows, columns
-        self._prepared: dict[Any, Callable[[np.ndarray], np.ndarray]] = {}
-        self._coordinates: dict[int, np.ndarray] = {}
-        self._sorted: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        self._kept = Cell(entries.sources)
         self.work = entries.count * (4 + math.prod(entries.sizes[label] for label in rest))
         self.sizes = {label: entries.sizes[label] for label in rows + columns + rest}
         # Threads are best given whole rows: a cut along the columns makes every tile write the whole result.
         self.rigid = tuple(x for x in columns + rest if x not in rows) if rows and table.stored else ()
 
+    def _once(self, key: Any, make: Callable[[], Any]) -> Any:
+        """What is prepared from the entries, and kept until they change."""
+        if (kept := self._kept.value) is None:
+            kept = self._kept.value = {}
+        if key not in kept:
+            kept[key] = make()
+        return kept[key]
+
     def _coordinate(self, label: int) -> np.ndarray:
-        if label not in self._coordinates:
-            self._coordinates[label] = self._entries.coordinate(label)
-        return self._coordinates[label]
+        return self._once(label, lambda: self._entries.coordinate(label))
 
     def as_gather(self) -> tuple[np.ndarray, np.ndarray | None] | None:
         """If each of its N rows is one row of the table: which (N,), and any weights (N,)."""
         one_each = self._rows == self._entries.source != self._columns and len(self._rows) == len(self._columns) == 1
-        return (self._coordinate(self._columns[0]), self._entries.weights) if one_each else None
+        if not one_each or self._entries.sources:
+            return None
+        return self._coordinate(self._columns[0]), self._entries.weights
 
     def _whole(self, table: np.ndarray) -> np.ndarray:
-        if None not in self._prepared:
-            self._prepared[None] = self._product(slice(None), {})
-        return self._prepared[None](table)
+        return self._once("whole", lambda: self._product(slice(None), {}))(table)
 
     def _product(self, chosen: Any, cut: dict[int, tuple[np.ndarray, int]], own: bool = False) -> Callable[..., Any]:
         """The product with the `chosen` entries. `cut` gives new coordinates and lengths along some axes.
@@ -123,34 +142,38 @@ class SparseProduct(Operation):
 
     def _select(self, label: int, index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The entries at some positions along an axis, and which of those positions each is at."""
-        if label not in self._sorted:
+
+        def sort() -> tuple[np.ndarray, np.ndarray]:
             coordinate = self._coordinate(label)
             ends = np.cumsum(np.bincount(coordinate, minlength=self._entries.sizes[label]))
-            self._sorted[label] = np.argsort(coordinate, kind="stable"), np.concatenate([[0], ends])
-        order, offsets = self._sorted[label]
+            return np.argsort(coordinate, kind="stable"), np.concatenate([[0], ends])
+
+        order, offsets = self._once(("sorted", label), sort)
         places, owners = runs(offsets, index)
         return order[places], owners
 
     def on_tile(self, label: int, tile: slice) -> Callable[..., np.ndarray]:
         if label not in self._rows + self._columns:
             return self.function
-        key = (label, tile.start, tile.stop)
-        if key not in self._prepared:
+
+        def prepare() -> Callable[..., np.ndarray]:
             chosen, owners = self._select(label, np.arange(tile.start, tile.stop))
-            self._prepared[key] = self._product(chosen, {label: (owners, tile.stop - tile.start)})
-        return self._prepared[key]
+            return self._product(chosen, {label: (owners, tile.stop - tile.start)})
+
+        return self._once((label, tile.start, tile.stop), prepare)
 
     def _on_rows(self, label: int, rows: Rows) -> np.ndarray:
         (table,), columns = self.inputs, self._columns
         if label not in self._rows:
             return self.function(table.take(self.subscripts[0].index(label), rows))
-        if (self, label) not in rows.prepared:
+        stamp = self._once("stamp", object)
+        if rows.prepared.get((self, label), [None])[0] is not stamp:
             chosen, owners = self._select(label, rows.index)
             # For a few rows, fetch only the table rows that they read.
             own = len(columns) == 1 and label not in columns and 4 * len(chosen) < table.shape[0]
             read = Rows(self._coordinate(columns[0])[chosen]) if own else None
-            rows.prepared[self, label] = self._product(chosen, {label: (owners, len(rows.index))}, own), read
-        multiply, read = rows.prepared[self, label]
+            rows.prepared[self, label] = stamp, self._product(chosen, {label: (owners, len(rows.index))}, own), read
+        _, multiply, read = rows.prepared[self, label]
         if label in columns:
             return multiply(table.take(columns.index(label), rows))
         return multiply(table.get() if read is None else table.take(0, read))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from . import dense, device
+from .changing import Changing
 from .gathered import row_dots, weighted_scatter
 from .lookups import Codes, Entries, SparseProduct
 from .ordering import Sketch, Tree, best_order, members, stays_sparse
@@ -87,7 +88,21 @@ class Planner:
         """A number for each tensor, which orders operands the same way on every run."""
         return self._ranks.setdefault(_identity(operand), (len(self._ranks), operand.tensor))[0]
 
-    def constant(self, values: np.ndarray) -> Input:
+    def _sources(self, values: Changing) -> list[Source]:
+        return [self.once(("source", root), root.source) for root in values.roots]
+
+    def codes(self, codes: np.ndarray | Changing, size: int) -> Codes:
+        """A look-up. Its codes stay on the host."""
+        if isinstance(codes, Changing):
+            return Codes(self.once(("codes", codes), lambda: Input(codes.shape, codes.get, self._sources(codes))), size)
+        return Codes(codes, size)
+
+    def constant(self, values: np.ndarray | Changing) -> Input:
+        """The tensor of a known array."""
+        if isinstance(values, Changing):
+            return self.once(
+                values, lambda: Input(values.shape, lambda: device.placed(values.get()), self._sources(values))
+            )
         return self.once(id(values), lambda: Input(values.shape, lambda: device.placed(values)))
 
     def apply(
@@ -161,7 +176,7 @@ class Planner:
                 option = [x for i, x in enumerate(operands) if i not in (a, b)] + packed
                 cost, order = self._order(option, keep)
                 pairs = packed[0].tensor
-                cost += 0 if pairs.stored and not pairs.sources else math.prod(pairs.shape)
+                cost += 0 if pairs.stored and not pairs.varies else math.prod(pairs.shape)
                 if cost < least:
                     least, tree, chosen = cost, order, option
         return self._dense(*self._build(tree, chosen, keep)[1])
@@ -172,7 +187,7 @@ class Planner:
         sketches = []
         for (tensor, _), labels in zip(operands, subscripts):
             is_lookup = isinstance(tensor, Codes)
-            sources = () if is_lookup else tensor.sources
+            sources = [source for source in tensor.sources if source.often and not is_lookup]
             sketches.append(Sketch(labels, sum(1 << bits.setdefault(s, len(bits)) for s in sources), is_lookup))
         sizes = _sizes(operands, subscripts)
         out = tuple(sorted(numbers[axis] for axis in set(keep) if axis in numbers))
@@ -221,7 +236,8 @@ class Planner:
             numbers, entries, key = self._entries(parts)
             out = tuple(numbers[axis] for axis in axes)
             shape = tuple(entries.sizes[label] for label in out)
-            return Operand(self.once((key, out), lambda: Input(shape, lambda: device.placed(entries.dense(out)))), axes)
+            read = partial(Input, shape, lambda: device.placed(entries.dense(out)), entries.sources)
+            return Operand(self.once((key, out), read), axes)
         (operand,) = parts
         if len(axes) == len(operand.axes):
             return operand

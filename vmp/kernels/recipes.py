@@ -35,7 +35,7 @@ def frozen(tensor: Tensor) -> Callable[[], Tensor] | None:
     if math.prod(tensor.shape) <= SMALL:
         value = tensor.get().copy()
         return lambda: Input(value.shape, lambda: value)
-    if isinstance(tensor, Input):
+    if isinstance(tensor, Input) or not all(source.often for source in tensor.sources):
         return None
     inputs = [make for source in tensor.inputs if (make := frozen(source))]
 

@@ -20,6 +20,8 @@ _HEAVY = 2**19  # work, in elementwise operations, that repays the use of thread
 class Source:
     """Something that changes, such as a belief."""
 
+    often = True  # whether it changes within a run, so that plans must allow for it
+
     def __init__(self) -> None:
         self.dependents: list[Cell] = []
 
@@ -36,6 +38,11 @@ class Cell:
         self.sources = frozenset(sources)
         for source in self.sources:
             source.dependents.append(self)
+
+    @property
+    def varies(self) -> bool:
+        """Whether it changes within a run."""
+        return any(source.often for source in self.sources)
 
 
 class Input(Cell):
@@ -78,8 +85,9 @@ class Operation(Cell):
         out: Labels,
         sizes: dict[int, int],
         extent: int = 0,
+        sources: Iterable[Source] = (),
     ) -> None:
-        super().__init__(source for tensor in inputs for source in tensor.sources)
+        super().__init__([*sources, *(source for tensor in inputs for source in tensor.sources)])
         self.function, self.inputs = function, inputs
         self.subscripts, self.out, self.sizes = subscripts, out, sizes
         self.shape = tuple(sizes[label] for label in out)
@@ -120,7 +128,7 @@ class Operation(Cell):
         for tensor in self.inputs if not self.rigid else ():
             if not isinstance(tensor, Operation) or tensor.readers > 1 or tensor.held or tensor.rigid:
                 continue
-            if tensor.sources and tensor.value is None and math.prod(tensor.shape) > _TILE:
+            if tensor.value is None and math.prod(tensor.shape) > _TILE and tensor.varies:
                 tensor.stored = False
                 tensor._absorb_inputs()
 
@@ -131,7 +139,7 @@ class Operation(Cell):
     def take(self, dim: int, rows: "Rows") -> np.ndarray:
         """Some positions along one axis, at a cost that follows their number."""
         label = self.out[dim]
-        if self.value is not None or label in self.rigid or (self.stored and not self.sources):
+        if self.value is not None or label in self.rigid or (self.stored and not self.varies):
             return rows.of(self.get(), dim)
         return self._on_rows(label, rows)
 
@@ -170,7 +178,7 @@ def take(array: np.ndarray, dim: int, index: np.ndarray) -> np.ndarray:
 
 def stream_into(tensor: Tensor, dim: int) -> None:
     """Stops storing the steps that lead to a tensor, where they change and carry its axis `dim`."""
-    if isinstance(tensor, Operation) and tensor.sources:
+    if isinstance(tensor, Operation) and tensor.varies:
         tensor.stored = False
         for source, own in zip(tensor.inputs, tensor.subscripts):
             if tensor.out[dim] in own:

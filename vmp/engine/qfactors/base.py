@@ -281,6 +281,10 @@ class QFactor(ABC):
             self.source.changed()
             self.belief, self._entropy.value = belief, entropy
 
+    def reobserve(self) -> bool:
+        """Called when the observed entries of one of its variables have changed. False asks to be compiled again."""
+        return False
+
     def blend(self, new: Any, elements: np.ndarray) -> Any:
         """The current belief, with `new` at some elements."""
         return where(self.chosen(elements), new, self.belief)

@@ -24,6 +24,11 @@ class Feature(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         return tuple(axis.size for axis in self.axes)
 
+    @property
+    def sources(self) -> set[Any]:
+        """Those of its tables that can change."""
+        return {source for operand in self.operands for source in operand.tensor.sources}
+
 
 class Stack(NamedTuple):
     """A feature whose table holds others' tables: `parts` maps each one's position to its index in this one."""
@@ -58,7 +63,7 @@ def _with_ones(vector: Tensor, planner: Planner) -> Tensor:
         columns[-1] = 1.0
         return columns.T
 
-    return planner.once(("with ones", vector), lambda: Input((length, order + 1), make))
+    return planner.once(("with ones", vector), lambda: Input((length, order + 1), make, vector.sources))
 
 
 def stacked(features: list[Feature], plate: Axis, planner: Planner) -> list[Stack]:

@@ -8,7 +8,7 @@ is one tiled pass over the plate.
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -21,6 +21,7 @@ from ...graph.nodes import Variable
 from ...graph.polynomial import Atom, Link, Moment, Table, Term
 from ...kernels import special
 from ...kernels.planner import Operand, Planner
+from ...kernels.tensors import Cell
 from .base import Inbox, Key, Messages, Parameters, QFactor, where
 from .features import Feature
 from .parameters import belief_from, parameters_of
@@ -39,6 +40,7 @@ class ImplicitBelief:
     labels: np.ndarray | None = None
     stored: DiscreteBelief | None = None
     given: dict[str, Any] | None = None  # the neighbours' beliefs that `tables` came from, by q-factor name
+    data: Any = field(default=None, repr=False)  # stands for the changing data that `sums` were taken over
 
 
 def can_be_implicit(variable: Variable, terms: Iterable[Term]) -> bool:
@@ -104,6 +106,16 @@ class ImplicitCategoricalQ(QFactor):
     def connect(self, inboxes: dict[Key, Inbox]) -> None:
         shapes = {(self.variable, f"sum {i}"): feature.shape for i, feature in enumerate(self.features)}
         super().connect({key: inboxes.get(key) or Inbox(None, shape, 0) for key, shape in shapes.items()})
+        sources = {source for feature in self.features for source in feature.sources}
+        self._data, self._uniform, self._renewed = Cell(sources), Cell(sources), Cell(sources)
+        for source in sources:  # its moments are sums over the data
+            source.followers.append(self.source)
+            source.dependents += [self._proposal]
+
+    def _stamp(self) -> object:
+        if self._data.value is None and self._data.sources:
+            self._data.value = object()
+        return self._data.value
 
     @cached_property
     def _pass(self) -> TiledPass:
@@ -114,7 +126,7 @@ class ImplicitCategoricalQ(QFactor):
     def propose(self, messages: Messages) -> ImplicitBelief:
         tables = list(messages.values())
         normalizer, sums = self._pass.run(tables)
-        return ImplicitBelief(sums, normalizer - _inner(tables, sums), tables)
+        return ImplicitBelief(sums, normalizer - _inner(tables, sums), tables, data=self._stamp())
 
     def proposal(self) -> ImplicitBelief:
         belief = super().proposal()
@@ -131,14 +143,24 @@ class ImplicitCategoricalQ(QFactor):
 
     def from_stored(self, belief: DiscreteBelief) -> ImplicitBelief:
         sums = self._pass.sums_of_probs(belief.expanded(self.shape).probs)
-        return ImplicitBelief(sums, self.total(belief.entropy_over_base()), stored=belief)
+        return ImplicitBelief(sums, self.total(belief.entropy_over_base()), stored=belief, data=self._stamp())
 
     def _settled(self, belief: ImplicitBelief | None) -> ImplicitBelief:
-        return self._uniform if belief is None else belief
+        """The belief with its sums taken over the data as it is now."""
+        if belief is None:
+            if self._uniform.value is None:
+                self._uniform.value = self.propose({key: np.zeros(x.shape) for key, x in self.inboxes.items()})
+            return self._uniform.value
+        if belief.data is self._data.value is not None or not self._data.sources:
+            return belief
+        if self._renewed.value is None or self._renewed.value[0] is not belief:
+            self._renewed.value = belief, self._again(belief)
+        return self._renewed.value[1]
 
-    @cached_property
-    def _uniform(self) -> ImplicitBelief:
-        return self.propose({key: np.zeros(inbox.shape) for key, inbox in self.inboxes.items()})
+    def _again(self, belief: ImplicitBelief) -> ImplicitBelief:
+        if belief.tables is not None:
+            return self.propose(self.natural(belief))
+        return self.from_stored(self.expand(belief)) if belief.labels is None else self.from_states(belief.labels)
 
     def expand(self, belief: ImplicitBelief | None) -> DiscreteBelief:
         """The belief with its probabilities (N, K)."""
@@ -161,7 +183,7 @@ class ImplicitCategoricalQ(QFactor):
         return self.expand(belief).entropy_over_base()
 
     def divergence(self, old: ImplicitBelief | None, new: ImplicitBelief) -> float:
-        old = self._settled(old)
+        old, new = self._settled(old), self._settled(new)
         assert new.tables is not None
         return new.entropy - old.entropy + _inner(new.tables, [a - b for a, b in zip(new.sums, old.sums)])
 
@@ -172,7 +194,7 @@ class ImplicitCategoricalQ(QFactor):
         return self.from_stored(self.family.from_probs(values[self.variable]))
 
     def from_states(self, states: np.ndarray) -> ImplicitBelief:
-        return ImplicitBelief(self._pass.sums_of_labels(states), 0.0, labels=states)
+        return ImplicitBelief(self._pass.sums_of_labels(states), 0.0, labels=states, data=self._stamp())
 
     def drawn(self, levels: np.ndarray) -> np.ndarray:
         if self.belief is None or self.belief.tables is None:

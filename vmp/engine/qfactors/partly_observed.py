@@ -26,15 +26,24 @@ class PartlyObservedQ(MeanFieldQ):
 
     def __init__(self, variable: Variable, childless: bool) -> None:
         super().__init__(variable)
-        assert variable.missing is not None
         if getattr(self.family, "trials", 0) is None:
             raise ModelError(f"{self.name!r} has missing values and children, so it needs one number for n.")
-        own = tuple(range(len(self.plates), variable.missing.ndim))
-        self.by_rows = False
-        self._gone = variable.missing.all(own, keepdims=True) & childless
-        self._free = variable.missing & ~self._gone
+        self.by_rows, self._childless = False, childless
+        self._find_gaps()
+
+    def _find_gaps(self) -> None:
+        missing = self.variable.missing
+        assert missing is not None
+        self._gone = missing.all(tuple(range(len(self.plates), missing.ndim)), keepdims=True) & self._childless
+        self._free = missing & ~self._gone
         # One flag for each independent part: a coordinate, or a whole vector or matrix.
         self._free_parts = self._free.all(tuple(range(-self.family.support.ndim, 0)))
+
+    def reobserve(self) -> bool:
+        self._find_gaps()
+        self._proposal.value = None
+        self.commit(self.neutral())
+        return True
 
     @property
     def _values(self) -> np.ndarray:

@@ -140,28 +140,33 @@ class LookupPass(TiledPass):
     """Features that are all look-ups, as in a topic model."""
 
     @cached_property
-    def _rows(self) -> list[np.ndarray]:
+    def _rows(self) -> list[Input]:
         """(N,) for each feature: the row of its table that each element reads."""
-        rows = []
-        for links in (feature.links or () for feature in self.features):
-            codes = links[0].codes if links else np.broadcast_to(np.int32(0), self.plate.size)
-            for link in links[1:]:
-                codes = codes * link.axes[-1].size + link.codes
-            rows.append(codes)
-        return rows
+
+        def read(lookups: list[Codes]) -> np.ndarray:
+            codes = lookups[0].get() if lookups else np.broadcast_to(np.int32(0), self.plate.size)
+            for lookup in lookups[1:]:
+                codes = codes * lookup.size + lookup.get()
+            return codes
+
+        return [
+            Input((self.plate.size,), partial(read, [x.tensor for x in feature.operands]), feature.sources)
+            for feature in self.features
+        ]
 
     def run(self, tables: Tables) -> tuple[float, Tables]:
         from ...kernels.lookup_pass import lookup_pass
 
         counts = np.broadcast_to(1.0, self.plate.size) if self.plate.counts is None else self.plate.counts
-        normalizer, sums = lookup_pass([table.reshape(-1, self.states) for table in tables], self._rows, counts)
+        rows = [own.get() for own in self._rows]
+        normalizer, sums = lookup_pass([table.reshape(-1, self.states) for table in tables], rows, counts)
         return normalizer, [total.reshape(table.shape) for total, table in zip(sums, tables)]
 
 
 def _sides(feature: Feature, plate: Plate, planner: Planner) -> Any:
     """A feature as at most two stored arrays with the axes (plate, *some of its table's); None if it is not that."""
     sides, axes = list(feature.operands), (plate, *feature.axes[:-1])
-    if any(isinstance(x.tensor, Codes) or feature.state in x.axes or x.tensor.sources for x in sides):
+    if any(isinstance(x.tensor, Codes) or feature.state in x.axes or x.tensor.varies for x in sides):
         return None
     if len(sides) > 2 or any(x.axes[0] != plate or not set(x.axes) <= set(axes) for x in sides):
         sides = [planner.contract(sides, axes)]
@@ -181,7 +186,8 @@ class ProductPass(TiledPass):
             parts = [tensor.get().reshape(plate.size, width) for tensor, width in widths.items()]
             return np.ascontiguousarray(parts[0] if len(parts) == 1 else np.hstack([np.empty((plate.size, 0)), *parts]))
 
-        self._data = planner.once(("columns", plate, *widths), lambda: Input((plate.size, ones), matrix))
+        sources = [source for tensor in widths for source in tensor.sources]
+        self._data = planner.once(("columns", plate, *widths), lambda: Input((plate.size, ones), matrix, sources))
         codes = []  # of the pair of columns at each entry of each feature
         for feature, own in zip(features, sides):
             columns = np.full((2, *feature.shape[:-1]), ones)
