@@ -104,7 +104,7 @@ class Core:
         inputs.swap(new)
         try:
             inputs.check(new)
-            owners = (self.program.qfactor_of.get(node) for node in new if getattr(node, "missing", None) is not None)
+            owners = (self.program.qfactor_of.get(x) for x in new if isinstance(x, Variable) and x.missing is not None)
             kept = inputs.still_serve(new) and all(qfactor.reobserve() for qfactor in owners if qfactor)
             if not kept:
                 self._rebuild(new)

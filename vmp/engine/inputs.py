@@ -137,6 +137,7 @@ def carry_over(old: Program, new: Program, skipped: Collection[str]) -> None:
 def _layout(qfactor: QFactor) -> Any:
     """Equal for q-factors whose beliefs have the same form."""
     statistics = {
-        (v.name, x): (box.shape, np.ravel(qfactor.pairs((v, x))).tolist()) for (v, x), box in qfactor.inboxes.items()
+        (v.name, x): (box.shape, np.ravel(qfactor.pairs((v, x)) or ()).tolist())
+        for (v, x), box in qfactor.inboxes.items()
     }
     return type(qfactor), statistics
