@@ -6,6 +6,7 @@ from sklearn.metrics import adjusted_rand_score
 from sklearn.mixture import BayesianGaussianMixture
 
 import vmp
+from vmp.fitting.starts.clustering import embedded_counts, shares
 
 from . import graphs
 
@@ -167,6 +168,15 @@ def test_a_poisson_factorisation_finds_every_planted_factor(seed):
     counts = sparse.csr_array(rng.multinomial(60, rng.dirichlet(np.full(12, 0.1), 400) @ truth))
     found = vmp.infer(vmp.models.poisson_factorization(counts, 12), seed=seed, restarts=1)["loadings"].mean
     assert (np.sqrt(truth) @ np.sqrt(found / found.sum(0))).max(1).min() > 0.9
+
+
+def test_every_start_of_a_table_of_counts_has_an_axis_for_each_planted_factor():
+    for seed in range(60):
+        rng = np.random.default_rng(seed)
+        blends = rng.dirichlet(np.full(12, 0.1), 400)
+        counts = sparse.csr_array(rng.multinomial(60, blends @ rng.dirichlet(np.full(300, 0.05), 12)), dtype=float)
+        found = shares(embedded_counts(counts, 12, rng), 12, rng)
+        assert np.corrcoef(blends.T, found.T)[:12, 12:].max(1).min() > 0.8, seed
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from scipy.linalg import qr
 
 from ...kernels.threads import parallel_map, split
 
@@ -11,6 +12,7 @@ _LLOYD_STEPS = 10
 _MOST_SPREAD = 1000  # centres; placing each takes a pass over the sample
 _ITERATIONS = 9
 _TURNS = 25
+_SAME_SKEW = 1e-3  # relative
 
 
 def embedded(features: Any, clusters: int, rng: np.random.Generator) -> np.ndarray:
@@ -48,12 +50,28 @@ def shares(points: np.ndarray, clusters: int, rng: np.random.Generator) -> np.nd
     """
     white = _whitened(points)
     sample = white[:: 1 + len(white) // max(_SAMPLE, 30 * clusters)]
-    turn = rng.standard_normal((white.shape[1], clusters))
-    for _ in range(_TURNS):
-        left, _, right = np.linalg.svd(sample.T @ np.maximum(sample @ turn, 0) ** 2, full_matrices=False)
-        turn = left @ right
+    turn, skew = _most_skewed(sample, rng.standard_normal((white.shape[1], clusters)))
+    if len(sample) >= clusters:
+        # Random axes can end with two in one cluster and none in another. The points that column pivoting picks are
+        # nearly orthogonal, so they start in different clusters (Damle, Minden and Ying, 2019).
+        pivots = qr(sample.T, mode="r", pivoting=True, check_finite=False)[1][:clusters]
+        other, other_skew = _most_skewed(sample, sample[pivots].T)
+        turn = other if other_skew > (1 + _SAME_SKEW) * skew else turn
     weights = np.maximum(white @ turn, 0) ** 2 + 1e-300
     return 0.5 * weights / weights.sum(1, keepdims=True) + 0.5 / clusters
+
+
+def _most_skewed(points: np.ndarray, axes: np.ndarray) -> tuple[np.ndarray, float]:
+    """Orthogonal axes (D, K), climbed from these, and the sum of the cubes of the points' positive parts on them."""
+    parts, skew = np.maximum(points @ axes, 0), 0.0
+    for _ in range(_TURNS):
+        left, _, right = np.linalg.svd(points.T @ parts**2, full_matrices=False)
+        axes = left @ right
+        parts = np.maximum(points @ axes, 0)
+        before, skew = skew, float(np.einsum("nk,nk,nk->", parts, parts, parts))
+        if skew - before <= 1e-6 * skew:
+            break
+    return axes, skew
 
 
 def draw_by_group(probs: np.ndarray, groups: np.ndarray, rng: np.random.Generator) -> np.ndarray:
