@@ -70,6 +70,24 @@ def hmm(rows):
     return vmp.models.hmm((3 * rng.integers(3, size=rows // 10).repeat(10) + rng.normal(size=rows))[:, None], 3)
 
 
+def black_box(rows):
+    g = vmp.FactorGraph()
+    row = g.plate("row", rows)
+    y, h = g.data("y", np.random.default_rng(0).normal(size=rows), row), g.add("h", vmp.Normal(0, sd=1), row)
+    g.factor("f", vmp.BlackBox(lambda h, y: -np.logaddexp(h - y, y - h), h, y), row)
+    return g
+
+
+def student_mixture(rows):
+    rng, g = np.random.default_rng(0), vmp.FactorGraph()
+    k, row = g.plate("k", 4), g.plate("row", rows)
+    mean, precision = g.add("mean", vmp.Normal(0, sd=10), k), g.add("precision", vmp.Gamma(1, rate=1), k)
+    z = g.add("z", vmp.Categorical(g.add("weights", vmp.Dirichlet(np.ones(4)))), row)
+    x = rng.normal(size=rows) + 6 * rng.integers(2, size=rows)
+    g.add("x", vmp.StudentT(4, mean[z], precision=precision[z]), row, observed=x)
+    return g
+
+
 ALL = {
     graph.__name__: graph for graph in (mixture, linear, logistic, probit, poisson, missing_pca, lda, ratings, field)
 }

@@ -1,25 +1,23 @@
-"""Each test runs on a GPU where there is one, and always on a stand-in that only NumPy backs."""
+"""Each test runs on a GPU where there is one, and always on a stand-in with CuPy's limits."""
 
 import pickle
 import sys
 
 import numpy as np
 import pytest
-from scipy import sparse, special
 
 import vmp
-from vmp.kernels import device
+from vmp.kernels import device, linalg
 
-from . import graphs
+from . import graphs, stand_in
 
 pytestmark = pytest.mark.filterwarnings("ignore::vmp.ConvergenceWarning")
-STAND_IN = device.Library(np, sparse, special, np.array, MemoryError)
 
 
 @pytest.fixture(params=["stand-in", "gpu"])
 def rows(request, monkeypatch):
     if request.param == "stand-in":
-        monkeypatch.setattr(device, "_cupy", lambda: STAND_IN)
+        monkeypatch.setattr(device, "_cupy", lambda: stand_in.LIBRARY)
         monkeypatch.setattr(device, "LARGE", 500)
         return 3000
     try:
@@ -30,7 +28,8 @@ def rows(request, monkeypatch):
 
 
 @pytest.mark.parametrize("graph", [*graphs.ALL.values(), graphs.hmm])
-def test_the_trace_matches_the_cpus(graph, rows):
+def test_the_trace_matches_the_cpus(graph, rows, monkeypatch):
+    monkeypatch.setattr(device, "_on_host", lambda function, *_: pytest.fail(f"{function} left the card"))
     graph = graph(rows)
     for options in ({"accelerate": False}, {"schedule": "residual"}):
         cpu, gpu = (vmp.infer(graph, tol=0, max_sweeps=4, device=where, **options) for where in ("cpu", "cuda"))
@@ -46,6 +45,62 @@ def test_a_default_run_gives_a_fit_of_ordinary_arrays(rows):
     assert fit.converged and fit.elbo == pytest.approx(vmp.infer(graph).elbo, abs=1e-2)
     assert type(fit["z"].sample(1, seed=0)) is np.ndarray and b"Resident" not in pickle.dumps(fit)
     assert vmp.infer(graph, init=fit).elbo == pytest.approx(fit.elbo, abs=1e-2)
+
+
+@pytest.mark.parametrize("graph", [graphs.black_box, graphs.student_mixture])
+def test_a_default_run_of_other_factors_matches_the_cpus(graph, rows):
+    cpu, gpu = (vmp.infer(graph(rows), restarts=1, max_sweeps=12, device=where) for where in ("cpu", "cuda"))
+    assert gpu.elbo == pytest.approx(cpu.elbo, rel=1e-6)
+
+
+def _written(write):
+    return lambda x: (write(x), x)[1]
+
+
+CALLS = {
+    "a list to search": lambda x: np.searchsorted([-1.0, 0.5], x),
+    "a list operand": lambda x: np.where(x > 0, x + [1.0, 2.0], [3.0, 4.0]),
+    "a missing function": lambda x: np.insert(x, 1, 0.0, axis=1),
+    "a missing ufunc": lambda x: np.vecdot(x, x),
+    "a missing option": lambda x: np.sum(x, axis=1, where=x > 0),
+    "a missing option of a method": lambda x: x.mean(0, where=x > 0),
+    "a missing reduction": lambda x: np.logaddexp.reduce(x, axis=1),
+    "a masked write": _written(lambda x: np.negative(x, out=x, where=x > 0)),
+    "a scattered write": _written(lambda x: np.logaddexp.at(x, [0, 0, 3], 1.0)),
+}
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_an_array_on_the_card_does_what_cupy_refuses(call, rows):
+    values = np.random.default_rng(0).normal(size=(rows, 2))
+    with device.using_device("cuda"):
+        np.testing.assert_allclose(np.asarray(CALLS[call](device.placed(values))), CALLS[call](values.copy()), 1e-9)
+
+
+def test_the_stand_in_refuses_what_cupy_does():
+    arrays, card = stand_in.LIBRARY.arrays, stand_in.LIBRARY.arrays.ones(3)
+    for refused in (
+        lambda: arrays.add(card, np.ones(3)),
+        lambda: arrays.searchsorted([0.0], card),
+        lambda: arrays.sum(card, where=card > 0),
+        lambda: arrays.logaddexp.reduce(card),
+        lambda: card.max(initial=0),
+        lambda: arrays.block,
+    ):
+        with pytest.raises((TypeError, NotImplementedError, AttributeError)):
+            refused()
+    assert np.isfinite(arrays.linalg.cholesky(arrays.array([[1.0, 2.0], [2.0, 1.0]]))).all()
+
+
+def test_a_matrix_that_is_not_positive_definite_is_found_on_the_card(rows):
+    matrices = np.tile([[2.0, 1.0], [1.0, 3.0]], (rows, 1, 1))
+    matrices[7] = [[1.0, 2.0], [2.0, 1.0]]
+    with device.using_device("cuda"):
+        with pytest.raises(np.linalg.LinAlgError):
+            np.linalg.cholesky(device.placed(matrices))
+        inverse, logdet = map(np.asarray, linalg.invert(device.placed(matrices)))
+    assert np.isnan(inverse[7]).all() and np.isnan(logdet[7])
+    np.testing.assert_allclose(np.delete(logdet, 7), np.log(5))
 
 
 def test_large_arrays_stay_on_the_card_and_small_ones_do_not(rows):

@@ -8,6 +8,7 @@ import zipfile
 
 import pytest
 
+import vmp
 from tests.pages import ROOT, python_blocks
 
 
@@ -38,6 +39,7 @@ def test_the_wheel_holds_the_whole_package_and_nothing_else(wheel):
     sources = (path for path in ROOT.glob("vmp/**/*") if path.is_file() and "__pycache__" not in path.parts)
     assert packed == {path.relative_to(ROOT).as_posix() for path in sources}
     assert "vmp/py.typed" in packed
+    assert wheel.name.split("-")[1] == vmp.__version__
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

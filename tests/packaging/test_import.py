@@ -26,5 +26,10 @@ def test_every_public_name_is_documented(name):
     assert [x.__name__ for x in defined if not x.__doc__ or x.__doc__.startswith(f"{x.__name__}(")] == []
 
 
+def test_the_changelog_begins_with_this_version():
+    changelog = (ROOT / "docs" / "changelog.md").read_text(encoding="utf-8")
+    assert changelog.split("\n## ")[1].split()[0] == importlib.import_module("vmp").__version__
+
+
 def test_every_factor_is_exported():
     assert set(importlib.import_module("vmp.factors").__all__) <= set(importlib.import_module("vmp").__all__)

@@ -2,10 +2,12 @@
 
 Large arrays live on the card and small ones on the host. A `Resident` array takes part in any NumPy
 call: host operands are copied over, and a small result comes back. So families, plans and schedules
-need not know where their arrays are, and a small global block never waits on the card.
+need not know where their arrays are, and a small global block never waits on the card. What CuPy
+cannot do is done on the host.
 """
 
 import math
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -17,7 +19,11 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from ..errors import ModelError
 
 LARGE = 2**14  # entries; fewer stay on the host
-COMPILED = 2**20  # work, in elementwise operations, that repays loading Numba
+# The work, in elementwise operations, that repays loading Numba. Nothing does if it will only interpret.
+COMPILED = 2**20 if os.environ.get("NUMBA_DISABLE_JIT", "0") in ("", "0") else math.inf
+_LACKING = AttributeError, NotImplementedError, TypeError  # how CuPy refuses a function, an option or an operand
+_OF_ARRAYS = {"searchsorted", "digitize", "interp", "where", "isin", "clip", "dot", "outer", "solve"}
+_IN_PLACE = {"copyto", "put", "put_along_axis", "putmask", "place", "fill_diagonal"}
 _VIEWS = {"broadcast_to", "broadcast_arrays", "moveaxis", "expand_dims", "reshape", "transpose", "swapaxes", "ravel"}
 
 
@@ -121,9 +127,43 @@ def _received(value: Any, library: Library, view: bool = False) -> Any:
     return Resident(value, library) if value.size >= LARGE or view else library.to_host(value)[()]
 
 
+def _fetched(value: Any) -> Any:
+    if isinstance(value, Resident):
+        return np.array(value)
+    return type(value)(map(_fetched, value)) if type(value) in (list, tuple) else value
+
+
+def _on_host(function: Callable[..., Any], arguments: Any, options: dict[str, Any], in_place: bool = False) -> Any:
+    """NumPy's answer to a call that CuPy lacks. `out`, and the first argument if `in_place`, are written back."""
+    copies, settings = _fetched(arguments), {key: _fetched(value) for key, value in options.items()}
+    result = function(*copies, **settings)
+    if in_place:
+        arguments[0][...] = copies[0]
+    if (out := options.get("out")) is None:
+        return result
+    out[...] = result
+    return out
+
+
+def _operands(arguments: Any) -> tuple[Any, ...]:
+    """NumPy reads a list as an array, and CuPy does not."""
+    return tuple(np.asarray(value) if type(value) in (list, tuple) else value for value in arguments)
+
+
+def _require_factors(roots: Any, matrices: Any) -> None:
+    """Where NumPy raises, CuPy's Cholesky returns whatever its work had reached."""
+    pivots, expected = roots.diagonal(0, -2, -1), matrices.diagonal(0, -2, -1)
+    with np.errstate(all="ignore"):
+        if not ((pivots > 0) & (abs((roots * roots).sum(-1) - expected) <= 1e-9 * expected)).all():
+            raise np.linalg.LinAlgError("Matrix is not positive definite")
+
+
 def _method(name: str, view: bool = False) -> Callable[..., Any]:
     def method(self: "Resident", *arguments: Any, **options: Any) -> Any:
-        return self.call(getattr(self.array, name), arguments, options, view)
+        try:
+            return self.call(getattr(self.array, name), arguments, options, view)
+        except _LACKING:
+            return _on_host(getattr(np.ndarray, name), (self, *arguments), options)
 
     return method
 
@@ -151,19 +191,32 @@ class Resident(NDArrayOperatorsMixin):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, out: Any = None, **options: Any) -> Any:
         name, library = {"psi": "digamma"}.get(ufunc.__name__, ufunc.__name__), self.library
-        function = getattr(library.arrays, name, None) or getattr(library.special, name)
-        function = function if method == "__call__" else getattr(function, method)
-        if out is None:
-            return self.call(function, inputs, options)
-        if isinstance(out[0], Resident):
-            function(*_sent(inputs, library), out=out[0].array, **options)
-        else:
-            out[0][...] = self.call(function, inputs, options)
-        return out[0]
+        inputs, out = _operands(inputs) if method == "__call__" else inputs, out and out[0]
+        try:
+            function = getattr(getattr(library.arrays, name, None) or getattr(library.special, name), method)
+            if out is None:
+                return self.call(function, inputs, options)
+            if isinstance(out, Resident):
+                self.call(function, inputs, options | {"out": out}, view=True)
+            else:
+                out[...] = self.call(function, inputs, options)
+            return out
+        except _LACKING:
+            return _on_host(
+                getattr(ufunc, method), inputs, options | ({} if out is None else {"out": out}), method == "at"
+            )
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, options: dict[str, Any]) -> Any:
-        module = self.library.arrays.linalg if "linalg" in function.__module__ else self.library.arrays
-        return self.call(getattr(module, function.__name__), arguments, options, function.__name__ in _VIEWS)
+        name, arrays = function.__name__, self.library.arrays
+        module = arrays.linalg if "linalg" in function.__module__ else arrays
+        arguments = _operands(arguments) if name in _OF_ARRAYS else arguments
+        try:
+            result = self.call(getattr(module, name), arguments, options, name in _VIEWS)
+        except _LACKING:
+            return _on_host(function, arguments, options, name in _IN_PLACE)
+        if name == "cholesky":
+            _require_factors(result.mT if options.get("upper") else result, arguments[0])
+        return result
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.library.to_host(self.array), dtype)
@@ -211,4 +264,12 @@ class Resident(NDArrayOperatorsMixin):
     copy, astype, take, nonzero = _method("copy"), _method("astype"), _method("take"), _method("nonzero")
     mean, any, all = _method("mean"), _method("any"), _method("all")
     argmax, cumsum, dot = _method("argmax"), _method("cumsum"), _method("dot")
+    argmin, prod, std, var = _method("argmin"), _method("prod"), _method("std"), _method("var")
+    clip, round, repeat, flatten = _method("clip"), _method("round"), _method("repeat"), _method("flatten")
+    argsort, searchsorted, item, tolist = (
+        _method("argsort"),
+        _method("searchsorted"),
+        _method("item"),
+        _method("tolist"),
+    )
     max, min = _extreme("max", np.maximum), _extreme("min", np.minimum)

@@ -3,6 +3,7 @@
 LLVM lowers these vectors to whatever the processor has. Positions index the flattened array.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
-from .compiled import inlined
+from .compiled import INTERPRETED, inlined
 
 LANES = 8
 
@@ -26,7 +27,24 @@ def scratch(length: int) -> np.ndarray:
 
 _VECTOR = ir.VectorType(ir.DoubleType(), LANES)
 _INT = ir.IntType(32)
-_intrinsic: Any = intrinsic  # its annotations count the typing context as an argument
+
+
+def _intrinsic(meaning: Callable[..., Any], literal: bool = False) -> Callable[[Any], Any]:
+    """`meaning` is the same operation in NumPy, which runs where Numba is told not to compile."""
+    return lambda definition: meaning if INTERPRETED else intrinsic(prefer_literal=literal)(definition)
+
+
+def _span(array: np.ndarray, position: int, count: int = LANES) -> np.ndarray:
+    return array.reshape(-1)[int(position) :][: max(min(int(count), LANES), 0)]
+
+
+def _load(array: np.ndarray, position: int, count: int = LANES) -> np.ndarray:
+    return np.concatenate([_span(array, position, count), np.zeros(LANES)])[:LANES]
+
+
+def _store(array: np.ndarray, position: int, count: int, lanes: np.ndarray) -> None:
+    span = _span(array, position, count)
+    span[:] = lanes[: len(span)]
 
 
 class _Lanes(types.Type):
@@ -47,12 +65,12 @@ def _shuffle(builder: Any, vector: Any, order: list[int]) -> Any:
     return builder.shuffle_vector(vector, vector, ir.VectorType(_INT, LANES)(order))
 
 
-@_intrinsic
+@_intrinsic(_load)
 def load(_: Any, array: Any, position: Any) -> Any:
     return _lanes(array, types.intp), lambda c, b, s, args: b.load(_address(c, b, s, args), align=8)
 
 
-@_intrinsic
+@_intrinsic(lambda array, position, lanes: _store(array, position, LANES, lanes))
 def store(_: Any, array: Any, position: Any, lanes: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         builder.store(args[2], _address(context, builder, signature, args), align=8)
@@ -71,7 +89,7 @@ def _first_lanes(builder: Any, count: Any) -> Any:
     return builder.icmp_signed("<", integers(list(range(LANES))), counts)
 
 
-@_intrinsic
+@_intrinsic(_load)
 def load_first(_: Any, array: Any, position: Any, count: Any) -> Any:
     """At most `count` entries, and zero in the other lanes."""
 
@@ -82,7 +100,7 @@ def load_first(_: Any, array: Any, position: Any, count: Any) -> Any:
     return _lanes(array, types.intp, types.intp), emit
 
 
-@_intrinsic
+@_intrinsic(_store)
 def store_first(_: Any, array: Any, position: Any, count: Any, lanes: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         address, mask = _address(context, builder, signature, args), _first_lanes(builder, args[2])
@@ -91,7 +109,7 @@ def store_first(_: Any, array: Any, position: Any, count: Any, lanes: Any) -> An
     return types.void(array, types.intp, types.intp, lanes), emit
 
 
-@_intrinsic
+@_intrinsic(lambda array, position: None)
 def prefetch(_: Any, array: Any, position: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         address = _address(context, builder, signature, args, ir.IntType(8))
@@ -100,7 +118,7 @@ def prefetch(_: Any, array: Any, position: Any) -> Any:
     return types.void(array, types.intp), emit
 
 
-@_intrinsic
+@_intrinsic(lambda value: np.full(LANES, value, float))
 def splat(_: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return _shuffle(builder, builder.insert_element(_VECTOR(None), args[0], _INT(0)), [0] * LANES)
@@ -108,22 +126,22 @@ def splat(_: Any, value: Any) -> Any:
     return _lanes(types.float64), emit
 
 
-def _lane_by_lane(instruction: str) -> Any:
+def _lane_by_lane(instruction: str, meaning: np.ufunc) -> Any:
     def arithmetic(_: Any, left: Any, right: Any) -> Any:
         return _lanes(left, right), lambda c, builder, s, args: getattr(builder, instruction)(*args)
 
-    return intrinsic(arithmetic)
+    return _intrinsic(meaning)(arithmetic)
 
 
-add, multiply, divide = map(_lane_by_lane, ("fadd", "fmul", "fdiv"))
+add, multiply, divide = map(_lane_by_lane, ("fadd", "fmul", "fdiv"), (np.add, np.multiply, np.divide))
 
 
-@_intrinsic
+@_intrinsic(lambda left, right, addend: left * right + addend)
 def multiply_add(_: Any, left: Any, right: Any, addend: Any) -> Any:
     return _lanes(left, right, addend), lambda c, builder, s, args: _call(builder, "llvm.fmuladd.v8f64", _VECTOR, *args)
 
 
-@intrinsic(prefer_literal=True)
+@_intrinsic(lambda count: np.empty(count * LANES), literal=True)
 def registers(_: Any, count: Any) -> Any:
     """Room for a constant number of vectors. Read and written at constant positions, they never touch memory."""
 
@@ -134,7 +152,7 @@ def registers(_: Any, count: Any) -> Any:
     return types.CPointer(types.float64)(count), emit
 
 
-@_intrinsic
+@_intrinsic(lambda lanes, bound: np.where(lanes < bound, 0.0, lanes))
 def zero_below(_: Any, lanes: Any, bound: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.select(builder.fcmp_ordered("<", *args), _VECTOR(None), args[0])
@@ -142,7 +160,7 @@ def zero_below(_: Any, lanes: Any, bound: Any) -> Any:
     return _lanes(lanes, bound), emit
 
 
-@_intrinsic
+@_intrinsic(np.sum)
 def sum_lanes(_: Any, lanes: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         total = args[0]

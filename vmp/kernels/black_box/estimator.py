@@ -69,7 +69,7 @@ class Estimator:
     method: str
 
     def __call__(self, *moments: np.ndarray) -> list[np.ndarray]:
-        waiting = iter(moments)
+        waiting = map(np.asarray, moments)  # the user's function is written for NumPy, so a GPU's arrays come back
         inputs = {group.build(*(next(waiting) for _ in range(group.moments))): group.positions for group in self.groups}
         problem = _Problem(self.calls, inputs, self.method)
         value, error, _, slopes = problem.by_quadrature() if self.method == "quadrature" else problem.by_sampling()
