@@ -1,6 +1,7 @@
 """Which plates are the rows of the data, whose labels a report or a file without the data must not show."""
 
 from collections.abc import Iterable
+from typing import TypeGuard
 
 from ..families import Categorical
 from .expressions import Indexed
@@ -32,6 +33,6 @@ def row_plates(graph: FactorGraph, nodes: Iterable[Data | Variable]) -> set[Plat
     return (rows | documents) - groups
 
 
-def holds_values(node: object) -> bool:
+def holds_values(node: object) -> TypeGuard[Data | Variable]:
     """Whether a node is `g.data`, or a variable that is observed at least in part."""
     return isinstance(node, Data) or (isinstance(node, Variable) and node.observed is not None)
