@@ -507,10 +507,10 @@ class RandomModel:
             array = array * _padded(self.counts[None], array)
         return array.reshape(len(array), -1).sum(1)
 
-    def log_joint(self, draws):
+    def log_joint(self, draws, left_out=()):
         """(samples,), given (samples, *plates, *value) for each unknown variable."""
         values, total = {}, 0.0
-        for node in self.nodes.values():
+        for node in (node for node in self.nodes.values() if node.name not in left_out):
             value = None if node.values is None else node.values[None]
             if node.law and value is not None:
                 filler = DRAW[node.kind](np.random.default_rng(0), ())
@@ -544,9 +544,22 @@ class RandomModel:
         return self._total(node, node.spread(np.where(free, logpdf(draws, *params.values()), 0.0)))
 
     def monte_carlo_elbo(self, fit, samples=1000):
-        """The ELBO of a fit of `graph()` from draws of its marginals, and the standard error of that."""
-        draws = {node.name: fit[node.name].sample(samples, seed=i) for i, node in enumerate(self.unknown)}
-        logs = self.log_joint(draws) - sum(self._log_q(x, fit[x.name], draws[x.name]) for x in self.unknown)
+        """The ELBO of a fit of `graph()` from its draws, and the standard error of that.
+
+        A joint that was chosen gives its own log q. A predicted variable's log q cancels its density.
+        """
+        groups = [group for group in fit.graph.groups.joints if group.reason]
+        predicted = {name for x in fit.approximation.choices if "predictive" in x.form for name in x.variables}
+        fitted = [node for node in self.unknown if node.name not in predicted]
+        alone = [node for node in fitted if not any(node.name in group.names for group in groups)]
+        draws, log_q = {node.name: fit[node.name].sample(samples, seed=i) for i, node in enumerate(alone)}, 0.0
+        for i, group in enumerate(groups):
+            joint = dict(zip(group.variables, fit.sample(samples, list(group.names), seed=100 + i)))
+            draws |= {variable.name: values for variable, values in joint.items()}
+            log_q = log_q + fit._posterior.log_density(group.variables[0], joint)
+        left_out = {x.name for x in fit.graph.variables if fit.graph.groups.kind_of(x) == "predictive"}
+        logs = self.log_joint(draws, left_out) - log_q - sum(self._log_q(x, fit[x.name], draws[x.name]) for x in alone)
+        logs = np.broadcast_to(logs, samples)
         return logs.mean(), logs.std() / np.sqrt(samples)
 
     @property

@@ -41,7 +41,7 @@ def test_a_long_walk_compiles_to_a_few_blocks_without_recursion():
 
 
 def test_one_node_is_updated_alone():
-    engine = vmp.Engine(walk(20)[0], init={"x7": 3.0, "x8": -2.0})
+    engine = vmp.Engine(walk(20)[0], init={"x7": 3.0, "x8": -2.0}, q="mean-field")
     before, elbo, residual = engine.posterior(), engine.elbo(), engine.residual("x7")
     assert before["x8"].mean == approx(-2.0)
     engine.update("x7")
@@ -92,10 +92,10 @@ def own_plates():
 def test_folding_changes_nothing(build, monkeypatch):
     def run():
         g = build()
-        names = list(vmp.Engine(g).posterior())
+        names = list(vmp.Engine(g, q="mean-field").posterior())
         init = {name: 0.5 for name in names if name[0] in "ncxle"}
         init |= {name: [0.5, 0.5] for name in names if name[0] in "pz"}
-        engine = vmp.Engine(g, init=init)
+        engine = vmp.Engine(g, init=init, q="mean-field")
         for name in names * 2:
             engine.update(name)
         return engine

@@ -86,7 +86,10 @@ def test_elbo_never_passes_the_evidence(seed, latent, most):
 def test_counts_equal_repeated_rows(seed):
     model = model_for(3000 + seed, counts=3)
     counted, repeated = (
-        swept(vmp.Engine(model.graph(repeat=repeat), init=model.starting_values(repeat=repeat)), names_of(model))
+        swept(
+            vmp.Engine(model.graph(repeat=repeat), init=model.starting_values(repeat=repeat), q="mean-field"),
+            names_of(model),
+        )
         for repeat in (False, True)
     )
     assert counted.elbo() == approx(repeated.elbo(), rel=1e-8)
@@ -96,8 +99,8 @@ def test_counts_equal_repeated_rows(seed):
 def test_a_loop_equals_a_plate(seed, monkeypatch):
     monkeypatch.setattr(batching, "FEWEST", [8, 2, 4][seed % 3])
     model = model_for(4000 + seed)
-    plated = vmp.Engine(model.graph(), init=model.starting_values())
-    looped = vmp.Engine(model.graph(loop=True), init=model.starting_values(loop=True))
+    plated = vmp.Engine(model.graph(), init=model.starting_values(), q="mean-field")
+    looped = vmp.Engine(model.graph(loop=True), init=model.starting_values(loop=True), q="mean-field")
     for node in model.unknown * 2:
         plated.update(node.name)
         for name in model.names(node, loop=True):
@@ -131,6 +134,7 @@ def test_many_rows_equal_their_counts_on_any_number_of_threads(seed):
             init=model.starting_values(repeat=repeat),
             threads=threads,
             **options,
+            q="mean-field",
         )
         for repeat, threads in [(False, 1), (True, 1), (True, 2)]
     )

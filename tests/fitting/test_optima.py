@@ -16,9 +16,9 @@ SLOW = {"overlapping": graphs.overlapping, "crossed": graphs.crossed, "low rank"
 @pytest.mark.parametrize("name", SLOW)
 def test_acceleration_saves_sweeps_and_never_lowers_the_elbo(name):
     graph = SLOW[name]()
-    fast = vmp.infer(graph, restarts=1, moves=False)
+    fast = vmp.infer(graph, restarts=1, moves=False, q="mean-field")
     with pytest.warns(vmp.ConvergenceWarning):
-        plain = vmp.infer(graph, restarts=1, moves=False, accelerate=False, max_sweeps=5 * fast.sweeps)
+        plain = vmp.infer(graph, restarts=1, moves=False, accelerate=False, max_sweeps=5 * fast.sweeps, q="mean-field")
     assert fast.converged and fast.elbo >= plain.elbo - 1e-9
     assert np.diff(fast.trace).min() > -1e-9
 
@@ -26,7 +26,10 @@ def test_acceleration_saves_sweeps_and_never_lowers_the_elbo(name):
 @pytest.mark.parametrize("accelerate", [True, False])
 def test_converged_means_near_the_fixed_point(accelerate):
     graph = graphs.crossed(1500)
-    fit, exact = vmp.infer(graph, accelerate=accelerate), vmp.infer(graph, tol=1e-10, param_tol=1e-8)
+    fit, exact = (
+        vmp.infer(graph, accelerate=accelerate, q="mean-field"),
+        vmp.infer(graph, tol=1e-10, param_tol=1e-8, q="mean-field"),
+    )
     assert fit.converged and exact.elbo - fit.elbo < 1e-4
     for name in fit:
         assert np.max(np.abs(fit[name].mean - exact[name].mean) / exact[name].sd) < 2e-3

@@ -73,9 +73,9 @@ def test_a_slope_that_creeps_along_a_ridge_has_not_converged():
     slope, intercept = g.add("slope", vmp.Normal(0, sd=100)), g.add("intercept", vmp.Normal(0, sd=1e8))
     g.add("y", vmp.Normal(intercept + g.data("x", x, row) * slope, precision=noise), row, y)
     with pytest.warns(vmp.ConvergenceWarning, match="'intercept' and 'slope'.*g.joint"):
-        assert not vmp.infer(g, max_sweeps=50).converged
+        assert not vmp.infer(g, max_sweeps=50, q="mean-field").converged
     g.joint(intercept, slope)
-    assert vmp.infer(g)["slope"].mean == pytest.approx(np.polyfit(x, y, 1)[0], rel=1e-3)
+    assert vmp.infer(g, q="mean-field")["slope"].mean == pytest.approx(np.polyfit(x, y, 1)[0], rel=1e-3)
 
 
 def test_a_chain_starts_from_a_first_state_that_is_vague_beyond_rounding():

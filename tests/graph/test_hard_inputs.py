@@ -444,7 +444,8 @@ def test_a_contrast_with_one_element_is_exact():
     X = np.eye(3)[who] - [0.5, 0, 0]
     precision, fit = X.T @ X / 0.49 + np.eye(3) / 2.25, vmp.infer(g, tol=1e-12, param_tol=1e-7)
     assert fit["level"].mean == approx(np.linalg.solve(precision, X.T @ y / 0.49), abs=1e-5)
-    assert fit["level"].var == approx(1 / np.diag(precision))
+    assert fit["level"].var == approx(np.diag(np.linalg.inv(precision)))
+    assert vmp.infer(g, q="mean-field")["level"].var == approx(1 / np.diag(precision))
 
 
 # The rest

@@ -187,9 +187,10 @@ def test_inputs_that_cannot_be_drawn_are_refused():
             g.factor("f", vmp.BlackBox(np.add, *inputs), plates)
     with pytest.raises(vmp.ModelError, match="needs grad"):
         vmp.BlackBox(np.sin, a, method="reparameterize")
-    g.factor("f", vmp.BlackBox(lambda a, u: a[:, None] * u, a, u), group)
-    g.joint(a, u)
-    with pytest.raises(vmp.ModelError, match="same plates"):
+    v = g.add("v", vmp.Normal(0, sd=1), other := g.plate("other", 3))
+    g.factor("f", vmp.BlackBox(lambda u, v: -((u[:, :, None] - v[:, None]) ** 2), u, v), (group, other))
+    g.joint(u, v)
+    with pytest.raises(vmp.ModelError, match="nested plates"):
         vmp.infer(g)
 
 

@@ -266,8 +266,10 @@ def test_linear_response_restores_the_correlation_of_separate_blocks():
     row = g.plate("row", N)
     eta = g.add("a", vmp.Normal(0, sd=10)) + g.add("b", vmp.Normal(0, sd=10)) * g.data("x", x, row)
     g.add("y", vmp.Poisson(vmp.exp(eta)), row, COUNT)
-    fit = vmp.infer(g)
-    joint = vmp.infer(regression(np.column_stack([np.ones(N), x]), COUNT, lambda e: vmp.Poisson(vmp.exp(e))))
+    fit = vmp.infer(g, q="mean-field")
+    joint = vmp.infer(
+        regression(np.column_stack([np.ones(N), x]), COUNT, lambda e: vmp.Poisson(vmp.exp(e))), q="mean-field"
+    )
     assert fit["b"].sd < 0.6 * joint["weights"].sd[1]
     assert fit.linear_response("b").sd == pytest.approx(joint["weights"].sd[1], rel=0.02)
 

@@ -28,10 +28,12 @@ def groups_about_a_learned_mean():
 @pytest.mark.parametrize("model", [regression, groups_about_a_learned_mean])
 def test_a_learned_precision_settles_at_once(model):
     g = model()
-    fit, plain = vmp.infer(g), vmp.infer(g, accelerate=False, max_sweeps=100)
+    fit, plain = vmp.infer(g, q="mean-field"), vmp.infer(g, accelerate=False, max_sweeps=100, q="mean-field")
     assert fit.converged and fit.sweeps < 20 and not plain.converged
     assert fit.elbo > plain.elbo and np.diff(fit.trace).min() > -1e-9
-    assert vmp.infer(g, init=fit, accelerate=False, tol=0, max_sweeps=50).elbo == pytest.approx(fit.elbo, abs=1e-5)
+    assert vmp.infer(g, init=fit, accelerate=False, tol=0, max_sweeps=50, q="mean-field").elbo == pytest.approx(
+        fit.elbo, abs=1e-5
+    )
 
 
 def test_spare_factors_are_switched_off_and_a_weak_one_is_kept():

@@ -40,7 +40,8 @@ def test_a_row_that_pairs_an_element_with_itself():
     g.add("margin", vmp.Normal(gap, sd=2), plates=game, observed=[1.0, 2, -4])
     fit = vmp.infer(g)
     prediction = fit.predict("margin", {"home": [0, 1], "away": [0, 2]})
-    assert_allclose(prediction.var, [4, 4 + fit["skill"].var[1:].sum()], rtol=0.02)
+    cov = np.linalg.inv(np.eye(3) / 9 + (3 * np.eye(3) - 1) / 4)
+    assert_allclose(prediction.var, [4, 4 + cov[1, 1] + cov[2, 2] - 2 * cov[1, 2]], rtol=0.02)
 
 
 def test_raters_take_labels_and_many_classes_need_no_array_for_each_rating():

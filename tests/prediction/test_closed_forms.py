@@ -216,7 +216,7 @@ def test_a_latent_variable_with_no_children_is_predicted_from_its_parents():
     mean = g.add("mean", vmp.Normal(0, sd=3))
     g.add("seen", vmp.Normal(mean, sd=2), observed=1.5)
     g.add("next", vmp.Normal(mean, sd=2))
-    fit = vmp.infer(g)
+    fit = vmp.infer(g, q="mean-field")
     predicted = fit.predict("next")
     assert fit["next"].var == pytest.approx(4) and predicted.var == pytest.approx(4 + fit["mean"].var)
     assert predicted.sample(20_000, seed=0).var() == pytest.approx(predicted.var, rel=0.03)

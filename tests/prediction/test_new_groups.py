@@ -52,7 +52,7 @@ def mixed_model(y, who, groups, noise=None, spread=None, joint=False):
     g.add("y", vmp.Normal(mean + u[g.data("who", who, row)], precision=noise), plates=row, observed=y)
     if joint:
         g.joint(mean, u)
-    return vmp.infer(g)
+    return vmp.infer(g, q="mean-field")
 
 
 @pytest.mark.parametrize("joint", [False, True])

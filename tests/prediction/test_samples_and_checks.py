@@ -73,7 +73,7 @@ def collinear(joint, correlation):
     g.add("y", vmp.Normal(vmp.sum(g.data("X", X, (row, column)) * w, column), sd=1), plates=row, observed=y)
     if joint:
         g.joint(w, g.add("spare", vmp.Normal(0, sd=1)))
-    return vmp.infer(g), stats.multivariate_normal(np.zeros(400), 9 * X @ X.T + np.eye(400)).logpdf(y)
+    return vmp.infer(g, q="mean-field"), stats.multivariate_normal(np.zeros(400), 9 * X @ X.T + np.eye(400)).logpdf(y)
 
 
 def test_importance_check_tells_a_good_q_from_a_bad_one():

@@ -87,7 +87,7 @@ def test_a_sum_over_a_shared_plate_keeps_its_elements_independent():
     parts = g.data("A", X[..., 0], (row, feature)) * a + g.data("B", X[..., 1], (row, feature)) * b
     g.add("y", vmp.Normal(vmp.sum(parts, over=feature), sd=0.7), row, y)
     g.joint(a, b)
-    fit = vmp.infer(g, tol=1e-12, param_tol=1e-8)
+    fit = vmp.infer(g, tol=1e-12, param_tol=1e-8, q="mean-field")
     _, mean, cov = regression(X.reshape(20, 6), y, np.full(6, 2.0))
     blocks = np.linalg.inv(np.linalg.inv(cov).reshape(3, 2, 3, 2)[range(3), :, range(3)])
     np.testing.assert_allclose(np.c_[fit["a"].mean, fit["b"].mean].ravel(), mean, atol=1e-7)

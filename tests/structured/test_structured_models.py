@@ -50,7 +50,7 @@ def test_sleepstudy_with_a_wishart_prior(sleep, joint, sds):
     g.add("y", vmp.Normal(X @ beta + X @ u[who], precision=noise), row, sleep.Reaction)
     if joint:
         g.joint(beta, u)
-    fit = vmp.infer(g)
+    fit = vmp.infer(g, q="mean-field")
     np.testing.assert_allclose(fit["beta"].mean, [251.405, 10.467], atol=0.005)
     np.testing.assert_allclose(fit["beta"].sd, sds, atol=0.01)
 

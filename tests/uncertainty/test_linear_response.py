@@ -37,7 +37,7 @@ def test_factorised_regression_gets_the_exact_covariance(method, unit):
     w, b = g.add("w", vmp.Normal(0, sd=10 * unit), feature), g.add("b", vmp.Normal(1e6 * unit, sd=unit))
     line = vmp.sum(g.data("X", X, (row, feature)) * w, over=feature) + b
     g.add("y", vmp.Normal(line, sd=unit), row, unit * (1e6 + X[:, 0]))
-    fit = vmp.infer(g)
+    fit = vmp.infer(g, q="mean-field")
     design = np.c_[X, np.ones(50)]
     exact = unit**2 * np.linalg.inv(design.T @ design + np.diag([0.01] * 4 + [1]))
     response = fit.linear_response("w", "b")
@@ -66,7 +66,7 @@ def walk(form, steps):
     prior = np.zeros((steps + 1, steps + 1))
     prior[:-1, :-1], prior[-1, -1] = 1 + 0.25 * np.minimum.outer(*[np.arange(steps)] * 2), 4
     seen = np.c_[np.eye(steps), np.ones(steps)]
-    return vmp.infer(g), np.linalg.inv(np.linalg.inv(prior) + seen.T @ seen)
+    return vmp.infer(g, q="mean-field"), np.linalg.inv(np.linalg.inv(prior) + seen.T @ seen)
 
 
 @pytest.mark.parametrize("form", ["chain", "factorised", "joint", "loop"])
@@ -90,7 +90,11 @@ def test_two_chains_that_read_each_other(method):
     g.add("y", vmp.Normal(slow + quick, sd=1), time, np.sin(np.arange(10)))
     t = np.arange(10)
     a, b = 1.0 + np.minimum.outer(t, t), 0.6 ** abs(t - t[:, None])
-    assert_allclose(vmp.infer(g).linear_response("slow").matrix, a - a @ np.linalg.solve(a + b + np.eye(10), a), 1e-6)
+    assert_allclose(
+        vmp.infer(g, q="mean-field").linear_response("slow").matrix,
+        a - a @ np.linalg.solve(a + b + np.eye(10), a),
+        1e-6,
+    )
 
 
 def test_an_exact_q_is_left_as_it_is(method):
@@ -98,7 +102,7 @@ def test_an_exact_q_is_left_as_it_is(method):
     row, X = g.plate("row", 9), np.random.default_rng(0).normal(size=(9, 2))
     g.add("state", vmp.Categorical(g.add("p", vmp.Dirichlet([1.0, 2.0, 0.5]))), row, np.arange(9) % 2)
     g.add("x", vmp.MultivariateNormal(np.zeros(2), precision=g.add("P", vmp.Wishart(3, np.eye(2)))), row, X)
-    fit = vmp.infer(g)
+    fit = vmp.infer(g, q="mean-field")
     assert_allclose(fit.linear_response("p").cov, stats.dirichlet([6, 6, 0.5]).cov(), rtol=1e-10)
     S = np.linalg.inv(np.eye(2) + X.T @ X)
     exact = 12 * (np.einsum("ik,jl->ijkl", S, S) + np.einsum("il,jk->ijkl", S, S))
@@ -113,9 +117,9 @@ def test_sleepstudy_comes_within_a_tenth_of_the_joint_fit():
     u = g.add("u", vmp.MultivariateNormal(np.zeros(2), precision=g.add("P", vmp.Wishart(2, np.eye(2)))), subject)
     mean = X @ beta + X @ u[g.data("who", data.Subject, row)]
     g.add("y", vmp.Normal(mean, precision=g.add("noise", vmp.Gamma(1e-3, rate=1e-3))), row, data.Reaction)
-    fit = vmp.infer(g)
+    fit = vmp.infer(g, q="mean-field")
     g.joint(beta, u)
-    joint = vmp.infer(g)["beta"].sd
+    joint = vmp.infer(g, q="mean-field")["beta"].sd
     assert (fit["beta"].sd < 0.6 * joint).all()
     assert_allclose(fit.linear_response("beta").sd, joint, rtol=0.1)
 
@@ -160,7 +164,7 @@ def refitted(fit, name, others):
     for step in (1e-3, -1e-3):
         g = fit.graph.copy()
         g.factor("tilt", Tilt(slope=g.data("slope", step * slope, variable.plates), x=variable), variable.plates)
-        tilted = quietly(g, init=fit, **TIGHT)
+        tilted = quietly(g, init=fit, **TIGHT, q="mean-field")
         means.append({other: tilted[other].mean for other in others})
     return slope, {other: (means[0][other] - means[1][other]) / 2e-3 for other in others}
 
@@ -175,7 +179,7 @@ def assert_agrees(fit, name, slope, moves):
 
 @cache
 def tilting(model):
-    fit = quietly(graph_of(model), **TIGHT)
+    fit = quietly(graph_of(model), **TIGHT, q="mean-field")
     others = [name for name in fit if np.size(fit[name].mean) <= 40 or name == "x"]
     return fit, TILTED[model], *refitted(fit, TILTED[model], others)
 
@@ -196,7 +200,7 @@ def test_counts_are_the_same_as_repeated_rows(method):
             g.add("e", vmp.Normal(0, sd=0.5), row),
         )
         g.add("y", vmp.Normal(mean[z] + noise, sd=1), row, values)
-        responses.append(quietly(g, **TIGHT).linear_response("mean", "p").matrix)
+        responses.append(quietly(g, **TIGHT, q="mean-field").linear_response("mean", "p").matrix)
     assert_allclose(*responses, atol=1e-7)
 
 
@@ -216,19 +220,19 @@ def overlapping(far):
 @pytest.mark.parametrize("far", [7, 1e7])
 def test_the_three_ways_through_a_large_categorical_agree(far, monkeypatch):
     names = ("mean", "noise", "p", "votes")
-    stored = quietly(overlapping(far), **TIGHT)
+    stored = quietly(overlapping(far), **TIGHT, q="mean-field")
     assert_agrees(stored, "noise", *refitted(stored, "noise", names))
     expected = stored.linear_response(*names).matrix
     monkeypatch.setattr("vmp.engine.qfactors.implicit.LARGE", 1)
     monkeypatch.setattr(assignments, "_TILE", 500)
-    fit = quietly(overlapping(far), init=stored, **TIGHT)
+    fit = quietly(overlapping(far), init=stored, **TIGHT, q="mean-field")
     assert_allclose(fit.linear_response(*names).matrix, expected, atol=1e-7)
     monkeypatch.setattr(assignments, "_MOST_PARAMETERS", 0)
     assert_allclose(fit.linear_response(*names).matrix, expected, atol=1e-7)
 
 
 def test_it_leaves_the_fit_and_its_engine_alone():
-    engine = vmp.Engine(graph_of(models.mixed), init=(fit := vmp.infer(graph_of(models.mixed))))
+    engine = vmp.Engine(graph_of(models.mixed), init=(fit := vmp.infer(graph_of(models.mixed))), q="mean-field")
     before = engine.elbo()
     first, second = (engine.posterior().linear_response("u").cov for _ in range(2))
     assert first.shape == fit["u"].cov.shape and (first == second).all() and engine.elbo() == before
@@ -239,7 +243,7 @@ def test_it_leaves_the_fit_and_its_engine_alone():
 
 def test_an_unfinished_fit_is_refused():
     with pytest.raises(vmp.NumericalError, match="the fit is not at an optimum.*init=fit"):
-        vmp.Engine(graph_of(models.regression), init={"noise": 1e-3}).posterior().linear_response("w")
+        vmp.Engine(graph_of(models.regression), init={"noise": 1e-3}, q="mean-field").posterior().linear_response("w")
 
 
 def test_a_saddle_is_refused(method):
@@ -247,7 +251,7 @@ def test_a_saddle_is_refused(method):
     a, b = (g.add(name, vmp.Bernoulli(0.5)) for name in "ab")
     g.factor("agree", vmp.Potential(3 * np.eye(2), a, b))
     with pytest.raises(vmp.NumericalError, match="saddle"):
-        vmp.Engine(g, init={"a": [0.5, 0.5], "b": [0.5, 0.5]}).posterior().linear_response("a")
+        vmp.Engine(g, init={"a": [0.5, 0.5], "b": [0.5, 0.5]}, q="mean-field").posterior().linear_response("a")
 
 
 def test_a_rotation_that_nothing_identifies_is_refused_for_what_it_moves(method):
@@ -256,7 +260,7 @@ def test_a_rotation_that_nothing_identifies_is_refused_for_what_it_moves(method)
     scores, loadings = (g.add(name, vmp.Normal(np.zeros(2), sd=1), on) for name, on in [("s", row), ("w", column)])
     Y = rng.normal(size=(30, 2)) @ rng.normal(size=(2, 5)) + 0.3 * rng.normal(size=(30, 5))
     g.add("y", vmp.Normal(scores @ loadings, precision=g.add("noise", vmp.Gamma(1, rate=1))), (row, column), Y)
-    fit = vmp.infer(g)
+    fit = vmp.infer(g, q="mean-field")
     with pytest.raises(vmp.NumericalError, match="'w': .*does not identify"):
         fit.linear_response("w")
     assert 1 < fit.linear_response("noise").sd / fit["noise"].sd < 1.5
@@ -272,8 +276,8 @@ def test_other_refusals():
         np.zeros(100_000),
     )
     with pytest.raises(vmp.ModelError, match="'a': .*100,000 coordinates is too large"):
-        vmp.infer(g).linear_response("a")
-    fit = vmp.infer(graph_of(models.topics))
+        vmp.infer(g, q="mean-field").linear_response("a")
+    fit = vmp.infer(graph_of(models.topics), q="mean-field")
     with pytest.raises(vmp.ModelError, match="counts"):
         fit.linear_response("z")
     with pytest.raises(vmp.ModelError, match="is observed"):
@@ -286,7 +290,7 @@ def test_other_refusals():
 def test_components_that_no_row_hesitates_over_are_left_out(collapsed, monkeypatch):
     X = np.random.default_rng(0).normal(size=(450, 2)) + np.repeat([[0, 0], [3.5, 0], [0, 40]], 150, 0)
     monkeypatch.setattr("vmp.engine.qfactors.implicit.LARGE", 1 if collapsed else 10**9)
-    fit = quietly(vmp.models.gaussian_mixture(X, 3, concentration=1.0), **TIGHT)
+    fit = quietly(vmp.models.gaussian_mixture(X, 3, concentration=1.0), **TIGHT, q="mean-field")
     assert_agrees(fit, "precision", *refitted(fit, "precision", ["mean", "precision", "weights"]))
     growth, far = fit.linear_response("mean").sd[:, 0] / fit["mean"].sd[:, 0], fit["mean"].mean[:, 1] > 20
     assert (growth[far] == 1).all() and (growth[~far] > 1.05).all()

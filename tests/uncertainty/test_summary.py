@@ -17,7 +17,7 @@ from vmp.posterior.summary import choosing
 
 @pytest.fixture(scope="module")
 def fit():
-    return vmp.infer(graph_of(models.mean_field_mixed))
+    return vmp.infer(graph_of(models.mean_field_mixed), q="mean-field")
 
 
 def test_the_default_sd_is_the_corrected_one(fit):
@@ -48,7 +48,7 @@ def test_uncorrected_intervals_are_those_of_q(model):
 def test_every_model_has_a_summary(model):
     summary = quietly(graph_of(model)).summary()
     frame = summary.to_pandas()
-    assert all("discrete" in note for note in summary.notes.values())
+    assert all("discrete" in note or "predicted" in note for note in summary.notes.values())
     assert len(summary) == len(frame) > 0 and frame.index.is_unique and frame.index[0] in str(summary)
     assert (frame.lower <= frame.upper).all() and np.isfinite(frame.sd).all()
 
@@ -60,11 +60,11 @@ def test_discrete_variables_list_probabilities_and_gaps_list_only_what_is_missin
 
 
 def test_it_says_why_it_did_not_correct(monkeypatch):
-    summary = vmp.Engine(graph_of(models.regression), init={"noise": 1e-3}).posterior().summary()
+    summary = vmp.Engine(graph_of(models.regression), init={"noise": 1e-3}, q="mean-field").posterior().summary()
     assert "not at an optimum" in summary.notes["w"] and "(1) Not corrected: the fit is not at" in str(summary)
     assert "corrected by linear response" not in str(summary)
     monkeypatch.setattr(choosing, "_QUICK", 1e4)
-    fit = vmp.infer(graph_of(models.mixed))
+    fit = vmp.infer(graph_of(models.mixed), q="mean-field")
     assert "correct=True" in fit.summary().notes["beta"] and not fit.summary(correct=True).notes
 
 
@@ -76,7 +76,7 @@ def test_a_stream_is_not_corrected_from_its_last_batch(tmp_path):
 
 
 def test_large_variables_are_left_out_until_named():
-    fit = quietly(graph_of(models.collapsed))
+    fit = quietly(graph_of(models.collapsed), q="mean-field")
     assert fit.summary().omitted == ["z"] and "fit.summary('z')" in str(fit.summary())
     named = fit.summary("z")
     assert len(named) == 2100 * 16 and len(str(named).splitlines()) < 20 and "33,590 more" in str(named)
@@ -99,7 +99,7 @@ def test_text_stays_text():
     g = vmp.FactorGraph()
     g.add("<script>&", vmp.Normal(1.7e9, sd=0.01), g.plate("p", ["<img src=x>", "日本語", "a\n\x1b[2J"]))
     g.add("<i>", vmp.Normal(0, sd=1), g.plate("many", 2000))
-    summary = vmp.infer(g).summary()
+    summary = vmp.infer(g, q="mean-field").summary()
     page, lines = Page(summary._repr_html_()), str(summary).splitlines()
     assert page.tags.isdisjoint({"script", "img", "i"}) and "<script>&[<img src=x>]" in page.texts
     assert lines[4].startswith(r"<script>&[a\n\x1b[2J]") and " 1700000000.0000 " in lines[2]
@@ -109,10 +109,10 @@ def test_text_stays_text():
 def test_nothing_to_list():
     g = vmp.FactorGraph()
     g.add("y", vmp.Normal(0, sd=1), observed=1.0)
-    assert vmp.infer(g).summary().to_pandas().empty
+    assert vmp.infer(g, q="mean-field").summary().to_pandas().empty
     mean = g.add("mean", vmp.Normal(0, sd=2))
     g.add("none", vmp.Normal(mean, sd=1), g.plate("empty", 0))
-    assert vmp.infer(g).summary().to_pandas().sd.to_dict() == {"mean": approx(2)}
+    assert vmp.infer(g, q="mean-field").summary().to_pandas().sd.to_dict() == {"mean": approx(2)}
 
 
 def test_bad_options(fit):
@@ -128,5 +128,5 @@ def test_bad_options(fit):
 def test_the_heading_says_how_many_starts_agreed():
     rng = np.random.default_rng(0)
     graph = vmp.models.gaussian_mixture(rng.normal(size=(200, 1)) + 12 * rng.integers(2, size=(200, 1)), 2)
-    assert "reached by 3 of 3 starts" in str(vmp.infer(graph, restarts=3).summary())
-    assert "starts" not in str(vmp.infer(graph, restarts=1).summary())
+    assert "reached by 3 of 3 starts" in str(vmp.infer(graph, restarts=3, q="mean-field").summary())
+    assert "starts" not in str(vmp.infer(graph, restarts=1, q="mean-field").summary())
