@@ -126,7 +126,8 @@ def carry_over(old: Program, new: Program, skipped: Collection[str]) -> None:
         earlier = before.get(qfactor.name)
         if earlier is None or any(variable.name in skipped for variable in qfactor.variables):
             continue
-        if qfactor.implicit or earlier.implicit or _layout(earlier) == _layout(qfactor):
+        chains = qfactor.time is not None and earlier.time is not None  # which takes a belief of either form
+        if qfactor.implicit or earlier.implicit or chains or _layout(earlier) == _layout(qfactor):
             if (belief := earlier.portable()) is not None:
                 qfactor.receive(belief)
         elif qfactor.gaussians == qfactor.variables:

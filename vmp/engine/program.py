@@ -86,7 +86,9 @@ class Program:
         """A node's terms at one element of its plates."""
         if isinstance(owner, Variable):
             return terms.base_measure(owner)
-        polynomial = self.expander.factor(owner, self.graph.is_childless(owner))
+        own = None if owner.out is None else self.qfactor_of.get(owner.out)
+        if own is None or (polynomial := own.density_terms(owner, self.expander)) is None:
+            polynomial = self.expander.factor(owner, self.graph.is_childless(owner))
         for qfactor in dict.fromkeys(self.qfactor_of.get(variable) for variable in owner.variables):
             if qfactor is not None and qfactor.correlated:
                 polynomial = [part for term in polynomial for part in qfactor.parted(term)]

@@ -1,17 +1,19 @@
+from collections.abc import Callable
 from typing import Any
 
 from .. import families
 from ..errors import ModelError
-from ..families.domains import POSITIVE_DEFINITE
+from ..families.domains import POSITIVE_DEFINITE, POSITIVE_SEMIDEFINITE
 from ..graph.expressions import Expression
 from ..graph.factor import Distribution, Port, exactly_one
 from ..graph.functions import inverse, logdet, quadratic_form
 from ..kernels.special import LOG_2PI
+from .noiseless import on_range
 from .ports import LOCATION
 
 
 class MultivariateNormal(Distribution):
-    """A Gaussian vector. Give one of `cov` and `precision`."""
+    """A Gaussian vector. Give one of `cov` and `precision`. In a latent chain, `cov` may be singular."""
 
     ports = {
         "mean": LOCATION,
@@ -23,6 +25,7 @@ class MultivariateNormal(Distribution):
             arithmetic=True,
         ),
     }
+    chain_domains = {"cov": POSITIVE_SEMIDEFINITE}
 
     def __init__(self, mean: Any, *, cov: Any = None, precision: Any = None) -> None:
         super().__init__(mean=mean, **exactly_one(self, cov=cov, precision=precision))
@@ -39,3 +42,6 @@ class MultivariateNormal(Distribution):
         if precision is None:
             precision = inverse(cov)
         return 0.5 * (logdet(precision) - x.shape[0] * LOG_2PI - quadratic_form(x - mean, precision))
+
+    def on_support(self) -> Callable[..., Expression] | None:
+        return on_range(self.arguments["cov"]) if "cov" in self.arguments else None

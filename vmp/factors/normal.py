@@ -1,18 +1,26 @@
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from .. import families
+from ..families.domains import NOT_NEGATIVE, POSITIVE
 from ..graph.expressions import Expression
 from ..graph.factor import Elementwise, exactly_one
 from ..graph.functions import log
 from ..kernels.special import LOG_2PI
+from .noiseless import on_noisy_coordinates
 from .ports import LOCATION, RATE, SPREAD
 
 
 class Normal(Elementwise):
-    """A Gaussian, elementwise over any shape. Give one of `sd`, `variance` and `precision`."""
+    """A Gaussian, elementwise over any shape. Give one of `sd`, `variance` and `precision`.
+
+    In a latent chain, a coordinate may have no noise: an `sd` or `variance` of 0, or a `precision` of `inf`.
+    """
 
     kind = families.Gaussian
     ports = {"mean": LOCATION, "sd": SPREAD, "variance": SPREAD, "precision": RATE}
+    chain_domains = {"sd": NOT_NEGATIVE, "variance": NOT_NEGATIVE, "precision": replace(POSITIVE, infinite=True)}
 
     def __init__(self, mean: Any, *, sd: Any = None, variance: Any = None, precision: Any = None) -> None:
         super().__init__(mean=mean, **exactly_one(self, sd=sd, variance=variance, precision=precision))
@@ -23,3 +31,6 @@ class Normal(Elementwise):
         if precision is None:
             precision = (variance if sd is None else sd**2) ** -1
         return 0.5 * (log(precision) - LOG_2PI - precision * (x - mean) ** 2)
+
+    def on_support(self) -> Callable[..., Expression] | None:
+        return on_noisy_coordinates(self)

@@ -24,12 +24,19 @@ def _simplex(x: np.ndarray) -> np.ndarray:
     return (x >= 0).all(-1) & (np.abs(x.sum(-1) - 1) <= _SLACK)
 
 
+def _least_eigenvalue(x: np.ndarray) -> np.ndarray:
+    """Of the correlations, so that it does not depend on units; -inf if the matrix is not symmetric."""
+    scale = np.sqrt(np.where(diagonal(x) > 0, diagonal(x), 1.0))
+    unit = x / scale[..., :, None] / scale[..., None, :]
+    return np.where((np.abs(unit - unit.mT) <= _SLACK).all((-2, -1)), np.linalg.eigvalsh(unit)[..., 0], -np.inf)
+
+
 def _positive_definite(x: np.ndarray) -> np.ndarray:
-    positive = diagonal(x) > 0
-    scale = np.sqrt(np.where(positive, diagonal(x), 1.0))
-    unit = x / scale[..., :, None] / scale[..., None, :]  # so that the test does not depend on units
-    symmetric = (np.abs(unit - unit.mT) <= _SLACK).all((-2, -1))
-    return positive.all(-1) & symmetric & (np.linalg.eigvalsh(unit)[..., 0] > 1e-15 * x.shape[-1])
+    return (diagonal(x) > 0).all(-1) & (_least_eigenvalue(x) > 1e-15 * x.shape[-1])
+
+
+def _positive_semidefinite(x: np.ndarray) -> np.ndarray:
+    return ((diagonal(x) > 0) | ~(x.any(-1) | x.any(-2))).all(-1) & (_least_eigenvalue(x) > -_SLACK)
 
 
 REAL = Domain("a real number", np.isfinite)
@@ -41,3 +48,4 @@ PROPORTION = Domain("a number strictly between 0 and 1", lambda x: (x > 0) & (x 
 SIMPLEX = Domain("a vector of probabilities that sum to 1", _simplex, 1)
 OPEN_SIMPLEX = Domain("a vector of positive numbers that sum to 1", lambda x: (x > 0).all(-1) & _simplex(x), 1)
 POSITIVE_DEFINITE = Domain("a symmetric positive definite matrix", _positive_definite, 2)
+POSITIVE_SEMIDEFINITE = Domain("a symmetric positive semidefinite matrix", _positive_semidefinite, 2)

@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from ..kernels import linalg
+from ..kernels.roots import square_root
 from ..kernels.special import LOG_2PI
 from .base import NARROW, Belief, Family, Natural, Shape, Statistics, each, identity, scipy_stats, sum_last
 from .domains import REAL
@@ -211,7 +212,11 @@ class FullGaussian(DenseGaussian):
         return 0.5 * (self.logdet - self.family.size * LOG_2PI - self._mahalanobis(values))
 
     def draw(self, rng: np.random.Generator, size: Shape) -> np.ndarray:
-        root, noise = np.linalg.cholesky(self.covariance), self.family.flat(rng.standard_normal(size))
+        noise = self.family.flat(rng.standard_normal(size))
+        try:
+            root = np.linalg.cholesky(self.covariance)
+        except np.linalg.LinAlgError:  # a chain's step may have no noise in some directions
+            root = square_root(self.covariance).root
         return self.location + self.family.unflat(np.einsum("...ij,...j->...i", root, noise))
 
     def to_scipy(self) -> Any:

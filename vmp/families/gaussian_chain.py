@@ -36,9 +36,9 @@ class Precision(NamedTuple):
     def times(self, layout: Layout, vectors: np.ndarray) -> np.ndarray:
         """The precision times (*plates, time, D)."""
         first, current, previous = (layout.staged(vectors, stage) for stage in STAGES)
-        own = _apply(self.every, vectors) + _apply(self.first, first) + _apply(self.current, current)
-        before = _apply(self.previous, previous) + _apply(self.cross, current)
-        return own + _apply(self.cross.mT, previous) + np.roll(before, -1, -2)
+        own = apply_blocks(self.every, vectors) + apply_blocks(self.first, first) + apply_blocks(self.current, current)
+        before = apply_blocks(self.previous, previous) + apply_blocks(self.cross, current)
+        return own + apply_blocks(self.cross.mT, previous) + np.roll(before, -1, -2)
 
     def diagonal(self, layout: Layout) -> np.ndarray:
         """(*plates, time, D)."""
@@ -67,7 +67,8 @@ class Precision(NamedTuple):
         return [layout.by_step(every), layout.by_sequence(first), *map(layout.by_step, between)], layout.all_starts
 
 
-def _apply(blocks: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+def apply_blocks(blocks: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+    """(*plates, time, D, D) times (*plates, time, D)."""
     if blocks.shape[-3] == 1 and blocks.shape[-1] > 1:
         return vectors @ blocks[..., 0, :, :].mT
     return np.einsum("...ij,...j->...i", blocks, vectors)

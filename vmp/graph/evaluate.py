@@ -1,12 +1,13 @@
 """The value of an expression at given values of its variables."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
 from ..families.base import with_ndim
+from ..kernels.changing import derived
 from .axes import aligned
 from .expressions import Add, Apply, Choice, Constant, Expression, Opaque, Pick, PlateSum, Product
 from .nodes import Data, Variable, sizes
@@ -46,6 +47,12 @@ def evaluate(expression: Expression, values: Values = MappingProxyType({})) -> n
         return sum(arrays[1:], arrays[0])
     assert isinstance(expression, Apply)
     return expression.function(*arrays)
+
+
+def pinned(expression: Expression, reading: Callable[[], Any]) -> np.ndarray:
+    """`reading()`, on which a compilation rests: if new values in the expression change it, the engine compiles again."""
+    changing = (part.changing for part in expression.walk() if isinstance(part, Data | Variable) and part.changing)
+    return np.asarray(derived(lambda *_: np.asarray(reading()), *changing))
 
 
 def _call(box: Opaque, values: Values) -> np.ndarray:

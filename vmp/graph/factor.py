@@ -38,12 +38,18 @@ class Factor(ABC):
 
     ports: Mapping[str, Port]
     undirected: ClassVar[bool] = True
+    # Wider domains, by port, that hold in a latent chain, whose states may have no noise in some directions.
+    chain_domains: ClassVar[Mapping[str, Domain]] = {}
 
     def __init__(self, **arguments: Any) -> None:
         self.arguments = {port: as_expression(value) for port, value in arguments.items()}
 
     # Called with the arguments by name; a distribution's value comes first.
     log_density: Callable[..., Expression]
+
+    def on_support(self) -> Callable[..., Expression] | None:
+        """If some direction has no noise, the `log_density` over those that have; else None."""
+        return None
 
     def check(self, out: Variable | None) -> None:  # noqa: B027
         """Raises for any fault that the ports alone cannot express."""

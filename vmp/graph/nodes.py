@@ -270,10 +270,15 @@ class FactorNode:
         """Whether it reads an array that is not in memory, so that its values are checked when that is read."""
         return any(isinstance(leaf, Named) and leaf.unloaded for leaf in self.leaves)
 
+    @cached_property
+    def on_support(self) -> Callable[..., Expression] | None:
+        """As its factor's. Only a chain's densities may lack noise."""
+        return self.factor.on_support() if self.steps else None
+
     def log_density(self) -> Expression:
         """Summed over the plates and over the value's own axes, this is the factor's log."""
         value = () if self.out is None else (self.out,)
-        density = self.factor.log_density(*value, **self.factor.arguments)
+        density = (self.on_support or self.factor.log_density)(*value, **self.factor.arguments)
         return replace(density, on=self.plates) if isinstance(density, Opaque) else density
 
     def __reduce__(self) -> tuple[Any, ...]:

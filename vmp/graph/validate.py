@@ -36,6 +36,8 @@ def check_values(node: FactorNode) -> None:
         _check_density(node.factor.family, node.out)
     for name, argument in node.factor.arguments.items():
         domain, parts = node.factor.ports[name].domain, argument.walk()
+        if node.steps and getattr(node.out, "observed", None) is None:
+            domain = node.factor.chain_domains.get(name, domain)
         for part in parts:
             if isinstance(part, Choice):
                 _check_indices(part)

@@ -20,6 +20,7 @@ from ...graph.nodes import Variable, sizes
 from ...graph.plates import Plate
 from ...kernels.patterns import ENTRY_WORK, dense_work, sparse_work
 from ..qfactors.base import along, flat_positions
+from ..qfactors.transitions import TOO_STIFF_TO_JOIN, is_stiff
 from .couplings import Coupling, Couplings
 
 Members = tuple[Variable, ...]
@@ -51,6 +52,8 @@ def join_gaussians(graph: FactorGraph) -> Iterator[Group]:
 
 def _can_join(variable: Variable, graph: FactorGraph) -> bool:
     if not isinstance(variable.family, Gaussian) or variable.observed is not None:
+        return False
+    if graph.groups.kind_of(variable) == CHAIN and is_stiff(variable, graph, TOO_STIFF_TO_JOIN):
         return False
     return graph.groups.kind_of(variable) in (None, CHAIN, GAUSSIAN) and all(sizes(variable.plates))
 

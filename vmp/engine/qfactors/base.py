@@ -18,9 +18,10 @@ from ...errors import ModelError
 from ...families import Family
 from ...families.base import Summary
 from ...graph.axes import Axes, aligned, positions
+from ...graph.expand import Expander
 from ...graph.factor_graph import FactorGraph
 from ...graph.groups import Group
-from ...graph.nodes import Variable, sizes
+from ...graph.nodes import FactorNode, Variable, sizes
 from ...graph.plates import Plate
 from ...graph.polynomial import Moment, Polynomial, Term
 from ...kernels import special
@@ -107,6 +108,10 @@ class QFactor(ABC):
         self.counts = reduce(np.multiply, counted) if counted else None
 
     # Compiling
+
+    def density_terms(self, node: FactorNode, expander: Expander) -> Polynomial | None:
+        """The terms of a density of one of its variables, if it states them in statistics of its own."""
+        return None
 
     def parted(self, term: Term) -> Iterable[Term]:
         """A term as a sum of terms, in each of which two references are either to one element or to two."""

@@ -16,6 +16,7 @@ from ...families.categorical import Discrete
 from ...families.chain import Layout
 from ...families.discrete_chain import DiscreteChain, DiscretePath
 from ...families.gaussian_chain import GaussianChain, GaussianPath, Precision
+from ...families.state_space import SHOCK_OUTERS, StateSpaceChain, Transitions
 from ...graph.arrays import require_memory
 from ...graph.axes import Axes, Axis, Lookup
 from ...graph.factor_graph import FactorGraph
@@ -29,6 +30,7 @@ from ...kernels.tensors import SMALL
 from ...kernels.threads import split
 from .base import Inbox, Key, Messages, Parameters, QFactor, by_statistic, where
 
+STATE_SPACE = "state space"  # the kind of a belief in a file
 _LARGE = 2**20  # probabilities
 _IN_FILE = {  # the file's name for the coefficient of each statistic
     "onehot": "step",
@@ -40,6 +42,9 @@ _IN_FILE = {  # the file's name for the coefficient of each statistic
     "current outer": "current",
     "previous outer": "previous",
     "pair": "pair",
+    "shock": "shock",
+    "first shock outer": "first shock",
+    "current shock outer": "current shock",
 }
 
 
@@ -165,7 +170,7 @@ class ChainQ(QFactor):
         return belief.log_density(values[self.variable])
 
     def export(self, belief: Any) -> tuple[str, Parameters]:
-        return "chain", {self._label(key): value for key, value in self.natural(belief).items() if value.any()}
+        return "chain", {_IN_FILE[name]: value for name, value in belief.natural.items() if value.any()}
 
     def _label(self, key: Key) -> str:
         return _IN_FILE[key[1]]
@@ -269,6 +274,35 @@ class GaussianChainQ(ChainQ):
         if self._free is not None:
             known = self.family.flat(self.variable.observed - self.origins.get(self.variable, 0.0)) * ~self._free
         return GaussianChain.from_natural(self.family, self.steps, natural, self._free, known)
+
+    def _own(self, belief: Any) -> Any:
+        """A belief from another compilation, which may have taken the other form, in this one's."""
+        return self.belief_from(belief.without_shocks()) if isinstance(belief, StateSpaceChain) else belief
+
+    def commit(self, belief: Any, entropy: float | None = None) -> None:
+        own = self._own(belief)
+        super().commit(own, entropy if own is belief else None)
+
+    def export(self, belief: Any) -> tuple[str, Parameters]:
+        kind, parameters = super().export(belief)
+        if isinstance(belief, StateSpaceChain):  # the file may lack the data that its transitions are made from
+            return STATE_SPACE, parameters | belief.transitions.arrays()
+        return kind, parameters
+
+    def restore(self, kind: str, parameters: Parameters) -> GaussianChain:
+        """The kind is the file's: without its data, or in another release, a chain may take the other form."""
+        shapes = GaussianChainQ.statistics(self)
+        if kind == STATE_SPACE:
+            shapes |= {"shock": shapes["x"]} | dict.fromkeys(SHOCK_OUTERS, shapes["pair"])
+        lead = (1,) * len(self.variable.plates)
+        natural = {name: parameters.get(_IN_FILE[name], np.zeros(lead + shape)) for name, shape in shapes.items()}
+        if kind != STATE_SPACE:
+            return GaussianChainQ.belief_from(self, natural)
+        return StateSpaceChain.from_transitions(self.family, self.steps, natural, Transitions.from_arrays(parameters))
+
+    def receive(self, belief: Any) -> None:
+        """A chain whose densities were left out of a file is only read, so its belief keeps its form."""
+        (self.commit if len(self._stages) == 2 else super().commit)(belief)
 
     def near(self, values: dict[Variable, np.ndarray]) -> GaussianChain:
         prior = self.marginal(self.belief, self.variable)

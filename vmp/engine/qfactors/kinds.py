@@ -12,13 +12,20 @@ from .joint_gaussian import JointGaussianQ
 from .mean_field import MeanFieldQ
 from .partly_observed import PartlyObservedQ
 from .scaled_gaussian import ScaledGaussianQ
+from .state_space import StateSpaceQ
+from .transitions import needs_state_space, require_noise, steps_of
 
 KINDS: dict[str, Any] = {CHAIN: ChainQ, GAUSSIAN: JointGaussianQ, SCALED: ScaledGaussianQ}
 
 
 def qfactor_for(variable: Variable, graph: FactorGraph) -> QFactor:
     """A new q-factor for a latent variable, and for the rest of its group."""
-    if (group := graph.groups.of(variable)) and not _joins_nothing(group, graph):
+    group = graph.groups.of(variable)
+    if group and group.kind == CHAIN and not _joins_nothing(group, graph) and needs_state_space(variable, graph):
+        return StateSpaceQ(*steps_of(variable, graph) or ())
+    for member in group.variables if group else (variable,):
+        require_noise(member, graph)
+    if group and not _joins_nothing(group, graph):
         kind: Any = KINDS.get(group.kind, group.kind)
         if not (isinstance(kind, type) and issubclass(kind, QFactor)):
             raise ModelError(f"joint({', '.join(group.names)}): kind is a subclass of QFactor, and {kind!r} is not.")

@@ -75,6 +75,8 @@ def _signs(graph: FactorGraph, state: Variable) -> dict[Variable, list[int]]:
 
 def _can_turn(program: Program, variable: Variable, signs: list[int]) -> bool:
     qfactor = program.qfactor_of.get(variable)
+    if qfactor is not None and (variable, "shock") in qfactor.inboxes:  # its known transitions fix the basis
+        return False
     if variable.observed is not None or qfactor is None or not (qfactor.elementwise or qfactor.time is not None):
         return False
     return signs[0] == signs[1] if isinstance(variable.family, Wishart) else (variable, "outer") in qfactor.inboxes
