@@ -101,8 +101,8 @@ class StateSpaceChain(GaussianChain):
         shocks[:, live] = found.shocks * used
         shocks[firsts] = found.first_shocks * first_used
         spreads = found.first_covariances * linalg.outer(first_used), found.shock_covariances * linalg.outer(used)
-        states = map(layout.split, (found.means, found.covariances, found.lagged, found.logdet))
-        return cls(layout, family, natural, None, *states, transitions, *map(layout.split, (shocks, *spreads)))
+        means, covariances, lagged, logdets, *own = map(layout.split, (*found[:3], found.logdet, shocks, *spreads))
+        return cls(layout, family, natural, None, means, covariances, lagged, logdets, transitions, *own)
 
     def expect(self, statistic: str, summed: bool) -> np.ndarray:
         if statistic == "shock":
@@ -213,5 +213,6 @@ def _model(family: Gaussian, layout: Layout, natural: Natural, transitions: Tran
         for root, name in zip((transitions.first, transitions.later), SHOCK_OUTERS)
     )
     live, (blocks, starts) = transitions.live, Precision.of(family, natural).for_kernel(layout)
-    steps = map(layout.by_step, (transitions.move, transitions.later.root[..., live], later[..., live[:, None], live]))
-    return Model(starts, *steps, *map(layout.by_sequence, (transitions.first.root, first)), tuple(blocks))
+    move, root = layout.by_step(transitions.move), layout.by_step(transitions.later.root[..., live])
+    stiffness, first_root = layout.by_step(later[..., live[:, None], live]), layout.by_sequence(transitions.first.root)
+    return Model(starts, move, root, stiffness, first_root, layout.by_sequence(first), tuple(blocks))

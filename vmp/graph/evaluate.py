@@ -50,7 +50,7 @@ def evaluate(expression: Expression, values: Values = MappingProxyType({})) -> n
 
 
 def pinned(expression: Expression, reading: Callable[[], Any]) -> np.ndarray:
-    """`reading()`, on which a compilation rests: if new values in the expression change it, the engine compiles again."""
+    """`reading()`, on which a compilation rests: if new values of the expression change it, that is done again."""
     changing = (part.changing for part in expression.walk() if isinstance(part, Data | Variable) and part.changing)
     return np.asarray(derived(lambda *_: np.asarray(reading()), *changing))
 

@@ -23,7 +23,7 @@ class Root(NamedTuple):
     @property
     def used(self) -> np.ndarray:
         """(..., D): which columns are not zero."""
-        return self.root.any(-2)
+        return np.asarray(self.root.any(-2))
 
 
 def square_root(covariances: np.ndarray) -> Root:

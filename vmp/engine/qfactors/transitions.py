@@ -90,8 +90,9 @@ class Step:
     """One of a chain's two Gaussian densities, as `state = move @ state before + offset + root @ shock`."""
 
     def __init__(self, node: FactorNode) -> None:
-        self.node, self.mean, (self.port, self.spread) = node, node.factor.arguments["mean"], spread_of(node.factor)
-        self.chain: Any = node.out
+        assert node.out is not None
+        self.node, self.chain, self.mean = node, node.out, node.factor.arguments["mean"]
+        self.port, self.spread = spread_of(node.factor)
         self._is_vector = isinstance(node.factor, MultivariateNormal)
         self._eye = np.eye(math.prod(self.chain.shape))[(None,) * len(node.plates)]
 
