@@ -11,6 +11,9 @@ from scipy import sparse
 
 from ..errors import DataError, ModelError
 from ..families.domains import Domain
+from .labels import is_missing
+from .tables import is_unloaded as is_unloaded
+from .tables import read
 
 
 def require_memory(entries: int, what: str) -> None:
@@ -22,12 +25,6 @@ def require_memory(entries: int, what: str) -> None:
                 f"{what} needs about {8 * entries / 1e9:,.0f} GB, and this machine has {installed / 1e9:,.0f} GB. "
                 "Use smaller plates or value shapes, or give sparse data as rows with look-ups."
             )
-
-
-def is_missing(value: Any) -> bool:
-    if value is None or type(value).__name__ in ("NAType", "NaTType", "MaskedConstant"):
-        return True
-    return not isinstance(value, np.ndarray) and value != value
 
 
 def gaps(array: np.ndarray) -> np.ndarray:
@@ -60,41 +57,24 @@ def frozen(array: np.ndarray) -> np.ndarray:
     return array
 
 
-def is_unloaded(values: Any) -> bool:
-    """Whether an array is a memory map or a Dask array, which may be too large to hold."""
-    return isinstance(values, np.memmap) or (hasattr(values, "__dask_graph__") and hasattr(values, "numblocks"))
-
-
-def column_names(values: Any) -> tuple[str, ...]:
-    """Those of a table whose columns are named by text."""
-    names = tuple(getattr(values, "columns", ()))
-    return names if all(isinstance(name, str) for name in names) else ()
-
-
 def as_array(values: Any) -> np.ndarray:
     """Numbers or labels, with NaN or None for a missing entry. May share the caller's memory."""
     if type(values) is np.ndarray:
         return values
+    values = read(values).values
     if sparse.issparse(values):
         require_memory(math.prod(values.shape), f"a dense copy of this {values.shape} sparse array")
         return values.toarray()
-    if isinstance(values, np.ma.MaskedArray):
-        numeric = values.dtype.kind in "biuf"
-        return np.where(np.ma.getmaskarray(values), np.array(np.nan if numeric else None), values.data)
-    try:
-        array = np.asarray(values)
-    except ValueError:
-        raise DataError("the rows have unequal lengths. Lay them end to end, or fill with NaN.") from None
-    if array.dtype.kind in "US" and not isinstance(values, np.ndarray):
-        return np.asarray(values, dtype=object)  # NumPy would turn a list's numbers and NaN into text
-    return array
+    return np.asarray(values)
 
 
 def as_numbers(values: Any) -> np.ndarray:
     """A float64 copy, with NaN for a missing entry."""
     if isinstance(values, (float, int)) and abs(values) < 2**63:
         return np.array(values, dtype=np.float64)
-    array = as_array(values)
+    table = read(values)
+    table.require_numbers()
+    array = as_array(table.values)
     if array.dtype.kind in "biuf":
         return np.array(array, dtype=np.float64, order="C")
     if array.dtype.kind != "O":
@@ -106,7 +86,9 @@ def as_numbers(values: Any) -> np.ndarray:
         elif isinstance(value, numbers.Real | Decimal | np.bool_):
             converted[position] = np.inf if isinstance(value, int) and abs(value) > 1e308 else float(value)
         else:
-            raise DataError(f"{value!r}{at(position)} is not a real number. Convert or encode it first.")
+            names = table.labels(1) if array.ndim == 2 else None
+            column = "" if names is None or names.are_default else f", in the column {names.values[position[1]]!r},"
+            raise DataError(f"{value!r}{at(position)}{column} is not a real number. Convert or encode it first.")
     return converted
 
 

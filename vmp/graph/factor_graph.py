@@ -16,6 +16,7 @@ from .nodes import Data, FactorNode, Named, Variable
 from .plates import Plate
 from .polynomial import Polynomial
 from .scaled import require_precision_of
+from .timeline import require_regular
 from .validate import check_structure, check_values, require_sound
 
 Plates = Plate | str | Sequence[Plate | str]
@@ -43,10 +44,12 @@ class FactorGraph:
         with self._adding(name):
             return self.put(Plate(size_or_labels, counts, lengths, name=name))
 
-    def data(self, name: str, values: Any, plates: Plates = ()) -> Data:
+    def data(self, name: str, values: Any, plates: Plates = (), *, setting: bool = False) -> Data:
         """A known input of shape (*plates, *value): a covariate, an index, a per-element constant."""
         with self._adding(name):
-            return self.put(Data(name, values, self._plates(plates)))
+            node = Data(name, values, self._plates(plates))
+            node.is_setting = setting
+            return self.put(node)
 
     def variable(self, name: str, family: Family, plates: Plates = (), observed: Any = None) -> Variable:
         """A variable node alone. `observed` is (*plates, *value), with NaN where missing."""
@@ -103,6 +106,7 @@ class FactorGraph:
             if not _takes_one_argument(step):
                 raise ModelError("step is a function of the state before: step=lambda previous: vmp.Normal(...).")
             variable = Variable(name, _distribution(first).family, listed, observed)
+            require_regular(dict(variable.indexes).get(time) if time.naming is None else time.naming, time.starts)
             later = _distribution(step(Indexed((variable, Previous(time)), (time,))))
             nodes = [FactorNode(names[1], first, listed, variable, "first")]
             nodes.append(FactorNode(names[2], later, listed, variable, "later"))
@@ -184,6 +188,11 @@ class FactorGraph:
     def put(self, node: Any) -> Any:
         """Adds a finished node, unchecked: for code that derives one graph from another."""
         self.nodes[node.name] = node
+        vars(node)["_sealed"] = True
+        for plate, index in getattr(node, "indexes", ()):
+            vars(plate)["table_index"] = index
+        if getattr(node, "steps", None):
+            vars(node.plates[-1])["is_time"] = True
         if isinstance(node, Variable):
             self._factors[node] = []
         elif isinstance(node, FactorNode):

@@ -16,7 +16,10 @@ from ..families.domains import COUNT, REAL
 from . import arrays
 from .arrays import as_array, as_numbers, at, first, frozen, show
 from .expressions import Constant, Expression, Opaque
-from .plates import Plate
+from .labels import Labels
+from .matching import onto
+from .plates import Plate, Sealed
+from .tables import Table, read, refuse_categories
 
 if TYPE_CHECKING:
     from .factor import Factor
@@ -26,13 +29,15 @@ def sizes(plates: tuple[Plate, ...]) -> Shape:
     return tuple(plate.size for plate in plates)
 
 
-class Named(Expression):
+class Named(Sealed, Expression):
     """A node that can stand in an expression."""
 
     name: str
     unloaded = False  # whether its array is the caller's memory map or Dask array, neither copied nor converted
     changing: Any = None  # set on an engine's private copy, whose values may be replaced; see `engine/inputs.py`
-    columns: tuple[str, ...] = ()  # their names, if its values came as a table
+    columns: tuple[Any, ...] = ()  # the names of its value's coordinates, if they came from a table
+    dims: tuple[Any, ...] = ()  # the names of the axes that its values came with; None for one that had no name
+    indexes: tuple[tuple[Plate, Labels], ...] = ()  # those of its table, for plates that had none
 
     def __repr__(self) -> str:
         return self.name
@@ -45,28 +50,30 @@ class Named(Expression):
             with about(f"counting from row {start}") if start else nullcontext():
                 check(rows, (Plate(len(rows)), *self.plates[1:]))
 
-    def _require_order(self, values: Any) -> None:
-        """Values are read by position. An index with a plate's labels in another order may mean either."""
-        if columns := arrays.column_names(values):
-            self.columns = columns
-        for plate, index in zip(self.plates, getattr(values, "axes", ())):
-            if plate.labels is not None and type(index).__name__ != "RangeIndex" and len(index) == plate.size:
-                given, labels = list(index), plate.labels.tolist()
-                if given != labels and set(given) == set(labels):
-                    raise DataError(
-                        f"its index holds the labels of the plate {plate.name!r} in another order. To match "
-                        "by label, reindex it by the plate's labels; to match by position, pass .to_numpy()."
-                    )
+    def _read(self, values: Any) -> Table:
+        """The values, with each labelled axis in the order of its plate."""
+        if not (table := read(values)).axes:
+            return table
+        table, self.indexes = onto(table, self.plates)
+        self.dims = table.dims
+        if table.ndim > len(self.plates) and (names := table.labels(-1)) is not None:
+            self.columns = tuple(names.values.tolist())
+        return table
 
 
 class Data(Named):
     """A known input: numbers, or labels to look up by. `values` is (*plates, *shape)."""
 
     finite = False
+    categorical: tuple[Any, ...] = ()  # as a `Table`'s
+    is_setting = False  # whether it is part of the model, like a constant, and so stays in a file without the data
 
     def __init__(self, name: str, values: Any, plates: tuple[Plate, ...]) -> None:
         self.name, self.plates = name, plates
-        self._require_order(values)
+        table = self._read(values)
+        if table.categorical:
+            self.categorical = table.categorical
+        values = table.values
         lazy = bool(plates) and arrays.is_unloaded(values)
         array = values if lazy else as_array(values)
         if array.shape[: len(plates)] != sizes(plates):
@@ -92,8 +99,17 @@ class Data(Named):
 
     @cached_property
     def numbers(self) -> np.ndarray:
+        self.require_numbers()
         with about(self.name):
-            return self.values if self.values.dtype == np.float64 else frozen(as_numbers(self.values))
+            if self.values.dtype == np.float64:
+                return self.values
+            axes = (None,) * (self.values.ndim - 1) + (Labels.of(self.columns),) if self.columns else ()
+            return frozen(as_numbers(Table(self.values, axes)))
+
+    def require_numbers(self) -> None:
+        if self.categorical:
+            with about(self.name):
+                refuse_categories(self.categorical)
 
     def codes(self, target: Plate | int) -> np.ndarray:
         """The values as positions in a plate, or along an axis of that length."""
@@ -123,7 +139,10 @@ class Variable(Named):
         self.missing: np.ndarray | None = None
         if observed is None:
             return
-        self._require_order(observed)
+        table = self._read(observed)
+        if not isinstance(family, Categorical | Bernoulli):
+            table.require_numbers()
+        observed = table.values
         stays_sparse = sparse.issparse(observed) and isinstance(family, Poisson | Multinomial | Bernoulli)
         if stays_sparse and observed.ndim == 2 and not np.isnan(observed.tocoo().data).any():
             self._observe_sparse(observed)
@@ -148,6 +167,7 @@ class Variable(Named):
         table.sum_duplicates()
         table.eliminate_zeros()
         self.observed = entries = table.tocoo()
+        frozen(entries.data)
         support = self.family.support if self.family.support.ndim == 0 else COUNT
         if (bad := ~(np.isfinite(entries.data) & support.contains(entries.data))).any():
             (entry,) = first(bad)
@@ -204,7 +224,7 @@ class Variable(Named):
 
 
 @dataclass(eq=False, repr=False)
-class FactorNode:
+class FactorNode(Sealed):
     """A factor placed in a graph. `out` is the variable that it is a density of, if any.
 
     The two factors of a chain apply at the `steps` "first" and "later" of their last plate.

@@ -1,23 +1,65 @@
 """Plates: the named axes along which a model repeats."""
 
 from collections.abc import Iterable
+from copy import copy
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from ..errors import DataError, ModelError
 from ..families.domains import COUNT, NOT_NEGATIVE
-from .arrays import as_array, as_numbers, at, first, frozen, gaps, is_missing, outside, require_finite, show
+from .arrays import as_array, as_numbers, at, first, frozen, gaps, outside, require_finite
 from .axes import Axis
+from .labels import Labels, keys_of, listed
+from .tables import read
 
 
-class Plate(Axis):
+class Sealed:
+    """Once it is sealed, nothing can be assigned to it: all that was worked out from it would stay as it was."""
+
+    _sealed = False
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._sealed and name[0] != "_" and name not in _ONLY_NAMING:
+            raise AttributeError(
+                f"{name!r} cannot be set, because {self.__dict__.get('name') or 'a plate'!r} does not change once it "
+                "is made. Build the graph with the value that you want; new data for a fit goes to fit.predict."
+            )
+        object.__setattr__(self, name, value)
+
+
+_ONLY_NAMING = {"columns", "categories", "dims"}  # these are read afresh each time
+
+
+class Plate(Sealed, Axis):
     """An axis of repetition, given by its size or by its elements' labels.
 
-    With `counts`, element i stands for that many identical copies, each with its own local
-    variables. With `lengths`, the plate is several sequences laid end to end.
+    Parameters
+    ----------
+    size_or_labels
+        A number of elements, or their distinct labels: numbers, strings, dates or tuples.
+    counts : (size,), optional
+        Element i stands for that many identical copies, each with its own local variables.
+    lengths : (sequences,), optional
+        The plate is several sequences laid end to end.
+
+    Attributes
+    ----------
+    labels : (size,) or None
+        What look-ups go by.
+    table_index
+        The row index of the table that it was made from, or of the first one put on it. Other tables are matched to it.
+
+    Examples
+    --------
+    >>> import vmp
+    >>> len(vmp.Plate(["north", "south"])), vmp.Plate(5, lengths=[2, 3]).starts.tolist()
+    (2, [0, 2, 5])
     """
+
+    table_index: Labels | None = None
+    is_time = False  # whether a chain runs along it
 
     def __init__(self, size_or_labels: Any, counts: Any = None, lengths: Any = None, *, name: str = "") -> None:
         self.name = name
@@ -26,24 +68,37 @@ class Plate(Axis):
             if size_or_labels < 0:
                 raise ModelError(f"a plate cannot have {size_or_labels} elements.")
             self.size = int(size_or_labels)
+        elif isinstance(index := size_or_labels, Labels):  # a table's index, which need not tell its rows apart
+            self.size, self.table_index = len(index), index
+            self.labels = index.values if not index.are_default and index.are_distinct else None
         else:
             self._set_labels(size_or_labels)
         self.counts = None if counts is None else self._checked_counts(counts)
         self.lengths = None if lengths is None else self._checked_lengths(lengths)
-        self.depth = -1
+        self.depth, self._sealed = -1, True
 
     def _set_labels(self, labels: Any) -> None:
         if isinstance(labels, str | bytes) or not isinstance(labels, Iterable):
             raise ModelError(f"a plate takes a whole number or a sequence of labels, not {labels!r}.")
         if len(shape := getattr(labels, "shape", (0,))) != 1:
             raise ModelError(f"a plate's labels must be one-dimensional, not of shape {shape}.")
-        array = np.array(labels) if hasattr(labels, "dtype") else np.fromiter(labels, dtype=object)
-        self.labels, self.size = frozen(array), len(array)
-        for position, label in enumerate(_keys(array)):
-            if is_missing(label):
+        table = read(labels) if hasattr(labels, "__array__") else None
+        if hasattr(labels, "names"):
+            own = self.table_index = Labels.of(labels)
+        else:
+            own, self.table_index = Labels.of(table.values if table else list(labels)), table and table.labels(0)
+        self.labels, self.size = own.values, len(own)
+        for position, label in enumerate(() if own.are_distinct else keys_of(own.values)):
+            if label is None:
                 raise DataError(f"the label at position {position} is missing.")
-            if self._positions[label] != position:
+            if own.positions[label] != position:
                 raise DataError(f"the label {label!r} at position {position} repeats. Give each label once.")
+
+    def changed(self, **attributes: Any) -> Self:
+        """Another plate like this one, but for its `name` or `table_index`."""
+        plate = copy(self)
+        vars(plate).update(attributes)
+        return plate
 
     def _checked_counts(self, counts: Any) -> np.ndarray:
         values = as_numbers(counts)
@@ -63,13 +118,25 @@ class Plate(Axis):
         return frozen(values.astype(np.intp))
 
     @cached_property
-    def _positions(self) -> dict[Any, int]:
-        return {label: position for position, label in enumerate(_keys(self.index))}
+    def _own(self) -> Labels:
+        return Labels(self.index)
 
     @property
     def index(self) -> np.ndarray:
         """The labels, or 0 to size - 1."""
         return np.arange(self.size) if self.labels is None else self.labels
+
+    @property
+    def naming(self) -> Labels | None:
+        """What results call the elements: the labels, or else the index of the plate's table."""
+        if self.labels is None or (self.table_index is not None and self.table_index.values is self.labels):
+            return self.table_index
+        return self._own
+
+    @property
+    def shown(self) -> Labels:
+        """`naming`, or 0 to size - 1."""
+        return self._own if self.naming is None else self.naming
 
     @cached_property
     def starts(self) -> np.ndarray:
@@ -85,52 +152,84 @@ class Plate(Axis):
         return before
 
     def locate(self, labels: Any, copy: bool = True) -> np.ndarray:
-        """The positions of an array of labels. Without `copy`, they may be that array itself."""
+        """The positions of labels.
+
+        Parameters
+        ----------
+        labels
+            An array of any shape. One that is not on the plate is a `DataError`.
+        copy
+            Without it, the result may be that array itself.
+
+        Returns
+        -------
+        numpy.ndarray
+            Integers, in the shape of `labels`.
+
+        Examples
+        --------
+        >>> import vmp
+        >>> vmp.Plate(["north", "south"]).locate(["south", "south", "north"]).tolist()
+        [1, 1, 0]
+        """
         labels = as_array(labels)
         if self.labels is None and labels.dtype.kind in "biuf":
             whole = labels.dtype.kind != "f" or (labels == np.floor(labels)).all()
             if whole and labels.min(initial=0) >= 0 and labels.max(initial=0) < max(self.size, not labels.size):
                 return labels.astype(np.int32 if self.size < 2**31 else np.intp, copy=copy)
+        remedy = (
+            "Make the plate from the labels that you use; to predict for new ones, add "
+            f"{self.name!r}: vmp.Plate(labels) to the data, with each label that it uses, fitted or new."
+        )
+        return self._found(labels, remedy)
+
+    def states(self, labels: Any) -> np.ndarray:
+        """Labels as the states of a Categorical variable that has one for each element.
+
+        Parameters
+        ----------
+        labels
+            An array of any shape, with None or NaN where missing.
+
+        Returns
+        -------
+        numpy.ndarray
+            Each label's position, with NaN where missing.
+
+        Examples
+        --------
+        >>> import vmp
+        >>> vmp.Plate(["no", "yes"]).states(["yes", None, "no"]).tolist()
+        [1.0, nan, 0.0]
+        """
+        array = as_array(labels)
+        remedy = "The model has no such state: replace it by None, to mark it missing, or fit to data that holds it."
+        if not (missing := gaps(array)).any():
+            return self._found(array, remedy)
+        if missing.all():
+            return np.full(array.shape, np.nan)
+        return np.where(missing, np.nan, self._found(np.where(missing, array[~missing][:1], array), remedy))
+
+    def _found(self, labels: np.ndarray, remedy: str) -> np.ndarray:
         positions = self._search(labels)
         if (unknown := positions < 0).any():
             position = first(unknown)
-            have = f"0 to {self.size - 1}" if self.labels is None else show(self.labels)
+            have = f"0 to {self.size - 1}" if self.labels is None else listed(self.labels)
             raise DataError(
-                f"{_keys(labels[position + (None,)])[0]!r}{at(position)} is not a label of the plate "
-                f"{self.name!r}, whose labels are {have}. Make the plate from the labels that you use; "
-                f"to predict for new ones, add {self.name!r}: vmp.Plate(labels) to the data."
+                f"{keys_of(labels[position + (None,)])[0]!r}{at(position)} is not a label of the plate "
+                f"{self.name!r}, whose labels are {have}. {remedy}"
             )
         return positions
-
-    def states(self, labels: Any) -> np.ndarray:
-        """Each label's position, as the state of a Categorical variable, with NaN where missing."""
-        array = as_array(labels)
-        if not (missing := gaps(array)).any():
-            return self.locate(array)
-        if missing.all():
-            return np.full(array.shape, np.nan)
-        return np.where(missing, np.nan, self.locate(np.where(missing, array[~missing][:1], array)))
 
     def _search(self, labels: np.ndarray) -> np.ndarray:
         if labels.dtype.kind == "O":
             distinct, inverse = labels.ravel(), np.arange(labels.size)
         else:
             distinct, inverse = np.unique(labels.ravel(), return_inverse=True)
-        found = np.array([self._positions.get(label, -1) for label in _keys(distinct)], dtype=np.int32)
-        return found[inverse].reshape(labels.shape)
+        return self._own.find(Labels(distinct)).astype(np.int32)[inverse].reshape(labels.shape)
 
     def __len__(self) -> int:
         return self.size
 
     def __repr__(self) -> str:
         return f"Plate({self.name!r}, {self.size})"
-
-
-def _keys(labels: np.ndarray) -> list[Any]:
-    """Labels as Python objects that are equal whatever array they came in."""
-    keys = (labels.astype("datetime64[us]") if labels.dtype.kind == "M" else labels).tolist()
-    try:
-        hash(tuple(keys if labels.dtype.kind == "O" else ()))
-    except TypeError as error:
-        raise DataError(f"a label is a number, a string, a date or a tuple of those, and one is an {error}.") from None
-    return keys

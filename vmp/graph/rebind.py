@@ -1,7 +1,6 @@
 """The same model on new data."""
 
 from collections.abc import Mapping
-from copy import copy
 from functools import cached_property
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from ..errors import DataError, about
-from .arrays import as_array, column_names, frozen
+from .arrays import as_array, frozen
 from .expressions import Expression, Indexed, PlateSum, Position, Previous, referent
 from .factor_graph import FactorGraph
 from .groups import CHAIN, Group, Groups
@@ -23,16 +22,6 @@ def in_memory(graph: FactorGraph) -> FactorGraph:
     nodes = [node for node in graph.nodes.values() if isinstance(node, Data | Variable) and node.unloaded]
     arrays = {node.name: np.asarray(node.values if isinstance(node, Data) else node.observed) for node in nodes}
     return Rebound(graph, arrays, renew=False).graph if arrays else graph.copy()
-
-
-def with_states(graph: FactorGraph, data: Any) -> Any:
-    """A user's new data, with states in place of the labels of each variable that has `categories`."""
-    for name in data.keys() if hasattr(data, "keys") else ():
-        if (categories := getattr(graph.nodes.get(name), "categories", None)) is not None:
-            _require_columns(graph[name], column_names(data[name]))
-            with about(name):
-                data = {**data, name: categories.states(data[name])}
-    return data
 
 
 class Rebound:
@@ -63,9 +52,6 @@ class Rebound:
                 self.new_plates[node] = _named(data[name], name)
             else:
                 self.given[node] = data[name]
-        for node, values in self.given.items():
-            if node.columns and (node.shape or node.plates[-1] not in self.new_plates):
-                _require_columns(node, column_names(values))
         if renew:
             self._renew_plates(over)
         self._made: dict[Any, Any] = dict(self.new_plates)
@@ -112,7 +98,7 @@ class Rebound:
         with about(old.name):
             if isinstance(old, Variable):
                 variable = Variable(old.name, old.family, plates, self.given.get(old))
-                variable.categories = old.categories
+                variable.categories, variable.columns, variable.dims = old.categories, old.columns, old.dims
                 return variable
             if old not in self.given:
                 new = next(plate.name for plate in old.plates if plate in self.new_plates)
@@ -120,6 +106,7 @@ class Rebound:
             node = Data(old.name, self.given[old], plates)
             if node.shape != old.shape:
                 raise DataError(f"each element has shape {node.shape}, and the model was built for {old.shape}.")
+            node.columns, node.dims, node.is_setting = old.columns, old.dims, old.is_setting
             return node
 
     def _expression(self, old: Expression) -> Expression:
@@ -186,19 +173,7 @@ def _named(given: Any, name: str) -> Plate:
     """The caller's plate is not changed, and may serve again."""
     if not isinstance(given, Plate):
         raise DataError(f"{name!r} is a plate. Give its new elements as vmp.Plate(size_or_labels).")
-    plate = copy(given)
-    plate.name = name
-    return plate
-
-
-def _require_columns(node: Data | Variable, given: tuple[str, ...]) -> None:
-    """Columns are read by position, so a fitted column that stands elsewhere would be read as another."""
-    fitted = {name: position for position, name in enumerate(node.columns)}
-    if given != node.columns and any(fitted.get(name, position) != position for position, name in enumerate(given)):
-        raise DataError(
-            f"{node.name!r}: the new table has the columns {list(given[:20])}, and the model was built with "
-            f"{list(node.columns[:20])}. Put them in that order; or, to match by position, pass .to_numpy()."
-        )
+    return given.changed(name=name)
 
 
 def _lengths(node: Data | Variable, values: Any) -> dict[Plate, int]:

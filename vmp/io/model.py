@@ -18,12 +18,14 @@ from ..graph.expressions import Add, Apply, Constant, Expression, Indexed, Pick,
 from ..graph.factor import Factor
 from ..graph.factor_graph import FactorGraph
 from ..graph.groups import CHAIN, Group
+from ..graph.labels import Labels
 from ..graph.nodes import Data, FactorNode, Named, Variable
 from ..graph.plates import Plate
 from ..graph.validate import check_structure, check_values
 from .values import Reader, Writer
 
 _FUNCTIONS: dict[str, Any] = {"exp": np.exp, "power": np.power, "reciprocal": np.reciprocal}
+_NAMINGS = "columns", "dims"
 _ARGUMENT_OF = {"function": "log_density"}  # the attributes of built-in factors that are not named as their arguments
 
 
@@ -63,15 +65,15 @@ class ModelWriter:
         if isinstance(node, Plate):
             given = {"lengths": node.lengths} | ({} if absent else {"labels": node.labels, "counts": node.counts})
             arrays = self.values.each({key: value for key, value in given.items() if value is not None})
-            return {"plate": node.name, "size": node.size} | arrays
+            return {"plate": node.name, "size": node.size} | arrays | ({} if absent else self._table_index(node))
         plates = {"plates": _names(node.plates)}
-        if getattr(node, "columns", ()):
-            plates["columns"] = list(node.columns)
+        plates |= self.values.each({key: list(getattr(node, key)) for key in _NAMINGS if getattr(node, key, ())})
         if getattr(node, "categories", None) is not None:
             plates["categories"] = node.categories.name
         if isinstance(node, Data):
             values = {"shape": list(node.shape)} if absent else {"values": np.asarray(node.values)}
-            return {"data": node.name} | plates | self.values.each(values)
+            setting = {"setting": True} if node.is_setting else {}
+            return {"data": node.name} | plates | self.values.each(values) | setting
         if isinstance(node, Variable):
             entry = {"variable": node.name} | plates | self._family(node.family)
             if absent:
@@ -80,6 +82,12 @@ class ModelWriter:
             return entry | {"observed": self.values.encode(node.observed if as_held else np.asarray(node.with_gaps))}
         entry = {"factor": node.name} | plates | self._factor(node.factor)
         return entry | {"out": getattr(node.out, "name", None), "steps": node.steps}
+
+    def _table_index(self, plate: Plate) -> dict[str, Any]:
+        if (index := plate.table_index) is None:
+            return {}
+        values = "labels" if index.values is plate.labels else "default" if index.are_default else index.values
+        return {"index": self.values.encode([values, index.names, index.freq])}
 
     def _class(self, kind: type, module: ModuleType) -> dict[str, Any]:
         public = _public(module).get(kind.__name__) is kind
@@ -154,11 +162,12 @@ class ModelReader:
         graph, decode = self._graph, self.values.decode
         match entry:
             case {"plate": str(name), "size": int(size)}:
-                graph.plate(name, *map(decode, (entry.get("labels", size), entry.get("counts"), entry.get("lengths"))))
+                given = map(decode, (entry.get("labels", size), entry.get("counts"), entry.get("lengths")))
+                graph.put(self._indexed(Plate(*given, name=name), decode(entry.get("index"))))
             case {"data": str(name), "plates": plates, "shape": shape}:
                 graph.put(AbsentData(name, tuple(shape), self._nodes(plates)))
             case {"data": str(name), "plates": plates, "values": values}:
-                graph.data(name, decode(values), plates)
+                graph.data(name, decode(values), plates, setting="setting" in entry)
             case {"variable": str(name), "plates": plates, "observed": "left out"}:
                 graph.put(AbsentVariable(name, self._family(entry), self._nodes(plates)))
             case {"variable": str(name), "plates": plates, "observed": observed}:
@@ -170,8 +179,18 @@ class ModelReader:
                 raise ValueError("a node is of no known kind")
         if "categories" in entry:
             graph[entry["variable"]].categories = graph[entry["categories"]]
-        if "columns" in entry:
-            graph[entry.get("data") or entry["variable"]].columns = tuple(map(str, entry["columns"]))
+        for key in (key for key in _NAMINGS if key in entry):
+            setattr(graph[entry.get("data") or entry["variable"]], key, tuple(decode(entry[key])))
+
+    def _indexed(self, plate: Plate, index: Any) -> Plate:
+        if index is None:
+            return plate
+        values, names, freq = index
+        values = plate.index if isinstance(values, str) else values
+        if len(values) != plate.size:
+            raise ValueError("a plate's index has another size than the plate")
+        default = isinstance(index[0], str) and index[0] == "default"
+        return plate.changed(table_index=Labels(np.arange(plate.size) if default else values, names, freq))
 
     def _attach(self, node: FactorNode) -> None:
         with about(node.name):

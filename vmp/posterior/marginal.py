@@ -10,6 +10,7 @@ from ..errors import DataError, ModelError, about
 from ..families import Gaussian, Wishart
 from ..families.base import Summary
 from ..graph.arrays import as_numbers, require_memory
+from ..graph.labels import Labels
 from ..graph.nodes import Variable, sizes
 from ..graph.plates import Plate
 from ..options import generator, require_count
@@ -42,7 +43,7 @@ def coordinate_labels(variable: Variable) -> list[np.ndarray]:
     labels = [np.arange(size) for size in variable.shape]
     if variable.columns and labels:
         for axis in (0, 1) if isinstance(variable.family, Wishart) else (0 if variable.observed is None else -1,):
-            labels[axis] = np.array(variable.columns, dtype=object)
+            labels[axis] = Labels.of(variable.columns).values
     return labels
 
 
@@ -63,7 +64,7 @@ class Marginal:
     @property
     def labels(self) -> dict[str, np.ndarray]:
         """Each plate's labels, by the plate's name."""
-        return {plate.name: plate.index for plate in self.plates}
+        return {plate.name: plate.shown.values for plate in self.plates}
 
     @property
     def mean(self) -> Any:
@@ -146,18 +147,18 @@ class Marginal:
         import pandas as pd
 
         values = np.asarray(getattr(self, quantity))
-        levels = [pd.Index(plate.index, name=plate.name, tupleize_cols=False) for plate in self.plates]
+        levels = [plate.shown.to_pandas(plate.name) for plate in self.plates]
 
         def product(levels: list[Any]) -> Any:
-            return pd.MultiIndex.from_product(levels) if len(levels) > 1 else pd.Index(levels[0], tupleize_cols=False)
+            return pd.MultiIndex.from_product([x.to_flat_index() for x in levels]) if len(levels) > 1 else levels[0]
 
-        index, own, columns = product(levels or [[self.name]]), values.shape[len(self.plates) :], None
+        index, own, columns = product(levels or [pd.Index([self.name])]), values.shape[len(self.plates) :], None
         if not own:
             return pd.Series(values.ravel(), index, name=self.name)
         if quantity == "probs" and getattr(self._labelled, "categories", None) is not None:
             columns = self._labelled.categories.index
         elif getattr(self._labelled, "columns", ()) and own == self.family.shape:
-            columns = product(coordinate_labels(self._labelled))
+            columns = product([Labels(labels).to_pandas() for labels in coordinate_labels(self._labelled)])
         return pd.DataFrame(values.reshape(len(index), math.prod(own)), index, columns)
 
     def _title(self) -> str:

@@ -28,12 +28,17 @@ class Estimates:
         name, plates, shape = self.variable.name, self.variable.plates, row_shape(self.variable)
         if not shape:
             return [name]
-        axes = [plate.index for plate in plates] + coordinate_labels(self.variable)
+        axes = [plate.shown.values for plate in plates] + coordinate_labels(self.variable)
         axes += [np.arange(size) for size in shape[len(axes) :]]
         if self.variable.categories is not None:
             axes[-1] = self.variable.categories.index
         columns = [labels[index] for labels, index in zip(axes, np.unravel_index(self.positions[rows], shape))]
-        return [f"{name}[{', '.join(map(str, parts))}]" for parts in zip(*columns)]
+        return [f"{name}[{', '.join(map(_text, parts))}]" for parts in zip(*columns)]
+
+
+def _text(label: Any) -> str:
+    """A date is written without the digits that it does not need."""
+    return str(np.datetime_as_string(label, "auto") if isinstance(label, np.datetime64) else label)
 
 
 def _lists_states(variable: Variable) -> bool:

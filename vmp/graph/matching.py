@@ -1,0 +1,37 @@
+"""Matching a table's axes to plates."""
+
+import numpy as np
+
+from .labels import Labels
+from .plates import Plate
+from .tables import Table
+from .timeline import require_regular
+
+
+def onto(table: Table, plates: tuple[Plate, ...]) -> tuple[Table, tuple[tuple[Plate, Labels], ...]]:
+    """The table in the plates' order; and its labels for those plates that have no table's index yet."""
+    table = table.transposed([(plate.name,) for plate in plates] + [()] * (table.ndim - len(plates)))
+    indexes = []
+    for axis, plate in enumerate(plates[: table.ndim]):
+        table = on_plate(table, axis, plate)
+        labels, had = table.labels(axis), plate.table_index
+        if labels is not None and len(labels) == plate.size and (had is None or had.are_default):
+            if plate.labels is None and plate.is_time:
+                require_regular(labels, plate.starts)
+            if (had is None or not labels.are_integers) and labels.values is not plate.labels:
+                indexes.append((plate, labels))
+    return table, tuple(indexes)
+
+
+def on_plate(table: Table, axis: int, plate: Plate, some: bool = False) -> Table:
+    """With one axis matched to a plate: to its labels, or else to the index of the plate's first table."""
+    given, wanted = table.labels(axis), plate.table_index
+    if given is None or (wanted is not None and given.equals(wanted)):
+        return table
+    if plate.labels is not None:
+        shared = plate.shown.find(given) >= 0
+        # Row numbers that are left over from a larger table say nothing about the plate's labels.
+        numbers = given.are_default or (given.are_integers and given.names == (None,) and not np.any(shared))
+        if shared.all() or (wanted is None and not numbers):
+            wanted = plate.shown
+    return table.matched(axis, wanted, f"the plate {plate.name!r}", some)
