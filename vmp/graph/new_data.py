@@ -101,7 +101,11 @@ def _recoded(codes: Codes, fitted: Labels | None) -> np.ndarray:
             unknown = listed(given.values[np.unique(positions[found < 0])])
             raise DataError(f"the columns {unknown} are not in the fitted table. Drop them; or, {BY_POSITION}.")
         return found
-    return positions if order(given, fitted, "columns", "the fitted table", True) is None else fitted.find(given)[positions]
+    return (
+        positions
+        if order(given, fitted, "columns", "the fitted table", True) is None
+        else fitted.find(given)[positions]
+    )
 
 
 def _by_plate(graph: FactorGraph, tables: _Tables, given: dict[Any, Plate], over: str | None) -> dict[str, Plate]:

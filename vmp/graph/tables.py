@@ -194,7 +194,9 @@ def _from_xarray(data: Any) -> Table:
     categorical = tuple(name for name, x in getattr(data, "data_vars", {None: data}).items() if x.dtype == "category")
     if hasattr(data, "data_vars"):
         if len({frozenset(column.dims) for column in data.data_vars.values()}) != 1:
-            raise DataError("the variables of this Dataset lie on different dimensions. Select those that share theirs.")
+            raise DataError(
+                "the variables of this Dataset lie on different dimensions. Select those that share theirs."
+            )
         data = data.map(lambda column: column.copy(data=np.asarray(column))).to_dataarray().transpose(..., "variable")
     indexes = (data.indexes.get(dim) for dim in data.dims)
     axes = tuple(None if index is None else Labels.of(index) for index in indexes)

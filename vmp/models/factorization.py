@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import ModelError, about
+from ..errors import ModelError
 from ..factors import Gamma, Normal, Poisson
-from ..graph.arrays import as_numbers
 from ..graph.factor_graph import FactorGraph
-from .inputs import count_table, distinct, require_size, table
+from ..graph.tables import together
+from .inputs import count_table, distinct, numeric, require_size, row_data, table
 from .scaling import units, vague_precision
 
 _MOST_ENTRIES = 10**7  # of covariances; up to here a needless rank is only switched off
@@ -30,23 +30,23 @@ def factor_analysis(X: Any, rank: int = 10) -> FactorGraph:
 
 def _linear_factors(X: Any, rank: int, by_column: bool) -> FactorGraph:
     require_size("rank", rank)
-    values, rows, columns = table("X", X)
-    data = units(values)
+    X = table("X", X, ("row", "column"))
+    data = units(X.values)
     g = FactorGraph()
-    row, column = g.plate("row", rows), g.plate("column", columns)
+    row, column = g.plate("row", X.elements(0)), g.plate("column", X.elements(1))
     centre = g.data("centre", data.centre, plates=column)
     if by_column:
         scale: Any = g.data("scale", data.scale, plates=column)
         noise = g.add("noise", vague_precision(scale, 1e-3), plates=column)
     else:
-        scale = units((values - data.centre).ravel()).scale
+        scale = units((X.values - data.centre).ravel()).scale
         noise = g.add("noise", vague_precision(scale))
 
     relevance = g.add("relevance", vague_precision(np.ones(rank)))
     loadings = g.add("loadings", Normal(0, precision=relevance / scale**2), plates=column)
     mean = g.add("mean", Normal(centre, sd=scale), plates=column)
     scores = g.add("scores", Normal(np.zeros(rank), sd=1), plates=row)
-    g.add("x", Normal(scores @ loadings + mean, precision=noise), plates=(row, column), observed=values)
+    g.add("x", Normal(scores @ loadings + mean, precision=noise), plates=(row, column), observed=X)
     return g
 
 
@@ -59,8 +59,9 @@ def matrix_factorization(
     as `{"user": ..., "item": ...}`. To predict for labels with no rating yet, list all of them in `users` and `items`.
     """
     require_size("rank", rank)
-    with about("rating"):
-        data = units(as_numbers(rating).ravel())
+    rows, given = together({"user": user, "item": item, "rating": numeric("rating", rating)})
+    user, item, rating = (given.get(name) for name in ("user", "item", "rating"))
+    data = units(rating.values.ravel())
     g = FactorGraph()
     users = g.plate("users", distinct(user) if users is None else users)
     items = g.plate("items", distinct(item) if items is None else items)
@@ -70,8 +71,8 @@ def matrix_factorization(
             f"rank is {rank}, and a table of {len(users):,} users and {len(items):,} items has at most {fewest} "
             f"components. Each user and item would carry a {rank} by {rank} covariance for nothing: lower the rank."
         )
-    pair = g.plate("pair", len(rating))
-    who, what = g.data("user", user, plates=pair), g.data("item", item, plates=pair)
+    pair = g.plate("pair", rows)
+    who, what = row_data(g, "user", user, "pair"), row_data(g, "item", item, "pair")
 
     def effect(name: str, plate: Any, scale: np.ndarray) -> Any:
         return g.add(name, Normal(0, precision=g.add(f"{name}_precision", vague_precision(scale, 1e-3))), plates=plate)
@@ -93,12 +94,13 @@ def poisson_factorization(counts: Any, rank: int = 10, *, shape: float = 0.3) ->
     cost follows the nonzeros.
     """
     require_size("rank", rank)
-    values, rows, columns = count_table("counts", counts)
+    counts = count_table("counts", counts, ("row", "column"))
+    values = counts.values
     total = np.nansum(values) if isinstance(values, np.ndarray) else values.sum()
     average = (total if 0 < total < np.inf else 1.0) / max(values.shape[0] * values.shape[1], 1)
     g = FactorGraph()
-    row, column = g.plate("row", rows), g.plate("column", columns)
+    row, column = g.plate("row", counts.elements(0)), g.plate("column", counts.elements(1))
     scores = g.add("scores", Gamma(np.full(rank, shape), rate=shape), plates=row)
     loadings = g.add("loadings", Gamma(np.full(rank, shape), rate=shape * rank / average), plates=column)
-    g.add("count", Poisson(scores @ loadings), plates=(row, column), observed=values)
+    g.add("count", Poisson(scores @ loadings), plates=(row, column), observed=counts)
     return g

@@ -1,18 +1,20 @@
 """Generalised linear and mixed models, and item response theory."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ..errors import DataError, ModelError
+from ..errors import DataError, ModelError, about
 from ..factors import Bernoulli, Binomial, Categorical, Gamma, NegativeBinomial, Normal, Poisson, StudentT
-from ..graph.arrays import as_numbers
+from ..graph.arrays import as_numbers, require_memory
 from ..graph.factor import Distribution
 from ..graph.factor_graph import FactorGraph
 from ..graph.functions import exp
-from .inputs import distinct, name_columns, row_data, table
-from .mixed import add_intercept, fixed_effects, random_effects, response_of
+from ..graph.tables import Table, read, together
+from .inputs import categories, column, name_columns, row_data, table
+from .mixed import add_intercept, fixed_effects, on_rows, random_effects
 from .scaling import units, vague_precision
 
 # The options that each family takes.
@@ -58,12 +60,17 @@ def glm(
     for name, value in {"trials": trials, "exposure": exposure, "df": df}.items():
         if value is not None and name not in _FAMILIES[family]:
             raise ModelError(f"the family {family!r} takes no {name}.")
-    response, g = response_of(y), FactorGraph()
-    row = g.plate("row", len(response))
-    trials, exposure = (_per_row(g, name, value) for name, value in (("trials", trials), ("exposure", exposure)))
+    if family in ("logistic", "probit") and trials is None:  # 0 and 1 are the names of its two states
+        with about("y"):
+            y = replace(read(y), categorical=())
+    g, given, groups, slopes = on_rows(
+        {"X": X, "y": column("y", y), "trials": trials, "exposure": exposure}, groups, slopes
+    )
+    row, response = g["row"], given["y"].values
+    trials, exposure = (_per_row(g, name, given.get(name)) for name in ("trials", "exposure"))
     centre, scale = _link_units(family, response, exposure)
-    mean, effects, _ = fixed_effects(g, X, centre, prior_sd * scale)
-    deviations, random = random_effects(g, {} if groups is None else groups, slopes, scale)
+    mean, effects, _ = fixed_effects(g, given.get("X"), centre, prior_sd * scale)
+    deviations, random = random_effects(g, groups, slopes, scale)
     predictor = sum(deviations, mean)
 
     likelihood: Distribution
@@ -88,8 +95,8 @@ def glm(
     return g
 
 
-def _per_row(g: FactorGraph, name: str, values: Any) -> Any:
-    return values if values is None or np.ndim(values) == 0 else row_data(g, name, values)
+def _per_row(g: FactorGraph, name: str, given: Table | None) -> Any:
+    return None if given is None else row_data(g, name, given) if given.ndim else given.values
 
 
 def _link_units(family: str, response: np.ndarray, exposure: Any) -> tuple[Any, Any]:
@@ -109,16 +116,18 @@ def softmax_regression(X: Any, y: Any, *, prior_sd: float = 10.0) -> FactorGraph
     (features, classes - 1) give the log odds of each later class against the first. `prior_sd` is as for `glm`,
     and so is the `level` that replaces `intercept` if a covariate lies far from zero.
     """
-    values, rows, _ = table("X", X)
+    rows, given = together({"X": table("X", X, ("row", "feature")), "y": y})
+    X, y = given["X"], given.get("y")
     g = FactorGraph()
-    row, classes = g.plate("row", rows), g.plate("classes", distinct(y))
+    row, classes = g.plate("row", rows), g.plate("classes", categories("y", y))
     if len(classes) < 2:
         raise DataError(f"'y' holds {len(classes)} distinct labels, and needs two or more.")
-    data, later = row_data(g, "X", values), np.eye(len(classes))[1:]
+    require_memory(4 * ((X.shape[1] + 1) * len(classes)) ** 2, f"a regression on the {len(classes):,} classes of 'y'")
+    data, later = row_data(g, "X", X), np.eye(len(classes))[1:]
     reach = prior_sd * np.ones(len(later))
     features, inputs, intercept = add_intercept(g, data, 0, reach)
     weights = g.add("weights", Normal(0, sd=reach / inputs.scale[:, None]))
-    name_columns(X, data, weights)
+    name_columns(data, weights)
     logits = (intercept + features @ weights) @ later
     g.add("y", Categorical(logits=logits), plates=row, observed=classes.states(y)).categories = classes
     g.joint(intercept, weights)
@@ -131,12 +140,12 @@ def irt(answers: Any) -> FactorGraph:
     The log odds of a right `answer` are `slope * ability + easiness`, and abilities are standard normal.
     An item's difficulty, the ability that gives even odds, is `-easiness / slope`.
     """
-    values, rows, columns = table("answers", answers)
+    answers = table("answers", answers, ("person", "item"))
     g = FactorGraph()
-    person, item = g.plate("person", rows), g.plate("item", columns)
+    person, item = g.plate("person", answers.elements(0)), g.plate("item", answers.elements(1))
     ability = g.add("ability", Normal(0, sd=1), plates=person)
     slope = g.add("slope", Normal(1, sd=1), plates=item)
     easiness = g.add("easiness", Normal(0, sd=5), plates=item)
-    g.add("answer", Bernoulli(logits=ability * slope + easiness), plates=(person, item), observed=values)
+    g.add("answer", Bernoulli(logits=ability * slope + easiness), plates=(person, item), observed=answers)
     g.joint(slope, easiness)
     return g

@@ -1,70 +1,67 @@
-"""Users' tables and labels, read into what plates and variables take."""
+"""The ready-made models' arguments, as tables of the right rank and type."""
 
 import numbers
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from ..errors import DataError, about
-from ..graph.arrays import as_array, as_numbers, at, column_names, first, gaps, require_memory
+from ..graph.arrays import as_array, as_numbers, at, first, gaps, require_memory
 from ..graph.factor_graph import FactorGraph
+from ..graph.tables import Table, read
 from ..options import require_count
 
 
-class Table(NamedTuple):
-    """`values` is (rows, columns). `rows` and `columns` are what `g.plate` takes: labels, or a size."""
-
-    values: Any
-    rows: Any
-    columns: Any
-
-
-def labels_of(data: Any, size: int, axis: int = 0) -> Any:
-    """A pandas object's labels along an axis, if they tell its elements apart; else the size."""
-    axes = getattr(data, "axes", ())
-    return axes[axis] if axis < len(axes) and axes[axis].is_unique and not axes[axis].isin([np.nan]).any() else size
+def numeric(name: str, data: Any) -> Table:
+    """Of float64, with NaN where missing."""
+    with about(name):
+        given = read(data)
+        given.require_numbers()
+        ready = isinstance(given.values, np.ndarray) and given.values.dtype == np.float64
+        return given.holding(np.asarray(given.values) if ready else as_numbers(given))
 
 
-def _labelled(name: str, data: Any, values: Any) -> Table:
-    if values.ndim != 2 or not values.shape[1]:
+def column(name: str, data: Any) -> Table:
+    """A vector of float64."""
+    if (found := numeric(name, data)).ndim != 1:
+        raise DataError(f"{name!r} has shape {found.shape}, and needs (rows,).")
+    return found
+
+
+def label_table(name: str, data: Any, plates: Sequence[str] = ()) -> Table:
+    """A matrix of any type. An xarray dimension that is called as one of the two `plates` goes to that axis."""
+    with about(name):
+        found = read(data).transposed([[plate] for plate in plates])
+    if found.ndim != 2 or not found.shape[1]:
         raise DataError(
-            f"{name!r} has shape {values.shape}, and needs (rows, columns) with a column or more. "
+            f"{name!r} has shape {found.shape}, and needs (rows, columns) with a column or more. "
             "For a single column, reshape it to (rows, 1)."
         )
-    return Table(values, labels_of(data, values.shape[0]), labels_of(data, values.shape[1], 1))
+    return found
 
 
-def table(name: str, data: Any) -> Table:
+def table(name: str, data: Any, plates: Sequence[str] = ()) -> Table:
     """A matrix of float64, with NaN where missing."""
-    with about(name):
-        values = as_array(data)
-        values = values if values.dtype == np.float64 else as_numbers(values)
-    return _labelled(name, data, values)
+    return numeric(name, label_table(name, data, plates))
 
 
-def count_table(name: str, data: Any) -> Table:
+def count_table(name: str, data: Any, plates: Sequence[str] = ()) -> Table:
     """As `table`, but a sparse matrix stays sparse."""
-    return _labelled(name, data, data) if sparse.issparse(data) else table(name, data)
+    return label_table(name, data) if sparse.issparse(data) else table(name, data, plates)
 
 
-def label_table(name: str, data: Any) -> Table:
-    """A matrix of labels of any type."""
-    with about(name):
-        values = as_array(data)
-    return _labelled(name, data, values)
-
-
-def name_columns(data: Any, *nodes: Any) -> None:
-    """Gives a table's column names to the nodes that have a coordinate for each."""
+def name_columns(source: Any, *nodes: Any) -> None:
+    """Gives the column names of one node to others that have a coordinate for each."""
     for node in nodes:
-        node.columns = column_names(data)
+        node.columns = source.columns
 
 
-def row_data(g: FactorGraph, name: str, values: Any) -> Any:
-    """`g.data` on the plate "row", with a remedy for gaps that a ready-made model's caller can follow."""
+def row_data(g: FactorGraph, name: str, values: Any, plate: str = "row") -> Any:
+    """`g.data`, with a remedy for gaps that a ready-made model's caller can follow."""
     try:
-        return g.data(name, values, plates="row")
+        return g.data(name, values, plates=plate)
     except DataError:
         with about(name):
             if (missing := gaps(as_array(values))).any():
@@ -76,16 +73,24 @@ def categories(name: str, labels: Any) -> np.ndarray:
     """The states of a Categorical variable that was given as labels."""
     if not len(found := distinct(labels)):
         raise DataError(f"{name!r} holds no label, so its categories are unknown. Give at least one.")
+    if found.dtype.kind == "f" and len(found) > _MOST_FRACTIONS and (found != found.round()).any():
+        raise DataError(
+            f"{name!r} holds {len(found):,} distinct real numbers, and each would be a category. Use a model of "
+            "real values, or bin them; if they are labels, give them as text."
+        )
     return found
+
+
+_MOST_FRACTIONS = 100  # half stars and doses may be categories; more are measurements
 
 
 def distinct(labels: Any) -> np.ndarray:
     """The labels that occur, sorted."""
     array = as_array(labels)
-    array = array[~gaps(array)]
     if array.dtype.kind != "O":
-        return np.unique(array)
-    found = sorted(set(array), key=lambda label: ("" if isinstance(label, numbers.Real) else str(type(label)), label))
+        return np.unique(array[~gaps(array)])
+    array = np.fromiter(set(array.ravel().tolist()), dtype=object)
+    found = sorted(array[~gaps(array)], key=lambda x: ("" if isinstance(x, numbers.Real) else str(type(x)), x))
     return np.fromiter(found, dtype=object)
 
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import DataError, ModelError, about
+from ..errors import DataError, ModelError
 from ..factors import MultivariateNormal, Normal, Wishart
-from ..graph.arrays import as_numbers
 from ..graph.factor_graph import FactorGraph
-from .inputs import distinct, name_columns, row_data
+from ..graph.tables import Table, by_column, together
+from .inputs import column, distinct, name_columns, row_data
 from .scaling import Units, units, vague_precision
 
 _WIDE = 1e3  # the sd of a fixed effect's prior, in units of the largest effect that the data could show
@@ -34,9 +34,10 @@ def linear_mixed_model(
     `groups` and `slopes` may be DataFrames. q is joint over all the effects. `joint=False` factorises it, which
     understates their sds.
     """
-    response, g = response_of(y), FactorGraph()
-    row, output = g.plate("row", len(response)), units(response)
-    mean, effects, columns = fixed_effects(g, X, output.centre, _WIDE * output.scale)
+    g, given, groups, slopes = on_rows({"X": X, "y": column("y", y)}, groups, slopes)
+    row, response = g["row"], given["y"].values
+    output = units(response)
+    mean, effects, columns = fixed_effects(g, given.get("X"), output.centre, _WIDE * output.scale)
     inputs = units(columns)
     scale = _unexplained((columns - inputs.centre) / inputs.scale, response - output.centre)
     deviations, random = random_effects(g, groups, slopes, scale)
@@ -49,12 +50,17 @@ def linear_mixed_model(
     return g
 
 
-def response_of(y: Any) -> np.ndarray:
-    with about("y"):
-        response = as_numbers(y)
-    if response.ndim != 1:
-        raise DataError(f"'y' has shape {response.shape}, and needs (rows,).")
-    return response
+def on_rows(tables: dict[str, Any], groups: Any, slopes: Any) -> tuple[FactorGraph, dict[str, Table], Any, Any]:
+    """A graph with the plate "row"; and the tables, groups and slopes by name, with their rows in its order."""
+    groups, slopes = (by_column({} if x is None else x) for x in (groups, slopes))
+    if groups is None or slopes is None or not set(slopes) <= set(groups):
+        raise ModelError("groups is a dict from a name to each row's label, and slopes a dict with some of its names.")
+    if taken := [name for name in groups if name in tables]:
+        raise ModelError(f"a grouping cannot be called {taken[0]!r}, which names other data. Rename it.")
+    rows, given = together(tables | groups | {f"{name}_covariates": x for name, x in slopes.items()})
+    g = FactorGraph()
+    g.plate("row", len(given["y"]) if isinstance(rows, int) else rows)
+    return g, given, {x: given.get(x) for x in groups}, {x: given.get(f"{x}_covariates") for x in slopes}
 
 
 def fixed_effects(g: FactorGraph, X: Any, centre: Any, reach: Any) -> tuple[Any, list[Any], np.ndarray]:
@@ -68,7 +74,7 @@ def fixed_effects(g: FactorGraph, X: Any, centre: Any, reach: Any) -> tuple[Any,
     data = _covariates(g, "X", X)
     features, inputs, intercept = add_intercept(g, data, centre, reach)
     weights = g.add("weights", Normal(0, sd=(reach / inputs.scale).reshape(features.shape)))
-    name_columns(X, weights)
+    name_columns(data, weights)
     mean = intercept + (features @ weights if features.shape else features * weights)
     return mean, [intercept, weights], _columns(data)
 
@@ -90,9 +96,6 @@ def _within_reach(data: Any) -> tuple[Any, Units]:
 
 def random_effects(g: FactorGraph, groups: Any, slopes: Any, scale: Any) -> tuple[list[Any], list[Any]]:
     """Adds each grouping's effects, which may be as large as `scale`. Returns their shares of each row, and them."""
-    groups, slopes = (dict(x) if hasattr(x, "columns") else x for x in (groups, {} if slopes is None else slopes))
-    if not isinstance(groups, Mapping) or not isinstance(slopes, Mapping) or not set(slopes) <= set(groups):
-        raise ModelError("groups is a dict from a name to each row's label, and slopes a dict with some of its names.")
     deviations, effects = [], []
     for name, labels in groups.items():
         levels = g.plate(f"{name}_levels", distinct(labels))
@@ -101,6 +104,9 @@ def random_effects(g: FactorGraph, groups: Any, slopes: Any, scale: Any) -> tupl
             covariates, inputs = _within_reach(_covariates(g, f"{name}_covariates", slopes[name]))
             precision = g.add(f"{name}_precision", _slopes_prior(inputs, scale))
             effects.append(g.add(f"{name}_effect", MultivariateNormal(0, precision=precision), plates=levels))
+            if g[f"{name}_covariates"].columns:
+                names = "intercept", *g[f"{name}_covariates"].columns
+                effects[-1].columns = precision.columns = names
             basis = np.eye(effects[-1].shape[0])
             design = basis[0] + (covariates @ basis[1:] if covariates.shape else covariates * basis[1])
             deviations.append(design @ effects[-1][who])

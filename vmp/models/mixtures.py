@@ -6,9 +6,10 @@ import numpy as np
 
 from ..errors import ModelError
 from ..factors import Categorical, Dirichlet, Gamma, MultivariateNormal, Normal, StickBreaking, Wishart
-from ..graph.arrays import column_names
+from ..graph.arrays import require_memory
 from ..graph.factor_graph import FactorGraph
-from .inputs import categories, distinct, label_table, name_columns, require_size, table
+from ..graph.tables import together
+from .inputs import categories, distinct, label_table, name_columns, require_size, row_data, table
 from .scaling import cluster_spread, units
 
 Covariance = Literal["full", "diagonal"]
@@ -46,14 +47,14 @@ def dirichlet_process_mixture(
 
 
 def _mixture(X: Any, components: int, weights_prior: Any, covariance: Covariance, spread: float | None) -> FactorGraph:
-    values, rows, _ = table("X", X)
+    X = table("X", X, ("point", "column"))
     g = FactorGraph()
-    component, point = g.plate("component", components), g.plate("point", rows)
+    component, point = g.plate("component", components), g.plate("point", X.elements(0))
     weights = g.add("weights", weights_prior)
-    emission = gaussian_components(g, component, values, covariance, spread)
+    emission = gaussian_components(g, component, X.values, covariance, spread)
     z = g.add("z", Categorical(weights), plates=point)
-    x = g.add("x", emission(z), plates=point, observed=values)
-    name_columns(X, x, g["mean"], g["precision"])
+    x = g.add("x", emission(z), plates=point, observed=X)
+    name_columns(x, g["mean"], g["precision"])
     return g
 
 
@@ -61,6 +62,9 @@ def gaussian_components(
     g: FactorGraph, component: Any, values: np.ndarray, covariance: Covariance, spread: float | None = None
 ) -> Any:
     """Adds a joint `mean` and `precision` on a plate. Returns a function from a choice of one to its Gaussian."""
+    if covariance == "full":
+        what = f'a full covariance of {values.shape[1]:,} columns, unlike a "diagonal" one,'
+        require_memory(8 * len(component) * values.shape[1] ** 2, what)
     data, size = units(values), values.shape[1]
     spread = cluster_spread(values, data, len(component)) if spread is None else spread
     if not spread > 0:
@@ -88,11 +92,12 @@ def latent_class(answers: Any, classes: int = 2, *, concentration: float = 1.0) 
     distinct answers, and new data gives `answer` in those labels.
     """
     require_size("classes", classes)
-    values, rows, columns = label_table("answers", answers)
+    answers = label_table("answers", answers, ("respondent", "question"))
+    rows, columns = answers.elements(0), answers.elements(1)
     g = FactorGraph()
     group, respondent, question = g.plate("class", classes), g.plate("respondent", rows), g.plate("question", columns)
-    category = g.plate("category", categories("answers", values))
-    states = category.states(values)
+    category = g.plate("category", categories("answers", answers))
+    states = category.states(answers)
 
     # Questions may offer different answers: one that a question never got has next to no prior weight there.
     offered = np.array([np.isin(np.arange(len(category)), column) for column in states.T])
@@ -101,8 +106,8 @@ def latent_class(answers: Any, classes: int = 2, *, concentration: float = 1.0) 
     weights = g.add("weights", Dirichlet(np.full(classes, concentration)))
     profile = g.add("profile", Dirichlet(pseudo_counts), plates=(group, question))
     z = g.add("z", Categorical(weights), plates=respondent)
-    answer = g.add("answer", Categorical(profile[z]), plates=(respondent, question), observed=states)
-    answer.categories, answer.columns = category, column_names(answers)
+    answer = g.add("answer", Categorical(profile[z]), plates=(respondent, question), observed=answers.holding(states))
+    answer.categories = category
     return g
 
 
@@ -113,17 +118,19 @@ def dawid_skene(item: Any, rater: Any, label: Any) -> FactorGraph:
     (rater, true class, label given). States are positions in `g["classes"].labels`, the sorted labels;
     new data gives the labels themselves.
     """
+    rows, given = together({"item": item, "rater": rater, "label": label})
+    item, rater, label = (given.get(name) for name in ("item", "rater", "label"))
     g = FactorGraph()
     items, raters = g.plate("items", distinct(item)), g.plate("raters", distinct(rater))
-    classes, rating = g.plate("classes", categories("label", label)), g.plate("rating", len(label))
-    which, who = g.data("item", item, plates=rating), g.data("rater", rater, plates=rating)
+    classes, rating = g.plate("classes", categories("label", label)), g.plate("rating", rows)
+    which, who = row_data(g, "item", item, "rating"), row_data(g, "rater", rater, "rating")
 
     # Raters are expected to beat chance, which ties each class to its own label.
-    pseudo_counts = g.data("pseudo_counts", 2 / len(classes) + 2 * np.eye(len(classes)), plates=classes)
+    pseudo_counts = g.data("pseudo_counts", 2 / len(classes) + 2 * np.eye(len(classes)), plates=classes, setting=True)
 
     prevalence = g.add("prevalence", Dirichlet(np.ones(len(classes))))
     confusion = g.add("confusion", Dirichlet(pseudo_counts), plates=(raters, classes))
     truth = g.add("truth", Categorical(prevalence), plates=items)
-    given = g.add("label", Categorical(confusion[who, truth[which]]), plates=rating, observed=classes.states(label))
-    given.categories = truth.categories = classes
+    seen = g.add("label", Categorical(confusion[who, truth[which]]), plates=rating, observed=classes.states(label))
+    seen.categories = truth.categories = classes
     return g

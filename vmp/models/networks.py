@@ -7,9 +7,9 @@ import numpy as np
 from .. import families
 from ..errors import DataError, ModelError, about
 from ..factors import Bernoulli, Beta, Categorical, Dirichlet, Potential
-from ..graph.arrays import as_numbers, require_memory
+from ..graph.arrays import require_memory
 from ..graph.factor_graph import FactorGraph
-from .inputs import require_size, table
+from .inputs import numeric, require_size, table
 
 
 def markov_random_field(network: Any, field: Any, coupling: Any = 1.0, *, weight: str | None = None) -> FactorGraph:
@@ -22,8 +22,11 @@ def markov_random_field(network: Any, field: Any, coupling: Any = 1.0, *, weight
     directed = _is_directed(network)
     if isinstance(field, str):
         field = [_attribute(attributes, field, f"node {name!r}") for name, attributes in network.nodes(data=True)]
-    states = table("field", field).values.shape[1]
-    coupling = as_numbers(coupling)
+    field, coupling = table("field", field, ("node", "state")), numeric("coupling", coupling)
+    with about("coupling"):
+        for axis in range(coupling.ndim):
+            coupling = coupling.matched(axis, field.labels(1), "the columns of 'field'")
+    states, coupling = field.shape[1], coupling.values
     coupling = coupling if coupling.ndim else np.diag(np.full(states, coupling))
     if not directed and not np.array_equal(coupling, coupling.T, equal_nan=True):
         raise ModelError("coupling is not symmetric, and the edges have no direction. Use a networkx.DiGraph.")
@@ -77,7 +80,7 @@ def stochastic_block_model(network: Any, blocks: int = 2, *, concentration: floa
     g = FactorGraph()
     node, pair = g.plate("node", list(network)), g.plate("pair", len(i))
     block_pair = g.plate("block_pair", sorted(set(kinds.flat)))
-    kind = g.data("kind", kinds, plates=(g.plate("source_block", blocks), g.plate("target_block", blocks)))
+    kind = g.data("kind", kinds, (g.plate("source_block", blocks), g.plate("target_block", blocks)), setting=True)
     source, target = g.data("source", node.index[i], plates=pair), g.data("target", node.index[j], plates=pair)
 
     weights = g.add("weights", Dirichlet(np.full(blocks, concentration)))

@@ -7,11 +7,11 @@ import numpy as np
 
 from ..errors import DataError, ModelError, about
 from ..factors import Categorical, Dirichlet, Gamma, MultivariateNormal, Normal, Poisson, Wishart
-from ..graph.arrays import as_array, as_numbers
 from ..graph.factor_graph import FactorGraph
 from ..graph.functions import plate_sum
-from .inputs import categories, labels_of, name_columns, require_size, table
-from .mixed import response_of
+from ..graph.tables import Table, read
+from ..graph.timeline import require_regular
+from .inputs import categories, column, name_columns, numeric, require_size, table
 from .mixtures import gaussian_components
 from .scaling import units, vague_precision
 
@@ -36,32 +36,41 @@ def hmm(
     require_size("states", states, axes=2)
     g = FactorGraph()
     with about("X"):
-        values = as_array(X) if emission == "categorical" else as_numbers(X)
-    if values.ndim not in (1, 2 - (emission == "categorical")) or 0 in values.shape[1:]:
-        raise DataError(f"'X' has shape {values.shape}, and needs (steps,), or (steps, columns) of numbers.")
-    time, regime = g.plate("time", labels_of(X, len(values)), lengths=lengths), g.plate("regime", states)
+        X = read(X).transposed([["time"], []])
+    X = X if emission == "categorical" else numeric("X", X)
+    if X.ndim not in (1, 2 - (emission == "categorical")) or 0 in X.shape[1:]:
+        raise DataError(f"'X' has shape {X.shape}, and needs (steps,), or (steps, columns) of numbers.")
+    time, regime = _time(g, "X", X, lengths), g.plate("regime", states)
     state = _regimes(g, "state", regime, time, stickiness)
     if emission == "categorical":
-        category = g.plate("category", categories("X", values))
+        category = g.plate("category", categories("X", X))
         profile = g.add("profile", Dirichlet(np.ones(len(category))), plates=regime)
-        g.add("x", Categorical(profile[state]), plates=time, observed=category.states(values)).categories = category
+        g.add("x", Categorical(profile[state]), plates=time, observed=category.states(X)).categories = category
     elif emission == "poisson":
-        average = units(values).centre
+        average = units(X.values).centre
         rate = g.add("rate", Gamma(1.0, rate=1 / np.where(average > 0, average, 1.0)), plates=regime)
-        name_columns(X, rate, g.add("x", Poisson(rate[state]), plates=time, observed=values))
+        name_columns(g.add("x", Poisson(rate[state]), plates=time, observed=X), rate)
     else:
-        values = values[:, None] if values.ndim == 1 else values
-        gaussian = gaussian_components(g, regime, values, emission)
-        x = g.add("x", gaussian(state), plates=time, observed=values)
-        name_columns(X, x, g["mean"], g["precision"])
+        columns = X.as_column() if X.ndim == 1 else X
+        gaussian = gaussian_components(g, regime, columns.values, emission)
+        x = g.add("x", gaussian(state), plates=time, observed=columns)
+        x.dims = X.dims or (None,) * X.ndim  # so new data may be a plain series too
+        name_columns(x, g["mean"], g["precision"])
     return g
+
+
+def _time(g: FactorGraph, name: str, series: Table, lengths: Any) -> Any:
+    time = g.plate("time", series.elements(0), lengths=lengths)
+    with about(name):
+        require_regular(time.naming, time.starts)
+    return time
 
 
 def _regimes(g: FactorGraph, name: str, regime: Any, time: Any, stickiness: float) -> Any:
     """Adds a discrete chain, with its `start` and `transition`."""
     if not (isinstance(stickiness, Real) and 0 <= stickiness < np.inf):
         raise ModelError(f"stickiness is a finite number that cannot be negative, and {stickiness!r} is not.")
-    pseudo_counts = g.data("pseudo_counts", 1 + stickiness * np.eye(len(regime)), plates=regime)
+    pseudo_counts = g.data("pseudo_counts", 1 + stickiness * np.eye(len(regime)), plates=regime, setting=True)
     start = g.add("start", Dirichlet(np.ones(len(regime))))
     transition = g.add("transition", Dirichlet(pseudo_counts), plates=regime)
     return g.chain(name, Categorical(start), lambda previous: Categorical(transition[previous]), along=time)
@@ -69,14 +78,14 @@ def _regimes(g: FactorGraph, name: str, regime: Any, time: Any, stickiness: floa
 
 def local_level(y: Any, *, lengths: Any = None) -> FactorGraph:
     """A series `y` (steps,) as a random walk `level` plus noise. `drift` and `noise` are their precisions."""
-    values = response_of(y)
-    data = units(values)
+    y = column("y", y)
+    data = units(y.values)
     g = FactorGraph()
-    time = g.plate("time", labels_of(y, len(values)), lengths=lengths)
+    time = _time(g, "y", y, lengths)
     drift, noise = (g.add(name, vague_precision(data.scale)) for name in ("drift", "noise"))
     first = Normal(data.centre, sd=100 * data.scale)
     level = g.chain("level", first, lambda previous: Normal(previous, precision=drift), along=time)
-    g.add("y", Normal(level, precision=noise), plates=time, observed=values)
+    g.add("y", Normal(level, precision=noise), plates=time, observed=y)
     return g
 
 
@@ -91,7 +100,7 @@ def linear_dynamical_system(Y: Any, dimensions: int = 4, *, lengths: Any = None)
     g, time, values = _outputs(Y, dimensions, lengths)
     rows = (g.plate("dimension", dimensions),) if dimensions > _MOST_JOINT else ()
     dynamics = g.add("dynamics", Normal(np.zeros((dimensions, dimensions)[len(rows) :]), sd=1), plates=rows)
-    unit = g.data("unit", np.eye(dimensions), plates=rows) if rows else None
+    unit = g.data("unit", np.eye(dimensions), plates=rows, setting=True) if rows else None
 
     def step(previous: Any) -> Normal:
         return Normal(plate_sum(unit * (dynamics @ previous), over=rows[0]) if rows else dynamics @ previous, sd=1)
@@ -131,19 +140,19 @@ def _unit_wishart(dimensions: int) -> Wishart:
     return Wishart(dimensions, np.eye(dimensions) / dimensions)
 
 
-def _outputs(Y: Any, dimensions: int, lengths: Any) -> tuple[FactorGraph, Any, np.ndarray]:
+def _outputs(Y: Any, dimensions: int, lengths: Any) -> tuple[FactorGraph, Any, Table]:
     """A graph with the plates `time` and `output`."""
     require_size("dimensions", dimensions, axes=2)
-    values, steps, outputs = table("Y", Y)
+    Y = table("Y", Y, ("time", "output"))
     g = FactorGraph()
-    g.plate("output", outputs)
-    return g, g.plate("time", steps, lengths=lengths), values
+    g.plate("output", Y.elements(1))
+    return g, _time(g, "Y", Y, lengths), Y
 
 
-def _emit(g: FactorGraph, state: Any, values: np.ndarray) -> None:
-    data, output = units(values), g["output"]
-    centre, scale = g.data("centre", data.centre, plates=output), g.data("scale", data.scale, plates=output)
+def _emit(g: FactorGraph, state: Any, series: Table) -> None:
+    data, output = units(series.values), g["output"]
+    centre, scale = (g.data(name, x, plates=output, setting=True) for name, x in data._asdict().items())
     relevance = g.add("relevance", vague_precision(np.ones(state.shape), 1e-3))
     loadings = g.add("loadings", Normal(0, precision=relevance / scale**2), plates=output)
     noise = g.add("noise", vague_precision(scale, 1e-3), plates=output)
-    g.add("y", Normal(centre + loadings @ state, precision=noise), plates=("time", output), observed=values)
+    g.add("y", Normal(centre + loadings @ state, precision=noise), plates=("time", output), observed=series)

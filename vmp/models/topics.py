@@ -8,8 +8,10 @@ from scipy import sparse
 from ..errors import DataError
 from ..factors import Categorical, Dirichlet
 from ..graph.factor_graph import FactorGraph
+from ..graph.new_data import Codes
 from ..graph.plates import Plate
-from .inputs import count_table, name_columns, require_size
+from ..graph.tables import Table
+from .inputs import count_table, require_size
 
 
 def lda(counts: Any, topics: int = 10, *, alpha: float | None = None, eta: float | None = None) -> FactorGraph:
@@ -19,34 +21,36 @@ def lda(counts: Any, topics: int = 10, *, alpha: float | None = None, eta: float
     (topic, word), with `eta`. Both default to 1 / topics. New documents go in through `lda_data`.
     """
     require_size("topics", topics)
-    entries, rows = _nonzeros(counts)
+    entries, counts = _nonzeros(counts)
     g = FactorGraph()
-    documents, topic = g.plate("documents", rows), g.plate("topic", topics)
+    documents, topic = g.plate("documents", counts.elements(0)), g.plate("topic", topics)
     token = g.plate("token", entries.nnz, counts=entries.data)  # a word's repeats in one document are one element
     document = g.data("document", documents.index[entries.row], plates=token)
 
     alpha, eta = (1 / topics if value is None else value for value in (alpha, eta))
     proportions = g.add("proportions", Dirichlet(np.full(topics, alpha)), plates=documents)
     words = g.add("topics", Dirichlet(np.full(entries.shape[1], eta)), plates=topic)
-    name_columns(counts, words)
     z = g.add("z", Categorical(proportions[document]), plates=token)
-    g.add("word", Categorical(words[z]), plates=token, observed=entries.col)
+    word = g.add("word", Categorical(words[z]), plates=token, observed=entries.col)
+    if (vocabulary := counts.labels(1)) is not None:
+        word.columns = words.columns = tuple(vocabulary.values.tolist())
     return g
 
 
 def lda_data(counts: Any) -> dict[str, Any]:
     """New documents (documents, words), as the `data` that an `lda` fit predicts or scores."""
-    entries, rows = _nonzeros(counts)
-    documents, token = Plate(rows), Plate(entries.nnz, counts=entries.data)
-    return {"documents": documents, "token": token, "document": documents.index[entries.row], "word": entries.col}
+    entries, counts = _nonzeros(counts)
+    documents = Plate(len(counts)).changed(table_index=counts.labels(0))  # they are new, whatever they are called
+    token, word = Plate(entries.nnz, counts=entries.data), Codes.among(entries.col, counts.labels(1))
+    return {"documents": documents, "token": token, "document": entries.row, "word": word}
 
 
-def _nonzeros(counts: Any) -> tuple[Any, Any]:
-    values, rows, _ = count_table("counts", counts)
-    entries = sparse.csr_array(values).tocoo()
+def _nonzeros(counts: Any) -> tuple[Any, Table]:
+    counts = count_table("counts", counts, ("documents", "word"))
+    entries = sparse.csr_array(counts.values).tocoo()
     if (bad := np.flatnonzero(~np.isfinite(entries.data) | (entries.data < 0))).size:
         position = int(entries.row[bad[0]]), int(entries.col[bad[0]])
         raise DataError(
             f"'counts': {entries.data[bad[0]]} at position {position} is not a count. Give 0 for no tokens."
         )
-    return entries, rows
+    return entries, counts
