@@ -8,6 +8,7 @@ import pytest
 from tests.pages import ROOT
 
 HEAVY = {"numba", "llvmlite", "networkx", "matplotlib", "pygraphviz", "pandas", "scipy.stats", "dask", "arviz", "cupy"}
+HEAVY |= {"narwhals", "polars", "pyarrow", "xarray"}
 
 
 def test_import_loads_nothing_heavy():

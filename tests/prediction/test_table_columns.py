@@ -1,4 +1,4 @@
-"""A table's column names label the results. A new table is read by position, so moved columns are refused."""
+"""A table's column names label the results. A new table is matched to them."""
 
 import numpy as np
 import pandas as pd
@@ -17,21 +17,20 @@ MODELS = {
 
 
 @pytest.mark.parametrize("build, given, wanted", MODELS.values(), ids=MODELS)
-def test_moved_columns_are_refused_also_after_loading(build, given, wanted, tmp_path):
+def test_moved_columns_are_matched_also_after_loading(build, given, wanted, tmp_path):
     fit = vmp.infer(build())
     fit.save(tmp_path / "fit.vmp")
     for one in (fit, vmp.load(tmp_path / "fit.vmp")):
         by_name, by_position = (one.predict(wanted, {given: rows}).mean for rows in (X[:4], X[:4].to_numpy()))
         np.testing.assert_allclose(by_name, by_position)
-        with pytest.raises(vmp.DataError, match="order"):
-            one.predict(wanted, {given: X[:4][["dose", "age", "weight"]]})
+        np.testing.assert_allclose(one.predict(wanted, {given: X[:4][["dose", "age", "weight"]]}).mean, by_name)
 
 
 def test_a_stream_checks_every_batch():
-    stream = vmp.Stream(vmp.models.gaussian_mixture(X, 2), over="point")
-    stream.update({"x": X})
-    with pytest.raises(vmp.DataError, match="order"):
-        stream.update({"x": X.iloc[:, ::-1]})
+    plain, moved = (vmp.Stream(vmp.models.gaussian_mixture(X, 2), over="point") for _ in range(2))
+    assert moved.update({"x": X.iloc[:, ::-1]}).posterior().elbo == plain.update({"x": X}).posterior().elbo
+    with pytest.raises(vmp.DataError, match="'mass'"):
+        moved.update({"x": X.rename(columns={"weight": "mass"})})
 
 
 @pytest.mark.parametrize(

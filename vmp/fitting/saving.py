@@ -145,7 +145,8 @@ def _left_out(graph: FactorGraph, data: Any) -> set[Any]:
         data = nodes if data else ()
     elif isinstance(data, str) or not isinstance(data, Collection) or not all(name in nodes for name in data):
         raise ModelError(f"data is True, False, or a list of names among {list(nodes)[:20]}, and {data!r} is not.")
-    return {node for name, node in nodes.items() if name not in data or is_absent(node)}
+    kept = {*data, *(name for name, node in nodes.items() if getattr(node, "is_setting", False))}
+    return {node for name, node in nodes.items() if name not in kept or is_absent(node)}
 
 
 def _needing_data(posterior: Posterior, left_out: set[str]) -> set[Any]:

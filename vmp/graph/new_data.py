@@ -6,13 +6,14 @@ from typing import Any, Self
 import numpy as np
 
 from ..errors import DataError, about
+from ..families import Wishart
 from .factor_graph import FactorGraph
 from .labels import BY_POSITION, Labels, listed, order
-from .matching import on_plate
+from .matching import on_plate, onto
 from .nodes import Data, Variable
 from .plates import Plate
 from .tables import Table, by_column, read, together
-from .timeline import following, is_time, require_regular
+from .timeline import following, is_time, require_regular, resumed
 
 _Tables = dict[Data | Variable, Table]
 
@@ -32,9 +33,9 @@ class Codes(np.ndarray):
         self.labels = getattr(source, "labels", None)
 
 
-def with_states(graph: FactorGraph, data: Any, over: str | None = None) -> dict[str, Any]:
+def with_states(graph: FactorGraph, data: Any, over: str | None = None, renew: bool = True) -> dict[str, Any]:
     """`matched` data, with states in place of the labels of each variable that has `categories`."""
-    data = matched(graph, data, over)
+    data = matched(graph, data, over, renew)
     for name, values in data.items():
         if values is not None and (categories := getattr(graph.nodes.get(name), "categories", None)) is not None:
             with about(name):
@@ -42,11 +43,12 @@ def with_states(graph: FactorGraph, data: Any, over: str | None = None) -> dict[
     return data
 
 
-def matched(graph: FactorGraph, data: Any, over: str | None = None) -> dict[str, Any]:
+def matched(graph: FactorGraph, data: Any, over: str | None = None, renew: bool = True) -> dict[str, Any]:
     """New data as `Rebound` takes it: arrays in the model's order, and a `Plate` for new rows that have an index.
 
     Columns are matched to the fitted ones, and those that an observed variable lacks are missing. Tables that share
-    new rows are matched to each other. `over` is the plate to renew, where an array leaves that open.
+    new rows are matched to each other. `over` is the plate to renew, where an array leaves that open. Without
+    `renew`, only the plates that are given are new.
     """
     if (entries := by_column(data)) is None:
         raise DataError(f"new data maps names to arrays, such as {{'x': values}}, and is not a {type(data).__name__}.")
@@ -58,7 +60,7 @@ def matched(graph: FactorGraph, data: Any, over: str | None = None) -> dict[str,
     ranked = {node: table for node, table in tables.items() if table.ndim == len(node.plates) + len(node.shape)}
     if any(table.axes or len(node.plates) > 1 for node, table in ranked.items()):
         given = {graph.nodes.get(name): x.changed(name=name) for name, x in entries.items() if isinstance(x, Plate)}
-        entries |= _by_plate(graph, ranked, given, over)
+        entries |= _by_plate(ranked, given, _renewed(graph, ranked, given, over) if renew else set())
     for node, table in (tables | ranked).items():
         entries[node.name] = Table(table.values, categorical=table.categorical) if table.categorical else table.values
     return entries
@@ -67,13 +69,29 @@ def matched(graph: FactorGraph, data: Any, over: str | None = None) -> dict[str,
 def future(graph: FactorGraph, time: Plate, steps: int, data: Any) -> tuple[Plate, dict[str, Any]]:
     """The plate of `steps` after each sequence, dated if `time` is; and the `matched` data for those steps."""
     sequences = len(time.starts) - 1
-    labels = following(time.naming, time.starts, steps)
+    labels = following(time.naming, time.starts, steps) if time.onward is None else resumed(time.onward, steps)
     plate = Plate(labels or sequences * steps, lengths=[steps] * sequences, name=time.name)
     if (entries := by_column(data)) is None or time.name in entries:
         raise DataError(f"a forecast's data maps names to arrays. steps sets the plate {time.name!r}: leave it out.")
-    dated = labels is not None and is_time(time.naming, time.starts)
+    dated = time.onward is not None or is_time(time.naming, time.starts)
     entries = matched(graph, entries | {time.name: plate if dated else Plate(plate.size, lengths=plate.lengths)})
     return plate, {name: values for name, values in entries.items() if name != time.name}
+
+
+def starting_value(variable: Variable, values: Any) -> Table:
+    """A value or the states' probabilities for a latent variable, matched to its plates, columns and categories."""
+    table, rank = read(values), len(variable.plates) + len(variable.shape)
+    if not table.axes:
+        return table
+    if table.ndim >= rank:
+        table = onto(table, variable.plates)[0]
+    if table.ndim > rank and variable.categories is not None:
+        return on_plate(table, rank, variable.categories)
+    if variable.columns and 0 < len(variable.shape) <= table.ndim <= rank:
+        first = table.ndim - len(variable.shape)
+        for axis in range(first, first + (2 if isinstance(variable.family, Wishart) else 1)):
+            table = table.matched(axis, Labels.of(variable.columns), "the model's table")
+    return table
 
 
 def _by_coordinate(node: Data | Variable, values: Any) -> Table:
@@ -108,13 +126,12 @@ def _recoded(codes: Codes, fitted: Labels | None) -> np.ndarray:
     )
 
 
-def _by_plate(graph: FactorGraph, tables: _Tables, given: dict[Any, Plate], over: str | None) -> dict[str, Plate]:
+def _by_plate(tables: _Tables, given: dict[Any, Plate], renewed: set[Plate]) -> dict[str, Plate]:
     """Puts the tables in the order of their plates, and returns the new plates."""
-    renewed = _renewed(graph, tables, given, over)
     users: dict[Plate, dict[Data | Variable, int]] = defaultdict(dict)
     for node in tables:
-        for axis, plate in enumerate(node.plates):
-            users[plate][node] = axis
+        for axis, old in enumerate(node.plates):
+            users[old][node] = axis
     plates = {}
     for old, axes in users.items():
         plate = given.get(old, None if old in renewed else old)

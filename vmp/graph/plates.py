@@ -59,6 +59,7 @@ class Plate(Sealed, Axis):
     """
 
     table_index: Labels | None = None
+    onward: Labels | None = None  # the times that come next, where a file has left out the rows' own
     is_time = False  # whether a chain runs along it
 
     def __init__(self, size_or_labels: Any, counts: Any = None, lengths: Any = None, *, name: str = "") -> None:
@@ -82,11 +83,13 @@ class Plate(Sealed, Axis):
             raise ModelError(f"a plate takes a whole number or a sequence of labels, not {labels!r}.")
         if len(shape := getattr(labels, "shape", (0,))) != 1:
             raise ModelError(f"a plate's labels must be one-dimensional, not of shape {shape}.")
-        table = read(labels) if hasattr(labels, "__array__") else None
-        if hasattr(labels, "names"):
+        if hasattr(labels, "names"):  # a pandas index
             own = self.table_index = Labels.of(labels)
+        elif hasattr(labels, "__array__"):
+            table = read(labels)
+            own, self.table_index = Labels.of(as_array(table)), table.labels(0)
         else:
-            own, self.table_index = Labels.of(table.values if table else list(labels)), table and table.labels(0)
+            own = Labels.of(labels)
         self.labels, self.size = own.values, len(own)
         for position, label in enumerate(() if own.are_distinct else keys_of(own.values)):
             if label is None:
@@ -95,7 +98,7 @@ class Plate(Sealed, Axis):
                 raise DataError(f"the label {label!r} at position {position} repeats. Give each label once.")
 
     def changed(self, **attributes: Any) -> Self:
-        """Another plate like this one, but for its `name` or `table_index`."""
+        """Another plate like this one, but for its `name`, `table_index` or `onward`."""
         plate = copy(self)
         vars(plate).update(attributes)
         return plate

@@ -14,6 +14,7 @@ import numpy as np
 from ..errors import DataError
 from .labels import Labels
 
+_FEW = 3  # times that show their step
 _AS_GIVEN = "To take the rows as even steps in the order given, pass .to_numpy()."
 
 
@@ -27,11 +28,25 @@ def is_time(labels: Labels | None, starts: np.ndarray) -> bool:
     return labels is not None and _time_level(labels, starts) is not None
 
 
-def following(labels: Labels | None, starts: np.ndarray, steps: int) -> Labels | None:
-    """The labels of `steps` more rows after each sequence, if they can be told. Default row numbers count on."""
+def onward(labels: Labels | None, starts: np.ndarray) -> Labels | None:
+    """The first few times after each sequence: enough to date a forecast, with none of the rows' own labels."""
+    return following(labels, starts, _FEW) if labels and len(labels.names) == 1 and is_time(labels, starts) else None
+
+
+def resumed(first: Labels, steps: int) -> Labels | None:
+    """As `following`, from what `onward` gave."""
+    return following(first, np.arange(0, len(first) + 1, _FEW), steps, back=_FEW)
+
+
+def following(labels: Labels | None, starts: np.ndarray, steps: int, back: int = 0) -> Labels | None:
+    """The labels of `steps` more rows after each sequence, if they can be told. Row numbers count on.
+
+    With `back`, they begin with that many of the sequence's own.
+    """
     if labels is None or not len(labels):
         return None
-    level, last = _time_level(labels, starts), starts[1:] - 1
+    level, last = _time_level(labels, starts), starts[1:] - max(back, 1)
+    skip = 0 if back else 1
     if level is None and not (labels.are_integers and len(last) == 1):
         return None
     times = _times(labels, level or 0)
@@ -42,9 +57,9 @@ def following(labels: Labels | None, starts: np.ndarray, steps: int) -> Labels |
     if step is None:
         return None
     if isinstance(times, np.ndarray):
-        later = Labels((times[last, None] + step * np.arange(1, steps + 1)).ravel())
+        later = Labels((times[last, None] + step * np.arange(skip, steps + skip)).ravel())
     else:
-        first, *others = (_range(times[end], step, steps + 1)[1:] for end in last)
+        first, *others = (_range(times[end], step, steps + skip)[skip:] for end in last)
         later = Labels.of(first.append(others) if others else first)
     if len(labels.names) == 1:
         return replace(later, names=labels.names)

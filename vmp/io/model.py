@@ -21,6 +21,7 @@ from ..graph.groups import CHAIN, Group
 from ..graph.labels import Labels
 from ..graph.nodes import Data, FactorNode, Named, Variable
 from ..graph.plates import Plate
+from ..graph.timeline import onward
 from ..graph.validate import check_structure, check_values
 from .values import Reader, Writer
 
@@ -65,7 +66,7 @@ class ModelWriter:
         if isinstance(node, Plate):
             given = {"lengths": node.lengths} | ({} if absent else {"labels": node.labels, "counts": node.counts})
             arrays = self.values.each({key: value for key, value in given.items() if value is not None})
-            return {"plate": node.name, "size": node.size} | arrays | ({} if absent else self._table_index(node))
+            return {"plate": node.name, "size": node.size} | arrays | self._table_index(node, absent)
         plates = {"plates": _names(node.plates)}
         plates |= self.values.each({key: list(getattr(node, key)) for key in _NAMINGS if getattr(node, key, ())})
         if getattr(node, "categories", None) is not None:
@@ -83,11 +84,13 @@ class ModelWriter:
         entry = {"factor": node.name} | plates | self._factor(node.factor)
         return entry | {"out": getattr(node.out, "name", None), "steps": node.steps}
 
-    def _table_index(self, plate: Plate) -> dict[str, Any]:
-        if (index := plate.table_index) is None:
-            return {}
-        values = "labels" if index.values is plate.labels else "default" if index.are_default else index.values
-        return {"index": self.values.encode([values, index.names, index.freq])}
+    def _table_index(self, plate: Plate, absent: bool) -> dict[str, Any]:
+        ahead = plate.onward or (onward(plate.naming, plate.starts) if absent and plate.is_time else None)
+        entry = {} if ahead is None else {"onward": [ahead.values, ahead.names, ahead.freq]}
+        if (index := plate.table_index) is not None and not absent:
+            values = "labels" if index.values is plate.labels else "default" if index.are_default else index.values
+            entry["index"] = [values, index.names, index.freq]
+        return self.values.each(entry)
 
     def _class(self, kind: type, module: ModuleType) -> dict[str, Any]:
         public = _public(module).get(kind.__name__) is kind
@@ -163,7 +166,7 @@ class ModelReader:
         match entry:
             case {"plate": str(name), "size": int(size)}:
                 given = map(decode, (entry.get("labels", size), entry.get("counts"), entry.get("lengths")))
-                graph.put(self._indexed(Plate(*given, name=name), decode(entry.get("index"))))
+                graph.put(self._indexed(Plate(*given, name=name), entry))
             case {"data": str(name), "plates": plates, "shape": shape}:
                 graph.put(AbsentData(name, tuple(shape), self._nodes(plates)))
             case {"data": str(name), "plates": plates, "values": values}:
@@ -182,15 +185,17 @@ class ModelReader:
         for key in (key for key in _NAMINGS if key in entry):
             setattr(graph[entry.get("data") or entry["variable"]], key, tuple(decode(entry[key])))
 
-    def _indexed(self, plate: Plate, index: Any) -> Plate:
-        if index is None:
+    def _indexed(self, plate: Plate, entry: dict[str, Any]) -> Plate:
+        if "onward" in entry:
+            plate = plate.changed(onward=Labels(*self.values.decode(entry["onward"])))
+        if "index" not in entry:
             return plate
-        values, names, freq = index
-        values = plate.index if isinstance(values, str) else values
+        values, *rest = self.values.decode(entry["index"])
+        if isinstance(values, str):
+            values = plate.labels if values == "labels" else np.arange(plate.size)
         if len(values) != plate.size:
             raise ValueError("a plate's index has another size than the plate")
-        default = isinstance(index[0], str) and index[0] == "default"
-        return plate.changed(table_index=Labels(np.arange(plate.size) if default else values, names, freq))
+        return plate.changed(table_index=Labels(values, *rest))
 
     def _attach(self, node: FactorNode) -> None:
         with about(node.name):

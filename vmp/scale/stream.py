@@ -9,7 +9,7 @@ import numpy as np
 
 from ..engine.checks import parents_first
 from ..engine.qfactors.chains import ChainQ
-from ..errors import DataError, ModelError
+from ..errors import DataError, ModelError, about
 from ..families import Dirichlet
 from ..fitting import saving
 from ..fitting.engine import Engine
@@ -18,6 +18,7 @@ from ..fitting.run import Run
 from ..graph.factor_graph import FactorGraph
 from ..graph.plates import Plate
 from ..graph.rebind import Rebound, in_memory, with_states
+from ..graph.timeline import require_continues
 from ..kernels.threads import using_threads
 from ..options import generator, require_count
 from . import filtering
@@ -117,12 +118,8 @@ class Stream:
         return self
 
     def _checked(self, batch: Mapping[str, Any]) -> Split:
-        if not hasattr(batch, "keys"):
-            raise DataError(
-                f"a batch maps names to arrays, such as {{'x': values}}, and is not a {type(batch).__name__}."
-            )
         before = Split(self._state.fit.graph, self.over)
-        graph, data = grown(before, with_states(before.graph, batch))
+        graph, data = grown(before, with_states(before.graph, batch, self.over))
         needed = [node.name for node in before.arrays]
         for name in (name for name in data if name in graph and name not in {*needed, *before.names}):
             raise DataError(f"a batch holds {needed}, and {name!r} is not data on {self.over!r} or on its rows.")
@@ -176,6 +173,8 @@ class Stream:
             return self._absorbed(shard, shard, history, size)
         if continues:
             filtering.require_filterable(split)
+            with about(self.over):
+                require_continues(state.fit.graph[self.over].naming, split.over.naming)
         graph = filtering.continued(split, state.fit) if continues else split.graph
         shard, history = self._onward(graph, split, 0.5 ** (size / self.half_life) if self.half_life else 1.0)
         shown = _last_rows(shard, split) if continues else shard

@@ -13,12 +13,15 @@ from ...families.categorical import Discrete
 from ...families.domains import POSITIVE, SIMPLEX
 from ...graph.arrays import as_numbers, outside, require_finite
 from ...graph.factor_graph import FactorGraph
+from ...graph.new_data import starting_value
 from ...graph.nodes import Variable, sizes
 from ..fit import Fit
 
 
 def _checked(variable: Variable, given: Any) -> np.ndarray:
     """A starting value (*plates, *shape); for a discrete variable, probabilities (*plates, *shape, states)."""
+    given = starting_value(variable, given)
+    given = given.holding(given.values) if isinstance(variable.family, Discrete) else given  # states are categories
     values, family, shape = as_numbers(given), variable.family, sizes(variable.plates) + variable.shape
     require_finite(values)
     soft = isinstance(family, Discrete) and values.shape == (*shape, family.states)
@@ -71,6 +74,7 @@ def _typical(marginal: Any) -> np.ndarray:
 
 def _alike(a: Variable, b: Variable) -> bool:
     labels = all(np.array_equal(p.index, q.index) for p, q in zip(a.plates, b.plates))
+    labels &= a.columns == b.columns or not (a.columns and b.columns)
     return (a.name, a.family, sizes(a.plates)) == (b.name, b.family, sizes(b.plates)) and labels
 
 
