@@ -21,7 +21,7 @@ class Sealed:
     _sealed = False
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if self._sealed and name[0] != "_" and name not in _ONLY_NAMING:
+        if self._sealed and name[0] != "_" and name not in _READ_AFRESH:
             raise AttributeError(
                 f"{name!r} cannot be set, because {self.__dict__.get('name') or 'a plate'!r} does not change once it "
                 "is made. Build the graph with the value that you want; new data for a fit goes to fit.predict."
@@ -29,7 +29,7 @@ class Sealed:
         object.__setattr__(self, name, value)
 
 
-_ONLY_NAMING = {"columns", "categories", "dims"}  # these are read afresh each time
+_READ_AFRESH = {"columns", "categories", "dims", "changing"}
 
 
 class Plate(Sealed, Axis):
