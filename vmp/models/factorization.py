@@ -15,16 +15,53 @@ _MOST_ENTRIES = 10**7  # of covariances; up to here a needless rank is only swit
 
 
 def pca(X: Any, rank: int = 10) -> FactorGraph:
-    """Bayesian principal components of `X` (rows, columns), observed as `x`, with NaN where missing.
+    """Bayesian principal components (Bishop, 1999): `x` is `scores @ loadings + mean` plus noise.
 
-    `x` is `scores @ loadings + mean`, with one `noise` precision. Each component has its own
-    `relevance`, a precision that switches it off if the data needs fewer than `rank`.
+    Parameters
+    ----------
+    X : (rows, columns)
+        Observed as `x`, with NaN where missing. The columns share one noise level, and so should share a unit.
+    rank
+        The most components. Those that the data does not need are switched off.
+
+    Returns
+    -------
+    FactorGraph
+        With `scores` (rows, rank), `loadings` (columns, rank), `mean` (columns,), and the precisions `noise` and
+        `relevance` (rank,), which is large for a component that is switched off.
+
+    Examples
+    --------
+    >>> rng = np.random.default_rng(0)
+    >>> X = rng.normal(size=(100, 1)) * [1, 2, -1, 3] + 0.1 * rng.normal(size=(100, 4))
+    >>> vmp.infer(vmp.models.pca(X, rank=2))["loadings"].mean.shape
+    (4, 2)
     """
     return _linear_factors(X, rank, by_column=False)
 
 
 def factor_analysis(X: Any, rank: int = 10) -> FactorGraph:
-    """As `pca`, with a `noise` precision for each column, so that the columns may have different units."""
+    """As `pca`, with a noise level for each column, so that the columns may have different units.
+
+    Parameters
+    ----------
+    X : (rows, columns)
+        Observed as `x`, with NaN where missing.
+    rank
+        The most components. Those that the data does not need are switched off.
+
+    Returns
+    -------
+    FactorGraph
+        With the variables of `pca`; `noise` is (columns,).
+
+    Examples
+    --------
+    >>> rng = np.random.default_rng(0)
+    >>> X = rng.normal(size=(100, 1)) * [1, 2, -1, 3] + 0.1 * rng.normal(size=(100, 4))
+    >>> vmp.models.factor_analysis(X, rank=2)["noise"].plates
+    (Plate('column', 4),)
+    """
     return _linear_factors(X, rank, by_column=True)
 
 
@@ -53,10 +90,30 @@ def _linear_factors(X: Any, rank: int, by_column: bool) -> FactorGraph:
 def matrix_factorization(
     user: Any, item: Any, rating: Any, rank: int = 10, *, users: Any = None, items: Any = None
 ) -> FactorGraph:
-    """Ratings given as three equal-length lists, with labels of any type for `user` and `item`.
+    """Ratings as `mean + user_bias + item_bias + taste @ traits` plus noise.
 
-    A `rating` is `mean + user_bias + item_bias + taste @ traits`, with the precision `noise`. New pairs go in
-    as `{"user": ..., "item": ...}`. To predict for labels with no rating yet, list all of them in `users` and `items`.
+    Parameters
+    ----------
+    user, item : (ratings,)
+        Labels of any type. New pairs go in under the same names.
+    rating : (ratings,)
+        With NaN where missing.
+    rank
+        The most components. Those that the data does not need are switched off.
+    users, items
+        Every label, to include some that have no rating yet. By default, those that occur.
+
+    Returns
+    -------
+    FactorGraph
+        With `taste` (users, rank), `traits` (items, rank), `user_bias`, `item_bias`, `mean` and the precision
+        `noise`.
+
+    Examples
+    --------
+    >>> g = vmp.models.matrix_factorization(["Ann", "Ann", "Bo"], ["tea", "jam", "tea"], [5, 3, 4], rank=1)
+    >>> g["items"].labels.tolist()
+    ['jam', 'tea']
     """
     require_size("rank", rank)
     rows, given = together({"user": user, "item": item, "rating": numeric("rating", rating)})
@@ -88,10 +145,27 @@ def matrix_factorization(
 
 
 def poisson_factorization(counts: Any, rank: int = 10, *, shape: float = 0.3) -> FactorGraph:
-    """A matrix (rows, columns) of counts, observed as `count`, with the rates `scores @ loadings`.
+    """Counts with the rates `scores @ loadings`, both Gamma variables.
 
-    Both are Gamma variables, and a small `shape` makes them sparse. With a SciPy sparse matrix, the
-    cost follows the nonzeros.
+    Parameters
+    ----------
+    counts : (rows, columns)
+        Observed as `count`, with NaN where missing. For a SciPy sparse matrix, the cost follows the nonzeros.
+    rank
+        The number of components.
+    shape
+        Of the Gamma priors. A small one makes the factors sparse.
+
+    Returns
+    -------
+    FactorGraph
+        With `scores` (rows, rank) and `loadings` (columns, rank).
+
+    Examples
+    --------
+    >>> g = vmp.models.poisson_factorization([[9, 0, 1], [8, 1, 0], [0, 7, 9]], rank=2)
+    >>> vmp.infer(g)["scores"].mean.shape
+    (3, 2)
     """
     require_size("rank", rank)
     counts = count_table("counts", counts, ("row", "column"))

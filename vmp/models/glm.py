@@ -40,20 +40,42 @@ def glm(
     df: float | None = None,
     prior_sd: float = 10.0,
 ) -> FactorGraph:
-    """A generalised linear model of `y` (rows,); with `groups`, a generalised linear mixed model.
+    """A generalised linear model; with `groups`, a generalised linear mixed model.
 
-    `X`, `groups` and `slopes` are as for `linear_mixed_model`, and so are the variables, which share one q.
+    Parameters
+    ----------
+    X : (rows,), (rows, features) or None
+        Complete covariates, without a column of ones.
+    y : (rows,)
+        With NaN where missing.
+    family
+        "logistic" or "probit" for 0 and 1. "poisson" for counts, and "negative_binomial", which learns a
+        `dispersion`. "gamma" for positive values, which learns a `shape`. Those three have a log link. "student"
+        for real values, which learns the precision `noise`.
+    groups, slopes
+        As for `linear_mixed_model`.
+    trials : number or (rows,), optional
+        For "logistic": `y` counts successes out of these.
+    exposure : number or (rows,), optional
+        For "poisson" and "negative_binomial": it multiplies the mean.
+    df
+        For "student": fixed degrees of freedom. By default they are learned, as `df`.
+    prior_sd
+        The prior sd of the effect of one sd of a covariate: on the link's scale, or in sds of `y` for "student".
 
-    | `family` | `y` | Options | Also learns |
-    |---|---|---|---|
-    | "logistic", "probit" | 0 or 1 | for "logistic", `trials` (rows,) makes `y` a count of successes | |
-    | "poisson" | counts, with a log link | `exposure` (rows,) multiplies the mean | |
-    | "negative_binomial" | the same | the same | `dispersion` |
-    | "gamma" | positive, with a log link | | `shape` |
-    | "student" | real | a fixed `df` | the precision `noise`, and `df` if not given |
+    Returns
+    -------
+    FactorGraph
+        With the effects of `linear_mixed_model`, which share one q. New rows go in as `{"X": ...}`, with any of
+        `trials`, `exposure` and the groups.
 
-    `prior_sd` is the prior sd of the effect of one sd of a covariate: on the link's scale, or in sds of `y`
-    for "student". New rows go in as `{"X": ...}`, with any of `trials`, `exposure` and the groups.
+    Examples
+    --------
+    >>> rng = np.random.default_rng(0)
+    >>> x = rng.normal(size=2000)
+    >>> fit = vmp.infer(vmp.models.glm(x, rng.poisson(np.exp(1 + 0.5 * x)), "poisson"))
+    >>> print(fit["intercept"].mean.round(1), fit["weights"].mean.round(1))
+    1.0 0.5
     """
     if family not in _FAMILIES:
         raise ModelError(f"family is one of {list(_FAMILIES)}, and {family!r} is not.")
@@ -110,11 +132,28 @@ def _link_units(family: str, response: np.ndarray, exposure: Any) -> tuple[Any, 
 
 
 def softmax_regression(X: Any, y: Any, *, prior_sd: float = 10.0) -> FactorGraph:
-    """Multinomial logistic regression of the labels `y` (rows,) on `X` (rows, features), without a column of ones.
+    """Multinomial logistic regression.
 
-    The classes are the sorted labels, which the plate `classes` lists. `intercept` (classes - 1,) and `weights`
-    (features, classes - 1) give the log odds of each later class against the first. `prior_sd` is as for `glm`,
-    and so is the `level` that replaces `intercept` if a covariate lies far from zero.
+    Parameters
+    ----------
+    X : (rows, features)
+        Complete covariates, without a column of ones.
+    y : (rows,)
+        Labels of any type, with None where missing. The plate `classes` lists them, sorted.
+    prior_sd
+        As for `glm`.
+
+    Returns
+    -------
+    FactorGraph
+        With `intercept` (classes - 1,) and `weights` (features, classes - 1): the log odds of each later class
+        against the first. As in `glm`, `level` replaces `intercept` if a covariate lies far from zero.
+
+    Examples
+    --------
+    >>> g = vmp.models.softmax_regression([[0.1], [0.9], [2.2], [1.1]], ["low", "mid", "top", "mid"])
+    >>> g["classes"].labels.tolist(), g["weights"].shape
+    (['low', 'mid', 'top'], (1, 2))
     """
     rows, given = together({"X": table("X", X, ("row", "feature")), "y": y})
     X, y = given["X"], given.get("y")
@@ -135,10 +174,24 @@ def softmax_regression(X: Any, y: Any, *, prior_sd: float = 10.0) -> FactorGraph
 
 
 def irt(answers: Any) -> FactorGraph:
-    """The two-parameter logistic model of `answers` (persons, items): 1 if right, 0 if wrong, NaN if not asked.
+    """The two-parameter logistic item response model: the log odds of a right answer are `slope * ability + easiness`.
 
-    The log odds of a right `answer` are `slope * ability + easiness`, and abilities are standard normal.
-    An item's difficulty, the ability that gives even odds, is `-easiness / slope`.
+    Parameters
+    ----------
+    answers : (persons, items)
+        Observed as `answer`: 1 if right, 0 if wrong, NaN if not asked.
+
+    Returns
+    -------
+    FactorGraph
+        With a standard normal `ability` (persons,), and `slope` and `easiness` (items,). An item's difficulty, the
+        ability that gives even odds, is `-easiness / slope`.
+
+    Examples
+    --------
+    >>> g = vmp.models.irt([[1, 1, 0], [1, np.nan, 0], [1, 1, 1], [0, 0, 0]])
+    >>> g["ability"].plates
+    (Plate('person', 4),)
     """
     answers = table("answers", answers, ("person", "item"))
     g = FactorGraph()

@@ -20,19 +20,40 @@ _FAR = 1e4  # sds from zero; beyond that, rounding blurs an intercept at zero wi
 def linear_mixed_model(
     X: Any, y: Any, groups: Mapping[str, Any], slopes: Mapping[str, Any] | None = None, *, joint: bool = True
 ) -> FactorGraph:
-    """Regression of `y` (rows,) on `X`, with a random intercept for each of some groupings, nested or crossed.
-
-    `X` is (rows,), (rows, features) or None, without a column of ones. Its effects are `intercept` and `weights`,
-    and `noise` is a precision. `groups` maps a name, such as "subject", to each row's label. That gives the
-    variables `subject_effect` and `subject_precision`. If `slopes` maps the name to covariates too, each effect is a
-    vector: the intercept, then the correlated slopes. New rows go in as `{"X": ..., "subject": ...,
-    "subject_covariates": ...}`.
+    """Linear regression with random effects for some groupings, nested or crossed.
 
     If a covariate lies over 10,000 sds from zero, there is no `intercept`: `level` is the value at the average row
     of `X`. Random slopes on such covariates turn about their average too. The slopes keep their meaning.
 
-    `groups` and `slopes` may be DataFrames. q is joint over all the effects. `joint=False` factorises it, which
-    understates their sds.
+    Parameters
+    ----------
+    X : (rows,), (rows, features) or None
+        Complete covariates, without a column of ones.
+    y : (rows,)
+        With NaN where missing.
+    groups : dict or table
+        From a name, such as "subject", to each row's label. Each gives a random intercept.
+    slopes : dict or table, optional
+        From some of those names to covariates, (rows,) or (rows, features). That grouping's effect is then a
+        vector: the intercept, and then the correlated slopes.
+    joint
+        Whether q is joint over all the effects. Factorising it understates their sds.
+
+    Returns
+    -------
+    FactorGraph
+        With `intercept`, `weights`, the precision `noise`, and for each grouping `subject_effect` on the plate
+        `subject_levels`, and `subject_precision`. New rows go in as `{"X": ..., "subject": ...,
+        "subject_covariates": ...}`.
+
+    Examples
+    --------
+    >>> rng = np.random.default_rng(0)
+    >>> x, subject = rng.normal(size=120), np.arange(120) % 8
+    >>> y = 3 * x + rng.normal(size=8)[subject] + 0.1 * rng.normal(size=120)
+    >>> fit = vmp.infer(vmp.models.linear_mixed_model(x, y, {"subject": subject}))
+    >>> print(fit["weights"].mean.round(1), fit["subject_effect"].mean.shape)
+    3.0 (8,)
     """
     g, given, groups, slopes = on_rows({"X": X, "y": column("y", y)}, groups, slopes)
     row, response = g["row"], given["y"].values

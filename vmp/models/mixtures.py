@@ -23,11 +23,34 @@ def gaussian_mixture(
     concentration: float = 1e-3,
     spread: float | None = None,
 ) -> FactorGraph:
-    """A mixture of Gaussians for `X` (points, columns), observed as `x`.
+    """A mixture of Gaussians.
 
-    The variables are `weights`, each component's `mean` and `precision`, and each point's component `z`.
-    A small `concentration` empties the components that the data does not need. `spread` is a weak
-    guess at a component's sd, as a fraction of the whole data's; by default it is read from near neighbours.
+    Parameters
+    ----------
+    X : (points, columns)
+        Observed as `x`, with NaN where missing.
+    components
+        The most components.
+    covariance
+        "full" or "diagonal".
+    concentration
+        Of the weights' Dirichlet prior. A small one empties the components that the data does not need.
+    spread
+        A weak guess at a component's sd, as a fraction of the whole data's. By default it is read from near
+        neighbours.
+
+    Returns
+    -------
+    FactorGraph
+        With `weights` (components,), each component's `mean` and `precision`, and each point's component `z`.
+
+    Examples
+    --------
+    >>> rng = np.random.default_rng(0)
+    >>> X = rng.normal(size=(200, 2)) + 10 * (np.arange(200) % 2)[:, None]
+    >>> fit = vmp.infer(vmp.models.gaussian_mixture(X, 4))
+    >>> np.sort(fit["weights"].mean).round(2).tolist()
+    [0.0, 0.0, 0.5, 0.5]
     """
     require_size("components", components)
     return _mixture(X, components, Dirichlet(np.full(components, concentration)), covariance, spread)
@@ -41,7 +64,35 @@ def dirichlet_process_mixture(
     concentration: float = 1.0,
     spread: float | None = None,
 ) -> FactorGraph:
-    """As `gaussian_mixture`, with the weights of a Dirichlet process truncated at `components`."""
+    """A mixture of Gaussians with the stick-breaking weights of a Dirichlet process (Blei and Jordan, 2006).
+
+    Parameters
+    ----------
+    X : (points, columns)
+        Observed as `x`, with NaN where missing.
+    components
+        Where the process is truncated.
+    covariance
+        "full" or "diagonal".
+    concentration
+        Of the process. A larger one expects more components.
+    spread
+        A weak guess at a component's sd, as a fraction of the whole data's. By default it is read from near
+        neighbours.
+
+    Returns
+    -------
+    FactorGraph
+        With the variables of `gaussian_mixture`.
+
+    Examples
+    --------
+    >>> rng = np.random.default_rng(0)
+    >>> X = rng.normal(size=(200, 2)) + 10 * (np.arange(200) % 2)[:, None]
+    >>> fit = vmp.infer(vmp.models.dirichlet_process_mixture(X, 5))
+    >>> len(set(fit["z"].probs.argmax(1)))
+    2
+    """
     require_size("components", components)
     return _mixture(X, components, StickBreaking(concentration, components), covariance, spread)
 
@@ -85,11 +136,28 @@ def gaussian_components(
 
 
 def latent_class(answers: Any, classes: int = 2, *, concentration: float = 1.0) -> FactorGraph:
-    """Classes of respondents, from a table (respondents, questions) of categorical answers of any type.
+    """Classes of respondents, within which the answers are independent.
 
-    The variables are the classes' `weights`, each respondent's class `z`, and `profile`
-    (class, question, category), the chance of each answer. The categories are `g["category"].labels`, the sorted
-    distinct answers, and new data gives `answer` in those labels.
+    Parameters
+    ----------
+    answers : (respondents, questions)
+        Labels of any type, with None where missing. Observed as `answer`; new data gives labels too.
+    classes
+        Their number.
+    concentration
+        Of the weights' Dirichlet prior.
+
+    Returns
+    -------
+    FactorGraph
+        With the classes' `weights`, each respondent's class `z`, and `profile` (classes, questions, categories),
+        the chance of each answer. The plate `category` lists the distinct answers, sorted.
+
+    Examples
+    --------
+    >>> g = vmp.models.latent_class([["yes", "yes"], ["no", None], ["no", "no"]], classes=2)
+    >>> g["category"].labels.tolist()
+    ['no', 'yes']
     """
     require_size("classes", classes)
     answers = label_table("answers", answers, ("respondent", "question"))
@@ -112,11 +180,25 @@ def latent_class(answers: Any, classes: int = 2, *, concentration: float = 1.0) 
 
 
 def dawid_skene(item: Any, rater: Any, label: Any) -> FactorGraph:
-    """The true classes of items, from the `label` that each `rater` gave each `item`: three equal-length lists.
+    """The true classes of items, from raters who each err in their own way (Dawid and Skene, 1979).
 
-    The variables are each item's `truth`, the classes' `prevalence`, and `confusion`
-    (rater, true class, label given). States are positions in `g["classes"].labels`, the sorted labels;
-    new data gives the labels themselves.
+    Parameters
+    ----------
+    item, rater : (ratings,)
+        Labels of any type.
+    label : (ratings,)
+        The class that the rater gave the item. The plate `classes` lists them, sorted; new data gives labels too.
+
+    Returns
+    -------
+    FactorGraph
+        With each item's `truth`, the classes' `prevalence`, and `confusion` (raters, true class, label given).
+
+    Examples
+    --------
+    >>> g = vmp.models.dawid_skene(list("aaabbb"), [1, 2, 3] * 2, ["cat", "cat", "dog", "dog", "dog", "dog"])
+    >>> g["classes"].labels[vmp.infer(g)["truth"].probs.argmax(1)].tolist()
+    ['cat', 'dog']
     """
     rows, given = together({"item": item, "rater": rater, "label": label})
     item, rater, label = (given.get(name) for name in ("item", "rater", "label"))

@@ -15,9 +15,28 @@ from .inputs import numeric, require_size, table
 def markov_random_field(network: Any, field: Any, coupling: Any = 1.0, *, weight: str | None = None) -> FactorGraph:
     """A discrete `state` at each node, with log potentials on nodes and on edges.
 
-    `field` is (nodes, states), in the network's order of nodes, or the name of a node attribute that holds
-    each row. `coupling` is a table (states, states), or the reward for neighbours that agree. `weight`
-    names an edge attribute that multiplies it. The ELBO bounds the log partition function.
+    Parameters
+    ----------
+    network
+        A NetworkX graph, directed or not.
+    field : (nodes, states) or str
+        In the network's order of nodes, or indexed by them; or the name of a node attribute that holds each row.
+    coupling : number or (states, states)
+        The reward for neighbours that agree, or a table.
+    weight
+        The name of an edge attribute that multiplies the coupling.
+
+    Returns
+    -------
+    FactorGraph
+        With `state` (nodes,). Its ELBO bounds the log partition function.
+
+    Examples
+    --------
+    >>> import networkx as nx
+    >>> g = vmp.models.markov_random_field(nx.path_graph(3), [[0, 2], [0, 0], [0, 0]], coupling=1.0)
+    >>> vmp.infer(g)["state"].probs.argmax(1).tolist()
+    [1, 1, 1]
     """
     directed = _is_directed(network)
     if isinstance(field, str):
@@ -60,10 +79,28 @@ def _attribute(attributes: dict[str, Any], name: str, owner: str) -> Any:
 
 
 def stochastic_block_model(network: Any, blocks: int = 2, *, concentration: float = 1.0) -> FactorGraph:
-    """Blocks of nodes that link alike. The cost follows the pairs of nodes; self-loops and weights are not read.
+    """Blocks of nodes that link alike. The cost follows the pairs of nodes.
 
-    The variables are each node's block `z`, the blocks' `weights`, and `density`, the chance of a link from one
-    block to another, on a plate labelled by pairs of blocks. An undirected network has each pair once.
+    Parameters
+    ----------
+    network
+        A NetworkX graph, directed or not. Self-loops and weights are not read.
+    blocks
+        Their number.
+    concentration
+        Of the weights' Dirichlet prior.
+
+    Returns
+    -------
+    FactorGraph
+        With each node's block `z`, the blocks' `weights`, and `density`, the chance of a link from one block to
+        another, on a plate labelled by pairs of blocks. An undirected network has each pair once.
+
+    Examples
+    --------
+    >>> import networkx as nx
+    >>> vmp.models.stochastic_block_model(nx.barbell_graph(5, 0), blocks=2)["block_pair"].labels.tolist()
+    [(0, 0), (0, 1), (1, 1)]
     """
     import networkx as nx
 

@@ -14,11 +14,28 @@ _NEAR = 10.0  # sds from zero; centring only after the product then costs two di
 
 
 def ard_regression(X: Any, y: Any) -> FactorGraph:
-    """Regression of `y` (rows,) on `X` (rows, features), with automatic relevance determination.
+    """Linear regression with automatic relevance determination, which shrinks away the features that explain nothing.
 
-    `weights` has a coefficient for each of `g["feature"].index`, and `relevance` their prior precisions, which
-    grow for features that explain nothing. `level` is the response at the average row of `X`, and `noise`
-    is a precision. Gaps in `X` are inferred. New rows go in as `{"X": ...}`.
+    Parameters
+    ----------
+    X : (rows, features)
+        Without a column of ones. Gaps are inferred. New rows go in under the same name.
+    y : (rows,)
+        With NaN where missing.
+
+    Returns
+    -------
+    FactorGraph
+        With `weights` (features,), their prior precisions `relevance`, the response `level` at the average row of
+        `X`, and the precision `noise`.
+
+    Examples
+    --------
+    >>> rng = np.random.default_rng(0)
+    >>> X = rng.normal(size=(200, 3))
+    >>> fit = vmp.infer(vmp.models.ard_regression(X, 2 * X[:, 0] + 0.1 * rng.normal(size=200)))
+    >>> np.abs(fit["weights"].mean).round(1).tolist()
+    [2.0, 0.0, 0.0]
     """
     rows, given = together({"X": table("X", X, ("row", "feature")), "y": numeric("y", y)})
     X, y, values = given["X"], given["y"], given["X"].values

@@ -22,14 +22,34 @@ _MOST_JOINT = 24  # dimensions; one q over the whole matrix of dynamics costs th
 def hmm(
     X: Any, states: int = 3, *, lengths: Any = None, emission: Emission = "full", stickiness: float = 0.0
 ) -> FactorGraph:
-    """A hidden Markov model for `X`, (steps,) or (steps, columns), observed as `x`.
+    """A hidden Markov model.
 
-    The chain `state` has the probabilities `start` and `transition` (from, to). `stickiness` is a number
-    of prior counts for staying in a state. Each state has, by `emission`:
+    Parameters
+    ----------
+    X : (steps,) or (steps, columns)
+        Observed as `x`, with NaN where missing. A time index must be in order, with no gap.
+    states
+        Their number.
+    lengths : (sequences,), optional
+        For several sequences laid end to end.
+    emission
+        What each state has. "full" or "diagonal": a Gaussian's `mean` and `precision`, which are vectors also for
+        one column. "poisson": a `rate` for counts. "categorical": a `profile` over the plate `category`, which
+        lists the labels in `X` (steps,), sorted.
+    stickiness
+        A number of prior counts for staying in a state.
 
-    - "full" or "diagonal": a Gaussian's `mean` and `precision`, which are vectors also for one column
-    - "poisson": a `rate` for counts
-    - "categorical": a `profile` over `g["category"].labels`, the sorted labels in `X` (steps,)
+    Returns
+    -------
+    FactorGraph
+        With the chain `state`, its probabilities `start` and `transition` (from, to), and the emission's variables.
+
+    Examples
+    --------
+    >>> x = np.repeat([0, 9, 0], 30) + np.random.default_rng(0).normal(size=90)
+    >>> path = vmp.infer(vmp.models.hmm(x, states=2))["state"].most_probable_path
+    >>> np.flatnonzero(np.diff(path)).tolist()
+    [29, 59]
     """
     if emission not in get_args(Emission):
         raise ModelError(f'emission is "full", "diagonal", "poisson" or "categorical", and {emission!r} is none.')
@@ -77,7 +97,27 @@ def _regimes(g: FactorGraph, name: str, regime: Any, time: Any, stickiness: floa
 
 
 def local_level(y: Any, *, lengths: Any = None) -> FactorGraph:
-    """A series `y` (steps,) as a random walk `level` plus noise. `drift` and `noise` are their precisions."""
+    """A series as a random walk plus noise.
+
+    Parameters
+    ----------
+    y : (steps,)
+        With NaN where missing. A time index must be in order, with no gap.
+    lengths : (sequences,), optional
+        For several sequences laid end to end.
+
+    Returns
+    -------
+    FactorGraph
+        With the chain `level` (steps,), the precision `drift` of its steps, and the precision `noise`.
+
+    Examples
+    --------
+    >>> rng = np.random.default_rng(0)
+    >>> y = rng.normal(size=100).cumsum() + rng.normal(size=100)
+    >>> vmp.infer(vmp.models.local_level(y)).forecast("y", 3).mean.shape
+    (3,)
+    """
     y = column("y", y)
     data = units(y.values)
     g = FactorGraph()
@@ -90,12 +130,31 @@ def local_level(y: Any, *, lengths: Any = None) -> FactorGraph:
 
 
 def linear_dynamical_system(Y: Any, dimensions: int = 4, *, lengths: Any = None) -> FactorGraph:
-    """Series `Y` (steps, outputs), observed as `y`, driven by a hidden vector `state`.
+    """Series that are driven by a hidden vector.
 
-    The state is `dynamics @ previous` plus noise of variance 1, which sets its scale. Each output is its
-    average plus `loadings @ state`, with its own `noise` precision. Each dimension has a `relevance`, a precision
-    that switches it off if the data needs fewer than `dimensions`. Above 24 of them, the rows of `dynamics`, which
-    are independent anyway, lie on the plate `dimension`.
+    The state is `dynamics @ previous` plus noise of variance 1, which sets its scale. Each output is its average plus
+    `loadings @ state` plus noise.
+
+    Parameters
+    ----------
+    Y : (steps, outputs)
+        Observed as `y`, with NaN where missing. A time index must be in order, with no gap.
+    dimensions
+        The most that the state has. Above 24, the rows of `dynamics` lie on the plate `dimension`.
+    lengths : (sequences,), optional
+        For several sequences laid end to end.
+
+    Returns
+    -------
+    FactorGraph
+        With the chain `state` (steps, dimensions), `dynamics`, `loadings` (outputs, dimensions), and the precisions
+        `noise` (outputs,) and `relevance` (dimensions,), which is large for a dimension that is switched off.
+
+    Examples
+    --------
+    >>> Y = np.random.default_rng(0).normal(size=(50, 3)).cumsum(0)
+    >>> vmp.models.linear_dynamical_system(Y, dimensions=2)["dynamics"].shape
+    (2, 2)
     """
     g, time, values = _outputs(Y, dimensions, lengths)
     rows = (g.plate("dimension", dimensions),) if dimensions > _MOST_JOINT else ()
@@ -112,10 +171,32 @@ def linear_dynamical_system(Y: Any, dimensions: int = 4, *, lengths: Any = None)
 def switching_linear_dynamical_system(
     Y: Any, states: int = 2, dimensions: int = 2, *, lengths: Any = None, stickiness: float = 10.0
 ) -> FactorGraph:
-    """As `linear_dynamical_system`, with a discrete chain `switch` that chooses how the `state` moves.
+    """As `linear_dynamical_system`, with a discrete chain that chooses how the state moves.
 
-    Each of its `states` has its own `dynamics`, `offset` and `innovation` precision. `start`, `transition` and
-    `stickiness` are as in `hmm`. The two chains are independent under q.
+    Parameters
+    ----------
+    Y : (steps, outputs)
+        Observed as `y`, with NaN where missing. A time index must be in order, with no gap.
+    states
+        The number of regimes.
+    dimensions
+        Of the state.
+    lengths : (sequences,), optional
+        For several sequences laid end to end.
+    stickiness
+        A number of prior counts for staying in a regime.
+
+    Returns
+    -------
+    FactorGraph
+        With the chains `switch` and `state`, which are independent under q; `start` and `transition`, as in `hmm`;
+        each regime's `dynamics`, `offset` and `innovation` precision; and `loadings`, `noise` and `relevance`.
+
+    Examples
+    --------
+    >>> Y = np.random.default_rng(0).normal(size=(50, 3)).cumsum(0)
+    >>> vmp.models.switching_linear_dynamical_system(Y, states=2)["dynamics"].plates
+    (Plate('regime', 2),)
     """
     require_size("states", states, axes=2)
     g, time, values = _outputs(Y, dimensions, lengths)

@@ -15,10 +15,28 @@ from .inputs import count_table, require_size
 
 
 def lda(counts: Any, topics: int = 10, *, alpha: float | None = None, eta: float | None = None) -> FactorGraph:
-    """The topics of a matrix (documents, words) of counts, usually sparse.
+    """Latent Dirichlet allocation (Blei, Ng and Jordan, 2003).
 
-    `proportions` is (document, topic), with the prior concentration `alpha`, and `topics` is
-    (topic, word), with `eta`. Both default to 1 / topics. New documents go in through `lda_data`.
+    Parameters
+    ----------
+    counts : (documents, words)
+        Usually a SciPy sparse matrix. The cost follows the nonzeros.
+    topics
+        Their number.
+    alpha, eta
+        The prior concentrations of `proportions` and of `topics`. Both default to 1 / topics.
+
+    Returns
+    -------
+    FactorGraph
+        With `proportions` (documents, topics) and `topics` (topics, words). New documents go in through `lda_data`.
+
+    Examples
+    --------
+    >>> counts = [[9, 8, 0, 0], [7, 9, 0, 0], [0, 0, 9, 8], [0, 0, 8, 9]]
+    >>> fit = vmp.infer(vmp.models.lda(counts, topics=2))
+    >>> fit["topics"].mean.shape
+    (2, 4)
     """
     require_size("topics", topics)
     entries, counts = _nonzeros(counts)
@@ -38,7 +56,25 @@ def lda(counts: Any, topics: int = 10, *, alpha: float | None = None, eta: float
 
 
 def lda_data(counts: Any) -> dict[str, Any]:
-    """New documents (documents, words), as the `data` that an `lda` fit predicts or scores."""
+    """New documents, as the data that an `lda` fit predicts or scores.
+
+    Parameters
+    ----------
+    counts : (documents, words)
+        Named columns are matched to the fitted words, and may be only some of them.
+
+    Returns
+    -------
+    dict
+        For `fit.predict`, `fit.score` or `Stream.update`.
+
+    Examples
+    --------
+    >>> counts = [[9, 8, 0, 0], [7, 9, 0, 0], [0, 0, 9, 8], [0, 0, 8, 9]]
+    >>> fit = vmp.infer(vmp.models.lda(counts, topics=2))
+    >>> fit.predict("proportions", vmp.models.lda_data([[5, 5, 0, 0]])).mean.shape
+    (1, 2)
+    """
     entries, counts = _nonzeros(counts)
     documents = Plate(len(counts)).changed(table_index=counts.labels(0))  # they are new, whatever they are called
     token, word = Plate(entries.nnz, counts=entries.data), Codes.among(entries.col, counts.labels(1))
