@@ -556,7 +556,9 @@ class RandomModel:
         for i, group in enumerate(groups):
             joint = dict(zip(group.variables, fit.sample(samples, list(group.names), seed=100 + i)))
             draws |= {variable.name: values for variable, values in joint.items()}
-            log_q = log_q + fit._posterior.log_density(group.variables[0], joint)
+            qfactor, belief = fit.belief(group.variables[0])
+            copied = qfactor.counts is not None  # one draw then stands for several
+            log_q += -qfactor.entropy_of(belief) if copied else fit._posterior.log_density(group.variables[0], joint)
         left_out = {x.name for x in fit.graph.variables if fit.graph.groups.kind_of(x) == "predictive"}
         logs = self.log_joint(draws, left_out) - log_q - sum(self._log_q(x, fit[x.name], draws[x.name]) for x in alone)
         logs = np.broadcast_to(logs, samples)

@@ -12,9 +12,9 @@ from scipy import stats
 import vmp
 from tests.storage import models
 from tests.storage.models import graph_of, quietly
+from vmp.engine.response import assignments, plan
 from vmp.graph.factor import Factor, Port
 from vmp.graph.functions import total
-from vmp.posterior.linear_response import assignments, plan
 
 TIGHT = {"tol": 1e-13, "param_tol": 1e-9}
 

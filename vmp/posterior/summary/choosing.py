@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from ...engine.response.solve import TooSlow
 from ...errors import DataError, ModelError, NumericalError
 from ...families.categorical import Discrete
 from ...graph.absent import is_absent
 from ...graph.nodes import Data, Variable, sizes
-from ..linear_response.response import BUDGET, Linearization, marginals_of
-from ..linear_response.solve import TooSlow
+from ..linear_response import BUDGET, Responder, marginals_of
 from ..marginal import Marginal, require_level
 from .estimates import estimates, row_shape
 from .table import Table
@@ -77,19 +77,19 @@ def _corrected(fit: Any, wanted: dict[str, Marginal], notes: dict[str, str], pat
     """The sds of as many variables as the budget allows, the smallest first. The others get a note."""
     targets, budget = [], BUDGET if patient else _QUICK
     try:
-        linearization = Linearization(fit)
+        responder = Responder(fit)
         for name, marginal in wanted.items():
             try:
-                targets.append(linearization.target(marginal))
+                targets.append(responder.target(marginal))
             except ModelError as error:
                 notes[name] = str(error)
         targets.sort(key=lambda target: target.size)
-        plan = linearization.planning.best
+        plan = responder.planning.best
         count = bisect_right(range(len(targets)), budget, key=lambda last: plan(targets[: last + 1], budget).work)
         notes |= {target.name: _SLOW + _REMEDY * (not patient) for target in targets[count:]}
         if not count:
             return {}
-        response = linearization.solve(targets[:count], budget)
+        response = responder.solve(targets[:count], budget)
     except (DataError, ModelError, NumericalError) as error:
         reason = str(error) + _REMEDY * (isinstance(error, TooSlow) and not patient)
         notes |= {name: reason for name in wanted if name not in notes}

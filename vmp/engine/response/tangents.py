@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from ...engine.program import Program
-from ...engine.qfactors.base import Inbox, Key, Messages, QFactor
 from ...families.base import with_ndim
 from ...families.gamma import GEOMETRIC
 from ...graph.axes import Axes, Axis
-from ...graph.polynomial import Atom, Function, Moment, Part, Polynomial, Rule, Term
+from ...graph.polynomial import Atom, Function, Moment, Part, Polynomial, Rule, Table, Term
+from ...kernels.changing import Changing
 from ...kernels.planner import Operand
-from ...kernels.tensors import Input, Source
+from ..program import Program
+from ..qfactors.base import Inbox, Key, Messages, QFactor
 
 Reading = tuple[Key, tuple[int, ...]]  # a statistic, and the plates that it is summed over
 STEP = 1e-4  # in sds; a central difference is then good to about 1e-8
@@ -81,28 +81,27 @@ def _spanning(changes: list[np.ndarray], core: int) -> tuple[np.ndarray | None, 
     return units, [moves.get(i, 0.0) for i in range(len(changes))]
 
 
-class Tangents(Program):
+class Tangents:
     """The changes of the messages to the statistics `receivers` as the statistics `senders` change.
 
-    It shares a program's q-factors and tensors. `readings` lists the changes that `messages_for` must be given.
+    A moment's change is a changing table of the program. `readings` lists those that `messages_for` must be given.
     """
 
     def __init__(self, program: Program, senders: Collection[Key], receivers: Collection[Key], width: int) -> None:
-        vars(self).update(vars(program))
-        self._senders, self._directions, self._source = set(senders), Axis(width), Source()
-        self._changes: Mapping[Reading, np.ndarray] = {}
+        self._program, self._senders, self._directions = program, set(senders), Axis(width)
         self._rules: dict[tuple[Any, int | None], Callable[..., Any]] = {}
-        self.readings: dict[Reading, Input] = {}
+        self.readings: dict[Reading, Changing] = {}
         parts: dict[Key, list[tuple[float, Operand]]] = {key: [] for key in receivers}
-        for qfactor in dict.fromkeys(self.qfactor_of[variable] for variable, _ in receivers):
-            for _, moment, rest in self.incoming[qfactor]:
+        for qfactor in dict.fromkeys(program.qfactor_of[variable] for variable, _ in receivers):
+            for _, moment, rest in program.incoming[qfactor]:
                 if (key := (moment.variable, moment.statistic)) in parts:
-                    parts[key] += [self._product(x, (self._directions, *moment.axes)) for x in self._changed(rest)]
-        self._inboxes = {key: self._inbox(self.qfactor_of[key[0]], key, own) for key, own in parts.items()}
+                    keep = (self._directions, *moment.axes)
+                    parts[key] += [program._product(self._tabled(x, keep), keep) for x in self._changed(rest)]
+        self._inboxes = {key: self._inbox(program.qfactor_of[key[0]], key, own) for key, own in parts.items()}
 
     def _inbox(self, qfactor: QFactor, key: Key, parts: list[tuple[float, Operand]]) -> Inbox:
         shape = (self._directions.size, *qfactor.inboxes[key].shape)
-        return Inbox(self.planner.add(parts, tuple(range(len(shape)))), shape, 1 + qfactor.plate_count(key))
+        return Inbox(self._program.planner.add(parts, tuple(range(len(shape)))), shape, 1 + qfactor.plate_count(key))
 
     def _changed(self, term: Term) -> Iterator[Term]:
         for position, atom in enumerate(term.atoms):
@@ -129,21 +128,27 @@ class Tangents(Program):
             return function._replace(evaluate=self._slope(function.evaluate, core))
         return self._rules.setdefault((function, core), partial(_differenced, function, core))
 
-    def operand(self, atom: Atom, private: Axes = ()) -> Operand:
-        if not isinstance(atom, _Change):
-            return super().operand(atom, private)
-        key = (atom.variable, atom.statistic)
-        plates = atom.axes[1 : 1 + self.qfactor_of[atom.variable].plate_count(key)]
-        over = tuple(i for i, axis in enumerate(plates) if axis in private)
-        axes = tuple(axis for i, axis in enumerate(atom.axes) if i - 1 not in over)
-        if (key, over) not in self.readings:
-            shape = tuple(axis.size for axis in axes)
-            self.readings[key, over] = Input(shape, lambda: self._changes[key, over], [self._source])
-        return Operand(self.readings[key, over], axes)
+    def _tabled(self, term: Term, keep: Axes) -> Term:
+        """With a table for each change, which comes summed over the plates that nothing else reads."""
+        axes = [*keep, *(axis for atom in term.atoms for axis in atom.axes)]
+        atoms: list[Atom] = []
+        for atom in term.atoms:
+            if isinstance(atom, _Change):
+                key = (atom.variable, atom.statistic)
+                plates = atom.axes[1 : 1 + self._program.qfactor_of[atom.variable].plate_count(key)]
+                over = tuple(i for i, axis in enumerate(plates) if axes.count(axis) == 1)
+                own = tuple(axis for i, axis in enumerate(atom.axes) if i - 1 not in over)
+                zeros = np.broadcast_to(0.0, [axis.size for axis in own])
+                atom = Table(self.readings.setdefault((key, over), Changing(zeros, often=True)), own)
+            elif isinstance(atom, Function):
+                inputs = tuple([self._tabled(x, atom.batch + atom.core) for x in terms] for terms in atom.inputs)
+                atom = atom._replace(inputs=inputs)
+            atoms.append(atom)
+        return Term(term.coefficient, tuple(atoms))
 
     def messages_for(self, changes: Mapping[Reading, np.ndarray]) -> Messages:
         """Each array has the directions first, and length 1 along a plate that it does not vary along."""
-        self._source.changed()
-        self._changes = changes
+        for reading, table in self.readings.items():
+            table.set(changes[reading])
         messages = {key: inbox.read() for key, inbox in self._inboxes.items()}
         return {key: np.broadcast_to(x, (self._directions.size, *x.shape[1:])) for key, x in messages.items()}

@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from ...engine.qfactors.base import Messages
 from ...graph.axes import aligned
 from ...kernels.planner import Planner
 from ...kernels.tensors import Rows
 from ...kernels.threads import parallel_map, split
+from ..qfactors.base import Messages
 from .variation import Variation, Wanted, dimension
 
 _SURE = 1e-9  # a product of two probabilities under this adds nothing that matters

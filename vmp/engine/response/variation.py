@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...engine.qfactors.base import Key, Messages, QFactor
 from ...families import Wishart
 from ...families.base import with_ndim
 from ...families.categorical import Discrete
 from ...graph.axes import aligned
 from ...graph.nodes import Variable, sizes
 from ...graph.plates import Plate
+from ..qfactors.base import Key, Messages, QFactor
 from .tangents import STEP, Reading
 
 Wanted = Reading | Variable  # a variable stands for its mean

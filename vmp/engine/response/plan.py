@@ -8,17 +8,16 @@ the solve grows a basis from the variables that were asked about.
 import math
 from collections.abc import Iterable
 from functools import cache, cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...engine.program import Program
-from ...engine.qfactors.base import Key, QFactor
 from ...graph.axes import Gate
 from ...graph.nodes import Variable
 from ...graph.polynomial import Function
 from ...kernels.tensors import Operation, Tensor
-from ..marginal import Marginal
+from ..program import Program
+from ..qfactors.base import Key, QFactor
 from .assignments import has_matrix, in_doubt, matrix_work
 from .variation import dimension, is_batched
 
@@ -36,7 +35,7 @@ class Target(NamedTuple):
     name: str
     variable: Variable
     place: slice
-    marginal: Marginal
+    marginal: Any  # as users read it
 
     @property
     def size(self) -> int:

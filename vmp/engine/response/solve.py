@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.linalg import eigh, lapack
 
-from ...engine.program import Program
-from ...engine.qfactors.base import QFactor
 from ...errors import ModelError, NumericalError
 from ...graph.nodes import Variable
+from ..program import Program
+from ..qfactors.base import QFactor
 from .assignments import Assignments, has_matrix
 from .plan import CALL, Plan, Target, changing
 from .tangents import Tangents

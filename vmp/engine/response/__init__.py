@@ -3,7 +3,3 @@
 Let H be the derivative of the messages by the moments, and V that of each q-factor's moments by its natural parameters.
 The covariance of the sufficient statistics is (I - V H)^-1 V. Neither is formed: both act on a few directions at once.
 """
-
-from .response import LinearResponse, linear_response
-
-__all__ = ["LinearResponse", "linear_response"]

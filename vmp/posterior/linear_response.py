@@ -6,20 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from ...engine.products import products
-from ...engine.program import Program
-from ...errors import DataError, ModelError, NumericalError, about
-from ...graph.absent import is_absent
-from ...graph.arrays import require_memory
-from ...graph.nodes import Variable, sizes
-from ...kernels.threads import using_threads
-from ..marginal import Marginal
-from .plan import Plan, Planning, Target, mean_keys
-from .solve import Correction, System, end_to_end, solve
+from ..engine.response.linearization import Linearization
+from ..engine.response.plan import Target
+from ..engine.response.solve import Correction, end_to_end
+from ..errors import DataError, ModelError, NumericalError, about
+from ..graph.absent import is_absent
+from ..graph.arrays import require_memory
+from ..graph.nodes import Variable, sizes
+from .marginal import Marginal
 
 BUDGET = 1e10  # elementwise operations: a minute or two
-_RESOLVED = 1e-9  # a smaller curvature is lost in the differences' error
-_STATIONARY = 1e-2  # nats that one update may still gain
 
 
 def marginals_of(fit: Any, names: Iterable[Any]) -> dict[str, Marginal]:
@@ -35,28 +31,25 @@ def linear_response(fit: Any, name: Any, *others: Any) -> "LinearResponse":
     """The covariance of some latent variables, with the dependence that q leaves out put back."""
     marginals = marginals_of(fit, (name, *others))
     with about(", ".join(marginals)):
-        linearization = Linearization(fit)
-        response = linearization.solve(list(map(linearization.target, marginals.values())), BUDGET)
+        responder = Responder(fit)
+        response = responder.solve(list(map(responder.target, marginals.values())), BUDGET)
     for one in marginals:
         if reason := response.refusal(one):
             raise NumericalError(f"{one!r}: {reason}")
     return response
 
 
-class Linearization:
-    """A private compilation of a fit, about whose q the messages are differentiated."""
+class Responder:
+    """Finds the linear response of a fit's variables."""
 
     def __init__(self, fit: Any) -> None:
-        self.fit = fit
         for node in filter(is_absent, fit.graph.nodes.values()):
             raise DataError(f"the linear response needs {node.name!r}, which was left out of the saved file.")
         if not fit.holds_all_data:
             raise ModelError("the linear response needs all the data, and a stream keeps only its latest batch.")
         self._batching, state = fit._posterior.batching, fit._posterior.state
-        self.program = Program(self._batching.graph, state.origins)
-        for qfactor, belief in zip(self.program.qfactors, state.beliefs):
-            qfactor.commit(belief)
-        self.planning = Planning(self.program)
+        self._linearization = Linearization(self._batching.graph, state, fit.converged)
+        self.planning = self._linearization.planning
 
     def target(self, marginal: Marginal) -> Target:
         if counted := [plate.name for plate in marginal.plates if plate.counts is not None]:
@@ -65,37 +58,14 @@ class Linearization:
                 "response. Repeat the elements instead."
             )
         variable, position = self._batching.place(self._batching.original[marginal.name])
-        if variable not in self.program.qfactor_of:
+        if variable not in self._linearization.qfactor_of:
             raise ModelError("nothing that is observed depends on it, so it is predicted from its parents.")
         size = math.prod(marginal.shape)
         start = size * (position or 0)
         return Target(marginal.name, variable, slice(start, start + size), marginal)
 
     def solve(self, targets: list[Target], budget: float) -> "LinearResponse":
-        with using_threads(), np.errstate(all="ignore"):
-            if (plan := self.planning.best(targets, budget)).work > budget:
-                raise ModelError(
-                    f"the linear response of these {sum(x.size for x in targets):,} coordinates is too large to solve. "
-                    "Ask about fewer or smaller variables, or put the dependent ones in one g.joint."
-                )
-            gain = self._require_stationary()
-            # Rotating a product of Gaussians can leave the ELBO as it is. Short of the very optimum, that direction
-            # has a curvature of about the gradient's size.
-            flat = max(1e-6, math.sqrt(2 * gain)) if products(self.program) else _RESOLVED
-            variances = np.concatenate([np.nan_to_num(np.ravel(x.marginal.var), posinf=0.0) for x in targets])
-            correction = solve(System(self.program, plan, targets), variances, flat, 2 * budget)
-        return LinearResponse(self.program, targets, correction)
-
-    def _require_stationary(self) -> float:
-        """What updates would still gain. A converged run has made the costly checks itself."""
-        qfactors = (x for x in self.program.qfactors if not (self.fit.converged and x.implicit))
-        gains = {qfactor.name: qfactor.gain() for qfactor in qfactors}
-        for name in (name for name, gain in gains.items() if not gain <= _STATIONARY):
-            raise NumericalError(
-                f"the fit is not at an optimum: updating {name!r} would still gain {gains[name]:.2g} nats. "
-                "Finish it with vmp.infer(fit.graph, init=fit)."
-            )
-        return max(sum(gains.values()), 0.0)
+        return LinearResponse(self._linearization, targets, self._linearization.correction(targets, budget))
 
 
 class LinearResponse:
@@ -106,8 +76,8 @@ class LinearResponse:
     to end; `response[name]` is one of them, and `between(a, b)` the covariance of two.
     """
 
-    def __init__(self, program: Program, targets: list[Target], correction: Correction) -> None:
-        self._program, self._targets, self._correction = program, targets, correction
+    def __init__(self, linearization: Linearization, targets: list[Target], correction: Correction) -> None:
+        self._linearization, self._targets, self._correction = linearization, targets, correction
         self._columns, _ = end_to_end({target.name: target.size for target in targets})
         self.names = tuple(self._columns)
 
@@ -115,7 +85,7 @@ class LinearResponse:
         if (name := getattr(name, "name", name)) not in self._columns:
             raise ModelError(f"{name!r} is not among {list(self.names)}. Name it in the call to linear_response.")
         own = Correction(*(array[..., self._columns[name]] for array in self._correction))
-        return LinearResponse(self._program, [self._targets[self.names.index(name)]], own)
+        return LinearResponse(self._linearization, [self._targets[self.names.index(name)]], own)
 
     def refusal(self, name: str) -> str | None:
         """Why a variable's correction cannot be trusted, if it cannot."""
@@ -170,14 +140,14 @@ class LinearResponse:
     def _flat_between(self, left: "LinearResponse", right: "LinearResponse") -> np.ndarray:
         (a,), (b,) = left._targets, right._targets
         require_memory(3 * a.size * b.size, "that covariance")
-        first, second, qfactor = left._correction, right._correction, self._program.qfactor_of[a.variable]
+        first, second, qfactor = left._correction, right._correction, self._linearization.qfactor_of[a.variable]
         total = first.added.T @ second.added - first.removed.T @ second.removed
         own = qfactor.covariance(qfactor.belief, a.variable, b.variable) if b.variable in qfactor.variables else None
         if own is not None:
             return total + own.reshape(math.prod(sizes(a.variable.plates) + a.variable.shape), -1)[a.place, b.place]
         if a.name != b.name:
             return total
-        own = _tilted_covariance(self._program, a) if qfactor.time is not None else np.zeros(total.shape)
+        own = self._linearization.own_covariance(a) if qfactor.time is not None else np.zeros(total.shape)
         elements = np.arange(len(blocks := left._own_blocks()))
         own.reshape(2 * blocks.shape[:2])[elements, :, elements] = blocks
         return total + own
@@ -191,7 +161,7 @@ class LinearResponse:
             return np.reshape(marginal.cov, (count, size, size))
         blocks = np.zeros((count, size, size))
         if marginal.family.support.ndim:
-            whole = _tilted_covariance(self._program, target)
+            whole = self._linearization.own_covariance(target)
             blocks = whole.reshape(count, size, count, size)[np.arange(count), :, np.arange(count)]
         blocks[:, np.arange(size), np.arange(size)] = np.reshape(marginal.var, (count, size))
         return blocks
@@ -199,13 +169,3 @@ class LinearResponse:
     def __repr__(self) -> str:
         sds = (np.array2string(np.asarray(self[name].sd), precision=4, threshold=40) for name in self.names[:12])
         return "\n".join(["LinearResponse", *(f"  sd of {name}: {sd}" for name, sd in zip(self.names, sds))])
-
-
-def _tilted_covariance(program: Program, target: Target) -> np.ndarray:
-    """q's own covariance of a variable, as the response of its q-factor alone."""
-    qfactor = program.qfactor_of[target.variable]
-    require_memory(8 * target.size * qfactor.weight, "that covariance")
-    keys = {qfactor: mean_keys(qfactor, target.variable)}
-    with np.errstate(all="ignore"):
-        _, means = System(program, Plan(keys, keys, [], False, 0.0, 0.0, {}), [target]).seeds()
-    return means.T @ means
