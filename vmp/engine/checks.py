@@ -68,7 +68,9 @@ def require_room(qfactor: QFactor) -> None:
     """A belief, its replacement and the messages must fit in memory together."""
     arrays = [math.prod(inbox.operand.tensor.shape) for inbox in qfactor.inboxes.values() if inbox.operand]
     if not isinstance(qfactor, ImplicitCategoricalQ):
-        arrays += [math.prod(x.shape) for key, x in qfactor.inboxes.items() if not key[1].endswith(("outer", "pair"))]
+        arrays += [
+            math.prod(x.shape) for key, x in qfactor.inboxes.items() if not key[1].endswith(("outer", "pair", "joint"))
+        ]
     elif qfactor.size * qfactor.family.states > _MOST_CHOICES:
         raise ModelError(
             f"{qfactor.name!r}: {qfactor.size:,} elements with {qfactor.family.states:,} states would take "

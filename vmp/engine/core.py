@@ -105,7 +105,7 @@ class Core:
         try:
             inputs.check(new)
             owners = (self.program.qfactor_of.get(x) for x in new if isinstance(x, Variable) and x.missing is not None)
-            kept = inputs.still_serve(new) and all(qfactor.reobserve() for qfactor in owners if qfactor)
+            kept = inputs.still_serve(new) and all(qfactor.reobserve() for qfactor in set(owners) if qfactor)
             if not kept:
                 self._rebuild(new)
         except BaseException:

@@ -8,10 +8,11 @@ from typing import Any, Self
 
 from ..errors import ModelError, UnknownName, about
 from ..families import Family, Gamma, Gaussian, Wishart
+from ..families.categorical import Discrete
 from .expand import Expander
 from .expressions import Expression, Indexed, Previous
 from .factor import Distribution, Factor
-from .groups import CHAIN, FACTORIZED, GAUSSIAN, MEAN_FIELD, SCALED, Group, Groups
+from .groups import CHAIN, DISCRETE, FACTORIZED, GAUSSIAN, MEAN_FIELD, SCALED, Group, Groups
 from .nodes import Data, FactorNode, Named, Variable
 from .plates import Plate
 from .polynomial import Polynomial
@@ -124,7 +125,8 @@ class FactorGraph:
         Parameters
         ----------
         *variables
-            Latent variables or their names: any Gaussians, or a Gaussian and its own Gamma or Wishart precision.
+            Latent variables or their names: any Gaussians; any discrete variables, which may have observed entries;
+            or a Gaussian and its own Gamma or Wishart precision. One variable alone is joint across its elements.
         kind
             Your own subclass of `vmp.extend.QFactor`, which then decides what variables it takes.
         """
@@ -132,10 +134,9 @@ class FactorGraph:
         with about(f"joint({', '.join(member.name for member in members)})"):
             for member in members:
                 group = self.groups.of(member)
-                if member.observed is not None or (
-                    group and group.kind not in (CHAIN, FACTORIZED) and not group.reason
-                ):
-                    state = f"{member.name!r} is {'already in a joint' if member.observed is None else 'observed'}"
+                observed = member.complete or (member.observed is not None and not isinstance(member.family, Discrete))
+                if observed or (group and group.kind not in (CHAIN, FACTORIZED) and not group.reason):
+                    state = f"{member.name!r} is {'observed' if observed else 'already in a joint'}"
                     raise ModelError(f"{state}. Name all of one joint's latent variables in one call.")
             group = Group(kind, members) if kind and members else self._joint(members)
         if any(map(self.groups.of, members)):  # in a fit's graph, what was chosen may overlap the new group
@@ -162,10 +163,14 @@ class FactorGraph:
         precisions = [member for member in members if isinstance(member.family, Gamma | Wishart)]
         if members and len(gaussians) == len(members):
             return Group(GAUSSIAN, members)
+        if members and all(isinstance(member.family, Discrete) for member in members):
+            return Group(DISCRETE, members)
         if len(members) == 2 and gaussians and precisions:
             self._require_scale(gaussians[0], precisions[0])
             return Group(SCALED, (gaussians[0], precisions[0]))
-        raise ModelError("a joint takes Gaussians, or one Gaussian and its own Gamma or Wishart precision.")
+        raise ModelError(
+            "a joint takes Gaussians, or one Gaussian and its own Gamma or Wishart precision, or discrete variables."
+        )
 
     def _require_scale(self, gaussian: Variable, precision: Variable) -> None:
         if gaussian in self.groups.chains or precision in self.groups.chains:

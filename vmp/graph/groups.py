@@ -11,6 +11,7 @@ AUTO, MEAN_FIELD = "auto", "mean-field"  # the ways of choosing groups
 
 CHAIN = "chain"  # one variable, joint along its last plate
 GAUSSIAN = "gaussian"  # Gaussians with one sparse precision matrix
+DISCRETE = "discrete"  # discrete variables with one junction tree
 SCALED = "scaled"  # a Gaussian and then its own Gamma or Wishart precision
 FACTORIZED = "factorized"  # variables that stay mean-field
 PREDICTIVE = "predictive"  # variables with no observed descendant: their q is their own density, given their parents

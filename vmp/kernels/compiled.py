@@ -52,3 +52,15 @@ def vector_exp(x: float) -> float:
     tail = 1 / 120 + r * (1 / 720 + r * (1 / 5040 + r * (1 / 40320 + r * tail)))
     series = 1 + r * (1 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * tail))))
     return series * np.int64((np.float64(rounded).view(np.int64) + 1023) << 52).view(np.float64)
+
+
+@inlined
+def vector_log(x: float) -> float:
+    """For a positive normal x, in a form that vectorises."""
+    power = (np.float64(x * 1.4142135623730951).view(np.int64) >> 52) - 1023
+    mantissa = np.int64(np.float64(x).view(np.int64) - (power << 52)).view(np.float64)
+    z = (mantissa - 1) / (mantissa + 1)
+    s = z * z
+    tail = 1 / 11 + s * (1 / 13 + s * (1 / 15 + s * (1 / 17 + s * (1 / 19))))
+    series = 1 + s * (1 / 3 + s * (1 / 5 + s * (1 / 7 + s * (1 / 9 + s * tail))))
+    return 2 * z * series + np.int32(power) * 0.6931471805599453

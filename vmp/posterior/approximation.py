@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from ..graph.factor_graph import FactorGraph
-from ..graph.groups import CHAIN, FACTORIZED, GAUSSIAN, PREDICTIVE, SCALED, Group
+from ..graph.groups import CHAIN, DISCRETE, FACTORIZED, GAUSSIAN, PREDICTIVE, SCALED, Group
 
 _MOST_NAMES, _MOST_LINES = 6, 12
 _FORMS = {
     CHAIN: "one Markov chain",
     GAUSSIAN: "one joint Gaussian",
     SCALED: "a Gaussian joint with its precision",
-    "discrete": "one junction tree",
+    DISCRETE: "one junction tree",
     FACTORIZED: "mean-field",
     PREDICTIVE: "the exact predictive",
 }

@@ -9,10 +9,11 @@ from ...graph.factor_graph import FactorGraph
 from ...graph.groups import AUTO, MEAN_FIELD, PREDICTIVE, Group
 from ...graph.nodes import Variable
 from .barren import barren_variables, inexact_among, left_out
+from .discrete import declared_nodes, join_discrete
 from .gaussians import declared_elements, join_gaussians
 
 # Each reads the folded graph, with the groups so far, and gives further groups with their reasons.
-CHOOSERS: list[Callable[[FactorGraph], Iterable[Group]]] = [join_gaussians]
+CHOOSERS: list[Callable[[FactorGraph], Iterable[Group]]] = [join_gaussians, join_discrete]
 
 
 def choose_q(graph: FactorGraph, q: str, fold: Callable[[], Batching]) -> Batching:
@@ -27,7 +28,7 @@ def choose_q(graph: FactorGraph, q: str, fold: Callable[[], Batching]) -> Batchi
         if out:
             graph.groups.add(Group(PREDICTIVE, tuple(out), reason="nothing that is observed depends on them"))
         batching = fold()
-        for chooser in [declared_elements, *CHOOSERS * (q == AUTO)]:
+        for chooser in [declared_elements, declared_nodes, *CHOOSERS * (q == AUTO)]:
             for group in list(chooser(batching.graph)):
                 batching.add_group(group)
         if not (found := inexact_among([variable for variable in barren if variable not in out], graph)):

@@ -6,10 +6,11 @@ asks it what it can do, and never what class it is.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from copy import copy
 from dataclasses import fields, is_dataclass, replace
 from functools import reduce
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -17,13 +18,14 @@ import numpy as np
 from ...errors import ModelError
 from ...families import Family
 from ...families.base import Summary
-from ...graph.axes import Axes, aligned, positions
+from ...graph.axes import Axes, Chosen, aligned, positions
 from ...graph.expand import Expander
+from ...graph.expectation import OffDiagonal
 from ...graph.factor_graph import FactorGraph
 from ...graph.groups import Group
 from ...graph.nodes import FactorNode, Variable, sizes
 from ...graph.plates import Plate
-from ...graph.polynomial import Moment, Polynomial, Term
+from ...graph.polynomial import Moment, Polynomial, Term, renamed
 from ...kernels import special
 from ...kernels.dense import aligner
 from ...kernels.planner import Operand
@@ -247,6 +249,21 @@ class QFactor(ABC):
         """Each element's state at a level (*plates, *shape) of its distribution function."""
         return special.quantile_states(self.belief.probs, levels[..., None])
 
+    def with_states(self, variable: Variable, states: np.ndarray) -> Any:
+        """`from_states`, for one of its variables."""
+        return self.from_states(states)
+
+    def states_at(self, variable: Variable, levels: np.ndarray) -> np.ndarray:
+        """`drawn`, for one of its variables."""
+        return self.drawn(levels)
+
+    def mode(self, belief: Any) -> Draws:
+        """The jointly most probable states (*plates, *shape) of each variable."""
+        (variable,) = self.variables
+        marginal: Any = self.marginal(belief, variable)
+        states = marginal.most_probable_path if self.correlated else marginal.probs.argmax(-1)
+        return {variable: np.broadcast_to(states, sizes(variable.plates) + variable.shape)}
+
     # What a q-factor with Gaussians adds
 
     def deviation(self, belief: Any, variable: Variable) -> np.ndarray:
@@ -362,6 +379,19 @@ def where(chosen: np.ndarray, new: Any, old: Any) -> Any:
 def along(moment: Moment, plates: Axes) -> Axes:
     """The axes of a moment that stand for some of its variable's plates."""
     return tuple(moment.element[moment.variable.plates.index(plate)] for plate in plates)
+
+
+def parted_by_element(term: Term, plates: Axes, members: Container[Variable]) -> Iterator[Term]:
+    """Where one of a joint's `plates` is summed over, parts its members' like elements from the rest."""
+    elements = [along(x, plates) for x in term.atoms if isinstance(x, Moment) and x.variable in members]
+    apart = [set(atom.axes) for atom in term.atoms if isinstance(atom, OffDiagonal)] if elements[1:] else []
+    for pair in (pair for a, b in combinations(elements, 2) for pair in zip(a, b)):
+        kept, inner = sorted(pair, key=lambda axis: axis.depth)
+        if kept != inner and set(pair) not in apart and not any(isinstance(x, Chosen) for x in pair):
+            for part in (term.times(OffDiagonal(1 - np.eye(kept.size), pair)), renamed(term, {inner: kept})):
+                yield from parted_by_element(part, plates, members)
+            return
+    yield term
 
 
 def flat_positions(element: Axes, order: Axes) -> np.ndarray:

@@ -15,17 +15,16 @@ from ...families.base import Shape
 from ...families.correlated import CorrelatedGaussian
 from ...families.gaussian_chain import GaussianPath
 from ...graph.arrays import require_memory
-from ...graph.axes import Axes, Axis, Gate, Lookup, aligned, looked_up_from
-from ...graph.expectation import OffDiagonal
+from ...graph.axes import Axes, Axis, Lookup, aligned, looked_up_from
 from ...graph.factor_graph import FactorGraph
 from ...graph.groups import Group
 from ...graph.nodes import Variable, sizes
 from ...graph.plates import Plate
-from ...graph.polynomial import Function, Moment, Polynomial, Term, renamed
+from ...graph.polynomial import Function, Moment, Polynomial, Term
 from ...kernels.patterns import Pattern
 from ...kernels.special import LOG_2PI
 from ..terms import nested
-from .base import Draws, Inbox, Key, Messages, Parameters, QFactor, along, flat_positions
+from .base import Draws, Inbox, Key, Messages, Parameters, QFactor, along, flat_positions, parted_by_element
 
 
 @dataclass(eq=False)
@@ -93,16 +92,7 @@ class JointGaussianQ(QFactor):
         return self.plates if key[1].endswith(" pair") else key[0].plates
 
     def parted(self, term: Term) -> Iterator[Term]:
-        """Where a shared plate is summed over, parts two members' like elements, which are joint, from the rest."""
-        elements = [self.element(x) for x in term.atoms if isinstance(x, Moment) and x.variable in self._rest]
-        apart = [set(atom.axes) for atom in term.atoms if isinstance(atom, OffDiagonal)]
-        for pair in zip(*elements) if len(elements) == 2 else ():
-            kept, inner = sorted(pair, key=lambda axis: axis.depth)
-            if kept != inner and set(pair) not in apart and not any(isinstance(x, Gate | Lookup) for x in pair):
-                yield from self.parted(term.times(OffDiagonal(1 - np.eye(kept.size), pair)))
-                yield from self.parted(renamed(term, {inner: kept}))
-                return
-        yield term
+        return parted_by_element(term, self.plates, self._rest)
 
     def _products(self, term: Term) -> Iterator[tuple[list[int], Moment, Moment]]:
         """The references that meet in one element of q, with their positions in the term."""

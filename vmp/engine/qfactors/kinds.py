@@ -4,18 +4,19 @@ from typing import Any
 
 from ...errors import ModelError
 from ...graph.factor_graph import FactorGraph
-from ...graph.groups import CHAIN, FACTORIZED, GAUSSIAN, SCALED, Group
+from ...graph.groups import CHAIN, DISCRETE, FACTORIZED, GAUSSIAN, SCALED, Group
 from ...graph.nodes import Variable, sizes
 from .base import QFactor
 from .chains import ChainQ
 from .joint_gaussian import JointGaussianQ
+from .junction_tree import JunctionTreeQ
 from .mean_field import MeanFieldQ
 from .partly_observed import PartlyObservedQ
 from .scaled_gaussian import ScaledGaussianQ
 from .state_space import StateSpaceQ
 from .transitions import needs_state_space, require_noise, steps_of
 
-KINDS: dict[str, Any] = {CHAIN: ChainQ, GAUSSIAN: JointGaussianQ, SCALED: ScaledGaussianQ}
+KINDS: dict[str, Any] = {CHAIN: ChainQ, DISCRETE: JunctionTreeQ, GAUSSIAN: JointGaussianQ, SCALED: ScaledGaussianQ}
 
 
 def qfactor_for(variable: Variable, graph: FactorGraph) -> QFactor:
@@ -41,4 +42,6 @@ def _joins_nothing(group: Group, graph: FactorGraph) -> bool:
         return not all(sizes(first.plates))
     if group.kind == FACTORIZED:
         return True
-    return group.kind == GAUSSIAN and not (others or group.across or first in graph.groups.chains)
+    if group.kind == DISCRETE and not all(size for x in group.variables for size in sizes(x.plates)):
+        return True
+    return group.kind in (DISCRETE, GAUSSIAN) and not (others or group.across or first in graph.groups.chains)

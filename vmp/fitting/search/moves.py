@@ -136,8 +136,8 @@ class Mover:
 
     def _drawn(self, gate: Variable, median: bool = False) -> np.ndarray:
         shape = sizes(gate.plates) + gate.shape
-        return self.engine.program.qfactor_of[gate].drawn(
-            np.full(shape, 0.5) if median else self.engine.rng.random(shape)
+        return self.engine.program.qfactor_of[gate].states_at(
+            gate, np.full(shape, 0.5) if median else self.engine.rng.random(shape)
         )
 
     def _readers(self, gate: Variable) -> list[Variable]:
@@ -182,7 +182,7 @@ class Mover:
         chosen = {program.qfactor_of[v]: plate for v, plate in engine.start.gates[gate] if v not in own}
         kept = {qfactor: qfactor.snapshot() for qfactor, plate in chosen.items() if plate in qfactor.plates}
         qfactor = program.qfactor_of[gate]
-        engine.assign(qfactor, qfactor.from_states(labels))
+        engine.assign(qfactor, qfactor.with_states(gate, labels))
         engine.start.settle(self._readers(gate))
         for other, belief in kept.items() if engine.program is program else ():
             positions = np.indices(other.shape)[other.plates.index(chosen[other])]

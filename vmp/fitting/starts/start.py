@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from ...errors import NumericalError
 from ...families import Dirichlet, Gaussian
 from ...families.categorical import Discrete
 from ...families.gamma import GEOMETRIC
+from ...graph.groups import DISCRETE
 from ...graph.nodes import FactorNode, Variable, sizes
 from ..fit import Fit
 from . import bilinear
@@ -76,9 +77,9 @@ class Start:
             (variable, self._qfactor(variable)) for variable in self.latent if isinstance(variable.family, Discrete)
         )
         undirected = {v for node in self.graph.factors if node.factor.undirected for v in node.variables}
-        return [
-            v for v, qfactor in qfactors if v not in self.gates and (v in undirected or qfactor.source in qfactor.heard)
-        ]
+        alone = cache(self._is_alone)
+        pulled = (v for v, x in qfactors if (v in undirected and not alone(x)) or x.source in x.heard)
+        return [variable for variable in pulled if variable not in self.gates]
 
     @property
     def has_many_optima(self) -> bool:
@@ -206,15 +207,24 @@ class Start:
                 break
         self.update(v for v in variables if not self._qfactor(v).gaussians)
 
+    def _is_alone(self, qfactor: QFactor) -> bool:
+        """Whether it is a junction tree that reads no belief, so that one update makes it exact."""
+        is_tree = self.graph.groups.kind_of(qfactor.variables[0]) == DISCRETE
+        return is_tree and not any(inbox.operand and inbox.operand.tensor.varies for inbox in qfactor.inboxes.values())
+
     def _take_priors(self) -> None:
         engine = self.engine
         if self._priors is not None:
             return engine.restore(self._priors)
+        last = {self._qfactor(variable).variables[0]: variable for variable in self.latent}
         with engine.centring_once():
             for variable in self.latent:
                 qfactor = self._qfactor(variable)
-                last = max(qfactor.variables, key=self.latent.index) if len(qfactor.variables) > 1 else variable
-                if variable is last and all(map(self.graph.densities, qfactor.variables)) and not qfactor.implicit:
+                if variable is not last[qfactor.variables[0]] or qfactor.implicit:
+                    continue
+                if self._is_alone(qfactor):
+                    engine.assign(qfactor, qfactor.proposal())  # its prior would cost as much, and nothing reads it
+                elif all(map(self.graph.densities, qfactor.variables)):
                     self.take_prior(variable)
                     engine.sharpen(variable)
         self._priors = engine.state()
@@ -258,7 +268,7 @@ class Start:
             if gate.missing is not None:
                 labels = _matched(labels, gate, count)
             states[gate] = labels[None]
-            engine.assign(self._qfactor(gate), self._qfactor(gate).from_states(labels))
+            engine.assign(self._qfactor(gate), self._qfactor(gate).with_states(gate, labels))
 
     def _has_covariates(self, gate: Variable) -> bool:
         return any(covariates(node) for node in self.graph.factors_of(gate))
@@ -279,7 +289,7 @@ class Start:
         """Under an undirected factor with no field, the uniform belief is a saddle."""
         for variable in variables:
             qfactor = self._qfactor(variable)
-            if qfactor.elementwise:
+            if qfactor.time is None and not qfactor.implicit:
                 natural = qfactor.natural(qfactor.belief)
                 shape = sizes(variable.plates) + variable.family.statistic_shape("onehot")
                 natural[variable, "onehot"] = natural[variable, "onehot"] + size * self.engine.rng.standard_normal(
