@@ -15,7 +15,7 @@ def compare(g, observed, latent, start, means=()):
     """`latent` maps names to BayesPy's nodes in the order of update; `start` sets some at fixed values."""
     for name, value in start.items():
         latent[name].initialize_from_value(value.reshape(np.shape(latent[name].random())))
-    engine, other = vmp.Engine(g, init=start), VB(observed, *latent.values())
+    engine, other = vmp.Engine(g, init=start, q="mean-field"), VB(observed, *latent.values())
     for _ in range(150):
         for name in latent:
             engine.update(name)

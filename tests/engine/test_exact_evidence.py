@@ -257,7 +257,7 @@ def test_a_markov_field_agrees_with_enumeration(seed, loop):
         )
         g.factor("field", vmp.Potential(g.data("fields", fields, site), s), site)
         g.factor("coupling", vmp.Potential(g.data("tables", tables, edge), s[i], s[j]), edge)
-    fit = vmp.infer(g, ["cyclic", "random", "residual"][seed], tol=1e-12, param_tol=1e-8)
+    fit = vmp.infer(g, ["cyclic", "random", "residual"][seed], q="mean-field", tol=1e-12, param_tol=1e-8)
     probs = np.array([fit[f"s{i}"].probs for i in range(size)]) if loop else fit["s"].probs
     states, sites = np.array(list(itertools.product(range(2), repeat=size))), np.arange(size)
     logs = fields[sites, states].sum(1) + tables[np.arange(len(edges)), *states.T[edges.T].transpose(0, 2, 1)].sum(1)
