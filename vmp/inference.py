@@ -63,7 +63,7 @@ def infer(
                 raise ModelError("a run uses either a cluster or a GPU. Leave out client or device.")
             from .scale.distributed import distributed_engine
 
-            return finished(search(*distributed_engine(graph, seed, init, over, client, settings)))
+            return finished(search(*distributed_engine(graph, q, seed, init, over, client, settings)))
         if over is not None:
             raise ModelError("over= splits the data among client's workers. For minibatches, use infer_stochastic.")
         fit = search(Engine(graph, seed, init, q=q), settings)

@@ -17,7 +17,7 @@ from .models import OVER
 distributed = pytest.importorskip("distributed")
 import dask.array as da  # noqa: E402
 
-from vmp.scale.distributed import engine as module  # noqa: E402
+from vmp.scale.distributed import coordinator as module  # noqa: E402
 from vmp.scale.distributed import remote  # noqa: E402
 
 pytestmark = [pytest.mark.filterwarnings("ignore::vmp.ConvergenceWarning"), pytest.mark.xdist_group("cluster")]
@@ -162,7 +162,7 @@ def test_a_killed_worker_changes_nothing(client, history, accelerate, monkeypatc
     graph, sweeps, options = models.lda(60), [], PLAIN | {"max_sweeps": 6, "accelerate": accelerate}
 
     def kill(engine):
-        sweeps.append(engine.cluster.places[1].worker)
+        sweeps.append(engine.remote.cluster.places[1].worker)
         if len(sweeps) == 4:
             (pid,) = client.run(os.getpid, workers=sweeps[-1:]).values()
             os.kill(pid, signal.SIGKILL)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import vmp
-from vmp.scale.shard import Shard
+from vmp.engine.shard import Shard
 from vmp.scale.split import Split
 
 from . import models
@@ -38,12 +38,12 @@ def test_the_pieces_shares_add_up_to_the_whole():
 def test_documents_settle_one_by_one_as_they_do_together(monkeypatch):
     split = Split(models.lda(600), "documents")
     fitted = Shard(split.graph, split.names)
-    fitted.load(vmp.infer(split.graph, tol=1.0, param_tol=np.inf).saved)
+    fitted.engine.load(vmp.infer(split.graph, tol=1.0, param_tol=np.inf).saved)
     alone, together = (Shard(split.graph, split.names, fitted.known()) for _ in range(2))
     alone.settle(1e-10)
-    monkeypatch.setattr(Shard, "_settled_by_group", lambda *_: False)
+    monkeypatch.setattr("vmp.engine.shard.fit_documents", lambda *_: None)
     together.settle(1e-10)
-    assert alone.updates < together.updates / 10 and alone.elbo() == pytest.approx(together.elbo(), abs=1e-2)
+    assert alone.engine.updates < together.engine.updates / 10 and alone.elbo() == pytest.approx(together.elbo(), abs=1e-2)
 
 
 @pytest.mark.parametrize(("seed", "levels"), [(1, 3), (0, 4)])
@@ -52,7 +52,7 @@ def test_a_switching_state_is_found_afresh(seed, levels):
     Y = 3 * rng.normal(size=(levels, 4))[rng.integers(levels, size=60).repeat(10)] + rng.normal(size=(600, 4))
     graph = vmp.models.switching_linear_dynamical_system(Y, levels, lengths=[50] * 12)
     fitted = Shard(graph, ["time"])
-    fitted.load(vmp.infer(graph, restarts=1, tol=1.0, param_tol=np.inf, moves=False).saved)
+    fitted.engine.load(vmp.infer(graph, restarts=1, tol=1.0, param_tol=np.inf, moves=False).saved)
     afresh = Shard(graph, ["time"], fitted.known())
     afresh.settle(1e-4)
     assert afresh.elbo() > fitted.elbo() - 0.3 * 600  # a state that sticks loses over a nat a step

@@ -8,7 +8,8 @@ import pytest
 
 import vmp
 from tests.viz.graphs import ready_made
-from vmp.scale import refill, split_fit
+from vmp.engine.core import Core
+from vmp.scale import minibatches, split_fit
 from vmp.scale.stochastic import batches
 
 from . import models
@@ -74,14 +75,18 @@ def test_averaging_one_epoch_gives_the_exact_posterior():
     assert fit["noise"].params["shape"] == pytest.approx(301)
 
 
-@pytest.mark.parametrize("model", [models.mixture, models.far_mixture, models.pca, models.logistic, models.walks])
-def test_a_refilled_shard_takes_the_steps_of_a_new_one(model, monkeypatch):
-    graph, refills, overwrite = model(503), [], refill.Shards._overwrite
-    monkeypatch.setattr(refill.Shards, "_overwrite", lambda *arguments: refills.append(overwrite(*arguments)))
-    reused = vmp.infer_stochastic(graph, "row", 100, epochs=2)
-    monkeypatch.setattr(refill.Shards, "_reads_directly", lambda *_: False)
-    np.testing.assert_allclose(reused.trace, vmp.infer_stochastic(graph, "row", 100, epochs=2).trace, rtol=1e-9)
-    assert refills or model is models.walks
+@pytest.mark.parametrize(
+    "model", ["far_mixture", "gappy_mixture", "gappy_pca", "logistic", "walks", "hmm", "poisson_mixed", "joint_mixed"]
+)
+def test_a_shard_with_new_values_takes_the_steps_of_a_new_one(model, monkeypatch):
+    build, kept, set_values = getattr(models, model), [], Core.set_values
+    graph, over = build(203), OVER[build]
+    monkeypatch.setattr(Core, "set_values", lambda *given: kept.append(set_values(*given)) or kept[-1])
+    reused = vmp.infer_stochastic(graph, over, graph[over].size // 4, epochs=2)
+    monkeypatch.setattr(minibatches, "_PATIENCE", 0)
+    fresh = vmp.infer_stochastic(graph, over, graph[over].size // 4, epochs=2)
+    np.testing.assert_allclose(reused.trace, fresh.trace, rtol=1e-9)
+    assert any(kept) or (model == "joint_mixed" and len(kept) == 2)  # whose pairs depend on the batch
 
 
 @pytest.mark.parametrize(
@@ -92,7 +97,7 @@ def test_a_ready_made_model_is_refilled_only_where_that_changes_nothing(name, mo
     over = graph.variables[-1].plates[0].name
     start = vmp.infer(graph, restarts=1, max_sweeps=2)
     reused = vmp.infer_stochastic(graph, over, graph[over].size // 3, epochs=1, init=start)
-    monkeypatch.setattr(refill.Shards, "_reads_directly", lambda *_: False)
+    monkeypatch.setattr(minibatches, "_PATIENCE", 0)
     fresh = vmp.infer_stochastic(graph, over, graph[over].size // 3, epochs=1, init=start)
     np.testing.assert_allclose(reused.trace, fresh.trace, rtol=1e-9)
 
@@ -100,7 +105,7 @@ def test_a_ready_made_model_is_refilled_only_where_that_changes_nothing(name, mo
 def test_a_refilled_shard_of_many_rows_takes_the_steps_of_a_new_one(monkeypatch):
     graph = models.mixture(200_000)
     reused = vmp.infer_stochastic(graph, "row", 50_000, epochs=1)
-    monkeypatch.setattr(refill.Shards, "_reads_directly", lambda *_: False)
+    monkeypatch.setattr(minibatches, "_PATIENCE", 0)
     np.testing.assert_allclose(reused.trace, vmp.infer_stochastic(graph, "row", 50_000, epochs=1).trace, rtol=1e-9)
 
 

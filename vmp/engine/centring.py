@@ -6,6 +6,7 @@ the load would cost more than four of the sixteen digits, the origin moves to th
 """
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -28,10 +29,12 @@ Origins = dict[Variable, np.ndarray]
 
 
 class Centring:
-    def __init__(self, program: Program, scale: float = 1.0) -> None:
-        """For a minibatch, `scale` is what its messages are multiplied by."""
+    def __init__(self, program: Program, scale: float = 1.0, fixed: Collection[Variable] = ()) -> None:
+        """For a minibatch, `scale` is what its messages are multiplied by. Another engine centres those `fixed`."""
         self._program = program
-        gaussians = (variable for qfactor in program.qfactors for variable in qfactor.gaussians)
+        gaussians = (
+            variable for qfactor in program.qfactors for variable in qfactor.gaussians if variable not in fixed
+        )
         self._limits = {v: _LOAD_PER_ENTRY * scale * self._entries(v) for v in gaussians}
         self._strain = dict.fromkeys(self._limits, 1.0)  # an upper bound on load / limit
         self._scaled = {
@@ -39,7 +42,7 @@ class Centring:
                 v for v in self._limits if qfactor.source in program.qfactor_of[v].heard and v not in qfactor.variables
             ]
             for qfactor in program.qfactors
-            if isinstance(qfactor.variables[0].family, Gamma | Wishart)
+            if isinstance(qfactor.variables[0].family, Gamma | Wishart) and qfactor.at_hand
         }
 
     def _entries(self, variable: Variable) -> float:
@@ -53,7 +56,8 @@ class Centring:
         """The new origins that are needed before `proposal` can be trusted."""
         origins: Origins = {}
         for variable in qfactor.gaussians:
-            origins |= self._move(qfactor, proposal, messages, variable)
+            if variable in self._limits:
+                origins |= self._move(qfactor, proposal, messages, variable)
         if gaussians := self._scaled.get(qfactor):
             origins |= self._after_growth(qfactor, proposal, gaussians)
         return origins

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from contextlib import contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -23,8 +23,12 @@ from .inputs import Inputs, Known, carry_over, with_changing
 from .program import Program
 from .qfactors.base import Messages, QFactor
 from .qfactors.mean_field import MeanFieldQ
+from .remote import Remote
 from .residuals import Residuals
 from .stepping import ROUNDING, Stepper
+
+if TYPE_CHECKING:
+    from .shard import Shard
 
 IMPOSSIBLE = -1e30  # an ELBO under this holds a log 0
 _quietly = np.errstate(all="ignore")  # what is not finite is found by its value, and named
@@ -45,11 +49,18 @@ class Core:
 
     _program_type = Program
     _postponed: Origins | None = None
+    remote: Remote | None = None  # set while a shard's local factors are in other processes
 
-    def __init__(self, graph: FactorGraph, q: str | None = None, changing: Iterable[str] = ()) -> None:
-        """With no `q`, it is the graph's groups as they stand. `changing` names what `set_values` may replace."""
+    def __init__(
+        self, graph: FactorGraph, q: str | None = None, changing: Iterable[str] = (), shard: "Shard | None" = None
+    ) -> None:
+        """With no `q`, it is the graph's groups as they stand. `changing` names what `set_values` may replace.
+
+        A `shard` makes the graph one piece of the data, and adds the messages of the other pieces.
+        """
         if not isinstance(graph, FactorGraph):
             raise ModelError(f"inference needs a FactorGraph, and was given {type(graph).__name__}.")
+        self.shard = shard
         self._q, self.changing = q, (changing,) if isinstance(changing, str) else tuple(changing)
         self._build(with_changing(in_memory(graph), self.changing), q)
         self.updates = 0  # of elements, so far
@@ -57,7 +68,7 @@ class Core:
     def _build(self, graph: FactorGraph, q: str | None) -> None:
         self.graph = graph
         self.batching = self._folded() if q is None else choose_q(self.graph, q, self._folded)
-        self._compile({})
+        self._compile(self.shard.first_origins(self.batching.graph) if self.shard else {})
         self.blocks: tuple[Block, ...] = make_blocks(self.program, self.batching)
         self.blocks_of: dict[Variable, list[Block]] = {}
         for block in self.blocks:
@@ -67,12 +78,13 @@ class Core:
 
     def _folded(self) -> Batching:
         check_graph(self.graph)
-        return Batching(self.graph)
+        return Batching(self.graph, self.shard.plates if self.shard else ())
 
     def _compile(self, origins: Origins) -> None:
         self.program = self._program_type(self.batching.graph, origins)
-        self._centring, self._residuals = Centring(self.program), Residuals(self.program)
-        self.stepper = Stepper(self.program)
+        self._centring = self.shard.attach(self) if self.shard else Centring(self.program)
+        self._residuals = Residuals(self.program)
+        self.stepper = Stepper(self.program, self.remote.error if self.remote else None)
         self._inspected: Program | None = None
         self._inputs = Inputs(self.batching, self.changing)
 
@@ -183,7 +195,9 @@ class Core:
     def _update(self, block: Block, chosen: np.ndarray | None) -> None:
         qfactor, rows = self.qfactor(block), block.rows if chosen is None else Rows(chosen)
         elements = None if rows is None else rows.index
-        if self.is_stepped(qfactor):
+        if self.remote and not qfactor.at_hand:
+            self.assign(qfactor, self.remote.updated(block, chosen))
+        elif self.is_stepped(qfactor):
             self._step(qfactor, elements)
         elif rows is None or not self._update_rows(qfactor, rows):
             qfactor, belief = self.trusted(block.anchor)
@@ -212,7 +226,7 @@ class Core:
 
     def energy(self, qfactor: QFactor) -> tuple[float, float]:
         """The terms of the ELBO that hold a q-factor, less its entropy; and their rounding error."""
-        return self.stepper.energy(qfactor)
+        return (self.shard or self.stepper).energy(qfactor)
 
     def sharpen(self, variable: Variable) -> None:
         """Narrows a belief that was set to its prior, if a non-conjugate factor reads it."""
@@ -258,12 +272,15 @@ class Core:
 
     def move_origins(self, origins: Origins) -> None:
         old = self.program
-        self._compile(old.origins | origins)
-        self.program.adopt(old)
+        with self.shard.moving(origins) if self.shard else nullcontext():
+            self._compile(old.origins | origins)
+            self.program.adopt(old)
 
     def assign(self, qfactor: QFactor, belief: Any, disturb: bool = True) -> None:
         """Sets a belief. Pass `disturb=False` only if the caller then notes which residuals changed."""
-        if belief is not qfactor.belief:
+        if not qfactor.at_hand:
+            qfactor.commit(belief)  # it is made with the next question, and refused then if it is improper
+        elif belief is not qfactor.belief:
             entropy = qfactor.entropy_of(belief)
             if not math.isfinite(entropy):
                 raise NumericalError(
@@ -287,6 +304,8 @@ class Core:
             return np.zeros(0) if per_element else 0.0
         first, chosen = parts[0]
         whole = len(parts) == 1 and chosen is None and first.rows is None
+        if whole and not per_element and self.remote and not self.qfactor(first).at_hand:
+            return max(self.remote.gain(self.qfactor(first)), 0.0)
         if whole and not per_element and not self.is_stepped(self.qfactor(first)):
             return max(self.trusted(first.anchor)[0].gain(), 0.0)
         shape, result = first.shape, np.zeros(math.prod(first.shape))
@@ -299,6 +318,8 @@ class Core:
 
     def _gains(self, block: Block) -> np.ndarray:
         qfactor = self.qfactor(block)
+        if self.remote and not qfactor.at_hand:
+            return self.remote.gains(qfactor)
         return (
             self.stepper.gains(qfactor).ravel() if self.is_stepped(qfactor) else self._residuals.gains(qfactor, block)
         )
@@ -306,6 +327,8 @@ class Core:
     @_quietly
     def pending(self, block: Block, threshold: float) -> tuple[np.ndarray, np.ndarray]:
         """The elements of a block whose residuals are over `threshold`, and those residuals."""
+        if self.remote and not self.qfactor(block).at_hand:
+            return self.remote.pending(block, threshold)
         gains = self._gains(block)
         elements = block.among((gains > threshold).nonzero()[0])
         return elements, gains[elements]
@@ -322,28 +345,29 @@ class Core:
     @_quietly
     def elbo(self, node: str | None = None) -> float:
         """The bound, in nats; or one node's share of it: a factor's expected log, or a variable's entropy."""
+        if node is not None and self.remote:
+            return self.remote.whole().elbo(node)
         if node is not None:
             place = self.batching.place(self._node(node))
             return inspection.share(self.program if place.position is None else self._inspection(), place)
-        if not math.isfinite(value := self.program.elbo()):
+        if not math.isfinite(value := (self.shard or self.program).elbo()):
             raise NumericalError(
-                f"{self._worst_factor()!r}: its share of the ELBO is not finite. Check that its data and priors "
+                f"{self.worst_factor()!r}: its share of the ELBO is not finite. Check that its data and priors "
                 "are of sizes that float64 can square."
             )
         return value
 
     def elbo_terms(self) -> dict[str, float]:
         """Every factor's and latent variable's share of the ELBO, by name."""
+        if self.remote:
+            return self.remote.whole().elbo_terms()
         latent = [variable for variable in self.graph.variables if self.batching.place(variable).node in self.blocks_of]
         nodes: list[FactorNode | Variable] = [*self.graph.factors, *latent]
         return {node.name: self.elbo(node.name) for node in nodes}
 
     def rounding(self) -> float:
         """The least change of the ELBO that is more than rounding error, or than a black box's error."""
-        return 2 * ROUNDING * self._magnitude() + self.elbo_se()
-
-    def _magnitude(self) -> float:
-        return self.program.magnitude()
+        return 2 * ROUNDING * (self.remote or self.program).magnitude() + self.elbo_se()
 
     @_quietly
     def elbo_se(self) -> float:
@@ -351,14 +375,16 @@ class Core:
         return self.stepper.error()
 
     @_quietly
-    def _worst_factor(self) -> str:
+    def worst_factor(self) -> str:
+        if self.remote:
+            return self.remote.worst_factor()
         shares = {node.name: inspection.share(self.program, (node, None)) for node in self.program.graph.factors}
         return min(shares, key=lambda name: shares[name] if math.isfinite(shares[name]) else -math.inf)
 
     def require_possible(self, elbo: float) -> None:
         if -math.inf < elbo < IMPOSSIBLE:  # an overflow is a NumericalError, which `elbo` raises
             raise DataError(
-                f"{self._worst_factor()!r}: the data has probability zero under this factor. "
+                f"{self.worst_factor()!r}: the data has probability zero under this factor. "
                 "Correct the data, or replace the exact zeros in the model by small numbers."
             )
 
@@ -372,6 +398,8 @@ class Core:
     @_quietly
     def message(self, sender: str, receiver: str) -> dict[str, np.ndarray]:
         """From a factor, natural parameters; from a variable, expected statistics. Keyed by the statistic."""
+        if self.remote:
+            return self.remote.whole().message(sender, receiver)
         source, target = self._node(sender), self._node(receiver)
         factor, variable = (source, target) if isinstance(source, FactorNode) else (target, source)
         if not isinstance(factor, FactorNode) or variable not in factor.variables:

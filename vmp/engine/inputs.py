@@ -37,6 +37,7 @@ def with_changing(graph: FactorGraph, names: Iterable[str] = (), regroup: bool =
     if not nodes:
         return graph
     copy = Rebound(graph, {node.name: _given(node) for node in nodes}, renew=False).graph
+    copy.pairs = graph.pairs
     if not regroup:
         copy.groups = graph.groups.mapped(lambda node: copy.nodes.get(node.name))
     for node in nodes:

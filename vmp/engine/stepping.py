@@ -90,8 +90,9 @@ class _Search:
 class Stepper:
     """`qfactors` are those of a program that need safeguarding."""
 
-    def __init__(self, program: Program) -> None:
-        self._program = program
+    def __init__(self, program: Program, error: Callable[[QFactor | None], float] | None = None) -> None:
+        """`error` replaces the method of that name, where the black boxes are evaluated elsewhere."""
+        self._program, self._error = program, error
         terms = [term for polynomial in program.terms.values() for term in polynomial]
         self.qfactors = dict.fromkeys(program.qfactor_of[moment.variable] for term in terms for moment in _curved(term))
         self._shares: dict[tuple[QFactor, frozenset[Owner] | None], list[Tensor]] = {}
@@ -107,6 +108,8 @@ class Stepper:
 
     def error(self, qfactor: QFactor | None = None) -> float:
         """The standard error of the black boxes' terms, or of those that hold a q-factor. They share their draws."""
+        if self._error and self._errors:
+            return self._error(qfactor)
         return sum(float(x.get()) for x in self._errors if qfactor is None or qfactor.source in x.sources) + 0.0
 
     def energy(self, qfactor: QFactor, among: frozenset[Owner] | None = None) -> tuple[float, float]:

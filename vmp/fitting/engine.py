@@ -1,12 +1,13 @@
 """The engine as users meet it: started from the data, and able to give a `Fit`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from ..engine.core import Core
+from ..engine.shard import Shard
 from ..graph.factor_graph import FactorGraph
 from ..graph.groups import AUTO
 from ..options import generator
@@ -26,6 +27,10 @@ class Engine(Core):
 
     negligible = 1e-15
     extrapolating = False
+    make_fit: Callable[..., Fit] = Fit  # of the engine and a history; a driver may set its own
+    traffic: Any = property(
+        lambda self: self.remote and self.remote.traffic
+    )  #: on a cluster, requests and bytes so far
 
     def __init__(
         self,
@@ -33,7 +38,7 @@ class Engine(Core):
         seed: Any = 0,
         init: Fit | Mapping[str, Any] | None = None,
         *,
-        q: str = AUTO,
+        q: str | None = AUTO,
         changing: Iterable[str] = (),
     ) -> None:
         super().__init__(graph, q, changing)
@@ -41,6 +46,14 @@ class Engine(Core):
         with np.errstate(all="ignore"):
             self.require_possible(self.program.known_energy())
         self.start.begin(init)
+
+    @classmethod
+    def unstarted(cls, graph: FactorGraph, changing: Iterable[str] = (), shard: Shard | None = None) -> Self:
+        """For a driver that makes its own start: neutral beliefs, on the graph's groups as they stand."""
+        engine = cls.__new__(cls)
+        Core.__init__(engine, graph, changing=changing, shard=shard)
+        engine.rng = generator(0)
+        return engine
 
     @cached_property
     def start(self) -> Start:
@@ -53,7 +66,7 @@ class Engine(Core):
 
     def posterior(self, history: History | None = None) -> Fit:
         """q as it is now. Later updates do not change it."""
-        return Fit(self, history)
+        return self.make_fit(self, history)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"rng": self.rng}

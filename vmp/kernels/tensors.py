@@ -176,6 +176,15 @@ def take(array: np.ndarray, dim: int, index: np.ndarray) -> np.ndarray:
     return array[(slice(None),) * dim + (index,)]
 
 
+def cut(array: Any, axis: int, rows: Any) -> Any:
+    """Some positions along one axis."""
+    if isinstance(array, np.ndarray):
+        array = np.asarray(array)
+        if not isinstance(rows, slice):
+            return take(array, axis, rows)
+    return array[(slice(None),) * axis + (rows,)]
+
+
 def stream_into(tensor: Tensor, dim: int) -> None:
     """Stops storing the steps that lead to a tensor, where they change and carry its axis `dim`."""
     if isinstance(tensor, Operation) and tensor.varies:

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from .. import families
-from ..engine.qfactors.base import QFactor
 from ..factors import Bernoulli, Categorical, MultivariateNormal, Normal
 from ..families import Gaussian
 from ..families.categorical import Discrete
@@ -17,8 +16,8 @@ from ..fitting.fit import Fit
 from ..graph.factor_graph import FactorGraph
 from ..graph.nodes import Data, FactorNode, Variable
 from ..graph.plates import Plate
-from ..kernels import linalg
-from .split import Split, appended, cut, on_piece
+from ..kernels.tensors import cut
+from .split import Split, appended, on_piece
 
 
 def chains(split: Split) -> list[Variable]:
@@ -86,28 +85,3 @@ def _last_step(graph: FactorGraph, chain: Variable, marginal: Any) -> Any:
             return MultivariateNormal(last("mean"), cov=last("cov"))
         return Normal(last("mean"), variance=last("var"))
     return Bernoulli(last("mean")) if isinstance(chain.family, families.Bernoulli) else Categorical(last("probs"))
-
-
-def without_front(qfactor: QFactor, longer: QFactor) -> Any:
-    """The belief of the chain `longer` with its first step summed out, for a `qfactor` that holds its later steps'
-    parameters. Those already give the right conditionals, so only the new first step's marginal needs correcting.
-    """
-    (chain,), time = qfactor.variables, len(qfactor.plates)
-    natural = qfactor.natural(qfactor.belief)
-    if isinstance(chain.family, Discrete):
-        natural[chain, "first onehot"] = 0 * natural[chain, "first onehot"]
-    have = qfactor.marginal(qfactor.propose(natural), chain)
-    want = longer.marginal(longer.belief, longer.variables[0])
-    for sign, marginal, step in ((1, want, 1), (-1, have, 0)):
-        own: Any = marginal
-        if isinstance(chain.family, Gaussian):
-            precision = linalg.invert(chain.family.flat(own.cov.take([step], time), 2))[0]
-            linear = np.array(np.broadcast_to(natural[chain, "x"], have.mean.shape))
-            mean = chain.family.flat(own.mean.take([step], time))
-            cut(linear, time, slice(1))[...] += sign * chain.family.unflat(linalg.apply(precision, mean))
-            quadratic = -0.5 * sign * chain.family.unflat(precision, 2)
-            natural |= {(chain, "x"): linear, (chain, "first outer"): natural[chain, "first outer"] + quadratic}
-        else:
-            logs = np.log(np.maximum(own.probs.take([step], time), 1e-300))
-            natural[chain, "first onehot"] = natural[chain, "first onehot"] + sign * logs
-    return qfactor.propose(natural)

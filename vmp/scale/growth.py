@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from ..engine.remote import NamedMessages
+from ..engine.shard import Globals
 from ..errors import DataError, about
 from ..graph.arrays import as_array, is_missing
 from ..graph.factor_graph import FactorGraph
@@ -12,7 +14,6 @@ from ..graph.groups import GAUSSIAN
 from ..graph.nodes import Data, Variable, sizes
 from ..graph.plates import Plate
 from ..graph.rebind import Rebound
-from .shard import Globals, NamedMessages
 from .split import Split
 
 
@@ -98,14 +99,23 @@ def widened(
         result[tuple(map(slice, before))] = array
         return result
 
+    def on_shared(name: str, array: np.ndarray) -> np.ndarray:
+        """A message about pairs is led by the plates that its joint's members share. Only the first can grow."""
+        first, group = old[name].plates[:1], old.groups.of(old[name])
+        if name not in shapes or group is None or group.shared[:1] != first:
+            return array
+        result = np.zeros(shapes[name][:1] + array.shape[1:])
+        result[: first[0].size] = array
+        return result
+
     origins = dict(known.origins)
     for name in origins.keys() & shapes:
         origins[name] = padded(name, np.broadcast_to(origins[name], sizes(old[name].plates) + old[name].shape))
     larger = {*shapes, *(joint[0].name for joint in _gaussian_joints(old) if any(v.name in shapes for v in joint))}
     beliefs = {name: belief for name, belief in known.beliefs.items() if name not in larger}
-    held = {key: x if key in known.pairs else padded(key[0], x) for key, x in held.items()}
+    held = {key: (on_shared if key in known.pairs else padded)(key[0], x) for key, x in held.items()}
     return Globals(origins, beliefs, known.pairs), held, larger
 
 
 def _gaussian_joints(graph: FactorGraph) -> list[tuple[Variable, ...]]:
-    return [group.variables for group in graph.groups if group.kind == GAUSSIAN]
+    return [group.variables for group in graph.groups.joints if group.kind == GAUSSIAN]

@@ -24,7 +24,7 @@ def pilot(graph: FactorGraph, rows: int, sweeps: int, seed: Any, init: Any = Non
     """It searches as `infer` does, but need not converge, since later batches go on from it."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)
-        fit = search(Engine(graph, seed, init), briefly(sweeps, _TOL * max(rows, 1)))
+        fit = search(Engine(graph, seed, init, q=None), briefly(sweeps, _TOL * max(rows, 1)))
     if fit.stop_reason == "interrupted":
         raise KeyboardInterrupt
     return fit

@@ -15,7 +15,7 @@ from ..graph.nodes import Data, FactorNode, Variable
 from ..graph.plates import Plate
 from ..graph.rebind import Rebound
 from ..kernels.lookups import runs as ranges
-from ..kernels.tensors import take
+from ..kernels.tensors import cut
 
 Piece = dict[str, Any]  # new data for every local plate and array, as `Rebound` takes it
 
@@ -123,7 +123,7 @@ class Split:
                 units = self._units(along)
                 if (units != units[along.previous]).any():
                     raise self._linked(node)
-        for members in (group.variables for group in graph.groups.joints):
+        for members in (group.variables for group in graph.groups.declared().joints):
             homes = {tuple(plate for plate in member.plates if plate in self.plates) for member in members}
             if len(homes) > 1:
                 raise self.refusal(
@@ -185,6 +185,15 @@ class Split:
     def elements(self) -> int:
         """Of all the local plates."""
         return sum(plate.size for plate in self.plates)
+
+    @cached_property
+    def is_regular(self) -> bool:
+        """Whether any two pieces with as many units have like plates and dense arrays."""
+        sequences = [self.over] * self.chained
+        plain = all(x.counts is None and (x.lengths is None or x in sequences) for x in self.plates)
+        dense = not any(map(sparse.issparse, self.sources.values()))
+        even = all(np.ptp(np.diff(offsets)) == 0 for offsets, _ in self._members.values())
+        return plain and dense and even and not self.labelled
 
     @property
     def fewest(self) -> int:
@@ -255,7 +264,11 @@ class Split:
 
 def on_piece(graph: FactorGraph, piece: Piece) -> FactorGraph:
     with about("a piece of the data"):
-        return Rebound(graph, {name: np.asarray(x) if is_unloaded(x) else x for name, x in piece.items()}).graph
+        return Rebound(graph, loaded(piece)).graph
+
+
+def loaded(piece: Piece) -> Piece:
+    return {name: np.asarray(x) if is_unloaded(x) else x for name, x in piece.items()}
 
 
 def appended(early: Piece, split: Split) -> Piece:
@@ -276,12 +289,3 @@ def appended(early: Piece, split: Split) -> Piece:
         else:
             both[node.name] = np.concatenate(values, axis)
     return both
-
-
-def cut(array: Any, axis: int, rows: Any) -> Any:
-    """Some positions along one axis."""
-    if isinstance(array, np.ndarray):
-        array = np.asarray(array)
-        if not isinstance(rows, slice):
-            return take(array, axis, rows)
-    return array[(slice(None),) * axis + (rows,)]

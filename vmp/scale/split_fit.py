@@ -1,19 +1,21 @@
 """The `Fit` of a run that never held all the local beliefs in one place."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from ..engine.core import Core
+from ..engine.shard import Globals, Shard
 from ..errors import ModelError
 from ..fitting import saving
 from ..fitting.fit import Fit
+from ..graph.groups import PREDICTIVE
 from ..graph.nodes import Variable
 from ..kernels.threads import using_threads
 from ..posterior.marginal import Marginal
-from .refill import Shards
-from .shard import Globals, Shard
+from .minibatches import Shards
 from .split import Split
 
 _PIECE = 2**19  # numbers that are read at once
@@ -26,13 +28,19 @@ class SplitFit(Fit):
     follows the data, so each is computed when it is first asked for.
     """
 
-    def __init__(self, split: Split, part: Fit, known: Globals, widened: bool = False) -> None:
+    traffic: Any = None  #: on a cluster, the requests and bytes of the run
+
+    def __init__(
+        self, split: Split, part: Fit, known: Globals, widened: bool = False, gather: Callable[[], Core] | None = None
+    ) -> None:
         """`part` is a fit to some of the rows that has the global beliefs, which are also `known`.
 
         If the split was `widened` from the one asked for, its local beliefs are saved as global ones are.
+        `gather` gives an engine with all the local beliefs, if they exist somewhere and need not be fitted afresh.
         """
         self.graph, self.history, self.updates = split.graph, part.history, part.updates
         self._split, self._known, self.part, self._widened = split, known, part, widened
+        self._gather = gather
         self.deferred = split.local if split.entries > _LARGE else frozenset()
 
     @cached_property
@@ -43,8 +51,8 @@ class SplitFit(Fit):
             for units in split.even(1 + split.entries // _PIECE):
                 shard = shards.on(np.arange(units.start, units.stop), self._known)
                 shard.settle(_TOL)
-                total, error = total + shard.local_elbo(), error + shard.elbo_se()
-        shard.require_possible(total)
+                total, error = total + shard.local_elbo(), error + shard.engine.elbo_se()
+        shard.engine.require_possible(total)
         return total + shard.global_elbo(), error
 
     elbo: Any = cached_property(lambda self: self._bound[0])
@@ -52,10 +60,12 @@ class SplitFit(Fit):
     saved: Any = property(lambda self: self._whole.saved)
     _posterior: Any = property(lambda self: self._whole._posterior)
 
-    def _whole_engine(self) -> Shard:
+    def _whole_engine(self) -> Core:
+        if self._gather:
+            return self._gather()
         shard = Shard(self.graph, self._split.names, self._known)
         shard.settle(_TOL)
-        return shard
+        return shard.engine
 
     @cached_property
     def _whole(self) -> Fit:
@@ -74,6 +84,11 @@ class SplitFit(Fit):
         if isinstance(name, str) and name in self._split.local and isinstance(node := self.graph[name], Variable):
             return not node.complete and node not in self.graph.dropped()
         return name in self.part
+
+    def _is_predicted(self, variable: Any) -> bool:
+        if variable.name not in self._split.local:
+            return self.part._is_predicted(self.part.graph[variable.name])
+        return any(group.kind == PREDICTIVE for group in self.graph.groups) and super()._is_predicted(variable)
 
     def _posterior_of(self, name: str) -> Any:
         """So that answers about new rows never touch the whole data."""

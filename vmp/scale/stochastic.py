@@ -11,17 +11,19 @@ from typing import Any
 
 import numpy as np
 
+from ..engine.shard import ROUGHLY, Globals, Shard, combined, named
 from ..errors import ConvergenceWarning, DataError, ModelError
 from ..fitting.checkpoints import checkpointing
 from ..fitting.engine import Engine
 from ..fitting.fit import Fit, History, on_host
 from ..graph.factor_graph import FactorGraph
+from ..graph.groups import AUTO
 from ..kernels.device import is_on, using_device
 from ..kernels.threads import using_threads
 from ..options import generator, require_count
+from .choosing import choose, chosen
+from .minibatches import Shards
 from .pilot import pilot
-from .refill import Shards
-from .shard import ROUGHLY, Globals, Shard, combined, named
 from .split import Split
 from .split_fit import SplitFit, global_start
 
@@ -40,6 +42,7 @@ def infer_stochastic(
     batch_size: int = 1024,
     epochs: float = 5,
     *,
+    q: str = AUTO,
     seed: Any = 0,
     step_size: float | StepSize | None = None,
     init: Fit | Mapping[str, Any] | None = None,
@@ -47,11 +50,51 @@ def infer_stochastic(
     threads: int | None = None,
     device: str = "cpu",
 ) -> Fit:
-    """Fits a graph by stochastic variational inference, on random batches of the plate `over`.
+    """Fits a graph by stochastic variational inference (Hoffman, Blei, Wang and Paisley, 2013).
 
-    `epochs` counts passes over the data, and may be a fraction. `step_size` is a number in (0, 1], or a function
-    from the step's number 0, 1, ... to one. `callback(run)` follows each step, and may return True to stop.
+    Each step fits the local variables of a random minibatch, and takes a natural-gradient step on the global ones.
     Ctrl-C ends the run and returns the posterior so far.
+
+    Parameters
+    ----------
+    graph : FactorGraph
+        The model, which is left as it was. Its arrays may be memory maps.
+    over : str
+        The plate to draw minibatches from. Variables on it, or on a plate whose rows look it up, are local.
+    batch_size : int
+        The most elements of `over` in a minibatch.
+    epochs : float
+        Passes over the data, which may be a fraction.
+    q : {"auto", "mean-field"}
+        As in `infer`. A chosen group is cut where it spans global and local variables; `fit.approximation` says so.
+    seed
+        Seeds the start and the order of the data.
+    step_size : float or callable, optional
+        A number in (0, 1], or a function from the step's number 0, 1, ... to one. By default steps shrink as t^-0.6
+        for about half of the run, and then average all later minibatches.
+    init : Fit or mapping, optional
+        An earlier fit, or starting values of global variables. By default, a short fit to a sample.
+    callback : callable, optional
+        Follows each step with the run, which has `steps`, `total` and `posterior()`. It may return True to stop.
+    threads, device
+        As in `infer`.
+
+    Returns
+    -------
+    Fit
+        Its `trace` holds each step's noisy estimate of the ELBO. The exact `elbo` and the local variables' marginals
+        take a pass over the data when they are first read.
+
+    Examples
+    --------
+    >>> import numpy as np, vmp
+    >>> g = vmp.FactorGraph()
+    >>> mean = g.add("mean", vmp.Normal(0, sd=10))
+    >>> x = np.random.default_rng(0).normal(3.0, size=10_000)
+    >>> _ = g.add("x", vmp.Normal(mean, sd=1), g.plate("row", len(x)), observed=x)
+    >>> fit = vmp.infer_stochastic(g, over="row", batch_size=500, epochs=2)
+    >>> print(f"{fit['mean'].mean:.1f} +- {fit['mean'].sd:.2f} after {fit.sweeps} steps")
+    3.0 +- 0.01 after 40 steps
     """
     require_count("batch_size", batch_size)
     if threads is not None:
@@ -61,7 +104,7 @@ def infer_stochastic(
     if callback is not None and not callable(callback):
         raise ModelError(f"callback must be a function of the run, and {callback!r} is not.")
     with using_device(device), using_threads(threads), checkpointing(callback) as finished:
-        run = Stochastic(Split(graph, over), batch_size, epochs, step_size, seed, init)
+        run = Stochastic(Split(graph, over), batch_size, epochs, step_size, q, seed, init)
         run.history.stop_reason = run.finish(callback)
         return finished(run.posterior())
 
@@ -98,7 +141,9 @@ def _by_groups(split: Split, batch_size: int) -> Split:
 class Stochastic:
     """A run of `total` steps, of which `steps` are done. `posterior()` is q as it is now."""
 
-    def __init__(self, split: Split, batch_size: int, epochs: float, step_size: Any, seed: Any, init: Any) -> None:
+    def __init__(
+        self, split: Split, batch_size: int, epochs: float, step_size: Any, q: str, seed: Any, init: Any
+    ) -> None:
         split.require_units()
         for node, values in split.sources.items():
             if node.unloaded and not isinstance(values, np.ndarray):
@@ -114,7 +159,7 @@ class Stochastic:
         self.total, self.history = math.ceil(epochs * self._per_epoch), History()
         self._batches = batches(self._split.size, self._per_epoch, self._rng)
         self._shards, self._updates = Shards(self._split), 0
-        self._start(seed, init, searching=init is None and (self._per_epoch > 1 or step_size is None))
+        self._start(q, seed, init, searching=init is None and (self._per_epoch > 1 or step_size is None))
         if step_size is None:
             step_size = _default_steps(self.total, self._per_epoch, self._per_epoch / self._shard.scale)
         self._step_size: StepSize = step_size if callable(step_size) else lambda _: step_size
@@ -123,7 +168,7 @@ class Stochastic:
     def steps(self) -> int:
         return len(self.history.trace)
 
-    def _start(self, seed: Any, init: Any, searching: bool) -> None:
+    def _start(self, q: str, seed: Any, init: Any, searching: bool) -> None:
         """From a sample of the units, or from them all if they are one batch."""
         split = self._split
         graph, size = split.graph, split.size
@@ -132,12 +177,15 @@ class Stochastic:
             size = max(split.size // self._per_epoch, min(split.size // 4, _PILOT_UNITS, affordable))
             size = min(max(size, split.fewest * split.size // split.elements), split.size)
             graph, init = split.subgraph(split.sample(size, self._rng)), global_start(split, init)
+            choose(split, q, graph, apart=lambda _: False)
+        else:
+            graph = chosen(graph, q)
         self._shard = shard = Shard(graph, split.names, scale=split.size / size)
-        work = sum(
-            qfactor.weight * getattr(qfactor.variables[0].family, "states", 1) for qfactor in shard.program.qfactors
-        )
+        work = sum(qfactor.weight * getattr(qfactor.variables[0].family, "states", 1) for qfactor in shard.qfactors)
         sweeps = int(np.clip(_PILOT_WORK // max(work, 8 * shard.elements), *_PILOT_SWEEPS))
-        shard.load(pilot(graph, size, sweeps, seed).saved if searching else Engine(graph, seed, init).__getstate__())
+        shard.engine.load(
+            pilot(graph, size, sweeps, seed).saved if searching else Engine(graph, seed, init, q=None).__getstate__()
+        )
         if searching and self._per_epoch > 1:
             self._sweep(1.0, local=False)
             shard.soften(shard.scale)
@@ -147,9 +195,9 @@ class Stochastic:
         shard = self._shard
         now = {key: x for qfactor in shard.shared for key, x in named(qfactor.natural(qfactor.belief)).items()}
         shard.weigh(combined((1 - size, now)), size, size * shard.scale)
-        for block in shard.blocks:
+        for block in shard.engine.blocks:
             if local or not shard.is_local(block.anchor):
-                shard.update(block)
+                shard.engine.update(block)
         shard.weigh({})
 
     def _step(self, known: Globals) -> None:
@@ -163,8 +211,8 @@ class Stochastic:
         self._sweep(size, local=whole)
         with np.errstate(all="ignore"):
             estimate = shard.global_elbo() + shard.scale * shard.local_elbo()
-        shard.require_possible(estimate if math.isfinite(estimate) else shard.elbo())
-        self._updates, shard.updates = self._updates + shard.updates, 0
+        shard.engine.require_possible(estimate if math.isfinite(estimate) else shard.engine.elbo())
+        self._updates, shard.engine.updates = self._updates + shard.engine.updates, 0
         history.trace.append(estimate)
         history.seconds.append(time.perf_counter() - self._began)
         history.updates.append(self._updates)
@@ -187,7 +235,7 @@ class Stochastic:
     def posterior(self) -> Fit:
         now = self.history
         history = History(list(now.trace), list(now.seconds), list(now.updates), now.stop_reason)
-        fit, known = Fit(self._shard, history), self._shard.known()
+        fit, known = Fit(self._shard.engine, history), self._shard.known()
         if is_on():
             fit, known = on_host(fit), deepcopy(known)
         return fit if self._per_epoch == 1 else SplitFit(self._split, fit, known, self._split is not self._asked)

@@ -3,12 +3,14 @@
 import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import numpy as np
 
 from ..engine.checks import parents_first
-from ..engine.qfactors.chains import ChainQ
+from ..engine.remote import NamedMessages
+from ..engine.shard import ROUGHLY, Globals, Shard, combined
+from ..engine.transfer import take_last_rows
 from ..errors import DataError, ModelError, about
 from ..families import Dirichlet
 from ..fitting import saving
@@ -16,17 +18,17 @@ from ..fitting.engine import Engine
 from ..fitting.fit import Fit, History
 from ..fitting.run import Run
 from ..graph.factor_graph import FactorGraph
+from ..graph.groups import AUTO
 from ..graph.plates import Plate
 from ..graph.rebind import Rebound, in_memory, with_states
 from ..graph.timeline import require_continues
 from ..kernels.threads import using_threads
 from ..options import generator, require_count
 from . import filtering
+from .choosing import choose
 from .growth import distinct, grown, widened
 from .pilot import briefly, pilot
-from .shard import ROUGHLY, Globals, NamedMessages, Shard, combined
 from .split import Piece, Split, appended, on_piece
-from .transfer import natural_of, receive
 
 _EARLY_UNITS = 1000
 _EARLY_ENTRIES = 2**18
@@ -34,12 +36,6 @@ _REFIT, _RESTART = 1.125, 2  # the growth of the early data at which it is fitte
 _SWEEPS = 100
 _VISITS = 2**17  # rows times sweeps
 _TOL = 1e-4  # nats a row
-
-
-class StreamFit(Fit):
-    """Its graph holds the latest batch, and its global beliefs and ELBO answer to every batch."""
-
-    holds_all_data = False
 
 
 @dataclass(frozen=True)
@@ -72,6 +68,7 @@ class Stream:
         graph: FactorGraph,
         over: str,
         *,
+        q: str = AUTO,
         seed: Any = 0,
         half_life: float | None = None,
         init: Fit | Mapping[str, Any] | None = None,
@@ -84,8 +81,8 @@ class Stream:
         self.over, self.half_life, self.threads = Split(graph, over).over.name, half_life, threads
         self._seed = int(generator(seed).integers(2**62))
         split = Split(in_memory(graph), over)
-        continues = split.chained and split.over.lengths is None
-        if continues:
+        _choose(split, q)
+        if continues := _continues(split):
             filtering.require_filterable(split)
         with using_threads(threads):
             shard, history = self._afresh(split, init)
@@ -143,32 +140,33 @@ class Stream:
     def _afresh(self, split: Split, init: Any = None) -> tuple[Shard, History]:
         fit = pilot(split.graph, split.elements, 4 * _sweeps(split), self._seed, init)
         shard = Shard(split.graph, split.names)
-        shard.load(fit.saved)
+        shard.engine.load(fit.saved)
         return shard, replace(fit.history, recording=None)
 
     def _onward(self, graph: FactorGraph, split: Split, keep: float) -> tuple[Shard, History]:
         """Fits a graph from the current beliefs, with `keep` of the absorbed messages."""
         state = self._state
         known, held, larger = widened(state.known, state.held, state.fit.compiled_graph, graph, split.names)
-        shard = Shard(graph, split.names, known, max(1.0, state.seen / split.over.size))
+        shard = Shard(graph, split.names, known, max(1.0, state.seen / split.over.size), make=Engine.unstarted)
         with np.errstate(all="ignore"):
             shard.weigh(shard.aligned(held, known), local_weight=0)
-            for variable in (v for v in parents_first(shard.program.graph) if v.name in larger):
-                shard.assign(*shard.trusted(variable))
-        shard.weigh(combined((keep, shard.held)))
+            for variable in (v for v in parents_first(shard.compiled) if v.name in larger):
+                shard.engine.assign(*shard.engine.trusted(variable))
+        shard.weigh(combined((keep, shard.outside)))
         shard.constant = keep * (shard.constant + state.constant)
         shard.soften()
         shard.settle(ROUGHLY)
-        run = Run(cast(Engine, shard), briefly(_sweeps(split), _TOL * shard.elements))
+        run = Run(shard.engine, briefly(_sweeps(split), _TOL * shard.elements))
         while not (reason := run.sweep()):
             pass
-        shard.require_possible(run.history.trace[-1])
+        shard.engine.require_possible(run.history.trace[-1])
         return shard, replace(run.history, stop_reason=reason, recording=None)
 
     def _advanced(self, split: Split) -> _State:
         state, size = self._state, split.over.size
-        continues = split.chained and split.over.lengths is None and state.fit.graph[self.over].lengths is None
+        continues = _continues(split) and state.fit.graph[self.over].lengths is None
         if not state.seen:
+            _choose(split, split.graph.q)
             shard, history = self._afresh(split)
             return self._absorbed(shard, shard, history, size)
         if continues:
@@ -192,9 +190,8 @@ class Stream:
         with np.errstate(all="ignore"):
             messages = {key: x for qfactor in shard.shared for key, x in shard.local_messages(qfactor).items()}
             constant = shard.constant + shard.local_elbo() - shard.pairing(messages)
-        fit = StreamFit(shown, history)
-        fit.elbo = shard.elbo()
-        return _State(fit, shard.known(), combined((1, shard.held), (1, messages)), constant, seen=seen)
+        fit = _posterior(shown, history, shard.engine.elbo())
+        return _State(fit, shard.known(), combined((1, shard.outside), (1, messages)), constant, seen=seen)
 
     # Saving
 
@@ -215,9 +212,8 @@ class Stream:
         stream, kept = cls.__new__(cls), extra["stream"]
         vars(stream).update(extra["options"], threads=threads)
         shard = Shard(loaded.graph, Split(loaded.graph, stream.over).names)
-        shard.load(loaded.saved)
-        fit = StreamFit(shard, loaded.history)
-        fit.elbo = loaded.elbo
+        shard.engine.load(loaded.saved)
+        fit = _posterior(shard, loaded.history, loaded.elbo)
         if early := kept["early"]:
             early |= {name: Plate(**x) for name, x in early.items() if isinstance(x, dict)}
         stream._state = _State(fit, shard.known(), **kept)
@@ -225,6 +221,11 @@ class Stream:
 
     def __repr__(self) -> str:
         return f"Stream(over={self.over!r}, seen={self.seen:,}, elbo={self._state.fit.elbo:.10g})"
+
+
+def _choose(split: Split, q: str) -> None:
+    """Only the first plate of a joint's member can gain elements."""
+    choose(split, q, apart=lambda variable: len(variable.plates) > 1, predicts=not _continues(split))
 
 
 def _sweeps(split: Split) -> int:
@@ -238,7 +239,7 @@ def _sweeps(split: Split) -> int:
 def _if_small(split: Split, shard: Shard) -> Piece | None:
     """The data, if it has few rows, or few for each group."""
     small = split.size < _EARLY_UNITS and split.entries < _EARLY_ENTRIES
-    exact = len(shard.program.qfactors) == 1 and not shard.stepper.qfactors  # one conjugate block
+    exact = len(shard.qfactors) == 1 and not shard.engine.stepper.qfactors  # one conjugate block
     small |= not exact and split.elements < split.fewest
     return split.piece(slice(0, split.size)) if small else None
 
@@ -247,15 +248,20 @@ def _last_rows(shard: Shard, split: Split) -> Shard:
     """The beliefs of a shard whose local plates end with those of `split`, on that graph."""
     shown = Shard(split.graph, split.names, shard.known())
     with np.errstate(all="ignore"):
-        for variable in [qfactor.variables[0] for qfactor in shown.local_qfactors]:
-            source = shard.program.qfactor_of[shard.program.graph[variable.name]]
-            given = natural_of(source, source.belief, split.names)
-            end = shard.graph[given.plate].size
-            start = end - split.graph[given.plate].size
-            qfactor = receive(shown, shown.program.qfactor_of[variable], given.at(slice(start, end)))
-            if isinstance(source, ChainQ) and source.time.name == given.plate and start not in source.time.starts:
-                qfactor.commit(filtering.without_front(qfactor, source))
+        take_last_rows(shown, shard)
     return shown
+
+
+def _posterior(shard: Shard, history: History, elbo: float) -> Fit:
+    """Its graph holds the latest batch, and its global beliefs and ELBO answer to every batch."""
+    fit = Fit(shard.engine, history)
+    fit.elbo, fit.holds_all_data = elbo, False
+    return fit
+
+
+def _continues(split: Split) -> bool:
+    """Whether the batches are stretches of one chain."""
+    return split.chained and split.over.lengths is None
 
 
 def _stated(value: Any) -> Any:

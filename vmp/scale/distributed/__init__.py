@@ -1,5 +1,5 @@
-"""`infer` on Dask: the `engine` sees `remote` q-factors, and asks the `cluster` about each worker's `holder`."""
+"""`infer` on Dask. The `coordinator` stands for the local factors, and asks the `cluster` about each `worker`."""
 
-from .engine import distributed_engine
+from .coordinator import distributed_engine
 
 __all__ = ["distributed_engine"]

@@ -1,6 +1,6 @@
 """Asking questions of the shards on Dask workers, and rebuilding a shard whose worker has died.
 
-A local belief exists only on the workers. The client holds the instruction that makes it: a method of `Holder`, whose
+A local belief exists only on the workers. The client holds the instruction that makes it: a method of `Worker`, whose
 arguments may be the results of earlier instructions. A worker is sent each once, when a question first needs it; a new
 worker is sent them all, and arrives at the same beliefs.
 """
@@ -21,12 +21,12 @@ import dask
 import distributed
 import numpy as np
 
+from ...engine.transfer import RowArrays
 from ...errors import ModelError
 from ...graph.factor_graph import FactorGraph
 from ...graph.rebind import in_memory
 from ..split import Split
-from ..transfer import RowArrays
-from .holder import Forgotten, Holder, Ref, Request, serve
+from .worker import Forgotten, Ref, Request, Worker, serve
 
 _POLL = 0.5  # seconds between checks that a silent worker still lives
 _PATIENCE = 60.0  # seconds to wait for a worker when there is none
@@ -91,7 +91,7 @@ class _Place:
     rows: dict[str, Any]
     worker: str | None = None
     threads: int | None = None
-    holder: Any = None
+    state: Any = None  # the future of its `Worker`
     known: set[int] = field(default_factory=set)
 
 
@@ -149,11 +149,11 @@ class Cluster:
         (eager,) = client.scatter([SimpleNamespace(piece=piece)], workers=[place.worker], hash=False)
         computed = dict(zip(lazy, client.compute(list(lazy.values()))))
         model = cloudpickle.dumps((self._skeleton, self.split.names, self.names))
-        place.holder = client.submit(_holder, model, eager, computed, workers=[place.worker], pure=False)
+        place.state = client.submit(_worker, model, eager, computed, workers=[place.worker], pure=False)
 
     def _send(self, place: _Place, question: Instruction, keep: set[int]) -> tuple[Any, set[int]]:
         try:
-            if place.holder is None:
+            if place.state is None:
                 self._build(place)
             asked = request(question, place.known, keep, place.rows)
             payload = cloudpickle.dumps(asked, pickle.HIGHEST_PROTOCOL)
@@ -161,7 +161,7 @@ class Cluster:
             self.traffic = Traffic(requests + 1, sent + len(payload), received)
             if len(payload) > _INLINE:
                 payload = self.client.scatter(payload, workers=[place.worker], hash=False)
-            future = self.client.submit(serve, place.holder, payload, place.threads, workers=[place.worker], pure=False)
+            future = self.client.submit(serve, place.state, payload, place.threads, workers=[place.worker], pure=False)
         except _LOST:
             return None, set()
         return future, asked.keep
@@ -179,7 +179,7 @@ class Cluster:
                 return None
             except _LOST:
                 break
-        place.holder = None
+        place.state = None
         return None
 
     def ask(self, method: Callable[..., Any], qfactor: str | None, *arguments: Any) -> list[Any]:
@@ -206,6 +206,6 @@ class Cluster:
         )
 
 
-def _holder(model: bytes, eager: SimpleNamespace, computed: dict[str, Any]) -> Holder:
+def _worker(model: bytes, eager: SimpleNamespace, computed: dict[str, Any]) -> Worker:
     graph, plates, names = pickle.loads(model)
-    return Holder(graph, eager.piece | computed, plates, names)
+    return Worker(graph, eager.piece | computed, plates, names)

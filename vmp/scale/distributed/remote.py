@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 
 from ...engine.qfactors.base import Key, Messages, QFactor
-from ...engine.qfactors.implicit import ImplicitCategoricalQ
+from ...engine.transfer import RowArrays, natural_of, sure_states
 from ...errors import ModelError
-from ..transfer import RowArrays, natural_of
 from .cluster import Cluster, Handle
-from .holder import Follower, Holder
+from .worker import Worker
 
 _HISTORY = 2**27  # bytes of old global beliefs that the client keeps, at least, to replay a lost shard from
 
@@ -20,12 +19,12 @@ class RemoteQ(QFactor):
 
     at_hand = False
 
-    def __init__(self, twin: QFactor, engine: Any) -> None:
-        self.twin, self.variable, self._engine = twin, twin.variables[0], engine
-        self._cluster: Cluster = engine.cluster
+    def __init__(self, twin: QFactor, coordinator: Any) -> None:
+        self.twin, self.variable, self._coordinator = twin, twin.variables[0], coordinator
+        self._cluster: Cluster = coordinator.cluster
         whole = self._cluster.split.graph
         super().__init__(twin.variables, tuple(whole.nodes.get(plate.name, plate) for plate in twin.plates))
-        (own,) = (plate for plate in self.variable.plates if plate.name in engine.plates)
+        (own,) = (plate for plate in self.variable.plates if plate.name in self._cluster.split.names)
         self.plate = whole[own.name]
         self.weight = twin.weight * self.plate.size // max(own.size, 1)
         self.source, self._entropy, self.origins = twin.source, twin._entropy, twin.origins
@@ -52,41 +51,41 @@ class RemoteQ(QFactor):
 
     def sent(self, qfactor: QFactor) -> Handle:
         """The belief of an ordinary q-factor on all the rows, on the workers."""
-        if (labels := getattr(qfactor.belief, "labels", None)) is not None:
+        if (labels := sure_states(qfactor)) is not None:
             return self.from_states(labels)
-        return self._handle(Holder.given, natural_of(qfactor, qfactor.snapshot(), self._engine.plates))
+        return self._handle(Worker.given, natural_of(qfactor, qfactor.snapshot(), self._cluster.split.names))
 
     def fetch(self, belief: Handle) -> None:
         """Brings a belief to the client, which then needs none of its history."""
-        if belief.instruction.method is not Holder.given:
-            parts, twin = self._ask(Holder.exported, belief), self.twin
-            whole = self._cluster.joined(parts, lambda: natural_of(twin, twin.neutral(), self._engine.plates))
-            belief.instruction.become(Holder.given, whole)
+        if belief.instruction.method is not Worker.given:
+            parts, twin = self._ask(Worker.exported, belief), self.twin
+            whole = self._cluster.joined(parts, lambda: natural_of(twin, twin.neutral(), self._cluster.split.names))
+            belief.instruction.become(Worker.given, whole)
 
     def commit(self, belief: Any, entropy: float | None = None) -> None:
         # Fetching when the history has outgrown the belief keeps both the traffic and the memory in proportion.
-        if belief.instruction.history > max(_HISTORY, 32 * self.weight) and not isinstance(
-            self.twin, ImplicitCategoricalQ
-        ):
+        if belief.instruction.history > max(_HISTORY, 32 * self.weight) and not self.twin.implicit:
             self.fetch(belief)
         super().commit(belief, entropy)
 
     def from_states(self, states: np.ndarray) -> Handle:
         small = states.astype(np.min_scalar_type(states.max(initial=0)))
-        return self._handle(Holder.states, self._rows(small, self.variable.plates))
+        return self._handle(Worker.states, self._rows(small, self.variable.plates))
 
     def selection(self, elements: np.ndarray) -> Handle:
         mask = np.zeros(self.size, dtype=bool)
         mask[elements] = True
-        return self._handle(Holder.value, self._rows(mask.reshape(self.shape), self.plates), size=self.size)
+        return self._handle(Worker.value, self._rows(mask.reshape(self.shape), self.plates), size=self.size)
 
     def blend(self, new: Handle, elements: np.ndarray) -> Handle:
-        return self._handle(Holder.blend, self.belief, new, self.selection(elements))
+        return self._handle(Worker.blend, self.belief, new, self.selection(elements))
 
     def updated(self, chosen: Handle | None = None) -> Handle:
         """The belief after an update of all its elements, or of a `selection`."""
-        context = self._engine.context(self, itself=chosen is not None or self._engine.is_stepped(self))
-        return self._handle(Holder.answer, context, Follower.proposal, chosen)
+        context = self._coordinator.context(
+            self, itself=chosen is not None or self._coordinator.engine.is_stepped(self)
+        )
+        return self._handle(Worker.answer, context, Worker.proposal, chosen)
 
     def proposal(self) -> Handle:
         if self._proposal.value is None:
@@ -105,23 +104,23 @@ class RemoteQ(QFactor):
     # Sums
 
     def entropy_of(self, belief: Handle) -> float:
-        return total(self._ask(Holder.measure, "entropy_of", belief))
+        return total(self._ask(Worker.measure, "entropy_of", belief))
 
     def divergence(self, old: Handle, new: Handle) -> float:
-        return total(self._ask(Holder.measure, "divergence", old, new))
+        return total(self._ask(Worker.measure, "divergence", old, new))
 
     def change(self, old: Handle, new: Handle) -> float:
-        if isinstance(self.twin, ImplicitCategoricalQ):
+        if self.twin.implicit:
             return 0.0
-        return max(part or 0.0 for part in self._ask(Holder.measure, "change", old, new))
+        return max(part or 0.0 for part in self._ask(Worker.measure, "change", old, new))
 
     def moment(self, key: Key, over: tuple[int, ...]) -> np.ndarray:
-        parts = self._ask(Holder.moment, self.belief, key[0].name, key[1], over)
+        parts = self._ask(Worker.moment, self.belief, key[0].name, key[1], over)
         rest = [plate for axis, plate in enumerate(key[0].plates) if axis not in over]
         return self.gathered(parts, rest) if self.plate.name in [plate.name for plate in rest] else total(parts)
 
     def drawn(self, levels: np.ndarray) -> np.ndarray:
-        parts = self._ask(Holder.drawn, self.belief, self._rows(levels, self.variable.plates))
+        parts = self._ask(Worker.drawn, self.belief, self._rows(levels, self.variable.plates))
         return self.gathered(parts, self.variable.plates).astype(np.intp)
 
     def curvature(self, belief: Any, messages: Any, variable: Any) -> np.ndarray:

@@ -5,12 +5,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..engine.core import Core
-from ..engine.qfactors.base import Messages, QFactor
-from ..engine.qfactors.implicit import ImplicitCategoricalQ
+from ..families import Gaussian
+from ..families.categorical import Discrete
 from ..graph.nodes import sizes
-from .shard import named
-from .split import cut
+from ..kernels import linalg
+from ..kernels.tensors import cut
+from .core import Core
+from .qfactors.base import Messages, QFactor
+from .qfactors.implicit import ImplicitCategoricalQ
+from .shard import Shard, named
 
 ORIGIN = "origin"
 
@@ -74,3 +77,45 @@ def receive(engine: Core, qfactor: QFactor, given: RowArrays) -> QFactor:
     else:
         qfactor.commit(qfactor.propose({(graph[v], x): array for (v, x), array in given.arrays.items() if x != ORIGIN}))
     return qfactor
+
+
+def sure_states(qfactor: QFactor) -> np.ndarray | None:
+    """The states (*plates,) that a belief is held as, if it is held so."""
+    return qfactor.belief.labels if isinstance(qfactor, ImplicitCategoricalQ) and qfactor.belief else None
+
+
+def take_last_rows(shard: Shard, longer: Shard) -> None:
+    """Gives a shard the local beliefs of another, whose local plates end with this one's."""
+    for name in [qfactor.variables[0].name for qfactor in shard.local_qfactors]:
+        source = longer.qfactor_of(name)
+        given = natural_of(source, source.belief, shard.plates)
+        end = longer.graph[given.plate].size
+        start = end - shard.graph[given.plate].size
+        qfactor = receive(shard.engine, shard.qfactor_of(name), given.at(slice(start, end)))
+        if source.time is not None and source.time.name == given.plate and start not in source.time.starts:
+            qfactor.commit(_without_front(qfactor, source))
+
+
+def _without_front(qfactor: QFactor, longer: QFactor) -> Any:
+    """The belief of the chain `longer` with its first step summed out, for a `qfactor` that holds its later steps'
+    parameters. Those already give the right conditionals, so only the new first step's marginal needs correcting.
+    """
+    (chain,), time = qfactor.variables, len(qfactor.plates)
+    natural = qfactor.natural(qfactor.belief)
+    if isinstance(chain.family, Discrete):
+        natural[chain, "first onehot"] = 0 * natural[chain, "first onehot"]
+    have = qfactor.marginal(qfactor.propose(natural), chain)
+    want = longer.marginal(longer.belief, longer.variables[0])
+    for sign, marginal, step in ((1, want, 1), (-1, have, 0)):
+        own: Any = marginal
+        if isinstance(chain.family, Gaussian):
+            precision = linalg.invert(chain.family.flat(own.cov.take([step], time), 2))[0]
+            linear = np.array(np.broadcast_to(natural[chain, "x"], have.mean.shape))
+            mean = chain.family.flat(own.mean.take([step], time))
+            cut(linear, time, slice(1))[...] += sign * chain.family.unflat(linalg.apply(precision, mean))
+            quadratic = -0.5 * sign * chain.family.unflat(precision, 2)
+            natural |= {(chain, "x"): linear, (chain, "first outer"): natural[chain, "first outer"] + quadratic}
+        else:
+            logs = np.log(np.maximum(own.probs.take([step], time), 1e-300))
+            natural[chain, "first onehot"] = natural[chain, "first onehot"] + sign * logs
+    return qfactor.propose(natural)

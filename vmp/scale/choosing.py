@@ -1,0 +1,128 @@
+"""Choosing q for data that comes in pieces: the groups that `infer` would choose, cut where the split needs that.
+
+The choice is made once, and every piece keeps it.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from ..engine.checks import check_graph
+from ..engine.choosing import choose_q
+from ..engine.choosing.barren import barren_variables, left_out
+from ..graph.batching import Batching
+from ..graph.factor_graph import FactorGraph
+from ..graph.groups import AUTO, CHAIN, FACTORIZED, GAUSSIAN, PREDICTIVE, Group, Groups
+from ..graph.nodes import Variable, sizes
+from ..graph.rebind import in_memory
+from .split import Split
+
+Apart = Callable[[Variable], bool]
+_MOST_PAIRS = 2**12  # of looked-up elements, in a joint that lists each pair that any batch has multiplied
+
+
+def choose(
+    split: Split, q: str, sample: FactorGraph | None = None, apart: Apart | None = None, predicts: bool = True
+) -> None:
+    """Sets the groups of `split.graph`, and of the `sample` that they are chosen on in place of all the data.
+
+    With `apart`, no engine sees all the rows: the global variables for which it is true stay out of chosen groups, and
+    so do those whose pairs would grow with the data. Without `predicts`, no variable is left to its predictive.
+    """
+    graph = in_memory(split.graph if sample is None else sample)
+    graph.groups = declared = graph.groups.declared()
+    check_graph(graph)
+    predicted = _predicted(graph) if q == AUTO and predicts else {}
+    fitted = graph.without(predicted)
+    choose_q(fitted, q, lambda: Batching(fitted, split.names))
+    groups = Groups(declared)
+    if predicted:
+        groups.add(Group(PREDICTIVE, tuple(predicted), reason="nothing that is observed depends on them"))
+    for group in fitted.groups.deciding:
+        if group.reason and group.kind != PREDICTIVE:
+            for part in _parts(group, split, declared, apart):
+                groups.add(part)
+    for target in (split.graph, split.graph if sample is None else sample):
+        target.q, target.groups = q, groups.mapped(lambda node: target.nodes.get(node.name))  # noqa: B023
+
+
+def chosen(graph: FactorGraph, q: str) -> FactorGraph:
+    """A copy with the groups that `infer` would choose, for data that is one piece."""
+    graph = in_memory(graph)
+    check_graph(graph)
+    choose_q(graph, q, lambda: Batching(graph))
+    return graph
+
+
+def _predicted(graph: FactorGraph) -> dict[Variable, None]:
+    """The barren variables that would be so whatever gaps a piece has."""
+    barren = dict.fromkeys(barren_variables(graph))
+    for variable in reversed(list(barren)):
+        children = (node.out for node in graph.factors_of(variable))
+        if variable.observed is not None or any(child not in barren for child in children):
+            del barren[variable]
+    children = (x for x in barren for node in graph.densities(x) if not all(p.complete or p is x for p in node.parents))
+    return left_out(list(barren), graph, set(children))
+
+
+def _parts(group: Group, split: Split, declared: Groups, apart: Apart | None) -> Iterator[Group]:
+    """A chosen group's global members and those on each local plate, with a record of any that are left alone."""
+    if group.kind == FACTORIZED:
+        yield group
+        return
+    units = dict.fromkeys(_unit(variable, declared) for variable in group.variables)
+    alone = {x for x in units if any(_is_alone(variable, group, split, declared, apart) for variable in x)}
+    alone |= _too_paired([x for x in units if x not in alone], group, split) if apart else set()
+    homes: dict[object, list[Variable]] = defaultdict(list)
+    for unit in units:
+        homes[unit if unit in alone else tuple(x.name for x in unit[0].plates if x.name in split.names)] += unit
+    named = len(units) == 1 and declared.kind_of(group.variables[0]) == GAUSSIAN  # g.joint asks for it
+    if len(homes) == 1 and (named or not alone):
+        yield group
+        return
+    why = f"a split over {split.over.name!r} keeps {{}} apart from the rest of {_listed(group.names)}"
+    for home, members in homes.items():
+        reason, own = why.format("them" if len(members) > 1 else "it"), declared.of(members[0])
+        if home not in alone and (len(members) > len(_unit(members[0], declared)) or (group.across and not home)):
+            yield replace(group, variables=tuple(members), reason=f"{group.reason}; {reason}")
+        else:
+            reason = reason if len(homes) > 1 else f"a split over {split.over.name!r} keeps its elements apart"
+            yield replace(own, reason=reason) if own else Group(FACTORIZED, tuple(members), reason=reason)
+
+
+def _unit(variable: Variable, declared: Groups) -> tuple[Variable, ...]:
+    """The variables that the model itself keeps with one."""
+    group = declared.of(variable)
+    return group.variables if group and group.kind != FACTORIZED else (variable,)
+
+
+def _is_alone(variable: Variable, group: Group, split: Split, declared: Groups, apart: Apart | None) -> bool:
+    """A local belief is cut by rows, so it must be independent along its local plate. Gaps differ between pieces."""
+    if variable.observed is not None:
+        return True
+    if variable.name not in split.local:
+        return apart is not None and apart(variable)
+    along = (*group.across, *variable.plates[-1:] * (declared.kind_of(variable) == CHAIN))
+    return any(plate.name in split.names for plate in along)
+
+
+def _too_paired(units: list[tuple[Variable, ...]], group: Group, split: Split) -> set[tuple[Variable, ...]]:
+    """Of the global Gaussians that rows look up, those that must go for the pairs among the rest to be few."""
+    looked_up = {plate.name for plate in split.groups} if group.kind == GAUSSIAN else set()
+    counts = {
+        unit: sum(math.prod(sizes(x.plates)) for x in unit)
+        for unit in units
+        if unit[0].name not in split.local and any(plate.name in looked_up for x in unit for plate in x.plates)
+    }
+    crossed, kept, dropped = any(plate.name in looked_up for plate in group.across), 0, set()
+    for unit in sorted(counts, key=counts.__getitem__):
+        if counts[unit] * (kept + crossed * counts[unit]) > _MOST_PAIRS:
+            dropped.add(unit)
+        else:
+            kept += counts[unit]
+    return dropped
+
+
+def _listed(names: tuple[str, ...]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")
