@@ -40,6 +40,8 @@ def assert_same(fit, local):
 
 
 def both(graph, over, client, **options):
+    if over == "subject":  # q="auto" joins the subjects' effects with the fixed ones, which no split can
+        options["q"] = "mean-field"
     fit = vmp.infer(graph, over=over, client=client, **options)
     assert_same(fit, vmp.infer(graph, **options))
     return fit
@@ -76,7 +78,7 @@ def test_local_beliefs_are_accelerated_as_in_a_local_run(model, client):
     graph = model(24)
     plain = PLAIN | {"max_sweeps": 4, "init": vmp.infer(graph, **PLAIN)}
     fit = both(graph, OVER.get(model, "time"), client, **plain | {"accelerate": True})
-    assert fit.elbo > vmp.infer(graph, **plain).elbo
+    assert fit.elbo > vmp.infer(graph, q=fit.graph.q, **plain).elbo
 
 
 @pytest.mark.filterwarnings("ignore:.*acceleration")

@@ -51,9 +51,10 @@ def test_a_switching_state_is_found_afresh(seed, levels):
     rng = np.random.default_rng(seed)
     Y = 3 * rng.normal(size=(levels, 4))[rng.integers(levels, size=60).repeat(10)] + rng.normal(size=(600, 4))
     graph = vmp.models.switching_linear_dynamical_system(Y, levels, lengths=[50] * 12)
-    fitted = Shard(graph, ["time"])
-    fitted.engine.load(vmp.infer(graph, restarts=1, tol=1.0, param_tol=np.inf, moves=False).saved)
-    afresh = Shard(graph, ["time"], fitted.known())
+    fit = vmp.infer(graph, restarts=1, tol=1.0, param_tol=np.inf, moves=False)
+    fitted = Shard(fit.graph, ["time"])
+    fitted.engine.load(fit.saved)
+    afresh = Shard(fit.graph, ["time"], fitted.known())
     afresh.settle(1e-4)
     assert afresh.elbo() > fitted.elbo() - 0.3 * 600  # a state that sticks loses over a nat a step
 

@@ -15,7 +15,7 @@ from ..errors import ModelError, about
 from ..graph.batching import Batching
 from ..graph.factor_graph import FactorGraph
 from ..graph.nodes import Data, FactorNode, Variable
-from ..graph.rebind import Rebound, with_states
+from ..graph.rebind import Rebound
 from ..graph.validate import check_values
 from ..kernels.changing import Changing
 from .program import Program
@@ -89,7 +89,7 @@ class Inputs:
 
     def checked(self, values: Mapping[str, Any]) -> dict[Known, Known]:
         """For each named node, a like one that holds the new values."""
-        rebound = Rebound(self._graph, with_states(self._graph, values, renew=False), renew=False)
+        rebound = Rebound(self._graph, values, renew=False)
         for name in (name for name in values.keys() if name not in self.nodes):  # noqa: SIM118 (a table will do)
             raise ModelError(f"{name!r} was compiled as a constant. List it in changing= when the engine is made.")
         return {node: rebound[node] for node in rebound.given}

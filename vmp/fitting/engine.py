@@ -10,6 +10,7 @@ from ..engine.core import Core
 from ..engine.shard import Shard
 from ..graph.factor_graph import FactorGraph
 from ..graph.groups import AUTO
+from ..graph.new_data import with_states
 from ..options import generator
 from .fit import Fit, History
 from .starts.start import Start
@@ -61,8 +62,9 @@ class Engine(Core):
         return Start(self)
 
     def set_values(self, values: Mapping[str, Any]) -> bool:
+        """As `Core.set_values`, with tables and labels matched as they are in `fit.predict`."""
         vars(self).pop("start", None)
-        return super().set_values(values)
+        return super().set_values(with_states(self.graph, values, renew=False))
 
     def posterior(self, history: History | None = None) -> Fit:
         """q as it is now. Later updates do not change it."""
