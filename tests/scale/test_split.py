@@ -43,7 +43,9 @@ def test_documents_settle_one_by_one_as_they_do_together(monkeypatch):
     alone.settle(1e-10)
     monkeypatch.setattr("vmp.engine.shard.fit_documents", lambda *_: None)
     together.settle(1e-10)
-    assert alone.engine.updates < together.engine.updates / 10 and alone.elbo() == pytest.approx(together.elbo(), abs=1e-2)
+    assert alone.engine.updates < together.engine.updates / 10 and alone.elbo() == pytest.approx(
+        together.elbo(), abs=1e-2
+    )
 
 
 @pytest.mark.parametrize(("seed", "levels"), [(1, 3), (0, 4)])
