@@ -6,7 +6,8 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import vmp
-from vmp.posterior.prediction.local import Admixture, LocalEngine
+from vmp.engine import local
+from vmp.engine.shortcuts.lda import Admixture
 
 
 def coverage(prediction, truth, where=...):
@@ -126,7 +127,7 @@ def test_the_kernel_for_groups_agrees_with_plain_sweeps(topics, monkeypatch):
     data |= {name: data[name][shuffled] for name in ("word", "document")}
     data["token"] = vmp.Plate(len(shuffled), data["token"].counts[shuffled])
     fast = fit.predict("proportions", data).mean, fit.score(data)
-    monkeypatch.setattr(Admixture, "of", lambda *_: None)
+    monkeypatch.setattr(Admixture, "among", lambda *_: None)
     fit = vmp.Engine(fit.graph, init=fit).posterior()  # which has kept nothing
     assert_allclose(fit.predict("proportions", data).mean, fast[0], atol=1e-4)
     assert_allclose(fit.score(data), fast[1], rtol=1e-8)
@@ -213,7 +214,7 @@ def test_a_black_box_scores_as_the_factor_that_it_restates():
     mean, u = g.add("mean", vmp.Normal(0, sd=10)), g.add("u", vmp.Normal(0, sd=1), plates=group)
     inputs = mean + u[g.data("who", who, row)], g.data("y", y, row)
     g.factor("likelihood", vmp.BlackBox(lambda m, y: -0.5 * ((y - m) ** 2 + np.log(2 * np.pi)), *inputs), plates=row)
-    fit, plain = vmp.infer(g), mixed_model(y, who, 20, noise=1.0, spread=1.0)
+    fit, plain = vmp.infer(g), mixed_model(y, who, 20, noise=1.0, spread=1.0, joint=True)
     data = {"who": [0, 1, 1], "y": [0.5, -1.0, 2.0]}
     assert_allclose(fit.score(data), plain.score(data), atol=0.02)
     data["group"] = vmp.Plate(2)
@@ -239,6 +240,6 @@ def test_rows_that_stop_one_by_one_agree_with_plain_sweeps(monkeypatch):
     fit, data = vmp.infer(vmp.models.poisson_factorization(counts[:40], 3), restarts=1), {"count": counts[40:]}
     scores, rows = fit.score(data), fit.predict("scores", data)
     assert fit.score({"count": counts[:0]}).shape == (0,)
-    monkeypatch.setattr(LocalEngine, "_by_rows", lambda self, site: self._sweep())
+    monkeypatch.setattr(local, "_by_rows", local._by_sweeps)
     assert_allclose(fit.score(data), scores, atol=1e-5)
     assert_allclose(fit.predict("scores", data).mean / rows.sd, rows.mean / rows.sd, atol=0.01)

@@ -13,12 +13,14 @@ from ..graph.factor_graph import FactorGraph
 from ..graph.groups import PREDICTIVE
 from ..graph.nodes import FactorNode, Variable
 from ..graph.rebind import in_memory
+from ..kernels.special import IMPOSSIBLE
 from ..kernels.tensors import Rows
 from . import inspection
 from .blocks import Block, make_blocks
 from .centring import Centring, Origins
 from .checks import check_graph
 from .choosing import choose_q
+from .held import Held
 from .inputs import Inputs, Known, carry_over, with_changing
 from .program import Program
 from .qfactors.base import Messages, QFactor
@@ -30,7 +32,6 @@ from .stepping import ROUNDING, Stepper
 if TYPE_CHECKING:
     from .shard import Shard
 
-IMPOSSIBLE = -1e30  # an ELBO under this holds a log 0
 _quietly = np.errstate(all="ignore")  # what is not finite is found by its value, and named
 
 
@@ -47,20 +48,26 @@ class Core:
     A block argument is a `Block`, or a variable's name. Elements are flat positions in its plates.
     """
 
-    _program_type = Program
+    _held: Held | None = None
     _postponed: Origins | None = None
     remote: Remote | None = None  # set while a shard's local factors are in other processes
 
     def __init__(
-        self, graph: FactorGraph, q: str | None = None, changing: Iterable[str] = (), shard: "Shard | None" = None
+        self,
+        graph: FactorGraph,
+        q: str | None = None,
+        changing: Iterable[str] = (),
+        shard: "Shard | None" = None,
+        held: Held | None = None,
     ) -> None:
         """With no `q`, it is the graph's groups as they stand. `changing` names what `set_values` may replace.
 
-        A `shard` makes the graph one piece of the data, and adds the messages of the other pieces.
+        A `shard` makes the graph one piece of the data, and adds the messages of the other pieces. With `held`, the
+        graph is a part of a checked model, and is not folded: those variables keep the beliefs given.
         """
         if not isinstance(graph, FactorGraph):
             raise ModelError(f"inference needs a FactorGraph, and was given {type(graph).__name__}.")
-        self.shard = shard
+        self.shard, self._held = shard, held
         self._q, self.changing = q, (changing,) if isinstance(changing, str) else tuple(changing)
         self._build(with_changing(in_memory(graph), self.changing), q)
         self.updates = 0  # of elements, so far
@@ -77,11 +84,13 @@ class Core:
         self._known = set(self.blocks)
 
     def _folded(self) -> Batching:
+        if self._held is not None:
+            return Batching(self.graph, fold=False)
         check_graph(self.graph)
         return Batching(self.graph, self.shard.plates if self.shard else ())
 
     def _compile(self, origins: Origins) -> None:
-        self.program = self._program_type(self.batching.graph, origins)
+        self.program = Program(self.batching.graph, origins, held=self._held)
         self._centring = self.shard.attach(self) if self.shard else Centring(self.program)
         self._residuals = Residuals(self.program)
         self.stepper = Stepper(self.program, self.remote.error if self.remote else None)

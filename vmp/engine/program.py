@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from functools import cached_property, partial
-from typing import Any
 
 import numpy as np
 
@@ -12,34 +11,37 @@ from ..graph.axes import Axes
 from ..graph.expand import Expander
 from ..graph.factor_graph import FactorGraph
 from ..graph.nodes import FactorNode, Variable
-from ..graph.polynomial import Atom, Function, Link, Mask, Moment, Polynomial, Table, Term
-from ..kernels.planner import Operand, Planner
+from ..graph.polynomial import Atom, Mask, Moment, Polynomial, Term
+from ..kernels.planner import Operand
 from ..kernels.tensors import Input, Tensor
 from . import terms
 from .checks import require_room
-from .functions import function_operand
+from .contractions import Contractions
+from .held import Held, held_origins, with_held
 from .qfactors.base import Inbox, Key, Messages, QFactor
 from .qfactors.implicit import ImplicitCategoricalQ, can_be_implicit
 from .qfactors.kinds import qfactor_for
 from .qfactors.mean_field import MeanFieldQ
 
 Owner = FactorNode | Variable
-_ZERO = np.zeros(())
 
 
-class Program:
+class Program(Contractions):
     """The q-factors of q, with beliefs that start neutral.
 
     `terms` holds each factor's expected log, and each variable's base measure. With `collapse`
-    off, every belief is stored in full.
+    off, every belief is stored in full. The variables that are `held` get no q-factor.
     """
 
-    def __init__(self, graph: FactorGraph, origins: dict[Variable, np.ndarray], collapse: bool = True) -> None:
-        self.graph, self.origins, self.planner = graph, origins, Planner()
+    def __init__(
+        self, graph: FactorGraph, origins: dict[Variable, np.ndarray], collapse: bool = True, held: Held | None = None
+    ) -> None:
+        super().__init__()
+        self.graph, self.held = graph, held or {}
+        self.origins = origins = held_origins(held) | origins if held else origins
         self._readings: dict[tuple[Key, tuple[int, ...]], Input] = {}
-        self._products_made: dict[tuple[int, Axes], tuple[Term, Operand]] = {}
         dropped = graph.dropped()
-        latent = [variable for variable in graph.variables if not variable.complete and variable not in dropped]
+        latent = [x for x in graph.variables if not (x.complete or x in dropped or x in self.held)]
         self.qfactor_of: dict[Variable, QFactor] = {}
         for variable in latent:
             if variable not in self.qfactor_of:
@@ -89,6 +91,8 @@ class Program:
         own = None if owner.out is None else self.qfactor_of.get(owner.out)
         if own is None or (polynomial := own.density_terms(owner, self.expander)) is None:
             polynomial = self.expander.factor(owner, self.graph.is_childless(owner))
+        if self.held:
+            polynomial = with_held(polynomial, self.held)
         for qfactor in dict.fromkeys(self.qfactor_of.get(variable) for variable in owner.variables):
             if qfactor is not None and qfactor.correlated:
                 polynomial = [part for term in polynomial for part in qfactor.parted(term)]
@@ -103,13 +107,8 @@ class Program:
 
     def operand(self, atom: Atom, private: Axes = ()) -> Operand:
         """A moment is summed inside its belief over those plates that are `private` to it."""
-        if isinstance(atom, Table):
-            return Operand(self.planner.constant(atom.values), atom.axes)
-        if isinstance(atom, Link):
-            return Operand(self.planner.codes(atom.table, atom.axes[-1].size), atom.axes)
-        if isinstance(atom, Function):
-            inputs = [self.tensor(polynomial, atom.batch + atom.core) for polynomial in atom.inputs]
-            return function_operand(self.planner, atom, inputs)
+        if not isinstance(atom, Moment):
+            return super().operand(atom)
         qfactor, key = self.qfactor_of[atom.variable], (atom.variable, atom.statistic)
         over = tuple(i for i, axis in enumerate(atom.axes[: qfactor.plate_count(key)]) if axis in private)
         axes = tuple(axis for i, axis in enumerate(atom.axes) if i not in over)
@@ -119,24 +118,6 @@ class Program:
             matrix = atom.statistic == "outer" or (atom.statistic == "x" and isinstance(atom.variable.family, Wishart))
             self._readings[key, over].symmetric = matrix and len(atom.own) == 2
         return Operand(self._readings[key, over], axes)
-
-    def _product(self, term: Term, keep: Axes) -> tuple[float, Operand]:
-        """A term summed over the axes not in `keep`, whose axes are named by their positions there."""
-        if (id(term), keep) not in self._products_made:
-            axes = [axis for atom in term.atoms for axis in atom.axes]
-            private = tuple(axis for axis in axes if axes.count(axis) == 1 and axis not in keep)
-            tensor, kept = self.planner.contract([self.operand(atom, private) for atom in term.atoms], keep)
-            # The term is held so that its id stays its own.
-            self._products_made[id(term), keep] = term, Operand(tensor, tuple(map(keep.index, kept)))
-        return term.coefficient, self._products_made[id(term), keep][1]
-
-    def _sum(self, products: list[tuple[float, Operand]], rank: int = 0) -> tuple[Tensor, Any]:
-        return self.planner.add(products, tuple(range(rank))) or (self.planner.constant(_ZERO), ())
-
-    def tensor(self, polynomial: Iterable[Term], keep: Axes = ()) -> Operand:
-        """The value of prepared terms, with those axes of `keep` that it varies along, in that order."""
-        total, positions = self._sum([self._product(term, keep) for term in polynomial], len(keep))
-        return Operand(total, tuple(keep[position] for position in positions))
 
     def inboxes(self, qfactor: QFactor, messages: Iterable[tuple[Moment, Term]]) -> dict[Key, Inbox]:
         """The sums of some messages to a q-factor."""

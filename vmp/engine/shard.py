@@ -14,12 +14,10 @@ from ..kernels.planner import Operand
 from ..kernels.tensors import Input, Rows, Source, take
 from .blocks import leading_qfactors
 from .centring import Centring, Origins
-from .checks import parents_first
 from .core import Core
-from .priors import climb_from_priors
+from .local import fit_locally
 from .qfactors.base import Inbox, Key, Messages, QFactor
 from .remote import NamedMessages, Remote
-from .shortcuts.lda import fit_documents
 from .stepping import ROUNDING
 
 _MOST_ROUNDS = 200
@@ -372,29 +370,8 @@ class Shard:
 
     def settle(self, tol: float) -> None:
         """Fits the local q-factors afresh to the global ones, until a round gains less than `tol` nats a row."""
-        sources = {qfactor.source for qfactor in self.local_qfactors}
-        with np.errstate(all="ignore"):
-            if all(sources.isdisjoint(qfactor.heard) for qfactor in self.local_qfactors):
-                self._update_locals()
-            else:
-                variables = filter(self.is_local, parents_first(self.compiled))
-                climb_from_priors(self.engine, variables, partial(self._climb, tol))
-
-    def _update_locals(self) -> None:
-        for block in self.engine.blocks:
-            if self.is_local(block.anchor):
-                self.engine.update(block)
-
-    def _climb(self, tol: float) -> None:
-        large = any(qfactor.implicit for qfactor in self.local_qfactors)
-        if large and fit_documents(self.engine, self.local_qfactors, math.sqrt(tol), _MOST_ROUNDS) is not None:
-            return
-        reached = -math.inf
-        for _ in range(_MOST_ROUNDS):
-            self._update_locals()
-            before, reached = reached, self.local_elbo()
-            if reached - before <= tol * self.elements:
-                break
+        variables = filter(self.is_local, self.compiled.variables)
+        fit_locally(self.engine, variables, math.sqrt(tol), _MOST_ROUNDS, self.local_elbo, tol * self.elements)
 
 
 def _shifted(qfactor: QFactor, messages: Messages, offsets: Origins) -> Messages:

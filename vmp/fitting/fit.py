@@ -22,7 +22,7 @@ from ..posterior.beliefs import Posterior
 from ..posterior.marginal import Marginal
 from ..posterior.prediction.forecast import forecast
 from ..posterior.prediction.predict import predict
-from ..posterior.prediction.scene import Scene
+from ..posterior.prediction.query import Query
 from ..posterior.prediction.score import score
 
 
@@ -184,7 +184,7 @@ class Fit:
         `of` is a name or an expression, for an array; a list of them, for a list; or None, for a dict of every
         latent variable.
         """
-        return sampling.sample(Scene(self.graph, self), list(self) if of is None else [], n, of, seed)
+        return sampling.sample(Query(self.graph, self), list(self) if of is None else [], n, of, seed)
 
     def psis(self, draws: int = 4000, seed: Any = 0) -> diagnostics.ImportanceCheck:
         """How far to trust q, by Pareto-smoothed importance sampling. It needs ArviZ."""

@@ -2,29 +2,18 @@
 
 import math
 import numbers
-import os
 from decimal import Decimal
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from ..errors import DataError, ModelError
+from ..errors import DataError
 from ..families.domains import Domain
+from ..kernels.memory import require_memory as require_memory
 from .labels import is_missing
 from .tables import is_unloaded as is_unloaded
 from .tables import read
-
-
-def require_memory(entries: int, what: str) -> None:
-    """Refuses work that needs this many float64 values at once, if the machine could never hold them."""
-    if hasattr(os, "sysconf"):
-        installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        if 8 * entries > installed:
-            raise ModelError(
-                f"{what} needs about {8 * entries / 1e9:,.0f} GB, and this machine has {installed / 1e9:,.0f} GB. "
-                "Use smaller plates or value shapes, or give sparse data as rows with look-ups."
-            )
 
 
 def gaps(array: np.ndarray) -> np.ndarray:

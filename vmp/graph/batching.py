@@ -55,7 +55,7 @@ class Batching:
     It lacks the variables whose q is predictive. The plates named in `kept` are not laid end to end with others.
     """
 
-    def __init__(self, original: FactorGraph, kept: Collection[str] = ()) -> None:
+    def __init__(self, original: FactorGraph, kept: Collection[str] = (), fold: bool = True) -> None:
         left_out = {x for group in original.groups if group.kind == PREDICTIVE for x in group.variables}
         self.original = original
         self.graph = self._fitted = original = original.without(left_out) if left_out else original
@@ -63,7 +63,7 @@ class Batching:
         self._homes: dict[Any, Any] = {}
         self._positions: dict[Any, Any] = {}
         self._plates: dict[Hashable, Plate] = {}
-        if len(original.nodes) < FEWEST:
+        if not fold or len(original.nodes) < FEWEST:
             return
         dropped, factors = original.dropped(), original.factors
         gone = {variable for variable in dropped if _leaves_no_trace(variable, original)}

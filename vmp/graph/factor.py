@@ -3,37 +3,64 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping
 from copy import copy
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, field, replace
+from functools import cache, lru_cache
 from typing import Any, ClassVar, Self
 
+import numpy as np
+
 from ..errors import ModelError
-from ..families import Family
-from ..families.base import Shape
+from ..families import Family, compound
+from ..families.base import Shape, Summary, with_ndim
+from ..families.densities import full_gaussian
+from ..families.derived import SciPyDistribution
 from ..families.domains import Domain
+from ..families.numerical import Numerical
 from .expressions import Expression, as_expression, common_shape
-from .nodes import Variable
+from .nodes import FactorNode, Variable
+from .traits import Arguments, Traits
 
 
 @dataclass(frozen=True)
 class Port:
     """What one argument of a factor may be.
 
-    Known values must lie in `domain`. A latent variable may appear if its family is one of
-    `parents`: alone or indexed, or also in arithmetic if `arithmetic` is set. `accepts` says this in words.
+    Parameters
+    ----------
+    domain : Domain
+        Where known values must lie.
+    parents : tuple of Family classes
+        The families that a latent variable in the argument may have. With none, it takes known values only.
+    accepts : str
+        The same in words, for error messages.
+    arithmetic : bool
+        Whether latent variables may stand in sums and products, and not only alone or indexed.
+    exponent : Port, optional
+        What may stand inside `vmp.exp`.
+
+    Examples
+    --------
+    >>> from vmp import extend, families
+    >>> rate = extend.Port(extend.domains.POSITIVE, (families.Gamma,), "a known rate or a Gamma variable")
     """
 
     domain: Domain
     parents: tuple[type[Family], ...] = ()
     accepts: str = "known values only"
     arithmetic: bool = False
-    exponent: "Port | None" = None  # what may stand inside `vmp.exp`
+    exponent: "Port | None" = None
 
 
 class Factor(ABC):
     """A function of its arguments, stated once as a log-density.
 
     The engine takes that expression's expectation for the ELBO, and its derivatives for the messages.
+    A subclass sets `ports`, and defines ``log_density(self, **arguments)``, which returns an `Expression`.
+
+    Parameters
+    ----------
+    **arguments
+        For each port in use, known values or an expression.
     """
 
     ports: Mapping[str, Port]
@@ -69,7 +96,17 @@ class Factor(ABC):
 
 
 class Distribution(Factor):
-    """A factor that is the density of one variable, given its arguments."""
+    """A factor that is the density of one variable, given its arguments.
+
+    A subclass sets `ports` and `family`, and defines ``log_density(self, x, **arguments)``. That is enough to fit,
+    predict, score and sample. If the density is not a member of its family, as a Laplace is not Gaussian, it is
+    integrated numerically; ``to_scipy(self, **arguments)``, which returns a frozen SciPy distribution, spares that.
+
+    Parameters
+    ----------
+    **arguments
+        For each port in use, known values or an expression.
+    """
 
     undirected = False
 
@@ -83,6 +120,110 @@ class Distribution(Factor):
         """The value shape that its arguments share."""
         return common_shape(self.arguments.values())
 
+    def traits(self, family: Family) -> Traits:
+        """What its log-density shows: whether it is Gaussian, and which arguments are its mean and its precision.
+
+        Parameters
+        ----------
+        family : Family
+            That of its variable, which may be an array where the arguments are scalars.
+
+        Examples
+        --------
+        >>> import vmp
+        >>> traits = vmp.Normal(0, precision=2).traits(vmp.families.Gaussian())
+        >>> traits.gaussian, traits.mean, traits.precision
+        (True, 'mean', 'precision')
+        """
+        shapes = tuple((port, argument.shape) for port, argument in self.arguments.items())
+        return _traits(_Kind((type(self), *self.options, shapes), family, [self]))
+
+    def is_integrated(self, family: Family) -> bool:
+        """Whether `at` has nothing but the log-density to go by, which makes moments and draws slow."""
+        declared = hasattr(self, "to_scipy") or type(self).at is not Distribution.at
+        return not (declared or self.traits(family).exponential)
+
+    def at(self, family: Family, arguments: Arguments) -> Summary:
+        """The distribution at known arguments.
+
+        Parameters
+        ----------
+        family : Family
+            That of its variable.
+        arguments : dict of ndarray
+            By port, (*batch, *the argument's shape). The batches have equally many axes, and broadcast.
+
+        Returns
+        -------
+        Summary
+            Its `mean`, `var`, `interval` and `draw` are (*batch, *value).
+
+        Examples
+        --------
+        >>> import numpy as np, vmp
+        >>> gamma = vmp.Gamma(1, rate=1)
+        >>> gamma.at(gamma.family, {"shape": np.array([3.0]), "rate": np.array([2.0, 4.0])}).mean
+        array([1.5 , 0.75])
+        """
+        traits = self.traits(family)
+        if traits.exponential:
+            return self._member(traits, arguments)
+        batch = max((array.ndim - len(self.arguments[port].shape) for port, array in arguments.items()), default=0)
+        ndim = batch + len(family.shape)
+        aligned = {port: with_ndim(array, ndim) for port, array in arguments.items()}
+        if to_scipy := getattr(self, "to_scipy", None):
+            return SciPyDistribution(family, to_scipy(**aligned))
+        if not traits.univariate:
+            raise ModelError(
+                f"{type(self).__name__} is a joint density of several numbers outside their family, so it cannot be "
+                "integrated or drawn from. Give it the method at(family, arguments); see vmp.extend.Distribution."
+            )
+        return Numerical(family, type(self).__name__, traits.coordinate_log_density, aligned, ndim)
+
+    def _member(self, traits: Traits, arguments: Arguments) -> Summary:
+        family: Any = traits.family
+        if traits.gaussian and traits.mean is not None:  # the mean keeps its digits, however wide or narrow it is
+            mean = arguments[traits.mean]
+            mean = with_ndim(mean, mean.ndim + len(family.shape) - len(self.arguments[traits.mean].shape))
+            zero = np.zeros((1,) * (mean.ndim - len(family.shape)) + family.shape)
+            if traits.covariance is not None:
+                return full_gaussian(family, mean + zero, arguments[traits.covariance])
+            centred = family.belief(traits.natural(arguments, "square", "outer") | {"x": zero})
+            return replace(centred, location=mean + zero)
+        member = family.belief(traits.natural(arguments))
+        if not hasattr(family, "trials"):
+            return member
+        return compound.with_trials(member, arguments["n"] if "n" in arguments else np.asarray(family.trials))
+
+    def predictive(self, family: Family, port: str, parent: Summary, arguments: Arguments) -> Summary | None:
+        """The distribution with one argument integrated out, if that has a closed form.
+
+        The default knows the negative binomial, beta-binomial, Dirichlet-multinomial and beta prime distributions.
+
+        Parameters
+        ----------
+        family : Family
+            That of its variable.
+        port : str
+            The argument that is uncertain.
+        parent : Summary
+            That argument's belief, with arrays (*batch, *value).
+        arguments : dict of ndarray
+            The other arguments, as for `at`.
+
+        Returns
+        -------
+        Summary or None
+            With None, a prediction averages `at` over draws of the parent.
+        """
+        traits = self.traits(family)
+        if port not in (traits.mean, traits.precision):
+            return None
+        mean: Any = parent.mean
+        spare = len(family.shape) - len(self.arguments[port].shape)
+        member = self.at(family, {**arguments, port: mean[(..., *(0,) * spare)]})
+        return (compound.over_mean if port == traits.mean else compound.over_rate)(member, parent)
+
     def require_ndim(self, port: str, ndim: int) -> Shape:
         """The argument's shape, which must be a scalar's, a vector's or a square matrix's."""
         shape = self.arguments[port].shape
@@ -95,7 +236,27 @@ class Distribution(Factor):
 
 
 class Elementwise(Distribution):
-    """A distribution of independent coordinates, over any shape. `kind` makes the family from that shape."""
+    """A distribution of independent coordinates, over any shape. `kind` makes the family from that shape.
+
+    Parameters
+    ----------
+    **arguments
+        For each port in use, known values or an expression: a scalar, or an array of the value's shape.
+
+    Examples
+    --------
+    >>> import numpy as np, vmp
+    >>> from vmp import extend
+    >>> class Laplace(extend.Elementwise):
+    ...     kind = vmp.families.Gaussian
+    ...     ports = {"rate": extend.ports.RATE}
+    ...
+    ...     def log_density(self, x, rate):
+    ...         return extend.log(0.5 * rate) - rate * extend.statistic("abs", np.abs, x)
+    >>> laplace = Laplace(rate=2.0)
+    >>> laplace.at(laplace.family, {"rate": np.array([2.0])}).var.round(4)
+    array([0.5])
+    """
 
     kind: ClassVar[Any]
 
@@ -104,13 +265,46 @@ class Elementwise(Distribution):
         return _shared(self.kind, self.shape)
 
 
+def traits_of(density: FactorNode) -> Traits:
+    """Those of a distribution that is placed in a graph."""
+    assert isinstance(density.factor, Distribution) and density.out is not None
+    return density.factor.traits(density.out.family)
+
+
+@dataclass(frozen=True)
+class _Kind:
+    """Factors that differ in nothing but their arguments' values. One `example` is handed over, and not kept."""
+
+    key: Hashable
+    family: Family
+    example: list[Distribution] = field(compare=False)
+
+
+@lru_cache(maxsize=256)
+def _traits(kind: _Kind) -> Traits:
+    return Traits(kind.example.pop(), kind.family)
+
+
 @cache
 def _shared(kind: Callable[[Shape], Family], shape: Shape) -> Family:
     return kind(shape)
 
 
 def exactly_one(factor: Factor, **choices: Any) -> dict[str, Any]:
-    """The one of several alternative arguments that was given."""
+    """The one of several alternative arguments that was given.
+
+    Parameters
+    ----------
+    factor : Factor
+        Named in the `ModelError` that is raised unless exactly one choice is not None.
+    **choices
+        The alternatives, by port.
+
+    Returns
+    -------
+    dict
+        The one port and its argument.
+    """
     given = {port: value for port, value in choices.items() if value is not None}
     if len(given) != 1:
         raise ModelError(f"{type(factor).__name__} takes exactly one of {', '.join(choices)}.")

@@ -7,6 +7,7 @@ from . import device
 
 LOG_2PI = float(np.log(2 * np.pi))
 LOG_ZERO = -1e100  # stands for log 0, so that 0 * log 0 is 0 inside a matrix product
+IMPOSSIBLE = -1e30  # a sum of logs under this holds a log 0
 EXP_FLOOR = -500.0  # exp is ten times slower where it underflows
 
 

@@ -1,15 +1,29 @@
 """q as it stood at one moment, read in terms of the user's variables."""
 
+import math
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from ..engine.core import Core, State
 from ..engine.program import Program
+from ..engine.qfactors.base import flat_positions
+from ..families import Gaussian
+from ..graph.axes import looked_up_from
 from ..graph.batching import Batching
-from ..graph.nodes import Variable
+from ..graph.nodes import Variable, sizes
+from ..graph.polynomial import Moment, Table
 
 Draws = dict[Variable, np.ndarray]
+
+_DENSE = 2**24  # entries of the largest covariance between two variables that is worth forming
+_FEW = 64  # numbers, of a much larger joint, that are cheaper to draw from their own covariance
+
+
+def entries(node: Any) -> int:
+    """How many numbers one value of a variable or an expression holds, across its plates."""
+    return math.prod(sizes(node.plates) + node.shape)
 
 
 class Posterior:
@@ -17,7 +31,7 @@ class Posterior:
 
     def __init__(self, batching: Batching, program: Program, state: State) -> None:
         self.batching, self.program, self.state = batching, program, state
-        self.kept: dict[Any, Any] = {}  # results that depend on nothing but these beliefs
+        self.cache: dict[Any, Any] = {}  # results that depend on nothing but these beliefs
 
     @classmethod
     def of(cls, engine: Core) -> Self:
@@ -51,26 +65,81 @@ class Posterior:
 
     def moment(self, variable: Variable, statistic: str) -> np.ndarray:
         """An expected statistic, (*plates, *statistic's shape)."""
-        if (variable, statistic) not in self.kept:
+        if (variable, statistic) not in self.cache:
             node, position = self.batching.place(variable)
             moment = self.qfactor(variable).expected(self.belief(variable), (node, statistic))
-            self.kept[variable, statistic] = np.asarray(moment if position is None else moment[position])
-        return self.kept[variable, statistic]
+            self.cache[variable, statistic] = np.asarray(moment if position is None else moment[position])
+        return self.cache[variable, statistic]
 
     def is_joint(self, variable: Variable) -> bool:
         """Whether q links the variable's elements to each other, or to another variable."""
         return self.qfactor(variable).correlated
 
-    def draw(self, variable: Variable, n: int, rng: np.random.Generator, noise: np.random.Generator) -> Draws:
-        """Draws (n, *plates, *shape) of every variable of a joint q-factor. Gaussians take theirs from `noise`."""
-        qfactor = self.qfactor(variable)
-        drawn = qfactor.draw(self.belief(variable), rng, n, noise)
+    def covariance(self, a: Moment, b: Moment) -> Table | None:
+        """That of two references to Gaussians of one q-factor. None if they are apart, or if it cannot be had."""
+        qfactor = self.qfactor(a.variable)
+        gaussian = all(isinstance(moment.variable.family, Gaussian) for moment in (a, b))
+        if qfactor is not self.qfactor(b.variable) or not (qfactor.correlated and gaussian):
+            return None
+        (left, i), (right, j) = (self.batching.place(moment.variable) for moment in (a, b))
+        order = looked_up_from(a.element + b.element)
+        shape = (*(axis.size for axis in order), *a.variable.shape, *b.variable.shape)
+        counts = entries(left), entries(right)
+        if math.prod(counts) <= _DENSE and (min(counts) <= _FEW or math.prod(counts) <= max(math.prod(shape), 2**16)):
+            if (dense := self._dense_covariance(left, right)) is None:
+                return None
+            if i is not None or j is not None:
+                rest = (slice(None),) * (len(a.variable.plates) + len(a.variable.shape))
+                dense = np.asarray(dense[(*[i] * (i is not None), *rest, *[j] * (j is not None))])
+            return Table(dense, a.axes + b.axes)
+        if math.prod(shape) > 4 * _DENSE:
+            return None
+        starts = ((position or 0) * math.prod(sizes(x.variable.plates)) for x, position in ((a, i), (b, j)))
+        flat = (start + flat_positions(x.element, order) for x, start in zip((a, b), starts))
+        pairs = (np.broadcast_to(positions, shape[: len(order)]).ravel() for positions in flat)
+        found = qfactor.covariances(self.belief(a.variable), left, right, *pairs)
+        return None if found is None else Table(found.reshape(shape), order + a.own + b.own)
+
+    def _dense_covariance(self, a: Variable, b: Variable) -> np.ndarray | None:
+        if (a, b) not in self.cache:
+            self.cache[a, b] = self.qfactor(a).covariance(self.belief(a), a, b)
+        return self.cache[a, b]
+
+    def joint_probs(self, variables: Sequence[Variable]) -> np.ndarray | None:
+        """(*plates, *states) of discrete variables of one q-factor, on the same plates, if it can be had."""
+        qfactor = self.qfactor(variables[0])
+        if any(variable.plates != qfactor.plates for variable in variables):
+            return None
+        return qfactor.joint_probs(self.belief(variables[0]), [tuple(self.batching.place(x)) for x in variables])
+
+    def draw_size(self, variables: Sequence[Variable]) -> int:
+        """How many numbers are made for one draw of some variables of a joint q-factor."""
+        qfactor, wanted = self.qfactor(variables[0]), sum(map(entries, variables))
+        plain = qfactor.gaussians == qfactor.variables and all(x in qfactor.variables for x in variables)
+        few = plain and 0 < wanted <= _FEW < qfactor.weight // 16
+        return wanted if few and self._dense_covariance(variables[0], variables[0]) is not None else qfactor.weight
+
+    def draw(self, variables: Sequence[Variable], n: int, rng: np.random.Generator, noise: Any) -> Draws:
+        """Draws (n, *plates, *shape) of some variables of a joint q-factor, or of all. Gaussians draw from `noise`."""
+        qfactor = self.qfactor(variables[0])
+        if self.draw_size(variables) < qfactor.weight:
+            return self._draw_few(variables, n, noise)
+        drawn = qfactor.draw(self.belief(variables[0]), rng, n, noise)
         unfolded: Draws = {}
         for node, values in drawn.items():
             values = values + qfactor.origins[node] if node in qfactor.origins else values
             members = self.batching.members.get(node)
             unfolded |= dict(zip(members, values.swapaxes(0, 1))) if members else {node: values}
         return unfolded
+
+    def _draw_few(self, variables: Sequence[Variable], n: int, noise: np.random.Generator) -> Draws:
+        rows: Any = [[self._dense_covariance(a, b) for b in variables] for a in variables]
+        cov = np.block([[block.reshape(entries(a), -1) for block in row] for a, row in zip(variables, rows)])
+        flat = noise.standard_normal((n, len(cov))) @ np.linalg.cholesky(cov).T
+        parts = np.split(flat, np.cumsum([entries(variable) for variable in variables[:-1]], dtype=int), 1)
+        return {
+            x: self.marginal(x).mean + part.reshape(n, *sizes(x.plates), *x.shape) for x, part in zip(variables, parts)
+        }
 
     def log_density(self, variable: Variable, draws: Draws) -> np.ndarray:
         """log q (n,) of a joint q-factor's draws."""

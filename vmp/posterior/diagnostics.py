@@ -10,14 +10,15 @@ from scipy import sparse
 
 from ..errors import ModelError
 from ..families.base import sum_last
+from ..families.densities import log_density
 from ..graph.nodes import Variable, sizes
 from ..kernels import special
 from ..options import generator, require_count
 from .beliefs import Draws
-from .densities import log_density
 from .pareto import smoothed_weights
-from .prediction.local import lone_gate, summed_to
-from .prediction.scene import Batches, Scene
+from .prediction.classifier import summed_to
+from .prediction.gates import lone_gate
+from .prediction.query import Batches, Query
 from .prediction.score import Elements, log_factors
 
 
@@ -70,8 +71,8 @@ def psis(fit: Any, draws: int, seed: Any) -> ImportanceCheck:
 
 def log_ratios(fit: Any, draws: int, seed: Any) -> np.ndarray:
     """log p(data, draw) - log q(draw), with the largest discrete variable summed out if it can be."""
-    scene, nodes = Scene(fit.graph, fit, count=draws), fit.graph.factors
-    latent = [variable for variable in fit.graph.variables if scene.holder(variable)]
+    query, nodes = Query(fit.graph, fit, count=draws), fit.graph.factors
+    latent = [variable for variable in fit.graph.variables if query.posterior_of(variable)]
     alone = [variable for variable in latent if not fit._posterior_of(variable.name).is_joint(variable)]
     gates = [variable for variable in alone if lone_gate(fit.graph.factors_of(variable), [variable]) is not None]
     gate = max(gates, key=lambda x: np.prod(sizes(x.plates)), default=None)
@@ -80,28 +81,28 @@ def log_ratios(fit: Any, draws: int, seed: Any) -> np.ndarray:
         if any(plate.counts is not None for plate in variable.plates):
             raise ModelError(f"each copy has its own {variable.name!r}. To check q, repeat the plate's elements.")
     whole, rng = Elements(None, nodes, []), generator(seed)
-    parts = len(Batches(scene, nodes, latent).sizes)
+    parts = len(Batches(query, nodes, latent).sizes)
     ratios = []
     for size in np.diff(np.arange(parts + 1) * draws // parts):
-        values = scene.draw(latent, size, rng)
-        ratios.append(log_factors(nodes, gate, values, whole)[:, 0] - _log_q(scene, values, size))
+        values = query.draw(latent, size, rng)
+        ratios.append(log_factors(nodes, gate, values, whole)[:, 0] - _log_q(query, values, size))
     return np.concatenate(ratios)
 
 
-def _log_q(scene: Scene, draws: Draws, size: int) -> np.ndarray:
+def _log_q(query: Query, draws: Draws, size: int) -> np.ndarray:
     total = np.zeros(size)
     for variable, values in draws.items():
-        holder: Any = scene.holder(variable)
-        if not holder.is_joint(variable):
-            total += log_density(scene.law(variable), values).reshape(size, -1).sum(1)
-        elif variable is holder.qfactor(variable).variables[0]:
-            total += holder.log_density(variable, draws)
+        posterior: Any = query.posterior_of(variable)
+        if not posterior.is_joint(variable):
+            total += log_density(query.marginal(variable), values).reshape(size, -1).sum(1)
+        elif variable is posterior.qfactor(variable).variables[0]:
+            total += posterior.log_density(variable, draws)
     return total
 
 
 def to_arviz(fit: Any, names: Any, draws: int, seed: Any) -> Any:
     names = list(fit) if names is None else [names] if isinstance(names, str) else list(names)
-    variables = list(map(Scene(fit.graph, fit).variable, names))
+    variables = list(map(Query(fit.graph, fit).variable, names))
     observed = [x for x in fit.graph.variables if isinstance(x.observed, np.ndarray)]
     shown = variables + observed
 

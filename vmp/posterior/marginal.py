@@ -9,12 +9,12 @@ import numpy as np
 from ..errors import DataError, ModelError, about
 from ..families import Gaussian, Wishart
 from ..families.base import Summary
+from ..families.densities import log_density
 from ..graph.arrays import as_numbers, require_memory
 from ..graph.labels import Labels
 from ..graph.nodes import Variable, sizes
 from ..graph.plates import Plate
 from ..options import generator, require_count
-from .densities import log_density
 
 
 class _GaussianParams(dict[str, Any]):

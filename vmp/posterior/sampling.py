@@ -6,14 +6,14 @@ import numpy as np
 
 from ..errors import ModelError
 from ..families import Gaussian
+from ..families.derived import Empirical
 from ..graph.evaluate import evaluate
 from ..graph.expressions import Expression
 from ..graph.factor_graph import FactorGraph
 from ..graph.nodes import Named, Variable, sizes
 from ..options import generator, require_count
 from .marginal import Marginal
-from .prediction.laws import Empirical
-from .prediction.scene import Batches, Scene, require_room
+from .prediction.query import Batches, Query, require_room
 
 
 def sample_prior(graph: FactorGraph, n: int = 1, of: Any = None, seed: Any = None) -> Any:
@@ -23,16 +23,16 @@ def sample_prior(graph: FactorGraph, n: int = 1, of: Any = None, seed: Any = Non
     """
     if not isinstance(graph, FactorGraph):
         raise ModelError(f"sample_prior needs a FactorGraph, and was given {type(graph).__name__}.")
-    return sample(Scene(graph, None), [variable.name for variable in graph.variables], n, of, seed)
+    return sample(Query(graph, None), [variable.name for variable in graph.variables], n, of, seed)
 
 
-def sample(scene: Scene, names: list[str], n: int, of: Any, seed: Any) -> Any:
+def sample(query: Query, names: list[str], n: int, of: Any, seed: Any) -> Any:
     """`names` are drawn if `of` is None."""
     require_count("n, the number of samples, comes first and", n)
     several = isinstance(of, list | tuple)
-    wanted = [_expression(scene, x) for x in (names if of is None else of if several else [of])]
+    wanted = [_expression(query, x) for x in (names if of is None else of if several else [of])]
     require_room(n, wanted)
-    draws = scene.draw([part for x in wanted for part in _variables(x)], n, generator(seed))
+    draws = query.draw([part for x in wanted for part in _variables(x)], n, generator(seed))
     arrays = [np.array(np.broadcast_to(evaluate(x, draws), (n, *sizes(x.plates), *x.shape))) for x in wanted]
     return dict(zip(names, arrays)) if of is None else arrays if several else arrays[0]
 
@@ -41,20 +41,20 @@ def _variables(expression: Expression) -> list[Variable]:
     return [part for part in expression.walk() if isinstance(part, Variable)]
 
 
-def _expression(scene: Scene, given: Any) -> Expression:
+def _expression(query: Query, given: Any) -> Expression:
     if not isinstance(given, Expression):
-        return scene.variable(given)
+        return query.variable(given)
     for part in given.walk():
-        if isinstance(part, Named) and scene.model.nodes.get(part.name) is not part:
+        if isinstance(part, Named) and query.model.nodes.get(part.name) is not part:
             raise ModelError(f"{part.name!r} is a node of another graph. Take it from this one: fit.graph[name].")
     return given
 
 
 def marginal_of(fit: Any, expression: Expression) -> Marginal:
-    """The law of an expression under q, from seeded draws."""
-    scene = Scene(fit.graph, fit)
-    _expression(scene, expression)
+    """The distribution of an expression under q, from seeded draws."""
+    query = Query(fit.graph, fit)
+    _expression(query, expression)
     shape = (*sizes(expression.plates), *expression.shape)
-    batches = Batches(scene, [expression], _variables(expression))
+    batches = Batches(query, [expression], _variables(expression))
     draws = np.concatenate([np.broadcast_to(evaluate(expression, x), (size, *shape)) for size, x in batches])
     return Marginal(repr(expression), expression.plates, Empirical(Gaussian(expression.shape), draws))

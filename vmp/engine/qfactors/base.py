@@ -207,6 +207,17 @@ class QFactor(ABC):
         """(*a.plates, *a.shape, *b.plates, *b.shape), if it can be had directly."""
         return None
 
+    def covariances(self, belief: Any, a: Variable, b: Variable, left: Any, right: Any) -> np.ndarray | None:
+        """(n, *a.shape, *b.shape): `covariance` at n pairs of flat positions in the plates, without all the others."""
+        return None
+
+    def joint_probs(self, belief: Any, members: list[tuple[Variable, int | None]]) -> np.ndarray | None:
+        """(*plates, *states) of some discrete variables that lie on just its plates, if it can be had directly.
+
+        Each comes with None, or with its position along the first plate, on which like variables were folded.
+        """
+        return None
+
     def expected(self, belief: Any, key: Key) -> np.ndarray:
         """An expected statistic of a variable under any belief, (*plates, *statistic's shape)."""
         other = copy(self)

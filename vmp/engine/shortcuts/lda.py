@@ -1,84 +1,72 @@
-"""LDA's per-document step (Blei, Ng and Jordan, 2003): each document takes just the rounds that it needs.
+"""LDA's per-document step (Blei, Ng and Jordan, 2003): the one place that recognises that model's shape.
 
-It serves any model in which a row's state has its group's Dirichlet weights as its prior, and hears nothing else that
-is being updated. The rounds are the engine's own updates of those two variables.
+It makes the engine's own updates, with each document taking only as many as it needs.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...families import Dirichlet
-from ...families.categorical import Discrete
-from ...graph.polynomial import Link, Moment
-from ...kernels import device
-from ..core import IMPOSSIBLE, Core
-from ..qfactors.base import QFactor
-from ..qfactors.implicit import ImplicitCategoricalQ
-from ..qfactors.mean_field import MeanFieldQ
-
-_Rows = tuple[np.ndarray, np.ndarray, np.ndarray]  # log likelihoods (R, K), and each row's row of them and group (N,)
+from ...families import Categorical, Dirichlet
+from ...graph.expressions import Indexed
+from ...graph.factor import traits_of
+from ...graph.nodes import Data, FactorNode, Variable, sizes
+from ...kernels import special
 
 
-def fit_documents(engine: Core, qfactors: Sequence[QFactor], tol: float, most: int) -> bool | None:
-    """Fits the weights and the states, if `qfactors` are just those. The weights' belief must be their prior.
-
-    Returns whether every group came within `tol` sds of still in `most` rounds; None, with nothing done, if the model
-    has another shape.
+class Admixture(NamedTuple):
+    """Each row belongs to one of the `groups`, chooses its `gate` by that group's Dirichlet `weights`, and then shows
+    the category `seen`, by the gate's row of `table`. `prior` is the density of the weights.
     """
-    if len(qfactors) != 2 or device.is_on():
-        return None
-    weights, states = sorted(qfactors, key=lambda x: isinstance(x.variables[0].family, Discrete))
-    if not _is_admixture(engine, weights, states):
-        return None
-    logs = weights.moment((weights.variables[0], "log"), ())
-    rows = _implicit_rows(states, logs) if states.implicit else _stored_rows(engine, weights, states, logs)
-    if rows is None or rows[0].max(1).min(initial=0.0) < IMPOSSIBLE:  # the engine says which data is impossible
-        return None
+
+    weights: Variable
+    gate: Variable
+    groups: Data
+    seen: Variable
+    table: Any
+    prior: FactorNode
+
+    @classmethod
+    def among(cls, nodes: Collection[FactorNode], free: Collection[Variable]) -> "Admixture | None":
+        """If the variables to fit are just such weights and such a gate, and `nodes` are all their factors."""
+        if len(nodes) != 3 or len(free) != 2 or any(x.observed is not None or len(x.plates) != 1 for x in free):
+            return None
+        densities = {node.out: node for node in nodes if node.out is not None and not node.steps}
+        weights, gate = sorted(free, key=lambda variable: not isinstance(variable.family, Dirichlet))
+        if len(densities) != 3 or not (isinstance(weights.family, Dirichlet) and {weights, gate} < set(densities)):
+            return None
+        prior, chosen = densities.pop(weights), densities.pop(gate)
+        ((seen, shown),) = densities.items()
+        (source, groups), (table, choice) = _looked_up(chosen), _looked_up(shown)
+        if not (source is weights and choice is gate and isinstance(groups, Data) and seen.complete):
+            return None
+        apart = table is not weights and gate not in prior.parents and traits_of(prior).exponential
+        return cls(weights, gate, groups, seen, table, prior) if apart and groups.plates == seen.plates else None
+
+
+def fit_documents(
+    weights: Variable, groups: Data, seen: Variable, prior: np.ndarray, logs: np.ndarray, tol: float, max_sweeps: int
+) -> tuple[Any, bool]:
+    """The weights' belief, and whether it settled, from their prior concentrations and the table's expected logs."""
     from ...kernels.admixture import fit_groups
 
-    counts = np.ones(states.size) if states.counts is None else states.counts
-    prior = np.broadcast_to(weights.belief.concentration, logs.shape)
-    fitted, settled = fit_groups(prior, *rows, counts, tol, most)
-    engine.assign(weights, weights.variables[0].family.belief({"log": fitted}))
-    engine.update(engine.blocks_of[states.variables[0]][0])
-    return settled
+    documents, counts = groups.codes(weights.plates[0]), seen.plates[0].counts
+    prior = np.broadcast_to(prior, sizes(weights.plates) + weights.shape)
+    counts = np.ones(len(documents)) if counts is None else counts
+    fitted, settled = fit_groups(prior, logs.T, seen.codes(0), documents, counts, tol, max_sweeps)
+    return weights.family.belief({"log": fitted}), settled
 
 
-def _is_admixture(engine: Core, weights: QFactor, states: QFactor) -> bool:
-    if type(weights) is not MeanFieldQ or type(states) not in (MeanFieldQ, ImplicitCategoricalQ):
-        return False
-    graph, (mixing,), (state,) = engine.program.graph, weights.variables, states.variables
-    return (
-        isinstance(mixing.family, Dirichlet)
-        and isinstance(state.family, Discrete)
-        and len(mixing.plates) == len(state.plates) == 1
-        and len(graph.factors_of(mixing)) == 2
-        and [node.out for node in graph.factors_of(mixing) if node.out is not mixing] == [state]
-        and states.source not in states.heard
-        and not (engine.is_stepped(weights) or engine.is_stepped(states))
-    )
+def are_possible(logs: np.ndarray) -> bool:
+    """Whether each category has some state that shows it. If not, the general updates say which data is impossible."""
+    return bool(logs.max(0).min() > special.IMPOSSIBLE)
 
 
-def _implicit_rows(states: Any, logs: np.ndarray) -> _Rows | None:
-    """Its logits are two looked-up tables, of which one is the weights'."""
-    tables = list(states.messages().values())
-    codes = [x.operands[0].tensor.get() for x in states.features if x.links and len(x.links) == 1]
-    own = [np.array_equal(logs, table) for table in tables]
-    if sorted(own) != [False, True] or len(codes) != 2:
-        return None
-    other, group = np.argsort(own)
-    return tables[other], codes[other], codes[group]
-
-
-def _stored_rows(engine: Core, weights: QFactor, states: QFactor, logs: np.ndarray) -> _Rows | None:
-    """The likelihoods are what the states hear from all but their own density."""
-    program, (state,) = engine.program, states.variables
-    (density,) = program.graph.densities(state)
-    match [rest for owner, _, rest in program.incoming[states] if owner is density]:
-        case [(1.0, (Moment(_, "log", (group, _)), Link(_, axes) as link))] if axes == (*state.plates, group):
-            others = [node for node in program.graph.factors_of(state) if node is not density]
-            table = program.messages(states, others)[state, "onehot"]
-            return np.broadcast_to(table, (states.size, logs.shape[1])), np.arange(states.size), link.codes
-    return None
+def _looked_up(node: Any) -> tuple[Any, Any]:
+    """The node `v` and the index `i` of `Categorical(v[i])`, where `v` lies on one plate."""
+    port = traits_of(node).mean if isinstance(node.out.family, Categorical) else None
+    match node.factor.arguments.get(port):
+        case Indexed(children=(Data() | Variable() as source, index)) if len(source.plates) == 1 and source.shape:
+            return source, index
+    return None, None

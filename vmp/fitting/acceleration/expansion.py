@@ -14,10 +14,10 @@ import numpy as np
 from ...engine.core import Core, State
 from ...engine.program import Program
 from ...engine.qfactors.base import Messages, QFactor
-from ...factors import Normal
 from ...families import Gamma
 from ...families.gaussian import FullGaussian
 from ...graph.expressions import Indexed, Pick, Product, referent
+from ...graph.factor import traits_of
 from ...graph.nodes import Variable, sizes
 from .basis import BasisChange, basis_changes
 
@@ -201,11 +201,15 @@ def _nearest_order(likeness: np.ndarray) -> np.ndarray:
 
 
 def _rescalings(program: Program, leaders: Collection[QFactor]) -> Iterator[Rescaling]:
-    """One for each Normal whose precision is known values times a Gamma variable, on some of its own plates."""
+    """One for each Gaussian whose precision is known values times a Gamma variable, on some of its own plates."""
     for node in program.graph.factors:
-        variable, argument = node.out, node.factor.arguments.get("precision")
-        if variable is None or argument is None or not isinstance(node.factor, Normal):
+        variable: Any = node.out
+        if variable not in program.qfactor_of or not any(isinstance(x.family, Gamma) for x in node.parents):
             continue
+        traits = traits_of(node)
+        if not traits.gaussian or traits.correlated or traits.precision is None:
+            continue
+        argument = node.factor.arguments[traits.precision]
         qfactor, latent = program.qfactor_of.get(variable), [x for x in argument.walk() if x in program.qfactor_of]
         if (
             qfactor is not None

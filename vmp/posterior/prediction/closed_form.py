@@ -1,225 +1,234 @@
-"""A variable's law with its parents integrated out, where that takes no sampling. Otherwise, None."""
+"""A variable's distribution with its parents integrated out, where that takes no sampling. Otherwise, None."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from scipy.special import gammainccinv, gammaincinv, ndtr
 
-from ... import factors
-from ...families import Beta, Dirichlet, Gamma, Gaussian, StickBreaking, Wishart
-from ...families.base import scipy_stats, with_ndim
+from ...families import Gamma, Gaussian, Poisson, StickBreaking, Wishart
+from ...families.base import Belief, with_ndim
 from ...families.categorical import Discrete
+from ...families.densities import log_density
+from ...families.derived import Probabilities
+from ...families.gamma import GammaBelief
 from ...families.gaussian import DiagonalGaussian
-from ...families.student import Student
-from ...graph.expressions import Apply, Expression, Indexed, Pick, PlateSum, Previous, Product, referent
+from ...families.mixture import Mixture
+from ...graph.evaluate import along
+from ...graph.expressions import Apply, Expression, Indexed, Pick, PlateSum, Previous, referent
+from ...graph.factor import traits_of
 from ...graph.nodes import FactorNode, Variable, sizes
 from ...graph.plates import Plate
 from ...graph.validate import is_unknown
-from ...kernels import links, special
-from ...kernels.threads import split
-from ..densities import full_gaussian, log_density
-from .conditional import Known, conditional, known_law, restated, state_probs, value_of
-from .laws import Frozen, Mixture, Probabilities, Tallies
-from .moments import as_gaussians, gated_mean, gaussian_moments, independent_law, mean_of
-from .scene import Batches, Scene, parents_of
+from ...kernels import special
+from ...kernels.elimination import Table, marginalized
+from ..beliefs import entries
+from .conditional import Known, conditional, is_integrated, known_distribution, restated, state_probs, value_of
+from .gates import at_each_state, choices, gates_of, is_gate
+from .gaussian import gaussian_predictive, quadrature
+from .moments import as_gaussians, gated_mean, gaussian_moments, read_at, scaled_variable
+from .query import Batches, Query, parents_of
+from .reparameterize import reparameterized
 
 _CHAIN_DRAWS = 100  # at the fewest; each gives exact probabilities, so it is worth many paths
+_LARGEST_TABLE = 2**24  # joint states of several gates, times elements
 
 
-def closed_form(scene: Scene, node: FactorNode, jointly: bool = True) -> Any:
+def closed_form(query: Query, node: FactorNode, jointly: bool = True) -> Any:
     """Its arrays start with the node's plates. Unless `jointly`, only each coordinate's marginal need be right."""
     assert node.out is not None
-    family, arguments = node.out.family, node.factor.arguments
-    unknown = {port: x for port, x in arguments.items() if is_unknown(x)}
+    family, traits = node.out.family, traits_of(node)
+    if is_integrated(node) and not traits.univariate:
+        return None
+    node = reparameterized(query, node)
+    unknown = {port: x for port, x in node.factor.arguments.items() if is_unknown(x)}
     if not unknown:
-        return known_law(node, {})
+        return known_distribution(node, {})
     (port, argument), *others = unknown.items()
-    gated = any(map(_choices, unknown.values()))
+    gated = any(map(choices, unknown.values()))
     tied = jointly and family.shape and (gated or not argument.shape)  # its coordinates share an uncertain number
-    if isinstance(node.factor, factors.Bernoulli | factors.Categorical) and port in ("p", "probs") and not tied:
-        if (probs := _mean_probability(scene, argument, node.plates)) is None:
-            return None
+    is_probability = isinstance(family, Discrete) and port == traits.mean and not (tied or others)
+    if is_probability and (probs := _mean_probability(query, argument, node.plates)) is not None:
         probs = with_ndim(probs, len(node.plates) + len(family.shape))
-        return Probabilities(family, np.stack([1 - probs, probs], -1) if port == "p" else probs)
+        return Probabilities(family, probs if node.factor.ports[port].domain.ndim else np.stack([1 - probs, probs], -1))
     if gated:
-        return _mixture(scene, node, jointly)
-    if isinstance(node.factor, factors.Normal | factors.MultivariateNormal):
-        return _gaussian(scene, node, jointly)
+        return _mixture(query, node, jointly)
+    if traits.gaussian:
+        return gaussian_predictive(query, node, jointly)
     if others:
         return None
-    return _compound(scene, node, port) or _through_link(scene, node, argument) or _summed_rates(scene, node)
+    return _compound(query, node, port) or _through_link(query, node, argument) or _summed_rates(query, node, port)
 
 
-def log_predictive(scene: Scene, node: FactorNode) -> np.ndarray | None:
+def log_predictive(query: Query, node: FactorNode) -> np.ndarray | None:
     """(*plates,): the log density of what was observed, under the closed form."""
     out: Any = node.out
-    if isinstance(node.factor, factors.Categorical) and (probs := node.factor.arguments.get("probs")) is not None:
-        seen = probs[..., Known(out.codes(0), out.plates)]  # the other states' probabilities are never made
-        if (mean := _mean_probability(scene, seen, node.plates)) is not None:
+    port = traits_of(node).mean if isinstance(out.family, Discrete) else None
+    if port is not None and node.factor.ports[port].domain.ndim:
+        seen = node.factor.arguments[port][..., Known(out.codes(0), out.plates)]  # no other state's is ever made
+        if (mean := _mean_probability(query, seen, node.plates)) is not None:
             return special.log(mean) if out.missing is None else special.log(mean) * ~out.missing
-    return None if (law := closed_form(scene, node)) is None else log_density(law, out.with_gaps)
+    return None if (distribution := closed_form(query, node)) is None else log_density(distribution, out.with_gaps)
 
 
 # Gates
 
 
-def is_gate(node: Any) -> bool:
-    """Whether it is a discrete variable that is not wholly observed."""
-    return isinstance(node, Variable) and isinstance(node.family, Discrete) and not node.complete
+def gate_probs(query: Query, gate: Variable) -> np.ndarray | None:
+    """(*plates, *shape, states): a discrete variable's probabilities, from its belief or else from its parents."""
+    if (belief := query.marginal(gate)) is not None:
+        return belief.probs
+    if gate.observed is None and (gate_probs, gate) not in query.memo:
+        waiting = any(_lacks_probs(query, parent) for parent in query.parents(gate))
+        for variable in query.ancestry([gate]) if waiting else [gate]:  # parents first, so that nothing recurses far
+            if _lacks_probs(query, variable):
+                query.memo[gate_probs, variable] = _probs_from_parents(query, variable)
+    return query.memo.get((gate_probs, gate))
 
 
-def _choices(expression: Expression) -> list[Expression]:
-    """The largest parts that are the value of a gate."""
-    if is_gate(referent(expression)):
-        return [expression]
-    return [choice for child in expression.children for choice in _choices(child)]
+def _lacks_probs(query: Query, variable: Variable) -> bool:
+    latent = is_gate(variable) and variable.observed is None
+    return latent and (gate_probs, variable) not in query.memo and not query.has_belief(variable)
 
 
-def used_up(part: Expression) -> tuple[Plate, ...]:
-    """The plates that an index or a sum removes."""
-    return part.used if isinstance(part, Indexed) else (part.over,) if isinstance(part, PlateSum) else ()
-
-
-def gate_of(node: FactorNode) -> Expression | None:
-    """The one discrete choice that each element of a factor depends on, such as `z` or `z[item]`, if there is one."""
-    found = {repr(choice): choice for argument in node.factor.arguments.values() for choice in _choices(argument)}
-    if len(found) != 1:
-        return None
-    (choice,) = found.values()
-    for part in node.walk():
-        across = referent(part) is not referent(choice) and not set(used_up(part)).isdisjoint(choice.plates)
-        if across and _choices(part.children[0]):
-            return None  # it reads the choices of other elements
-    nested = sum(isinstance(part, Variable) and not part.complete for part in choice.walk()) > 1
-    return None if choice.shape or nested else choice
-
-
-def at_each_state(node: FactorNode, gate: Any) -> FactorNode:
-    """A density on a further first plate, with that plate's position in place of each reference to the gate."""
-    state = Plate(gate.family.states, name="state")
-    states = Known(np.arange(state.size), (state,))
-    return restated(
-        node, (state, *node.plates), lambda x: x.rewritten(lambda y: states if referent(y) is gate else None)
-    )
-
-
-def gate_probs(scene: Scene, gate: Variable) -> np.ndarray | None:
-    """(*plates, *shape, states): a discrete variable's probabilities, from its own law or else from its parents."""
-    if (law := scene.law(gate)) is not None:
-        return law.probs
-    if gate.observed is not None or not (densities := scene.densities(gate)):
-        return None
-    if len(densities) == 1:
-        return getattr(closed_form(scene, densities[0]), "probs", None)
-    (first, later), moves = densities, at_each_state(densities[1], gate)
+def _probs_from_parents(query: Query, gate: Variable) -> np.ndarray | None:
+    if len(densities := query.densities(gate)) < 2:
+        return getattr(closed_form(query, densities[0]), "probs", None) if densities else None
+    (first, later), moves = densities, at_each_state(densities[1], [gate])
     steps = [part.children[1:] for part in later.walk() if part.children[:1] == (gate,)]
     if gate.shape or not all(len(indices) == 1 and isinstance(indices[0], Previous) for indices in steps):
         return None  # it reads more of itself than the step before
-    batches = Batches(scene, [gate, *moves.factor.arguments.values()], parents_of(densities, gate), _CHAIN_DRAWS)
+    batches = Batches(query, [gate, *moves.factor.arguments.values()], parents_of(densities, gate), _CHAIN_DRAWS)
     return sum((size * state_probs(gate, first, moves, draws) for size, draws in batches), np.zeros(())) / batches.count
 
 
-def _independent_gates(scene: Scene, parents: list[Variable]) -> dict[Variable, Any] | None:
+def _independent_gates(query: Query, parents: list[Variable]) -> dict[Variable, Any] | None:
     """The probabilities of those parents that are discrete, if each is independent of the other parents."""
-    gates = {}
-    for gate in filter(is_gate, dict.fromkeys(parents)):
-        apart = scene.sources([gate]).isdisjoint(scene.sources(x for x in parents if x is not gate))
-        if not apart or (probs := gate_probs(scene, gate)) is None:
+    gates, parents = {}, [parent for parent in dict.fromkeys(parents) if not parent.complete]
+    for gate in filter(is_gate, parents):
+        others = query.sources(x for x in parents if x is not gate)
+        if (others and not others.isdisjoint(query.sources([gate]))) or (probs := gate_probs(query, gate)) is None:
             return None
         gates[gate] = probs
     return gates
 
 
-def _mean_probability(scene: Scene, argument: Expression, plates: tuple[Plate, ...]) -> np.ndarray | None:
+def _mean_probability(query: Query, argument: Expression, plates: tuple[Plate, ...]) -> np.ndarray | None:
     """A probability enters its density linearly, so its mean is all that matters, under any number of gates."""
-    gates = _independent_gates(scene, [part for part in argument.walk() if isinstance(part, Variable)])
-    if gates is None or (linear := as_gaussians(scene, argument)) is None:
+    gates = _independent_gates(query, [part for part in argument.walk() if isinstance(part, Variable)])
+    if gates is None or (linear := as_gaussians(query, argument)) is None:
         return None
-    return gated_mean(scene, linear, plates, gates)
+    return gated_mean(query, linear, plates, gates)
 
 
-def _mixture(scene: Scene, node: FactorNode, jointly: bool) -> Any:
+def _mixture(query: Query, node: FactorNode, jointly: bool) -> Any:
     assert node.out is not None
-    if (choice := gate_of(node)) is None or isinstance(node.out.family, StickBreaking | Wishart):
+    if not (found := gates_of(node)) or isinstance(node.out.family, StickBreaking | Wishart):
         return None  # the coordinates of those two have no cdf to mix
-    gate: Any = referent(choice)
-    components = closed_form(scene, at_each_state(node, gate), jointly)
-    if components is None or (gates := _independent_gates(scene, list(node.parents))) is None:
+    gates: Any = [referent(choice) for choice in found]
+    if (weights := _weights(query, node, found)) is None:
         return None
-    probs = np.broadcast_to(gates[gate], (*sizes(gate.plates), *gate.family.statistic_shape("onehot")))
-    part = special.log(value_of(choice, node.plates, {gate: np.moveaxis(probs, -1, 0)})), components
+    if (components := closed_form(query, at_each_state(node, gates), jointly)) is None:
+        return None
+    part = special.log(weights), components
     return Mixture(node.out.family, sizes(node.plates), lambda: [part])
+
+
+def _weights(query: Query, node: FactorNode, found: list[Any]) -> np.ndarray | None:
+    """(joint states, *plates) of the choices that a factor reads, if they are independent of its other parents."""
+    if len(found) == 1:
+        gate: Any = referent(found[0])
+        if (gates := _independent_gates(query, list(node.parents))) is None:
+            return None
+        probs = np.broadcast_to(gates[gate], (*sizes(gate.plates), gate.family.states))
+        return value_of(found[0], node.plates, {gate: np.moveaxis(probs, -1, 0)})
+    tables = _network(query, node)
+    if tables is None or (joint := marginalized(tables, tuple(found), _LARGEST_TABLE)) is None:
+        return None
+    lead = len(node.plates)
+    return np.moveaxis(joint.reshape(*joint.shape[:lead], math.prod(joint.shape[lead:])), -1, 0)
+
+
+def _network(query: Query, node: FactorNode) -> list[Table] | None:
+    """The tables of the Bayesian network of gates above one element of a factor, up to the gates that have beliefs."""
+    tables, believed, waiting, reached = list[Table](), list[Any](), [node], set[Any]()
+    taken: set[Any] = set()  # the sources of the other parents, which must not link one table to another
+    for reader in waiting:  # which grows
+        gates: Any = gates_of(reader)
+        if gates is None or not all(isinstance(gate, Variable) for gate in gates):
+            return None
+        sources, counts = query.sources(x for x in reader.parents if x not in gates), [x.family.states for x in gates]
+        if not taken.isdisjoint(sources) or (gates and math.prod(counts) * entries(node.out) > _LARGEST_TABLE):
+            return None
+        taken |= sources
+        if reader is not node:
+            if (own := getattr(closed_form(query, at_each_state(reader, gates)), "probs", None)) is None:
+                return None
+            own = along(np.broadcast_to(own, (math.prod(counts), *own.shape[1:])), reader.plates, node.plates)
+            own = np.moveaxis(own, 0, -2)
+            tables.append((own.reshape(*own.shape[:-2], *counts, own.shape[-1]), (*gates, reader.out)))
+        for gate in (gate for gate in gates if gate not in reached):
+            reached.add(gate)
+            if not query.has_belief(gate) and gate.observed is None and len(query.densities(gate)) == 1:
+                waiting += query.densities(gate)
+            else:
+                believed.append(gate)
+    joints = query.joints(believed)
+    for gate in (x for x in believed if x not in joints or joints[x][1][0] is x):
+        members = joints[gate][1] if gate in joints else [gate]
+        probs = joints[gate][0].joint_probs(members) if len(members) > 1 else gate_probs(query, gate)
+        if probs is None or not taken.isdisjoint(sources := query.sources([gate])):
+            return None
+        taken |= sources
+        tables.append((along(probs[None], gate.plates, node.plates)[0], tuple(members)))
+    return tables if taken.isdisjoint(reader.out for reader in waiting) else None
 
 
 # No gates
 
 
-def _scaled_variable(scene: Scene, argument: Expression) -> tuple[Expression, Any] | None:
-    """Where an argument is known values times one variable: the reference to that variable, and its law."""
-    while isinstance(argument, Product) and argument.elementwise:
-        argument, *more = (child for child in argument.children if is_unknown(child))
-        if more:
-            return None
-    source = referent(argument)
-    law = independent_law(scene, source) if isinstance(source, Variable) else None
-    return None if law is None else (argument, law)
-
-
-def _at(reference: Expression, array: np.ndarray, plates: tuple[Plate, ...], within: Any = None) -> np.ndarray:
-    """`within`, or else the reference, with an array in place of its variable: (*plates, *shape)."""
-    source: Any = referent(reference)
-    full = np.broadcast_to(with_ndim(array, len(source.plates + source.shape)), sizes(source.plates) + source.shape)
-    return value_of(reference if within is None else within, plates, {source: full[None]})[0]
-
-
-def _compound(scene: Scene, node: FactorNode, port: str) -> Any:
-    """The named laws of a variable whose one unknown argument has its conjugate prior."""
-    arguments, factor, plates, family = node.factor.arguments, node.factor, node.plates, node.variables[0].family
-    if (found := _scaled_variable(scene, arguments[port])) is None:
+def _compound(query: Query, node: FactorNode, port: str) -> Any:
+    """The named distribution of a variable whose one unknown argument has its conjugate belief."""
+    argument, plates, family = node.factor.arguments[port], node.plates, node.variables[0].family
+    if (found := scaled_variable(query, argument)) is None or not isinstance(found[1], Belief):
         return None
-    reference, law = found
+    reference, belief = found
     if math.prod(family.shape) > math.prod(reference.shape):
         return None  # its coordinates share the parameter
-
-    def read(array: np.ndarray, within: Any = None) -> np.ndarray:
-        return with_ndim(_at(reference, array, plates, within), len(plates) + len(family.shape))
-
-    def known(port: str) -> np.ndarray:
-        return with_ndim(value_of(arguments[port], plates, {})[0], len(plates) + len(family.shape))
-
-    match factor, law.family, port:
-        case factors.Multinomial(), Dirichlet(), _:
-            return Tallies(family, known("n")[..., 0], read(law.mean), read(law.concentration).sum(-1))
-        case factors.Binomial(), Beta(), _:
-            return Frozen(family, scipy_stats().betabinom(known("n").astype(np.intp), read(law.a), read(law.b)))
-        case factors.Poisson(), Gamma(), _:
-            return _counts(family, read(law.shape), read(law.mean, arguments[port]))
-        case factors.Gamma() | factors.Exponential(), Gamma(), "rate":
-            own, shape = known("shape") if "shape" in arguments else 1.0, read(law.shape)
-            return Frozen(family, scipy_stats().betaprime(own, shape, scale=shape / read(law.mean, arguments[port])))
-    return None
+    if belief.family == Gaussian():
+        belief = DiagonalGaussian(belief.family, belief.mean, belief.var)
+    elif isinstance(belief.family, Gaussian) or belief.family.support.ndim > 1:
+        return None  # its parameters are not one number for each coordinate
+    parent = belief.map(lambda array: with_ndim(read_at(reference, array, plates), len(plates) + len(family.shape)))
+    if reference is not argument:  # only a Gamma stays what it is when known values multiply it
+        if not isinstance(parent, GammaBelief):
+            return None
+        mean = with_ndim(read_at(reference, belief.mean, plates, argument), parent.shape.ndim)
+        parent = _gamma(parent.family, parent.shape, mean)
+    return _integrated_out(node, port, parent)
 
 
-def _counts(family: Any, shape: np.ndarray, mean: np.ndarray) -> Frozen:
-    """A Poisson count whose rate is a Gamma."""
-    return Frozen(family, scipy_stats().nbinom(shape, shape / (shape + mean)))
+def _gamma(family: Any, shape: np.ndarray, mean: np.ndarray) -> GammaBelief:
+    return GammaBelief(family, shape, shape / np.maximum(mean, 1e-100))
 
 
-def _summed_rates(scene: Scene, node: FactorNode) -> Any:
+def _integrated_out(node: Any, port: str, parent: Any) -> Any:
+    known = {name: value_of(x, node.plates, {})[0] for name, x in node.factor.arguments.items() if name != port}
+    return node.factor.predictive(node.out.family, port, parent, known)
+
+
+def _summed_rates(query: Query, node: FactorNode, port: str) -> Any:
     """A count whose rate is made of Gammas: the rate has its exact mean and variance, and a Gamma's shape."""
     family, of_gammas = node.variables[0].family, all(x.complete or isinstance(x.family, Gamma) for x in node.parents)
-    if not isinstance(node.factor, factors.Poisson) or family.shape or not of_gammas:
+    if not (isinstance(family, Poisson) and of_gammas and port == traits_of(node).mean) or family.shape:
         return None
-    rate = as_gaussians(scene, node.factor.arguments["rate"])
-    if rate is None or (found := gaussian_moments(scene, rate, node.plates)) is None:
+    rate = as_gaussians(query, node.factor.arguments[port])
+    if rate is None or (found := gaussian_moments(query, rate, node.plates)) is None:
         return None
     mean = np.maximum(found.mean, 1e-100)
-    return _counts(family, mean**2 / np.maximum(found.spread, 1e-8 * mean), mean)
+    return _integrated_out(node, port, _gamma(Gamma(), mean**2 / np.maximum(found.spread, 1e-8 * mean), mean))
 
 
-def _through_link(scene: Scene, node: FactorNode, argument: Expression) -> Any:
+def _through_link(query: Query, node: FactorNode, argument: Expression) -> Any:
     """Quadrature, where the unknown argument is a function of one Gaussian number, such as a linear predictor."""
     assert node.out is not None
     while any(isinstance(part, Apply) and is_unknown(part) for part in argument.walk()):
@@ -227,7 +236,7 @@ def _through_link(scene: Scene, node: FactorNode, argument: Expression) -> Any:
         if len(inner) > 1 or isinstance(argument, Indexed | Pick | PlateSum) or argument.shape:
             return None
         (argument,) = inner
-    if argument.shape or node.out.shape or not (found := gaussian_moments(scene, argument, argument.plates)):
+    if argument.shape or node.out.shape or not (found := gaussian_moments(query, argument, argument.plates)):
         return None
     if found.scaled is not None:
         return None
@@ -245,89 +254,4 @@ def _through_link(scene: Scene, node: FactorNode, argument: Expression) -> Any:
         gap = np.nanmax(np.abs(np.diff(probe.mean, axis=0)) / np.maximum(sds[1:], sds[:-1]), initial=0.0)
     points = np.linspace(-7, 7, 2 * int(np.clip(20 * gap, 8, 250)) + 1)
     logs = with_ndim(np.log(special.softmax(-0.5 * points**2)[0]), 1 + len(node.plates))
-    return _quadrature(node, logs, math.prod(sizes(node.plates)), lambda tile: at(points[tile]))
-
-
-def _quadrature(node: FactorNode, logs: np.ndarray, width: int, laws: Callable[[slice], Any]) -> Mixture:
-    """`laws` makes the components of a few points at a time, each of `width` numbers. `logs` are their weights."""
-    tiles = split(len(logs), len(logs) * width // 2**21)
-    return Mixture(node.variables[0].family, sizes(node.plates), lambda: ((logs[x], laws(x)) for x in tiles))
-
-
-# A Gaussian variable
-
-
-def _gaussian(scene: Scene, node: FactorNode, jointly: bool) -> Any:
-    """The mean's spread plus Student's t noise, which is one t where the mean is joint with the precision."""
-    assert node.out is not None
-    family: Any = node.out.family
-    arguments, plates = node.factor.arguments, node.plates
-    ndim = len(plates) + len(family.shape)
-    precision: Any = None
-    df, means = None, {}
-    if any(is_unknown(arguments[port]) for port in ("sd", "variance") if port in arguments):
-        return None
-    if "precision" in arguments and is_unknown(arguments["precision"]):
-        if (found := _scaled_variable(scene, arguments["precision"])) is None:
-            return None
-        reference, law = found
-        precision = referent(reference)
-        means[precision] = mean_of(law, precision)[None]
-        if isinstance(precision.family, Wishart):
-            df = _at(reference, law.df, plates)[..., :1, 0] - (family.size - 1)
-        else:
-            df = with_ndim(2 * _at(reference, law.shape, plates), ndim)
-    mean = arguments["mean"]
-    is_vector = isinstance(node.factor, factors.MultivariateNormal)
-    full = bool(family.shape) and (is_vector or (jointly and not _has_independent_coordinates(scene, mean)))
-    if full and (len(family.shape) > 1 or (df is not None and df.shape[-1] > 1)):
-        return None
-    if not (moments := gaussian_moments(scene, mean, plates, full, precision)):
-        return None
-    zero = Known(np.zeros(()), ())
-    noise = known_law(restated(node, plates, lambda x: zero if x is mean else x), means)
-    location, own = with_ndim(moments.mean, ndim), noise.full().covariance if full else noise.var
-    location = np.broadcast_to(location, location.shape[: len(plates)] + family.shape)
-    spread = with_ndim(moments.spread, own.ndim)
-    if df is None:
-        return _normal(family, location, own + spread, full)
-    if isinstance(precision.family, Wishart):
-        own = own * ((df + (family.size - 1)) / df)[..., None]
-    own = own if moments.scaled is None else own + with_ndim(moments.scaled, own.ndim)
-    if not spread.any():
-        return Student.correlated(family, df, location, own) if full else Student(family, df, location, np.sqrt(own))
-    apart = not full and df.shape[len(plates) :] == family.shape  # each coordinate has its own precision
-    logs, scales = _precision_nodes(df)
-    logs = logs if apart else logs.reshape(logs.shape[: 1 + len(plates)])
-
-    def laws(tile: slice) -> Any:
-        variance = spread + own / with_ndim(scales[tile], 1 + own.ndim)
-        return _normal(Gaussian() if apart else family, location[None], variance, full)
-
-    return _quadrature(node, logs, max(location.size, own.size, spread.size), laws)
-
-
-def _has_independent_coordinates(scene: Scene, mean: Expression) -> bool:
-    for part in (part for part in mean.walk() if is_unknown(part)):
-        if isinstance(part, Variable):
-            law = independent_law(scene, part)
-            if part.shape != mean.shape or type(law) not in (DiagonalGaussian, Student):
-                return False
-        elif isinstance(part, Pick) or (isinstance(part, Product) and not part.elementwise):
-            return False
-    return True
-
-
-def _normal(family: Any, location: np.ndarray, spread: np.ndarray, full: bool) -> Any:
-    return full_gaussian(family, location, spread) if full else DiagonalGaussian(family, location, spread)
-
-
-def _precision_nodes(df: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Log weights and points, each (nodes, *df.shape), for a Gamma with mean 1: a t is a Gaussian over its root."""
-    least = df.min(initial=np.inf)
-    points, weights = links.hermite(48 if least < 10 else 24 if least < 100 else 12 if least < 3000 else 5)
-    logs = np.log(weights)
-    distinct, inverse = np.unique(0.5 * df, return_inverse=True)
-    tails = ndtr(-np.abs(points))[:, None]
-    scales = np.where(points[:, None] < 0, gammaincinv(distinct, tails), gammainccinv(distinct, tails)) / distinct
-    return with_ndim(logs, 1 + df.ndim), np.maximum(scales, 1e-100)[:, inverse.reshape(df.shape)]
+    return quadrature(node, logs, math.prod(sizes(node.plates)), lambda tile: at(points[tile]))

@@ -1,26 +1,18 @@
 """A density at known values of its arguments; and a chain run forward from its two, in every sequence at once."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from scipy.special import expit
 
-from ...engine.program import Program
-from ...factors import Categorical, MultivariateNormal, Normal
-from ...families import Binomial, Multinomial
-from ...families.base import scipy_stats, with_ndim
 from ...families.categorical import Discrete
-from ...families.gaussian import DiagonalGaussian
 from ...graph.arrays import require_memory
 from ...graph.evaluate import Values, along, evaluate
 from ...graph.expressions import Expression, Indexed
-from ...graph.factor_graph import FactorGraph
+from ...graph.factor import Distribution
 from ...graph.nodes import Data, FactorNode, Variable, sizes
 from ...graph.plates import Plate
-from ..densities import full_gaussian
-from .laws import Frozen, Probabilities, Tallies
 
 
 class Known(Data):
@@ -57,60 +49,31 @@ def at_rows(expression: Expression, plate: Plate, rows: Known) -> Expression:
     return expression.with_children(*children)
 
 
-def known_law(node: FactorNode, values: Values) -> Any:
+def known_distribution(node: FactorNode, values: Values) -> Any:
     """As `conditional`, at one value of the parents. Its arrays start with the plates."""
     return conditional(node, values).map(lambda array: np.asarray(array[0]))
 
 
 def conditional(node: FactorNode, values: Values) -> Any:
-    """The law of a density's variable given its parents' values. Its arrays start with (samples, *plates)."""
-    assert node.out is not None
-    family, lead = node.out.family, 1 + len(node.plates)
+    """The distribution of a density's variable given its parents' values. Its arrays start with (samples, *plates)."""
+    assert node.out is not None and isinstance(node.factor, Distribution)
     with np.errstate(all="ignore"):
         arguments = {port: value_of(x, node.plates, values) for port, x in node.factor.arguments.items()}
-        ndim = lead + len(family.shape)
-        if to_scipy := getattr(node.factor, "to_scipy", None):
-            return Frozen(family, to_scipy(**{port: with_ndim(array, ndim) for port, array in arguments.items()}))
-        if type(node.factor) in (Normal, MultivariateNormal):  # this spares each step of a chain a compilation
-            mean = with_ndim(arguments.pop("mean"), ndim) * np.ones(family.shape)
-            if type(node.factor) is MultivariateNormal:
-                return full_gaussian(family, mean, **arguments)
-            ((port, spread),) = arguments.items()
-            variance = with_ndim(spread, ndim) ** {"sd": 2, "variance": 1, "precision": -1}[port]
-            return DiagonalGaussian(family, mean, variance * np.ones(family.shape))
-        if type(node.factor) is Categorical and "probs" in arguments:
-            return Probabilities(family, arguments["probs"])
-        law = _belief_at_message(node, arguments)
-    if isinstance(family, Multinomial):
-        return Tallies(family, arguments["n"], law.probs)
-    if isinstance(family, Binomial):  # the family does not know trials that vary
-        trials = with_ndim(arguments["n"], ndim).astype(np.intp)
-        return Frozen(family, scipy_stats().binom(trials, expit(law.logits)))
-    return law
+        distribution = node.factor.at(node.out.family, arguments)
+    return distribution if arguments else distribution.map(lambda array: array[(None,) * (1 + len(node.plates))])
 
 
-def drawn(law: Any, plates: tuple[Plate, ...], n: int, rng: np.random.Generator) -> np.ndarray:
+def is_integrated(node: Any) -> bool:
+    """Whether a node is a density whose moments and draws take numerical integration."""
+    return getattr(node, "out", None) is not None and node.factor.is_integrated(node.out.family)
+
+
+def drawn(distribution: Any, plates: tuple[Plate, ...], n: int, rng: np.random.Generator) -> np.ndarray:
     """(n, *plates, *value)."""
     with np.errstate(all="ignore"):
-        values = law.draw(rng, (n, *sizes(plates), *law.family.shape))
+        values = distribution.draw(rng, (n, *sizes(plates), *distribution.family.shape))
     # A vague Gamma's draws underflow, and a precision of exactly 0 has no density.
-    return np.maximum(values, 1e-300) if "log" in law.family.base else values
-
-
-def _belief_at_message(node: FactorNode, arguments: Mapping[str, np.ndarray]) -> Any:
-    """With known arguments, the factor's message to its variable is that variable's exact distribution."""
-    assert node.out is not None
-    lead = 1 + len(node.plates)
-    lengths = np.broadcast_shapes(*(array.shape[:lead] for array in arguments.values()))
-    plates = tuple(Plate(length, name=str(axis)) for axis, length in enumerate(lengths))
-    known: dict[str, Expression] = {}
-    for port, array in arguments.items():
-        same = tuple(axis for axis in range(lead) if array.shape[axis] == 1)
-        known[port] = Known(array.squeeze(same), tuple(x for axis, x in enumerate(plates) if axis not in same))
-    graph = FactorGraph()
-    out = graph.put(Variable(node.out.name, node.out.family, plates))
-    graph.put(FactorNode(node.name, node.factor.with_arguments(known), plates, out))
-    return Program(graph, {}, collapse=False).qfactor_of[out].proposal()
+    return np.maximum(values, 1e-300) if "log" in distribution.family.base else values
 
 
 def _steps(chain: Variable, densities: list[FactorNode]) -> Iterator[tuple[FactorNode, np.ndarray, np.ndarray]]:

@@ -9,36 +9,38 @@ import numpy as np
 
 from ...errors import DataError, ModelError, about
 from ...factors import Categorical, MultivariateNormal, Normal
-from ...families import Gaussian
+from ...families import Family, Gaussian
 from ...families.base import Belief, scipy_stats
 from ...families.categorical import Discrete
+from ...families.domains import REAL
+from ...families.spliced import Taken
 from ...families.student import Student
 from ...graph.arrays import as_array, require_memory
-from ...graph.expressions import Indexed
-from ...graph.factor import Factor
+from ...graph.expressions import Expression, Indexed
+from ...graph.factor import Distribution, Factor, Port
 from ...graph.nodes import FactorNode, Variable, sizes
 from ...graph.plates import Plate
 from ...options import require_count
 from ..marginal import Marginal
 from .conditional import Known
-from .laws import Taken
+from .local import conditioned
 from .predict import Prediction, predictive
-from .scene import Scene
+from .query import Query
 
 
 class Forecast(Prediction):
     """Along time, it holds the steps of the first sequence, then those of the second, and so on."""
 
-    def __init__(self, scene: Scene, target: Variable, law: Any, time: Plate) -> None:
-        super().__init__(scene, target, law)
+    def __init__(self, query: Query, target: Variable, distribution: Any, time: Plate) -> None:
+        super().__init__(query, target, distribution)
         self._axis, self._later = target.plates.index(time), np.delete(np.arange(time.size), time.starts[:-1])
         future = Plate(len(self._later), lengths=np.diff(time.starts) - 1, name=time.name)
-        if isinstance(law, Belief | Student) and not hasattr(law, "pairwise"):
-            law = self.distribution.map(lambda array: array.take(self._later, self._axis))
+        if isinstance(distribution, Belief | Student) and not hasattr(distribution, "pairwise"):
+            distribution = self.distribution.map(lambda array: array.take(self._later, self._axis))
         else:
-            law = Taken(target.family, law, sizes(target.plates), self._axis, self._later)
+            distribution = Taken(target.family, distribution, sizes(target.plates), self._axis, self._later)
         plates = tuple(future if x is time else x for x in target.plates)
-        Marginal.__init__(self, target.name, plates, law, self._labelled)
+        Marginal.__init__(self, target.name, plates, distribution, self._labelled)
 
     def sample(self, n: int = 1, seed: Any = None) -> np.ndarray:
         """Whole paths, (n, *plates, *value)."""
@@ -47,7 +49,7 @@ class Forecast(Prediction):
 
 def forecast(fit: Any, name: Any, steps: int, data: Any, draws: int | None, seed: Any) -> Forecast:
     require_count("steps", steps)
-    graph, old = fit.graph, Scene(fit.graph, fit).variable(name)
+    graph, old = fit.graph, Query(fit.graph, fit).variable(name)
     firsts = [node for node in graph.factors if node.steps == "first" and node.plates[-1] in old.plates]
     if len({node.plates[-1] for node in firsts}) != 1:
         raise ModelError(
@@ -56,18 +58,20 @@ def forecast(fit: Any, name: Any, steps: int, data: Any, draws: int | None, seed
         )
     time = firsts[0].plates[-1]
     extended = _extended(graph, time, steps, {} if data is None else data)
-    conditioned = any(isinstance(graph[key], Variable) for key in extended)
-    for chain in (node.out for node in firsts if node.out.observed is not None and conditioned):
+    has_evidence = any(isinstance(graph[key], Variable) for key in extended)
+    for chain in (node.out for node in firsts if node.out.observed is not None and has_evidence):
         extended[chain.name] = _continued(chain, extended.get(chain.name), steps)
-    scene = Scene(graph, fit, extended, draws, seed)
-    if strays := [plate.name for plate in scene.rebound.new_plates if plate is not time]:
+    query = Query(graph, fit, extended, draws, seed)
+    if strays := [plate.name for plate in query.rebound.new_plates if plate is not time]:
         raise DataError(f"a forecast continues the fitted sequences, so the plate {strays[0]!r} cannot change.")
-    for node in firsts:
-        if (chain := scene.rebound[node.out]).observed is None:
-            start = _start(scene, node.out, chain, conditioned)
-            scene.replaced[node.name] = FactorNode(node.name, start, chain.plates, chain, "first")
-    target = scene.variable(name)
-    return Forecast(scene, target, predictive(scene, target), scene.rebound[time])
+    starts = (
+        FactorNode(node.name, _start(query, node.out, chain, has_evidence), chain.plates, chain, "first")
+        for node in firsts
+        if (chain := query.rebound[node.out]).observed is None
+    )
+    target = query.variable(name)
+    query = conditioned(query.with_factors(starts), target)
+    return Forecast(query, target, predictive(query, target), query.rebound[time])
 
 
 def _extended(graph: Any, time: Plate, steps: int, data: Any) -> dict[str, Any]:
@@ -107,30 +111,45 @@ def _continued(chain: Variable, future: np.ndarray | None, steps: int) -> np.nda
     return values
 
 
-def _start(scene: Scene, old: Variable, chain: Variable, conditioned: bool) -> Factor:
+def _start(query: Query, old: Variable, chain: Variable, has_evidence: bool) -> Factor:
     """The density of a continuation's first step: q of the last fitted step."""
-    time, holder = old.plates[-1], scene.holder(old)
+    time, posterior = old.plates[-1], query.posterior_of(old)
     last = np.repeat(time.starts[1:] - 1, np.diff(chain.plates[-1].starts))
 
     def known(array: np.ndarray) -> Known:
         return Known(array.take(last, len(old.plates) - 1), chain.plates)
 
-    law: Any = holder and scene.law(old).expanded(sizes(old.plates))
+    distribution: Any = posterior and query.marginal(old).expanded(sizes(old.plates))
     if isinstance(old.family, Discrete) and not old.shape:
-        return Categorical(known(old.family.statistics["onehot"](old.numbers) if law is None else law.probs))
-    alone = old.observed is None and holder is not None and (conditioned or len(holder.qfactor(old).variables) == 1)
+        return Categorical(
+            known(old.family.statistics["onehot"](old.numbers) if distribution is None else distribution.probs)
+        )
+    alone = (
+        old.observed is None and posterior is not None and (has_evidence or len(posterior.qfactor(old).variables) == 1)
+    )
     if alone and isinstance(old.family, Gaussian) and len(old.shape) < 2:
-        mean = known(law.mean)
-        return MultivariateNormal(mean, cov=known(law.cov)) if old.shape else Normal(mean, variance=known(law.var))
-    if conditioned:
+        mean = known(distribution.mean)
+        return (
+            MultivariateNormal(mean, cov=known(distribution.cov))
+            if old.shape
+            else Normal(mean, variance=known(distribution.var))
+        )
+    if has_evidence:
         raise ModelError(f"a forecast of the chain {old.name!r} cannot take observations. Add them, and fit again.")
     return _Carried(value=Indexed((old, Known(last, chain.plates[-1:])), (time,)))
 
 
-class _Carried(Factor):
+class _Carried(Distribution):
     """All its mass is on `value`, so a draw of the fitted chain carries on with all that it is joint with."""
 
-    undirected = False
+    ports = {"value": Port(REAL)}
+
+    @property
+    def family(self) -> Family:
+        return Gaussian(self.shape)
+
+    def log_density(self, x: Expression, value: Expression) -> Expression:
+        raise ModelError("a point mass has no density.")
 
     def to_scipy(self, value: np.ndarray) -> Any:
         return scipy_stats().uniform(value, np.finfo(float).tiny)

@@ -1,53 +1,50 @@
 """The log predictive density of new elements."""
 
-import math
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ...engine import terms
-from ...engine.core import IMPOSSIBLE
-from ...engine.qfactors.base import QFactor
-from ...engine.qfactors.chains import DiscreteChainQ
-from ...engine.qfactors.implicit import ImplicitCategoricalQ
-from ...engine.qfactors.mean_field import MeanFieldQ
+from ...engine.pointwise import Share, elbo_shares
 from ...errors import DataError, ModelError
-from ...factors import BlackBox
 from ...families.categorical import Discrete
+from ...families.densities import log_density
+from ...families.mixture import log_sum
 from ...graph.evaluate import Values
-from ...graph.expressions import Indexed, PlateSum, Previous, referent
-from ...graph.groups import GAUSSIAN, Groups
+from ...graph.expressions import Indexed, Opaque, PlateSum, Previous, referent
+from ...graph.groups import GAUSSIAN, Group
 from ...graph.nodes import Data, FactorNode, Variable, sizes
 from ...graph.plates import Plate
+from ...kernels.special import IMPOSSIBLE
 from ..beliefs import Posterior
-from ..densities import log_density
+from .classifier import Classifier, are_independent, summed_to
 from .closed_form import log_predictive
 from .conditional import conditional, value_of
-from .laws import log_sum
-from .local import Classifier, LocalEngine, LocalGraph, are_independent, evidence, lone_gate, summed_to, with_priors
-from .scene import Batches, Scene, parents_of
+from .gates import lone_gate
+from .local import evidence, local_fit, with_priors
+from .query import Batches, Query, parents_of
 
 
 def score(fit: Any, data: Any, over: Any, draws: int | None, seed: Any) -> Any:
     over = getattr(over, "name", over)
     if over is not None and not (isinstance(over, str) and isinstance(fit.graph.nodes.get(over), Plate)):
         raise ModelError(f"over must name a plate of the model, and is {over!r}.")
-    scene = Scene(fit.graph, fit, data, draws, seed, over)
-    classifier = scene.kept.get((score, over))
-    scores = classifier.run(scene, classify=False)[1] if classifier else _scores(scene, over)
+    query = Query(fit.graph, fit, data, draws, seed, over)
+    classifier = query.cache.get((score, over))
+    scores = classifier.run(query, classify=False)[1] if classifier else _scores(query, over)
     return np.where(scores > IMPOSSIBLE, scores, -np.inf)[()]
 
 
-def _scores(scene: Scene, over: str | None) -> np.ndarray:
-    if not (seen := evidence(scene)):
-        names = [variable.name for variable in scene.model.variables if variable.observed is not None]
+def _scores(query: Query, over: str | None) -> np.ndarray:
+    if not (seen := evidence(query)):
+        names = [variable.name for variable in query.model.variables if variable.observed is not None]
         remedy = f"Give it one of {names[:20]}." if names else "This model observes none: read fit.elbo instead."
         raise DataError(f"the new data holds no variable to score. {remedy}")
-    nodes, unknown = with_priors(scene, seen)
+    nodes, unknown = with_priors(query, seen)
     for node in nodes:
         if node.factor.undirected and any(x in unknown and isinstance(x.family, Discrete) for x in node.variables):
             raise ModelError(f"{node.name!r} is undirected, so the density of new data lacks its normalising constant.")
-    elements = _elements(scene, seen, nodes, unknown, over)
+    elements = _elements(query, seen, nodes, unknown, over)
     # A new variable that several elements share is drawn from its prior: each element is scored on its own.
     own = [variable for variable in unknown if elements.anchor(variable.plates) is not None or elements.plate is None]
     nodes = [node for node in nodes if node.out not in unknown or node.out in own]
@@ -55,9 +52,9 @@ def _scores(scene: Scene, over: str | None) -> np.ndarray:
     if own and gate is None:
         if shared := [variable.name for variable in unknown if variable not in own]:
             raise ModelError(f"elements of {over!r} share the new variable {shared[0]!r}. Score over a plate of that.")
-        return _bound(scene, nodes, elements)
-    if (scores := _exact(scene, nodes, gate, elements, over)) is None:
-        scores = _sampled(scene, nodes, gate, elements)
+        return _bound(query, nodes, elements)
+    if (scores := _exact(query, nodes, gate, elements, over)) is None:
+        scores = _sampled(query, nodes, gate, elements)
     return scores[0] if elements.plate is None else scores
 
 
@@ -108,13 +105,13 @@ def _reads(expression: Any, variables: list[Variable]) -> bool:
     return any(part in variables for part in expression.walk())
 
 
-def _elements(scene: Scene, seen: list[FactorNode], nodes: list[FactorNode], unknown: Any, over: Any) -> Elements:
+def _elements(query: Query, seen: list[FactorNode], nodes: list[FactorNode], unknown: Any, over: Any) -> Elements:
     """By default, those of the outermost new plate that every scored entry belongs to."""
     present = dict.fromkeys(plate for node in nodes for plate in node.plates)
-    new = [plate for plate in present if plate in scene.rebound.new_plates.values()]
+    new = [plate for plate in present if plate in query.rebound.new_plates.values()]
     if over is None and not new:
         return Elements(None, nodes, unknown)
-    plates = [scene.rebound[scene.model[over]]] if over else new
+    plates = [query.rebound[query.model[over]]] if over else new
     options = [Elements(plate, nodes, unknown) for plate in plates]
     fitting = [x for x in options if not x.linked and all(x.anchor(node.plates) is not None for node in seen)]
     if not fitting:
@@ -125,20 +122,20 @@ def _elements(scene: Scene, seen: list[FactorNode], nodes: list[FactorNode], unk
     return max(fitting, key=lambda x: (sum(x.anchor(v.plates) is not None for v in unknown), len(x.of), not x.chained))
 
 
-def _exact(scene: Scene, nodes: list[FactorNode], gate: Variable | None, elements: Elements, over: Any) -> Any:
+def _exact(query: Query, nodes: list[FactorNode], gate: Variable | None, elements: Elements, over: Any) -> Any:
     """From closed forms, where an element's entries are independent given its gate."""
     plates = () if elements.plate is None else (elements.plate,)
-    if any(node.out is None for node in nodes) or not are_independent(scene, nodes, plates, gate):
+    if any(node.out is None for node in nodes) or not are_independent(query, nodes, plates, gate):
         return None
     parts, others = [], [node for node in nodes if gate not in node.variables]
     if gate is not None:
-        if (classifier := Classifier.of(scene, nodes, [gate])) is None:
+        if (classifier := Classifier.of(query, nodes, [gate])) is None:
             return None
-        parts.append(elements.total(classifier.run(scene, classify=False)[1][None], gate.plates))
-        if classifier.lasting and not others and gate.plates == plates:
-            scene.kept[score, over] = classifier
+        parts.append(elements.total(classifier.run(query, classify=False)[1][None], gate.plates))
+        if classifier.reusable and not others and gate.plates == plates:
+            query.cache[score, over] = classifier
     for node in others:
-        if (logs := log_predictive(scene, node)) is None:
+        if (logs := log_predictive(query, node)) is None:
             return None
         parts.append(elements.total(_masked(logs[None], node), node.plates))
     return sum(parts[1:], parts[0])[0]
@@ -173,8 +170,8 @@ def _masked(logs: np.ndarray, node: FactorNode) -> np.ndarray:
     return logs if node.mask is None else np.where(node.mask, logs, 0.0)
 
 
-def _sampled(scene: Scene, nodes: list[FactorNode], gate: Any, elements: Elements) -> np.ndarray:
-    batches = Batches(scene, nodes, [x for x in parents_of(nodes) if x is not gate])
+def _sampled(query: Query, nodes: list[FactorNode], gate: Any, elements: Elements) -> np.ndarray:
+    batches = Batches(query, nodes, [x for x in parents_of(nodes) if x is not gate])
     total = np.full(elements.size, -np.inf)
     for size, draws in batches:
         logs = log_factors(nodes, gate, draws, elements)
@@ -182,61 +179,35 @@ def _sampled(scene: Scene, nodes: list[FactorNode], gate: Any, elements: Element
     return total - np.log(batches.count)
 
 
-def _bound(scene: Scene, nodes: list[FactorNode], elements: Elements) -> np.ndarray:
+def _bound(query: Query, nodes: list[FactorNode], elements: Elements) -> np.ndarray:
     """Each element's ELBO, with its own variables fitted and all others held at q."""
-    graph = LocalGraph.of(scene, nodes)
-    if elements.plate is not None:  # a q across elements has no entropy for each
-        within = [x for x in graph.groups if any(all(p in v.plates for v in x.variables) for p in elements.of)]
-        graph.groups = Groups(x for x in graph.groups if x.kind != GAUSSIAN or x in within)
-    engine = LocalEngine(graph)
-    engine.settle(scene)
     if elements.plate is None:
-        return np.asarray(engine.elbo())
-    program, total, summed = engine.program, np.zeros(elements.size), _summable(engine.program.qfactors)
-    gone = {variable for qfactor in summed for variable in qfactor.variables}
-    if opaque := [node for node in nodes if isinstance(node.factor, BlackBox)]:  # the engine has only their sums
-        scene.local = Posterior.of(engine)
-        for size, draws in (batches := Batches(scene, opaque, parents_of(opaque))):
+        return np.asarray(local_fit(query, nodes).elbo())
+    engine, total = local_fit(query, nodes, partial(_is_within, query, elements)), np.zeros(elements.size)
+    if opaque := [node for node in nodes if isinstance(node.log_density(), Opaque)]:  # the engine has only their sums
+        batches = Batches(query.with_beliefs(Posterior.of(engine)), opaque, parents_of(opaque))
+        for size, draws in batches:
             total += log_factors(opaque, None, draws, elements).mean(0) * (size / batches.count)
     with np.errstate(all="ignore"):
-        for owner in (owner for owner in program.terms if owner not in opaque):
-            anchor: Any = elements.anchor(owner.plates)
-            own = [x for x in program.element_terms(owner) if gone.isdisjoint(y.variable for y in x.moments())]
-            own = terms.counted(own, tuple(x for x in owner.plates if x is not anchor))
-            energy = program.tensor(program.prepare(own), (anchor,)).tensor.get()
-            total += elements.total(np.reshape(energy, (1, -1)), (anchor,))[0]
-        for qfactor in program.qfactors:
-            total += _qfactor_share(qfactor, elements, qfactor in summed)
-    return total
+        shares = elbo_shares(engine, elements.anchor, [node.name for node in opaque])
+        return sum((_by_element(share, elements) for share in shares), total)
 
 
-def _summable(qfactors: list[QFactor]) -> list[QFactor]:
-    """The q-factors with large moments for each row, which the ELBO is linear in, and which share no term.
-
-    At its best belief, such a q-factor's terms and entropy add up to its log normaliser, so no moments are made.
-    """
-    chosen: list[QFactor] = [qfactor for qfactor in qfactors if isinstance(qfactor, ImplicitCategoricalQ)]
-    large = (x for x in qfactors if isinstance(x, DiscreteChainQ) or (type(x) is MeanFieldQ and x.gaussians))
-    for qfactor in sorted(large, key=lambda qfactor: -sum(math.prod(x.shape) for x in qfactor.inboxes.values())):
-        if qfactor.heard.isdisjoint(other.source for other in (qfactor, *chosen)):
-            chosen.append(qfactor)
-    return chosen
+def _is_within(query: Query, elements: Elements, group: Group) -> bool:
+    """Whether a group's q is apart for each element, so that each has an entropy; or was declared as a chain."""
+    times = {x.plates[-1] for x in group.variables if any(node.steps for node in query.densities(x))}
+    if any(plate in elements.of and plate not in times for plate in group.shared):
+        return True
+    if group.reason:
+        return bool(times) and elements.chained and elements.size == 1
+    return group.kind != GAUSSIAN or any(plate in elements.of for plate in group.shared)
 
 
-def _qfactor_share(qfactor: Any, elements: Elements, summed: bool) -> np.ndarray:
-    """Each element's entropy; or, if the q-factor's terms are `summed` with it, its log normaliser."""
-    if is_chain := hasattr(qfactor, "sequence_entropies"):
-        values = np.moveaxis(
-            qfactor.proposal().log_normalizers if summed else qfactor.sequence_entropies(qfactor.belief), -1, 0
-        )
-    elif isinstance(qfactor, ImplicitCategoricalQ):
-        values = qfactor.log_normalizers()[None]
-    else:
-        values = np.asarray(qfactor.proposal().log_normalizer() if summed else qfactor.entropies(qfactor.belief))[None]
-    if elements.anchor(qfactor.plates) is not None:
-        return elements.total(values, qfactor.plates).sum(0)
-    time: Any = elements.anchor(qfactor.variables[0].plates)
+def _by_element(share: Share, elements: Elements) -> np.ndarray:
+    if share.qfactor is None or elements.anchor(share.plates) is not None:
+        return elements.total(share.values, share.plates).sum(0)
+    time: Any = elements.anchor(share.qfactor.variables[0].plates)
     starts, owners = time.starts[:-1], elements.of[time]
-    if owners is None or (owners != owners[time.previous]).any() or (len(starts) > 1 and not is_chain):
-        raise ModelError(f"the q of {qfactor.name!r} spans several elements. Score one sequence at a time.")
-    return np.bincount(owners[starts], summed_to(values, qfactor.plates, ()), elements.size)
+    if owners is None or (owners != owners[time.previous]).any() or len(starts) > len(share.values):
+        raise ModelError(f"the q of {share.qfactor.name!r} spans several elements. Score one sequence at a time.")
+    return np.bincount(owners[starts], summed_to(share.values, share.plates, ()), elements.size)

@@ -1,4 +1,4 @@
-"""Laws that few models reach, against SciPy and against their own draws."""
+"""Distributions that few models reach, against SciPy and against their own draws."""
 
 import numpy as np
 from numpy.testing import assert_allclose

@@ -1,38 +1,42 @@
 """What is known about each variable when a question is asked, and joint draws that follow from it."""
 
-import math
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from graphlib import TopologicalSorter
-from typing import Any
+from typing import Any, Self
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from ...errors import DataError, ModelError, about
 from ...families import Gaussian
 from ...families.categorical import Discrete
+from ...families.densities import given_seen
 from ...graph.arrays import require_memory
 from ...graph.factor_graph import FactorGraph
-from ...graph.nodes import FactorNode, Variable, sizes
+from ...graph.groups import PREDICTIVE
+from ...graph.nodes import FactorNode, Variable
 from ...graph.rebind import Rebound, with_states
 from ...graph.validate import check_values
 from ...kernels.threads import split
 from ...options import generator, require_count
-from ..beliefs import Draws, Posterior
-from ..densities import given_seen
-from .conditional import conditional, drawn, paths
+from ..beliefs import Draws, Posterior, entries
+from .conditional import conditional, drawn, is_integrated, paths
 
 _CHUNK = 2**22  # entries of the largest array that one batch of draws makes
+_INTEGRATED = 64  # times the cost of a named distribution, for one that is known by its log-density alone
 _FEWEST, _MOST = 1000, 40_000  # draws behind an answer that has no closed form
 
 
-class Scene:
-    """A model, perhaps on new data. A variable is observed, has a law of its own, or follows from its parents.
+class Query:
+    """A model, perhaps on new data. Each variable is observed, has a belief, or follows from its parents.
 
-    Laws come from the `fit`, from the `local` posterior of the new variables, or stand in `laws`.
-    With no fit it is the prior, in which nothing that has a density is observed. An answer with no closed form
-    averages over `count` draws, from `seed`.
+    Beliefs come from the `fit`, or from `with_beliefs` for the variables of new elements. With no fit it is the prior,
+    in which nothing that has a density is observed. An answer with no closed form averages over `count` draws, from
+    `seed`. A query's meaning never changes: the methods `with_...` return another.
     """
 
     def __init__(
@@ -47,16 +51,30 @@ class Scene:
                     f"{old.name!r} was fitted, so new data cannot give it. To fix it, fit with it observed."
                 )
         self.fit, self.count, self.seed = fit, count, seed
-        self.local: Posterior | None = None
-        self.laws: dict[Variable, Any] = {}
-        self.replaced: dict[str, FactorNode] = {}  # the factors in use, by name
+        self._local: Posterior | None = None
+        self._given: dict[Variable, Any] = {}
+        self._factors: dict[str, FactorNode] = {}
+        self._auxiliary: WeakKeyDictionary[Variable, Any] = WeakKeyDictionary()
+        self.memo: dict[Any, Any] = {}  # results that hold for these beliefs
+
+    def with_beliefs(self, local: Posterior | None = None, marginals: Mapping[Variable, Any] | None = None) -> Self:
+        """With the result of a `local` fit, or with the independent `marginals` of some variables."""
+        other = copy(self)
+        other._local, other._given, other.memo = local or self._local, {**self._given, **(marginals or {})}, {}
+        return other
+
+    def with_factors(self, nodes: Iterable[FactorNode]) -> Self:
+        """With these factors in place of the model's of the same names."""
+        other = self.with_beliefs()
+        other._factors = self._factors | {node.name: node for node in nodes}
+        return other
 
     @cached_property
-    def kept(self) -> dict[Any, Any]:
-        """A store that the fit shares among scenes that differ in nothing but their new plates' sizes and values."""
+    def cache(self) -> dict[Any, Any]:
+        """A store that the fit shares among queries that differ in nothing but their new plates' sizes and values."""
         rebound = self.rebound
         given = tuple((old, not isinstance(old, Variable) or rebound[old].complete) for old in rebound.given)
-        return self.fit._posterior_of(None).kept.setdefault((given, *rebound.new_plates), {})
+        return self.fit._posterior_of(None).cache.setdefault((given, *rebound.new_plates), {})
 
     # The graph
 
@@ -71,13 +89,13 @@ class Scene:
         return self.model.nodes.get(node.name) is not node
 
     def factor(self, old: FactorNode) -> FactorNode:
-        if old.name not in self.replaced:
+        if old.name not in self._factors:
             node = self.rebound[old]
             if node is not old:
                 with about(node.name):
                     check_values(node if getattr(node.out, "observed", None) is not None else replace(node, out=None))
-            self.replaced[old.name] = node
-        return self.replaced[old.name]
+            self._factors[old.name] = node
+        return self._factors[old.name]
 
     def densities(self, variable: Variable) -> list[FactorNode]:
         return [self.factor(node) for node in self.model.densities(self.model[variable.name])]
@@ -87,24 +105,39 @@ class Scene:
 
     # What is known
 
-    def holder(self, variable: Variable) -> Posterior | None:
-        """The posterior that has the variable's law. A leaf with gaps is better predicted from its parents."""
-        if self.fit is None or variable.complete or variable.name not in self.model:
+    def is_free(self, variable: Variable) -> bool:
+        """Whether new evidence may move it: it is new, or the fit left it to follow from its parents."""
+        return not variable.complete and (self.is_new(variable) or self.model.groups.kind_of(variable) == PREDICTIVE)
+
+    def posterior_of(self, variable: Variable) -> Posterior | None:
+        """The posterior that has the variable's belief. A leaf with gaps is better predicted from its parents."""
+        if self.fit is None or variable.complete or variable in self._auxiliary:
             return None
-        posterior = self.local if self.is_new(variable) else self.fit._posterior_of(variable.name)
+        posterior = self._local if self.is_free(variable) else self.fit._posterior_of(variable.name)
         if posterior is None or variable not in posterior:
-            if not self.is_new(variable) and variable.observed is None and variable.name not in self.fit:
+            if not self.is_free(variable) and variable.observed is None and variable.name not in self.fit:
                 self.fit[variable.name]  # which says why there is none
             return None
         graph = posterior.batching.original
         leaf = variable.missing is not None and any(map(graph.is_childless, graph.densities(variable)))
         return None if leaf else posterior
 
-    def law(self, variable: Variable) -> Any:
-        """The variable's own law, or None."""
-        if variable not in self.laws and (holder := self.holder(variable)):
-            self.laws[variable] = holder.marginal(variable)
-        return self.laws.get(variable)
+    def has_belief(self, variable: Variable) -> bool:
+        return variable in self._given or variable in self._auxiliary or self.posterior_of(variable) is not None
+
+    def marginal(self, variable: Variable) -> Any:
+        """The variable's belief, or None."""
+        if variable in self._given or variable in self._auxiliary:
+            return self._given.get(variable) or self._auxiliary[variable]
+        if variable not in self.memo and (posterior := self.posterior_of(variable)):
+            self.memo[variable] = posterior.marginal(variable)
+        return self.memo.get(variable)
+
+    def auxiliary(self, like: Variable, distribution: Any) -> Variable:
+        """A variable outside the model, on the plates of another, that is independent of all else."""
+        variable = Variable(f"part of {like.name}", distribution.family, like.plates)
+        self._auxiliary[variable] = distribution
+        return variable
 
     def is_fixed(self, variable: Variable) -> bool:
         return variable.complete and (self.fit is not None or not self.densities(variable))
@@ -114,15 +147,25 @@ class Scene:
         waiting, parents = list(variables), dict[Variable, list[Variable]]()
         while waiting:
             if (variable := waiting.pop()) not in parents and not self.is_fixed(variable):
-                settled = variable in self.laws or self.holder(variable)
-                parents[variable] = [] if settled else [p for p in self.parents(variable) if not self.is_fixed(p)]
+                own = [] if self.has_belief(variable) else self.parents(variable)
+                parents[variable] = [parent for parent in own if not self.is_fixed(parent)]
                 waiting += parents[variable]
         return list(TopologicalSorter(parents).static_order())
 
     def sources(self, variables: Iterable[Variable]) -> set[Any]:
         """Variables whose sources do not meet are independent."""
-        found = ((variable, self.holder(variable)) for variable in self.ancestry(variables))
-        return {holder.qfactor(x) if holder and holder.is_joint(x) else x for x, holder in found}
+        found = ((variable, self.posterior_of(variable)) for variable in self.ancestry(variables))
+        return {posterior.qfactor(x) if posterior and posterior.is_joint(x) else x for x, posterior in found}
+
+    def joints(self, variables: Iterable[Variable]) -> dict[Variable, tuple[Posterior, list[Variable]]]:
+        """For each of some variables whose q-factor is joint: its posterior, and those of them in that q-factor."""
+        members: dict[Any, list[Variable]] = defaultdict(list)
+        found = {}
+        for variable in variables:
+            if (posterior := self.posterior_of(variable)) and posterior.is_joint(variable):
+                found[variable] = posterior, members[posterior.qfactor(variable)]
+                found[variable][1].append(variable)
+        return found
 
     # Drawing
 
@@ -131,12 +174,14 @@ class Scene:
         noise, draws = _Mirror(rng.bit_generator) if mirrored else rng, Draws()
         ancestry = self.ancestry(variables)
         require_room(n, ancestry)
+        joints = self.joints(ancestry)
         for variable in (x for x in ancestry if x not in draws):
-            own, holder = noise if isinstance(variable.family, Gaussian) else rng, self.holder(variable)
-            if holder and holder.is_joint(variable):
-                draws |= holder.draw(variable, n, rng, noise)
-            elif (law := self.law(variable)) is not None:
-                draws[variable] = drawn(law, variable.plates, n, own)
+            own = noise if isinstance(variable.family, Gaussian) else rng
+            if variable in joints:
+                posterior, members = joints[variable]
+                draws |= posterior.draw(members, n, rng, noise)
+            elif (distribution := self.marginal(variable)) is not None:
+                draws[variable] = drawn(distribution, variable.plates, n, own)
             else:
                 draws[variable] = self.simulate(variable, draws, n, own, keep_seen=self.fit is not None)
         return draws
@@ -152,8 +197,13 @@ class Scene:
         if densities[0].steps and not self.is_fixed(variable) and variable not in draws:
             return paths(variable, densities, draws, n, rng, seen)
         values, *later = (
-            drawn(given_seen(law, seen[None]) if seen is not None and variable.shape else law, variable.plates, n, rng)
-            for law in (conditional(node, draws) for node in densities)
+            drawn(
+                given_seen(distribution, seen[None]) if seen is not None and variable.shape else distribution,
+                variable.plates,
+                n,
+                rng,
+            )
+            for distribution in (conditional(node, draws) for node in densities)
         )
         values = np.where(first_steps(densities), values, *later) if later else values
         return np.where(np.isnan(seen), values, seen) if keep_seen and seen is not None else values
@@ -165,32 +215,29 @@ class Batches:
     It yields a count and that many draws, the same each time. Mirrored pairs cancel the Gaussians' linear error.
     """
 
-    def __init__(self, scene: Scene, averaged: list[Any], variables: list[Variable], fewest: int = _FEWEST) -> None:
-        ancestry = scene.ancestry(variables)
-        simulated = [x for one in ancestry if scene.law(one) is None for x in scene.densities(one)]
+    def __init__(self, query: Query, averaged: list[Any], variables: list[Variable], fewest: int = _FEWEST) -> None:
+        ancestry = query.ancestry(variables)
+        simulated = [x for one in ancestry if not query.has_belief(one) for x in query.densities(one)]
         parts = [part for x in averaged + simulated for part in (*getattr(x, "variables", ()), *x.walk())]
-        width = max([1, *map(entries, ancestry + parts)])
+        joints = {id(members): (posterior, members) for posterior, members in query.joints(ancestry).values()}
+        widths = [*map(entries, ancestry + parts), *(q.draw_size(members) for q, members in joints.values())]
+        width = max([1, *widths, *(_INTEGRATED * entries(x.out) for x in averaged + simulated if is_integrated(x))])
         self._mirrors = (False, True) if any(isinstance(x.family, Gaussian) for x in ancestry) else (False,)
-        count = int(scene.count or np.clip(_CHUNK // width, fewest, _MOST)) if ancestry else 1
+        count = int(query.count or np.clip(_CHUNK // width, fewest, _MOST)) if ancestry else 1
         each = -(-count // len(self._mirrors))
-        self.count, self._scene, self._variables = each * len(self._mirrors), scene, variables
+        self.count, self._query, self._variables = each * len(self._mirrors), query, variables
         self.sizes = [part.stop - part.start for part in split(each, -(-self.count * width // _CHUNK))]
-        self._seeds = generator(scene.seed).integers(2**63, size=len(self.sizes))
+        self._seeds = generator(query.seed).integers(2**63, size=len(self.sizes))
 
     def __iter__(self) -> Iterator[tuple[int, Draws]]:
         for size, seed in zip(self.sizes, self._seeds):
-            sides = [self._scene.draw(self._variables, size, np.random.default_rng(seed), x) for x in self._mirrors]
+            sides = [self._query.draw(self._variables, size, np.random.default_rng(seed), x) for x in self._mirrors]
             yield len(sides) * size, {x: np.concatenate([side[x] for side in sides]) for x in sides[0]}
 
 
 class _Mirror(np.random.Generator):
     def standard_normal(self, *arguments: Any, **options: Any) -> Any:
         return -super().standard_normal(*arguments, **options)
-
-
-def entries(node: Any) -> int:
-    """How many numbers one value of a variable or an expression holds, across its plates."""
-    return math.prod(sizes(node.plates) + node.shape)
 
 
 def require_room(n: int, drawn: Iterable[Any]) -> None:

@@ -1,0 +1,60 @@
+"""From terms to planned tensors."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from ..graph.axes import Axes, aligned
+from ..graph.polynomial import Atom, Function, Link, Polynomial, Table, Term
+from ..kernels.memory import require_memory
+from ..kernels.planner import Operand, Planner
+from ..kernels.tensors import Tensor
+from .functions import function_operand
+from .terms import prepared
+
+_ZERO = np.zeros(())
+
+
+class Contractions:
+    """The tensors of terms that hold known arrays. A `Program` adds the moments of its q-factors."""
+
+    def __init__(self) -> None:
+        self.planner = Planner()
+        self._products_made: dict[tuple[int, Axes], tuple[Term, Operand]] = {}
+
+    def operand(self, atom: Atom, private: Axes = ()) -> Operand:
+        """An atom's tensor. No other atom of its term has the axes that are `private`."""
+        if isinstance(atom, Table):
+            return Operand(self.planner.constant(atom.values), atom.axes)
+        if isinstance(atom, Link):
+            return Operand(self.planner.codes(atom.table, atom.axes[-1].size), atom.axes)
+        assert isinstance(atom, Function)
+        inputs = [self.tensor(polynomial, atom.batch + atom.core) for polynomial in atom.inputs]
+        return function_operand(self.planner, atom, inputs)
+
+    def _product(self, term: Term, keep: Axes) -> tuple[float, Operand]:
+        """A term summed over the axes not in `keep`, whose axes are named by their positions there."""
+        if (id(term), keep) not in self._products_made:
+            axes = [axis for atom in term.atoms for axis in atom.axes]
+            private = tuple(axis for axis in axes if axes.count(axis) == 1 and axis not in keep)
+            tensor, kept = self.planner.contract([self.operand(atom, private) for atom in term.atoms], keep)
+            # The term is held so that its id stays its own.
+            self._products_made[id(term), keep] = term, Operand(tensor, tuple(map(keep.index, kept)))
+        return term.coefficient, self._products_made[id(term), keep][1]
+
+    def _sum(self, products: list[tuple[float, Operand]], rank: int = 0) -> tuple[Tensor, Any]:
+        return self.planner.add(products, tuple(range(rank))) or (self.planner.constant(_ZERO), ())
+
+    def tensor(self, polynomial: Iterable[Term], keep: Axes = ()) -> Operand:
+        """The value of prepared terms, with those axes of `keep` that it varies along, in that order."""
+        total, positions = self._sum([self._product(term, keep) for term in polynomial], len(keep))
+        return Operand(total, tuple(keep[position] for position in positions))
+
+
+def contract(polynomial: Polynomial, keep: Axes) -> np.ndarray:
+    """The value of terms that hold no moment, with the axes `keep`: of length 1 where it does not vary."""
+    tensor, axes = Contractions().tensor([prepared(term, {}) for term in polynomial], keep)
+    require_memory(3 * math.prod(tensor.shape), "this answer")
+    return aligned(np.asarray(tensor.get()), axes, keep)

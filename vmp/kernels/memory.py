@@ -1,0 +1,16 @@
+"""Refusing work that the machine could never hold."""
+
+import os
+
+from ..errors import ModelError
+
+
+def require_memory(entries: int, what: str) -> None:
+    """Refuses work that needs this many float64 values at once, if the machine could never hold them."""
+    if hasattr(os, "sysconf"):
+        installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        if 8 * entries > installed:
+            raise ModelError(
+                f"{what} needs about {8 * entries / 1e9:,.0f} GB, and this machine has {installed / 1e9:,.0f} GB. "
+                "Use smaller plates or value shapes, or give sparse data as rows with look-ups."
+            )

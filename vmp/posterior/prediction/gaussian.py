@@ -1,0 +1,106 @@
+"""The predictive distribution of a Gaussian whose mean and precision are uncertain."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from scipy.special import gammainccinv, gammaincinv, ndtr
+
+from ...families import Gamma, Gaussian, Wishart
+from ...families.base import with_ndim
+from ...families.densities import full_gaussian
+from ...families.gaussian import DiagonalGaussian
+from ...families.mixture import Mixture
+from ...families.student import Student
+from ...graph.expressions import Expression, Pick, Product, referent
+from ...graph.factor import traits_of
+from ...graph.nodes import FactorNode, Variable, sizes
+from ...graph.validate import is_unknown
+from ...kernels import links
+from ...kernels.threads import split
+from .moments import gaussian_moments, independent_belief, mean_of, read_at, scaled_variable
+from .query import Query
+from .reparameterize import noise_of
+
+
+def gaussian_predictive(query: Query, node: FactorNode, jointly: bool) -> Any:
+    """The mean's spread plus Student's t noise, which is one t where the mean is joint with the precision."""
+    assert node.out is not None
+    family: Any = node.out.family
+    arguments, plates = node.factor.arguments, node.plates
+    ndim = len(plates) + len(family.shape)
+    precision: Any = None
+    df, means = None, {}
+    traits = traits_of(node)
+    unknown = {port for port, argument in arguments.items() if is_unknown(argument)}
+    if traits.mean is None or unknown - {traits.mean, traits.precision}:
+        return None
+    if traits.precision in unknown:
+        found = scaled_variable(query, arguments[traits.precision])
+        if found is None or not isinstance(found[1].family, Gamma | Wishart):
+            return None
+        reference, distribution = found
+        precision = referent(reference)
+        means[precision] = mean_of(distribution, precision)[None]
+        if isinstance(precision.family, Wishart):
+            df = read_at(reference, distribution.df, plates)[..., :1, 0] - (family.size - 1)
+        else:
+            df = with_ndim(2 * read_at(reference, distribution.shape, plates), ndim)
+    mean = arguments[traits.mean]
+    full = bool(family.shape) and (traits.correlated or (jointly and not _has_independent_coordinates(query, mean)))
+    if full and (len(family.shape) > 1 or (df is not None and df.shape[-1] > 1)):
+        return None
+    if not (moments := gaussian_moments(query, mean, plates, full, precision)):
+        return None
+    noise = noise_of(node, means)
+    location, own = with_ndim(moments.mean, ndim), noise.full().covariance if full else noise.var
+    location = np.broadcast_to(location, location.shape[: len(plates)] + family.shape)
+    spread = with_ndim(moments.spread, own.ndim)
+    if df is None:
+        return _normal(family, location, own + spread, full)
+    if isinstance(precision.family, Wishart):
+        own = own * ((df + (family.size - 1)) / df)[..., None]
+    own = own if moments.scaled is None else own + with_ndim(moments.scaled, own.ndim)
+    if not spread.any():
+        return Student.correlated(family, df, location, own) if full else Student(family, df, location, np.sqrt(own))
+    apart = not full and df.shape[len(plates) :] == family.shape  # each coordinate has its own precision
+    logs, scales = _precision_nodes(df)
+    logs = logs if apart else logs.reshape(logs.shape[: 1 + len(plates)])
+
+    def distributions(tile: slice) -> Any:
+        variance = spread + own / with_ndim(scales[tile], 1 + own.ndim)
+        return _normal(Gaussian() if apart else family, location[None], variance, full)
+
+    return quadrature(node, logs, max(location.size, own.size, spread.size), distributions)
+
+
+def _has_independent_coordinates(query: Query, mean: Expression) -> bool:
+    for part in (part for part in mean.walk() if is_unknown(part)):
+        if isinstance(part, Variable):
+            distribution = independent_belief(query, part)
+            if part.shape != mean.shape or type(distribution) not in (DiagonalGaussian, Student):
+                return False
+        elif isinstance(part, Pick) or (isinstance(part, Product) and not part.elementwise):
+            return False
+    return True
+
+
+def _normal(family: Any, location: np.ndarray, spread: np.ndarray, full: bool) -> Any:
+    return full_gaussian(family, location, spread) if full else DiagonalGaussian(family, location, spread)
+
+
+def _precision_nodes(df: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Log weights and points, each (nodes, *df.shape), for a Gamma with mean 1: a t is a Gaussian over its root."""
+    least = df.min(initial=np.inf)
+    points, weights = links.hermite(48 if least < 10 else 24 if least < 100 else 12 if least < 3000 else 5)
+    logs = np.log(weights)
+    distinct, inverse = np.unique(0.5 * df, return_inverse=True)
+    tails = ndtr(-np.abs(points))[:, None]
+    scales = np.where(points[:, None] < 0, gammaincinv(distinct, tails), gammainccinv(distinct, tails)) / distinct
+    return with_ndim(logs, 1 + df.ndim), np.maximum(scales, 1e-100)[:, inverse.reshape(df.shape)]
+
+
+def quadrature(node: FactorNode, logs: np.ndarray, width: int, distributions: Callable[[slice], Any]) -> Mixture:
+    """`distributions` gives the components of a few points at a time, each of `width` numbers, weighed by `logs`."""
+    tiles = split(len(logs), len(logs) * width // 2**21)
+    return Mixture(node.variables[0].family, sizes(node.plates), lambda: ((logs[x], distributions(x)) for x in tiles))
