@@ -91,6 +91,10 @@ class Rebound:
             return self._factor(old)
         return old if isinstance(old, Plate) else self._expression(old)
 
+    def _read(self, old: Expression) -> Expression:
+        """What a factor reads in place of an expression."""
+        return self[old]
+
     def _plates(self, plates: tuple[Plate, ...]) -> tuple[Plate, ...]:
         return tuple(self.new_plates.get(plate, plate) for plate in plates)
 
@@ -113,7 +117,7 @@ class Rebound:
     def _expression(self, old: Expression) -> Expression:
         if isinstance(old, Previous):
             return Previous(self[old.along]) if old.along in self.new_plates else old
-        children = tuple(self[child] for child in old.children)
+        children = tuple(map(self._read, old.children))
         if all(new is child for new, child in zip(children, old.children)):
             return old
         if isinstance(old, Indexed):
@@ -129,10 +133,10 @@ class Rebound:
                 return Position(frozen(self[plate].locate(plate.index[index.values])))
             if isinstance(source := referent(index), Data) and not self.is_new(source):
                 raise DataError(f"the plate {plate.name!r} is new, so the new data needs its look-up {source.name!r}.")
-        return self[index]
+        return self._read(index)
 
     def _factor(self, old: FactorNode) -> FactorNode:
-        arguments = {port: self[argument] for port, argument in old.factor.arguments.items()}
+        arguments = {port: self._read(argument) for port, argument in old.factor.arguments.items()}
         out = None if old.out is None else self[old.out]
         same = all(arguments[port] is argument for port, argument in old.factor.arguments.items())
         if same and out is old.out and not self.is_new(old):

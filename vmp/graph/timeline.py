@@ -130,7 +130,7 @@ def _step(times: Any, starts: np.ndarray, freq: str | None) -> Any:
             return step
     else:
         tried = []
-        for step in _calendar_steps(times, starts, freq, before, after):
+        for step in _calendar_steps(times, freq, before, after):
             tried.append(before + step != after)
             if not tried[-1].any():
                 return step
@@ -144,24 +144,25 @@ def _step(times: Any, starts: np.ndarray, freq: str | None) -> Any:
     )
 
 
-def _calendar_steps(times: Any, starts: np.ndarray, freq: str | None, before: Any, after: Any) -> list[Any]:
+def _calendar_steps(times: Any, freq: str | None, before: Any, after: Any) -> list[Any]:
     """The steps that a pandas index may have, the likeliest first."""
     import pandas as pd
 
     if isinstance(times, pd.PeriodIndex):
         return [int((after.asi8 - before.asi8).min()) // times.freq.n or 1 if len(after) else 1]
-    longest = np.argmax(np.diff(starts))
-    run = times[starts[longest] : starts[longest + 1]]
-    steps = [pd.tseries.frequencies.to_offset(x) for x in (freq, len(run) > 2 and pd.infer_freq(run)) if x and x != "C"]
-    if len(after) and isinstance(times, pd.DatetimeIndex):
-        if months := int((12 * (after.year - before.year) + after.month - before.month).min()):
-            steps += [pd.offsets.MonthEnd(months)] if times.is_month_end.all() else []
-            steps += [pd.DateOffset(months=months)]
-        steps.append(pd.tseries.frequencies.to_offset((after - before).min()))
-        steps.append(pd.offsets.BusinessDay())
-    elif len(after):
-        steps.append(pd.tseries.frequencies.to_offset((after - before).min()))
-    return steps
+    offsets, as_offset = pd.offsets, pd.tseries.frequencies.to_offset
+    steps = [as_offset(freq)] if freq and freq != "C" else []
+    if not len(after):
+        return steps
+    shortest = (after - before).min()
+    if isinstance(times, pd.TimedeltaIndex):
+        return [*steps, as_offset(shortest)]
+    if months := int((12 * (after.year - before.year) + after.month - before.month).min()):
+        kinds = offsets.MonthBegin, offsets.MonthEnd, offsets.BusinessMonthBegin, offsets.BusinessMonthEnd
+        steps += [kind(months) for kind in kinds if all(map(kind().is_on_offset, times[:3]))]
+        steps.append(pd.DateOffset(months=months))
+    days = round(shortest / pd.Timedelta(days=1))  # one may have 23 or 25 hours
+    return steps + [offsets.Day(days)] * bool(days) + [as_offset(shortest), offsets.BusinessDay()]
 
 
 def _range(first: Any, step: Any, size: int) -> Any:
