@@ -75,10 +75,15 @@ CASES = {
     "irt": Case(models.irt, {"answer": (COUNTS > 2) * 1.0}, "ability", ("answer",)),
     "pca": Case(lambda x: models.pca(x, 1), {"x": REAL}, "scores", ("x",)),
     "factor_analysis": Case(lambda x: models.factor_analysis(x, 1), {"x": REAL}, "scores", ("x",)),
-    "poisson_factorization": Case(lambda x: models.poisson_factorization(x, 1), {"count": COUNTS}, "scores", ("count",)),
+    "poisson_factorization": Case(
+        lambda x: models.poisson_factorization(x, 1), {"count": COUNTS}, "scores", ("count",)
+    ),
     "lda": Case(lambda x: models.lda(x, 2), {"x": COUNTS}, "proportions", ("x",), lambda d: models.lda_data(d["x"])),
     "matrix_factorization": Case(
-        lambda *x: models.matrix_factorization(*x, 1), {"user": WHO, "item": WHAT, "rating": Y}, "rating", ("user", "item")
+        lambda *x: models.matrix_factorization(*x, 1),
+        {"user": WHO, "item": WHAT, "rating": Y},
+        "rating",
+        ("user", "item"),
     ),
     "dawid_skene": Case(models.dawid_skene, {"item": WHAT, "rater": WHO, "label": Y > -4}, "label", ("item", "rater")),
     "markov_random_field": Case(lambda x: models.markov_random_field(NETWORK, x), {"field": REAL}, "state", ()),

@@ -3,11 +3,16 @@ from typing import Any
 import numpy as np
 
 from .. import families
-from ..families.base import scipy_stats
+from ..errors import DataError
+from ..families.base import scipy_stats, with_ndim
+from ..graph.arrays import culprit
+from ..graph.evaluate import along, evaluate
 from ..graph.expressions import Expression
 from ..graph.factor import Elementwise, Port
 from ..graph.functions import gammaln, log, log_factorial
+from ..graph.nodes import Variable
 from ..graph.rules import Nonlinear, Reads
+from ..graph.validate import known_parts
 from ..kernels import links
 from .ports import LOCATION, SHAPE
 
@@ -41,6 +46,17 @@ class NegativeBinomial(Elementwise):
 
     def __init__(self, mean: Any, *, dispersion: Any) -> None:
         super().__init__(mean=mean, dispersion=dispersion)
+
+    def check(self, out: Variable | None) -> None:
+        """A mean is a product, so a known factor of zero leaves no chance of a positive count."""
+        for part in known_parts(self.arguments["mean"]) if out is not None and out.observed is not None else ():
+            if out is not None and set(part.plates) <= set(out.plates) and part.shape in ((), out.shape):
+                zero = along(evaluate(part), part.plates, out.plates)[0] == 0
+                if zero.any() and (bad := with_ndim(zero, out.numbers.ndim) & (out.with_gaps > 0)).any():
+                    raise DataError(
+                        f"in observed, {culprit(out.numbers, bad)} has probability zero, because {part} is zero "
+                        "there. Correct one of the two, or mark the count missing."
+                    )
 
     def log_density(self, x: Expression, mean: Expression, dispersion: Expression) -> Expression:
         reads = (Reads.GAUSSIAN, Reads.VALUE, Reads.GAMMA)

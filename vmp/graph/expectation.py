@@ -90,7 +90,11 @@ def _merged(term: Term) -> Term:
         elif isinstance(a, Function | Moment) and isinstance(b, Function | Moment):
             left, right = ({moment.variable for moment in Term(1.0, (atom,)).moments()} for atom in (a, b))
             for variable in left & right:
-                raise ModelError(f"{variable.name!r} multiplies a function of itself, which has no closed form.")
+                raise ModelError(
+                    f"this density has no closed form in {variable.name!r}, because it needs the square of a function "
+                    "of it, or that function times it. Write the density as a vmp.BlackBox; or, for positive "
+                    "readings around vmp.exp(u), observe their logs around u."
+                )
     return term
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import textwrap
 from collections.abc import Callable, Collection, Hashable, Sequence
 from copy import copy
 from typing import Any, Self
@@ -41,25 +42,119 @@ class FactorGraph:
     # Building
 
     def plate(self, name: str, size_or_labels: Any, counts: Any = None, lengths: Any = None) -> Plate:
-        """A named axis of repetition; see `Plate`."""
+        """Adds a named axis of repetition.
+
+        Parameters
+        ----------
+        name
+            Plates and nodes share one namespace.
+        size_or_labels
+            A number of elements, or their distinct labels.
+        counts : (size,), optional
+            Element i stands for that many identical copies.
+        lengths : (sequences,), optional
+            The plate is several sequences laid end to end, for `chain`.
+
+        Returns
+        -------
+        Plate
+            For `plates=`.
+
+        Examples
+        --------
+        >>> g = vmp.FactorGraph()
+        >>> g.plate("school", ["north", "south"])
+        Plate('school', 2)
+        """
         with self._adding(name):
             return self.put(Plate(size_or_labels, counts, lengths, name=name))
 
     def data(self, name: str, values: Any, plates: Plates = (), *, setting: bool = False) -> Data:
-        """A known input of shape (*plates, *value): a covariate, an index, a per-element constant."""
+        """Adds a known input: a covariate, a constant for each element, or labels to look up by.
+
+        Parameters
+        ----------
+        name
+            Plates and nodes share one namespace.
+        values : (*plates, *value)
+            Complete numbers or labels, which are copied. A table's index is matched to its plate's labels, or else to
+            the first table on that plate.
+        plates
+            A plate or its name, or a list of them, in the order of the array's axes.
+        setting
+            Whether it is part of the model, like a constant, so that `fit.save(path, data=False)` keeps it.
+
+        Returns
+        -------
+        Data
+            A node for use in expressions.
+
+        Examples
+        --------
+        >>> g = vmp.FactorGraph()
+        >>> g.data("X", np.zeros((5, 3)), plates=g.plate("row", 5)).shape
+        (3,)
+        """
         with self._adding(name):
             node = Data(name, values, self._plates(plates))
             node.is_setting = setting
             return self.put(node)
 
     def variable(self, name: str, family: Family, plates: Plates = (), observed: Any = None) -> Variable:
-        """A variable node alone. `observed` is (*plates, *value), with NaN where missing."""
+        """Adds a variable node alone, for `factor` to attach to.
+
+        Parameters
+        ----------
+        name
+            Plates and nodes share one namespace.
+        family
+            One of `vmp.families`, which sets the shape of a value.
+        plates
+            A plate or its name, or a list of them, in the order of the array's axes.
+        observed : (*plates, *value), optional
+            With NaN or None where missing. A table is matched to the plates, as in `data`.
+
+        Returns
+        -------
+        Variable
+            A node for use in expressions.
+
+        Examples
+        --------
+        >>> g = vmp.FactorGraph()
+        >>> g.variable("w", vmp.families.Gaussian(shape=(3,))).shape
+        (3,)
+        """
         with self._adding(name):
             require_sound(family)
             return self.put(Variable(name, family, self._plates(plates), observed))
 
     def factor(self, name: str, factor: Factor, plates: Plates = (), out: Variable | str | None = None) -> FactorNode:
-        """A factor node alone. `out` is the variable that a distribution is the density of."""
+        """Adds a factor node alone.
+
+        Parameters
+        ----------
+        name
+            Plates and nodes share one namespace.
+        factor
+            A distribution, a `Potential` or a `BlackBox`.
+        plates
+            Those that it repeats along: every plate of its arguments.
+        out
+            For a distribution, the variable that it is the density of.
+
+        Returns
+        -------
+        FactorNode
+            The factor in its place.
+
+        Examples
+        --------
+        >>> g = vmp.FactorGraph()
+        >>> x = g.variable("x", vmp.families.Gaussian())
+        >>> g.factor("prior", vmp.Normal(0, sd=2), out=x)
+        prior: Normal(mean=0, sd=2)
+        """
         with self._adding(name):
             listed = self._plates(plates)
             if not isinstance(factor, Factor):
@@ -76,7 +171,32 @@ class FactorGraph:
             return self.put(self._checked(FactorNode(name, factor, out.plates, out)))
 
     def add(self, name: str, distribution: Distribution, plates: Plates = (), observed: Any = None) -> Variable:
-        """The variable `name` and its density, the factor `p(name)`."""
+        """Adds a variable and its density, the factor `p(name)`.
+
+        Parameters
+        ----------
+        name
+            Plates and nodes share one namespace.
+        distribution
+            Its arguments are numbers, arrays, nodes or expressions, and set the shape of a value.
+        plates
+            A plate or its name, or a list of them, in the order of the array's axes.
+        observed : (*plates, *value), optional
+            With NaN or None where missing. A table is matched to the plates, as in `data`.
+
+        Returns
+        -------
+        Variable
+            A node for use in expressions.
+
+        Examples
+        --------
+        >>> g = vmp.FactorGraph()
+        >>> mean = g.add("mean", vmp.Normal(0, sd=1))
+        >>> y = g.add("y", vmp.Normal(mean, sd=1), plates=g.plate("row", 3), observed=[1.0, 2.0, 5.0])
+        >>> print(vmp.infer(g)["mean"].mean.round(6))
+        2.0
+        """
         with self._adding(name, density := f"p({name})"):
             variable = Variable(name, _distribution(distribution).family, self._plates(plates), observed)
             node = self._checked(FactorNode(density, distribution, variable.plates, variable))
@@ -94,10 +214,37 @@ class FactorGraph:
         observed: Any = None,
         joint: bool = True,
     ) -> Variable:
-        """A Markov chain of two factors, `p(name[0])` and `p(name)`, with arrays (*plates, along, *value).
+        """Adds a Markov chain, with the two factors `p(name[0])` and `p(name)`.
 
-        `step(previous)` is the density of each later state, and reads its other inputs at that state's time.
-        q is joint along the chain; with `joint=False` it is fully factorised.
+        Parameters
+        ----------
+        name
+            Plates and nodes share one namespace.
+        first
+            The density of each sequence's first state.
+        step
+            A function from the state before to the density of the next. It reads its other inputs at the next one's
+            time.
+        along
+            The plate of time. If it has dates, they must be in order, with no gap.
+        plates
+            Others, each of whose elements has its own chain.
+        observed : (*plates, along, *value), optional
+            With NaN where missing.
+        joint
+            Whether q is joint along the chain, or fully factorised.
+
+        Returns
+        -------
+        Variable
+            On the plates (*plates, along).
+
+        Examples
+        --------
+        >>> g = vmp.FactorGraph()
+        >>> time = g.plate("time", 4)
+        >>> g.chain("level", vmp.Normal(0, sd=10), lambda previous: vmp.Normal(previous, sd=1), along=time).plates
+        (Plate('time', 4),)
         """
         names = name, f"p({name}[0])", f"p({name})"
         with self._adding(*names):
@@ -129,6 +276,15 @@ class FactorGraph:
             or a Gaussian and its own Gamma or Wishart precision. One variable alone is joint across its elements.
         kind
             Your own subclass of `vmp.extend.QFactor`, which then decides what variables it takes.
+
+        Examples
+        --------
+        >>> g = vmp.FactorGraph()
+        >>> a, b = (g.add(name, vmp.Normal(0, sd=1)) for name in "ab")
+        >>> y = g.add("y", vmp.Normal(a + b, sd=1), observed=3.0)
+        >>> g.joint(a, b)
+        >>> print(vmp.infer(g, q="mean-field")["a"].var.round(3))
+        0.667
         """
         members = tuple(dict.fromkeys(self._variable(variable) for variable in variables))
         with about(f"joint({', '.join(member.name for member in members)})"):
@@ -229,7 +385,11 @@ class FactorGraph:
     def _expanded(self, node: FactorNode, scales: dict[Variable, Variable]) -> Polynomial:
         """Expanding is what finds that a factor is not conjugate."""
         dropped = [node.out] if node.out is not None and self._is_dropped(node.out, node) else []
-        return Expander(dropped, scales).factor(node, self.is_childless(node))
+        try:
+            return Expander(dropped, scales).factor(node, self.is_childless(node))
+        except ModelError as error:  # which was found in the expansion, and so needs the user's own words
+            error.args = (f"in {textwrap.shorten(repr(node.factor), 200)}, {error}",)
+            raise
 
     def _plates(self, plates: Plates) -> tuple[Plate, ...]:
         found: tuple[Plate, ...] = ()
@@ -269,11 +429,47 @@ class FactorGraph:
         return [node for node in self.nodes.values() if isinstance(node, FactorNode)]
 
     def factors_of(self, variable: Variable | str) -> list[FactorNode]:
-        """Those that read a variable, or are its density."""
+        """The factors that read a variable, or are its density.
+
+        Parameters
+        ----------
+        variable
+            A variable of this graph, or its name.
+
+        Returns
+        -------
+        list of FactorNode
+            In the order added.
+
+        Examples
+        --------
+        >>> g = vmp.FactorGraph()
+        >>> y = g.add("y", vmp.Normal(g.add("mean", vmp.Normal(0, sd=1)), sd=1), observed=0.5)
+        >>> [node.name for node in g.factors_of("mean")]
+        ['p(mean)', 'p(y)']
+        """
         return self._factors[self._variable(variable)]
 
     def densities(self, variable: Variable | str) -> list[FactorNode]:
-        """The factors that `variable` is the `out` of: none, one, or a chain's two."""
+        """The factors that a variable is the `out` of.
+
+        Parameters
+        ----------
+        variable
+            A variable of this graph, or its name.
+
+        Returns
+        -------
+        list of FactorNode
+            None, one, or a chain's two.
+
+        Examples
+        --------
+        >>> g = vmp.FactorGraph()
+        >>> y = g.add("y", vmp.Normal(g.add("mean", vmp.Normal(0, sd=1)), sd=1), observed=0.5)
+        >>> g.densities(y)
+        [p(y): Normal(mean=mean, sd=1)]
+        """
         variable = self._variable(variable)
         return [node for node in self._factors[variable] if node.out is variable]
 
@@ -294,7 +490,20 @@ class FactorGraph:
         return independent or bool((missing.any(own) == missing.all(own)).all())
 
     def copy(self) -> Self:
-        """A graph that later additions to this one do not change. Nodes never change, and are shared."""
+        """A graph that later additions to this one do not change.
+
+        Returns
+        -------
+        FactorGraph
+            It shares the nodes, which never change.
+
+        Examples
+        --------
+        >>> g = vmp.FactorGraph()
+        >>> before, row = g.copy(), g.plate("row", 3)
+        >>> "row" in before
+        False
+        """
         other = type(self)()
         vars(other).update({name: copy(value) for name, value in vars(self).items()})
         other._factors = {variable: list(nodes) for variable, nodes in self._factors.items()}
@@ -318,19 +527,74 @@ class FactorGraph:
     # Drawing: `viz` sits above the graph and loads NetworkX, so it is imported when asked for
 
     def to_networkx(self, **options: Any) -> Any:
-        """The graph in NetworkX; see `vmp.viz.to_networkx`."""
+        """The graph in NetworkX.
+
+        Parameters
+        ----------
+        **options
+            Those of `vmp.viz.to_networkx`.
+
+        Returns
+        -------
+        networkx.Graph
+            With a node for each variable and factor.
+
+        Examples
+        --------
+        >>> g = vmp.FactorGraph()
+        >>> y = g.add("y", vmp.Normal(g.add("mean", vmp.Normal(0, sd=1)), sd=1), observed=0.5)
+        >>> "p(y)" in g.to_networkx()
+        True
+        """
         from .. import viz
 
         return viz.to_networkx(self, **options)
 
     def to_dot(self, **options: Any) -> str:
-        """The graph as Graphviz source; see `vmp.viz.to_dot`."""
+        """The graph as Graphviz source.
+
+        Parameters
+        ----------
+        **options
+            Those of `vmp.viz.to_dot`.
+
+        Returns
+        -------
+        str
+            In the DOT language.
+
+        Examples
+        --------
+        >>> g = vmp.FactorGraph()
+        >>> y = g.add("y", vmp.Normal(g.add("mean", vmp.Normal(0, sd=1)), sd=1), observed=0.5)
+        >>> "mean" in g.to_dot()
+        True
+        """
         from .. import viz
 
         return viz.to_dot(self, **options)
 
     def draw(self, path: Any = None, **options: Any) -> Any:
-        """A picture of the graph, written to `path` if given; see `vmp.viz.draw`."""
+        """A picture of the graph.
+
+        Parameters
+        ----------
+        path
+            A file to write it to, if given.
+        **options
+            Those of `vmp.viz.draw`.
+
+        Returns
+        -------
+        Drawing
+            As `vmp.viz.draw` gives it. A notebook shows it.
+
+        Examples
+        --------
+        >>> g = vmp.FactorGraph()
+        >>> y = g.add("y", vmp.Normal(g.add("mean", vmp.Normal(0, sd=1)), sd=1), observed=0.5)
+        >>> picture = g.draw()
+        """
         from .. import viz
 
         return viz.draw(self, path, **options)
