@@ -306,6 +306,15 @@ class FactorGraph:
         ----------
         *variables
             Variables or their names, which are in no joint and are not joint chains.
+
+        Examples
+        --------
+        >>> g = vmp.FactorGraph()
+        >>> a, b = (g.add(name, vmp.Normal(0, sd=1)) for name in "ab")
+        >>> y = g.add("y", vmp.Normal(a + b, sd=1), observed=3.0)
+        >>> g.factorize(a, b)
+        >>> print(vmp.infer(g)["a"].var.round(3))
+        0.5
         """
         members = tuple(dict.fromkeys(self._variable(variable) for variable in variables))
         declared = self.groups.declared()
@@ -586,7 +595,7 @@ class FactorGraph:
 
         Returns
         -------
-        Drawing
+        Picture
             As `vmp.viz.draw` gives it. A notebook shows it.
 
         Examples
