@@ -13,7 +13,7 @@ unseen = ratings.sample(frac=0.1, random_state=0)
 seen = ratings.drop(unseen.index)
 
 g = vmp.models.matrix_factorization(seen.userId, seen.movieId, seen.rating, rank=5, items=ratings.movieId.unique())
-fit = vmp.infer(g)
+fit = vmp.infer(g, tol=10, param_tol=1)  # the last few nats take a thousand sweeps
 
 predicted = fit.predict("rating", {"user": unseen.userId, "item": unseen.movieId})
 errors = unseen.rating.to_numpy() - predicted.mean
