@@ -8,6 +8,7 @@ from .families.domains import Domain
 from .graph.expressions import Expression
 from .graph.factor import Distribution, Elementwise, Factor, Port, exactly_one
 from .graph.functions import exp, gammaln, inverse, log, log1m, log_factorial, logdet, quadratic_form, statistic, total
+from .graph.polynomial import Moment
 
 __all__ = [
     "Belief",
@@ -17,6 +18,7 @@ __all__ = [
     "Expression",
     "Factor",
     "Family",
+    "Moment",
     "Natural",
     "Port",
     "QFactor",
