@@ -210,7 +210,7 @@ def _check_expectation(case: _Case, engine: Engine, latent: tuple[str, ...], exa
 
 def _check_message(engine: Engine, name: str, rng: np.random.Generator) -> None:
     """A message is the derivative of the factor's expected log by the variable's expected statistics."""
-    qfactor = engine.program.qfactor_of[engine.graph[name]]
+    qfactor = engine.qfactor_of[engine.graph[name]]
     belief, message = qfactor.belief, engine.message("factor", name)
     natural = qfactor.natural(belief)
     for key, parameter in natural.items():

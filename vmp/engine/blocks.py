@@ -49,7 +49,7 @@ class Block:
         return f"Block({self.name!r}, {self.size:,} element{'s' * (self.size != 1)})"
 
 
-def leading_qfactors(program: Program) -> list[QFactor]:
+def leading_qfactors(qfactors: list[QFactor]) -> list[QFactor]:
     """Those that read none of each other: the discrete ones and then the largest, such as a model's local variables.
 
     In a tie a Gaussian leads, because its covariance is dear to carry.
@@ -60,7 +60,7 @@ def leading_qfactors(program: Program) -> list[QFactor]:
     def precedence(qfactor: QFactor) -> tuple[bool, int, bool]:
         return not isinstance(qfactor.variables[0].family, Discrete), -qfactor.weight, not qfactor.gaussians
 
-    for qfactor in sorted(program.qfactors, key=precedence):
+    for qfactor in sorted(qfactors, key=precedence):
         if qfactor.source not in qfactor.heard and taken.isdisjoint(qfactor.heard):
             leaders.append(qfactor)
             taken.add(qfactor.source)
@@ -71,7 +71,7 @@ def make_blocks(program: Program, batching: Batching) -> tuple[Block, ...]:
     """The leading q-factors, and then the others in the order they were added."""
     return tuple(
         block
-        for qfactor in dict.fromkeys(leading_qfactors(program) + program.qfactors)
+        for qfactor in dict.fromkeys(leading_qfactors(program.qfactors) + program.qfactors)
         for block in _blocks(qfactor, colour_classes(program, qfactor), batching)
     )
 

@@ -97,8 +97,33 @@ class Core:
         self._inspected: Program | None = None
         self._inputs = Inputs(self.batching, self.changing)
 
+    # What code above the engine may read. A compilation makes new q-factors, so ask again after any update.
+
+    @property
+    def folded(self) -> FactorGraph:
+        """The graph that is fitted, with like nodes folded together."""
+        return self.program.graph
+
+    @property
+    def qfactors(self) -> list[QFactor]:
+        """In the order of a state's beliefs. It is the same list for as long as they stay the same."""
+        return self.program.qfactors
+
+    @property
+    def qfactor_of(self) -> dict[Variable, QFactor]:
+        """By the latent variables of `folded`."""
+        return self.program.qfactor_of
+
+    @property
+    def origins(self) -> Origins:
+        return self.program.origins
+
+    def messages(self, qfactor: QFactor, senders: Iterable[Any]) -> Messages:
+        """What a q-factor would receive if only some nodes spoke."""
+        return self.program.messages(qfactor, senders)
+
     def qfactor(self, block: Block) -> QFactor:
-        """The q-factor behind a block. Ask again after any update: moving an origin makes new q-factors."""
+        """The q-factor behind a block."""
         return self.program.qfactor_of[block.anchor]
 
     # New values
@@ -390,7 +415,10 @@ class Core:
         shares = {node.name: inspection.share(self.program, (node, None)) for node in self.program.graph.factors}
         return min(shares, key=lambda name: shares[name] if math.isfinite(shares[name]) else -math.inf)
 
-    def require_possible(self, elbo: float) -> None:
+    @_quietly
+    def require_possible(self, elbo: float | None = None) -> None:
+        """Refuses an ELBO that holds a log 0; with none, the terms that no update changes."""
+        elbo = self.program.known_energy() if elbo is None else elbo
         if -math.inf < elbo < IMPOSSIBLE:  # an overflow is a NumericalError, which `elbo` raises
             raise DataError(
                 f"{self.worst_factor()!r}: the data has probability zero under this factor. "

@@ -126,7 +126,7 @@ class Shard:
 
     def leading(self) -> list[QFactor]:
         """The q-factors that a sweep updates first."""
-        return leading_qfactors(self._program)
+        return leading_qfactors(self._program.qfactors)
 
     def require_possible(self) -> None:
         """Refuses data that has probability zero whatever q is."""

@@ -4,8 +4,6 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from typing import Any, Self
 
-import numpy as np
-
 from ..engine.core import Core
 from ..engine.shard import Shard
 from ..graph.factor_graph import FactorGraph
@@ -44,8 +42,7 @@ class Engine(Core):
     ) -> None:
         super().__init__(graph, q, changing)
         self.rng = generator(seed)
-        with np.errstate(all="ignore"):
-            self.require_possible(self.program.known_energy())
+        self.require_possible()
         self.start.begin(init)
 
     @classmethod

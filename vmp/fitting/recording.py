@@ -79,9 +79,9 @@ class Recorder:
         if before is None and self.sweeps + 1 != self._next:
             return
         if before is not None and not self._kept:
-            self._plan(engine.program.qfactors)
+            self._plan(engine.qfactors)
             before = State(before.origins, [_part(*pair) for pair in zip(before.beliefs, self._keeps)])
-        state = self._parts(engine.program.qfactors)
+        state = self._parts(engine.qfactors)
         if before is not None:
             self._kept.append((self.sweeps, before, state))
             later = self.sweeps + 1 if self.sweeps < _EVERY_SWEEP else round(_SPACING * self.sweeps)
@@ -106,7 +106,7 @@ class Recorder:
             qfactor.snapshot() if x == "whole" else _part(qfactor.belief, x)
             for qfactor, x in zip(qfactors, self._keeps)
         ]
-        return State(self._engine.program.origins, parts)
+        return State(self._engine.origins, parts)
 
     def record(self) -> Record:
         """The run so far."""
@@ -115,7 +115,7 @@ class Recorder:
         names = [getattr(block, "name", block) for block in self._steps[::3]]
         blocks = dict(zip(names, self._steps[::3]))
         numbers = {name: number for number, name in enumerate(blocks)}
-        qfactors = self._engine.program.qfactors if self._kept else []
+        qfactors = self._engine.qfactors if self._kept else []
         with np.errstate(all="ignore"):
             residuals = [
                 [

@@ -32,7 +32,7 @@ class Run:
         self._accelerator: Accelerator | None = None
         self._complete, self._partial, self._resumed = False, False, 0
         self._asked: set[Any] = set()  # the blocks and names of the last sweep
-        self._beliefs = [qfactor.belief for qfactor in engine.program.qfactors]
+        self._beliefs = [qfactor.belief for qfactor in engine.qfactors]
         self._idle = self._never_moved = set(range(len(self._beliefs)))  # positions of q-factors
 
     def _requests(self) -> Iterator[Any]:
@@ -64,7 +64,7 @@ class Run:
         engine, before = self.engine, self.engine.updates
         engine.extrapolating = self._complete
         if self._complete:
-            if self._accelerator is None or self._accelerator.program is not engine.program:
+            if self._accelerator is None or not self._accelerator.is_current:
                 self._accelerator = Accelerator(engine)
             self._accelerator.jump(engine.elbo())
         elif self._accelerator is not None:
@@ -79,11 +79,12 @@ class Run:
         self._note_idle_qfactors()
 
     def _note_idle_qfactors(self) -> None:
-        engine, program = self.engine, self.engine.program
-        before, self._beliefs = self._beliefs, [qfactor.belief for qfactor in program.qfactors]
+        engine = self.engine
+        before, self._beliefs = self._beliefs, [qfactor.belief for qfactor in engine.qfactors]
         idle = {position for position, (old, new) in enumerate(zip(before, self._beliefs)) if old is new}
         if idle:
-            idle -= {program.position[engine.qfactor(one)] for block in self._asked for one, _ in engine.parts(block)}
+            asked = {engine.qfactor(one) for block in self._asked for one, _ in engine.parts(block)}
+            idle = {position for position in idle if engine.qfactors[position] not in asked}
         # Once jumps are on, a schedule may pass over a q-factor that the last sweep had only just updated.
         skipped = idle & self._idle if self._complete else idle
         self._idle, self._never_moved = idle, idle & self._never_moved
@@ -91,7 +92,7 @@ class Run:
         self._complete = self.settings.accelerate and not self._partial and not self._any_could_gain(skipped)
 
     def _any_could_gain(self, positions: set[int]) -> bool:
-        qfactors = (self.engine.program.qfactors[position] for position in positions)
+        qfactors = (self.engine.qfactors[position] for position in positions)
         with np.errstate(all="ignore"):
             return any(qfactor.heard and qfactor.gain() > self.engine.negligible for qfactor in qfactors)
 

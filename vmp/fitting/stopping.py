@@ -34,7 +34,7 @@ def remaining(steps: list[float]) -> float:
 
 def entangled(engine: Core) -> tuple[str, str] | None:
     """Two Gaussian q-factors that read each other. Like an intercept and a slope, they can be slow without limit."""
-    qfactors = {qfactor.source: qfactor for qfactor in engine.program.qfactors if qfactor.gaussians}
+    qfactors = {qfactor.source: qfactor for qfactor in engine.qfactors if qfactor.gaussians}
     pairs = ((qfactor, qfactors.get(source, qfactor)) for qfactor in qfactors.values() for source in qfactor.heard)
     return min(((a.name, b.name) for a, b in pairs if a is not b), default=None)
 
@@ -70,7 +70,7 @@ class Stopping:
         """Each q-factor's move."""
         if old.origins is not new.origins:
             return [math.inf] * len(new.beliefs)
-        pairs = zip(self.engine.program.qfactors, old.beliefs, new.beliefs)
+        pairs = zip(self.engine.qfactors, old.beliefs, new.beliefs)
         return [0.0 if a is b else qfactor.change(a, b) for qfactor, a, b in pairs]
 
     def _distance(self, old: Any, new: Any) -> float:

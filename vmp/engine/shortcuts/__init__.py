@@ -1,1 +1,1 @@
-"""Shortcuts that recognise a model's shape. Each reaches the fixed point of the general updates, only sooner."""
+"""Shortcuts that recognise a model's shape. Each only saves time, and docs/architecture.md lists them."""

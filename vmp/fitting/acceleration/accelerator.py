@@ -14,9 +14,10 @@ import numpy as np
 from ...engine.blocks import leading_qfactors
 from ...engine.core import Core, State
 from ...engine.qfactors.base import QFactor
+from ...engine.shortcuts.expansions import expansions
+from ...engine.shortcuts.rotation import Rotation
 from ...errors import NumericalError
 from ...families.categorical import Discrete
-from .expansion import Rotation, expansions
 from .extrapolation import Naturals, extrapolation
 
 _FIRST_PRUNING = 8  # the jump; and again after each success, or when their number doubles
@@ -48,27 +49,31 @@ class _Backoff:
 
 
 class Accelerator:
-    """Serves one compilation of the graph: `engine.program`, as it is now."""
+    """Serves the engine's q-factors as they are now, and not those of a later compilation."""
 
     def __init__(self, engine: Core) -> None:
-        self.engine, self.program = engine, engine.program
-        leaders = leading_qfactors(self.program)
+        self.engine, self.qfactors = engine, engine.qfactors
+        leaders = leading_qfactors(self.qfactors)
         gates = [qfactor for qfactor in leaders if isinstance(qfactor.variables[0].family, Discrete)]
-        if switched := [x for x in self.program.qfactors if x not in leaders and _is_long(x, gates)]:
+        if switched := [x for x in self.qfactors if x not in leaders and _is_long(x, gates)]:
             # They are too long to carry, so they follow the parameters, and the discrete leaders follow them.
             leaders = switched + gates
         self._leading = [block for qfactor in leaders for block in engine.blocks_of[qfactor.variables[0]]]
         carried = [
             qfactor
-            for qfactor in self.program.qfactors
+            for qfactor in self.qfactors
             if qfactor not in leaders and not isinstance(qfactor.variables[0].family, Discrete)
         ]
-        self._expansions = expansions(self.program, leaders)
+        self._expansions = expansions(engine, leaders)
         self._left: State | None = None  # q as the last jump left it
         self._extrapolation = extrapolation(carried)
         self._expanding, self._jumping = _Backoff(1), _Backoff(3)
         self._jumps, self._next_pruning, self._elbo = 0, _FIRST_PRUNING, -math.inf
         self._lengths: deque[float] = deque([0.0], maxlen=12)
+
+    @property
+    def is_current(self) -> bool:
+        return self.engine.qfactors is self.qfactors
 
     @property
     def slowness(self) -> float:
@@ -99,7 +104,7 @@ class Accelerator:
         return False
 
     def _extrapolate(self, elbo: float) -> bool:
-        if self.engine.program is not self.program:
+        if not self.is_current:
             return False
         self._extrapolation.observe()
         if not self._jumping.is_due() or (proposal := self._extrapolation.propose()) is None:
@@ -113,7 +118,7 @@ class Accelerator:
     def _expand(self, elbo: float) -> bool:
         """Extrapolates from the expanded point, so that one update of the leading q-factors tests both."""
         for expansion in self._expansions:
-            if self.engine.program is self.program:
+            if self.is_current:
                 expansion.apply(self.engine, self._left or self.engine.state())
         return self._extrapolate(elbo)
 
@@ -131,7 +136,7 @@ class Accelerator:
     def _prune(self, pace: float) -> bool:
         """Drops a spare direction of a product, if that gains more than going on at this pace would."""
         target = self.engine.elbo() + 3 * pace
-        for x in (x for x in self._expansions if isinstance(x, Rotation) and self.engine.program is self.program):
+        for x in (x for x in self._expansions if isinstance(x, Rotation) and self.is_current):
             if (spare := x.spare()) is not None and self._succeeds(partial(self._drop, x, spare, target), target):
                 self.forget()
                 return True

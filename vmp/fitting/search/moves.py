@@ -76,7 +76,7 @@ class Mover:
     def _suggestions(self, gate: Variable, features: Features, rigour: Rigour) -> tuple[np.ndarray, list[Move]]:
         """The gate's labels, flat, and the moves from them."""
         # A chain, or a table of categories, tells states apart in ways that Gaussians on the features cannot see.
-        chained = gate in self.engine.program.graph.groups.chains
+        chained = gate in self.engine.folded.groups.chains
         plain = features.measured and not chained
         draws = [self._drawn(gate).ravel() for _ in range(1 if plain and rigour is ROUGH else 2)]
         labels = self._drawn(gate, median=True).ravel() if chained else draws[0]  # drawn steps switch too often
@@ -136,12 +136,12 @@ class Mover:
 
     def _drawn(self, gate: Variable, median: bool = False) -> np.ndarray:
         shape = sizes(gate.plates) + gate.shape
-        return self.engine.program.qfactor_of[gate].states_at(
+        return self.engine.qfactor_of[gate].states_at(
             gate, np.full(shape, 0.5) if median else self.engine.rng.random(shape)
         )
 
     def _readers(self, gate: Variable) -> list[Variable]:
-        qfactor_of = self.engine.program.qfactor_of
+        qfactor_of = self.engine.qfactor_of
         continuous = (v for v in self.engine.start.latent if not isinstance(v.family, Discrete))
         return [variable for variable in continuous if qfactor_of[gate].source in qfactor_of[variable].heard]
 
@@ -176,14 +176,14 @@ class Mover:
         return False
 
     def _apply(self, gate: Variable, labels: np.ndarray, touched: list[int]) -> None:
-        engine, program = self.engine, self.engine.program
+        engine, qfactors = self.engine, self.engine.qfactors
         # Hard labels blur the components that the move does not touch, so those keep their beliefs.
-        own = {parent for density in program.graph.densities(gate) for parent in density.parents}
-        chosen = {program.qfactor_of[v]: plate for v, plate in engine.start.gates[gate] if v not in own}
+        own = {parent for density in engine.folded.densities(gate) for parent in density.parents}
+        chosen = {engine.qfactor_of[v]: plate for v, plate in engine.start.gates[gate] if v not in own}
         kept = {qfactor: qfactor.snapshot() for qfactor, plate in chosen.items() if plate in qfactor.plates}
-        qfactor = program.qfactor_of[gate]
+        qfactor = engine.qfactor_of[gate]
         engine.assign(qfactor, qfactor.with_states(gate, labels))
         engine.start.settle(self._readers(gate))
-        for other, belief in kept.items() if engine.program is program else ():
+        for other, belief in kept.items() if engine.qfactors is qfactors else ():
             positions = np.indices(other.shape)[other.plates.index(chosen[other])]
             engine.assign(other, other.blend(belief, np.flatnonzero(~np.isin(positions, touched))))

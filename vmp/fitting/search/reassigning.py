@@ -18,12 +18,12 @@ _MOST_STATES = 64  # each costs an update of the local variables
 
 def followers(engine: Engine, gate: Variable) -> list[QFactor]:
     """The continuous q-factors with one element for each of the gate's, which read no other element."""
-    own = engine.program.qfactor_of[gate]
+    own = engine.qfactor_of[gate]
     if not own.elementwise or gate.missing is not None or gate.shape or own.source in own.heard:
         return []
     return [
         qfactor
-        for qfactor in engine.program.qfactors
+        for qfactor in engine.qfactors
         if qfactor.elementwise
         and qfactor.plates == own.plates
         and not isinstance(qfactor.variables[0].family, Discrete)
@@ -35,7 +35,7 @@ def followers(engine: Engine, gate: Variable) -> list[QFactor]:
 
 def reassign(engine: Engine, gate: Variable) -> None:
     """Moves each element to the state under which it and its followers, updated, add most to the ELBO."""
-    qfactors, own = followers(engine, gate), engine.program.qfactor_of[gate]
+    qfactors, own = followers(engine, gate), engine.qfactor_of[gate]
     engine.assign(own, own.proposal())
     before, log_probs = engine.state(), own.belief.log_probs
     masses = own.belief.expanded(own.shape).probs.reshape(-1, states_of(gate)).sum(0)

@@ -17,27 +17,27 @@ _ALTERNATIONS = 5
 
 def _narrow(engine: Core, variable: Variable, power: float = 1e6) -> None:
     """Makes a Gaussian a point mass at its mean, so that its spread does not shrink the other side."""
-    qfactor = engine.program.qfactor_of[variable]
+    qfactor = engine.qfactor_of[variable]
     engine.assign(qfactor, qfactor.tempered(qfactor.natural(qfactor.belief), power))
 
 
 def _curvature(engine: Core, variable: Variable, senders: Collection[Any]) -> float:
-    qfactor = engine.program.qfactor_of[variable]
-    curvature = qfactor.curvature(qfactor.belief, engine.program.messages(qfactor, senders), variable)
+    qfactor = engine.qfactor_of[variable]
+    curvature = qfactor.curvature(qfactor.belief, engine.messages(qfactor, senders), variable)
     return float(np.mean(curvature)) if curvature.size else 0.0
 
 
 def _scatter(engine: Core, variable: Variable, rng: np.random.Generator, other: Variable, node: FactorNode) -> None:
     """Moves a variable's mean at random, so far that the product could explain the data with `other` at its prior."""
-    qfactor, shape = engine.program.qfactor_of[variable], sizes(variable.plates) + variable.shape
+    qfactor, shape = engine.qfactor_of[variable], sizes(variable.plates) + variable.shape
     marginal = qfactor.marginal(qfactor.belief, variable)
     step = np.sqrt(marginal.var) * rng.standard_normal(shape)
     prior, mean = qfactor.snapshot(), marginal.mean
     engine.assign(qfactor, qfactor.near({variable: mean + step}))
-    held = _curvature(engine, other, engine.program.graph.densities(other))
+    held = _curvature(engine, other, engine.folded.densities(other))
     pulled = _curvature(engine, other, [node])
     entries = math.prod(sizes(node.plates) + (node.out.shape if node.out is not None else ()))
-    wanted = max(entries / max(engine.program.qfactor_of[other].weight, 1), 1.0)
+    wanted = max(entries / max(engine.qfactor_of[other].weight, 1), 1.0)
     if other is not variable and held > 0 and pulled > 0:
         engine.assign(qfactor, prior)
         engine.assign(qfactor, qfactor.near({variable: mean + step * np.sqrt(wanted * held / pulled)}))
@@ -45,11 +45,11 @@ def _scatter(engine: Core, variable: Variable, rng: np.random.Generator, other: 
 
 def _scatter_product(engine: Core, variables: tuple[Variable, ...], node: FactorNode, rng: np.random.Generator) -> None:
     """Sends all but the largest of the variables off in random directions."""
-    graph, (*small, large) = engine.program.graph, variables
+    graph, (*small, large) = engine.folded, variables
     for variable in small or [large]:
         _scatter(engine, variable, rng, large, node)
         for parent in (parent for density in graph.densities(variable) for parent in density.parents):
-            if parent in engine.program.qfactor_of and not isinstance(parent.family, Gaussian):
+            if parent in engine.qfactor_of and not isinstance(parent.family, Gaussian):
                 engine.assign(*engine.trusted(parent))  # a learned prior takes the new scale
 
 
@@ -57,7 +57,7 @@ def _start_linked(engine: Core, variables: tuple[Variable, ...], rng: np.random.
     """Inside a link the units are known, and unguarded steps are unsafe. A prior mean that is not zero is kept."""
     *small, large = variables
     for variable in small or [large]:
-        qfactor = engine.program.qfactor_of[variable]
+        qfactor = engine.qfactor_of[variable]
         if not np.any(qfactor.deviation(qfactor.belief, variable) + qfactor.origins.get(variable, 0.0)):
             step = 0.5 * rng.standard_normal(sizes(variable.plates) + variable.shape)
             engine.assign(qfactor, qfactor.shifted(qfactor.belief, variable, step))
@@ -69,7 +69,7 @@ def start_products(start: Any, found: Products, given: set[Variable]) -> set[Var
     """Starts those products that have no given side, through a `Start`. Returns the sides of the conjugate ones."""
     engine, plain = start.engine, Products()
     for key in filter(given.isdisjoint, found):
-        if any(engine.is_stepped(engine.program.qfactor_of[variable]) for variable in key):
+        if any(engine.is_stepped(engine.qfactor_of[variable]) for variable in key):
             _start_linked(engine, key, engine.rng)
         else:
             plain[key] = found[key]

@@ -85,11 +85,11 @@ def _evidence(engine: Core, out: Variable) -> Any:
     """A variable's values (rows, coordinates), with NaN where missing; for a latent one, its current means."""
     shape = (math.prod(sizes(out.plates)), math.prod(out.shape))
     if out.observed is None:
-        if engine.is_stepped(engine.program.qfactor_of[out]):
+        if engine.is_stepped(engine.qfactor_of[out]):
             engine.update(engine.blocks_of[out][0])
         else:
             engine.assign(*engine.trusted(out))
-        qfactor = engine.program.qfactor_of[out]
+        qfactor = engine.qfactor_of[out]
         return np.broadcast_to(qfactor.marginal(qfactor.belief, out).mean, sizes(out.plates) + out.shape).reshape(shape)
     if sparse.issparse(out.observed):
         return out.observed.reshape(shape)
@@ -97,7 +97,7 @@ def _evidence(engine: Core, out: Variable) -> Any:
 
 
 def _completed(engine: Core, out: Variable, rng: np.random.Generator) -> np.ndarray:
-    qfactor = engine.program.qfactor_of[out]
+    qfactor = engine.qfactor_of[out]
     values = qfactor.marginal(qfactor.belief, out).draw(rng, sizes(out.plates) + out.shape) + qfactor.origins.get(
         out, 0
     )
@@ -154,7 +154,7 @@ def gate_features(
     drawn: bool = False,
 ) -> Features | None:
     """None if no data hangs on the gate. `seeded` holds the states (1, *plates) of gates that index this one."""
-    graph, qfactor_of, size = engine.program.graph, engine.program.qfactor_of, _size(gate)
+    graph, qfactor_of, size = engine.folded, engine.qfactor_of, _size(gate)
     if topics := _pooled(graph, gate, rng):
         return topics
     dense, by_context = [], dict[FactorNode, Any]()

@@ -16,16 +16,16 @@ from typing import Any
 import numpy as np
 from scipy.linalg import expm
 
-from ...engine import terms
-from ...engine.core import Core, State
-from ...engine.program import Program
-from ...engine.qfactors.base import Messages
 from ...families import Gaussian, Wishart
 from ...graph.axes import Axis
 from ...graph.expressions import Add, Expression, Indexed, PlateSum, Product
 from ...graph.factor_graph import FactorGraph
 from ...graph.nodes import Variable, sizes
 from ...graph.polynomial import Function, Moment, Polynomial, Table, Term
+from .. import terms
+from ..core import Core, State
+from ..program import Program
+from ..qfactors.base import Messages
 
 Slot = tuple[Expression, int]  # one axis of a value
 _LARGEST = 24  # dimensions; the Hessian has the fourth power of this in entries

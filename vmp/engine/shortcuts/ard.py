@@ -1,0 +1,103 @@
+"""MacKay's fixed-point update for automatic relevance determination (MacKay, 1992), for any learned prior precision."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ...families import Gamma
+from ...graph.expressions import Indexed, Pick
+from ...graph.factor import traits_of
+from ...graph.nodes import Variable, sizes
+from ..core import Core, State
+from ..program import Program
+from ..qfactors.base import QFactor
+from .sides import Side
+
+_NEWTON_STEPS = 4
+
+
+class ARDUpdate:
+    """Moves a learned prior precision together with the Gaussian that it scales.
+
+    Where the data says little, each holds the other back: a relevance that ends in the millions grows by a few
+    percent in a sweep. But if the prior gave a coordinate the share g of its precision, a prior t times as
+    precise divides its variance, and its distance from the prior mean, by 1 + (t - 1) g. That is exact for
+    independent coordinates, and gives the t at which both are settled.
+    """
+
+    def __init__(self, program: Program, variable: Variable, precision: Variable, leads: bool) -> None:
+        self._side, self._leads, self._parent = Side(program, variable), leads, program.qfactor_of[precision]
+        own = [plate in precision.plates for plate in variable.plates] + [bool(precision.shape)] * len(variable.shape)
+        self._shared = tuple(axis for axis, is_own in enumerate(own) if not is_own)
+        self._shapes = tuple(sizes(x.plates) + x.shape for x in (variable, precision))
+
+    def _spread(self, array: np.ndarray) -> np.ndarray:
+        """From the precision's axes to the Gaussian's."""
+        return np.expand_dims(np.broadcast_to(array, self._shapes[1]), self._shared)
+
+    def apply(self, engine: Core, before: State) -> None:
+        qfactor, variable, parent = self._side.qfactor, self._side.variable, self._parent
+        prior, q, plain = self._side.prior(), qfactor.marginal(qfactor.belief, variable), parent.proposal()
+        used = (before.beliefs[engine.program.position[parent]] if self._leads else parent.belief).mean
+        precision = -2 * prior[variable, "square"]
+        distance = q.mean - prior.get((variable, "x"), 0.0) / precision
+        precision = precision * self._spread(used / parent.belief.mean)
+        shares, squares = (np.broadcast_to(precision * x, self._shapes[0]) for x in (q.var, distance**2))
+        growth = _growth(self._spread(plain.shape), self._spread(plain.rate * used), shares, squares, self._shared)
+        engine.assign(parent, replace(plain, rate=plain.shape / (used * growth.reshape(self._shapes[1]))))
+        if not self._leads:
+            natural = qfactor.natural(qfactor.belief)
+            moved = {key: natural.get(key, 0.0) + (new - prior[key]) for key, new in self._side.prior().items()}
+            engine.assign(qfactor, qfactor.propose(natural | moved))
+
+
+def _growth(shape: Any, rate: Any, shares: np.ndarray, squares: np.ndarray, over: tuple[int, ...]) -> np.ndarray:
+    """The t of `ARDUpdate`, by Newton's method on the log of MacKay's update. All is in the prior's units.
+
+    `shape` and `rate` are those of the precision's plain update, which sums `shares` and `squares` along `over`.
+    """
+
+    def half(array: np.ndarray) -> np.ndarray:
+        return 0.5 * array.sum(over, keepdims=True) if over else 0.5 * array
+
+    rest, growth = np.maximum(rate - half(shares + squares), 0.0), 1.0
+    for _ in range(_NEWTON_STEPS):
+        shrink = 1 / (1 + (growth - 1) * shares)
+        share, square = shares * growth * shrink, squares * growth * shrink**2
+        top, bottom = shape - half(share), rest * growth + half(square)
+        gap, slope = np.log(top / bottom), 1 + half(share * (1 - share)) / top - 2 * half(square * share) / bottom
+        growth = growth * np.exp(gap / np.maximum(slope, np.minimum(0.02 + np.abs(gap) / 2, 1.0)))
+    return np.asarray(growth)
+
+
+def ard_updates(program: Program, leaders: Collection[QFactor]) -> Iterator[ARDUpdate]:
+    """One for each Gaussian whose precision is known values times a Gamma variable, on some of its own plates."""
+    for node in program.graph.factors:
+        variable: Any = node.out
+        if variable not in program.qfactor_of or not any(isinstance(x.family, Gamma) for x in node.parents):
+            continue
+        traits = traits_of(node)
+        if not traits.gaussian or traits.correlated or traits.precision is None:
+            continue
+        argument = node.factor.arguments[traits.precision]
+        qfactor, latent = program.qfactor_of.get(variable), [x for x in argument.walk() if x in program.qfactor_of]
+        if (
+            qfactor is not None
+            and qfactor.gaussians == qfactor.variables
+            and qfactor.time is None
+            and qfactor.at_hand
+            and variable.observed is None
+            and qfactor.counts is None
+            and len(program.graph.densities(variable)) == len(latent) == 1
+            and isinstance(precision := latent[0], Variable)
+            and isinstance(precision.family, Gamma)
+            and program.qfactor_of[precision].elementwise
+            and precision.observed is None
+            and precision.plates == tuple(plate for plate in variable.plates if plate in precision.plates)
+            and precision.shape in ((), variable.shape)
+            and not any(isinstance(part, Indexed | Pick) for part in argument.walk())
+            and qfactor not in map(program.qfactor_of.get, node.parents)
+        ):
+            yield ARDUpdate(program, variable, precision, qfactor in leaders)
