@@ -118,3 +118,11 @@ def test_a_failing_machine_is_not_called_a_damaged_file(error, path, monkeypatch
     monkeypatch.setattr(np.lib.format, "read_array", failing)
     with pytest.raises(type(error)):
         vmp.load(path)
+
+
+def test_a_file_too_large_for_this_machine_is_not_called_damaged(path, monkeypatch):
+    vmp.infer(mixture(), max_sweeps=1).save(path)
+    monkeypatch.setattr(os, "sysconf", lambda name: 2, raising=False)
+    with pytest.raises(vmp.ModelError, match="this machine has") as caught:
+        vmp.load(path)
+    assert "damaged" not in str(caught.value)

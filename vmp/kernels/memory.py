@@ -13,4 +13,4 @@ def require_memory(entries: int, what: str) -> None:
             raise ModelError(
                 f"{what} needs about {8 * entries / 1e9:,.0f} GB, and this machine has {installed / 1e9:,.0f} GB. "
                 "Use smaller plates or value shapes, or give sparse data as rows with look-ups."
-            )
+            ) from MemoryError()
