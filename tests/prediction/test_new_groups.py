@@ -82,7 +82,7 @@ def test_joint_gaussians_keep_their_covariance():
     mean = 2 * cov @ design[who].T @ y
     prediction = fit.predict("y", {"who": ["a", "b", "c"]})
     assert_allclose([prediction.mean, prediction.var], [design @ mean, np.diag(design @ cov @ design.T) + 0.5])
-    stranger = fit.predict("y", {"group": vmp.Plate(["a"]), "who": ["a"]})
+    stranger = fit.predict("y", {"group": vmp.Plate(["z"]), "who": ["z"]})
     assert_allclose([stranger.mean[0], stranger.var[0]], [mean[0], cov[0, 0] + 4 + 0.5])
     with pytest.raises(vmp.DataError, match="'d'.*not a label"):
         fit.predict("y", {"who": ["d"]})

@@ -74,5 +74,6 @@ class Taken(Combined):
     def log_density_of_seen(self, values: np.ndarray) -> np.ndarray:
         shape = self.plates + self.family.shape
         whole = np.full(values.shape[: max(values.ndim - len(shape), 0)] + shape, np.nan)
-        whole[(..., self.positions) + (slice(None),) * (len(shape) - self.axis - 1)] = values
+        where: Any = (..., self.positions) + (slice(None),) * (len(shape) - self.axis - 1)
+        np.fmax.at(whole, where, values)  # of a position that is taken twice, one value may be missing
         return log_density(self.distribution, whole).take(self.positions, self.axis - len(self.plates))

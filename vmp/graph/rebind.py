@@ -12,7 +12,6 @@ from .arrays import as_array, frozen
 from .expressions import Expression, Indexed, PlateSum, Position, Previous, referent
 from .factor_graph import FactorGraph
 from .groups import CHAIN, Group, Groups
-from .new_data import with_states as with_states
 from .nodes import Data, FactorNode, Variable
 from .plates import Plate
 from .validate import check_values

@@ -63,6 +63,10 @@ class Recalling(Rebound):
         seen = (self.fitted[plate] >= 0 if plate in new else np.ones(1, dtype=bool) for plate in old.plates)
         return reduce(np.logical_and.outer, seen)
 
+    def recalls(self, old: Variable) -> bool:
+        """Whether a latent variable's fitted elements are read from the fit."""
+        return bool(self.fitted) and self.known(old) is not None and not self._takes_prior(old)
+
     def take(self, old: Data | Variable, array: np.ndarray, axis: int = 0) -> np.ndarray:
         """An array whose axes from `axis` on are a node's fitted plates, on its new ones. The unseen hold stand-ins."""
         for place, plate in enumerate(old.plates, axis):
@@ -75,10 +79,9 @@ class Recalling(Rebound):
         return super()._named_node(old)
 
     def _read(self, old: Expression) -> Expression:
-        if not self.fitted or not isinstance(old, Variable) or (known := self.known(old)) is None:
+        if not isinstance(old, Variable) or not self.recalls(old):
             return self[old]
-        if self._takes_prior(old):
-            return self[old]
+        known: Any = self.known(old)
         used = tuple(plate for plate in old.plates if plate in self.fitted)
         fitted = Indexed((old, *map(self._lookup, used)), used)
         if known.all():

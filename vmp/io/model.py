@@ -68,7 +68,8 @@ class ModelWriter:
             arrays = self.values.each({key: value for key, value in given.items() if value is not None})
             return {"plate": node.name, "size": node.size} | arrays | self._table_index(node, absent)
         plates = {"plates": _names(node.plates)}
-        plates |= self.values.each({key: list(getattr(node, key)) for key in _NAMINGS if getattr(node, key, ())})
+        if not (absent and not node.plates and len(node.shape) == 1):  # a lone series' names may be its rows'
+            plates |= self.values.each({key: list(getattr(node, key)) for key in _NAMINGS if getattr(node, key, ())})
         if getattr(node, "categories", None) is not None:
             plates["categories"] = node.categories.name
         if isinstance(node, Data):

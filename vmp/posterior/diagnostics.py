@@ -15,6 +15,7 @@ from ..graph.nodes import Variable, sizes
 from ..kernels import special
 from ..options import generator, require_count
 from .beliefs import Draws
+from .marginal import coordinate_labels
 from .pareto import smoothed_weights
 from .prediction.classifier import summed_to
 from .prediction.gates import lone_gate
@@ -113,8 +114,12 @@ def to_arviz(fit: Any, names: Any, draws: int, seed: Any) -> Any:
         "posterior": {x.name: array[None] for x, array in zip(variables, fit.sample(draws, variables, seed))},
         "observed_data": {x.name: np.array(x.with_gaps) for x in observed},
     }
-    coords = {dim(plate): plate.index for x in shown for plate in x.plates}
+    coords = {dim(plate): plate.shown.values for x in shown for plate in x.plates}
     dims = {x.name: [dim(plate) for plate in x.plates] for x in shown}
+    for x in (x for x in shown if x.columns):
+        for axis, labels in enumerate(coordinate_labels(x)):  # under the names that ArviZ would give
+            dims[x.name].append(name := f"{x.name}_dim_{len(x.plates) + axis}")
+            coords[name] = labels
     return _exported(groups, coords, dims, {"inference_library": "vmp", "elbo": fit.elbo})
 
 

@@ -19,8 +19,9 @@ from ..fitting.fit import Fit, History
 from ..fitting.run import Run
 from ..graph.factor_graph import FactorGraph
 from ..graph.groups import AUTO
+from ..graph.new_data import with_states
 from ..graph.plates import Plate
-from ..graph.rebind import Rebound, in_memory, with_states
+from ..graph.rebind import Rebound, in_memory
 from ..graph.timeline import require_continues
 from ..kernels.threads import using_threads
 from ..options import generator, require_count

@@ -3,6 +3,7 @@
 Each sequence is continued by a new one, whose first step is the last fitted one. That step is then cut off.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,8 +19,10 @@ from ...families.student import Student
 from ...graph.arrays import as_array, require_memory
 from ...graph.expressions import Expression, Indexed
 from ...graph.factor import Distribution, Factor, Port
-from ...graph.nodes import FactorNode, Variable, sizes
+from ...graph.new_data import future
+from ...graph.nodes import Data, FactorNode, Variable, sizes
 from ...graph.plates import Plate
+from ...graph.tables import read
 from ...options import require_count
 from ..marginal import Marginal
 from .conditional import Known
@@ -31,15 +34,14 @@ from .query import Query
 class Forecast(Prediction):
     """Along time, it holds the steps of the first sequence, then those of the second, and so on."""
 
-    def __init__(self, query: Query, target: Variable, distribution: Any, time: Plate) -> None:
+    def __init__(self, query: Query, target: Variable, distribution: Any, time: Plate, ahead: Plate) -> None:
         super().__init__(query, target, distribution)
         self._axis, self._later = target.plates.index(time), np.delete(np.arange(time.size), time.starts[:-1])
-        future = Plate(len(self._later), lengths=np.diff(time.starts) - 1, name=time.name)
         if isinstance(distribution, Belief | Student) and not hasattr(distribution, "pairwise"):
             distribution = self.distribution.map(lambda array: array.take(self._later, self._axis))
         else:
             distribution = Taken(target.family, distribution, sizes(target.plates), self._axis, self._later)
-        plates = tuple(future if x is time else x for x in target.plates)
+        plates = tuple(ahead if x is time else x for x in target.plates)
         Marginal.__init__(self, target.name, plates, distribution, self._labelled)
 
     def sample(self, n: int = 1, seed: Any = None) -> np.ndarray:
@@ -57,7 +59,9 @@ def forecast(fit: Any, name: Any, steps: int, data: Any, draws: int | None, seed
             "continue a sequence, use fit.predict."
         )
     time = firsts[0].plates[-1]
-    extended = _extended(graph, time, steps, {} if data is None else data)
+    require_memory(8 * (len(time.starts) - 1) * int(steps), f"a forecast of {steps:,} steps")
+    ahead, data = future(graph, time, steps, {} if data is None else data)
+    extended = _extended(graph, time, steps, data)
     has_evidence = any(isinstance(graph[key], Variable) for key in extended)
     for chain in (node.out for node in firsts if node.out.observed is not None and has_evidence):
         extended[chain.name] = _continued(chain, extended.get(chain.name), steps)
@@ -71,18 +75,15 @@ def forecast(fit: Any, name: Any, steps: int, data: Any, draws: int | None, seed
     )
     target = query.variable(name)
     query = conditioned(query.with_factors(starts), target)
-    return Forecast(query, target, predictive(query, target), query.rebound[time])
+    return Forecast(query, target, predictive(query, target), query.rebound[time], ahead)
 
 
 def _extended(graph: Any, time: Plate, steps: int, data: Any) -> dict[str, Any]:
     """The data, with a stand-in for the last fitted step before each sequence's future."""
     sequences = len(time.starts) - 1
-    require_memory(8 * sequences * int(steps), f"a forecast of {steps:,} steps")
     rows = (steps * np.arange(sequences)[:, None] + np.maximum(np.arange(-1, steps), 0)).ravel()
     extended: dict[str, Any] = {}
-    if not hasattr(data, "keys") or time.name in data:
-        raise DataError(f"a forecast's data maps names to arrays. steps sets the plate {time.name!r}: leave it out.")
-    for name in data.keys():  # noqa: SIM118 (a DataFrame will do)
+    for name in data:
         node, extended[name] = graph.nodes.get(name), data[name]
         if time in getattr(node, "plates", ()):
             with about(name):
@@ -93,10 +94,11 @@ def _extended(graph: Any, time: Plate, steps: int, data: Any) -> dict[str, Any]:
                         f"it has shape {values.shape}, and needs {sequences * steps} along {time.name!r}: "
                         f"{steps} steps for each of {sequences} sequences, laid end to end."
                     )
-            extended[name] = values = values.take(rows, axis)
+            values = values.take(rows, axis)
             if isinstance(node, Variable):  # its values may be labels
-                extended[name] = values = values.astype(float if values.dtype.kind in "biuf" else object)
+                values = values.astype(float if values.dtype.kind in "biuf" else object)
                 values[(slice(None),) * axis + (slice(None, None, steps + 1),)] = np.nan
+            extended[name] = replace(read(data[name]), values=values) if isinstance(node, Data) else values
     return extended | {time.name: Plate(len(rows), lengths=[steps + 1] * sequences)}
 
 

@@ -16,12 +16,14 @@ from typing import Any
 import numpy as np
 
 from ...errors import ModelError
+from ...families.base import with_ndim
 from ...families.categorical import Discrete
 from ...families.densities import given_seen, log_density
 from ...families.derived import Probabilities
 from ...families.mixture import Mixture, Part
-from ...families.spliced import Combined, Spliced
+from ...families.spliced import Combined, Spliced, Taken
 from ...graph.nodes import FactorNode, Variable, sizes
+from ...graph.tables import by_column
 from ...options import generator, require_count
 from ..marginal import Marginal
 from .closed_form import closed_form, gate_probs
@@ -54,6 +56,38 @@ class Prediction(Marginal):
         return f"predictive({self.name})"
 
 
+class _Recalled(Prediction):
+    """Of a latent variable whose new plates list fitted elements, which keep their posterior."""
+
+    def __init__(self, query: Query, old: Variable) -> None:
+        rebound, target, shape = query.rebound, query.rebound[old], list(sizes(old.plates))
+        known: Any = rebound.known(old)
+        self._old, self._known = (
+            old,
+            np.broadcast_to(with_ndim(known, len(shape + [*old.shape])), sizes(target.plates) + old.shape),
+        )
+        distribution = query.marginal(old).expanded(tuple(shape))
+        for axis, plate in enumerate(old.plates):
+            if plate in rebound.fitted:
+                positions = np.maximum(rebound.fitted[plate], 0)
+                distribution = Taken(old.family, distribution, tuple(shape), axis, positions)
+                shape[axis] = len(positions)
+        if not known.all():
+            query = conditioned(query, target)
+            unseen = predictive(query, target).expanded(tuple(shape))
+            distribution = Spliced(old.family, self._known, distribution, unseen)
+        super().__init__(query, target, distribution)
+
+    def sample(self, n: int = 1, seed: Any = None) -> np.ndarray:
+        """(n, *plates, *value)."""
+        require_count("n", n)
+        wanted = [self._old] if self._known.all() else [self._old, self._target]
+        draws = self._query.draw(wanted, n, generator(seed))
+        return np.where(
+            self._known, self._query.rebound.take(self._old, draws[self._old], 1), draws.get(self._target, 0)
+        )
+
+
 def predict(fit: Any, name: Any, data: Any, draws: int | None, seed: Any) -> Prediction:
     query = Query(fit.graph, fit, data, draws, seed)
     target = query.variable(name)
@@ -61,9 +95,11 @@ def predict(fit: Any, name: Any, data: Any, draws: int | None, seed: Any) -> Pre
     if given and any(target in node.parents for node in evidence(query) if node.out is not target):
         # Test labels that come along with their features must not give the answer away.
         plates = {plate.name: plate for plate in query.rebound.new_plates.values()}
-        others = {key: values for key, values in dict(data).items() if key != target.name}
+        others = {key: values for key, values in (by_column(data) or {}).items() if key != target.name}
         query = Query(fit.graph, fit, others | plates, draws, seed)
         target = query.variable(name)
+    if query.rebound.recalls(old := fit.graph[target.name]):
+        return _Recalled(query, old)
     query = conditioned(query, target)
     return Prediction(query, target, predictive(query, target))
 

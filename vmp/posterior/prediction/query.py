@@ -18,8 +18,9 @@ from ...families.densities import given_seen
 from ...graph.arrays import require_memory
 from ...graph.factor_graph import FactorGraph
 from ...graph.groups import PREDICTIVE
+from ...graph.new_data import with_states
 from ...graph.nodes import FactorNode, Variable
-from ...graph.rebind import Rebound, with_states
+from ...graph.recall import Recalling
 from ...graph.validate import check_values
 from ...kernels.threads import split
 from ...options import generator, require_count
@@ -44,7 +45,9 @@ class Query:
     ) -> None:
         if count is not None:
             require_count("draws", count)
-        self.model, self.rebound = graph, Rebound(graph, {} if data is None else with_states(graph, data), over)
+        data = {} if data is None else with_states(graph, data, over)
+        params = None if fit is None else lambda name: fit[name].params
+        self.model, self.rebound = graph, Recalling(graph, data, over, params)
         for old in self.rebound.given:
             if isinstance(old, Variable) and old.observed is None and not old.plates:
                 raise DataError(
@@ -72,7 +75,8 @@ class Query:
     @cached_property
     def cache(self) -> dict[Any, Any]:
         """A store that the fit shares among queries that differ in nothing but their new plates' sizes and values."""
-        rebound = self.rebound
+        if (rebound := self.rebound).fitted:
+            return {}
         given = tuple((old, not isinstance(old, Variable) or rebound[old].complete) for old in rebound.given)
         return self.fit._posterior_of(None).cache.setdefault((given, *rebound.new_plates), {})
 
