@@ -7,22 +7,25 @@ import numpy as np
 
 from ..errors import ModelError
 from ..graph.nodes import FactorNode, Variable
-from ..graph.polynomial import Mask, Polynomial
+from ..graph.polynomial import Mask, Moment, Polynomial, Term
 from ..kernels.tensors import Tensor
 from . import terms
 from .program import Program
+from .qfactors.base import QFactor
+from .qfactors.junction_tree import JunctionTreeQ
 
 Message = dict[str, np.ndarray]
 Place = tuple[Any, Any]  # as `batching.Place`
 _ENERGIES: WeakKeyDictionary[Program, dict[Any, Tensor]] = WeakKeyDictionary()
 
 
-def _terms(program: Program, place: Place) -> Polynomial:
+def _terms(program: Program, place: Place, others: bool = False) -> Polynomial:
+    """A node's terms; or those of the `others` that were folded with it."""
     node, position = place
     if position is None:
-        return program.terms.get(node, [])
-    only = Mask(np.zeros(node.plates[0].size), node.plates[:1])
-    only.values[position] = 1.0
+        return [] if others else program.terms.get(node, [])
+    only = Mask(np.full(node.plates[0].size, float(others)), node.plates[:1])
+    only.values[position] = not others
     return program.prepare(terms.counted([term.times(only) for term in program.element_terms(node)], node.plates))
 
 
@@ -43,20 +46,34 @@ def _at(message: Message, position: Any) -> Message:
 
 
 def natural_parameters(program: Program, factor: Place, place: Place) -> Message:
-    """The coefficient of each of the variable's statistics in the factor's expected log."""
+    """The coefficient of each of the variable's statistics in the factor's expected log.
+
+    Where a junction tree joins it to others of the factor's variables, those are summed out and not averaged.
+    """
     variable, position = place
     if variable not in program.qfactor_of:
         raise ModelError(f"{variable.name!r} is observed, so it receives no message.")
-    own = (pair for pair in terms.messages(_terms(program, factor)) if pair[0].variable is variable)
-    inboxes = program.inboxes(program.qfactor_of[variable], own)
+    qfactor = program.qfactor_of[variable]
+    sent = _sent(program, _terms(program, factor), qfactor)
+    if isinstance(qfactor, JunctionTreeQ) and any(moment[:2] != (variable, "onehot") for moment, _ in sent):
+        rest = [(moment, term) for owner, moment, term in program.incoming[qfactor] if owner is not factor[0]]
+        rest += _sent(program, _terms(program, factor, others=True), qfactor)
+        own, others = ({key: x.read() for key, x in program.inboxes(qfactor, part).items()} for part in (sent, rest))
+        return _at({"onehot": qfactor.sum_product(variable, own, others)}, position)
+    inboxes = program.inboxes(qfactor, (pair for pair in sent if pair[0].variable is variable))
     return _at({key[1]: np.broadcast_to(inbox.read(), inbox.shape) for key, inbox in inboxes.items()}, position)
+
+
+def _sent(program: Program, polynomial: Polynomial, qfactor: QFactor) -> list[tuple[Moment, Term]]:
+    return [pair for pair in terms.messages(polynomial) if program.qfactor_of[pair[0].variable] is qfactor]
 
 
 def expected_statistics(program: Program, place: Place) -> Message:
     """What a variable tells every factor next to it. An entry that has left the model is NaN."""
     variable, position = place
     if qfactor := program.qfactor_of.get(variable):
-        return _at({key[1]: qfactor.moment(key, ()) for key in qfactor.inboxes if key[0] is variable}, position)
+        keys = [(variable, "onehot")] if isinstance(qfactor, JunctionTreeQ) else qfactor.inboxes
+        return _at({key[1]: qfactor.moment(key, ()) for key in keys if key[0] is variable}, position)
     values = variable.with_gaps
     wanted = {*variable.family.neutral, "outer"}
     return _at({name: of(values) for name, of in variable.family.statistics.items() if name in wanted}, position)

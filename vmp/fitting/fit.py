@@ -156,6 +156,27 @@ class Fit:
         """The names of the latent variables."""
         return (variable.name for variable in self.graph.variables if variable.name in self)
 
+    def most_probable(self) -> dict[str, np.ndarray]:
+        """The jointly most probable states of the latent discrete variables.
+
+        Returns
+        -------
+        dict
+            Each one's states (*plates, *value), by name. They maximise the log joint averaged over q of the
+            continuous variables, whatever q is for the discrete ones. Where those are too entangled for a junction
+            tree, the maximum is a local one. A variable that is only predicted has each element's likeliest state.
+
+        Examples
+        --------
+        >>> g = vmp.FactorGraph()
+        >>> a, b = (g.add(name, vmp.Bernoulli(p)) for name, p in [("a", 0.6), ("b", 0.7)])
+        >>> _ = g.factor("not both", vmp.Potential([[0, 0], [0, -np.inf]], a, b))
+        >>> {name: int(state) for name, state in vmp.infer(g).most_probable().items()}
+        {'a': 0, 'b': 1}
+        """
+        with using_threads():
+            return sampling.most_probable(self)
+
     def predict(self, name: Any, data: Any = None, *, draws: int | None = None, seed: Any = 0) -> Marginal:
         """The distribution of a variable for new elements, given the observed variables that `data` holds.
 

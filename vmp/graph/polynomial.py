@@ -218,6 +218,9 @@ def linked(term: Term) -> Term:
         if isinstance(atom, Link) and len(set(source := atom.axes[:-1])) < len(source):  # both its indices met
             codes = atom.codes[tuple(aligned(np.arange(axis.size), (axis,), unique(source)) for axis in source)]
             atom = Link(codes, unique(atom.axes))
+        if type(atom) is Table and isinstance(atom.values, np.ndarray) and len(set(atom.axes)) < len(atom.axes):
+            own = unique(atom.axes)  # a link would multiply a log-table's -inf by 0
+            atom = Table(np.einsum(atom.values, list(map(own.index, atom.axes)), list(range(len(own)))), own)
         if not isinstance(atom, Function) and len(set(atom.axes)) < len(atom.axes):
             axes = tuple(Axis(axis.size) if axis in atom.axes[:i] else axis for i, axis in enumerate(atom.axes))
             atoms += [Link(np.arange(new.size), (old, new)) for old, new in zip(atom.axes, axes) if new is not old]

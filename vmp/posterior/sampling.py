@@ -1,11 +1,14 @@
 """Joint samples, from q and from the prior."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
 
+from ..engine import states
 from ..errors import ModelError
 from ..families import Gaussian
+from ..families.categorical import Discrete
 from ..families.derived import Empirical
 from ..graph.evaluate import evaluate
 from ..graph.expressions import Expression
@@ -58,3 +61,18 @@ def marginal_of(fit: Any, expression: Expression) -> Marginal:
     batches = Batches(query, [expression], _variables(expression))
     draws = np.concatenate([np.broadcast_to(evaluate(expression, x), (size, *shape)) for size, x in batches])
     return Marginal(repr(expression), expression.plates, Empirical(Gaussian(expression.shape), draws))
+
+
+def most_probable(fit: Any) -> dict[str, np.ndarray]:
+    """The states of each latent discrete variable; see `Fit.most_probable`."""
+    found, by_posterior = {}, cache(lambda posterior: states.most_probable(posterior.program, posterior.state))
+    for variable in (fit.graph[name] for name in fit if isinstance(fit.graph[name].family, Discrete)):
+        posterior = fit._posterior_of(variable.name)
+        if variable in posterior:
+            node, position = posterior.batching.place(variable)
+            with np.errstate(all="ignore"):
+                best = by_posterior(posterior)[node][... if position is None else position]
+        else:
+            best = fit[variable.name].probs.argmax(-1)
+        found[variable.name] = np.array(best)[()]
+    return found

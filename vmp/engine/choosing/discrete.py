@@ -55,14 +55,16 @@ def declared_nodes(graph: FactorGraph) -> Iterator[Group]:
             yield replace(group, across=across, reason="g.joint names it")
 
 
-def join_discrete(graph: FactorGraph) -> Iterator[Group]:
-    """Groups for the discrete variables that are coupled, which take in the declared joints and chains among them."""
+def join_discrete(graph: FactorGraph, once: bool = False) -> Iterator[Group]:
+    """Groups for the discrete variables that are coupled, which take in the declared joints and chains among them.
+
+    `once` says that no other belief will change, so that a tree will not be propagated in every sweep.
+    """
     latent = [x for x in graph.variables if isinstance(x.family, Discrete) and not x.complete and all(sizes(x.plates))]
     if latent:
         dropped, kinds = graph.dropped(), (None, CHAIN, DISCRETE)
-        yield from _Chooser(
-            graph, [x for x in latent if x not in dropped and graph.groups.kind_of(x) in kinds]
-        ).groups()
+        free = [x for x in latent if x not in dropped and graph.groups.kind_of(x) in kinds]
+        yield from _Chooser(graph, free, once).groups()
 
 
 def _may_couple(node: FactorNode, free: Collection[Variable]) -> bool:
@@ -86,8 +88,8 @@ def _is_transition(references: tuple[Moment, ...]) -> bool:
 class _Chooser:
     """Works on units: single variables, and the declared joints, which cannot be cut."""
 
-    def __init__(self, graph: FactorGraph, free: Iterable[Variable]) -> None:
-        self._graph, self._dropped = graph, graph.dropped()
+    def __init__(self, graph: FactorGraph, free: Iterable[Variable], once: bool = False) -> None:
+        self._graph, self._dropped, self._once = graph, graph.dropped(), once
         self._order = {variable: position for position, variable in enumerate(free)}
         self._unit = {x: group.variables if (group := graph.groups.of(x)) else (x,) for x in self._order}
         self._products: list[_Product] = []
@@ -209,7 +211,7 @@ class _Chooser:
             stored += points * table * (rows if by_row else 1)
         if sets > _MOST_SETS or stored > _MOST_ENTRIES:
             return _WIDE
-        budget = _EACH_SWEEP if is_block or self._reads_others(members) else _ONCE
+        budget = _EACH_SWEEP if is_block or (not self._once and self._reads_others(members)) else _ONCE
         graph = adjacency([nodes.read(product.references) for product in products], nodes.count)
         limit = min(max(budget / rows, _DEARER * work), _MOST_ENTRIES)
         return _WIDE if eliminate(graph, nodes.states, limit) is None else None

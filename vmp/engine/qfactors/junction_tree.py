@@ -254,10 +254,19 @@ class JunctionTreeQ(QFactor):
         pairs = zip(new.logs, self.belief.logs)
         return TreeBelief(self._form, [a if np.array_equal(a, b) else np.where(chosen, a, b) for a, b in pairs])
 
+    def can_compare(self, old: TreeBelief, new: TreeBelief, same_origins: bool) -> bool:
+        return old.form is new.form or old.form.is_like(new.form)
+
     def receive(self, belief: TreeBelief) -> None:
         """One from a tree over other sets of nodes, as after new look-ups, cannot be held."""
-        if belief.form is self._form or belief.form.is_like(self._form):
+        if self.can_compare(self.belief, belief, True):
             self.commit(belief)
+
+    def sum_product(self, variable: Variable, own: Messages, others: Messages) -> np.ndarray:
+        """The log of how much some messages change a marginal. On a tree of factors, that is belief propagation's."""
+        both = others | {key: others.get(key, 0.0) + message for key, message in own.items()}
+        before, after = (self._probs(self.propose(messages), variable) for messages in (others, both))
+        return special.log(np.divide(after, before, out=np.ones(after.shape), where=before > 0))
 
     def _probs(self, belief: TreeBelief, member: Variable) -> np.ndarray:
         span = self._spans[member, "onehot"]

@@ -38,9 +38,9 @@ def matrix_work(qfactor: Any) -> float:
     return qfactor.size * qfactor.family.states + hesitant * width * (1 + width / 200)
 
 
-def in_doubt(qfactor: Any) -> np.ndarray:
-    """(*plates, states): where a discrete q-factor hesitates over a state."""
-    probs = qfactor.marginal(qfactor.belief, *qfactor.variables).probs
+def in_doubt(qfactor: Any, gate: Any) -> np.ndarray:
+    """(*plates, states): where a q-factor hesitates over a state of its discrete variable."""
+    probs = qfactor.marginal(qfactor.belief, gate).probs
     return (probs > _SURE) & (probs < 1 - _SURE)
 
 

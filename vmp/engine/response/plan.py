@@ -77,15 +77,15 @@ def _differencing(atom: Function) -> float:
     return math.prod(axis.size for axis in atom.axes) * (1000 if atom.layouts else 100)
 
 
-def _chooser(program: Program, qfactor: QFactor) -> QFactor | None:
-    """The discrete q-factor, if any, whose state k is all that this one's element k hears from."""
+def _chooser(program: Program, qfactor: QFactor) -> Variable | None:
+    """The discrete variable, if any, whose state k is all that this one's element k hears from."""
     found = set()
     for _, moment, rest in program.incoming[qfactor]:
         for other in rest.moments():
             states = tuple(x for x in other.axes if isinstance(x, Gate) and x.variable is other.variable)
             if not states or states != moment.element:
                 return None
-            found.add(program.qfactor_of[other.variable])
+            found.add(other.variable)
     return found.pop() if len(found) == 1 and len(qfactor.plates) == 1 else None
 
 
@@ -96,8 +96,9 @@ class Planning:
         # A component that no row hesitates over is as q has it, so separate clusters need no solve.
         self._live, doubts = dict[QFactor, np.ndarray](), cache(in_doubt)
         for qfactor in program.qfactors:
-            if (gate := _chooser(program, qfactor)) and gate.weight * qfactor.size <= _MOST_ENTRIES:
-                self._live[qfactor] = live = np.logical_or.reduce(doubts(gate).reshape(-1, qfactor.size))
+            gate = _chooser(program, qfactor)
+            if gate is not None and (own := program.qfactor_of[gate]).weight * qfactor.size <= _MOST_ENTRIES:
+                self._live[qfactor] = live = np.logical_or.reduce(doubts(own, gate).reshape(-1, qfactor.size))
                 self._changing[qfactor] = self._changing[qfactor] if live.any() else []
 
     def best(self, targets: list[Target], budget: float) -> Plan:

@@ -4,7 +4,8 @@ import math
 import warnings
 from dataclasses import dataclass
 
-from ...engine.core import State
+from ...engine.core import IMPOSSIBLE, State
+from ...engine.states import are_coupled, discrete_qfactors, possible_states, sure_of
 from ...errors import ConvergenceWarning
 from ..engine import Engine
 from ..fit import Fit, Restart
@@ -115,6 +116,17 @@ class _Search:
             if hits >= enough or sure or self.endings[-1].reason == "callback":
                 break
 
+    def _escape_zeros(self) -> None:
+        """Where q keeps coupled states apart, every start may be stuck in states that a factor forbids."""
+        engine, qfactors = self.engine, discrete_qfactors(self.engine.program)
+        stuck = self.best.elbo < IMPOSSIBLE and self.endings[-1].reason != "callback" and are_coupled(qfactors)
+        if stuck and all(x.at_hand for x in qfactors) and (states := possible_states(engine.program)) is not None:
+            self.run = None
+            for qfactor in qfactors:
+                engine.assign(qfactor, sure_of(qfactor, states))
+            run = Run(engine, self.settings)
+            self.endings.append(self._end(run, self._finish(run)))
+
     def _is_sure(self) -> bool:
         return len(self.endings) > self.doubt and all(x.elbo >= self.best.elbo - _SAME for x in self.endings)
 
@@ -137,6 +149,7 @@ class _Search:
     def fit(self) -> Fit:
         try:
             self._restarts()
+            self._escape_zeros()
             self._polish()
             stop = "callback" if self.endings[-1].reason == "callback" else self.best.reason
         except KeyboardInterrupt:

@@ -53,7 +53,7 @@ class Start:
                     for operand in part.children[0].operands()
                     if operand in self.engine.program.qfactor_of
                 ]
-                if chosen:
+                if chosen and not self._is_alone(self._qfactor(gate)):
                     gates[gate] = chosen
         return gates  # type: ignore[return-value]
 

@@ -13,6 +13,7 @@ from ...families.categorical import Discrete
 from ...families.domains import POSITIVE, SIMPLEX
 from ...graph.arrays import as_numbers, outside, require_finite
 from ...graph.factor_graph import FactorGraph
+from ...graph.groups import DISCRETE
 from ...graph.new_data import starting_value
 from ...graph.nodes import Variable, sizes
 from ..fit import Fit
@@ -87,7 +88,9 @@ def set_from_fit(engine: Core, fit: Fit) -> set[Variable]:
     pairs = {v: old[v.name] for v in engine.program.qfactor_of if v.name in old and _alike(v, old[v.name])}
     if not pairs:
         raise ModelError("init is a fit with no latent variable of the same name, family and plates as this graph's.")
-    pairs = {v: w for v, w in pairs.items() if v.observed is None and w.observed is None}
+    kinds = engine.program.graph.groups.kind_of, fit.compiled_graph.groups.kind_of
+    in_trees = {v for v, w in pairs.items() if kinds[0](v) == kinds[1](w) == DISCRETE}  # which compare their gaps
+    pairs = {v: w for v, w in pairs.items() if (v.observed is None and w.observed is None) or v in in_trees}
     origins = {v: fit.belief(w)[0].origins[w] for v, w in pairs.items() if w in fit.belief(w)[0].origins}
     if origins or engine.program.origins:
         engine.move_origins({v: np.zeros(v.shape) for v in pairs if v in engine.program.origins} | origins)
@@ -98,7 +101,8 @@ def set_from_fit(engine: Core, fit: Fit) -> set[Variable]:
         source, belief = fit.belief(next(pairs[v] for v in qfactor.variables if v in pairs))
         if isinstance(qfactor.variables[0].family, Discrete) and qfactor.source not in qfactor.heard and not same_data:
             continue  # its rows may be other rows now, and one update restores it
-        if _layout(source) == _layout(qfactor) and tuple(map(pairs.get, qfactor.variables)) == source.variables:
+        alike = _layout(source) == _layout(qfactor) and tuple(map(pairs.get, qfactor.variables)) == source.variables
+        if alike and (qfactor.implicit or qfactor.can_compare(qfactor.belief, belief, True)):
             engine.assign(qfactor, belief)
             taken.update(qfactor.variables)
         else:
