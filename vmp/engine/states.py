@@ -122,7 +122,7 @@ def _forbidden(program: Program, nodes: Nodes) -> Iterator[tuple[np.ndarray, np.
                 yield cases
 
 
-def _cases(program: Program, rest: Term, references: list[Moment], nodes: Nodes) -> tuple[Any, Any] | None:
+def _cases(program: Program, rest: Term, references: list[Moment], nodes: Nodes) -> Any:
     order = unique([*nodes.grid(references), *(moment.axes[-1] for moment in references)])
     tensor, axes = program.tensor(program.prepare([rest]), order)
     if not (zeros := aligned(np.asarray(tensor.get()), axes, order) < IMPOSSIBLE).any():

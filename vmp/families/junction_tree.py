@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from ..errors import ModelError
+from ..kernels.memory import require_memory
 from .base import Shape
 from .categorical import DiscreteBelief
 
@@ -36,6 +37,21 @@ class TreeForm:
     def __post_init__(self) -> None:
         self.starts = np.cumsum(self.lengths) - self.lengths
         self.keeps_all = self.rows * self.tree.parameters <= _FEW  # also set once each row's are asked for
+
+    @classmethod
+    def over(
+        cls, scopes: list[np.ndarray], states: np.ndarray, limit: float, rows: int, singles: int, allowed: Any
+    ) -> Self | None:
+        """With a span for each of the `scopes`, (tables, nodes in a table). None if the cliques exceed `limit`."""
+        from ..kernels.junction_tree.elimination import adjacency, eliminate
+        from ..kernels.junction_tree.propagation import workspace
+        from ..kernels.junction_tree.tree import build_tree
+
+        if (order := eliminate(adjacency(scopes, len(states)), states, limit)) is None:
+            return None
+        tree = build_tree(scopes, states, order)
+        require_memory(workspace(tree), "its junction tree")
+        return cls(tree, rows, np.diff(tree.places[np.cumsum([0, *map(len, scopes)])]), singles, allowed)
 
     def is_like(self, other: Self) -> bool:
         """Whether the two have the same tables and the same observations."""

@@ -116,7 +116,12 @@ class JunctionTreeQ(QFactor):
             sets = (Axis(len(scopes)),) if any(self._nodes.rest[x] or x.shape for x in members) else ()
             own = tuple(map(states_of, members))
             self._spans[self._key(members)] = _Span(len(self._spans), self.plates + sets, own, scopes)
-        self._form = self._built()
+        if (form := self._built(_MOST_ENTRIES)) is None:
+            raise ModelError(
+                f"joint({self.name}): its junction tree would hold over {_MOST_ENTRIES:,} probabilities. Join fewer "
+                'variables, or drop g.joint and let q="auto" choose.'
+            )
+        self._form = form
         self.resolves_elements = self.size * self._form.tree.parameters <= _RESOLVED
 
     def _refuse_black_box(self, term: Term) -> None:
@@ -127,22 +132,11 @@ class JunctionTreeQ(QFactor):
                     "Leave it out of g.joint, or write the factor as a table with vmp.Potential."
                 )
 
-    def _built(self) -> TreeForm:
-        from ...kernels.junction_tree.elimination import adjacency, eliminate
-        from ...kernels.junction_tree.propagation import workspace
-        from ...kernels.junction_tree.tree import build_tree
-
-        scopes, states = [span.scopes for span in self._spans.values()], self._nodes.states
+    def _built(self, limit: float, *more: np.ndarray) -> TreeForm | None:
+        """The tree over its own scopes and some `more`, if its cliques keep within `limit` entries."""
+        scopes = [*(span.scopes for span in self._spans.values()), *more]
         with about(f"joint({self.name})"):
-            if (order := eliminate(adjacency(scopes, len(states)), states, _MOST_ENTRIES)) is None:
-                raise ModelError(
-                    f"its junction tree would hold over {_MOST_ENTRIES:,} probabilities. Join fewer variables, or "
-                    'drop g.joint and let q="auto" choose.'
-                )
-            tree = build_tree(scopes, states, order)
-            require_memory(workspace(tree), "its junction tree")
-        lengths = np.array([math.prod(self._shape(span)) // self.size for span in self._spans.values()])
-        return TreeForm(tree, self.size, lengths, len(self.variables), self._allowed())
+            return TreeForm.over(scopes, self._nodes.states, limit, self.size, len(self.variables), self._allowed())
 
     def _allowed(self) -> dict[int, np.ndarray]:
         allowed = {}
@@ -282,6 +276,17 @@ class JunctionTreeQ(QFactor):
         pairs = belief.by_row(span.number).reshape(-1, len(span.scopes), *span.own)[:, self._located(span, steps)]
         pairs[:, steps[:, 0] == steps[:, 1]] = 0.0
         return self._view(pairs, span._replace(axes=chain.plates), full=True)
+
+    def joint_probs(self, belief: TreeBelief, members: list[tuple[Variable, int | None]]) -> np.ndarray | None:
+        """From a tree that has one more table, over just these nodes."""
+        scope = np.array([[self._nodes.first[member] + (position or 0) for member, position in members]])
+        own = tuple(states_of(member) for member, _ in members)
+        if any(member.shape for member, _ in members):
+            return None
+        if (form := self._built(min(8 * self._form.tree.entries + 2**20, _MOST_ENTRIES), scope)) is None:
+            return None
+        probs = TreeBelief(form, [*belief.logs, np.zeros((1, math.prod(own)))]).by_row(len(belief.logs))
+        return self._view(probs, _Span(0, self.plates, own, scope), full=True)
 
     def near(self, values: dict[Variable, np.ndarray]) -> TreeBelief:
         """Independent nodes. The other members keep their marginals."""
