@@ -7,10 +7,13 @@ import vmp
 project = "vmp"
 release = vmp.__version__
 
-extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.viewcode"]
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "sphinx.ext.viewcode"]
 myst_enable_extensions = ["dollarmath"]
 myst_fence_as_directive = ["math"]
 myst_heading_anchors = 3
+
+napoleon_google_docstring = False
+napoleon_use_ivar = True  # an attribute may also be listed as a member
 
 default_role = "literal"  # docstrings mark code with single backticks
 autodoc_default_options = {"members": True, "undoc-members": True, "member-order": "bysource"}
@@ -22,8 +25,9 @@ html_show_copyright = False
 
 def _keep_stars(app, what, name, member, options, lines):
     """Docstrings write shapes as (*plates, *value), which is not emphasis."""
-    lines[:] = [re.sub(r"(`[^`]*`)|[*|]", lambda found: found[1] or "\\" + found[0], line) for line in lines]
+    code = r"(`[^`]*`|^\s*(?:>>>|\.\.\.) .*)"
+    lines[:] = [re.sub(code + "|[*|]", lambda found: found[1] or "\\" + found[0], line) for line in lines]
 
 
 def setup(app):
-    app.connect("autodoc-process-docstring", _keep_stars)
+    app.connect("autodoc-process-docstring", _keep_stars, priority=100)  # before Napoleon adds markup of its own
