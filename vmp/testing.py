@@ -48,10 +48,29 @@ def _step(value: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 
 def check_family(family: Family, natural: Natural, log_density: Callable[[np.ndarray], Any], seed: int = 0) -> None:
-    """Checks the member of a family that has these natural parameters, each with its statistic's shape.
+    """Checks one member of a family: its density, moments, entropy and divergence, alone and on a plate.
 
-    `log_density` is a reference for that member, such as a frozen SciPy distribution's `logpdf`.
-    It takes one value, and its result is summed.
+    Parameters
+    ----------
+    family : Family
+    natural : dict of array_like
+        The member's natural parameters, by statistic, each with that statistic's shape.
+    log_density : callable
+        A reference for that member, such as a frozen SciPy distribution's `logpdf`. It takes one value, and its
+        result is summed.
+    seed : int
+        For the draws that the moments are compared with.
+
+    Raises
+    ------
+    AssertionError
+        Naming the property that fails.
+
+    Examples
+    --------
+    >>> from scipy import stats
+    >>> from vmp.testing import check_family
+    >>> check_family(vmp.families.Gamma(), {"x": -2.0, "log": 3.0}, stats.gamma(3, scale=0.5).logpdf)
     """
     natural = {name: np.asarray(value, dtype=float) for name, value in natural.items()}
     belief, rng = family.belief(natural), np.random.default_rng(seed)
@@ -124,11 +143,33 @@ def check_factor(
 ) -> None:
     """Checks a factor alone, as a mixture, with missing values, with counts, and with each parent latent.
 
-    `build(**parents)` makes the factor, and `parents` gives a prior for each argument that may be a variable.
-    `values` (rows, *value) are a few values of a distribution's own variable; other factors have none.
-    `log_density(value, **parents)` is the reference at one value of each, and its result is summed.
-    If `conjugate`, q must be the exact posterior of any one parent.
-    With `bound`, the factor's share of the ELBO may lie below its expected log-density.
+    Parameters
+    ----------
+    build : callable
+        ``build(**parents)`` makes the factor.
+    log_density : callable
+        ``log_density(value, **parents)`` is the reference at one value of each, and its result is summed.
+    parents : dict of Distribution
+        A prior for each argument that may be a variable.
+    values : array_like, shape (rows, *value), optional
+        A few values of a distribution's own variable. Other factors have none.
+    conjugate : bool
+        Whether q must be the exact posterior of any one parent.
+    bound : bool
+        Whether the factor's share of the ELBO may lie below its expected log-density.
+    seed : int
+
+    Raises
+    ------
+    AssertionError
+        Naming the property that fails.
+
+    Examples
+    --------
+    >>> from scipy import stats
+    >>> from vmp.testing import check_factor
+    >>> reference = lambda x, rate: stats.expon.logpdf(x, scale=1 / rate)
+    >>> check_factor(vmp.Exponential, reference, {"rate": vmp.Gamma(3, rate=2)}, values=[0.4, 2.5])
     """
     case = _Case(build, log_density, parents, None if values is None else np.asarray(values, dtype=float), seed)
     _require_close(case.engine().elbo("factor"), case.logs(case.known).sum(), "the log-density is not the reference")

@@ -8,7 +8,20 @@ from .ports import SHAPE
 
 
 class Beta(Elementwise):
-    """A number between 0 and 1 with mean `a / (a + b)`, elementwise over any shape."""
+    """A number between 0 and 1 with mean `a / (a + b)`, elementwise over any shape.
+
+    Parameters
+    ----------
+    a, b : array_like or Expression
+        Positive pseudo-counts of successes and failures: known, or Gamma variables times known values.
+
+    Examples
+    --------
+    >>> g = vmp.FactorGraph()
+    >>> _ = g.add("p", vmp.Beta([1, 3], 1))
+    >>> vmp.infer(g)["p"].mean
+    array([0.5 , 0.75])
+    """
 
     kind = families.Beta
     ports = {"a": SHAPE, "b": SHAPE}

@@ -18,7 +18,24 @@ def _floored_log1m(p: np.ndarray) -> np.ndarray:
 
 
 class Binomial(Distribution):
-    """The successes in `n` trials of probability `p`, or of log odds `logits`; elementwise over any shape."""
+    """The successes in `n` trials, elementwise over any shape.
+
+    Parameters
+    ----------
+    n : array_like or Expression
+        The known number of trials. It may vary along a plate, through `g.data`, if the count is observed.
+    p : array_like or Expression, optional
+        The probability of success: known, or a Beta variable. Give this or `logits`.
+    logits : array_like or Expression, optional
+        Its log odds: known values and Gaussian variables, in sums and products.
+
+    Examples
+    --------
+    >>> g = vmp.FactorGraph()
+    >>> _ = g.add("cured", vmp.Binomial(8, g.add("p", vmp.Beta(1, 1))), observed=6)
+    >>> print(vmp.infer(g)["p"].mean)
+    0.7
+    """
 
     ports = {"n": KNOWN_COUNT, "p": PROBABILITY, "logits": LOCATION}
 

@@ -19,13 +19,27 @@ _METHODS = ("auto", "quadrature", "reparameterize", "score")
 class BlackBox(Factor):
     """Any log-density of some inputs, as an undirected factor.
 
-    `log_density` gets each input as (samples, *its plates, *its shape), and returns (samples, *the factor's
-    plates). `grad` gets the same arrays, and returns a tuple: the gradient of the sum over the plates by
-    each input, in that input's shape, with None for a known or discrete one.
+    Parameters
+    ----------
+    log_density : callable
+        Gets each input as (samples, *its plates, *its shape), and returns (samples, *the factor's plates).
+    *inputs : array_like or Expression
+        Known values, linear expressions of Gaussian variables, and Gamma, Beta, Dirichlet or discrete variables.
+    grad : callable, optional
+        Gets the same arrays, and returns a tuple: the gradient of the sum over the plates by each input, in that
+        input's shape, with None for a known or discrete one.
+    method : {"auto", "quadrature", "reparameterize", "score"}
+        "quadrature" is for a few dimensions in each element, "reparameterize" needs `grad`, and "score" needs only
+        values. "auto" takes the first that applies. The points are the same in every run, by design: they are a
+        quadrature rule, and `seed` does not move them.
 
-    `method` is "quadrature", for a few dimensions in each element; "reparameterize", which needs `grad`;
-    "score", which needs only values; or "auto", the first of these that applies.
-    The points are the same in every run, by design: they are a quadrature rule, and `seed` does not move them.
+    Examples
+    --------
+    >>> g = vmp.FactorGraph()
+    >>> x = g.add("x", vmp.Normal(0, sd=1))
+    >>> _ = g.factor("pull", vmp.BlackBox(lambda x: -0.5 * (x - 3) ** 2, x))
+    >>> print(vmp.infer(g)["x"].mean.round(2))
+    1.5
     """
 
     def __init__(

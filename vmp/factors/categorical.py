@@ -11,7 +11,23 @@ from .ports import LOCATION, PROBABILITIES
 
 
 class Categorical(Distribution):
-    """One of the states 0 to K - 1, with probabilities `probs`, or the softmax of `logits`."""
+    """One of the states 0 to K - 1. As an index, as in `mean[z]`, it makes a mixture.
+
+    Parameters
+    ----------
+    probs : array_like or Expression, shape (K,), optional
+        The probabilities: known, or a Dirichlet or StickBreaking variable. Give this or `logits`.
+    logits : array_like or Expression, shape (K,), optional
+        Their logs, up to a constant: known values and Gaussian variables, in sums and products.
+
+    Examples
+    --------
+    >>> g = vmp.FactorGraph()
+    >>> z = g.add("z", vmp.Categorical([0.25, 0.75]))
+    >>> _ = g.add("y", vmp.Bernoulli(g.data("p", [0.9, 0.1], g.plate("state", 2))[z]), observed=1)
+    >>> vmp.infer(g)["z"].probs.round(2)
+    array([0.75, 0.25])
+    """
 
     ports = {"probs": PROBABILITIES, "logits": LOCATION}
 

@@ -8,7 +8,20 @@ from .ports import SHAPE
 
 
 class Dirichlet(Distribution):
-    """A vector of probabilities, with mean proportional to `concentration`."""
+    """A vector of K probabilities, with mean proportional to `concentration`.
+
+    Parameters
+    ----------
+    concentration : array_like or Expression, shape (K,)
+        Positive pseudo-counts: known, or Gamma variables times known values.
+
+    Examples
+    --------
+    >>> g = vmp.FactorGraph()
+    >>> _ = g.add("roll", vmp.Categorical(g.add("die", vmp.Dirichlet([1, 1, 1]))), observed=2)
+    >>> vmp.infer(g)["die"].mean
+    array([0.25, 0.25, 0.5 ])
+    """
 
     ports = {"concentration": SHAPE}
 

@@ -8,7 +8,20 @@ from .ports import RATE
 
 
 class Exponential(Elementwise):
-    """A positive number with mean `1 / rate`, elementwise over any shape."""
+    """A positive number with mean `1 / rate`, elementwise over any shape.
+
+    Parameters
+    ----------
+    rate : array_like or Expression
+        Known values, Gamma variables, `vmp.exp` of Gaussian ones, and their products.
+
+    Examples
+    --------
+    >>> g = vmp.FactorGraph()
+    >>> _ = g.add("wait", vmp.Exponential(g.add("rate", vmp.Gamma(1, rate=1))), observed=3.0)
+    >>> print(vmp.infer(g)["rate"].mean)
+    0.5
+    """
 
     kind = families.Gamma
     ports = {"rate": RATE}

@@ -11,7 +11,22 @@ from .ports import KNOWN_POSITIVE, RATE, SHAPE
 
 
 class Gamma(Elementwise):
-    """A positive number with mean `shape / rate`, elementwise over any shape."""
+    """A positive number with mean `shape / rate`, elementwise over any shape: the prior of a precision or a rate.
+
+    Parameters
+    ----------
+    shape : array_like or Expression
+        Positive: known, or Gamma variables times known values.
+    rate : array_like or Expression
+        The inverse of the scale: known values, Gamma variables, `vmp.exp` of Gaussian ones, and their products.
+
+    Examples
+    --------
+    >>> g = vmp.FactorGraph()
+    >>> _ = g.add("y", vmp.Normal(0, precision=g.add("precision", vmp.Gamma(1, rate=1))), observed=2.0)
+    >>> print(vmp.infer(g)["precision"].mean)
+    0.5
+    """
 
     kind = families.Gamma
     ports = {"shape": SHAPE, "rate": RATE}

@@ -12,7 +12,24 @@ from .trials import check_trials, fixed_trials
 
 
 class Multinomial(Distribution):
-    """The count of each of K states in `n` draws with probabilities `probs`, or the softmax of `logits`."""
+    """The count of each of K states in `n` draws.
+
+    Parameters
+    ----------
+    n : int or Expression
+        The known number of draws. It may vary along a plate, through `g.data`, if the counts are observed.
+    probs : array_like or Expression, shape (K,), optional
+        The probabilities: known, or a Dirichlet or StickBreaking variable. Give this or `logits`.
+    logits : array_like or Expression, shape (K,), optional
+        Their logs, up to a constant: known values and Gaussian variables, in sums and products.
+
+    Examples
+    --------
+    >>> g = vmp.FactorGraph()
+    >>> _ = g.add("votes", vmp.Multinomial(7, g.add("share", vmp.Dirichlet([1, 1, 1]))), observed=[4, 3, 0])
+    >>> vmp.infer(g)["share"].mean
+    array([0.5, 0.4, 0.1])
+    """
 
     ports = {"n": KNOWN_COUNT, "probs": PROBABILITIES, "logits": LOCATION}
 

@@ -31,7 +31,22 @@ def _expected_powers(log_mean: links.Moments, counts: np.ndarray, dispersion: np
 
 
 class NegativeBinomial(Elementwise):
-    """A count with variance `mean + mean^2 / dispersion`, elementwise over any shape."""
+    """A count with variance `mean + mean^2 / dispersion`, elementwise over any shape.
+
+    Parameters
+    ----------
+    mean : array_like or Expression
+        Known values, `vmp.exp` of Gaussian variables, and their products.
+    dispersion : array_like or Expression
+        Positive: known, or a Gamma variable times known values. A large one gives the Poisson distribution.
+
+    Examples
+    --------
+    >>> g = vmp.FactorGraph()
+    >>> _ = g.add("visits", vmp.NegativeBinomial(4, dispersion=2), observed=3)
+    >>> print(vmp.infer(g).predict("visits").var.round(2))
+    12.0
+    """
 
     kind = families.Poisson
     ports = {

@@ -13,9 +13,27 @@ from .ports import LOCATION, RATE, SPREAD
 
 
 class Normal(Elementwise):
-    """A Gaussian, elementwise over any shape. Give one of `sd`, `variance` and `precision`.
+    """A Gaussian, elementwise over any shape.
 
+    Parameters
+    ----------
+    mean : array_like or Expression
+        Known values and Gaussian or discrete variables, in sums and products.
+    sd, variance : array_like or Expression, optional
+        Known values, and `vmp.exp` of Gaussian variables. Give exactly one of these and `precision`.
+    precision : array_like or Expression, optional
+        The inverse of the variance, which may also be a Gamma variable.
+
+    Notes
+    -----
     In a latent chain, a coordinate may have no noise: an `sd` or `variance` of 0, or a `precision` of `inf`.
+
+    Examples
+    --------
+    >>> g = vmp.FactorGraph()
+    >>> _ = g.add("y", vmp.Normal(g.add("mean", vmp.Normal(0, sd=1)), sd=1), observed=3.0)
+    >>> print(vmp.infer(g)["mean"].mean)
+    1.5
     """
 
     kind = families.Gaussian

@@ -8,7 +8,21 @@ from .ports import LOCATION
 
 
 class Poisson(Elementwise):
-    """A count with mean `rate`, elementwise over any shape."""
+    """A count with mean `rate`, elementwise over any shape.
+
+    Parameters
+    ----------
+    rate : array_like or Expression
+        Known values, Gamma variables, `vmp.exp` of Gaussian ones, and their sums and products. A Bernoulli variable
+        may multiply a product.
+
+    Examples
+    --------
+    >>> g = vmp.FactorGraph()
+    >>> _ = g.add("count", vmp.Poisson(3 * g.add("rate", vmp.Gamma(1, rate=1))), observed=7)
+    >>> print(vmp.infer(g)["rate"].mean)
+    2.0
+    """
 
     kind = families.Poisson
     ports = {

@@ -19,7 +19,23 @@ _STATE = Port(COUNT, (Discrete,), "a Categorical or Bernoulli variable")
 
 
 class Potential(Factor):
-    """An undirected factor over discrete variables: `log_table[a, b, ...]`, with -inf for a forbidden state."""
+    """An undirected factor over discrete variables, whose log is `log_table[a, b, ...]`.
+
+    Parameters
+    ----------
+    log_table : array_like or Expression
+        Known, with one axis for each variable's states, and -inf for a forbidden combination.
+    *variables : Expression
+        Scalar Categorical or Bernoulli variables, or look-ups of them.
+
+    Examples
+    --------
+    >>> g = vmp.FactorGraph()
+    >>> a, b = g.add("a", vmp.Bernoulli(0.5)), g.add("b", vmp.Bernoulli(0.5), observed=1)
+    >>> _ = g.factor("alike", vmp.Potential(np.log([[3, 1], [1, 3]]), a, b))
+    >>> vmp.infer(g)["a"].probs.round(2)
+    array([0.25, 0.75])
+    """
 
     ports = defaultdict(lambda: _STATE, log_table=_TABLE)
 

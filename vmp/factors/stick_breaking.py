@@ -10,7 +10,22 @@ from .ports import RATE
 
 
 class StickBreaking(Distribution):
-    """The `size` weights of a truncated Dirichlet process: each takes a Beta(1, concentration) share of the rest."""
+    """The weights of a truncated Dirichlet process: each takes a Beta(1, concentration) share of the rest.
+
+    Parameters
+    ----------
+    concentration : float or Expression
+        Positive: known, or a Gamma variable. A larger one spreads the weight over more states.
+    size : int
+        The number of weights, so that the value has shape (size,). The last takes all that is left.
+
+    Examples
+    --------
+    >>> g = vmp.FactorGraph()
+    >>> _ = g.add("weights", vmp.StickBreaking(1.0, 3))
+    >>> vmp.infer(g)["weights"].mean.round(2)
+    array([0.5 , 0.25, 0.25])
+    """
 
     ports = {"concentration": RATE}
 

@@ -23,7 +23,27 @@ def _tail_bound(square: np.ndarray, df: np.ndarray) -> tuple[np.ndarray, np.ndar
 
 
 class StudentT(Elementwise):
-    """Student's t with `df` degrees of freedom, elementwise over any shape. Give one of `scale` and `precision`."""
+    """Student's t, elementwise over any shape: noise that allows for outliers.
+
+    Parameters
+    ----------
+    df : array_like or Expression
+        The degrees of freedom: known, or a Gamma variable.
+    mean : array_like or Expression
+        Its centre: known values and Gaussian or discrete variables, in sums and products.
+    scale : array_like or Expression, optional
+        Known values, and `vmp.exp` of Gaussian variables. Give this or `precision`.
+    precision : array_like or Expression, optional
+        `1 / scale**2`, which may also be a Gamma variable.
+
+    Examples
+    --------
+    >>> g = vmp.FactorGraph()
+    >>> mean = g.add("mean", vmp.Normal(0, sd=10))
+    >>> _ = g.add("y", vmp.StudentT(3, mean, scale=1), plates=g.plate("row", 4), observed=[0.5, 1, 1.5, 90])
+    >>> print(vmp.infer(g)["mean"].mean.round(1))
+    1.0
+    """
 
     kind = families.Gaussian
     ports = {"df": SHAPE, "mean": LOCATION, "scale": SPREAD, "precision": RATE}

@@ -19,7 +19,23 @@ _log_multigamma = cache(lambda order: partial(log_multigamma, order=order))
 
 
 class Wishart(Distribution):
-    """A positive definite matrix with mean `df * scale`."""
+    """A positive definite matrix with mean `df * scale`: the prior of a precision matrix.
+
+    Parameters
+    ----------
+    df : float or Expression
+        The known degrees of freedom, over D - 1.
+    scale : array_like or Expression, shape (D, D)
+        A known positive definite matrix.
+
+    Examples
+    --------
+    >>> g = vmp.FactorGraph()
+    >>> precision = g.add("precision", vmp.Wishart(3, np.eye(2)))
+    >>> _ = g.add("y", vmp.MultivariateNormal(0, precision=precision), observed=[1.0, 0.0])
+    >>> np.diag(vmp.infer(g)["precision"].mean).round(2)
+    array([2., 4.])
+    """
 
     ports = {"df": KNOWN_POSITIVE, "scale": Port(POSITIVE_DEFINITE)}
 

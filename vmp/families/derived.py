@@ -53,7 +53,22 @@ class Derived(Summary):
 
 @dataclass(eq=False)
 class SciPyDistribution(Derived):
-    """A frozen SciPy distribution of each coordinate."""
+    """A frozen SciPy distribution of each coordinate, as a prediction reads it.
+
+    Parameters
+    ----------
+    family : Family
+        That of the variable.
+    frozen : scipy.stats frozen distribution
+        Its parameters broadcast to (*batch, *value).
+
+    Examples
+    --------
+    >>> from scipy import stats
+    >>> from vmp.extend import SciPyDistribution
+    >>> SciPyDistribution(vmp.families.Gaussian(), stats.laplace([0, 1], 2)).var
+    array([8., 8.])
+    """
 
     frozen: Any
 

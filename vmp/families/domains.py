@@ -12,7 +12,25 @@ _SLACK = 1e-6  # wide enough for values that passed through float32
 
 @dataclass(frozen=True)
 class Domain:
-    """`contains` maps (..., *value) to (...), where one value has `ndim` axes."""
+    """A set of values.
+
+    Parameters
+    ----------
+    description : str
+        It completes an error message, "3 is not ...".
+    contains : callable
+        Maps values (..., *value) to booleans (...).
+    ndim : int
+        The number of axes of one value.
+    infinite : bool
+        Whether infinite values may pass, which are otherwise refused before `contains` is asked.
+
+    Examples
+    --------
+    >>> from vmp.extend import Domain
+    >>> Domain("an even number", lambda x: x % 2 == 0).contains(np.array([2, 3]))
+    array([ True, False])
+    """
 
     description: str
     contains: Callable[[np.ndarray], np.ndarray]

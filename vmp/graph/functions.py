@@ -39,9 +39,29 @@ def _before_indices(function: Callable[[Expression], Expression], indexed: Expre
 
 
 def statistic(name: str, function: Callable[..., np.ndarray], *arguments: Any, core: int = 0) -> Expression:
-    """`function` of known arguments; of a latent one, the statistic that its family calls `name`.
+    """Any function of known values; of a latent variable, one of its sufficient statistics.
 
-    The function is elementwise, or reduces the last `core` axes of the value.
+    Parameters
+    ----------
+    name : str
+        What a latent variable's family calls that statistic. If it has none, the factor is refused as not conjugate.
+    function : callable
+        Takes and returns NumPy arrays.
+    *arguments : Expression or array_like
+        Known values, discrete variables, or one latent variable alone.
+    core : int
+        How many last axes of the value the function reduces. With 0 it is elementwise.
+
+    Returns
+    -------
+    Expression
+        With the arguments' shape, less those axes.
+
+    Examples
+    --------
+    >>> from vmp.extend import statistic
+    >>> statistic("norm", lambda x: np.linalg.norm(x, axis=-1), [3.0, 4.0], core=1).shape
+    ()
     """
     first, *rest = map(as_expression, arguments)
     if not rest and (isinstance(first, Indexed) or (isinstance(first, Pick) and not core)):
@@ -54,7 +74,18 @@ def _log_magnitude(values: np.ndarray) -> np.ndarray:
 
 
 def log(expression: Expression) -> Expression:
-    """The natural log. That of a product is the sum of its factors' logs."""
+    """The natural log, elementwise. That of a product is the sum of its factors' logs.
+
+    Parameters
+    ----------
+    expression : Expression
+        Known values, variables whose family has the statistic "log", `vmp.exp` of anything, and their products.
+
+    Returns
+    -------
+    Expression
+        Of the same shape.
+    """
     return _log(expression, special.log)
 
 
@@ -70,7 +101,18 @@ def _log(expression: Expression, of_known: Callable[[np.ndarray], np.ndarray]) -
 
 
 def log1m(expression: Expression) -> Expression:
-    """log(1 - expression)."""
+    """log(1 - expression), elementwise.
+
+    Parameters
+    ----------
+    expression : Expression
+        Known values, or a Beta variable.
+
+    Returns
+    -------
+    Expression
+        Of the same shape.
+    """
     return statistic("log1m", special.log1m, expression)
 
 
@@ -108,7 +150,18 @@ def xlog(counts: Expression, rate: Expression) -> Expression:
 
 
 def logdet(matrix: Expression) -> Expression:
-    """The log determinant of a positive definite matrix, which a scalar may multiply."""
+    """The log determinant of a positive definite matrix.
+
+    Parameters
+    ----------
+    matrix : Expression, shape (D, D)
+        Known, or a Wishart variable. A scalar may multiply it.
+
+    Returns
+    -------
+    Expression
+        A scalar.
+    """
     if isinstance(matrix, Product) and matrix.elementwise and () in matrix.subscripts:
         scalar, inner = sorted(matrix.children, key=lambda child: len(child.shape))
         return inner.shape[0] * _log(scalar, _log_magnitude) + logdet(inner)
@@ -122,7 +175,18 @@ def _inverse(matrices: np.ndarray) -> np.ndarray:
 
 
 def inverse(matrix: Expression) -> Expression:
-    """Of a known positive definite matrix."""
+    """The inverse of a positive definite matrix.
+
+    Parameters
+    ----------
+    matrix : Expression, shape (D, D)
+        Known.
+
+    Returns
+    -------
+    Expression
+        Of shape (D, D).
+    """
     if isinstance(matrix, Indexed):
         return _before_indices(inverse, matrix)
     return Apply((matrix,), "inverse", _inverse, 2, 2)
@@ -133,22 +197,65 @@ def _gammaln_alone(values: np.ndarray) -> tuple[np.ndarray]:
 
 
 def gammaln(expression: Expression) -> Expression:
-    """The log of the gamma function. For a latent Gamma variable, its expectation is by quadrature."""
+    """The log of the gamma function, elementwise.
+
+    Parameters
+    ----------
+    expression : Expression
+        Known values, or Gamma variables, for which its expectation is by quadrature.
+
+    Returns
+    -------
+    Expression
+        Of the same shape.
+    """
     if isinstance(expression, Choice):
         return _before_indices(gammaln, expression)
     return Nonlinear((expression,), "gammaln", scipy_special.gammaln, kernel=_gammaln_alone, reads=(Reads.GAMMA,))
 
 
 def log_factorial(expression: Expression) -> Expression:
-    """log(n!) of counts."""
+    """log(n!), elementwise.
+
+    Parameters
+    ----------
+    expression : Expression
+        Counts.
+
+    Returns
+    -------
+    Expression
+        Of the same shape.
+    """
     return statistic("log_factorial", special.log_factorial, expression)
 
 
 def total(expression: Expression) -> Expression:
-    """The sum over the value's own axes."""
+    """The sum over the value's own axes. For a sum over a plate, use `vmp.sum`.
+
+    Parameters
+    ----------
+    expression : Expression
+
+    Returns
+    -------
+    Expression
+        A scalar for each plate element.
+    """
     return Product((expression,), (tuple(range(len(expression.shape))),), ())
 
 
 def quadratic_form(vector: Expression, matrix: Expression) -> Expression:
-    """`vector @ matrix @ vector`, for one vector on both sides."""
+    """`vector @ matrix @ vector`, for one vector on both sides.
+
+    Parameters
+    ----------
+    vector : Expression, shape (D,)
+    matrix : Expression, shape (D, D)
+
+    Returns
+    -------
+    Expression
+        A scalar.
+    """
     return Product((vector, matrix, vector), ((0,), (0, 1), (1,)), ())

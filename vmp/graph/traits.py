@@ -32,6 +32,13 @@ class Traits:
 
     It is expanded with placeholders for the arguments. If that leaves it linear in the family's statistics, their
     coefficients are the natural parameters, at whatever arguments are later put in.
+
+    Parameters
+    ----------
+    factor : Distribution
+        Ask it for `traits(family)`, which keeps the result.
+    family : Family
+        That of its variable.
     """
 
     def __init__(self, factor: "Distribution", family: Family) -> None:

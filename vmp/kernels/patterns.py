@@ -9,6 +9,7 @@ import numpy as np
 from . import linalg
 
 _DENSE = 48  # up to this order, inverting the whole matrix is quicker than following its pattern
+_SOLVED = 2**22  # entries of the inverse that are solved for at once
 
 ENTRY_WORK = 10  # nanoseconds, roughly, to assemble one entry and read its moment; the other works are in this unit too
 
@@ -98,6 +99,27 @@ class Pattern:
         units = np.tile(rows[:, None] == np.arange(self.size), self._count).astype(float)
         solved = self._sparse.factorize(values.ravel()).solve(units)
         return np.moveaxis(solved.reshape(len(rows), *self.batch, self.size), 0, -2)
+
+    def inverse_at(self, values: np.ndarray, selected: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """The inverse at some flat positions in (*batch, size). `selected` is the inverse at the pattern's entries.
+
+        Any other entry takes one solve for its row or its column, a few at a time, so nothing dense is made.
+        """
+        total = self._count * self.size
+        own = [self._spread(positions, self.size) for positions in (self.rows, self.columns)]
+        stored, wanted = (np.minimum(*pair) * total + np.maximum(*pair) for pair in (own, (rows, columns)))
+        order = np.argsort(stored)
+        nearest = order[np.minimum(np.searchsorted(stored, wanted, sorter=order), len(order) - 1)]
+        inverse = np.where(found := stored[nearest] == wanted, selected.ravel()[nearest], 0.0)
+        rest = np.flatnonzero(~found & (rows // self.size == columns // self.size))
+        if len(rest):
+            left, right = sorted((rows[rest], columns[rest]), key=lambda positions: len(np.unique(positions)))
+            (distinct, which), factor = np.unique(left, return_inverse=True), self._sparse.factorize(values.ravel())
+            for start in range(0, len(distinct), step := max(1, _SOLVED // total)):
+                solved = factor.solve(1.0 * (distinct[start : start + step, None] == np.arange(total)))
+                here = (start <= which) & (which < start + step)
+                inverse[rest[here]] = solved[which[here] - start, right[here]]
+        return inverse
 
     def quadratic(self, values: np.ndarray, vectors: np.ndarray) -> np.ndarray:
         return np.vecdot(vectors.take(self.rows, -1) * vectors.take(self.columns, -1), values)

@@ -1,7 +1,7 @@
 """q as it stood at one moment, read in terms of the user's variables."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -10,13 +10,17 @@ from ..engine.core import Core, State
 from ..engine.program import Program
 from ..engine.qfactors.base import flat_positions
 from ..families import Gaussian
+from ..families.base import with_ndim
 from ..graph.axes import looked_up_from
-from ..graph.batching import Batching
+from ..graph.batching import Batching, Place
 from ..graph.nodes import Variable, sizes
 from ..graph.polynomial import Moment, Table
+from ..kernels import special
 
 Draws = dict[Variable, np.ndarray]
+Aliases = Mapping[Any, Any]
 
+_CLAMPS = 256  # joint states; each takes a pass over its q-factor
 _DENSE = 2**24  # entries of the largest covariance between two variables that is worth forming
 _FEW = 64  # numbers, of a much larger joint, that are cheaper to draw from their own covariance
 
@@ -27,21 +31,27 @@ def entries(node: Any) -> int:
 
 
 class Posterior:
-    """The beliefs of an engine. Later updates of the engine do not change it."""
+    """The beliefs of an engine. Later updates of the engine do not change it.
 
-    def __init__(self, batching: Batching, program: Program, state: State) -> None:
-        self.batching, self.program, self.state = batching, program, state
+    `aliases` maps a caller's variables to those of the engine, where that was compiled for a like graph.
+    """
+
+    def __init__(self, batching: Batching, program: Program, state: State, aliases: Aliases | None = None) -> None:
+        self.batching, self.program, self.state, self._aliases = batching, program, state, aliases or {}
         self.cache: dict[Any, Any] = {}  # results that depend on nothing but these beliefs
 
     @classmethod
-    def of(cls, engine: Core) -> Self:
-        return cls(engine.batching, engine.program, engine.state())
+    def of(cls, engine: Core, aliases: Aliases | None = None) -> Self:
+        return cls(engine.batching, engine.program, engine.state(), aliases)
+
+    def _place(self, variable: Variable) -> Place:
+        return self.batching.place(self._aliases.get(variable, variable))
 
     def __contains__(self, variable: Variable) -> bool:
-        return self.batching.place(variable).node in self.program.qfactor_of
+        return self._place(variable).node in self.program.qfactor_of
 
     def qfactor(self, variable: Variable) -> Any:
-        return self.program.qfactor_of[self.batching.place(variable).node]
+        return self.program.qfactor_of[self._place(variable).node]
 
     def belief(self, variable: Variable) -> Any:
         """That of the variable's whole q-factor."""
@@ -49,7 +59,7 @@ class Posterior:
 
     def marginal(self, variable: Variable) -> Any:
         """Its arrays have length 1 along a plate where they do not vary."""
-        (node, position), qfactor = self.batching.place(variable), self.qfactor(variable)
+        (node, position), qfactor = self._place(variable), self.qfactor(variable)
         marginal = qfactor.marginal(self.belief(variable), node)
         if node in qfactor.origins:
             marginal = marginal.shifted(qfactor.origins[node])
@@ -59,14 +69,14 @@ class Posterior:
 
     def origin(self, variable: Variable) -> np.ndarray | None:
         """The point that `moment` is taken about."""
-        node, position = self.batching.place(variable)
+        node, position = self._place(variable)
         origin = self.qfactor(variable).origins.get(node)
         return origin if origin is None or position is None or origin.ndim <= len(node.shape) else origin[position]
 
     def moment(self, variable: Variable, statistic: str) -> np.ndarray:
         """An expected statistic, (*plates, *statistic's shape)."""
         if (variable, statistic) not in self.cache:
-            node, position = self.batching.place(variable)
+            node, position = self._place(variable)
             moment = self.qfactor(variable).expected(self.belief(variable), (node, statistic))
             self.cache[variable, statistic] = np.asarray(moment if position is None else moment[position])
         return self.cache[variable, statistic]
@@ -81,7 +91,7 @@ class Posterior:
         gaussian = all(isinstance(moment.variable.family, Gaussian) for moment in (a, b))
         if qfactor is not self.qfactor(b.variable) or not (qfactor.correlated and gaussian):
             return None
-        (left, i), (right, j) = (self.batching.place(moment.variable) for moment in (a, b))
+        (left, i), (right, j) = (self._place(moment.variable) for moment in (a, b))
         order = looked_up_from(a.element + b.element)
         shape = (*(axis.size for axis in order), *a.variable.shape, *b.variable.shape)
         counts = entries(left), entries(right)
@@ -106,11 +116,36 @@ class Posterior:
         return self.cache[a, b]
 
     def joint_probs(self, variables: Sequence[Variable]) -> np.ndarray | None:
-        """(*plates, *states) of discrete variables of one q-factor, on the same plates, if it can be had."""
-        qfactor = self.qfactor(variables[0])
-        if any(variable.plates != qfactor.plates for variable in variables):
+        """(*plates, *states) of a few discrete variables that lie on just the plates of their one q-factor, or None.
+
+        It follows the chain rule: each variable's marginal, with those before it clamped to each of their states.
+        """
+        qfactor, places = self.qfactor(variables[0]), [self._place(variable) for variable in variables]
+        states = [variable.family.statistic_shape("onehot") for variable in variables]
+        natural = qfactor.natural(self.belief(variables[0]))
+        plain = all(len(x.plates) == len(qfactor.plates) and not x.shape for x in variables)
+        if (
+            not plain
+            or math.prod(sum(states[:-1], ())) > _CLAMPS
+            or any((x, "onehot") not in natural for x, _ in places)
+        ):
             return None
-        return qfactor.joint_probs(self.belief(variables[0]), [tuple(self.batching.place(x)) for x in variables])
+
+        def joint(messages: Any, depth: int) -> np.ndarray:
+            (node, position), (count,) = places[depth], states[depth]
+            at = ... if position is None else position
+            probs = qfactor.marginal(qfactor.propose(messages), node).expanded(sizes(node.plates)).probs[at]
+            if depth == len(places) - 1:
+                return probs
+            later = []
+            for state in range(count):
+                clamp = np.zeros((*sizes(node.plates), count))
+                clamp[at] = special.log(np.eye(count)[state])
+                later.append(joint(messages | {(node, "onehot"): messages[node, "onehot"] + clamp}, depth + 1))
+            given = np.stack(later, len(qfactor.plates))
+            return with_ndim(probs, given.ndim) * np.nan_to_num(given)
+
+        return joint(natural, 0)
 
     def draw_size(self, variables: Sequence[Variable]) -> int:
         """How many numbers are made for one draw of some variables of a joint q-factor."""
@@ -130,7 +165,7 @@ class Posterior:
             values = values + qfactor.origins[node] if node in qfactor.origins else values
             members = self.batching.members.get(node)
             unfolded |= dict(zip(members, values.swapaxes(0, 1))) if members else {node: values}
-        return unfolded
+        return unfolded | {x: unfolded[own] for x, own in self._aliases.items() if own in unfolded}
 
     def _draw_few(self, variables: Sequence[Variable], n: int, noise: np.random.Generator) -> Draws:
         rows: Any = [[self._dense_covariance(a, b) for b in variables] for a in variables]

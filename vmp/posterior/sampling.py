@@ -20,9 +20,28 @@ from .prediction.query import Batches, Query, require_room
 
 
 def sample_prior(graph: FactorGraph, n: int = 1, of: Any = None, seed: Any = None) -> Any:
-    """Joint draws (n, *plates, *value) from the model, in which the observed variables are drawn too.
+    """Joint draws from the model itself, in which the observed variables are drawn too.
 
-    `of` is a name or an expression, for an array; a list of them, for a list; or None, for a dict of every variable.
+    Parameters
+    ----------
+    graph : FactorGraph
+    n : int
+        The number of draws.
+    of : str or Expression, or a list of them, optional
+        What to draw. By default, every variable.
+    seed : int or numpy.random.Generator, optional
+
+    Returns
+    -------
+    ndarray, list or dict
+        An array (n, *plates, *value); a list of them for a list; or, by default, a dict of them by name.
+
+    Examples
+    --------
+    >>> g = vmp.FactorGraph()
+    >>> _ = g.add("y", vmp.Poisson(g.add("rate", vmp.Gamma(2, rate=1))), plates=g.plate("day", 7))
+    >>> vmp.sample_prior(g, 100, "y", seed=0).shape
+    (100, 7)
     """
     if not isinstance(graph, FactorGraph):
         raise ModelError(f"sample_prior needs a FactorGraph, and was given {type(graph).__name__}.")

@@ -327,6 +327,16 @@ class JointGaussianQ(QFactor):
         block = block[others, inverse[:, None], columns] * (elements[:, None] == others)
         return block.reshape(left.shape + right.shape)
 
+    def covariances(self, belief: JointGaussian, a: Variable, b: Variable, left: Any, right: Any) -> np.ndarray:
+        numbers = np.arange(belief.location.size).reshape(belief.location.shape)
+        rows, columns = (
+            self._view(numbers, self._coordinates[member]).reshape(-1, math.prod(member.shape))[elements]
+            for member, elements in ((a, left), (b, right))
+        )
+        rows, columns = np.broadcast_arrays(rows[:, :, None], columns[:, None, :])
+        found = self.pattern.inverse_at(belief.precision, belief.covariance, rows.ravel(), columns.ravel())
+        return found.reshape(len(left), *a.shape, *b.shape)
+
     # In a file, the members go by their positions, since a name may hold any character
 
     def export(self, belief: JointGaussian) -> tuple[str, Parameters]:

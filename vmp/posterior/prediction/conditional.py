@@ -65,7 +65,7 @@ def conditional(node: FactorNode, values: Values) -> Any:
 
 def is_integrated(node: Any) -> bool:
     """Whether a node is a density whose moments and draws take numerical integration."""
-    return getattr(node, "out", None) is not None and node.factor.is_integrated(node.out.family)
+    return isinstance(getattr(node, "factor", None), Distribution) and node.factor.is_integrated(node.out.family)
 
 
 def drawn(distribution: Any, plates: tuple[Plate, ...], n: int, rng: np.random.Generator) -> np.ndarray:
