@@ -13,6 +13,7 @@ myst_fence_as_directive = ["math"]
 myst_heading_anchors = 3
 
 napoleon_google_docstring = False
+napoleon_use_param = napoleon_use_rtype = False  # a type such as "array (nodes, states)" names no Python object
 napoleon_use_ivar = True  # an attribute may also be listed as a member
 
 default_role = "literal"  # docstrings mark code with single backticks
