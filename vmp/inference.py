@@ -9,6 +9,7 @@ from .fitting.engine import Engine
 from .fitting.fit import Fit, on_host
 from .fitting.search.restarts import search
 from .fitting.settings import Schedule, Settings
+from .graph.factor import VMP, require_rule
 from .graph.factor_graph import FactorGraph
 from .kernels.device import using_device
 from .kernels.threads import using_threads
@@ -19,6 +20,7 @@ def infer(
     schedule: str | Schedule = "cyclic",
     *,
     q: str = "auto",
+    rule: str | None = None,
     seed: Any = 0,
     init: Fit | Mapping[str, Any] | None = None,
     restarts: int | None = None,
@@ -38,6 +40,8 @@ def infer(
     """Fits a graph by coordinate ascent, and leaves the graph as it was.
 
     - `schedule`: "cyclic", "random", "residual", or a callable that yields one sweep's updates.
+    - `rule`: "vmp", or "ep" for expectation propagation on every factor that can take it. A factor's own `rule=`
+      holds. By default `q="auto"` chooses for each factor, and `q="mean-field"` means "vmp".
     - `init`: an earlier fit, or starting values by name.
     - `restarts`: the number of starts. By default, as many as it takes to find the best optimum more
       than once, within a budget. A model with one optimum gets one start.
@@ -61,10 +65,12 @@ def infer(
         if client is not None:
             if device != "cpu":
                 raise ModelError("a run uses either a cluster or a GPU. Leave out client or device.")
+            if require_rule(rule) not in (None, VMP):
+                raise ModelError("a cluster keeps no stored messages. Leave out rule or client.")
             from .scale.distributed import distributed_engine
 
             return finished(search(*distributed_engine(graph, q, seed, init, over, client, settings)))
         if over is not None:
             raise ModelError("over= splits the data among client's workers. For minibatches, use infer_stochastic.")
-        fit = search(Engine(graph, seed, init, q=q), settings)
+        fit = search(Engine(graph, seed, init, q=q, rule=rule), settings)
         return finished(fit if device == "cpu" else on_host(fit))

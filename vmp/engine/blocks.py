@@ -8,11 +8,12 @@ import numpy as np
 
 from ..families.categorical import Discrete
 from ..graph.batching import Batching
-from ..graph.nodes import Variable
+from ..graph.nodes import FactorNode, Variable
 from ..kernels.tensors import Rows
 from .coupling import colour_classes
 from .program import Program
 from .qfactors.base import QFactor
+from .rules.base import StoredMessages
 
 
 @dataclass(eq=False, repr=False)
@@ -21,6 +22,9 @@ class Block:
 
     `variables` are names, and `shape` is that of their plates. `elements` is None for all of the
     plates, or the flat positions of one colour of a coupled plate.
+
+    A block with a `factor` is that factor's stored messages, over its plates. Its `variables` are those that they go
+    to, whose beliefs are updated with them.
     """
 
     name: str
@@ -29,6 +33,7 @@ class Block:
     elements: np.ndarray | None
     anchor: Variable  # finds the q-factor, which is made anew when an origin moves
     colours: np.ndarray | None = None  # of every element of the plates
+    factor: FactorNode | None = None
 
     @cached_property
     def size(self) -> int:
@@ -68,12 +73,28 @@ def leading_qfactors(qfactors: list[QFactor]) -> list[QFactor]:
 
 
 def make_blocks(program: Program, batching: Batching) -> tuple[Block, ...]:
-    """The leading q-factors, and then the others in the order they were added."""
-    return tuple(
+    """Stored messages, the leading q-factors, and then the others in the order they were added."""
+    messages = tuple(block for stored in program.stored.values() for block in _message_blocks(stored, batching))
+    return messages + tuple(
         block
         for qfactor in dict.fromkeys(leading_qfactors(program.qfactors) + program.qfactors)
         for block in _blocks(qfactor, colour_classes(program, qfactor), batching)
     )
+
+
+def _classes(colours: np.ndarray) -> list[np.ndarray]:
+    return np.split(np.argsort(colours, kind="stable"), np.cumsum(np.bincount(colours))[:-1])
+
+
+def _message_blocks(stored: StoredMessages, batching: Batching) -> list[Block]:
+    node, receivers = stored.node, [x for qfactor in stored.receivers for x in qfactor.variables]
+    names = tuple(x.name for variable in receivers for x in batching.members.get(variable, [variable]))
+    if (colours := stored.colours()) is None:
+        return [Block(node.name, names, stored.shape, None, receivers[0], factor=node)]
+    return [
+        Block(f"{node.name} (colour {colour})", names, stored.shape, elements, receivers[0], colours, node)
+        for colour, elements in enumerate(_classes(colours))
+    ]
 
 
 def _blocks(qfactor: QFactor, colours: np.ndarray | None, batching: Batching) -> list[Block]:
@@ -81,8 +102,8 @@ def _blocks(qfactor: QFactor, colours: np.ndarray | None, batching: Batching) ->
     members = len(names) > len(qfactor.variables) and not qfactor.correlated  # whose elements are the like nodes
     if colours is None:
         return [Block(qfactor.name, names, qfactor.shape, None, qfactor.variables[0])]
-    blocks, classes = [], np.split(np.argsort(colours, kind="stable"), np.cumsum(np.bincount(colours))[:-1])
-    for colour, elements in enumerate(classes):
+    blocks = []
+    for colour, elements in enumerate(_classes(colours)):
         own = tuple(names[i] for i in np.unique(elements // (qfactor.size // len(names)))) if members else names
         blocks.append(
             Block(f"{qfactor.name} (colour {colour})", own, qfactor.shape, elements, qfactor.variables[0], colours)

@@ -27,6 +27,9 @@ from .qfactors.base import Messages, QFactor
 from .qfactors.mean_field import MeanFieldQ
 from .remote import Remote
 from .residuals import Residuals
+from .rules import passing
+from .rules.base import StoredMessages, Tables
+from .rules.kinds import choose_rules, rules_of
 from .stepping import ROUNDING, Stepper
 
 if TYPE_CHECKING:
@@ -36,16 +39,18 @@ _quietly = np.errstate(all="ignore")  # what is not finite is found by its value
 
 
 class State(NamedTuple):
-    """q, as plain arrays: the origins, and one belief for each of the program's q-factors."""
+    """q, as plain arrays: the origins, a belief for each of the program's q-factors, and stored messages by factor."""
 
     origins: Origins
     beliefs: list[Any]
+    messages: Mapping[str, Tables] = {}
 
 
 class Core:
     """The engine, with beliefs that start neutral. `vmp.Engine` adds a start, and the `Fit`.
 
-    A block argument is a `Block`, or a variable's name. Elements are flat positions in its plates.
+    A block argument is a `Block`, a variable's name, or that of a factor with stored messages.
+    Elements are flat positions in its plates.
     """
 
     _held: Held | None = None
@@ -59,28 +64,36 @@ class Core:
         changing: Iterable[str] = (),
         shard: "Shard | None" = None,
         held: Held | None = None,
+        rule: str | None = None,
     ) -> None:
-        """With no `q`, it is the graph's groups as they stand. `changing` names what `set_values` may replace.
+        """With no `q`, the graph's groups and rules stand. `changing` names what `set_values` may replace.
 
         A `shard` makes the graph one piece of the data, and adds the messages of the other pieces. With `held`, the
         graph is a part of a checked model, and is not folded: those variables keep the beliefs given.
         """
         if not isinstance(graph, FactorGraph):
             raise ModelError(f"inference needs a FactorGraph, and was given {type(graph).__name__}.")
-        self.shard, self._held = shard, held
+        self.shard, self._held, self._rule = shard, held, rule
         self._q, self.changing = q, (changing,) if isinstance(changing, str) else tuple(changing)
         self._build(with_changing(in_memory(graph), self.changing), q)
         self.updates = 0  # of elements, so far
 
     def _build(self, graph: FactorGraph, q: str | None) -> None:
         self.graph = graph
+        graph.rule = graph.rule if q is None else self._rule
         self.batching = self._folded() if q is None else choose_q(self.graph, q, self._folded)
+        if q is not None:
+            choose_rules(self.batching)
+        self._rules = {} if self.shard or self._held is not None else rules_of(self.batching)
         self._compile(self.shard.first_origins(self.batching.graph) if self.shard else {})
         self.blocks: tuple[Block, ...] = make_blocks(self.program, self.batching)
         self.blocks_of: dict[Variable, list[Block]] = {}
+        self._message_blocks: dict[Variable | FactorNode, list[Block]] = {}  # of a factor, or to a variable
         for block in self.blocks:
-            for variable in self.qfactor(block).variables:
+            for variable in () if block.factor else self.qfactor(block).variables:
                 self.blocks_of.setdefault(variable, []).append(block)
+            for node in (block.factor, *block.factor.variables) if block.factor else ():
+                self._message_blocks.setdefault(node, []).append(block)
         self._known = set(self.blocks)
 
     def _folded(self) -> Batching:
@@ -90,7 +103,7 @@ class Core:
         return Batching(self.graph, self.shard.plates if self.shard else ())
 
     def _compile(self, origins: Origins) -> None:
-        self.program = Program(self.batching.graph, origins, held=self._held)
+        self.program = Program(self.batching.graph, origins, held=self._held, rules=self._rules)
         self._centring = self.shard.attach(self) if self.shard else Centring(self.program)
         self._residuals = Residuals(self.program)
         self.stepper = Stepper(self.program, self.remote.error if self.remote else None)
@@ -126,6 +139,11 @@ class Core:
         """The q-factor behind a block."""
         return self.program.qfactor_of[block.anchor]
 
+    def stored(self, block: Block) -> StoredMessages:
+        """The messages behind a block that has a `factor`. Ask again after any update, as for `qfactor`."""
+        assert block.factor is not None
+        return self.program.stored[block.factor]
+
     # New values
 
     def set_values(self, values: Mapping[str, Any]) -> bool:
@@ -159,6 +177,8 @@ class Core:
             raise
         self._inspected = None
         self._residuals.forget()
+        for stored in self.program.stored.values():
+            stored.reread()
         return kept
 
     def _rebuild(self, changed: Iterable[Known]) -> None:
@@ -206,11 +226,11 @@ class Core:
             node, position = self.batching.place(self._node(block))
             if self.is_predicted(node):
                 return []
-            if node not in self.blocks_of:
+            if not (blocks := (self._message_blocks if node in self._rules else self.blocks_of).get(node, [])):
                 raise ModelError(f"{self._node(block).name!r} is not a latent variable, so it has no belief to update.")
-            blocks = self.blocks_of[node]
-            if position is not None and node.plates[0] not in self.qfactor(blocks[0]).plates:
-                position = None  # its q is joint with the like nodes
+            own = node.plates if node in self._rules else self.qfactor(blocks[0]).plates
+            if position is not None and (node.plates[0] not in own or isinstance(position, slice)):
+                position = None  # its q is joint with the like nodes, or its rows lie end to end with theirs
             size = math.prod(blocks[0].shape[position is not None :])
             offset = None if position is None else position * size
         if elements is None and offset is None:
@@ -221,10 +241,32 @@ class Core:
     # Updating
 
     @_quietly
-    def update(self, block: Block | str, elements: Any = None) -> None:
-        """One coordinate step on a block, or on each block of a variable in turn; or on some `elements` of it."""
-        for one, chosen in self.parts(block, elements):
-            self._update(one, chosen)
+    def update(self, block: Block | str, elements: Any = None, step: float | None = None) -> None:
+        """One coordinate step on a block, or on each block of a variable in turn; or on some `elements` of it.
+
+        A variable's name also stands for the stored messages that go to it. `step`, in (0, 1], is how far to go toward
+        the new natural parameters. By default a belief goes all the way, and stored messages are damped as they need.
+        """
+        if step is not None and not 0 < step <= 1:
+            raise ModelError(f"step is the share of the way to go, over 0 and at most 1, and {step!r} is not.")
+        parts, feeders = self.parts(block, elements), self._feeders(block)
+        for one, chosen in [(one, None) for one in feeders] + parts:
+            if one.factor:
+                passing.pass_messages(self, one, one.elements if chosen is None else chosen, step)
+            elif step is None or step == 1 or feeders:
+                self._update(one, chosen)
+            else:
+                passing.damp_belief(self, one, one.elements if chosen is None else chosen, step)
+
+    def _feeders(self, block: Block | str) -> list[Block]:
+        """For a variable's name, the blocks of the stored messages to it."""
+        if not self._rules or isinstance(block, Block) or not isinstance(node := self._node(block), Variable):
+            return []
+        return self._message_blocks.get(self.batching.place(node).node, [])
+
+    def forget_residuals(self) -> None:
+        """Call after stored messages have changed."""
+        self._residuals.forget()
 
     def _update(self, block: Block, chosen: np.ndarray | None) -> None:
         qfactor, rows = self.qfactor(block), block.rows if chosen is None else Rows(chosen)
@@ -337,7 +379,9 @@ class Core:
         if not parts:
             return np.zeros(0) if per_element else 0.0
         first, chosen = parts[0]
-        whole = len(parts) == 1 and chosen is None and first.rows is None
+        if not per_element and (feeders := self._feeders(block)):
+            return sum(map(self.residual, feeders)) + float(self.residual(block, per_element=True).sum())
+        whole = len(parts) == 1 and chosen is None and first.rows is None and not first.factor
         if whole and not per_element and self.remote and not self.qfactor(first).at_hand:
             return max(self.remote.gain(self.qfactor(first)), 0.0)
         if whole and not per_element and not self.is_stepped(self.qfactor(first)):
@@ -351,6 +395,8 @@ class Core:
         return result.reshape(shape) if per_element else float(result.sum())
 
     def _gains(self, block: Block) -> np.ndarray:
+        if block.factor:
+            return self.stored(block).gains()
         qfactor = self.qfactor(block)
         if self.remote and not qfactor.at_hand:
             return self.remote.gains(qfactor)
@@ -370,9 +416,9 @@ class Core:
     def neighbors(self, block: Block | str) -> list[Block]:
         """The blocks whose residuals an update of this one can change."""
         own = [one for one, _ in self.parts(block)]
-        sources = {self.qfactor(one).source for one in own}
+        sources = {x for one in own for x in (self.stored(one).changes if one.factor else [self.qfactor(one).source])}
         others = (other for other in self.blocks if own != [other])
-        return [other for other in others if not sources.isdisjoint(self.qfactor(other).heard)]
+        return [x for x in others if not sources.isdisjoint((self.stored(x) if x.factor else self.qfactor(x)).heard)]
 
     # The ELBO and the messages
 
@@ -383,7 +429,22 @@ class Core:
             return self.remote.whole().elbo(node)
         if node is not None:
             place = self.batching.place(self._node(node))
+            if stored := self.program.stored.get(place.node):
+                return stored.total(stored.expected_logs(), place.position)
             return inspection.share(self.program if place.position is None else self._inspection(), place)
+        return self._compiled_elbo() + passing.bound_correction(self.program)
+
+    @_quietly
+    def log_evidence(self) -> float:
+        """The objective of a run: the ELBO, or the estimate of the rules with stored messages, which is no bound."""
+        return self._compiled_elbo() + passing.evidence_correction(self.program)
+
+    @property
+    def monotone(self) -> bool:
+        """Whether no update can lower `log_evidence()`. Extrapolation and moves are judged by it only if so."""
+        return all(rule.monotone for rule in self._rules.values())
+
+    def _compiled_elbo(self) -> float:
         if not math.isfinite(value := (self.shard or self.program).elbo()):
             raise NumericalError(
                 f"{self.worst_factor()!r}: its share of the ELBO is not finite. Check that its data and priors "
@@ -428,7 +489,7 @@ class Core:
     def _inspection(self) -> Program:
         """The same q with nothing collapsed and every origin at zero, as the user wrote the model."""
         if self._inspected is None:
-            self._inspected = Program(self.batching.graph, {}, collapse=False)
+            self._inspected = Program(self.batching.graph, {}, collapse=False, rules=self._rules)
         self._inspected.adopt(self.program)
         return self._inspected
 
@@ -457,21 +518,29 @@ class Core:
 
     def state(self) -> State:
         """q as it is now. Later updates do not change it."""
-        return State(self.program.origins, [qfactor.snapshot() for qfactor in self.program.qfactors])
+        beliefs = [qfactor.snapshot() for qfactor in self.program.qfactors]
+        return State(self.program.origins, beliefs, self.program.stored_messages())
 
     def restore(self, state: State) -> None:
         if state.origins is not self.program.origins and (state.origins or self.program.origins):
             self._compile(state.origins)
         for qfactor, belief in zip(self.program.qfactors, state.beliefs):
             qfactor.commit(belief)
+        self.program.receive_messages(state.messages)
         self._residuals.forget()
 
     def __getstate__(self) -> dict[str, Any]:
         if self.changing:
             return self.fixed().__getstate__()
-        origins, beliefs = self.state()
+        origins, beliefs, messages = self.state()
         named = {variable.name: origin for variable, origin in origins.items()}
-        return {"graph": self.graph, "origins": named, "beliefs": beliefs, "updates": self.updates}
+        return {
+            "graph": self.graph,
+            "origins": named,
+            "beliefs": beliefs,
+            "messages": messages,
+            "updates": self.updates,
+        }
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         Core.__init__(self, saved["graph"])
@@ -480,7 +549,8 @@ class Core:
 
     def load(self, saved: dict[str, Any]) -> None:
         """Takes q from the `__getstate__` of an engine on the same graph."""
-        self.restore(State({self.batching.graph[name]: x for name, x in saved["origins"].items()}, saved["beliefs"]))
+        origins = {self.batching.graph[name]: x for name, x in saved["origins"].items()}
+        self.restore(State(origins, saved["beliefs"], saved["messages"]))
 
     def __repr__(self) -> str:
         names = ", ".join(repr(block.name) for block in self.blocks[:8]) + (", ..." if len(self.blocks) > 8 else "")

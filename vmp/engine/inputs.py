@@ -37,7 +37,7 @@ def with_changing(graph: FactorGraph, names: Iterable[str] = (), regroup: bool =
     if not nodes:
         return graph
     copy = Rebound(graph, {node.name: _given(node) for node in nodes}, renew=False).graph
-    copy.pairs = graph.pairs
+    copy.pairs, copy.rule, copy.rules = graph.pairs, graph.rule, graph.rules
     if not regroup:
         copy.groups = graph.groups.mapped(lambda node: copy.nodes.get(node.name))
     for node in nodes:
@@ -122,6 +122,7 @@ def _same_places(node: Known, factors: Iterable[FactorNode]) -> bool:
 
 def carry_over(old: Program, new: Program, skipped: Collection[str]) -> None:
     """Gives each q-factor the belief that its variables had, about the same origins, as far as it can hold that."""
+    new.receive_messages(old.stored_messages())
     before = {qfactor.name: qfactor for qfactor in old.qfactors}
     for qfactor in new.qfactors:
         earlier = before.get(qfactor.name)

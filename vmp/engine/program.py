@@ -1,6 +1,6 @@
 """A graph compiled into q-factors, and into tensors for their messages and for the ELBO."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property, partial
 
 import numpy as np
@@ -22,6 +22,7 @@ from .qfactors.base import Inbox, Key, Messages, QFactor
 from .qfactors.implicit import ImplicitCategoricalQ, can_be_implicit
 from .qfactors.kinds import qfactor_for
 from .qfactors.mean_field import MeanFieldQ
+from .rules.base import StoredMessages, Tables
 
 Owner = FactorNode | Variable
 
@@ -30,11 +31,17 @@ class Program(Contractions):
     """The q-factors of q, with beliefs that start neutral.
 
     `terms` holds each factor's expected log, and each variable's base measure. With `collapse`
-    off, every belief is stored in full. The variables that are `held` get no q-factor.
+    off, every belief is stored in full. The variables that are `held` get no q-factor. A factor that has one of the
+    `rules` has `stored` messages, and its terms are their surrogate's.
     """
 
     def __init__(
-        self, graph: FactorGraph, origins: dict[Variable, np.ndarray], collapse: bool = True, held: Held | None = None
+        self,
+        graph: FactorGraph,
+        origins: dict[Variable, np.ndarray],
+        collapse: bool = True,
+        held: Held | None = None,
+        rules: Mapping[FactorNode, type[StoredMessages]] | None = None,
     ) -> None:
         super().__init__()
         self.graph, self.held = graph, held or {}
@@ -48,6 +55,8 @@ class Program(Contractions):
                 qfactor = qfactor_for(variable, graph)
                 self.qfactor_of |= dict.fromkeys(qfactor.variables, qfactor)
         self.expander = Expander(dropped, graph.groups.scales, origins, self.qfactor_of.get)
+        self.rules = rules or {}
+        self.stored = {node: rule(node, self) for node, rule in self.rules.items()}
         self.terms: dict[Owner, Polynomial] = {}
         for owner in list[Owner]([*graph.factors, *latent]):
             with about(owner.name):
@@ -75,6 +84,8 @@ class Program(Contractions):
     def _make_implicit(self, latent: list[Variable]) -> None:
         for variable in latent:
             owners = self.graph.factors_of(variable)
+            if any(owner in self.stored for owner in owners):
+                continue
             touching = (term for owner in owners for term in self.terms[owner])
             if type(self.qfactor_of[variable]) is MeanFieldQ and can_be_implicit(variable, touching):
                 qfactor = self.qfactor_of[variable] = ImplicitCategoricalQ(variable, self.planner, self.operand)
@@ -88,9 +99,16 @@ class Program(Contractions):
         """A node's terms at one element of its plates."""
         if isinstance(owner, Variable):
             return terms.base_measure(owner)
+        return self._parted(owner, self.stored[owner].terms()) if owner in self.stored else self.textbook_terms(owner)
+
+    def textbook_terms(self, owner: FactorNode) -> Polynomial:
+        """A factor's expected log at one element of its plates, whatever its rule."""
         own = None if owner.out is None else self.qfactor_of.get(owner.out)
         if own is None or (polynomial := own.density_terms(owner, self.expander)) is None:
             polynomial = self.expander.factor(owner, self.graph.is_childless(owner))
+        return self._parted(owner, polynomial)
+
+    def _parted(self, owner: FactorNode, polynomial: Polynomial) -> Polynomial:
         if self.held:
             polynomial = with_held(polynomial, self.held)
         for qfactor in dict.fromkeys(self.qfactor_of.get(variable) for variable in owner.variables):
@@ -168,3 +186,13 @@ class Program(Contractions):
         """Takes the beliefs of another compilation of the same graph."""
         for qfactor in self.qfactors:
             qfactor.adopt(other.qfactor_of[qfactor.variables[0]])
+        self.receive_messages(other.stored_messages())
+
+    def stored_messages(self) -> dict[str, Tables]:
+        """By factor's name. Later updates do not change them."""
+        return {node.name: stored.snapshot() for node, stored in self.stored.items()}
+
+    def receive_messages(self, messages: Mapping[str, Tables]) -> None:
+        for node, stored in self.stored.items():
+            if node.name in messages:
+                stored.receive(messages[node.name])

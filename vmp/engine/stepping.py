@@ -40,7 +40,7 @@ def _curved(term: Term) -> Iterator[Moment]:
                 yield from inner.moments() if position in atom.rule.curved else _curved(inner)
 
 
-def _mixed(old: Messages, new: Messages, length: float) -> Messages:
+def mixed(old: Messages, new: Messages, length: float) -> Messages:
     return {key: np.add((1 - length) * old.get(key, 0.0), length * new.get(key, 0.0)) for key in new | old}
 
 
@@ -174,7 +174,7 @@ class Stepper:
                 search.along(lambda x: proposal if x == 1 else _toward(qfactor, old, messages, x))
             if search.best is old:
                 natural = qfactor.natural(old)
-                full = search.along(lambda x: proposal if x == 1 else qfactor.propose(_mixed(natural, messages, x)))
+                full = search.along(lambda x: proposal if x == 1 else qfactor.propose(mixed(natural, messages, x)))
                 at_hand = not messages.keys().isdisjoint(qfactor.inboxes)  # and not on a cluster's workers
                 if at_hand and not full and search.best is not old and search.most < 1 + 0.01 * qfactor.size:
                     qfactor.commit(search.best)
@@ -193,7 +193,7 @@ class Stepper:
         old, trial = qfactor.belief, qfactor.proposal()
         for length in _LENGTHS:
             if length < 1:
-                trial = qfactor.propose(_mixed(qfactor.natural(old), qfactor.messages(), length))
+                trial = qfactor.propose(mixed(qfactor.natural(old), qfactor.messages(), length))
             if np.isfinite(found := qfactor.divergences(old, trial)).all():
                 found = np.minimum(found, qfactor.divergences(trial, old)) / length**2
                 return np.broadcast_to(qfactor.counted(np.maximum(found, 0.0)), qfactor.shape)

@@ -2,7 +2,7 @@ from typing import Any
 
 from .. import families
 from ..graph.expressions import Expression
-from ..graph.factor import Elementwise, exactly_one
+from ..graph.factor import Elementwise, Threshold, exactly_one
 from ..graph.functions import log, log1m, log_probit, softplus
 from .ports import LOCATION, PROBABILITY
 
@@ -22,3 +22,8 @@ class Bernoulli(Elementwise):
         if probits is not None:
             return log_probit(probits, x)
         return x * log(p) + (1 - x) * log1m(p)
+
+    def threshold(self, x: Expression, p: Any = None, logits: Any = None, probits: Any = None) -> Threshold | None:
+        if p is not None:
+            return None
+        return Threshold(probits, 0, 0, x, 1 - x, 1) if logits is None else Threshold(logits, 0, 0, x, 1 - x)

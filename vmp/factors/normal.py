@@ -5,7 +5,7 @@ from typing import Any
 from .. import families
 from ..families.domains import NOT_NEGATIVE, POSITIVE
 from ..graph.expressions import Expression
-from ..graph.factor import Elementwise, exactly_one
+from ..graph.factor import Elementwise, Threshold, exactly_one
 from ..graph.functions import log
 from ..kernels.special import LOG_2PI
 from .noiseless import on_noisy_coordinates
@@ -49,6 +49,13 @@ class Normal(Elementwise):
         if precision is None:
             precision = (variance if sd is None else sd**2) ** -1
         return 0.5 * (log(precision) - LOG_2PI - precision * (x - mean) ** 2)
+
+    def threshold(
+        self, x: Expression, mean: Expression, sd: Any = None, variance: Any = None, precision: Any = None
+    ) -> Threshold:
+        if variance is None:
+            variance = precision**-1 if sd is None else sd**2
+        return Threshold(x - mean, 0, 0, variance=variance)
 
     def on_support(self) -> Callable[..., Expression] | None:
         return on_noisy_coordinates(self)

@@ -21,7 +21,8 @@ class Engine(Core):
     `blocks` are the units of update, `updates` counts element updates, and `rng` serves schedules.
     `negligible` is the residual of one element, in nats, that the run's tolerances let a schedule ignore,
     and `extrapolating` says whether the run is jumping between sweeps.
-    `changing` names the data and observations that `set_values` may replace with no compiling.
+    `q` and `rule` are as for `vmp.infer`. `changing` names the data and observations that `set_values`
+    may replace with no compiling.
     """
 
     negligible = 1e-15
@@ -38,9 +39,10 @@ class Engine(Core):
         init: Fit | Mapping[str, Any] | None = None,
         *,
         q: str | None = AUTO,
+        rule: str | None = None,
         changing: Iterable[str] = (),
     ) -> None:
-        super().__init__(graph, q, changing)
+        super().__init__(graph, q, changing, rule=rule)
         self.rng = generator(seed)
         self.require_possible()
         self.start.begin(init)

@@ -64,10 +64,17 @@ class Fit:
         self.elbo_se = engine.elbo_se()
         self.saved = engine.__getstate__()
         self._posterior = Posterior.of(engine)
+        if engine.program.stored:
+            self.log_evidence = engine.log_evidence()
+
+    @cached_property
+    def log_evidence(self) -> float:
+        """The best estimate of the data's log probability under the model, which `vmp.compare` ranks by."""
+        return self.elbo
 
     @property
     def trace(self) -> np.ndarray:
-        """The ELBO after each sweep."""
+        """The ELBO after each sweep; or, where messages are stored, their estimate of the log evidence."""
         return np.array(self.history.trace)
 
     @property

@@ -89,7 +89,8 @@ class Run:
         skipped = idle & self._idle if self._complete else idle
         self._idle, self._never_moved = idle, idle & self._never_moved
         # Acceleration updates every block, so it must not serve a schedule that leaves some out on purpose.
-        self._complete = self.settings.accelerate and not self._partial and not self._any_could_gain(skipped)
+        accelerate = self.settings.accelerate and engine.monotone
+        self._complete = accelerate and not self._partial and not self._any_could_gain(skipped)
 
     def _any_could_gain(self, positions: set[int]) -> bool:
         qfactors = (self.engine.qfactors[position] for position in positions)
@@ -113,12 +114,12 @@ class Run:
     def pace(self) -> float:
         """What the last sweep gained."""
         trace = self._recent()
-        return max(trace[-1] - trace[-2], 0.0) if len(trace) > 1 else math.inf
+        return abs(trace[-1] - trace[-2]) if len(trace) > 1 else math.inf
 
     def is_hopeless(self, target: float) -> bool:
         """Whether the recent gains, kept up for long, would still not reach `target`."""
         trace = self._recent()
-        if len(trace) < 3:
+        if len(trace) < 3 or not self.engine.monotone:
             return False
         gains = [after - before for before, after in pairwise(trace)]
         return target - trace[-1] > 20 * max(gains[-2:]) and gains[-1] <= gains[0]
@@ -127,7 +128,7 @@ class Run:
         """One sweep; then why the run should stop, if it should."""
         history, settings = self.history, self.settings
         self._advance()
-        history.trace.append(self.engine.elbo())
+        history.trace.append(self.engine.log_evidence())
         self.recorder.end_sweep(self.engine)
         history.seconds.append(time.perf_counter() - self._began)
         history.updates.append(self._updates)

@@ -53,6 +53,7 @@ def save(
         "model": ModelWriter(values, left_out | rows).graph(fit.graph),
         "beliefs": [stated.encoded(values) for stated in beliefs],
         "run": values.each(_run(fit)),
+        "messages": values.each({} if left_out else source._posterior.state.messages),  # a row's would give it away
     }
     values.context = "extra"
     document["extra"] = values.encode(dict(extra or {}))
@@ -85,17 +86,18 @@ def read(path: Any, custom: Any = ()) -> tuple[Fit, dict[str, Any]]:
         if any(map(is_absent, graph.nodes.values())):
             fit: Fit = FitWithoutData(graph, beliefs, history)
         else:
-            fit = Fit(_engine(graph, beliefs), history)
+            fit = Fit(_engine(graph, beliefs, values.each(document.get("messages", {}))), history)
             if document["custom"] and run["holds_all_data"]:
                 _compare(fit.elbo, run["elbo"], run["elbo_se"], document["custom"])
         fit.elbo, fit.updates = float(run["elbo"]), int(run["total_updates"])
+        fit.log_evidence = float(run.get("log_evidence", fit.elbo))
         vars(fit).update(elbo_se=float(run["elbo_se"]), holds_all_data=bool(run["holds_all_data"]))
         return fit, values.decode(document["extra"])
 
 
 def _compare(found: float, saved: float, error: float, names: list[str]) -> None:
     """The ELBO is the one witness that the code supplied is the code that was fitted."""
-    if not abs(found - saved) <= 1e-6 * (1 + abs(saved)) + 5 * error:
+    if found != saved and not abs(found - saved) <= 1e-6 * (1 + abs(saved)) + 5 * error:
         warnings.warn(
             f"with the supplied {names} the ELBO is {found:.10g}, and it was {saved:.10g} when saved. "
             "Perhaps this is not the code that was fitted.",
@@ -107,6 +109,7 @@ def _run(fit: Fit) -> dict[str, Any]:
     history = fit.history
     return {
         "elbo": float(fit.elbo),
+        "log_evidence": float(fit.log_evidence),
         "elbo_se": float(fit.elbo_se),
         "holds_all_data": fit.holds_all_data,
         "trace": np.array(history.trace, dtype=float),
@@ -119,10 +122,11 @@ def _run(fit: Fit) -> dict[str, Any]:
     }
 
 
-def _engine(graph: FactorGraph, beliefs: list[Stated]) -> Core:
+def _engine(graph: FactorGraph, beliefs: list[Stated], messages: Mapping[str, Any]) -> Core:
     engine = Core(graph)
     if origins := origins_of(beliefs, engine.batching):
         engine.restore(State(origins, []))
+    engine.program.receive_messages(messages)
     set_beliefs(beliefs, engine.batching, engine.program)
     return engine
 

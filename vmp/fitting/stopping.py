@@ -80,7 +80,7 @@ class Stopping:
         """Call after each sweep. `slowness` is how many plain steps the slowest known direction is worth."""
         if self.tol == 0:
             return False
-        gain, self._elbo = max(elbo - self._elbo, 0.0), elbo
+        gain, self._elbo = max(elbo - self._elbo, 0.0) if self.engine.monotone else abs(elbo - self._elbo), elbo
         before, self._before = self._before, self.engine.state()
         self._gains.append(gain)
         self._largest_gain = max(self._largest_gain, gain if gain < math.inf else 0.0)
@@ -121,7 +121,7 @@ class Stopping:
             gain = self.engine.residual(block)
             if gain > max(self.tol, noise) or (
                 gain > max(self.param_tol**2 / 2, noise)
-                and self.engine.qfactor(block).resolves_elements
+                and (block.factor or self.engine.qfactor(block).resolves_elements)
                 and len(self.engine.pending(block, max(self.param_tol**2 / 2, noise))[0])
             ):
                 self.unsettled = block.name

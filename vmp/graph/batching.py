@@ -10,7 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from .expressions import Constant, Expression, Indexed, Position
-from .factor import Factor
+from .factor import Factor, Threshold
 from .factor_graph import FactorGraph
 from .groups import FACTORIZED, PREDICTIVE, Group, Groups
 from .nodes import Data, FactorNode, Variable
@@ -43,7 +43,13 @@ class LookedUpDensity(Factor):
 
     def __init__(self, distribution: Factor, value: Expression) -> None:
         super().__init__(value=value, **distribution.arguments)
-        self.distribution = distribution
+        self.distribution, self.message_rule = distribution, distribution.message_rule
+
+    def threshold(self, value: Expression, **arguments: Expression) -> Threshold | None:
+        return self.distribution.threshold(value, **arguments)
+
+    def needs_ep(self) -> str | None:
+        return self.distribution.needs_ep()
 
     def log_density(self, value: Expression, **arguments: Expression) -> Expression:
         return self.distribution.log_density(value, **arguments)

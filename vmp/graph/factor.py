@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Mapping
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -51,6 +51,31 @@ class Port:
     exponent: "Port | None" = None
 
 
+VMP = "vmp"
+_RULES = (VMP, "ep", "bp")
+
+
+def require_rule(rule: Any) -> str | None:
+    if rule is not None and not (isinstance(rule, str) and rule in _RULES):
+        raise ModelError(f"rule is one of {list(_RULES)}, or None to let q choose, and {rule!r} is not.")
+    return rule
+
+
+class Threshold(NamedTuple):
+    """A factor as P(low < predictor + noise < high), whose EP messages have a closed form. Fields may be expressions.
+
+    The noise is Gaussian with this `variance`, which may be 0, or else standard logistic. `low` applies where `above`
+    is 1, and `high` where `below` is. Where both apply and are equal, the factor is the density there.
+    """
+
+    predictor: Any
+    low: Any
+    high: Any
+    above: Any = 1
+    below: Any = 1
+    variance: Any = None
+
+
 class Factor(ABC):
     """A function of its arguments, stated once as a log-density.
 
@@ -65,18 +90,38 @@ class Factor(ABC):
 
     ports: Mapping[str, Port]
     undirected: ClassVar[bool] = True
+    message_rule: str | None = None  # as `rule=` gave it
     # Wider domains, by port, that hold in a latent chain, whose states may have no noise in some directions.
     chain_domains: ClassVar[Mapping[str, Domain]] = {}
+
+    def __init_subclass__(cls) -> None:
+        if "log_density" in vars(cls) and "threshold" not in vars(cls):  # the inherited one is of another function
+            cls.threshold = vars(Factor)["threshold"]
 
     def __init__(self, **arguments: Any) -> None:
         self.arguments = {port: as_expression(value) for port, value in arguments.items()}
 
     # Called with the arguments by name; a distribution's value comes first.
     log_density: Callable[..., Expression]
+    # Optional, and called alike: the same function as a `Threshold`, or None. EP otherwise integrates numerically.
+    threshold: Callable[..., Threshold | None] = staticmethod(lambda *value, **arguments: None)
 
     def on_support(self) -> Callable[..., Expression] | None:
         """If some direction has no noise, the `log_density` over those that have; else None."""
         return None
+
+    def needs_ep(self) -> str | None:
+        """If it has no VMP message, a sentence that says what to write in its place; else None."""
+        return None
+
+    def with_rule(self, rule: str | None) -> Self:
+        if require_rule(rule) is None:
+            return self
+        if rule == VMP and (remedy := self.needs_ep()):
+            raise ModelError(f'it has no VMP message, so it cannot take rule="vmp". {remedy}')
+        changed = copy(self)
+        changed.message_rule = rule
+        return changed
 
     def check(self, out: Variable | None) -> None:  # noqa: B027
         """Raises for any fault that the ports alone cannot express."""

@@ -35,6 +35,8 @@ class FactorGraph:
         self.nodes: dict[str, Node] = {}
         self.groups = Groups()
         self.q = MEAN_FIELD  # in a fit's graph, how its groups were chosen
+        self.rule: str | None = None  # in a fit's graph, the message rule that was asked for
+        self.rules: dict[str, tuple[str, str]] = {}  # by factor's name, a rule that was chosen for it, and why
         self.pairs: dict[tuple[str, str], Any] = {}  # of a joint's elements, that data outside this graph multiplies
         self._factors: dict[Variable, list[FactorNode]] = {}
         self._forms: dict[Hashable, Any] = {}  # of the factors that have passed the checks
@@ -129,7 +131,9 @@ class FactorGraph:
             require_sound(family)
             return self.put(Variable(name, family, self._plates(plates), observed))
 
-    def factor(self, name: str, factor: Factor, plates: Plates = (), out: Variable | str | None = None) -> FactorNode:
+    def factor(
+        self, name: str, factor: Factor, plates: Plates = (), out: Variable | str | None = None, rule: str | None = None
+    ) -> FactorNode:
         """Adds a factor node alone.
 
         Parameters
@@ -142,6 +146,8 @@ class FactorGraph:
             Those that it repeats along: every plate of its arguments.
         out
             For a distribution, the variable that it is the density of.
+        rule
+            Its message rule, as in `add`.
 
         Returns
         -------
@@ -161,6 +167,7 @@ class FactorGraph:
                 raise ModelError(f"{factor!r} is not a factor, such as vmp.Normal(0, sd=1).")
             if isinstance(factor, Distribution) != (out is not None):
                 raise ModelError("a distribution needs out=, the variable it is a density of; no other factor has one.")
+            factor = factor.with_rule(rule)
             if out is None:
                 return self.put(self._checked(FactorNode(name, factor, listed)))
             out = self._variable(out)
@@ -170,7 +177,9 @@ class FactorGraph:
                 raise ModelError(f"{out.name!r} already has the density {densities[0].name!r}.")
             return self.put(self._checked(FactorNode(name, factor, out.plates, out)))
 
-    def add(self, name: str, distribution: Distribution, plates: Plates = (), observed: Any = None) -> Variable:
+    def add(
+        self, name: str, distribution: Distribution, plates: Plates = (), observed: Any = None, rule: str | None = None
+    ) -> Variable:
         """Adds a variable and its density, the factor `p(name)`.
 
         Parameters
@@ -183,6 +192,8 @@ class FactorGraph:
             A plate or its name, or a list of them, in the order of the array's axes.
         observed : (*plates, *value), optional
             With NaN or None where missing. A table is matched to the plates, as in `data`.
+        rule : {"vmp", "ep"}, optional
+            The density's message rule, whatever the options of the run. By default they choose it.
 
         Returns
         -------
@@ -199,7 +210,7 @@ class FactorGraph:
         """
         with self._adding(name, density := f"p({name})"):
             variable = Variable(name, _distribution(distribution).family, self._plates(plates), observed)
-            node = self._checked(FactorNode(density, distribution, variable.plates, variable))
+            node = self._checked(FactorNode(density, distribution.with_rule(rule), variable.plates, variable))
         self.put(variable)
         self.put(node)
         return variable
@@ -531,6 +542,7 @@ class FactorGraph:
         """An empty graph with the same choices of q."""
         other = type(self)()
         other.groups, other.q, other.pairs = copy(self.groups), self.q, self.pairs
+        other.rule, other.rules = self.rule, self.rules
         return other
 
     # Drawing: `viz` sits above the graph and loads NetworkX, so it is imported when asked for

@@ -54,6 +54,7 @@ class ModelWriter:
         return {
             "nodes": [self._node(node) for node in graph.nodes.values()],
             "q": graph.q,
+            "rules": {"asked": graph.rule, "chosen": graph.rules},
             "groups": [self._group(x) for x in graph.groups if x.kind != CHAIN or x.variables[0] not in self.left_out],
         }
 
@@ -83,7 +84,8 @@ class ModelWriter:
             as_held = node.missing is None and not node.unloaded
             return entry | {"observed": self.values.encode(node.observed if as_held else np.asarray(node.with_gaps))}
         entry = {"factor": node.name} | plates | self._factor(node.factor)
-        return entry | {"out": getattr(node.out, "name", None), "steps": node.steps}
+        rule = {} if node.factor.message_rule is None else {"rule": node.factor.message_rule}
+        return entry | rule | {"out": getattr(node.out, "name", None), "steps": node.steps}
 
     def _table_index(self, plate: Plate, absent: bool) -> dict[str, Any]:
         ahead = plate.onward or (onward(plate.naming, plate.starts) if absent and plate.is_time else None)
@@ -152,6 +154,8 @@ class ModelReader:
         for node in entry["nodes"]:
             self._node(node)
         graph.q = entry["q"]
+        if rules := entry.get("rules"):
+            graph.rule, graph.rules = rules["asked"], {name: (x, why) for name, (x, why) in rules["chosen"].items()}
         for group in entry["groups"]:
             kind = group.get("kind") or self.values.subclass(group["custom"], QFactor)
             graph.groups.add(
@@ -178,7 +182,8 @@ class ModelReader:
                 graph.variable(name, self._family(entry), plates, decode(observed))
             case {"factor": str(name), "plates": plates, "out": out, "steps": None | "first" | "later" as steps}:
                 out = None if out is None else graph[out]
-                self._attach(FactorNode(name, self._factor(entry), self._nodes(plates), out, steps))
+                factor = self._factor(entry).with_rule(entry.get("rule"))
+                self._attach(FactorNode(name, factor, self._nodes(plates), out, steps))
             case _:
                 raise ValueError("a node is of no known kind")
         if "categories" in entry:

@@ -65,6 +65,10 @@ class Changing:
         self._sources.add(source := TableSource(self.often))
         return source
 
+    def tells(self, source: Source) -> bool:
+        """Whether a source changes when this array does."""
+        return any(source is own or source in own.followers for own in self._sources)
+
     @property
     def shape(self) -> tuple[int, ...]:
         return self.get().shape

@@ -1,9 +1,11 @@
 """`fit.approximation`: what q keeps together and what it leaves apart, in words."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
+from ..engine.rules.kinds import RULES
 from ..graph.factor_graph import FactorGraph
 from ..graph.groups import CHAIN, DISCRETE, FACTORIZED, GAUSSIAN, PREDICTIVE, SCALED, Group
 
@@ -39,6 +41,8 @@ class Approximation:
         The option that chose it: "auto" or "mean-field".
     choices : tuple of Choice
         Each has the names of its `variables`, its `form` and its `reason`.
+    rules : tuple of Choice
+        The same for the factors whose message rule is not VMP: their names, the rule and its reason.
 
     Examples
     --------
@@ -53,19 +57,21 @@ class Approximation:
 
     q: str
     choices: tuple[Choice, ...]
+    rules: tuple[Choice, ...] = ()
 
     @classmethod
     def of(cls, graph: FactorGraph) -> Self:
-        return cls(graph.q, tuple(_choices(graph)))
+        return cls(graph.q, tuple(_choices(graph)), tuple(_rules(graph)))
 
     def __getitem__(self, name: str) -> Choice:
-        """The choice that holds a variable."""
-        return {variable: choice for choice in self.choices for variable in choice.variables}[name]
+        """The choice that holds a variable, or a factor with stored messages."""
+        return {variable: choice for choice in self.choices + self.rules for variable in choice.variables}[name]
 
     def __repr__(self) -> str:
         lines = [f"  {choice}" for choice in self.choices[:_MOST_LINES]]
         if len(self.choices) > _MOST_LINES:
             lines.append(f"  ... and {len(self.choices) - _MOST_LINES:,} more")
+        lines += [f"  {rule}" for rule in self.rules[:_MOST_LINES]]
         return "\n".join([f'q="{self.q}"', *lines])
 
 
@@ -78,6 +84,13 @@ def _choices(graph: FactorGraph) -> Iterator[Choice]:
     if rest := [variable for variable in latent if groups.of(variable) is None]:
         each = "each variable and plate element" if any(x.plates for x in rest) else "each variable"
         yield Choice(tuple(variable.name for variable in rest), f"mean-field, with one q for {each}", "")
+
+
+def _rules(graph: FactorGraph) -> Iterator[Choice]:
+    titles, factors = {kind.name: kind.title for kind in RULES}, defaultdict(list)
+    for name, choice in graph.rules.items():
+        factors[choice].append(name)
+    return (Choice(tuple(names), titles[rule], reason) for (rule, reason), names in factors.items())
 
 
 def _form(group: Group, graph: FactorGraph) -> str:

@@ -48,7 +48,7 @@ class Responder:
         if not fit.holds_all_data:
             raise ModelError("the linear response needs all the data, and a stream keeps only its latest batch.")
         self._batching, state = fit._posterior.batching, fit._posterior.state
-        self._linearization = Linearization(self._batching.graph, state, fit.converged)
+        self._linearization = Linearization(self._batching.graph, state, fit.converged, fit._posterior.program.rules)
         self.planning = self._linearization.planning
 
     def target(self, marginal: Marginal) -> Target:

@@ -11,6 +11,7 @@ from dataclasses import replace
 from ..engine.checks import check_graph
 from ..engine.choosing import choose_q
 from ..engine.choosing.barren import barren_variables, left_out
+from ..engine.rules.kinds import require_vmp
 from ..graph.batching import Batching
 from ..graph.factor_graph import FactorGraph
 from ..graph.groups import AUTO, CHAIN, FACTORIZED, GAUSSIAN, PREDICTIVE, Group, Groups
@@ -33,6 +34,7 @@ def choose(
     graph = in_memory(split.graph if sample is None else sample)
     graph.groups = declared = graph.groups.declared()
     check_graph(graph)
+    require_vmp(graph, "minibatches, streams and clusters")
     predicted = _predicted(graph) if q == AUTO and predicts else {}
     fitted = graph.without(predicted)
     choose_q(fitted, q, lambda: Batching(fitted, split.names))
@@ -45,12 +47,15 @@ def choose(
                 groups.add(part)
     for target in (split.graph, split.graph if sample is None else sample):
         target.q, target.groups = q, groups.mapped(lambda node: target.nodes.get(node.name))  # noqa: B023
+        target.rule, target.rules = None, {}
 
 
 def chosen(graph: FactorGraph, q: str) -> FactorGraph:
     """A copy with the groups that `infer` would choose, for data that is one piece."""
     graph = in_memory(graph)
     check_graph(graph)
+    require_vmp(graph, "minibatches, streams and clusters")
+    graph.rule, graph.rules = None, {}
     choose_q(graph, q, lambda: Batching(graph))
     return graph
 

@@ -50,14 +50,14 @@ def left_out(barren: list[Variable], graph: FactorGraph, inexact: set[Variable])
             stays = not parents or (small and all(isinstance(x.family, sort) for x in (variable, *parents)))
             for node in graph.densities(variable) if stays else ():
                 if node.form not in conjugate:
-                    conjugate[node.form] = _is_conjugate(node, graph)
+                    conjugate[node.form] = is_conjugate(node, graph)
                 stays &= conjugate[node.form]
         if not stays or variable in inexact or any(parent in out for parent in parents):
             out[variable] = None
     return out
 
 
-def _is_conjugate(density: FactorNode, graph: FactorGraph) -> bool:
+def is_conjugate(density: FactorNode, graph: FactorGraph) -> bool:
     terms = Expander((), graph.groups.scales).factor(density, childless=False)
     return not any(isinstance(atom, Function) for term in terms for atom in term.unknowns)
 

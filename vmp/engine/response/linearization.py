@@ -11,6 +11,7 @@ from ...kernels.threads import using_threads
 from ..core import State
 from ..products import products
 from ..program import Program
+from ..rules.kinds import Rules
 from .plan import Plan, Planning, Target, mean_keys
 from .solve import Correction, System, solve
 
@@ -21,8 +22,9 @@ _STATIONARY = 1e-2  # nats that one update may still gain
 class Linearization:
     """Of a folded graph at a state. A run that has `converged` has made the costly checks of stationarity itself."""
 
-    def __init__(self, graph: FactorGraph, state: State, converged: bool) -> None:
-        self._program, self._converged = Program(graph, state.origins), converged
+    def __init__(self, graph: FactorGraph, state: State, converged: bool, rules: Rules) -> None:
+        self._program, self._converged = Program(graph, state.origins, rules=rules), converged
+        self._program.receive_messages(state.messages)  # which are held as they are
         for qfactor, belief in zip(self._program.qfactors, state.beliefs):
             qfactor.commit(belief)
         self.qfactor_of, self.planning = self._program.qfactor_of, Planning(self._program)

@@ -16,7 +16,7 @@ def anneal(engine: Engine, sweeps: int) -> None:
     with np.errstate(all="ignore"):
         for temperature in np.geomspace(_HOTTEST, 1.0, sweeps + 1)[:-1]:
             for block in engine.blocks:
-                if not isinstance(block.anchor.family, Discrete):
+                if block.factor or not isinstance(block.anchor.family, Discrete):
                     engine.update(block)
                     continue
                 # Components that the heat has merged need a nudge to part again.

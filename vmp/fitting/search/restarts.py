@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ...engine.core import IMPOSSIBLE, State
 from ...engine.states import are_coupled, discrete_qfactors, possible_states, sure_of
-from ...errors import ConvergenceWarning
+from ...errors import ConvergenceWarning, ModelError
 from ..engine import Engine
 from ..fit import Fit, Restart
 from ..progress import Progress
@@ -51,7 +51,9 @@ class _Search:
         self.endings: list[_Ending] = []
         self.run: Run | None = None
         moves = settings.tol > 0 if settings.moves is None else settings.moves
-        self.moves, self.doubt = moves and bool(engine.start.gates), Doubt.USUAL
+        self.moves, self.doubt = moves and engine.monotone and bool(engine.start.gates), Doubt.USUAL
+        if settings.moves and not engine.monotone:
+            raise ModelError('moves are judged by the ELBO, which stored messages do not climb. Pass rule="vmp".')
         self.cheap = _is_cheap(engine)
 
     def _budget(self) -> tuple[int, int]:
@@ -95,7 +97,7 @@ class _Search:
         return reason
 
     def _end(self, run: Run, reason: str) -> _Ending:
-        return _Ending(run, self.engine.state(), self.engine.elbo(), reason)
+        return _Ending(run, self.engine.state(), self.engine.log_evidence(), reason)
 
     @property
     def best(self) -> _Ending:

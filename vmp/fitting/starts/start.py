@@ -202,7 +202,7 @@ class Start:
         for _ in range(_MOST_ROUNDS if len(means) > 1 else len(means)):
             with self.engine.centring_once():
                 self.update(means)
-            before, reached = reached, self.engine.elbo() if len(means) > 1 else 0.0
+            before, reached = reached, self.engine.log_evidence() if len(means) > 1 else 0.0
             if reached - before < gain * size:
                 break
         self.update(v for v in variables if not self._qfactor(v).gaussians)
@@ -217,6 +217,8 @@ class Start:
         if self._priors is not None:
             return engine.restore(self._priors)
         last = {self._qfactor(variable).variables[0]: variable for variable in self.latent}
+        for stored in engine.program.stored.values():
+            stored.commit(stored.first() or [])
         with engine.centring_once():
             for variable in self.latent:
                 qfactor = self._qfactor(variable)

@@ -1,0 +1,77 @@
+"""Updating the blocks of stored messages, and the objective that they give."""
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ...errors import ModelError, NumericalError
+from ..blocks import Block
+from ..program import Program
+from ..stepping import mixed
+
+if TYPE_CHECKING:
+    from ..core import Core
+
+_HALVINGS = 30
+
+
+def pass_messages(engine: "Core", block: Block, elements: np.ndarray | None, step: float | None) -> None:
+    """Moves a factor's messages, and then the beliefs that they go to, so that a belief less a message is a cavity.
+
+    With no `step`, an update of all the elements is damped as its history suggests. Any step that would leave a belief
+    improper is halved.
+    """
+    stored = engine.stored(block)
+    target, aim, stored.aim = stored.proposal(), stored.aim, None
+    adaptive = step is None and elements is None and aim is None
+    if adaptive:
+        step = stored.damping.next_step(stored.steps())
+    else:
+        stored.damping.skip()
+        target = aim if aim is not None and elements is None and step is None else target
+    before, updates, step = engine.state(), engine.updates, 1.0 if step is None else step
+    for remaining in reversed(range(_HALVINGS)):
+        stored.commit(stored.moved(target, elements, step))
+        engine.forget_residuals()
+        try:
+            for own, reached in list(_receiving(engine, block, elements)):
+                engine.update(own, reached)
+            break
+        except BaseException as error:
+            engine.restore(before)
+            if not (remaining and isinstance(error, NumericalError)):
+                raise
+        stored, engine.updates, step = engine.stored(block), updates, step / 2
+        target, stored.damping.step = stored.proposal(), step if adaptive else stored.damping.step
+    engine.updates += stored.size if elements is None else len(elements)
+
+
+def _receiving(engine: "Core", block: Block, elements: np.ndarray | None) -> Iterator[tuple[Block, np.ndarray | None]]:
+    stored = engine.stored(block)
+    for qfactor in stored.receivers:
+        reached = None if elements is None else stored.reached(qfactor, elements)
+        yield from ((own, reached) for own in engine.blocks_of[qfactor.variables[0]])
+
+
+def damp_belief(engine: "Core", block: Block, elements: np.ndarray | None, step: float) -> None:
+    """Moves a belief's natural parameters a share of the way to its messages."""
+    qfactor = engine.trusted(block.anchor)[0]
+    if qfactor.implicit or not qfactor.at_hand:
+        raise ModelError(f"{qfactor.name!r} has no stored belief to move from. Leave out step for it.")
+    belief = qfactor.propose(mixed(qfactor.natural(qfactor.snapshot()), qfactor.messages(), step))
+    engine.assign(qfactor, belief if elements is None else qfactor.blend(belief, elements))
+    engine.updates += qfactor.size if elements is None else len(elements)
+
+
+def evidence_correction(program: Program) -> float:
+    """What turns the surrogates' ELBO into the estimate of the log evidence."""
+    return sum(stored.total(stored.corrections()) for stored in program.stored.values())
+
+
+def bound_correction(program: Program) -> float:
+    """What turns the surrogates' ELBO into the model's."""
+    surrogates = sum(float(program.tensor(program.terms[node]).tensor.get()) for node in program.stored)
+    total = sum(stored.total(stored.expected_logs()) for stored in program.stored.values())
+    return total - surrogates if total > -math.inf else -math.inf
