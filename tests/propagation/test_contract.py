@@ -39,9 +39,24 @@ def moments(fit):
 def test_every_schedule_reaches_the_posterior(q, schedule):
     fit, (evidence, truth) = vmp.infer(probit(), schedule, q=q), exact()
     assert fit.converged
-    assert (abs(moments(fit) - truth) < truth[:, 1:] * (0.05 if q == "auto" else 0.1)).all()
+    assert (abs(moments(fit) - truth) < truth[:, 1:] * [0.01 if q == "auto" else 0.1, 0.1]).all()
     assert fit.log_evidence == pytest.approx(evidence, abs=0.05)
     assert fit.elbo < evidence and fit.trace[-1] == fit.log_evidence
+
+
+def test_it_is_the_fixed_point_of_the_textbooks_sequential_loop():
+    """Rasmussen and Williams (2006), section 3.6."""
+    rows, sites = np.stack([np.ones(8), X], 1) * (2 * Y - 1)[:, None], np.zeros((8, 2))
+    for i in np.tile(np.arange(8), 50):
+        cov = np.linalg.inv(np.diag([1 / 4, 1 / 9]) + rows.T @ (sites[:, 1:] * rows))
+        mean = cov @ ([0, 0.5 / 9] + rows.T @ sites[:, 0])
+        cavity = np.array([rows[i] @ mean, 1]) / (rows[i] @ cov @ rows[i]) - sites[i]
+        m, v = cavity[0] / cavity[1], 1 / cavity[1]
+        z = m / np.sqrt(1 + v)
+        ratio = stats.norm._pdf(z) / special.ndtr(z)
+        sites[i] = np.array([m + v * ratio / np.sqrt(1 + v), 1]) / (v - v * v * ratio * (z + ratio) / (1 + v)) - cavity
+    found = moments(vmp.infer(probit(), param_tol=1e-8))
+    assert found == pytest.approx(np.stack([mean, np.sqrt(cov.diagonal())], 1), abs=1e-7)
 
 
 def test_the_elbo_is_that_of_the_model_at_the_same_q():

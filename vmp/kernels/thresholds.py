@@ -28,7 +28,7 @@ def log_normal(points: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndar
 
 @cache
 def _scale_mixture() -> tuple[np.ndarray, np.ndarray]:
-    """Variances and log weights. The logistic is a Gaussian whose sd is twice a Kolmogorov variable (Stefanski, 1991)."""
+    """Variances and log weights. The logistic is a Gaussian with twice a Kolmogorov sd (Stefanski, 1991)."""
     steps = 0.85 * np.arange(15) - 2.2
     sds, terms = 0.45 + 0.72 * np.logaddexp(0, steps), np.arange(1, 40)[:, None]
     density = ((-1.0) ** (terms + 1) * terms**2 * np.exp(-0.5 * (terms * sds) ** 2)).sum(0)
@@ -82,9 +82,11 @@ def expected_log(
 ) -> np.ndarray:
     """Under Gaussian noise of this variance, which may be zero; or under logistic noise, for None."""
     if noise is None:
-        ends = (np.isfinite(end) * links.softplus((np.nan_to_num(x, neginf=0), variance))[0] for end, x in
-                ((high, mean - high), (low, low - mean)))  # fmt: skip
-        return np.log(-np.expm1(low - high)) - sum(ends)
+        past = (
+            np.isfinite(x) * links.softplus((np.nan_to_num(x, neginf=0), variance))[0]
+            for x in (mean - high, low - mean)
+        )
+        return np.log(-np.expm1(low - high)) - sum(past)
     hard, point = noise == 0, low == high
     noise = np.where(hard, 1.0, noise)
     sd = np.sqrt(noise)
@@ -120,7 +122,8 @@ def with_width(
     top, sums = np.full(sd.shape, -np.inf), np.zeros((6, *sd.shape))
     for x, log_weight in rule:
         width = np.where(both, np.maximum(mean[1] + sd * x, 1e-150), 0.0)
-        log, shift, spread = tilt(mean[0] + slope * x, rest, np.where(above, -width, -np.inf), np.where(below, width, np.inf))  # fmt: skip
+        ends = np.where(above, -width, -np.inf), np.where(below, width, np.inf)
+        log, shift, spread = tilt(mean[0] + slope * x, rest, *ends)
         before, top = top, np.maximum(top, log + log_weight)
         moments = np.broadcast_arrays(1.0, x, shift, x * x, x * shift, spread + shift * shift)
         sums = sums * np.exp(before - top) + np.exp(log + log_weight - top) * np.array(moments)

@@ -122,7 +122,7 @@ def mixed(parts: Iterable[tuple[np.ndarray, Any, Any]]) -> Tilted:
 def expectation(log_density: LogDensity, mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
     """E[log_density] under a Gaussian, whose `mean` has the full shape."""
     sd, (nodes, weights) = np.sqrt(variance), hermite(40)
-    return sum(weight * log_density((mean + sd * node)[None])[0] for node, weight in zip(nodes, weights))
+    return sum((w * log_density((mean + sd * x)[None])[0] for x, w in zip(nodes, weights)), np.zeros(()))
 
 
 class _Integrand:

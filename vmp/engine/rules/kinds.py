@@ -18,7 +18,7 @@ _NEEDED = "no Gaussian belief gives it a finite expected log"
 
 def choose_rules(batching: Batching) -> None:
     """Records in a graph's `rules` each factor that is to store its messages, and why."""
-    original, graph, chosen = batching.original, batching.graph, {}
+    original, graph, chosen = batching.original, batching.graph, dict[str, tuple[str, str]]()
     require_rule(original.rule)
     for node in graph.factors:
         if choice := _choice(node, graph, original.rule, original.q):

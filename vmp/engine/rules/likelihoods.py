@@ -72,7 +72,7 @@ class Likelihood(ABC):
         if out is None or out.missing is None or any(out in x.walk() for x in self.predictors):
             return np.ones((), bool)
         seen = ~out.missing if self.own else ~out.missing.all(tuple(range(len(out.plates), out.missing.ndim)))
-        return np.moveaxis(seen, range(len(out.plates), seen.ndim), range(len(self.own)))
+        return np.moveaxis(np.asarray(seen), range(len(out.plates), seen.ndim), range(len(self.own)))
 
 
 def _scalar_tilt(found: tilted.Tilted, variance: np.ndarray) -> Tilt:
@@ -121,7 +121,8 @@ class ByThreshold(Likelihood):
         return None if self._form.variance is None else self.known(self._form.variance)
 
     def _tilted(self, *arrays: Any) -> tilted.Tilted:
-        return thresholds.logistic(*arrays) if self._noise is None else tilted.interval(*arrays, noise=self._noise)
+        arrays += () if self._noise is None else (self._noise,)
+        return (thresholds.logistic if self._noise is None else tilted.interval)(*arrays)
 
     def tilt(self, mean: np.ndarray, cov: np.ndarray) -> Tilt:
         if len(mean) == 1:
@@ -144,9 +145,9 @@ def likelihood_of(node: FactorNode, graph: FactorGraph) -> Likelihood:
         return any(part in latent for part in as_expression(expression).walk())
 
     form = node.factor.threshold(*(() if node.out is None else (node.out,)), **node.factor.arguments)
-    if form is not None and not any(x is not None and reads(x) for x in form[3:]):
-        if all(_is_linear(as_expression(x), reads) for x in form[:3]):
-            return ByThreshold(node, form, reads(form.low) or reads(form.high))
+    linear = form is not None and all(_is_linear(as_expression(x), reads) for x in form[:3])
+    if form is not None and linear and not any(x is not None and reads(x) for x in form[3:]):
+        return ByThreshold(node, form, reads(form.low) or reads(form.high))
     for predictor, stand_in, density in _substitutions(node, reads):
         if not reads(density) and _is_pointwise(density, stand_in):
             return ByQuadrature(node, predictor, stand_in, density)
