@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ..kernels.junction_tree.tree import Tree
 
 _FEW = 2**20  # probabilities; so few are kept for each row, whoever reads them
+_SWEEPS = 3  # that a tree is taken to serve, when its order is looked for
 _RULED_OUT = -1e200  # far under the log 0 of a factor, so that an observed state holds even if it is impossible
 
 
@@ -47,7 +48,7 @@ class TreeForm:
         from ..kernels.junction_tree.propagation import workspace
         from ..kernels.junction_tree.tree import build_tree
 
-        if (order := eliminate(adjacency(scopes, len(states)), states, limit)) is None:
+        if (order := eliminate(adjacency(scopes, len(states)), states, limit, rows * _SWEEPS)) is None:
             return None
         tree = build_tree(scopes, states, order)
         require_memory(workspace(tree), "its junction tree")

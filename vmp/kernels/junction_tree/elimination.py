@@ -12,13 +12,14 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
 
-from ..compiled import inlined, kernel
+from ..compiled import inlined, kernel, plain
 
 _FILL, _WEIGHTED_FILL, _GIVEN = range(3)
 _MOST_NEIGHBOURS = 48  # no clique can hold more
 _SAMPLE = 1500  # nodes
-_WORTH_IMPROVING = 2**16, 256  # entries: in all, and for each node
-_SHUFFLES = 6
+_TRIES, _MOST_ATTEMPTS = 8, 200  # to find any order, and to find the best
+_ATTEMPT = 10_000  # entries for each node, whose propagation takes some ten times as long as one attempt
+_NOISES = (0.5, 1e-3, 0.2, 1.0)
 
 
 class Elimination(NamedTuple):
@@ -38,23 +39,26 @@ def adjacency(scopes: Sequence[np.ndarray], count: int) -> sparse.csr_array:
     return sparse.csr_array((apart[apart], (left[apart], right[apart])), shape=(count, count))
 
 
-def eliminate(graph: sparse.csr_array, states: np.ndarray, limit: float) -> Elimination | None:
-    """The best order found for nodes with these numbers of `states`; None if its cliques exceed `limit` entries."""
+def eliminate(graph: sparse.csr_array, states: np.ndarray, limit: float, uses: float = 0) -> Elimination | None:
+    """An order for nodes with these numbers of `states`, whose cliques keep within `limit` entries, if one is found.
+
+    The search for a better one goes on while that is cheap beside so many `uses` of the cliques.
+    """
     count = len(states)
     if graph.nnz > 2 * _MOST_NEIGHBOURS * count or (count > 2 * _SAMPLE and _has_wide_part(graph, states, limit)):
         return None
-    best = _run(graph, states, _FILL, np.arange(count), limit)
-    for attempt in range(2 + _SHUFFLES):
-        entries = limit if best is None else best.entries
-        if best is not None and entries < max(_WORTH_IMPROVING[0], _WORTH_IMPROVING[1] * count):
+    best = _run(graph, states, _FILL, np.zeros(count), limit)
+    for attempt in range(1, _MOST_ATTEMPTS):
+        if best is None and attempt >= (_TRIES if count < _SAMPLE else 3):
             break
-        if attempt == 0:  # a band, which suits grids and chains
-            ranks = np.argsort(csgraph.reverse_cuthill_mckee(graph, symmetric_mode=True))
-        elif attempt > 1 and entries < 4 * _WORTH_IMPROVING[1] * count:
+        if best is not None and uses * best.entries < attempt * _ATTEMPT * count:
             break
+        if attempt == 1:  # a band, which suits grids
+            rule, weights = _GIVEN, np.argsort(csgraph.reverse_cuthill_mckee(graph, symmetric_mode=True))
         else:
-            ranks = np.random.default_rng(attempt).permutation(count)
-        best = _run(graph, states, attempt % 2 if attempt else _GIVEN, ranks, entries) or best
+            noise = np.random.default_rng(attempt).random(count) * _NOISES[attempt // 2 % len(_NOISES)]
+            rule, weights = (_WEIGHTED_FILL, _FILL)[attempt % 2], noise
+        best = _run(graph, states, rule, weights, limit if best is None else best.entries) or best
     return best
 
 
@@ -64,9 +68,9 @@ def _has_wide_part(graph: sparse.csr_array, states: np.ndarray, limit: float) ->
     return eliminate(graph[ball][:, ball], states[ball], limit) is None
 
 
-def _run(graph: sparse.csr_array, states: np.ndarray, rule: int, ranks: np.ndarray, limit: float) -> Elimination | None:
-    offsets, neighbours, ranks = (x.astype(np.int64) for x in (graph.indptr, graph.indices, ranks))
-    found = Elimination(*_greedy(offsets, neighbours, states.astype(np.float64), rule, ranks, float(limit)))
+def _run(graph: sparse.csr_array, states: np.ndarray, rule: int, noise: np.ndarray, limit: float) -> Elimination | None:
+    offsets, neighbours = graph.indptr.astype(np.int64), graph.indices.astype(np.int64)
+    found = Elimination(*_greedy(offsets, neighbours, plain(states), rule, plain(noise), float(limit)))
     return found if found.entries <= limit else None
 
 
@@ -89,9 +93,9 @@ def _living(node: int, heads: np.ndarray, links: list[int], gone: np.ndarray, fo
 
 @kernel
 def _greedy(
-    offsets: np.ndarray, neighbours: np.ndarray, states: np.ndarray, rule: int, ranks: np.ndarray, limit: float
+    offsets: np.ndarray, neighbours: np.ndarray, states: np.ndarray, rule: int, noise: np.ndarray, limit: float
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, float]:
-    """Ties go to the smaller clique, and then to the lower rank."""
+    """A node's fill is raised by the share `noise`, which is its place in a given order. Ties go to small cliques."""
     count = len(states)
     heads, degrees, links, edges = np.full(count, -1), offsets[1:] - offsets[:-1], [0, 0], {-1}
     for node in range(count):
@@ -103,7 +107,7 @@ def _greedy(
     order, starts, members = np.zeros(count, np.int64), np.zeros(count + 1, np.int64), [0]
     gone, changed_at = np.zeros(count, np.bool_), np.zeros(count, np.int64)
     around, beyond = np.empty(_MOST_NEIGHBOURS, np.int64), np.empty(_MOST_NEIGHBOURS, np.int64)
-    queue, changed, entries = [(np.inf, np.inf, 0, 0, -1)], list(range(count)), 0.0
+    queue, changed, entries = [(np.inf, np.inf, 0, -1)], list(range(count)), 0.0
     for step in range(count):
         while changed:
             node = changed.pop()
@@ -119,9 +123,9 @@ def _greedy(
                     a, b = min(around[i], around[j]), max(around[i], around[j])
                     if a * count + b not in edges:
                         fill += states[a] * states[b] if rule == _WEIGHTED_FILL else 1.0
-            heapq.heappush(queue, (float(ranks[node]) if rule == _GIVEN else fill, size, ranks[node], node, step))
+            heapq.heappush(queue, (noise[node] if rule == _GIVEN else fill * (1 + noise[node]), size, node, step))
         while True:
-            _, size, _, node, scored_at = heapq.heappop(queue)
+            _, size, node, scored_at = heapq.heappop(queue)
             if scored_at < 0 or (scored_at == changed_at[node] and not gone[node]):
                 break
         entries += size
