@@ -14,7 +14,7 @@ myst_heading_anchors = 3
 
 napoleon_google_docstring = False
 napoleon_use_param = napoleon_use_rtype = False  # a type such as "array (nodes, states)" names no Python object
-napoleon_use_ivar = True  # an attribute may also be listed as a member
+napoleon_custom_sections = [("Attributes", "params_style")]
 
 default_role = "literal"  # docstrings mark code with single backticks
 autodoc_default_options = {"members": True, "undoc-members": True, "member-order": "bysource"}
