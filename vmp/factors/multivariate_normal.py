@@ -8,6 +8,7 @@ from ..graph.expressions import Expression
 from ..graph.factor import Distribution, Port, exactly_one
 from ..graph.functions import inverse, logdet, quadratic_form
 from ..kernels.special import LOG_2PI
+from .gaps import marginals_of
 from .noiseless import on_range
 from .ports import LOCATION
 
@@ -45,3 +46,6 @@ class MultivariateNormal(Distribution):
 
     def on_support(self) -> Callable[..., Expression] | None:
         return on_range(self.arguments["cov"]) if "cov" in self.arguments else None
+
+    def marginals(self) -> Any:
+        return marginals_of(self) if type(self).log_density is MultivariateNormal.log_density else None

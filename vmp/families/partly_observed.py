@@ -25,6 +25,9 @@ class PartlyObserved(Summary):
     def map(self, function: Callable[[np.ndarray], np.ndarray]) -> "PartlyObserved":
         return PartlyObserved(self.family, self.belief.map(function), function(self.free), function(self.values))
 
+    def element(self, position: int) -> "PartlyObserved":
+        return PartlyObserved(self.family, self.belief.element(position), self.free[position], self.values[position])
+
     def shifted(self, offset: np.ndarray) -> "PartlyObserved":
         return replace(self, belief=self.belief.shifted(offset), values=self.values + offset)
 

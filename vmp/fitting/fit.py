@@ -150,7 +150,10 @@ class Fit:
         if variable.missing is None:
             return groups.kind_of(variable) == PREDICTIVE
         children = [node.out for node in self.graph.factors_of(variable) if node.out is not variable]
-        return bool(children) and all(child is not None and groups.kind_of(child) == PREDICTIVE for child in children)
+        if not children:  # a vector's missing coordinates were integrated out, or else its gaps left the model whole
+            densities = self.graph.densities(variable)
+            return variable.has_partial_values() and densities[0].log_density().shape != variable.shape
+        return all(child is not None and groups.kind_of(child) == PREDICTIVE for child in children)
 
     def _predictive(self, variable: Variable) -> Marginal:
         prediction = self.predict(variable.name)

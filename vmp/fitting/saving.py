@@ -157,6 +157,9 @@ def _needing_data(posterior: Posterior, left_out: set[str]) -> set[Any]:
     """The q-factors whose beliefs are read together with the data: missing entries, and what is never stored."""
     batching, program = posterior.batching, posterior.program
     own = {program.qfactor_of.get(batching.place(batching.original.nodes.get(name)).node) for name in left_out}
+    own |= {
+        x for x in program.qfactors if left_out and x.gaussians[1:] and any(v.missing is not None for v in x.variables)
+    }
     return own | {qfactor for qfactor in program.qfactors if left_out and qfactor.implicit}
 
 
@@ -171,14 +174,17 @@ class FitWithoutData(Fit):
     def _posterior(self) -> Posterior:
         """Of the variables that have beliefs, and the factors that read nothing else."""
         graph, believed = self.graph.without_nodes(), {name for stated in self._beliefs for name in stated.variables}
+        joined = {name for stated in self._beliefs if stated.kind == "joint" for name in stated.variables}
         for node in self.graph.nodes.values():
-            if isinstance(node, FactorNode):
-                present = all(source.name in graph for source in (*node.inputs, *node.variables))
+            if isinstance(node, Variable) and node.name in joined and node.observed is not None:
+                node, present = Variable(node.name, node.family, node.plates), True  # it holds its place in the joint
+            elif isinstance(node, FactorNode):
+                present = all(graph.nodes.get(source.name) is source for source in (*node.inputs, *node.variables))
             else:
                 present = not is_absent(node) and (not isinstance(node, Variable) or node.complete)
             if present or node.name in believed:
                 graph.put(node)
-        graph.groups = graph.groups.mapped(lambda node: node if node.name in graph else None)
+        graph.groups = graph.groups.mapped(lambda node: graph.nodes.get(node.name))
         for mean, scale in graph.groups.scales.items():
             if not graph.densities(mean):  # a scaled q-factor needs a quadratic term, whose numbers nothing will read
                 kind = MultivariateNormal if isinstance(scale.family, Wishart) else Normal

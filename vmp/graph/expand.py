@@ -18,7 +18,7 @@ from .expectation import expected
 from .expressions import Add, Apply, Choice, Constant, Expression, Opaque, Pick, PlateSum, Product
 from .functions import log
 from .nodes import FactorNode, Named, Variable
-from .nonlinear import Expand, applied, is_pointwise, of_known, of_latent, parted
+from .nonlinear import Expand, OfMeans, applied, is_pointwise, of_known, of_latent, of_means, parted
 from .opaque import opaque_terms
 from .plates import Plate
 from .polynomial import Link, Moment, Polynomial, Rule, Table, alone, constant, product, summed
@@ -58,7 +58,7 @@ class Expander:
 
         If its variable is `childless`, a mask removes what is wholly missing.
         """
-        density, scope = node.log_density(), {plate: plate for plate in node.plates}
+        density, scope = self._density(node), {plate: plate for plate in node.plates}
         self._sparse = node.out if _stays_sparse(node.out, density) else None
         if isinstance(density, Opaque):
             return scaled(
@@ -70,6 +70,14 @@ class Expander:
             axes = node.plates + own
             terms = product(terms, alone(Table(self._read(node.out, _present, len(axes)), axes)))
         return scaled(expected(summed(terms, own)), self.scales)
+
+    def _density(self, node: FactorNode) -> Expression:
+        """Over the coordinates that are seen, if the others have left the model."""
+        out = node.out
+        if out is None or out not in self.dropped or (marginals := node.factor.marginals()) is None:
+            return node.log_density()
+        is_partial = np.asarray(self._read(out, Variable.has_partial_values))
+        return marginals.log_density(out, out.seen()) if is_partial else node.log_density()
 
     def expand(self, expression: Expression, scope: Scope, own: Axes) -> Polynomial:
         """The expression multiplied out, before any expectation is taken."""
@@ -88,6 +96,8 @@ class Expander:
             case PlateSum():
                 axis = Axis(expression.over.size)
                 return summed(self.expand(expression.children[0], {**scope, expression.over: axis}, own), (axis,))
+            case OfMeans():
+                return of_means(expression, self._within(scope), own)
             case Nonlinear() if self._reads_latent(expression):
                 return of_latent(expression, expression.kernel, expression.reads, self._within(scope), own)
             case Apply(name="exp") if self._reads_latent(expression):
@@ -112,7 +122,7 @@ class Expander:
 
     # Leaves
 
-    def _read(self, node: Any, reader: Callable[..., np.ndarray], *options: Any) -> Any:
+    def _read(self, node: Any, reader: Callable[..., Any], *options: Any) -> Any:
         """`reader(node, *options)`, as an array that follows the node if its values can change."""
         if node.changing is None:
             return reader(node, *options)

@@ -123,6 +123,10 @@ class Factor(ABC):
         changed.message_rule = rule
         return changed
 
+    def marginals(self) -> Any:
+        """If any of a value's coordinates can be integrated out, an object like `factors.gaps.KnownCovariance`."""
+        return None
+
     def check(self, out: Variable | None) -> None:  # noqa: B027
         """Raises for any fault that the ports alone cannot express."""
 

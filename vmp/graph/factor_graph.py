@@ -13,7 +13,7 @@ from ..families.categorical import Discrete
 from .expand import Expander
 from .expressions import Expression, Indexed, Previous
 from .factor import Distribution, Factor
-from .groups import CHAIN, DISCRETE, FACTORIZED, GAUSSIAN, MEAN_FIELD, SCALED, Group, Groups
+from .groups import AUTO, CHAIN, DISCRETE, FACTORIZED, GAUSSIAN, MEAN_FIELD, SCALED, Group, Groups
 from .nodes import Data, FactorNode, Named, Variable
 from .plates import Plate
 from .polynomial import Polynomial
@@ -283,7 +283,7 @@ class FactorGraph:
         Parameters
         ----------
         *variables
-            Latent variables or their names: any Gaussians; any discrete variables, which may have observed entries;
+            Latent variables or their names: any Gaussians, or any discrete variables, which may have observed entries;
             or a Gaussian and its own Gamma or Wishart precision. One variable alone is joint across its elements.
         kind
             Your own subclass of `vmp.extend.QFactor`, which then decides what variables it takes.
@@ -301,7 +301,8 @@ class FactorGraph:
         with about(f"joint({', '.join(member.name for member in members)})"):
             for member in members:
                 group = self.groups.of(member)
-                observed = member.complete or (member.observed is not None and not isinstance(member.family, Discrete))
+                takes_gaps = isinstance(member.family, Discrete | Gaussian)
+                observed = member.complete or (member.observed is not None and not takes_gaps)
                 if observed or (group and group.kind not in (CHAIN, FACTORIZED) and not group.reason):
                     state = f"{member.name!r} is {'observed' if observed else 'already in a joint'}"
                     raise ModelError(f"{state}. Name all of one joint's latent variables in one call.")
@@ -341,7 +342,7 @@ class FactorGraph:
             return Group(GAUSSIAN, members)
         if members and all(isinstance(member.family, Discrete) for member in members):
             return Group(DISCRETE, members)
-        if len(members) == 2 and gaussians and precisions:
+        if len(members) == 2 and gaussians and precisions and gaussians[0].observed is None:
             self._require_scale(gaussians[0], precisions[0])
             return Group(SCALED, (gaussians[0], precisions[0]))
         raise ModelError(
@@ -503,11 +504,14 @@ class FactorGraph:
         return {v for v in gapped for density in self.densities(v) if self._is_dropped(v, density)}
 
     def _is_dropped(self, variable: Variable, density: FactorNode) -> bool:
-        if (missing := variable.missing) is None or not self.is_childless(density):
+        if variable.missing is None or not self.is_childless(density):
             return False
-        own = tuple(range(len(variable.plates), missing.ndim))
-        independent = density.log_density().shape == variable.shape
-        return independent or bool((missing.any(own) == missing.all(own)).all())
+        if density.log_density().shape == variable.shape or not variable.has_partial_values():
+            return True
+        # A mean that is joint with its Wishart precision has no moments but those that the whole matrix scales.
+        scales = (self.groups.scales.get(parent) for parent in density.parents)
+        is_scaled = any(isinstance(getattr(scale, "family", None), Wishart) for scale in scales)
+        return self.q == AUTO and not is_scaled and density.factor.marginals() is not None
 
     def copy(self) -> Self:
         """A graph that later additions to this one do not change.

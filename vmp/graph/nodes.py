@@ -13,6 +13,7 @@ from ..errors import DataError, about
 from ..families import Bernoulli, Categorical, Family, Multinomial, Poisson
 from ..families.base import Shape
 from ..families.domains import COUNT, REAL
+from ..kernels.changing import derived
 from . import arrays
 from .arrays import as_array, as_numbers, at, first, frozen, show
 from .expressions import Constant, Expression, Opaque
@@ -214,6 +215,19 @@ class Variable(Named):
         """The observed values, with NaN where missing."""
         return self.numbers if self.missing is None else np.where(self.missing, np.nan, self.numbers)
 
+    def has_partial_values(self) -> bool:
+        """Whether some value has both seen and missing coordinates."""
+        if self.missing is None:
+            return False
+        own = tuple(range(len(self.plates), self.missing.ndim))
+        return bool((self.missing.any(own) & ~self.missing.all(own)).any())
+
+    def seen(self) -> Data:
+        """1 at each observed entry and 0 at each gap. It follows the values, if they can change."""
+        seen = _seen(self)
+        seen.changing = self.changing and derived(_seen, self.changing)
+        return seen
+
     @cached_property
     def _states(self) -> np.ndarray:
         return (self.numbers if sparse.issparse(self.observed) else self.observed).astype(np.int32, copy=False)
@@ -221,6 +235,11 @@ class Variable(Named):
     def codes(self, target: Plate | int) -> np.ndarray:
         """An observed discrete variable's states, which index by position."""
         return self._states
+
+
+def _seen(variable: Variable) -> Any:
+    seen = np.ones(variable.observed.shape) if variable.missing is None else ~variable.missing
+    return Data(variable.name, seen, variable.plates)
 
 
 @dataclass(eq=False, repr=False)

@@ -5,6 +5,7 @@ there. Gates that are shallower stay open: the function is taken once for each o
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,19 @@ from .polynomial import Function, Link, Polynomial, Rule, Term, alone, constant,
 from .rules import Kernel, Reads, rule_of
 
 Expand = Callable[[Expression, Axes], Polynomial]  # an expression's terms, given the axes of its value
+
+
+@dataclass(eq=False, repr=False)
+class OfMeans(Apply):
+    """A function of its matrices' expectations, with `derivatives` by those of them that it sends messages to."""
+
+    derivatives: tuple[Callable[..., np.ndarray] | None, ...] = ()
+
+
+def of_means(function: OfMeans, expand: Expand, own: Axes) -> Polynomial:
+    core, depth = own or tuple(map(Axis, function.children[0].shape)), next_depth()
+    inputs = [expand(child, core) for child in function.children]
+    return applied(Rule(function.function, function.derivatives), inputs, depth, core, function.kept)
 
 
 def applied(rule: Rule, inputs: list[Polynomial], depth: int, core: Axes = (), kept: int = 0) -> Polynomial:

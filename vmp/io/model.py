@@ -55,8 +55,13 @@ class ModelWriter:
             "nodes": [self._node(node) for node in graph.nodes.values()],
             "q": graph.q,
             "rules": {"asked": graph.rule, "chosen": graph.rules},
-            "groups": [self._group(x) for x in graph.groups if x.kind != CHAIN or x.variables[0] not in self.left_out],
+            "groups": [self._group(x) for x in graph.groups if self._is_needed(x, graph)],
         }
+
+    def _is_needed(self, group: Group, graph: FactorGraph) -> bool:
+        """A chain that is left out has no belief, unless it is part of a joint's."""
+        first = group.variables[0]
+        return group.kind != CHAIN or first not in self.left_out or graph.groups.of(first) is not group
 
     def _group(self, group: Group) -> dict[str, Any]:
         kind = {"kind": group.kind} if isinstance(group.kind, str) else {"custom": self.values.name(group.kind)}

@@ -64,9 +64,14 @@ def state_beliefs(posterior: Posterior, without: Collection[QFactor]) -> list[St
             return Stated(names, stacked, UPDATE, {}, origins, [stated(qfactors[x], given[x]) for x in given])
         return Stated(names, stacked, *qfactor.export(belief), origins, [], folds)
 
-    return [
-        stated(qfactor, belief) for qfactor, belief in zip(program.qfactors, state.beliefs) if qfactor not in without
-    ]
+    beliefs = []
+    for qfactor, belief in zip(program.qfactors, state.beliefs):
+        if qfactor not in without:
+            beliefs.append(stated(qfactor, belief))
+        elif (rest := qfactor.without_data(belief)) is not None:
+            beliefs.append(one := stated(qfactor, rest))  # an observed variable's origin is made of its values
+            one.origins = [x if v.observed is None else None for v, x in zip(qfactor.variables, one.origins)]
+    return beliefs
 
 
 def origins_of(beliefs: list[Stated], batching: Batching) -> dict[Variable, np.ndarray]:

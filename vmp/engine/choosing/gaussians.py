@@ -20,6 +20,7 @@ from ...graph.nodes import Variable, sizes
 from ...graph.plates import Plate
 from ...kernels.patterns import ENTRY_WORK, dense_work, sparse_work
 from ..qfactors.base import along, flat_positions
+from ..qfactors.joint_with_gaps import is_leaf_with_gaps
 from ..qfactors.transitions import TOO_STIFF_TO_JOIN, is_stiff
 from .couplings import Coupling, Couplings
 
@@ -46,12 +47,23 @@ def declared_elements(graph: FactorGraph) -> Iterator[Group]:
 def join_gaussians(graph: FactorGraph) -> Iterator[Group]:
     """Groups for the Gaussians that are coupled, which take in the declared joints and chains among them."""
     free = dict.fromkeys(variable for variable in graph.variables if _can_join(variable, graph))
-    if free and (couplings := Couplings(graph, free)).pairs:
+    couplings = Couplings(graph, free)
+    # A covariate with gaps is multiplied by its coefficient, which it must not part from the other coefficients.
+    if multiplied := {
+        x for x in free if x.missing is not None and couplings.conflicts[x] and not _is_declared(x, graph)
+    }:
+        free = dict.fromkeys(x for x in free if x not in multiplied)
+        couplings = Couplings(graph, free)
+    if couplings.pairs:
         yield from _Chooser(graph, free, couplings).groups()
 
 
+def _is_declared(variable: Variable, graph: FactorGraph) -> bool:
+    return graph.groups.kind_of(variable) == GAUSSIAN
+
+
 def _can_join(variable: Variable, graph: FactorGraph) -> bool:
-    if not isinstance(variable.family, Gaussian) or variable.observed is not None:
+    if not isinstance(variable.family, Gaussian) or variable.complete or is_leaf_with_gaps(variable, graph):
         return False
     if graph.groups.kind_of(variable) == CHAIN and is_stiff(variable, graph, TOO_STIFF_TO_JOIN):
         return False

@@ -236,6 +236,10 @@ class QFactor(ABC):
         """The belief that `export` described, in the form that `receive` takes."""
         return self.propose({key: parameters.get(self._label(key), zero) for key, zero in self.silence().items()})
 
+    def without_data(self, belief: Any) -> Any:
+        """For a file that lacks its variables' observations: a belief to export, as if they had none; or None."""
+        return None
+
     def _label(self, key: Key) -> str:
         return f"{self.variables.index(key[0])} {key[1]}"  # by position, since a name may hold any character
 

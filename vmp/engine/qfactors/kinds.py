@@ -9,6 +9,7 @@ from ...graph.nodes import Variable, sizes
 from .base import QFactor
 from .chains import ChainQ
 from .joint_gaussian import JointGaussianQ
+from .joint_with_gaps import JointWithGapsQ
 from .junction_tree import JunctionTreeQ
 from .mean_field import MeanFieldQ
 from .partly_observed import PartlyObservedQ
@@ -28,6 +29,8 @@ def qfactor_for(variable: Variable, graph: FactorGraph) -> QFactor:
         require_noise(member, graph)
     if group and not _joins_nothing(group, graph):
         kind: Any = KINDS.get(group.kind, group.kind)
+        if kind is JointGaussianQ and any(member.missing is not None for member in group.variables):
+            kind = JointWithGapsQ
         if not (isinstance(kind, type) and issubclass(kind, QFactor)):
             raise ModelError(f"joint({', '.join(group.names)}): kind is a subclass of QFactor, and {kind!r} is not.")
         return kind.for_group(group, graph)

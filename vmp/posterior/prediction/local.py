@@ -80,7 +80,7 @@ def with_priors(query: Query, nodes: Iterable[FactorNode]) -> tuple[list[FactorN
 
 def _reclassified(query: Query, target: Variable) -> Query:
     """A fitted gate that is factorised from a vector's missing coordinates is too sure of one state."""
-    if not is_partly_missing(target) or query.is_new(target) or target.name not in query.fit:
+    if not target.has_partial_values() or query.is_new(target) or target not in query.fit._posterior_of(target.name):
         return query
     for gate in filter(is_gate, query.parents(target)):
         nodes = [query.factor(node) for node in query.model.factors_of(query.model[gate.name])]
@@ -88,14 +88,6 @@ def _reclassified(query: Query, target: Variable) -> Query:
         if only_seen and (classifier := Classifier.of(query, nodes, [gate])):
             query = query.with_beliefs(marginals={gate: classifier.marginal(query)})
     return query
-
-
-def is_partly_missing(variable: Variable) -> bool:
-    """Whether some value has both seen and missing coordinates."""
-    if (missing := variable.missing) is None:
-        return False
-    own = tuple(range(len(variable.plates), missing.ndim))
-    return bool((missing.any(own) & ~missing.all(own)).any())
 
 
 def _is_exact_chain(query: Query, chain: Variable) -> bool:

@@ -9,7 +9,7 @@ Every question takes one route:
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -27,9 +27,9 @@ from ...graph.tables import by_column
 from ...options import generator, require_count
 from ..marginal import Marginal
 from .closed_form import closed_form, gate_probs
-from .conditional import conditional
+from .conditional import Known, conditional
 from .gates import gates_of
-from .local import conditioned, evidence, is_partly_missing
+from .local import conditioned, evidence
 from .query import Batches, Query, first_steps, parents_of, require_room
 
 
@@ -138,7 +138,10 @@ def _is_latent_leaf(query: Query, target: Variable) -> bool:
 def _from_parents(query: Query, node: FactorNode) -> Any:
     """The distribution of a density's variable, with missing coordinates conditioned on the others of their vector."""
     out: Any = node.out
-    partial = is_partly_missing(out) and not query.posterior_of(out)
+    partial = out.has_partial_values() and not query.posterior_of(out)
+    # If the parents' beliefs already hold what was seen, only the noise is conditioned on it.
+    if partial and query.has_learned_from(out) and hasattr(marginals := node.factor.marginals(), "given_seen"):
+        node, partial = replace(node, factor=marginals.given_seen(Known(out.numbers, out.plates), out.seen())), False
     distribution = closed_form(query, node)
     if partial:
         distribution, gaps = distribution or _sampled(query, node), out.with_gaps

@@ -126,6 +126,10 @@ class Query:
         leaf = variable.missing is not None and any(map(graph.is_childless, graph.densities(variable)))
         return None if leaf else posterior
 
+    def has_learned_from(self, variable: Variable) -> bool:
+        """Whether the beliefs were fitted to an observed variable's values."""
+        return not self.is_new(variable) or self._local is not None
+
     def has_belief(self, variable: Variable) -> bool:
         return variable in self._given or variable in self._auxiliary or self.posterior_of(variable) is not None
 
