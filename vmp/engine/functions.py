@@ -43,7 +43,9 @@ def function_operand(planner: Planner, atom: Function, inputs: list[Operand]) ->
     """The parts of one evaluation, such as a value and its derivatives, share one tensor."""
     part = atom.rule.value
     if not isinstance(part, Part):
-        return planner.apply(part, inputs, atom.batch, atom.core, atom.kept)
+        result = planner.apply(part, inputs, atom.batch, atom.core, atom.kept)
+        result.tensor.stored |= atom.rule.dear
+        return result
     if atom.layouts:
         return _whole(planner, atom, part, inputs)
     width, entries = (atom.core[0].size if atom.core else 1), math.prod(x.size for x in atom.batch + atom.core)

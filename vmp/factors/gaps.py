@@ -9,8 +9,9 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from ..families.base import identity
 from ..families.categorical import Discrete
-from ..graph.expressions import Apply, Expression, Product
+from ..graph.expressions import Expression, Product
 from ..graph.factor import Factor
 from ..graph.functions import inverse, log, logdet, quadratic_form, total
 from ..graph.nodes import Variable
@@ -67,7 +68,7 @@ class KnownCovariance(NamedTuple):
         return None if _is_learned(matrix) else cls(factor, inverse(matrix), tuple(scales))
 
     def _of_seen(self, function: Any, seen: Expression, kept: int = 2) -> Expression:
-        return Apply((self.cov, _outer(seen)), function.__name__.strip("_"), function, 2, kept)
+        return OfMeans((self.cov, _outer(seen)), function.__name__.strip("_"), function, 2, kept)
 
     def log_density(self, x: Expression, seen: Expression) -> Expression:
         """Of the coordinates that are seen, with the others integrated out."""
@@ -112,7 +113,7 @@ class LearnedCovariance(NamedTuple):
         missing = OfMeans((precision, neither), "missing_covariance", _block_inverse, 2, 2)
         marginal = OfMeans((precision, missing, _outer(seen)), "marginal_precision", _marginal_precision, 2, 2)
         # This term sends the precision its message for the quadratic form too.
-        inputs = precision, neither, missing, _outer(residual)
+        inputs = precision, neither, missing, OfMeans((_outer(residual),), "squares", identity, 2, 2)
         rest = OfMeans(inputs, "missing_logdet", _missing_logdet, 2, 0, (_completed_squares,))
         return 0.5 * (logdet(precision) - total(seen) * LOG_2PI - quadratic_form(residual, marginal) - rest)
 

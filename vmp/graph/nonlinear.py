@@ -31,7 +31,7 @@ class OfMeans(Apply):
 def of_means(function: OfMeans, expand: Expand, own: Axes) -> Polynomial:
     core, depth = own or tuple(map(Axis, function.children[0].shape)), next_depth()
     inputs = [expand(child, core) for child in function.children]
-    return applied(Rule(function.function, function.derivatives), inputs, depth, core, function.kept)
+    return applied(Rule(function.function, function.derivatives, dear=True), inputs, depth, core, function.kept)
 
 
 def applied(rule: Rule, inputs: list[Polynomial], depth: int, core: Axes = (), kept: int = 0) -> Polynomial:

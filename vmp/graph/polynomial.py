@@ -67,13 +67,14 @@ class Rule:
     """A function of arrays, and its derivative with respect to each: needed only of latent inputs.
 
     `curved` are the inputs in which its tangent is not a lower bound, so that a full step may lower the ELBO.
-    A value that is only an estimate has an `error`.
+    A value that is only an estimate has an `error`. A `dear` one is stored, however large, and not made for each reader.
     """
 
     value: Callable[..., np.ndarray] | Part
     derivatives: tuple[Callable[..., np.ndarray] | Part | None, ...] = ()
     curved: tuple[int, ...] = ()
     error: Part | None = None
+    dear: bool = False
 
     @staticmethod
     def together(
