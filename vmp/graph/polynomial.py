@@ -67,7 +67,7 @@ class Rule:
     """A function of arrays, and its derivative with respect to each: needed only of latent inputs.
 
     `curved` are the inputs in which its tangent is not a lower bound, so that a full step may lower the ELBO.
-    A value that is only an estimate has an `error`. A `dear` one is stored, however large, and not made for each reader.
+    A value that is only an estimate has an `error`. A `dear` one is stored, however large it is.
     """
 
     value: Callable[..., np.ndarray] | Part

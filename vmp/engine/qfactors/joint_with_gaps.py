@@ -40,6 +40,10 @@ class _Conditioned(Pattern):
     def noise(self, values: np.ndarray, rng: np.random.Generator, samples: int) -> np.ndarray:
         return super().noise(self.restricted(values), rng, samples) * self.free
 
+    def inverse_at(self, values: np.ndarray, selected: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        free = self.free.ravel()
+        return super().inverse_at(self.restricted(values), selected, rows, columns) * (free[rows] & free[columns])
+
     def inverse_rows(self, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
         return super().inverse_rows(self.restricted(values), rows) * self.free[..., None, :]
 
