@@ -7,7 +7,8 @@ import pytest
 from scipy import stats
 
 import vmp
-from vmp.scale import stream as module
+from vmp.scale import coreset
+from vmp.scale import sequential as module
 from vmp.scale.split import Split
 
 from . import models
@@ -19,6 +20,7 @@ def absorbing(monkeypatch):
     """Streams absorb from their first batch on, as they do once past their early rows."""
     monkeypatch.setattr(module, "_EARLY_UNITS", 0)
     monkeypatch.setattr("vmp.scale.split._VISITS", 0)
+    monkeypatch.setattr(coreset, "ROWS", 0)
 
 
 def streamed(graph, over, parts, **options):
@@ -191,7 +193,8 @@ def test_a_saved_stream_resumes(model, early, tmp_path, monkeypatch):
     assert a.elbo == pytest.approx(b.elbo, rel=1e-9)
 
 
-def test_memory_does_not_grow():
+@pytest.mark.usefixtures("absorbing")
+def test_absorbed_messages_do_not_grow():
     stream, sizes = vmp.Stream(models.mixture(1200), "row"), []
     for seed in range(8):
         sizes.append(len(pickle.dumps(stream.update({"x": models.points(50, seed)}))))

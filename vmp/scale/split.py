@@ -57,13 +57,14 @@ class Split:
         return ModelError(f"{name!r}: the model cannot be split over {self.over.name!r}, because {reason}")
 
     @cached_property
-    def _parts(self) -> list[tuple[FactorNode, Expression]]:
+    def parts(self) -> list[tuple[FactorNode, Expression]]:
+        """Each expression inside each factor."""
         return [(node, part) for node in self.graph.factors for part in node.walk()]
 
     @cached_property
     def indices(self) -> list[tuple[Data, Plate]]:
         """Each use of `g.data` to look up a plate, local or global."""
-        parts = (part for _, part in self._parts if isinstance(part, Indexed))
+        parts = (part for _, part in self.parts if isinstance(part, Indexed))
         pairs = (pair for part in parts for pair in zip(map(referent, part.children[1:]), part.used))
         return [(index, plate) for index, plate in pairs if isinstance(index, Data)]
 
@@ -77,7 +78,7 @@ class Split:
         }
 
     def _find_rows(self, plate: Plate) -> None:
-        for node, part in self._parts:
+        for node, part in self.parts:
             if isinstance(part, PlateSum) and part.over is plate:
                 raise self.refusal(node.name, f"this factor sums over {plate.name!r}. Split over another plate.")
             if not isinstance(part, Indexed) or plate not in part.used:
@@ -216,7 +217,7 @@ class Split:
     @cached_property
     def labelled(self) -> set[Plate]:
         """The plates whose pieces keep their labels, because an index into them is also read in another way."""
-        uses = Counter(part for _, part in self._parts if isinstance(part, Data))
+        uses = Counter(part for _, part in self.parts if isinstance(part, Data))
         uses.subtract(index for index, plate in self.indices if plate in self.plates)
         return {plate for index, plate in self.lookups.items() if uses[index]}
 
