@@ -1,6 +1,7 @@
 """Predictions that read a joint q-factor, or reach through variables that have no belief."""
 
 import itertools
+import pickle
 
 import numpy as np
 import pytest
@@ -31,6 +32,67 @@ def test_a_closed_form_compiles_nothing(compilations):
     prediction = fit.predict("y", {"X": X[:5]})
     prediction.probs, prediction.sample(3), fit.score({"X": X[:5], "y": [0, 1, 1, 0, 1]})
     assert not compilations
+
+
+def test_a_local_fit_compiles_once_for_each_form(compilations):
+    rng, g = np.random.default_rng(0), vmp.FactorGraph()
+    row, column, W = g.plate("row", 3), g.plate("column", 4), rng.normal(size=(4, 2))
+    mean = g.add("scores", vmp.Normal(np.zeros(2), sd=1), row) @ g.data("W", W, column)
+    g.add("x", vmp.Normal(mean, sd=1), (row, column), observed=rng.normal(size=(3, 4)))
+    fit, tables = vmp.infer(g), rng.normal(size=(4, 5, 4))
+    compilations.clear()
+    predictions = [fit.predict("scores", {"x": table}) for table in tables]
+    scores = [fit.score({"x": table}) for table in tables]
+    assert len(compilations) <= 2
+    for table, prediction, score in zip(tables, predictions, scores):  # an answer outlives the next question
+        means = posterior(W, table.T, 1.0)[0].T
+        assert_allclose(prediction.mean, means)
+        assert_allclose(prediction.sample(4000, seed=0).mean(0), means, atol=0.06)
+        assert_allclose(score, stats.multivariate_normal(np.zeros(4), W @ W.T + np.eye(4)).logpdf(table))
+
+
+def test_a_kept_engine_answers_as_a_fresh_one_does():
+    rng, who = np.random.default_rng(0), np.arange(24) % 6
+    X, y = rng.normal(size=(24, 1)), rng.poisson(3, 24)
+    g = vmp.FactorGraph()
+    row, group = g.plate("row", 24), g.plate("group", 6)
+    effect = g.add("u", vmp.Normal(0, precision=g.add("spread", vmp.Gamma(2, rate=1))), group)[g.data("who", who, row)]
+    mean = g.data("X", X, row) @ g.add("w", vmp.Normal([0.0], sd=1)) + effect
+    g.add("y", vmp.Poisson(vmp.exp(mean)), row, observed=y)
+    fit = vmp.infer(g)
+    for labels, who, y in [
+        ("ab", "aab", [1, 9, np.nan]),
+        ("ab", "bab", [np.nan, 0, 40]),
+        ("ba", "bab", [2, np.nan, 0]),
+    ]:
+        data = {"group": vmp.Plate(list(labels)), "who": list(who), "X": rng.normal(size=(3, 1)), "y": y}
+        fresh = pickle.loads(pickle.dumps(fit))
+        assert_allclose(fit.predict("y", data).mean, fresh.predict("y", data).mean, rtol=1e-9)
+        assert_allclose(fit.score(data), fresh.score(data), rtol=1e-9)
+
+
+def test_new_rows_of_a_network_get_their_exact_posterior_and_score():
+    g = vmp.FactorGraph()
+    row = g.plate("row", 1)
+    a, b = (g.add(name, vmp.Bernoulli(0.3), row, observed=[1]) for name in "ab")
+    g.add("y", vmp.Normal(a + b, sd=0.4), row, observed=[1.0])
+    fit, grid = vmp.infer(g), np.array(list(itertools.product(range(2), repeat=2)))
+    for y in ([1.0, 0.2], [2.0, 0.9]):
+        joint = stats.bernoulli.pmf(grid, 0.3).prod(1) * stats.norm.pdf(grid.sum(1), np.c_[y], 0.4)
+        assert_allclose(fit.predict("a", {"y": y}).mean, joint @ grid[:, 0] / joint.sum(1))
+        assert_allclose(fit.score({"y": y}), np.log(joint.sum(1)))
+
+
+def test_new_sequences_of_two_joined_chains_score_their_exact_likelihood():
+    g, y = vmp.FactorGraph(), np.array([0.5, 1.0, -1.0, 2.0])
+    time = g.plate("time", 4)
+    a, b = (g.chain(name, vmp.Normal(0, sd=1), lambda x: vmp.Normal(x, sd=1), time) for name in "ab")
+    g.add("y", vmp.Normal(a + b, sd=1), time, observed=y)
+    fit, steps = vmp.infer(g), np.arange(1, 5)
+    exact = stats.multivariate_normal(np.zeros(4), 2 * np.minimum.outer(steps, steps) + np.eye(4)).logpdf(y)
+    assert_allclose(fit.score({"y": y}), [exact])
+    twice = fit.score({"time": vmp.Plate(8, lengths=[4, 4]), "y": np.tile(y, 2)})
+    assert_allclose(twice, [exact, exact])
 
 
 def test_loop_built_coefficients_keep_their_covariance():

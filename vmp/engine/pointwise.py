@@ -10,6 +10,8 @@ from ..graph.plates import Plate
 from . import terms
 from .core import Core
 from .qfactors.base import QFactor
+from .qfactors.chains import DiscreteChainQ
+from .qfactors.joint_gaussian import JointGaussianQ
 from .qfactors.mean_field import MeanFieldQ
 
 
@@ -18,7 +20,8 @@ class Share(NamedTuple):
 
     values: np.ndarray
     plates: tuple[Plate, ...]
-    qfactor: QFactor | None = None
+    name: str = ""  # of the q-factor, if it is one's
+    spanned: tuple[Plate, ...] = ()  # the plates of its first variable
 
 
 def elbo_shares(engine: Core, along: Callable[[tuple[Plate, ...]], Any], without: Collection[str]) -> Iterator[Share]:
@@ -35,7 +38,11 @@ def elbo_shares(engine: Core, along: Callable[[tuple[Plate, ...]], Any], without
         own = terms.counted(own, tuple(x for x in owner.plates if x is not plate))
         yield Share(np.reshape(program.tensor(program.prepare(own), (plate,)).tensor.get(), (1, -1)), (plate,))
     for qfactor in program.qfactors:
-        yield Share(_log_normalizers(qfactor) if qfactor in summed else _entropies(qfactor), qfactor.plates, qfactor)
+        if type(qfactor) is JointGaussianQ:
+            yield from (Share(x[None], member.plates) for member, x in qfactor.conditional_entropies(qfactor.belief))
+            continue
+        values = _log_normalizers(qfactor) if qfactor in summed else _entropies(qfactor)
+        yield Share(values, qfactor.plates, qfactor.name, qfactor.variables[0].plates)
 
 
 def _summable(qfactors: list[QFactor]) -> list[QFactor]:
@@ -44,7 +51,7 @@ def _summable(qfactors: list[QFactor]) -> list[QFactor]:
     At its best belief, such a q-factor's terms and entropy add up to its log normaliser, so no moments are made.
     """
     chosen = [qfactor for qfactor in qfactors if qfactor.implicit]
-    large = (x for x in qfactors if hasattr(x.belief, "log_normalizers") or (type(x) is MeanFieldQ and x.gaussians))
+    large = (x for x in qfactors if isinstance(x, DiscreteChainQ) or (type(x) is MeanFieldQ and x.gaussians))
     for qfactor in sorted(large, key=lambda qfactor: -sum(math.prod(x.shape) for x in qfactor.inboxes.values())):
         if qfactor.heard.isdisjoint(other.source for other in (qfactor, *chosen)):
             chosen.append(qfactor)

@@ -100,6 +100,12 @@ class Pattern:
         solved = self._sparse.factorize(values.ravel()).solve(units)
         return np.moveaxis(solved.reshape(len(rows), *self.batch, self.size), 0, -2)
 
+    def log_pivots(self, values: np.ndarray) -> np.ndarray:
+        """(*batch, size), of a Cholesky factorisation. Over any independent block they sum to its log determinant."""
+        if self._dense:
+            return 2 * np.log(linalg.diagonal(np.linalg.cholesky(self._matrices(values))))
+        return self._sparse.factorize(values.ravel()).log_pivots.reshape(*self.batch, self.size)
+
     def inverse_at(self, values: np.ndarray, selected: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """The inverse at some flat positions in (*batch, size). `selected` is the inverse at the pattern's entries.
 

@@ -327,6 +327,12 @@ class JointGaussianQ(QFactor):
         block = block[others, inverse[:, None], columns] * (elements[:, None] == others)
         return block.reshape(left.shape + right.shape)
 
+    def conditional_entropies(self, belief: JointGaussian) -> Iterator[tuple[Variable, np.ndarray]]:
+        """For each member (*plates,), by the chain rule: they add up to the entropy of any independent part."""
+        entropies = 0.5 * (LOG_2PI + 1 - self.pattern.log_pivots(belief.precision))
+        for member, span in self._coordinates.items():
+            yield member, self._view(entropies, span).sum(tuple(range(-len(member.shape), 0)))
+
     def covariances(self, belief: JointGaussian, a: Variable, b: Variable, left: Any, right: Any) -> np.ndarray:
         numbers = np.arange(belief.location.size).reshape(belief.location.shape)
         rows, columns = (

@@ -1,30 +1,22 @@
 """Conditioning on new data: beliefs for the variables of new elements, with everything that was fitted held at q."""
 
-import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ...engine.choosing import choose_q
-from ...engine.core import Core
-from ...engine.local import MAX_SWEEPS, STILL, fit_locally
+from ...engine.local import MAX_SWEEPS, STILL
 from ...engine.shortcuts.lda import Admixture, are_possible, fit_documents
-from ...errors import ConvergenceWarning
 from ...families.categorical import Discrete
-from ...graph.batching import Batching
 from ...graph.factor import traits_of
-from ...graph.factor_graph import FactorGraph
-from ...graph.groups import AUTO, PREDICTIVE, SCALED, Group, Groups
-from ...graph.nodes import FactorNode, Variable, sizes
+from ...graph.nodes import FactorNode, Variable
 from ...graph.validate import is_unknown
 from ...kernels import special
-from ..beliefs import Posterior
 from .classifier import Classifier
 from .conditional import known_distribution
 from .gates import is_gate
+from .local_fit import local_fit, warn_unless
 from .query import Query
 
 
@@ -44,9 +36,9 @@ def conditioned(query: Query, target: Variable) -> Query:
         else:
             solver = Classifier.of(query, nodes, free) or Documents.of(query, nodes, free, target)
         if solver is None:
-            engine = local_fit(query, nodes)
-            engine.require_possible(engine.elbo())
-            return query.with_beliefs(Posterior.of(engine))
+            with local_fit(query, nodes) as fitted:
+                fitted.engine.require_possible(fitted.engine.elbo())
+                return query.with_beliefs(fitted.posterior())
         if solver.reusable:
             query.cache[solver.name] = solver
     return query.with_beliefs(marginals={query.variable(solver.name): solver.marginal(query)})
@@ -99,58 +91,6 @@ def _is_exact_chain(query: Query, chain: Variable) -> bool:
     return isinstance(chain.family, Discrete) or all(traits_of(node).gaussian for node in query.densities(chain))
 
 
-# The local fit
-
-
-def local_fit(query: Query, nodes: list[FactorNode], keeps: Callable[[Group], bool] = lambda group: True) -> Core:
-    """An engine on some factors, with their free variables fitted. Its q has the groups that `keeps` accepts."""
-    graph = _graph_of(nodes)
-    posteriors = {x: query.posterior_of(x) for x in graph.variables if not query.is_free(x)}
-    held = {variable: posterior for variable, posterior in posteriors.items() if posterior}
-    query.rebound.copy_groups(graph)
-    scales = [x for x in query.model.groups if x.kind == SCALED and all(variable in held for variable in x.variables)]
-    own = graph.groups.mapped(lambda node: None if node in held else node)
-    if query.model.q == AUTO:
-        own = _chosen(nodes, own, held)
-    graph.groups = Groups([*scales, *(group for group in own if group.kind != PREDICTIVE and keeps(group))])
-    engine = Core(graph, held=held)
-    _warn_unless(fit_locally(engine))
-    return engine
-
-
-def _graph_of(nodes: list[FactorNode]) -> FactorGraph:
-    graph = FactorGraph()
-    named: Any = dict.fromkeys(x for node in nodes for x in (*node.inputs, *node.variables))
-    for node in (*dict.fromkeys(plate for x in (*named, *nodes) for plate in x.plates), *named, *nodes):
-        if (other := graph.nodes.get(node.name)) is not None:  # a fitted node and its new counterpart share a name
-            graph.nodes[f"{node.name} {len(graph.nodes)}"] = other
-        graph.put(node)
-    return graph
-
-
-def _chosen(nodes: list[FactorNode], groups: Groups, held: Iterable[Variable]) -> Groups:
-    """The groups that `q="auto"` chooses for the free variables. To it, the held ones are as good as observed."""
-    known: dict[Any, Variable] = {
-        x: Variable(x.name, x.family, x.plates, np.broadcast_to(x.family.example, sizes(x.plates) + x.shape))
-        for x in held
-    }
-
-    def on_known(node: FactorNode) -> FactorNode:
-        arguments = {port: argument.rewritten(known.get) for port, argument in node.factor.arguments.items()}
-        return FactorNode(node.name, node.factor.with_arguments(arguments), node.plates, node.out, node.steps)
-
-    graph = _graph_of(list(map(on_known, nodes)))
-    graph.groups = groups
-    choose_q(graph, AUTO, partial(Batching, graph, fold=False))
-    return graph.groups
-
-
-def _warn_unless(settled: bool) -> None:
-    if not settled:
-        message = f"the variables of the new elements were still moving after {MAX_SWEEPS} sweeps."
-        warnings.warn(message, ConvergenceWarning, stacklevel=2)
-
-
 @dataclass
 class Documents:
     """The weights `name` of new documents, by LDA's per-document step, with no engine.
@@ -180,5 +120,5 @@ class Documents:
     def marginal(self, query: Query) -> Any:
         weights, groups, seen = (query.rebound[query.model[name]] for name in (self.name, self.groups, self.seen))
         belief, settled = fit_documents(weights, groups, seen, self.prior, self.logs, STILL, MAX_SWEEPS)
-        _warn_unless(settled)
+        warn_unless(settled)
         return belief

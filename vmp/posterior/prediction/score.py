@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ...engine.pointwise import Share, elbo_shares
+from ...engine.pointwise import Share
 from ...errors import DataError, ModelError
 from ...families.categorical import Discrete
 from ...families.densities import log_density
@@ -16,12 +16,12 @@ from ...graph.groups import GAUSSIAN, Group
 from ...graph.nodes import Data, FactorNode, Variable, sizes
 from ...graph.plates import Plate
 from ...kernels.special import IMPOSSIBLE
-from ..beliefs import Posterior
 from .classifier import Classifier, are_independent, summed_to
 from .closed_form import log_predictive
 from .conditional import conditional, value_of
 from .gates import lone_gate
-from .local import evidence, local_fit, with_priors
+from .local import evidence, with_priors
+from .local_fit import local_fit
 from .query import Batches, Query, parents_of
 
 
@@ -181,20 +181,23 @@ def _sampled(query: Query, nodes: list[FactorNode], gate: Any, elements: Element
 
 def _bound(query: Query, nodes: list[FactorNode], elements: Elements) -> np.ndarray:
     """Each element's ELBO, with its own variables fitted and all others held at q."""
-    if elements.plate is None:
-        return np.asarray(local_fit(query, nodes).elbo())
-    engine, total = local_fit(query, nodes, partial(_is_within, query, elements)), np.zeros(elements.size)
-    if opaque := [node for node in nodes if isinstance(node.log_density(), Opaque)]:  # the engine has only their sums
-        batches = Batches(query.with_beliefs(Posterior.of(engine)), opaque, parents_of(opaque))
-        for size, draws in batches:
-            total += log_factors(opaque, None, draws, elements).mean(0) * (size / batches.count)
-    with np.errstate(all="ignore"):
-        shares = elbo_shares(engine, elements.anchor, [node.name for node in opaque])
-        return sum((_by_element(share, elements) for share in shares), total)
+    keeps = None if elements.plate is None else partial(_is_within, query, elements)
+    with local_fit(query, nodes, keeps) as fitted, np.errstate(all="ignore"):
+        if elements.plate is None:
+            return np.asarray(fitted.engine.elbo())
+        opaque = [node for node in nodes if isinstance(node.log_density(), Opaque)]  # the engine has only their sums
+        shares = fitted.shares(elements.anchor, [node.name for node in opaque])
+        total = sum((_by_element(share, elements) for share in shares), np.zeros(elements.size))
+        if opaque:
+            for size, draws in (batches := Batches(query.with_beliefs(fitted.posterior()), opaque, parents_of(opaque))):
+                total += log_factors(opaque, None, draws, elements).mean(0) * (size / batches.count)
+        return total
 
 
 def _is_within(query: Query, elements: Elements, group: Group) -> bool:
     """Whether a group's q is apart for each element, so that each has an entropy; or was declared as a chain."""
+    if group.kind == GAUSSIAN and all(variable.observed is None for variable in group.variables):
+        return True  # no factor links two elements, so neither does its precision
     times = {x.plates[-1] for x in group.variables if any(node.steps for node in query.densities(x))}
     if any(plate in elements.of and plate not in times for plate in group.shared):
         return True
@@ -204,10 +207,10 @@ def _is_within(query: Query, elements: Elements, group: Group) -> bool:
 
 
 def _by_element(share: Share, elements: Elements) -> np.ndarray:
-    if share.qfactor is None or elements.anchor(share.plates) is not None:
+    if elements.anchor(share.plates) is not None:
         return elements.total(share.values, share.plates).sum(0)
-    time: Any = elements.anchor(share.qfactor.variables[0].plates)
+    time: Any = elements.anchor(share.spanned)
     starts, owners = time.starts[:-1], elements.of[time]
     if owners is None or (owners != owners[time.previous]).any() or len(starts) > len(share.values):
-        raise ModelError(f"the q of {share.qfactor.name!r} spans several elements. Score one sequence at a time.")
+        raise ModelError(f"the q of {share.name!r} spans several elements. Score one sequence at a time.")
     return np.bincount(owners[starts], summed_to(share.values, share.plates, ()), elements.size)
