@@ -182,6 +182,23 @@ def test_a_table_may_hold_all_the_new_data():
         assert_allclose(fit.predict("y", table).mean, fit["slope"].mean * np.array([1, 2]))
 
 
+def test_other_containers_of_named_columns():
+    fit, moved = quick(models.ard_regression(X, Y)), X.iloc[:, ::-1]
+    for table in (moved.to_dict("list"), moved.to_records(index=False), pa.Table.from_pandas(moved)):
+        assert_allclose(fit.predict("y", {"X": table}).mean, fit.predict("y").mean)
+    assert fit.predict("y", {"X": table}).to_pandas().index.equals(X.index)
+
+
+def test_a_file_without_data_has_no_index_of_the_table_that_labels_came_from(tmp_path):
+    g = vmp.FactorGraph()
+    school, row = g.plate("school", pd.Series(["a", "b"], ["Ann", "Bo"])), g.plate("row", 2)
+    level = g.add("level", vmp.Normal(0, sd=1), school)
+    g.add("y", vmp.Normal(level[g.data("at", ["a", "b"], row)], sd=1), row, pd.Series([1.0, 2.0], ["Ann", "Bo"]))
+    graph = reloaded(vmp.infer(g), tmp_path, data=False).graph
+    assert graph["school"].labels.tolist() == ["a", "b"]
+    assert graph["school"].table_index is graph["row"].table_index is None
+
+
 def test_nothing_can_be_assigned_and_then_ignored():
     g = by_hand(X["dose"], Y)
     assignments = [("y", "observed"), ("y", "family"), ("x", "values"), ("row", "size"), ("p(y)", "factor"), ("y", "z")]
@@ -190,6 +207,15 @@ def test_nothing_can_be_assigned_and_then_ignored():
             setattr(g[name], attribute, None)
     with pytest.raises(ValueError, match="read-only"):
         g["y"].observed[0] = 1.0
+
+
+def test_a_mean_with_no_closed_form_is_named_and_its_remedy_works():
+    g, y = vmp.FactorGraph(), np.array([55.0, 53.0, 54.0])
+    u = g.add("u", vmp.Normal(4, sd=1))
+    with pytest.raises(vmp.ModelError, match=r"mean=exp\(u\).*BlackBox"):
+        g.add("y", vmp.Normal(vmp.exp(u), sd=4), g.plate("row", 3), observed=y)
+    g.factor("y", vmp.BlackBox(lambda u: -((y - np.exp(u)[:, None]) ** 2).sum(1) / 32, u))
+    assert np.exp(vmp.infer(g)["u"].mean) == pytest.approx(54, abs=1)
 
 
 def test_an_unseen_symbol_can_be_marked_missing():
@@ -205,6 +231,8 @@ def test_an_unseen_symbol_can_be_marked_missing():
         (lambda: models.gaussian_mixture(np.zeros((2, 10**6))), "full covariance"),
         (lambda: models.softmax_regression(np.zeros((500, 1)), rng.normal(size=500)), "500 distinct real numbers"),
         (lambda: models.glm(None, [2, 3], "negative_binomial", exposure=[0, 1]), "position 0.*exposure is zero"),
+        (lambda: quick(models.local_level(Y)).forecast("y", 1, draws=10**11), "would not finish"),
+        (lambda: vmp.FactorGraph().add("y", vmp.Normal(0, sd=1), observed={"a": [1], "b": [1, 2]}), "each column"),
         (lambda: models.pca(pl.DataFrame({"a": [1.0], "city": ["Cork"]})), "'Cork'.*column 'city'"),
     ],
 )

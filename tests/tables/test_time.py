@@ -23,6 +23,7 @@ TIMES = {
     "summer time": DAYS.tz_localize("Europe/Oslo"),
     "hours in summer time": pd.date_range("2021-03-27 12:00", periods=33, freq="h", tz="Europe/Oslo"),
     "dates": pd.Index(DAYS.date),
+    "text": DAYS.strftime("%Y-%m-%d"),
     "periods": pd.period_range("2020Q1", periods=33, freq="Q"),
     "durations": pd.timedelta_range(0, periods=33, freq="2s"),
     "years": pd.Index(np.arange(1900, 2065, 5), name="year"),
@@ -39,7 +40,7 @@ def quick(graph):
 def test_each_calendar_continues_and_shows_its_gaps(name):
     index = TIMES[name]
     labels = Labels(Labels.of(index[:30]).values, tuple(index.names))  # with no stated frequency
-    expected = DAYS if name == "dates" else index
+    expected = DAYS if name in ("dates", "text") else index
     assert list(following(labels, np.array([0, 30]), 3).to_pandas()) == list(expected[30:])
     for rows, fault in ((np.delete(np.arange(30), 11), "has a gap"), (np.arange(30)[::-1], "out of order")):
         with pytest.raises(vmp.DataError, match=fault):
@@ -56,6 +57,11 @@ def test_a_forecast_is_dated_also_after_loading(data, tmp_path):
     assert list(ahead.index) == list(months[30:]) and list(ahead.columns) == ["a", "b"]
     assert_allclose(ahead, expected, rtol=1e-6)
     assert (loaded.graph["time"].naming is not None) == data
+
+
+@pytest.mark.parametrize("name", ["mid-month", "B", "summer time"])
+def test_a_stated_frequency_is_followed(name):
+    assert list(following(Labels.of(TIMES[name][:30]), np.array([0, 30]), 3).to_pandas()) == list(TIMES[name][30:])
 
 
 def test_each_sequence_continues_from_its_own_end():

@@ -62,7 +62,7 @@ class Labels:
         """A copy of a pandas index, or of any sequence."""
         values = np.array(labels) if hasattr(labels, "dtype") else np.fromiter(labels, dtype=object)
         values.flags.writeable = False
-        return cls(values, tuple(getattr(labels, "names", (None,))), getattr(labels, "freqstr", None))
+        return cls(values, tuple(getattr(labels, "names", (None,))), _frequency(labels))
 
     def __len__(self) -> int:
         return len(self.values)
@@ -121,6 +121,12 @@ class Labels:
             except ValueError:  # the name of a custom calendar does not list its holidays
                 pass
         return index
+
+
+def _frequency(index: Any) -> str | None:
+    """The name of a pandas index's step, if it has one that pandas can read back."""
+    name = getattr(index, "freqstr", None)
+    return None if name is None or name.startswith("<") else name
 
 
 def order(given: Labels | None, wanted: Labels | None, what: str, whose: str, some: bool = False) -> np.ndarray | None:

@@ -7,6 +7,7 @@ named columns, and `together` puts the rows of several tables in one order.
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from typing import Any, Self
 
 import numpy as np
@@ -104,6 +105,8 @@ def read(data: Any) -> Table:
     """
     if isinstance(data, Table):
         return data
+    if isinstance(data, Mapping) or (isinstance(data, np.ndarray) and data.dtype.names):
+        return _from_columns(by_column(data) or {})
     if type(data) is np.ndarray or sparse.issparse(data) or is_unloaded(data):
         return Table(data)
     if isinstance(data, np.ma.MaskedArray):
@@ -111,7 +114,7 @@ def read(data: Any) -> Table:
         return Table(np.where(np.ma.getmaskarray(data), gap, data.data))
     if isinstance(data, list | tuple | range | int | float | str | np.ndarray | np.generic | None):
         return Table(_array(data))
-    if _is(data, "pandas", "DataFrame", "Series", "Index", "Categorical"):
+    if _is(data := _as_pandas(data), "pandas", "DataFrame", "Series", "Index", "Categorical"):
         return _from_pandas(data)
     if _is(data, "xarray", "DataArray", "Dataset"):
         return _from_xarray(data)
@@ -120,7 +123,7 @@ def read(data: Any) -> Table:
 
 def by_column(data: Any) -> dict[Any, Any] | None:
     """The entries of a mapping, or a table's columns with their row labels, by name. None for anything else."""
-    if hasattr(data, "keys") and not hasattr(data, "__dask_graph__") or _is(data, "xarray", "Dataset"):
+    if hasattr(data := _as_pandas(data), "keys"):
         return {name: data[name] for name in data.keys()}  # noqa: SIM118 (a DataFrame will do)
     if isinstance(data, np.ndarray):
         return {name: data[name] for name in data.dtype.names} if data.dtype.names else None
@@ -176,6 +179,16 @@ def _objects(values: np.ndarray) -> np.ndarray:
     return (values.astype(f"{values.dtype.kind}8[us]") if values.dtype.kind in "Mm" else values).astype(object)
 
 
+def _as_pandas(data: Any) -> Any:
+    """A Dask frame computed, or an Arrow table that holds a pandas index as some of its columns. Else `data`."""
+    if _is(data, "dask.dataframe", "DataFrame", "Series"):
+        return data.compute()
+    if _is(data, "pyarrow", "Table", "RecordBatch") and find_spec("pandas"):
+        index = (data.schema.pandas_metadata or {}).get("index_columns", ())
+        return data.to_pandas() if any(name in data.column_names for name in index) else data
+    return data
+
+
 def _from_pandas(data: Any) -> Table:
     """Not through narwhals, which has no repeated or nested column names."""
     kinds = list(data.dtypes.items()) if data.ndim == 2 else [(None, data.dtype)]
@@ -219,17 +232,22 @@ def _narwhals(data: Any) -> Any:
 def _from_narwhals(frame: Any) -> Table:
     import narwhals.stable.v2 as nw
 
-    if frame.implementation.is_pandas_like():  # a collected Dask frame, for one
+    if frame.implementation.is_pandas_like():
         return _from_pandas(frame.to_pandas())
-    single = isinstance(frame, nw.Series)
-    series = {None: frame} if single else {name: frame[name] for name in frame.columns}
-    categorical = tuple(name for name, x in series.items() if isinstance(x.dtype, nw.Categorical | nw.Enum))
-    columns = [_array(x.to_list()) if name in categorical else x.to_numpy() for name, x in series.items()]
-    if single:
-        return Table(columns[0], categorical=categorical)
+    if isinstance(frame, nw.DataFrame):
+        return _from_columns({name: _from_narwhals(frame[name]) for name in frame.columns})
+    if isinstance(frame.dtype, nw.Categorical | nw.Enum):
+        return Table(_array(frame.to_list()), categorical=(None,))
+    return Table(frame.to_numpy())
+
+
+def _from_columns(named: Mapping[Any, Any]) -> Table:
+    rows, tables = together(named)
+    columns = [table.values for table in tables.values()]
+    if len(tables) < len(named) or len({x.shape for x in columns}) > 1 or any(x.ndim != 1 for x in columns):
+        raise DataError("each column of a table holds one number or label for each row, and those here do not.")
     if not all(column.dtype.kind in "biuf" for column in columns):
         columns = list(map(_objects, columns))
-    if any(column.ndim != 1 for column in columns):
-        raise DataError("a column of this table holds arrays. Give each of their entries a column of its own.")
-    values = np.stack(columns, 1) if columns else np.empty((len(frame), 0))
-    return Table(values, (None, Labels.of(frame.columns)), (), categorical)
+    axes = rows if isinstance(rows, Labels) else None, Labels.of(list(tables))
+    categorical = tuple(name for name, table in tables.items() if table.categorical)
+    return Table(np.stack(columns, 1) if columns else np.empty((0, 0)), axes, (), categorical)

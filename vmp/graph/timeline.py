@@ -1,10 +1,11 @@
 """A row index as time: a chain takes one step for each row, so the rows must be in order and evenly spaced.
 
-An index is time if it holds dates, periods or durations, or is a named column of numbers such as a year. Of a
-MultiIndex, that is asked of the last level that holds dates, or else of the last. Dates need pandas.
+An index is time if it holds dates (also as ISO text), periods or durations, or is a named column of numbers such as a
+year. Of a MultiIndex, that is asked of the last level that holds dates, or else of the last. Dates need pandas.
 """
 
 import datetime
+import re
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
@@ -73,9 +74,11 @@ def require_continues(earlier: Labels | None, later: Labels | None) -> None:
         return
     if all(is_time(labels, np.array([0, len(labels)])) for labels in (earlier, later)):
         parts = [earlier.to_pandas(), later.to_pandas()]
-        both = replace(Labels.of(parts[0].append(parts[1])), names=later.names, freq=earlier.freq)
+        both = replace(Labels.of(parts[0].append(parts[1])), names=later.names)
+        whole = np.array([0, len(both)])
         try:
-            require_regular(both, np.array([0, len(both)]))
+            if (level := _time_level(both, whole)) is not None:
+                _step(_times(both, level), whole, both.freq, earlier.freq)
         except DataError as error:
             raise DataError(f"the batch does not continue the one before it: {error}") from None
 
@@ -84,15 +87,20 @@ def _time_level(labels: Labels, starts: np.ndarray) -> int | None:
     if not len(labels):
         return None
     first = labels.values[0] if len(labels.names) > 1 else (labels.values[0],)
-    kinds = datetime.date | datetime.timedelta | np.datetime64 | np.timedelta64
-    dated = [i for i, x in enumerate(first) if isinstance(x, kinds) or type(x).__name__ == "Period"]
-    if dated:
-        return dated[-1] if find_spec("pandas") else None
+    if dated := [level for level, label in enumerate(first) if _is_date(label)]:
+        return dated[-1] if find_spec("pandas") and not isinstance(_times(labels, dated[-1]), np.ndarray) else None
     if labels.names[-1] is None or not isinstance(first[-1], int | float | np.integer | np.floating):
         return None
     times, later = _times(labels, len(first) - 1), _later(starts)
     names_sequences = times.dtype.kind not in "iuf" or (len(later) and (times[later] == times[later - 1]).all())
     return None if names_sequences else len(first) - 1
+
+
+def _is_date(label: Any) -> bool:
+    if isinstance(label, str):
+        return re.match(r"\d{4}-\d\d($|-\d\d)", label) is not None
+    kinds = datetime.date | datetime.timedelta | np.datetime64 | np.timedelta64
+    return isinstance(label, kinds) or type(label).__name__ == "Period"
 
 
 def _times(labels: Labels, level: int) -> Any:
@@ -102,6 +110,9 @@ def _times(labels: Labels, level: int) -> Any:
     import pandas as pd
 
     index = labels.to_pandas().get_level_values(level)
+    if index.inferred_type == "string":
+        dates = pd.to_datetime(index, format="ISO8601", errors="coerce", utc=True).tz_localize(None)
+        return index.to_numpy() if dates.hasnans else dates
     if index.inferred_type in ("date", "datetime"):
         return pd.to_datetime(index, utc=getattr(index[0], "tzinfo", None) is not None)
     return index if isinstance(index, pd.DatetimeIndex | pd.TimedeltaIndex | pd.PeriodIndex) else index.to_numpy()
@@ -112,8 +123,8 @@ def _later(starts: np.ndarray) -> np.ndarray:
     return np.delete(np.arange(starts[-1]), starts[:-1])
 
 
-def _step(times: Any, starts: np.ndarray, freq: str | None) -> Any:
-    """What leads from each time to the next; None if nothing shows it."""
+def _step(times: Any, starts: np.ndarray, freq: str | None, guess: str | None = None) -> Any:
+    """What leads from each time to the next; None if nothing shows it. pandas has checked a stated `freq`."""
     later = _later(starts)
     before, after = times[later - 1], times[later]
     if (wrong := np.flatnonzero(~(after > before))).size:
@@ -129,12 +140,14 @@ def _step(times: Any, starts: np.ndarray, freq: str | None) -> Any:
         if not uneven.any():
             return step
     else:
-        tried = []
-        for step in _calendar_steps(times, freq, before, after):
+        tried, steps = [], _calendar_steps(times, freq or guess, before, after)
+        if freq and type(times).__name__ != "PeriodIndex":
+            return None if freq == "C" else steps[0]  # the name of a custom calendar does not list its holidays
+        for step in steps:
             tried.append(before + step != after)
             if not tried[-1].any():
                 return step
-        if not tried or freq == "C":  # a custom calendar, whose holidays only the caller's index knew
+        if not tried or guess == "C":
             return None
         uneven = min(tried, key=np.sum)
     at = np.argmax(uneven)

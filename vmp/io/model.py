@@ -95,6 +95,8 @@ class ModelWriter:
     def _table_index(self, plate: Plate, absent: bool) -> dict[str, Any]:
         ahead = plate.onward or (onward(plate.naming, plate.starts) if absent and plate.is_time else None)
         entry = {} if ahead is None else {"onward": [ahead.values, ahead.names, ahead.freq]}
+        # Beside other labels, a table's index only says which rows they were taken from.
+        absent |= bool(self.left_out) and plate.naming is not plate.table_index
         if (index := plate.table_index) is not None and not absent:
             values = "labels" if index.values is plate.labels else "default" if index.are_default else index.values
             entry["index"] = [values, index.names, index.freq]

@@ -30,6 +30,7 @@ from .conditional import conditional, drawn, is_integrated, paths
 _CHUNK = 2**22  # entries of the largest array that one batch of draws makes
 _INTEGRATED = 64  # times the cost of a named distribution, for one that is known by its log-density alone
 _FEWEST, _MOST = 1000, 40_000  # draws behind an answer that has no closed form
+_ENDLESS = 10**9
 
 
 class Query:
@@ -45,6 +46,10 @@ class Query:
     ) -> None:
         if count is not None:
             require_count("draws", count)
+            if count > _ENDLESS:
+                raise ModelError(
+                    f"draws={count:,} would not finish. A million gives an error of a thousandth of an sd."
+                )
         data = {} if data is None else with_states(graph, data, over)
         params = None if fit is None else lambda name: fit[name].params
         self.model, self.rebound = graph, Recalling(graph, data, over, params)
