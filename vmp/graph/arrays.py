@@ -61,6 +61,8 @@ def as_numbers(values: Any) -> np.ndarray:
     """A float64 copy, with NaN for a missing entry."""
     if isinstance(values, (float, int)) and abs(values) < 2**63:
         return np.array(values, dtype=np.float64)
+    if type(values) is np.ndarray and values.dtype.kind in "biuf":
+        return np.array(values, dtype=np.float64, order="C")
     table = read(values)
     table.require_numbers()
     array = as_array(table.values)

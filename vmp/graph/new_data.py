@@ -90,23 +90,28 @@ def starting_value(variable: Variable, values: Any) -> Table:
     if variable.columns and 0 < len(variable.shape) <= table.ndim <= rank:
         first = table.ndim - len(variable.shape)
         for axis in range(first, first + (2 if isinstance(variable.family, Wishart) else 1)):
-            table = table.matched(axis, Labels.of(variable.columns), "the model's table")
+            table = table.matched(axis, _columns(variable), "the model's table")
     return table
 
 
 def _by_coordinate(node: Data | Variable, values: Any) -> Table:
     """With its axes, and the coordinates of its value, in the model's order."""
-    fitted = Labels.of(node.columns) if node.columns else None
     if isinstance(values, Codes):
-        return Table(_recoded(values, fitted))
+        return Table(_recoded(values, _columns(node)))
     table, rank = read(values), len(node.plates) + len(node.shape)
     if table.ndim == len(node.dims) == rank - 1:  # the model took a single column as a table of one
         table = table.as_column()
+    if not table.axes:
+        return table
     names = [[plate.name] for plate in node.plates] + [[] for _ in node.shape]
     table = table.transposed([own + list(node.dims[axis : axis + 1]) for axis, own in enumerate(names)])
     if node.shape and table.ndim == rank:
-        table = table.matched(rank - 1, fitted, "the fitted table", isinstance(node, Variable))
+        table = table.matched(rank - 1, _columns(node), "the fitted table", isinstance(node, Variable))
     return table
+
+
+def _columns(node: Data | Variable) -> Labels | None:
+    return Labels.of(node.columns) if node.columns else None
 
 
 def _recoded(codes: Codes, fitted: Labels | None) -> np.ndarray:

@@ -105,9 +105,11 @@ def read(data: Any) -> Table:
     """
     if isinstance(data, Table):
         return data
+    if type(data) in (float, int) or (type(data) is np.ndarray and not data.dtype.names):
+        return Table(np.asarray(data))
     if isinstance(data, Mapping) or (isinstance(data, np.ndarray) and data.dtype.names):
         return _from_columns(by_column(data) or {})
-    if type(data) is np.ndarray or sparse.issparse(data) or is_unloaded(data):
+    if sparse.issparse(data) or is_unloaded(data):
         return Table(data)
     if isinstance(data, np.ma.MaskedArray):
         gap = np.array(np.nan if data.dtype.kind in "biuf" else None)
@@ -123,6 +125,8 @@ def read(data: Any) -> Table:
 
 def by_column(data: Any) -> dict[Any, Any] | None:
     """The entries of a mapping, or a table's columns with their row labels, by name. None for anything else."""
+    if type(data) is dict:
+        return dict(data)
     if hasattr(data := _as_pandas(data), "keys"):
         return {name: data[name] for name in data.keys()}  # noqa: SIM118 (a DataFrame will do)
     if isinstance(data, np.ndarray):

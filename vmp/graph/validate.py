@@ -41,9 +41,8 @@ def check_values(node: FactorNode) -> None:
         for part in parts:
             if isinstance(part, Choice):
                 _check_indices(part)
-        for operand in argument.operands():
-            if isinstance(operand, Data):
-                operand.require_numbers()
+            elif type(part) is Data and part.categorical and part in argument.operands():
+                part.require_numbers()
         for power in (part.exponent for part in parts if part.exponent is not None):
             _check_known(name, argument, power, REAL)
         _check_known(name, argument, argument, domain)
