@@ -73,6 +73,9 @@ def test_a_stored_tree_is_still_exact(seed, tmp_path):
         assert_most_probable(stored, w)
         assert str(stored.approximation) == str(fit.approximation)
         assert vmp.Engine(w.g, init=stored).elbo() == approx(w.evidence, abs=1e-8)
+    fit.save(tmp_path / "fit.vmp", data=False)
+    if all(w.g[name].observed is None for name in fit):
+        assert_exact(vmp.load(tmp_path / "fit.vmp"), w)
     assert sum(vmp.Engine(w.g).elbo_terms().values()) == approx(w.evidence, abs=1e-8)
     assert_exact(vmp.infer(w.g, init=fit.most_probable()), w)
 

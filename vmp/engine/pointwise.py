@@ -12,6 +12,7 @@ from .core import Core
 from .qfactors.base import QFactor
 from .qfactors.chains import DiscreteChainQ
 from .qfactors.joint_gaussian import JointGaussianQ
+from .qfactors.junction_tree import JunctionTreeQ
 from .qfactors.mean_field import MeanFieldQ
 
 
@@ -38,7 +39,7 @@ def elbo_shares(engine: Core, along: Callable[[tuple[Plate, ...]], Any], without
         own = terms.counted(own, tuple(x for x in owner.plates if x is not plate))
         yield Share(np.reshape(program.tensor(program.prepare(own), (plate,)).tensor.get(), (1, -1)), (plate,))
     for qfactor in program.qfactors:
-        if type(qfactor) is JointGaussianQ:
+        if type(qfactor) is JointGaussianQ or type(qfactor) is JunctionTreeQ:
             yield from (Share(x[None], member.plates) for member, x in qfactor.conditional_entropies(qfactor.belief))
             continue
         values = _log_normalizers(qfactor) if qfactor in summed else _entropies(qfactor)

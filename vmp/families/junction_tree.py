@@ -122,17 +122,23 @@ class TreeBelief:
     @property
     def entropies(self) -> np.ndarray:
         """(1 or rows,)."""
-        return self._propagated[0].entropies
+        return self._propagated[0].entropies[:, 0]
+
+    def node_entropies(self) -> np.ndarray:
+        """(1 or rows, nodes): each one's, given those eliminated after it. Over a connected part, they add up."""
+        from ..kernels.junction_tree.propagation import propagate
+
+        return propagate(self.form.tree, self._tables()[0], np.zeros(0, np.intp), by_node=True).entropies
 
     @property
-    def log_normalizers(self) -> np.ndarray:
+    def log_normalizer(self) -> np.ndarray:
         """(1 or rows,)."""
         return self._propagated[0].log_normalizers
 
     def kl(self, other: Self) -> np.ndarray:
         """(1 or rows,)."""
         energies = sum(np.vecdot(logs, self.by_row(span)) for span, logs in enumerate(other.logs))
-        return other.log_normalizers - energies - self.entropies
+        return other.log_normalizer - energies - self.entropies
 
     def total_kl(self, other: Self) -> float:
         """`kl` summed over the rows, without each row's marginals."""
@@ -140,7 +146,7 @@ class TreeBelief:
             np.vecdot(logs, self.by_row(span)).sum() if len(logs) > 1 else logs[0] @ self.total(span)
             for span, logs in enumerate(other.logs)
         )
-        return self.form.rows * float(other.log_normalizers.mean() - self.entropies.mean()) - math.fsum(energies)
+        return self.form.rows * float(other.log_normalizer.mean() - self.entropies.mean()) - math.fsum(energies)
 
     def states(self, rng: np.random.Generator | None = None, samples: int = 1) -> np.ndarray:
         """(samples, rows, nodes): joint draws; with no `rng`, the jointly most probable states."""

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +17,7 @@ from ..families import Wishart
 from ..graph.absent import is_absent, refuse
 from ..graph.batching import Batching
 from ..graph.factor_graph import FactorGraph
+from ..graph.groups import DISCRETE, SCOPES, Groups
 from ..graph.nodes import FactorNode, Variable
 from ..graph.rows import holds_values, row_plates
 from ..io import archive
@@ -189,6 +191,11 @@ class FitWithoutData(Fit):
             if not graph.densities(mean):  # a scaled q-factor needs a quadratic term, whose numbers nothing will read
                 kind = MultivariateNormal if isinstance(scale.family, Wishart) else Normal
                 graph.put(FactorNode(f"p({mean.name})", kind(0.0, precision=scale), mean.plates, mean))
+        # Without their factors, a tree's variables would fold otherwise. Declared ones do not fold.
+        graph.groups = Groups(replace(x, reason="") if x.kind == DISCRETE else x for x in graph.groups)
+        for tree in (stated for stated in self._beliefs if stated.kind == "tree"):
+            scopes = [array for name, array in tree.parameters.items() if name.startswith("nodes")]
+            graph.pairs = graph.pairs | {(tree.variables[0], SCOPES): scopes}
         batching = Batching(graph)
         program = Program(batching.graph, origins_of(self._beliefs, batching), collapse=False)
         set_beliefs(self._beliefs, batching, program)

@@ -16,6 +16,8 @@ SCALED = "scaled"  # a Gaussian and then its own Gamma or Wishart precision
 FACTORIZED = "factorized"  # variables that stay mean-field
 PREDICTIVE = "predictive"  # variables with no observed descendant: their q is their own density, given their parents
 
+SCOPES = "scopes"  # in `FactorGraph.pairs`: the sets of a tree's nodes that factors outside the graph multiply
+
 
 @dataclass(frozen=True)
 class Group:

@@ -10,6 +10,7 @@ from ..engine.program import Program
 from ..engine.qfactors.base import Parameters, QFactor
 from ..families import Gaussian
 from ..graph.batching import Batching
+from ..graph.groups import DISCRETE
 from ..graph.nodes import Variable, sizes
 from ..posterior.beliefs import Posterior
 from .values import Reader, Writer
@@ -59,6 +60,8 @@ def state_beliefs(posterior: Posterior, without: Collection[QFactor]) -> list[St
         members = [batching.members.get(variable, [variable]) for variable in qfactor.variables]
         names, stacked = [x.name for own in members for x in own], len(members) == 1 < len(members[0])
         folds = [len(own) for own in members] if len(names) > len(members) > 1 else None
+        if stacked and program.graph.groups.kind_of(qfactor.variables[0]) == DISCRETE:  # its tables have no such axis
+            stacked, folds = False, [len(names)]
         origins = [state.origins.get(variable) for variable in qfactor.variables]
         if (given := qfactor.inputs(belief)) is not None:
             return Stated(names, stacked, UPDATE, {}, origins, [stated(qfactors[x], given[x]) for x in given])

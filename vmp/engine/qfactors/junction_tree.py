@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...errors import ModelError, about
-from ...families.base import Shape
+from ...families.base import Shape, sum_last
 from ...families.junction_tree import TreeBelief, TreeForm, TreeMarginal
 from ...graph.arrays import require_memory
 from ...graph.axes import Axes, Axis, Lookup, aligned
 from ...graph.factor_graph import FactorGraph
-from ...graph.groups import Group
+from ...graph.groups import SCOPES, Group
 from ...graph.nodes import Variable, sizes
 from ...graph.plates import Plate
 from ...graph.polynomial import Function, Moment, Polynomial, Term
@@ -38,6 +38,10 @@ class _Span(NamedTuple):
     axes: Axes
     own: Shape
     scopes: np.ndarray
+
+    def tables(self, flat: np.ndarray) -> np.ndarray:
+        """From (rows, length) to (rows, tables, states of each node)."""
+        return flat.reshape(len(flat), len(self.scopes), *self.own[-self.scopes.shape[1] :])
 
 
 class JunctionTreeQ(QFactor):
@@ -96,7 +100,10 @@ class JunctionTreeQ(QFactor):
             yield sorted(references, key=lambda x: (self._position[x.variable], not _is_looked_up(x)))
 
     def survey(self, polynomials: Mapping[str, Polynomial], extra: Mapping[tuple[str, str], Any]) -> None:
-        """Lists the sets of nodes that the terms of the named factors multiply, and builds the tree over them."""
+        """Lists the sets of nodes that the terms of the named factors multiply, and builds the tree over them.
+
+        `extra` holds more, by the first member's name: a file's, whose factors were left out with their data.
+        """
         found: dict[tuple[Variable, ...], dict[Any, np.ndarray]] = defaultdict(dict)
         for name, polynomial in polynomials.items():
             with about(name):
@@ -107,6 +114,9 @@ class JunctionTreeQ(QFactor):
                         if (choices := tuple(map(self._nodes.choice, references))) not in seen:
                             require_memory(8 * math.prod(x.size for x in self._nodes.grid(references)), "its joint")
                             seen[choices] = self._nodes.read(references)
+        for number, scopes in enumerate(extra.get((self.variables[0].name, SCOPES), ())):
+            for members, chosen in self._nodes.by_variables(scopes) if scopes.shape[1] > 1 else ():
+                found[members][number] = scopes[chosen]
         for chain in self._chains:
             found[chain, chain]["steps"] = self._steps(chain)
         for members in sorted(found, key=lambda members: [self._position[member] for member in members]):
@@ -234,6 +244,11 @@ class JunctionTreeQ(QFactor):
     def entropies(self, belief: TreeBelief) -> np.ndarray:
         return self._by_element(belief.entropies)
 
+    def conditional_entropies(self, belief: TreeBelief) -> Iterator[tuple[Variable, np.ndarray]]:
+        """Each member's parts of the entropy (*plates,), which add up over any set of values apart from the rest."""
+        entropies = np.broadcast_to(belief.node_entropies(), (self.size, self._nodes.count)).ravel()
+        return ((member, sum_last(entropies[self._numbers(member)], len(member.shape))) for member in self.variables)
+
     def divergences(self, old: TreeBelief, new: TreeBelief) -> np.ndarray:
         return self._by_element(old.kl(new))
 
@@ -273,7 +288,7 @@ class JunctionTreeQ(QFactor):
 
     def _pairwise(self, belief: TreeBelief, chain: Variable) -> np.ndarray:
         span, steps = self._spans[self._key([chain, chain])], self._steps(chain)
-        pairs = belief.by_row(span.number).reshape(-1, len(span.scopes), *span.own)[:, self._located(span, steps)]
+        pairs = span.tables(belief.by_row(span.number))[:, self._located(span, steps)]
         pairs[:, steps[:, 0] == steps[:, 1]] = 0.0
         return self._view(pairs, span._replace(axes=chain.plates), full=True)
 
@@ -316,37 +331,36 @@ class JunctionTreeQ(QFactor):
         states = np.empty((samples, self.size, self._nodes.count), np.intp)
         for member in self.variables:
             states.reshape(samples, -1)[:, self._numbers(member)] = values[member]
-        total = np.full(samples, -self.size * belief.log_normalizers.mean())
+        total = np.full(samples, -self.size * belief.log_normalizer.mean())
         for span, logs in zip(self._spans.values(), belief.logs):
-            tables = logs.reshape(len(logs), len(span.scopes), *span.own[-span.scopes.shape[1] :])
             chosen = (states[..., nodes] for nodes in span.scopes.T)
-            total += tables[(np.arange(len(logs))[:, None], np.arange(len(span.scopes)), *chosen)].sum((1, 2))
+            total += span.tables(logs)[(np.arange(len(logs))[:, None], np.arange(len(span.scopes)), *chosen)].sum(
+                (1, 2)
+            )
         return total
 
-    # In a file, the members go by their positions, since a name may hold any character
-
-    def _label(self, key: Key) -> str:
-        return f"{self._position[key[0]]}" if key[1] == "onehot" else key[1].removesuffix(" joint")
+    # A file numbers the nodes in the order of the user's variables, so it does not depend on how they were folded
 
     def export(self, belief: TreeBelief) -> tuple[str, Parameters]:
+        spans = ((span, logs) for span, logs in zip(self._spans.values(), belief.logs) if logs.any())
         parameters = {}
-        for key, logs in self.natural(belief).items():
-            if logs.any():
-                parameters[f"table {self._label(key)}"] = logs
-                if key[1] != "onehot" and len(self._spans[key].axes) > len(self.plates):
-                    parameters[f"nodes {self._label(key)}"] = self._spans[key].scopes
+        for number, (span, logs) in enumerate(spans):
+            parameters[f"nodes {number}"], parameters[f"tables {number}"] = span.scopes, span.tables(logs)
         return "tree", parameters
 
     def restore(self, kind: str, parameters: Parameters) -> TreeBelief:
-        messages, unread = {}, set(parameters)
-        for key, span in self._spans.items():
-            table, nodes = (f"{part} {self._label(key)}" for part in ("table", "nodes"))
-            if table in parameters and np.array_equal(parameters.get(nodes, span.scopes), span.scopes):
-                messages[key] = parameters[table]
-                unread -= {table, nodes}
-        if unread:
-            raise ValueError(f"the tables of {self.name!r} are not over the nodes that its factors join")
-        return self.propose(messages)
+        logs = self.neutral().logs
+        for number in range(len(parameters) // 2):
+            scopes, tables = parameters[f"nodes {number}"], parameters[f"tables {number}"]
+            for members, chosen in self._nodes.by_variables(scopes):
+                span = self._spans[self._key(members) if members[1:] else (members[0], "onehot")]
+                places, own = self._located(span, scopes[chosen]), span.tables(logs[span.number])
+                if not (np.array_equal(span.scopes[places], scopes[chosen]) and len(tables) in (1, self.size)):
+                    raise ValueError(f"the tables of {self.name!r} are not over the nodes that its factors join")
+                own = np.repeat(own, max(len(tables) // len(own), 1), 0)
+                own[:, places] = tables[:, chosen]
+                logs[span.number] = own.reshape(len(own), -1)
+        return TreeBelief(self._form, logs)
 
 
 def _is_looked_up(moment: Moment) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -23,7 +23,8 @@ class Nodes:
         self.shared = shared
         self.rest = {v: tuple(plate for plate in v.plates if plate not in shared) for v in variables}
         self.counts = {v: math.prod(sizes(rest) + v.shape) for v, rest in self.rest.items()}
-        ends = np.cumsum(list(self.counts.values())).tolist()
+        self._variables, self._ends = list(self.counts), np.cumsum(list(self.counts.values()))
+        ends = self._ends.tolist()
         self.first = {v: end - count for (v, count), end in zip(self.counts.items(), ends)}
         self.count: int = ends[-1]
 
@@ -34,6 +35,14 @@ class Nodes:
 
     def of(self, variable: Variable) -> np.ndarray:
         return self.first[variable] + np.arange(self.counts[variable])
+
+    def by_variables(self, scopes: np.ndarray) -> Iterator[tuple[tuple[Variable, ...], np.ndarray]]:
+        """The rows of `scopes` (sets, nodes in a set), grouped by the variables that their nodes belong to."""
+        owners = np.searchsorted(self._ends, scopes, "right")
+        keys = sortable(owners, len(self._ends))
+        order = np.argsort(keys, kind="stable")
+        for rows in np.split(order, np.unique(keys[order], return_index=True)[1][1:]):
+            yield tuple(self._variables[owner] for owner in owners[rows[0]]), rows
 
     def products(self, term: Term) -> list[list[Moment]]:
         """The references of a term that meet in one element of the shared plates, where there are several."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -39,6 +39,14 @@ class Features:
             return self.rows
         sample = self.rows[:: 1 + len(self.rows) // 4000]
         return self.rows @ np.linalg.svd(sample - sample.mean(0), full_matrices=False)[2][:_AXES].T
+
+    def within(self, labels: np.ndarray) -> "Features":
+        """Less the mean of each row's cluster."""
+        if self.groups is not None:
+            return self
+        members = sparse.csr_array((np.ones(len(labels)), (labels, np.arange(len(labels)))))
+        means = members @ self.rows / np.maximum(members.sum(1), 1)[:, None]
+        return replace(self, rows=self.rows - means[labels])
 
     def cluster(self, states: int, rng: np.random.Generator) -> np.ndarray:
         """Labels for the gate's elements."""

@@ -262,6 +262,9 @@ class Start:
             if gate not in self.features or len(self.gates) > 1 or attempt > 0 and self._has_covariates(gate):
                 self.features[gate] = gate_features(engine, gate, states, engine.rng, attempt)
             features, count, shape = self.features[gate], states_of(gate), sizes(gate.plates)
+            # Gates in one tree that started alike would stay alike, so each looks at what the others leave.
+            for other in (x for x in states if self._qfactor(x) is self._qfactor(gate) and x.plates == gate.plates):
+                features = features and features.within(states[other].ravel())
             if gate in self.graph.groups.chains and features is not None and features.groups is None:
                 labels = chain_labels(features, shape[-1], count, attempt, engine.rng)
             else:

@@ -37,13 +37,14 @@ class Marginals(NamedTuple):
     totals: np.ndarray
     kept: np.ndarray
     log_normalizers: np.ndarray  # (rows,)
-    entropies: np.ndarray  # (rows,)
+    entropies: np.ndarray  # (rows, 1), or (rows, nodes) with each node's given its separator
 
 
-def propagate(tree: Tree, tables: Tables, keep: np.ndarray) -> Marginals:
+def propagate(tree: Tree, tables: Tables, keep: np.ndarray, by_node: bool = False) -> Marginals:
     """The marginals of the factors' scopes. Those at the places `keep` are given for each row."""
     rows = len(tables.varying)
-    kept, (log_normalizers, entropies) = np.empty((rows, len(keep))), np.empty((2, rows))
+    kept, log_normalizers = np.empty((rows, len(keep))), np.empty(rows)
+    entropies = np.zeros((rows, len(tree.order) if by_node else 1))
 
     def task(tiles: list[slice], space: Any) -> np.ndarray:
         totals = np.zeros(tree.parameters)
@@ -261,11 +262,13 @@ def _distribute(
                 else:
                     for entry in range(entries):
                         _add(probs, base + maps[first + entry], cliques, home + entry * lanes, lanes)
+        for lane in range(len(kept)):
+            entropies[lane, min(tree.order[clique], entropies.shape[1] - 1)] += sums[lane]
+            sums[lane] = 0.0
     for place in range(len(totals)):
         for lane in range(len(kept)):
             totals[place] += probs[place * lanes + lane]
     for lane in range(len(kept)):
-        entropies[lane] = sums[lane]
         for column in range(len(keep)):
             kept[lane, column] = probs[keep[column] * lanes + lane]
 

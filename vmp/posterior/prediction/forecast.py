@@ -19,6 +19,7 @@ from ...families.student import Student
 from ...graph.arrays import as_array, require_memory
 from ...graph.expressions import Expression, Indexed
 from ...graph.factor import Distribution, Factor, Port
+from ...graph.groups import DISCRETE
 from ...graph.new_data import future
 from ...graph.nodes import Data, FactorNode, Variable, sizes
 from ...graph.plates import Plate
@@ -123,6 +124,9 @@ def _start(query: Query, old: Variable, chain: Variable, has_evidence: bool) -> 
 
     distribution: Any = posterior and query.marginal(old).expanded(sizes(old.plates))
     if isinstance(old.family, Discrete) and not old.shape:
+        if posterior and query.model.groups.kind_of(old) == DISCRETE and not has_evidence:
+            state = Indexed((old, Known(last, chain.plates[-1:])), (time,))  # drawn with the rest of its tree
+            return Categorical(Known(np.eye(old.family.states), ())[..., state])
         return Categorical(
             known(old.family.statistics["onehot"](old.numbers) if distribution is None else distribution.probs)
         )

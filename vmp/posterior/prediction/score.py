@@ -12,7 +12,7 @@ from ...families.densities import log_density
 from ...families.mixture import log_sum
 from ...graph.evaluate import Values
 from ...graph.expressions import Indexed, Opaque, PlateSum, Previous, referent
-from ...graph.groups import GAUSSIAN, Group
+from ...graph.groups import DISCRETE, GAUSSIAN, Group
 from ...graph.nodes import Data, FactorNode, Variable, sizes
 from ...graph.plates import Plate
 from ...kernels.special import IMPOSSIBLE
@@ -199,7 +199,7 @@ def _is_within(query: Query, elements: Elements, group: Group) -> bool:
     if group.kind == GAUSSIAN and all(variable.observed is None for variable in group.variables):
         return True  # no factor links two elements, so neither does its precision
     times = {x.plates[-1] for x in group.variables if any(node.steps for node in query.densities(x))}
-    if any(plate in elements.of and plate not in times for plate in group.shared):
+    if group.kind == DISCRETE or any(plate in elements.of and plate not in times for plate in group.shared):
         return True
     if group.reason:
         return bool(times) and elements.chained and elements.size == 1
