@@ -220,3 +220,15 @@ def test_a_covariate_with_gaps_leaves_the_coefficients_joint():
     x = g.add("x", vmp.Normal(mu, sd=1), row, observed=5 + with_gaps(rng, 20))
     g.add("y", vmp.Normal(a + b * x, sd=1), row, observed=rng.normal(size=20))
     assert vmp.infer(g).approximation["a"].variables == ("a", "b")
+
+
+def test_minibatches_and_streams_integrate_gaps_out():
+    y, g = with_gaps(np.random.default_rng(0), 12, 3), vmp.FactorGraph()
+    mu = g.add("mu", vmp.Normal(np.zeros(3), sd=2))
+    g.add("y", vmp.MultivariateNormal(mu, cov=NOISE), g.plate("row", 12), observed=y)
+    dense = Dense()
+    dense.add("y", dense.add("mu", 0, 4, (3,)), NOISE, (12, 3), y)
+    dense.check(exact := vmp.infer(g))
+    twice = vmp.Stream(g, over="row").update({"y": y[:5]}).update({"y": y[5:]}).posterior()
+    assert_allclose(np.linalg.inv(twice["mu"].cov), 2 * np.linalg.inv(exact["mu"].cov) - np.eye(3) / 4, atol=1e-8)
+    assert_allclose(vmp.infer_stochastic(g, over="row", batch_size=6, epochs=30)["y"].sd, exact["y"].sd, rtol=0.02)

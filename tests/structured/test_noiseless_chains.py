@@ -312,3 +312,20 @@ def test_what_cannot_lack_noise_is_refused():
     g.joint("state", "bias")
     with pytest.raises(vmp.ModelError, match="'state' has states with no noise.*g.joint"):
         vmp.infer(g)
+
+
+@pytest.mark.parametrize(
+    "move, sds, first",
+    [(MOVE, SDS, 10), (np.eye(4)[[0, 1, 1, 1]], SDS, 10), (np.eye(4)[:1, :1], [2e-4], 10), (np.eye(1), [2e-4], 1e-3)],
+)
+def test_a_stream_is_the_filter(move, sds, first):
+    size, g = len(move), vmp.FactorGraph()
+    time, start = g.plate("time", 10), vmp.Normal(np.zeros(size), sd=first)
+    state = g.chain("state", start, lambda previous: vmp.Normal(move @ previous, sd=sds), along=time)
+    g.add("y", vmp.Normal(READS[:size] @ state, sd=0.3), time, observed=Y[:10])
+    stream = vmp.Stream(g, over="time")
+    for batch in Y.reshape(4, 10)[1:]:
+        last = stream.update({"y": batch}).posterior()["state"]
+    prior = np.zeros(size), first**2 * np.eye(size)
+    _, means, covs = smoother(Y[:, None], READS[None, :size], 0.09, *prior, move, np.diag(sds) ** 2)
+    assert_smooths(last.mean, last.cov, (None, means[30:], covs[30:]), 1e-6)

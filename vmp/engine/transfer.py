@@ -9,13 +9,16 @@ from ..families import Gaussian
 from ..families.categorical import Discrete
 from ..graph.nodes import sizes
 from ..kernels import linalg
+from ..kernels.roots import is_singular
 from ..kernels.tensors import cut
 from .core import Core
 from .qfactors.base import Messages, QFactor
 from .qfactors.implicit import ImplicitCategoricalQ
+from .qfactors.state_space import chain_from
 from .shard import Shard, named
 
 ORIGIN = "origin"
+_FLOOR = 1e-8  # of a variance: what stands in for none at all, at a cost of as much in accuracy
 
 
 class RowArrays(NamedTuple):
@@ -75,7 +78,8 @@ def receive(engine: Core, qfactor: QFactor, given: RowArrays) -> QFactor:
     if isinstance(qfactor, ImplicitCategoricalQ):
         qfactor.receive(qfactor.family.belief({"onehot": given.array}))
     else:
-        qfactor.commit(qfactor.propose({(graph[v], x): array for (v, x), array in given.arrays.items() if x != ORIGIN}))
+        messages = {(graph[v], x): array for (v, x), array in given.arrays.items() if x != ORIGIN}
+        qfactor.commit(chain_from(qfactor, messages, graph) if qfactor.time is not None else qfactor.propose(messages))
     return qfactor
 
 
@@ -109,7 +113,7 @@ def _without_front(qfactor: QFactor, longer: QFactor) -> Any:
     for sign, marginal, step in ((1, want, 1), (-1, have, 0)):
         own: Any = marginal
         if isinstance(chain.family, Gaussian):
-            precision = linalg.invert(chain.family.flat(own.cov.take([step], time), 2))[0]
+            precision = _precision(chain.family.flat(own.cov.take([step], time), 2))
             linear = np.array(np.broadcast_to(natural[chain, "x"], have.mean.shape))
             mean = chain.family.flat(own.mean.take([step], time))
             cut(linear, time, slice(1))[...] += sign * chain.family.unflat(linalg.apply(precision, mean))
@@ -119,3 +123,12 @@ def _without_front(qfactor: QFactor, longer: QFactor) -> Any:
             logs = np.log(np.maximum(own.probs.take([step], time), 1e-300))
             natural[chain, "first onehot"] = natural[chain, "first onehot"] + sign * logs
     return qfactor.propose(natural)
+
+
+def _precision(covariances: np.ndarray) -> np.ndarray:
+    """Steps with no noise can leave a state's coordinates tied to each other, or known."""
+    if is_singular(covariances):
+        variances = linalg.diagonal(covariances)
+        floors = _FLOOR * np.where(variances > 0, variances, _FLOOR * variances.max(-1, keepdims=True))
+        covariances = covariances + floors[..., None] * np.eye(variances.shape[-1])
+    return linalg.invert(covariances)[0]

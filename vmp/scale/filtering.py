@@ -37,6 +37,11 @@ def require_filterable(split: Split) -> None:
                 "a stream can continue only a chain that is wholly observed, or a latent one of discrete states or "
                 "Gaussian vectors that is in no joint. Stack joint chains into one state, or stream whole sequences.",
             )
+        if any(node.steps == "first" and node.on_support for node in graph.densities(chain)):
+            raise split.refusal(
+                chain.name,
+                "a stream starts each batch afresh from the first state. Give that some noise in every direction.",
+            )
     for node in (x for x in graph.factors if split.over in x.plates and x.out not in linked):
         out = node.out
         latent = out is not None and out.observed is None

@@ -82,13 +82,16 @@ class SplitFit(Fit):
 
     def __contains__(self, name: object) -> bool:
         if isinstance(name, str) and name in self._split.local and isinstance(node := self.graph[name], Variable):
-            return not node.complete and node not in self.graph.dropped()
+            return not node.complete and (node not in self.graph.dropped() or self._is_predicted(node))
         return name in self.part
 
     def _is_predicted(self, variable: Any) -> bool:
         if variable.name not in self._split.local:
             return self.part._is_predicted(self.part.graph[variable.name])
-        return any(group.kind == PREDICTIVE for group in self.graph.groups) and super()._is_predicted(variable)
+        may_be = isinstance(variable, Variable) and variable.has_partial_values()
+        return (may_be or any(group.kind == PREDICTIVE for group in self.graph.groups)) and super()._is_predicted(
+            variable
+        )
 
     def _posterior_of(self, name: str) -> Any:
         """So that answers about new rows never touch the whole data."""

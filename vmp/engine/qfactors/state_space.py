@@ -11,11 +11,12 @@ from ...families.state_space import SHOCK_OUTERS, StateSpaceChain, Transitions
 from ...graph.expand import Expander
 from ...graph.expressions import Expression
 from ...graph.factor import Factor
+from ...graph.factor_graph import FactorGraph
 from ...graph.nodes import FactorNode, Variable
 from ...graph.polynomial import Moment, Polynomial, Term
-from .base import QFactor
+from .base import Messages, QFactor
 from .chains import GaussianChainQ
-from .transitions import Step
+from .transitions import Step, steps_of
 
 
 class _Stated(Factor):
@@ -100,3 +101,13 @@ class StateSpaceQ(GaussianChainQ):
             belief = replace(belief, transitions=replace(belief.transitions, offset=self.transitions.offset))
             belief = belief if before is now else self.belief_from(belief.natural_under(self.transitions))
         self.commit(belief)
+
+
+def chain_from(qfactor: QFactor, natural: Messages, graph: FactorGraph) -> Any:
+    """A chain's belief from parameters that another piece of the data gave, where it may have taken the other form."""
+    chain = qfactor.variables[0]
+    if (chain, "shock") not in natural or isinstance(qfactor, StateSpaceQ):
+        return qfactor.propose(qfactor.silence() | natural)
+    twin = StateSpaceQ(*steps_of(chain, graph) or ())
+    twin.origins = qfactor.origins
+    return twin.propose(natural)
