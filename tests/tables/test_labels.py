@@ -176,6 +176,12 @@ def test_starting_values_are_matched():
     assert vmp.Engine(g, init={"mean": means.iloc[:, ::-1], "z": states.sort_index()}).elbo() == plain.elbo()
 
 
+def test_counts_and_a_densitys_values_are_matched():
+    assert vmp.Plate(["a", "b"], counts=pd.Series(list("bba")).value_counts()).counts.tolist() == [1, 2]
+    prediction = quick(models.gaussian_mixture(X, 2)).predict("x")
+    assert_allclose(prediction.log_density(X.iloc[::-1, ::-1]), prediction.log_density(X.to_numpy()))
+
+
 def test_a_table_may_hold_all_the_new_data():
     fit = vmp.infer(by_hand(X["dose"], Y))
     for table in (pl.LazyFrame({"x": [1.0, 2.0]}), pa.table({"x": [1.0, 2.0]}), pd.DataFrame({"x": [1.0, 2.0]})):

@@ -104,7 +104,12 @@ class Plate(Sealed, Axis):
         return plate
 
     def _checked_counts(self, counts: Any) -> np.ndarray:
-        values = as_numbers(counts)
+        table = read(counts)
+        given = table.labels(0)
+        beside = given is None or (self.table_index is not None and given.equals(self.table_index))
+        if not beside and given is not None and self.labels is not None and (self._own.find(given) >= 0).all():
+            table = table.matched(0, self._own, "its labels")
+        values = as_numbers(table)
         if values.shape != (self.size,):
             raise DataError(f"counts has shape {values.shape}, and the plate needs ({self.size},).")
         require_finite(values)

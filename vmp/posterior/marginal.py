@@ -9,11 +9,14 @@ import numpy as np
 from ..errors import DataError, ModelError, about
 from ..families import Gaussian, Wishart
 from ..families.base import Summary
+from ..families.categorical import Discrete
 from ..families.densities import log_density
 from ..graph.arrays import as_numbers, require_memory
 from ..graph.labels import Labels
+from ..graph.matching import on_plate
 from ..graph.nodes import Variable, sizes
 from ..graph.plates import Plate
+from ..graph.tables import Table, read
 from ..options import generator, require_count
 
 
@@ -130,13 +133,24 @@ class Marginal:
         A plate may have length 1, for one value at all its elements. An entry that is NaN is integrated out.
         """
         with about(self.name):
-            values = as_numbers(values)
+            values = as_numbers(self._matched(values))
             whole_values = values.shape[values.ndim - len(self.family.shape) :] == self.family.shape
             if not whole_values or any(x not in (1, y) for x, y in zip(values.shape[::-1], self.shape[::-1])):
                 raise DataError(f"the values have shape {values.shape}, which must end with {self.shape}.")
             lead = values.shape[: max(values.ndim - len(self.shape), 0)]
             logs = log_density(self.distribution, np.broadcast_to(values, lead + self.shape))
         return _own(np.broadcast_to(logs, lead + sizes(self.plates)))
+
+    def _matched(self, values: Any) -> Table:
+        """A table of one value for each element, in the order of the plates and of the variable's columns."""
+        table, columns = read(values), getattr(self._labelled, "columns", ())
+        if not table.axes or table.ndim != len(self.shape):
+            return table
+        for axis, plate in enumerate(self.plates):
+            table = table if table.shape[axis] == 1 else on_plate(table, axis, plate)
+        if columns and len(self.family.shape) == 1:
+            table = table.matched(table.ndim - 1, Labels.of(columns), "the model's table", some=True)
+        return table.holding(table.values) if isinstance(self.family, Discrete) else table
 
     def to_scipy(self) -> Any:
         """A frozen SciPy distribution; an array of them over the plates, where SciPy's takes no batch."""
