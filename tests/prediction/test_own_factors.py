@@ -109,6 +109,14 @@ def test_a_copy_of_normal_forecasts_exactly():
     assert_allclose(fit.forecast("y", 3, draws=2).var, fit["level"].var[-1] + 2 * np.arange(1, 4) + 0.25)
 
 
+def test_a_copy_of_normal_keeps_its_digits_in_a_stiff_chain():
+    g, y = vmp.FactorGraph(), np.array([1.0, 3, 2])
+    time = g.plate("time", 3)
+    level = g.chain("level", OwnNormal(centre=0, tau=0.1), lambda x: OwnNormal(centre=x, tau=1e18), time)
+    g.add("y", OwnNormal(centre=level, tau=4), time, observed=y)
+    assert_allclose(vmp.infer(g).elbo, stats.multivariate_normal(np.zeros(3), 10 + np.eye(3) / 4).logpdf(y))
+
+
 def test_a_copy_of_poisson_predicts_a_negative_binomial():
     g = vmp.FactorGraph()
     g.add("y", OwnPoisson(mu=2.5 * g.add("rate", vmp.Gamma(2, rate=3))), g.plate("row", 3), observed=[4, 0, 7])

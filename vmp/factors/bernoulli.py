@@ -8,7 +8,23 @@ from .ports import LOCATION, PROBABILITY
 
 
 class Bernoulli(Elementwise):
-    """1 or 0, elementwise over any shape. Give one of the probability `p` of a 1, its `logits` and its `probits`."""
+    """1 or 0, elementwise over any shape.
+
+    Parameters
+    ----------
+    p : array_like or Expression, optional
+        The probability of a 1: known, or a Beta variable. Give exactly one of the three.
+    logits, probits : array_like or Expression, optional
+        Its log odds, or its standard normal quantile: known values and Gaussian variables, in sums and products.
+
+    Examples
+    --------
+    >>> g = vmp.FactorGraph()
+    >>> p = g.add("p", vmp.Beta(1, 1))
+    >>> _ = g.add("heads", vmp.Bernoulli(p), plates=g.plate("toss", 3), observed=[1, 1, 0])
+    >>> print(vmp.infer(g)["p"].mean)
+    0.6
+    """
 
     kind = families.Bernoulli
     ports = {"p": PROBABILITY, "logits": LOCATION, "probits": LOCATION}

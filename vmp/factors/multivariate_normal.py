@@ -14,7 +14,25 @@ from .ports import LOCATION
 
 
 class MultivariateNormal(Distribution):
-    """A Gaussian vector. Give one of `cov` and `precision`. In a latent chain, `cov` may be singular."""
+    """A Gaussian vector of length D.
+
+    Parameters
+    ----------
+    mean : array_like or Expression, shape (D,) or scalar
+        Known values and Gaussian or discrete variables, in sums and products.
+    cov : array_like or Expression, shape (D, D), optional
+        A known covariance. In a latent chain it may be singular. Give this or `precision`.
+    precision : array_like or Expression, shape (D, D), optional
+        Its inverse: known or a Wishart variable, times any known numbers and scalar Gamma variables.
+
+    Examples
+    --------
+    >>> g = vmp.FactorGraph()
+    >>> x = g.add("x", vmp.MultivariateNormal(0, cov=[[1, 0.5], [0.5, 1]]))
+    >>> _ = g.add("y", vmp.Normal(x[..., 0], sd=1), observed=2.0)
+    >>> vmp.infer(g)["x"].mean.round(2)
+    array([1. , 0.5])
+    """
 
     ports = {
         "mean": LOCATION,

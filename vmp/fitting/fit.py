@@ -188,32 +188,124 @@ class Fit:
             return sampling.most_probable(self)
 
     def predict(self, name: Any, data: Any = None, *, draws: int | None = None, seed: Any = 0) -> Marginal:
-        """The distribution of a variable for new elements, given the observed variables that `data` holds.
+        """The posterior predictive distribution of a variable, for new elements or for the fitted ones.
 
-        With no data it is for the fitted elements, missing ones included. It allows for the uncertainty of the
-        parameters and for observation noise. Where it has no closed form, it averages over seeded `draws`.
+        It allows for the uncertainty of the parameters and for observation noise.
+
+        Parameters
+        ----------
+        name : str or Variable
+        data : mapping, optional
+            Arrays (*plates, *value) by the name of a `g.data` or of an observed variable, with NaN for what is not
+            known; and a `vmp.Plate` by the name of any plate with new elements. Those elements learn from the
+            observations given. With no data, the answer is for the fitted elements, missing ones included.
+        draws : int, optional
+            How many draws of the parents an answer with no closed form averages over. By default 1,000 to 40,000.
+        seed : int or numpy.random.Generator
+            For those draws.
+
+        Returns
+        -------
+        Marginal
+            Its `mean`, `sd` and `interval` are (*plates, *value), and its samples are joint over the elements.
+
+        Examples
+        --------
+        >>> g = vmp.FactorGraph()
+        >>> row, slope = g.plate("row", 3), g.add("slope", vmp.Normal(0, sd=1))
+        >>> _ = g.add("y", vmp.Normal(slope * g.data("x", [1, 1, 1], row), sd=1), row, observed=[1.0, 3, 4])
+        >>> new = vmp.infer(g).predict("y", {"x": [0, 2]})
+        >>> new.mean, new.var
+        (array([0., 4.]), array([1., 2.]))
         """
         with using_threads():
             return predict(self, name, data, draws, seed)
 
     def score(self, data: Any, over: Any = None, *, draws: int | None = None, seed: Any = 0) -> Any:
-        """The log predictive density of each new element of the plate `over`, by default the outermost new one.
+        """The log predictive density of each new element.
 
-        It is a lower bound where an element's own variables cannot be summed out.
+        Parameters
+        ----------
+        data : mapping
+            As for `predict`, with the observations to score. An entry that is NaN is integrated out.
+        over : str or Plate, optional
+            The plate whose elements are scored, each with the rows that look it up. By default, the outermost new one.
+        draws : int, optional
+            How many draws of the parents an answer with no closed form averages over. By default 1,000 to 40,000.
+        seed : int or numpy.random.Generator
+            For those draws.
+
+        Returns
+        -------
+        ndarray, shape (elements,), or float
+            In nats; one for each sequence where a latent chain runs along the plate, and one number if no plate is
+            new. It is a lower bound where an element's own variables cannot be summed out.
+
+        Examples
+        --------
+        >>> g = vmp.FactorGraph()
+        >>> _ = g.add("y", vmp.Bernoulli(g.add("p", vmp.Beta(1, 1))), g.plate("toss", 3), observed=[1, 1, 0])
+        >>> np.exp(vmp.infer(g).score({"y": [1, 0]}))
+        array([0.6, 0.4])
         """
         with using_threads():
             return score(self, data, over, draws, seed)
 
     def forecast(self, name: Any, steps: int, data: Any = None, *, draws: int | None = None, seed: Any = 0) -> Marginal:
-        """As `predict`, for `steps` past the end of every sequence. `data` holds the inputs at those steps."""
+        """The predictive distribution of a variable past the end of every sequence.
+
+        Parameters
+        ----------
+        name : str or Variable
+            A variable on the plate that a chain runs along.
+        steps : int
+            How many steps to look ahead in each sequence.
+        data : mapping, optional
+            The `g.data` at those steps, and any observations there, with NaN where there are none.
+        draws : int, optional
+            How many draws of the parents an answer with no closed form averages over. By default 1,000 to 40,000.
+        seed : int or numpy.random.Generator
+            For those draws.
+
+        Returns
+        -------
+        Marginal
+            Along time it holds the first sequence's steps, then the second's. Its samples are whole paths.
+
+        Examples
+        --------
+        >>> g = vmp.FactorGraph()
+        >>> time = g.plate("time", 1)
+        >>> level = g.chain("level", vmp.Normal(0, sd=1), lambda before: vmp.Normal(before, sd=1), along=time)
+        >>> _ = g.add("y", vmp.Normal(level, sd=1), time, observed=[2.0])
+        >>> vmp.infer(g).forecast("y", 3).var
+        array([2.5, 3.5, 4.5])
+        """
         with using_threads():
             return forecast(self, name, steps, data, draws, seed)
 
     def sample(self, n: int = 1, of: Any = None, seed: Any = None) -> Any:
-        """Joint draws (n, *plates, *value) from q.
+        """Joint draws from q, which keep every dependence that it has.
 
-        `of` is a name or an expression, for an array; a list of them, for a list; or None, for a dict of every
-        latent variable.
+        Parameters
+        ----------
+        n : int
+            The number of draws.
+        of : str or Expression, or a list of them, optional
+            What to draw. By default, every latent variable.
+        seed : int or numpy.random.Generator, optional
+
+        Returns
+        -------
+        ndarray, list or dict
+            An array (n, *plates, *value); a list of them for a list; or, by default, a dict of them by name.
+
+        Examples
+        --------
+        >>> g = vmp.FactorGraph()
+        >>> a, b = g.add("a", vmp.Beta(9, 1)), g.add("b", vmp.Beta(1, 9))
+        >>> print((vmp.infer(g).sample(100, a - b, seed=0) > 0).mean())
+        1.0
         """
         return sampling.sample(Query(self.graph, self), list(self) if of is None else [], n, of, seed)
 

@@ -103,6 +103,23 @@ class Traits:
         return next((x for x in ports if all(_agree(q.cov, probe[x]) for q, probe in zip(members, probes))), None)
 
     @cached_property
+    def spread(self) -> tuple[str, str] | None:
+        """A Gaussian's one argument beside its mean, and which it is of "sd", "variance", "precision" and "cov"."""
+        if not self.gaussian or self.mean is None or len(self._starts) != 2:
+            return None
+        (port,) = set(self._starts) - {self.mean}
+        probes = self._probe(), self._probe(port)
+        members: list[Any] = [self.family.belief(self.natural(probe)) for probe in probes]
+        if not self.correlated:
+            found = {kind: [q.var**x for q in members] for kind, x in (("sd", 0.5), ("variance", 1), ("precision", -1))}
+        elif len(self.family.shape) == 1 and probes[0][port].ndim == 3:
+            found = {"cov": [q.cov for q in members], "precision": [q.precision for q in members]}
+        else:
+            return None
+        kinds = (kind for kind, arrays in found.items() if all(_agree(x, y[port]) for x, y in zip(arrays, probes)))
+        return next(((port, kind) for kind in kinds), None)
+
+    @cached_property
     def univariate(self) -> bool:
         """Whether it is a density of each coordinate alone, which can then be integrated numerically."""
         shape, arguments = self.family.shape, self._factor.arguments

@@ -10,17 +10,14 @@ from ..engine.core import Core, State
 from ..engine.program import Program
 from ..engine.qfactors.base import flat_positions
 from ..families import Gaussian
-from ..families.base import with_ndim
 from ..graph.axes import looked_up_from
 from ..graph.batching import Batching, Place
 from ..graph.nodes import Variable, sizes
 from ..graph.polynomial import Moment, Table
-from ..kernels import special
 
 Draws = dict[Variable, np.ndarray]
 Aliases = Mapping[Any, Any]
 
-_CLAMPS = 256  # joint states; each takes a pass over its q-factor
 _DENSE = 2**24  # entries of the largest covariance between two variables that is worth forming
 _FEW = 64  # numbers, of a much larger joint, that are cheaper to draw from their own covariance
 
@@ -116,36 +113,11 @@ class Posterior:
         return self.cache[a, b]
 
     def joint_probs(self, variables: Sequence[Variable]) -> np.ndarray | None:
-        """(*plates, *states) of a few discrete variables that lie on just the plates of their one q-factor, or None.
-
-        It follows the chain rule: each variable's marginal, with those before it clamped to each of their states.
-        """
-        qfactor, places = self.qfactor(variables[0]), [self._place(variable) for variable in variables]
-        states = [variable.family.statistic_shape("onehot") for variable in variables]
-        natural = qfactor.natural(self.belief(variables[0]))
-        plain = all(len(x.plates) == len(qfactor.plates) and not x.shape for x in variables)
-        if (
-            not plain
-            or math.prod(sum(states[:-1], ())) > _CLAMPS
-            or any((x, "onehot") not in natural for x, _ in places)
-        ):
+        """(*plates, *states) of discrete variables that lie on just the plates of their one q-factor, or None."""
+        qfactor = self.qfactor(variables[0])
+        if any(len(variable.plates) != len(qfactor.plates) for variable in variables):
             return None
-
-        def joint(messages: Any, depth: int) -> np.ndarray:
-            (node, position), (count,) = places[depth], states[depth]
-            at = ... if position is None else position
-            probs = qfactor.marginal(qfactor.propose(messages), node).expanded(sizes(node.plates)).probs[at]
-            if depth == len(places) - 1:
-                return probs
-            later = []
-            for state in range(count):
-                clamp = np.zeros((*sizes(node.plates), count))
-                clamp[at] = special.log(np.eye(count)[state])
-                later.append(joint(messages | {(node, "onehot"): messages[node, "onehot"] + clamp}, depth + 1))
-            given = np.stack(later, len(qfactor.plates))
-            return with_ndim(probs, given.ndim) * np.nan_to_num(given)
-
-        return joint(natural, 0)
+        return qfactor.joint_probs(self.belief(variables[0]), [tuple(self._place(x)) for x in variables])
 
     def draw_size(self, variables: Sequence[Variable]) -> int:
         """How many numbers are made for one draw of some variables of a joint q-factor."""

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from ...errors import ModelError
-from ...factors import MultivariateNormal, Normal
-from ...factors.noiseless import noise_masks, spread_of
+from ...factors.noiseless import noise_masks
 from ...families import Gaussian
 from ...families.base import with_ndim
 from ...families.categorical import Discrete
 from ...graph.evaluate import Values, along, evaluate, pinned
 from ...graph.expressions import Add, Expression, Indexed, PlateSum, Previous, as_expression
+from ...graph.factor import traits_of
 from ...graph.factor_graph import FactorGraph
 from ...graph.nodes import Data, FactorNode, Variable, sizes
 from ...graph.validate import is_unknown
@@ -30,7 +30,8 @@ _TRIALS = 2  # values of the latent parents, beyond one for each state of a gate
 
 
 def is_gaussian(node: FactorNode) -> bool:
-    return type(node.factor).log_density in (Normal.log_density, MultivariateNormal.log_density)
+    """Whether a density is a Gaussian's, with a mean and one spread."""
+    return traits_of(node).spread is not None
 
 
 def _on_plates(expression: Expression, node: FactorNode, shape: tuple[int, ...], values: Values) -> np.ndarray:
@@ -90,10 +91,10 @@ class Step:
     """One of a chain's two Gaussian densities, as `state = move @ state before + offset + root @ shock`."""
 
     def __init__(self, node: FactorNode) -> None:
-        assert node.out is not None
-        self.node, self.chain, self.mean = node, node.out, node.factor.arguments["mean"]
-        self.port, self.spread = spread_of(node.factor)
-        self._is_vector = isinstance(node.factor, MultivariateNormal)
+        traits, arguments = traits_of(node), node.factor.arguments
+        assert node.out is not None and traits.mean is not None and traits.spread is not None
+        self._mean_port, (self.port, self._kind), self._is_vector = traits.mean, traits.spread, traits.correlated
+        self.node, self.chain, self.mean, self.spread = node, node.out, arguments[traits.mean], arguments[self.port]
         self._eye = np.eye(math.prod(self.chain.shape))[(None,) * len(node.plates)]
 
     @cached_property
@@ -119,22 +120,22 @@ class Step:
         if self._is_vector:
             pair = spreads, linalg.invert(spreads)[0]
         else:
-            spreads = spreads[..., None] ** (2 if self.port == "sd" else 1)
+            spreads = spreads[..., None] ** (2 if self._kind == "sd" else 1)
             pair = spreads * self._eye, self._eye / spreads
-        return pair[::-1] if self.port == "precision" else pair
+        return pair[::-1] if self._kind == "precision" else pair
 
     def variances(self) -> np.ndarray:
         """(*plates, size), where they are known."""
         if self._is_vector:
             return linalg.diagonal(self.matrices()[0])
-        return self._spreads() ** {"sd": 2, "variance": 1, "precision": -1}[self.port]
+        return self._spreads() ** {"sd": 2, "variance": 1, "precision": -1}[self._kind]
 
     # The shocks
 
     def _root(self) -> Root:
         if self._is_vector and not is_unknown(self.spread):
             root, whitener, log_volume = square_root(self._spreads())
-            return Root(root, whitener, log_volume) if self.port == "cov" else Root(whitener.mT, root.mT, -log_volume)
+            return Root(root, whitener, log_volume) if self._kind == "cov" else Root(whitener.mT, root.mT, -log_volume)
         root = self._eye  # the shocks are then in the state's units, and their precision is a message
         for mask in () if self._is_vector else noise_masks(self.spread)[1]:
             root = (
@@ -161,16 +162,16 @@ class Step:
 
     def shock_density(self, shock: Variable) -> Expression:
         """The log-density in terms of the shock, for a step whose mean is known."""
-        node, zero = self.node, as_expression(0.0)
+        node, centred = self.node, {self._mean_port: as_expression(0.0)}
         if not self._is_vector or is_unknown(self.spread):
-            return (node.on_support or node.factor.log_density)(shock, zero, **{self.port: self.spread})
+            return (node.on_support or node.factor.log_density)(shock, **centred, **{self.port: self.spread})
         root, spread = self.root, as_expression(np.eye(shock.shape[0]))
         if self.changes:
-            side = root.whitener if self.port == "cov" else root.root.mT
+            side = root.whitener if self._kind == "cov" else root.root.mT
             unused = self._known(self._eye * ~root.used[..., None])
             spread = self._known(side) @ self.spread @ self._known(side.mT) + unused
         constant = 0.5 * LOG_2PI * (~root.used).sum(-1) - root.log_volume
-        return node.factor.log_density(shock, zero, **{self.port: spread}) + self._known(constant)
+        return node.factor.log_density(shock, **centred, **{self.port: spread}) + self._known(constant)
 
     def _known(self, array: np.ndarray) -> Data:
         plates = self.node.plates
@@ -286,9 +287,9 @@ def _information(chain: Variable, graph: FactorGraph) -> np.ndarray:
             if chain not in parts or any(isinstance(x, PlateSum) or x.exponent is not None for x in parts):
                 continue
             shape, variances = argument.shape, np.ones(1)
-            if port == "mean" and is_gaussian(node) and not is_unknown(spread_of(node.factor)[1]):
+            if is_gaussian(node) and port == traits_of(node).mean and not is_unknown(Step(node).spread):
                 shape, variances = out.shape, Step(node).variances()
-            elif port == "mean" and isinstance(out.family, Gaussian):
+            elif isinstance(out.family, Gaussian) and port == (traits_of(node).mean or "mean"):
                 variances = np.full(1, np.inf if out.observed is None else np.var(out.observed) or np.inf)
             loadings = _affine(argument, chain, node, shape, lambda x: 1 - isinstance(x.family, Discrete))[0]
             rows = loadings / np.sqrt(variances)[..., None]
