@@ -15,6 +15,7 @@ from . import models
 from .models import OVER
 
 distributed = pytest.importorskip("distributed")
+import dask  # noqa: E402
 import dask.array as da  # noqa: E402
 
 from vmp.scale.distributed import coordinator as module  # noqa: E402
@@ -172,3 +173,54 @@ def test_a_killed_worker_changes_nothing(client, history, accelerate, monkeypatc
     fit = vmp.infer(graph, over="documents", client=client, callback=kill, **options)
     assert sweeps[-1] != sweeps[0]
     assert_same(fit, vmp.infer(graph, **options))
+
+
+def test_a_task_s_own_error_reaches_the_user(client):
+    def read(block):
+        try:
+            distributed.get_worker()
+        except ValueError:
+            return block
+        raise FileNotFoundError("part-7 is not here")
+
+    lazy = da.from_array(models.points(200), chunks=(50, 2)).map_blocks(read, dtype=float)
+    with pytest.raises(FileNotFoundError, match="part-7"):
+        vmp.infer(models.mixture_of(lazy), over="row", client=client, **PLAIN)
+
+
+def test_shards_go_where_their_chunks_lie(client):
+    client.wait_for_workers(2)
+    homes, seen = sorted(client.nthreads(), reverse=True), []
+    parts = [client.scatter(x, workers=[home]) for x, home in zip(np.split(models.points(200), 2), homes)]
+    lazy = da.concatenate([da.from_delayed(part, (100, 2), float) for part in parts])
+    with client.as_current(), dask.config.set(scheduler=client):
+        vmp.infer(models.mixture_of(lazy), over="row", client=client, **PLAIN, callback=seen.append)
+    assert [place.worker for place in seen[0].remote.cluster.places] == homes
+
+
+def test_a_paused_worker_s_shard_moves(client):
+    def set_status(dask_worker, name):
+        dask_worker.memory_manager.memory_pause_fraction = False  # or it would resume at once
+        dask_worker.status = distributed.Status[name]
+
+    def pause(engine):
+        workers.append(engine.remote.cluster.places[0].worker)
+        if len(workers) == 1:
+            client.run(set_status, name="paused", workers=workers)
+
+    client.wait_for_workers(2)
+    graph, workers = models.mixture(90), []
+    try:
+        fit = vmp.infer(graph, over="row", client=client, callback=pause, **PLAIN)
+    finally:
+        client.run(set_status, name="running")
+    assert workers[0] != workers[-1]
+    assert_same(fit, vmp.infer(graph, **PLAIN))
+
+
+def test_an_adaptive_cluster_starts_a_worker():
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": logging.CRITICAL}
+    with distributed.LocalCluster(n_workers=0, processes=False, protocol="tcp://", **options) as cluster:
+        cluster.adapt(maximum=1, interval="100ms", wait_count=30)
+        with distributed.Client(cluster, set_as_default=False) as client:
+            both(models.mixture(90), "row", client, **PLAIN)

@@ -20,6 +20,7 @@ import cloudpickle
 import dask
 import distributed
 import numpy as np
+from dask.optimization import cull
 
 from ...engine.transfer import RowArrays
 from ...errors import ModelError
@@ -30,6 +31,7 @@ from .worker import Forgotten, Ref, Request, Worker, serve
 
 _POLL = 0.5  # seconds between checks that a silent worker still lives
 _PATIENCE = 60.0  # seconds to wait for a worker when there is none
+_PAUSES = 4  # checks in a row that find a worker paused, after which its shard moves
 _ATTEMPTS = 5
 _INLINE = 2**20  # bytes; a larger request goes around the scheduler's task graph
 _LOST = (CancelledError, distributed.KilledWorker, OSError)
@@ -132,20 +134,33 @@ class Cluster:
                 arrays[key][(slice(None),) * axis + (rows,)] = values
         return RowArrays(plate, arrays, axes)
 
+    def _statuses(self) -> dict[str, str]:
+        """Each worker's, such as "running" or "paused"."""
+        everyone = self.client.sync(self.client.scheduler.identity)["workers"]
+        return {address: worker["status"] for address, worker in everyone.items()}
+
     def _workers(self) -> dict[str, int]:
-        deadline = time.monotonic() + _PATIENCE
-        while not (workers := self.client.nthreads()):
+        """The threads of each worker that takes tasks. It waits for one."""
+        deadline, demand = time.monotonic() + _PATIENCE, None
+        while True:
+            statuses = self._statuses()
+            if workers := {x: count for x, count in self.client.nthreads().items() if statuses.get(x) == "running"}:
+                return workers
             if time.monotonic() > deadline:
-                raise ModelError(f"the cluster has had no worker for {_PATIENCE:.0f} s. Start one, and run again.")
+                state = "paused for lack of memory. Give them more" if statuses else "absent. Start one"
+                raise ModelError(f"for {_PATIENCE:.0f} s, the cluster's workers have been {state}, and run again.")
+            if demand is None:  # an adaptive cluster starts workers only for tasks
+                demand = self.client.submit(int, pure=False)
             time.sleep(_POLL / 5)
-        return workers
 
     def _build(self, place: _Place) -> None:
         client, workers, loads = self.client, self._workers(), Counter(x.worker for x in self.places if x is not place)
-        place.worker = min(sorted(workers), key=loads.__getitem__)
-        place.threads, place.known = self._threads or workers[place.worker], set()
         piece = self.split.piece(place.units)
         lazy = {name: piece.pop(name) for name, values in list(piece.items()) if dask.is_dask_collection(values)}
+        chunks = [chunk for array in lazy.values() for chunk in _persisted(array)]
+        held = Counter(x for holders in client.who_has(chunks).values() for x in holders) if chunks else Counter[str]()
+        place.worker = min(sorted(workers), key=lambda worker: (loads[worker], -held[worker]))
+        place.threads, place.known = self._threads or workers[place.worker], set()
         (eager,) = client.scatter([SimpleNamespace(piece=piece)], workers=[place.worker], hash=False)
         computed = dict(zip(lazy, client.compute(list(lazy.values()))))
         model = cloudpickle.dumps((self._skeleton, self.split.names, self.names))
@@ -168,17 +183,22 @@ class Cluster:
 
     def _reply(self, place: _Place, future: Any) -> bytes | None:
         """None if the shard was lost."""
+        paused = 0
         while future is not None:
             try:
                 return future.result(_PATIENCE if future.done() else _POLL)
-            except TimeoutError:
-                if place.worker not in self.client.nthreads():
-                    break
             except Forgotten:
                 place.known = set()
                 return None
-            except _LOST:
-                break
+            except _LOST as error:
+                if isinstance(error, OSError) and future.status == "error":
+                    raise  # the task's own, such as a file that the workers cannot see
+                if not isinstance(error, TimeoutError):
+                    break
+                status = self._statuses().get(str(place.worker))
+                paused = 0 if status == "running" else paused + 1
+                if status is None or paused > _PAUSES:
+                    break
         place.state = None
         return None
 
@@ -204,6 +224,12 @@ class Cluster:
             f"a shard's worker was lost {_ATTEMPTS} times in a row. Each must hold its share of the data and of "
             "the local beliefs: add workers, or give them more memory."
         )
+
+
+def _persisted(array: Any) -> list[Any]:
+    """The chunks already on the workers that a Dask array is made from."""
+    needed, _ = cull(dict(array.__dask_graph__()), array.__dask_keys__())
+    return distributed.futures_of(list(needed.values()))
 
 
 def _worker(model: bytes, eager: SimpleNamespace, computed: dict[str, Any]) -> Worker:
