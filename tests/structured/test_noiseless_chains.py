@@ -308,7 +308,7 @@ def test_what_cannot_lack_noise_is_refused():
     with pytest.raises(vmp.ModelError, match=r"p\(state\).*one more coordinate"):
         vmp.infer(seasonal(drifting))
     g = seasonal(emission=lambda g, mean: vmp.Normal(mean + g.add("bias", vmp.Normal(0, sd=1)), sd=0.3))
-    assert vmp.infer(g).converged
+    assert "too little noise" in vmp.infer(g).approximation["state"].reason
     g.joint("state", "bias")
     with pytest.raises(vmp.ModelError, match="'state' has states with no noise.*g.joint"):
         vmp.infer(g)
@@ -329,3 +329,32 @@ def test_a_stream_is_the_filter(move, sds, first):
     prior = np.zeros(size), first**2 * np.eye(size)
     _, means, covs = smoother(Y[:, None], READS[None, :size], 0.09, *prior, move, np.diag(sds) ** 2)
     assert_smooths(last.mean, last.cov, (None, means[30:], covs[30:]), 1e-6)
+
+
+def test_an_ill_conditioned_precision():
+    precision = np.array([[1.0, 1], [1, 1]]) * 2.0**40 + np.array([[1.0, -1], [-1, 1]])
+    shake = np.array([[1.0, 1], [1, 1]]) * 2.0**-42 + np.array([[1.0, -1], [-1, 1]]) / 4
+    g = vmp.FactorGraph()
+    time, first = g.plate("time", 40), vmp.Normal(np.zeros(2), sd=2)
+    state = g.chain("state", first, lambda previous: vmp.MultivariateNormal(previous, precision=precision), along=time)
+    g.add("y", vmp.Normal(state[..., 0], sd=0.3), time, observed=Y)
+    check(vmp.infer(g), smoother(Y[:, None], np.eye(2)[:1], 0.09, np.zeros(2), 4 * np.eye(2), np.eye(2), shake))
+
+
+def test_a_gate_may_choose_the_size_of_the_noise_but_not_where_it_is():
+    def gated(choices, mask):
+        def step(g):
+            z = g.add("z", vmp.Categorical([0.5, 0.5]), "time")
+            sd = g.data("choices", choices, g.plate("kind", 2))[z] * mask
+            return lambda previous: vmp.Normal(MOVE @ previous, sd=sd)
+
+        return seasonal(step)
+
+    check(vmp.infer(gated([2.0, 2.0], SDS / 2)), seasonal_truth())
+    with pytest.raises(vmp.ModelError, match="state.*chooses whether"):
+        gated([SDS, SDS + 1], 1.0)
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+def test_a_very_short_chain(steps):
+    check(vmp.infer(seasonal(y=Y[:steps])), seasonal_truth(Y[:steps]))

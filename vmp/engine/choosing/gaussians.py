@@ -32,6 +32,7 @@ _BUDGET = {"few sweeps": (2e8, 200), "many sweeps": (3e6, 20)}
 _MOST_TRIALS = 16  # of adding one variable to a group that is too dear as a whole
 _ADDED = "factors add them together"
 _ELEMENTS = "factors add its elements together"
+_STIFF = "its steps have too little noise to be joint with other Gaussians"
 _DEAR = "joining more would need too dense a precision matrix"
 
 
@@ -47,6 +48,11 @@ def declared_elements(graph: FactorGraph) -> Iterator[Group]:
 def join_gaussians(graph: FactorGraph) -> Iterator[Group]:
     """Groups for the Gaussians that are coupled, which take in the declared joints and chains among them."""
     free = dict.fromkeys(variable for variable in graph.variables if _can_join(variable, graph))
+    stiff = [x for x in free if graph.groups.kind_of(x) == CHAIN and is_stiff(x, graph, TOO_STIFF_TO_JOIN)]
+    for chain in stiff:
+        if any(x in free and x is not chain for node in graph.factors_of(chain) for x in node.variables):
+            yield Group(CHAIN, (chain,), reason=_STIFF)
+    free = dict.fromkeys(x for x in free if x not in stiff)
     couplings = Couplings(graph, free)
     # A covariate with gaps is multiplied by its coefficient, which it must not part from the other coefficients.
     if multiplied := {
@@ -64,8 +70,6 @@ def _is_declared(variable: Variable, graph: FactorGraph) -> bool:
 
 def _can_join(variable: Variable, graph: FactorGraph) -> bool:
     if not isinstance(variable.family, Gaussian) or variable.complete or is_leaf_with_gaps(variable, graph):
-        return False
-    if graph.groups.kind_of(variable) == CHAIN and is_stiff(variable, graph, TOO_STIFF_TO_JOIN):
         return False
     return graph.groups.kind_of(variable) in (None, CHAIN, GAUSSIAN) and all(sizes(variable.plates))
 
