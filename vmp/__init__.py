@@ -8,6 +8,7 @@ from .factors import (
     Binomial,
     BlackBox,
     Categorical,
+    Censored,
     Dirichlet,
     Exponential,
     Gamma,
@@ -15,6 +16,7 @@ from .factors import (
     MultivariateNormal,
     NegativeBinomial,
     Normal,
+    Ordinal,
     Poisson,
     Potential,
     StickBreaking,
@@ -25,6 +27,7 @@ from .fitting.checkpoints import checkpoint
 from .fitting.engine import Engine
 from .fitting.fit import Fit
 from .fitting.saving import load
+from .graph.constraints import between
 from .graph.factor_graph import FactorGraph
 from .graph.functions import exp
 from .graph.functions import plate_sum as sum
@@ -41,6 +44,7 @@ __all__ = [
     # Building a model
     "FactorGraph",
     "Plate",
+    "between",
     "exp",
     "sum",
     # Factors
@@ -49,6 +53,7 @@ __all__ = [
     "Binomial",
     "BlackBox",
     "Categorical",
+    "Censored",
     "Dirichlet",
     "Exponential",
     "Gamma",
@@ -56,6 +61,7 @@ __all__ = [
     "MultivariateNormal",
     "NegativeBinomial",
     "Normal",
+    "Ordinal",
     "Poisson",
     "Potential",
     "StickBreaking",

@@ -1,10 +1,12 @@
 """One factor a file: named ports and one log-density."""
 
+from ..graph.constraints import Constraint
 from .bernoulli import Bernoulli
 from .beta import Beta
 from .binomial import Binomial
 from .black_box import BlackBox
 from .categorical import Categorical
+from .censored import Censored
 from .dirichlet import Dirichlet
 from .exponential import Exponential
 from .gamma import Gamma
@@ -12,6 +14,7 @@ from .multinomial import Multinomial
 from .multivariate_normal import MultivariateNormal
 from .negative_binomial import NegativeBinomial
 from .normal import Normal
+from .ordinal import Ordinal
 from .poisson import Poisson
 from .potential import Potential
 from .stick_breaking import StickBreaking
@@ -24,6 +27,8 @@ __all__ = [
     "Binomial",
     "BlackBox",
     "Categorical",
+    "Censored",
+    "Constraint",
     "Dirichlet",
     "Exponential",
     "Gamma",
@@ -31,6 +36,7 @@ __all__ = [
     "MultivariateNormal",
     "NegativeBinomial",
     "Normal",
+    "Ordinal",
     "Poisson",
     "Potential",
     "StickBreaking",

@@ -25,9 +25,14 @@ class Exponential(Elementwise):
 
     kind = families.Gamma
     ports = {"rate": RATE}
+    tails = ("upper",)  # the bounds that `Censored` may give it
 
     def __init__(self, rate: Any) -> None:
         super().__init__(rate=rate)
 
     def log_density(self, x: Expression, rate: Expression) -> Expression:
         return log(rate) - rate * x
+
+    def log_tail(self, x: Expression, side: Expression, rate: Expression) -> Expression:
+        """For `Censored`."""
+        return -(side * x) * rate

@@ -7,7 +7,9 @@ from ..families.domains import NOT_NEGATIVE, POSITIVE
 from ..graph.expressions import Expression
 from ..graph.factor import Elementwise, Threshold, exactly_one
 from ..graph.functions import log
+from ..graph.rules import Nonlinear, Reads
 from ..kernels.special import LOG_2PI
+from ..kernels.thresholds import expected_log_tail, log_tail
 from .noiseless import on_noisy_coordinates
 from .ports import LOCATION, RATE, SPREAD
 
@@ -49,6 +51,21 @@ class Normal(Elementwise):
         if precision is None:
             precision = (variance if sd is None else sd**2) ** -1
         return 0.5 * (log(precision) - LOG_2PI - precision * (x - mean) ** 2)
+
+    def log_tail(
+        self,
+        x: Expression,
+        side: Expression,
+        mean: Expression,
+        sd: Any = None,
+        variance: Any = None,
+        precision: Any = None,
+    ) -> Expression:
+        """For `Censored`."""
+        if precision is None:
+            precision = (variance if sd is None else sd**2) ** -1
+        reads = Reads.GAUSSIAN, Reads.VALUE, Reads.GAMMA
+        return Nonlinear((mean - x, side, precision), "log_tail", log_tail, kernel=expected_log_tail, reads=reads)
 
     def threshold(
         self, x: Expression, mean: Expression, sd: Any = None, variance: Any = None, precision: Any = None

@@ -27,7 +27,26 @@ _NUMPY: dict[Any, Callable[..., "Expression"]] = {
     np.power: operator.pow,
     np.dot: operator.matmul,
     np.exp: lambda power: exp(power),
+    np.greater: operator.gt,
+    np.greater_equal: operator.ge,
+    np.less: operator.lt,
+    np.less_equal: operator.le,
 }
+
+
+def _greater(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    return 1.0 * (left > right)
+
+
+def _at_least(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    return 1.0 * (left >= right)
+
+
+def _between(value: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    return 1.0 * ((low < value) & (value < high))
+
+
+COMPARISONS: dict[str, Callable[..., np.ndarray]] = {"greater": _greater, "at_least": _at_least, "between": _between}
 
 
 class Expression:
@@ -116,6 +135,20 @@ class Expression:
     def __rmatmul__(self, other: Any) -> "Expression":
         return as_expression(other) @ self
 
+    # A comparison is 1 where it holds, and 0 elsewhere.
+
+    def __gt__(self, other: Any) -> "Expression":
+        return Apply((self, as_expression(other)), "greater", _greater)
+
+    def __ge__(self, other: Any) -> "Expression":
+        return Apply((self, as_expression(other)), "at_least", _at_least)
+
+    def __lt__(self, other: Any) -> "Expression":
+        return as_expression(other).__gt__(self)
+
+    def __le__(self, other: Any) -> "Expression":
+        return as_expression(other).__ge__(self)
+
     def __getitem__(self, key: Any) -> "Expression":
         keys = key if isinstance(key, tuple) else (key,)
         cut = next((i for i, one in enumerate(keys) if one is Ellipsis), len(keys))
@@ -147,11 +180,12 @@ class Expression:
 
     def _refuse(self, *_: Any) -> NoReturn:
         raise ModelError(
-            f"{self} is an expression, which takes only + - * / ** @, indices, vmp.sum and vmp.exp. Transform or "
-            "compare known values before they go into g.data. To choose by a discrete variable z, index by it: v[z]."
+            f"{self} is an expression, which takes only + - * / ** @ < >, indices, vmp.sum and vmp.exp. Transform "
+            "known values before they go into g.data. For a < x < b, write vmp.between(x, a, b). To choose by a "
+            "discrete variable z, index by it: v[z]."
         )
 
-    __bool__ = __abs__ = __mod__ = __invert__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+    __bool__ = __abs__ = __mod__ = __invert__ = _refuse
 
     def __eq__(self, other: object) -> bool:
         """By identity. `z == 1` would be a plain False, and so a silent zero in a model."""

@@ -1,7 +1,7 @@
 """The factor protocol: named ports and one log-density."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
@@ -168,6 +168,10 @@ class Distribution(Factor):
     def shape(self) -> Shape:
         """The value shape that its arguments share."""
         return common_shape(self.arguments.values())
+
+    def implied(self, out: Variable) -> Iterable[tuple[str, Factor]]:
+        """Further factors on its arguments that it cannot do without, by name. They are added with it."""
+        return ()
 
     def traits(self, family: Family) -> Traits:
         """What its log-density shows: whether it is Gaussian, and which arguments are its mean and its precision.

@@ -10,8 +10,9 @@ from typing import Any, Self
 from ..errors import ModelError, UnknownName, about
 from ..families import Family, Gamma, Gaussian, Wishart
 from ..families.categorical import Discrete
+from .constraints import constraint_of
 from .expand import Expander
-from .expressions import Expression, Indexed, Previous
+from .expressions import Expression, Indexed, Previous, common_plates
 from .factor import Distribution, Factor
 from .groups import AUTO, CHAIN, DISCRETE, FACTORIZED, GAUSSIAN, MEAN_FIELD, SCALED, Group, Groups
 from .nodes import Data, FactorNode, Named, Variable
@@ -175,7 +176,8 @@ class FactorGraph:
                 raise ModelError(f"its plates must be those of {out.name!r}: {[p.name for p in out.plates]}.")
             if densities := self.densities(out):
                 raise ModelError(f"{out.name!r} already has the density {densities[0].name!r}.")
-            return self.put(self._checked(FactorNode(name, factor, out.plates, out)))
+            node = self._checked(FactorNode(name, factor, out.plates, out))
+            return [self.put(x) for x in (node, *self._implied(node))][0]
 
     def add(
         self, name: str, distribution: Distribution, plates: Plates = (), observed: Any = None, rule: str | None = None
@@ -211,9 +213,46 @@ class FactorGraph:
         with self._adding(name, density := f"p({name})"):
             variable = Variable(name, _distribution(distribution).family, self._plates(plates), observed)
             node = self._checked(FactorNode(density, distribution.with_rule(rule), variable.plates, variable))
-        self.put(variable)
-        self.put(node)
+            implied = self._implied(node)
+        for new in (variable, node, *implied):
+            self.put(new)
         return variable
+
+    def _implied(self, density: Any) -> list[FactorNode]:
+        nodes = []
+        for name, factor in density.factor.implied(density.out):
+            with self._adding(name):
+                nodes.append(self._checked(FactorNode(name, factor, common_plates(factor.arguments.values()))))
+        return nodes
+
+    def constrain(self, name: str, condition: Expression, plates: Plates = ()) -> FactorNode:
+        """Adds the observation that a condition holds. The evidence then includes its probability.
+
+        Parameters
+        ----------
+        name
+            The factor's.
+        condition
+            `a < b`, `a > b` or `vmp.between(a, low, high)`, elementwise, of sums of Gaussian variables times known
+            values. Its messages are EP's.
+        plates
+            Those that it repeats along: every plate of the condition.
+
+        Returns
+        -------
+        FactorNode
+            The factor in its place.
+
+        Examples
+        --------
+        >>> g = vmp.FactorGraph()
+        >>> _ = g.constrain("over", g.add("x", vmp.Normal(0, sd=1)) > 0.5)
+        >>> print(vmp.infer(g)["x"].mean.round(3))
+        1.141
+        """
+        with about(name):
+            factor = constraint_of(condition)
+        return self.factor(name, factor, plates)
 
     def chain(
         self,

@@ -14,7 +14,19 @@ from ..engine.qfactors.base import QFactor
 from ..errors import ModelError, about
 from ..graph.absent import AbsentData, AbsentVariable, is_absent
 from ..graph.arrays import frozen
-from ..graph.expressions import Add, Apply, Constant, Expression, Indexed, Pick, PlateSum, Position, Previous, Product
+from ..graph.expressions import (
+    COMPARISONS,
+    Add,
+    Apply,
+    Constant,
+    Expression,
+    Indexed,
+    Pick,
+    PlateSum,
+    Position,
+    Previous,
+    Product,
+)
 from ..graph.factor import Factor
 from ..graph.factor_graph import FactorGraph
 from ..graph.groups import CHAIN, Group
@@ -25,7 +37,7 @@ from ..graph.timeline import onward
 from ..graph.validate import check_structure, check_values
 from .values import Reader, Writer
 
-_FUNCTIONS: dict[str, Any] = {"exp": np.exp, "power": np.power, "reciprocal": np.reciprocal}
+_FUNCTIONS: dict[str, Any] = {"exp": np.exp, "power": np.power, "reciprocal": np.reciprocal} | COMPARISONS
 _NAMINGS = "columns", "dims"
 _ARGUMENT_OF = {"function": "log_density"}  # the attributes of built-in factors that are not named as their arguments
 
@@ -118,7 +130,10 @@ class ModelWriter:
             parameters = _parameters(type(factor))
             named = {_ARGUMENT_OF.get(name, name): value for name, value in options.items()}
             options = {name: value for name, value in named.items() if name in parameters}
-        arguments = {port: self._expression(argument) for port, argument in factor.arguments.items()}
+        inner = getattr(factor, "distribution", None) if "class" in entry else None  # one that it wraps
+        entry |= {} if inner is None else {"distribution": self._factor(inner)}
+        own = (port for port in factor.arguments if inner is None or port not in inner.arguments)
+        arguments = {port: self._expression(factor.arguments[port]) for port in own}
         return entry | {"arguments": arguments, "options": self.values.each(options)}
 
     def _expression(self, expression: Expression) -> Any:
@@ -237,6 +252,8 @@ class ModelReader:
             return self._custom(entry, Factor).with_arguments(arguments)
         kind = _public(factors)[entry["class"]]
         parameters, given = _parameters(kind), arguments | self.values.each(entry["options"])
+        if "distribution" in entry:
+            given["distribution"] = self._factor(entry["distribution"])
         if not any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters.values()):
             return kind(**given)
         leading = [given.pop(name) for name, x in parameters.items() if x.kind is x.POSITIONAL_OR_KEYWORD]

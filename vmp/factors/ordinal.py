@@ -1,0 +1,128 @@
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from .. import families
+from ..errors import ArgumentError, ModelError
+from ..families.base import Family, Summary
+from ..families.derived import Probabilities
+from ..graph.arrays import at, first
+from ..graph.constraints import Constraint
+from ..graph.evaluate import evaluate
+from ..graph.expressions import Expression, Indexed, as_expression
+from ..graph.factor import Distribution, Factor, Port, Threshold, exactly_one
+from ..graph.nodes import Variable
+from ..graph.rules import Nonlinear, Reads
+from ..graph.traits import Arguments
+from ..graph.validate import is_unknown
+from ..kernels import thresholds
+from ..kernels.special import LOG_ZERO
+from .ports import LOCATION
+
+_LOGS = {"logits": thresholds.log_logistic, "probits": thresholds.log_normal}
+
+
+def _ends(half: np.ndarray, above: np.ndarray, below: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return np.where(above > 0, -half, -np.inf), np.where(below > 0, half, np.inf)
+
+
+def _log_level(link: str, offset: np.ndarray, half: np.ndarray, above: np.ndarray, below: np.ndarray) -> np.ndarray:
+    """`offset` is from the middle of a level, and `half` is half its width."""
+    return np.maximum(_LOGS[link](offset, *_ends(np.maximum(half, 0.0), above, below)), LOG_ZERO)
+
+
+def _expected_level(link: str, offset: Any, half: Any, above: np.ndarray, below: np.ndarray) -> Any:
+    if isinstance(half, tuple):
+        raise ModelError("learned cutpoints have no finite expected log under a Gaussian, so this answer needs EP.")
+    expected = thresholds.expected_log_logistic if link == "logits" else thresholds.expected_log_normal
+    return expected(offset, *_ends(half, above, below))
+
+
+_FUNCTIONS = {link: (partial(_log_level, link), partial(_expected_level, link)) for link in _LOGS}
+
+
+class Ordinal(Distribution):
+    """One of the ordered levels 0 to K - 1, with P(y <= k) = F(cutpoints[k] - predictor) (McCullagh, 1980).
+
+    Parameters
+    ----------
+    logits, probits : array_like or Expression
+        The predictor: known values and Gaussian variables, in sums and products. F is the logistic function for
+        `logits`, and the standard normal's distribution function for `probits`. Give one.
+    cutpoints : array_like or Expression, shape (K - 1,)
+        Known and increasing; or a Gaussian vector, which is learned by EP and kept in order. Learned cutpoints take
+        the place of an intercept.
+
+    Examples
+    --------
+    >>> g = vmp.FactorGraph()
+    >>> quality = g.add("quality", vmp.Normal(0, sd=2))
+    >>> _ = g.add("stars", vmp.Ordinal(probits=quality, cutpoints=[-1, 1]), g.plate("review", 3), observed=[2, 1, 2])
+    >>> vmp.infer(g).predict("stars").probs[0].round(1)
+    array([0. , 0.4, 0.6])
+    """
+
+    ports = {
+        "logits": LOCATION,
+        "probits": LOCATION,
+        "cutpoints": Port(
+            families.domains.REAL, (families.Gaussian,), "known values and Gaussian variables", arithmetic=True
+        ),
+    }
+
+    def __init__(self, *, cutpoints: Any, logits: Any = None, probits: Any = None) -> None:
+        super().__init__(**exactly_one(self, logits=logits, probits=probits), cutpoints=cutpoints)
+
+    @property
+    def _link(self) -> str:
+        return "logits" if "logits" in self.arguments else "probits"
+
+    @property
+    def family(self) -> families.Categorical:
+        self.require_ndim(self._link, 0)
+        return families.Categorical(self.require_ndim("cutpoints", 1)[0] + 1)
+
+    def check(self, out: Variable | None) -> None:
+        if not is_unknown(cutpoints := self.arguments["cutpoints"]):
+            if (bad := np.diff(evaluate(cutpoints)[0], prepend=-np.inf) <= 0).any():
+                raise ArgumentError(f"cutpoints must increase, and the one{at(first(bad))} does not.")
+
+    def _level(self, x: Expression, cutpoints: Expression) -> tuple[Expression, ...]:
+        """The cutpoints under and over the level x, and whether it has each. An outer level's one stands for both."""
+        levels, unit = np.arange(cutpoints.shape[0] + 1), np.eye(cutpoints.shape[0])
+        tables = [unit.take(levels + shift, 0, mode="clip") @ cutpoints for shift in (-1, 0)]
+        return tuple(
+            as_expression(table)[..., x] for table in (*tables, 1.0 * (levels > 0), 1.0 * (levels < len(unit)))
+        )
+
+    def log_density(self, x: Expression, cutpoints: Expression, logits: Any = None, probits: Any = None) -> Expression:
+        link, predictor = ("probits", probits) if logits is None else ("logits", logits)
+        (low, high, *sides), (function, kernel) = self._level(x, cutpoints), _FUNCTIONS[link]
+        reads = Reads.GAUSSIAN, Reads.GAUSSIAN if is_unknown(cutpoints) else Reads.VALUE, Reads.VALUE, Reads.VALUE
+        children = predictor - 0.5 * (low + high), 0.5 * (high - low), *sides
+        return Nonlinear(children, "log_level", function, kernel=kernel, reads=reads)
+
+    def threshold(self, x: Expression, cutpoints: Expression, logits: Any = None, probits: Any = None) -> Threshold:
+        low, high, above, below = self._level(x, cutpoints)
+        return Threshold(probits if logits is None else logits, low, high, above, below, 1 if logits is None else None)
+
+    def needs_ep(self) -> str | None:
+        return "VMP takes an Ordinal only with known cutpoints." if is_unknown(self.arguments["cutpoints"]) else None
+
+    def implied(self, out: Variable) -> Iterator[tuple[str, Factor]]:
+        """An observed level keeps its two cutpoints in order. Those of a level that may be empty would cross."""
+        cutpoints = self.arguments["cutpoints"]
+        if out.observed is not None and not out.unloaded and is_unknown(cutpoints):
+            inner = np.arange(1, cutpoints.shape[0])
+            if len(empty := inner if cutpoints.plates else np.setdiff1d(inner, out.with_gaps)):
+                steps = np.diff(np.eye(cutpoints.shape[0]), axis=0)[empty - 1]
+                table = cutpoints.children[0] if isinstance(cutpoints, Indexed) else cutpoints
+                yield f"ordered({out.name})", Constraint(steps @ table, low=0)
+
+    def at(self, family: Family, arguments: Arguments) -> Summary:
+        """As `Distribution.at`. Drawn cutpoints that cross are put in order."""
+        cutpoints, link = np.sort(arguments["cutpoints"]), self._link
+        ends = np.pad(cutpoints, [(0, 0)] * (cutpoints.ndim - 1) + [(1, 1)], constant_values=(-np.inf, np.inf))
+        return Probabilities(family, np.exp(_LOGS[link](arguments[link][..., None], ends[..., :-1], ends[..., 1:])))
