@@ -89,6 +89,8 @@ def _classes(colours: np.ndarray) -> list[np.ndarray]:
 def _message_blocks(stored: StoredMessages, batching: Batching) -> list[Block]:
     node, receivers = stored.node, [x for qfactor in stored.receivers for x in qfactor.variables]
     names = tuple(x.name for variable in receivers for x in batching.members.get(variable, [variable]))
+    if not receivers:
+        return []
     if (colours := stored.colours()) is None:
         return [Block(node.name, names, stored.shape, None, receivers[0], factor=node)]
     return [

@@ -84,7 +84,7 @@ class Core:
         self.batching = self._folded() if q is None else choose_q(self.graph, q, self._folded)
         if q is not None:
             choose_rules(self.batching)
-        self._rules = {} if self.shard or self._held is not None else rules_of(self.batching)
+        self._rules = {} if self.shard else rules_of(self.batching)
         self._compile(self.shard.first_origins(self.batching.graph) if self.shard else {})
         self.blocks: tuple[Block, ...] = make_blocks(self.program, self.batching)
         self.blocks_of: dict[Variable, list[Block]] = {}

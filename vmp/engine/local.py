@@ -54,7 +54,7 @@ def fit_locally(
     chosen = set(engine.blocks_of if variables is None else variables) & set(engine.blocks_of)
     blocks = [block for block in engine.blocks if block.anchor in chosen]
     sources = {engine.qfactor(block).source for block in blocks}
-    if all(sources.isdisjoint(engine.qfactor(block).heard) for block in blocks):
+    if engine.monotone and all(sources.isdisjoint(engine.qfactor(block).heard) for block in blocks):
         for block in blocks:
             engine.update(block)
         return True

@@ -38,6 +38,8 @@ def elbo_shares(engine: Core, along: Callable[[tuple[Plate, ...]], Any], without
         own = [x for x in program.element_terms(owner) if gone.isdisjoint(y.variable for y in x.moments())]
         own = terms.counted(own, tuple(x for x in owner.plates if x is not plate))
         yield Share(np.reshape(program.tensor(program.prepare(own), (plate,)).tensor.get(), (1, -1)), (plate,))
+    for node, stored in program.stored.items():
+        yield Share(np.broadcast_to(stored.corrections(), stored.shape)[None], node.plates)
     for qfactor in program.qfactors:
         if type(qfactor) is JointGaussianQ or type(qfactor) is JunctionTreeQ:
             yield from (Share(x[None], member.plates) for member, x in qfactor.conditional_entropies(qfactor.belief))

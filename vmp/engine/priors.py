@@ -17,6 +17,7 @@ def take_priors(engine: Core, variables: Iterable[Variable], faint: float = _FAI
     Returns whether any Gaussian started at its observations instead, with `faint` of its prior's weight.
     """
     graph, variables = engine.program.graph, list(variables)
+    engine.program.start_messages()
     for variable in variables:
         qfactor = engine.program.qfactor_of.get(variable)
         if qfactor is not None and variable is qfactor.variables[0] and not isinstance(qfactor, ImplicitCategoricalQ):
@@ -34,7 +35,7 @@ def climb_from_priors(engine: Core, variables: Iterable[Variable], climb: Callab
     for faint in _FAINT:
         if not take_priors(engine, variables, faint):
             return climb()
-        ends.append((climb(), engine.elbo(), engine.state()))
+        ends.append((climb(), engine.log_evidence(), engine.state()))
     result, _, state = max(ends, key=lambda end: end[1])
     engine.restore(state)
     return result

@@ -188,6 +188,11 @@ class Program(Contractions):
             qfactor.adopt(other.qfactor_of[qfactor.variables[0]])
         self.receive_messages(other.stored_messages())
 
+    def start_messages(self) -> None:
+        """Call before the beliefs are set to their priors."""
+        for stored in self.stored.values():
+            stored.commit(stored.first() or [])
+
     def stored_messages(self) -> dict[str, Tables]:
         """By factor's name. Later updates do not change them."""
         return {node.name: stored.snapshot() for node, stored in self.stored.items()}

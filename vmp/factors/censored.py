@@ -45,7 +45,7 @@ class Censored(Distribution):
     >>> mean = g.add("mean", vmp.Normal(0, sd=10))
     >>> _ = g.add("y", vmp.Censored(vmp.Normal(mean, sd=1), lower=0), g.plate("row", 4), observed=[0, 0, 0, 0.5])
     >>> print(vmp.infer(g)["mean"].mean.round(1))
-    -0.7
+    -0.8
     """
 
     def __init__(self, distribution: Distribution, lower: Any = None, upper: Any = None) -> None:
@@ -87,7 +87,7 @@ class Censored(Distribution):
                 raise ArgumentError(f"upper must be over lower, and their difference is {culprit(widths, bad)}.")
 
     def _seen(self, x: Expression, arguments: dict[str, Any]) -> tuple[Expression, Expression]:
-        """The clipped value; and -1 where it is at the lower bound, 1 at the upper and else 0. It takes the bounds out."""
+        """The clipped value; and -1 at the lower bound, 1 at the upper and else 0. The bounds leave `arguments`."""
         operands = (x, *(as_expression(arguments.pop(port, none)) for port, none in _NONE.items()))
         return Apply(operands, "clip", np.clip), Apply(operands, "censoring", _side)
 

@@ -85,9 +85,9 @@ class Ordinal(Distribution):
         return families.Categorical(self.require_ndim("cutpoints", 1)[0] + 1)
 
     def check(self, out: Variable | None) -> None:
-        if not is_unknown(cutpoints := self.arguments["cutpoints"]):
-            if (bad := np.diff(evaluate(cutpoints)[0], prepend=-np.inf) <= 0).any():
-                raise ArgumentError(f"cutpoints must increase, and the one{at(first(bad))} does not.")
+        known = not is_unknown(cutpoints := self.arguments["cutpoints"])
+        if known and (bad := np.diff(evaluate(cutpoints)[0], prepend=-np.inf) <= 0).any():
+            raise ArgumentError(f"cutpoints must increase, and the one{at(first(bad))} does not.")
 
     def _level(self, x: Expression, cutpoints: Expression) -> tuple[Expression, ...]:
         """The cutpoints under and over the level x, and whether it has each. An outer level's one stands for both."""

@@ -68,9 +68,10 @@ class Constraint(Factor):
         super().__init__(value=value, **{port: x for port, x in (("low", low), ("high", high)) if x is not None})
 
     def check(self, out: Variable | None) -> None:
-        if len(self.arguments) == 3 and not is_unknown(width := self.arguments["high"] - self.arguments["low"]):
-            if (bad := (widths := evaluate(width)[0]) <= 0).any():
-                raise ArgumentError(f"high must be over low, and their difference is {culprit(widths, bad)}.")
+        if len(self.arguments) < 3 or is_unknown(width := self.arguments["high"] - self.arguments["low"]):
+            return
+        if (bad := (widths := evaluate(width)[0]) <= 0).any():
+            raise ArgumentError(f"high must be over low, and their difference is {culprit(widths, bad)}.")
 
     def log_density(self, value: Expression, low: Any = None, high: Any = None) -> Expression:
         gaps = ([] if low is None else [value - low]) + ([] if high is None else [high - value])

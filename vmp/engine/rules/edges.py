@@ -3,7 +3,7 @@
 from collections import defaultdict
 from functools import cached_property
 from itertools import combinations_with_replacement
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from ...graph.expectation import expected
 from ...graph.expressions import Expression
 from ...graph.polynomial import Moment, Polynomial, Table, Term, product, renamed
 from ...kernels.changing import Changing, derived
+from ..held import with_held
 from ..qfactors.base import QFactor, along, flat_positions
 
 if TYPE_CHECKING:
@@ -27,7 +28,8 @@ class Reading:
 
     @cached_property
     def _operands(self) -> list[Any]:
-        return [self._program.tensor(self._program.prepare(x), self._axes) for x in self._polynomials]
+        program = self._program
+        return [program.tensor(program.prepare(with_held(x, program.held)), self._axes) for x in self._polynomials]
 
     def __call__(self) -> np.ndarray:
         values = np.empty((len(self._polynomials), *(axis.size for axis in self._axes)))
@@ -108,24 +110,29 @@ def _at_origin(term: Term, origins: dict[Any, np.ndarray]) -> Polynomial:
     return [term.without(position).times(Table(np.array(values), moment.axes))]
 
 
-def split(
-    program: "Program", predictors: tuple[Expression, ...], plates: Axes, own: Axes
-) -> tuple[Reading, list[Edge]]:
-    """The predictors' known part, and their edges."""
-    expander, scope = Expander(program.expander.dropped), {plate: plate for plate in plates}
+class Parts(NamedTuple):
+    """Of some predictors: what is `known`, the `edges`, and what a program holds fixed, which takes no message."""
+
+    known: Reading
+    edges: list[Edge]
+    held: list[Edge]
+
+
+def split(program: "Program", predictors: tuple[Expression, ...], plates: Axes, own: Axes) -> Parts:
+    expander, scope, rows = Expander(program.expander.dropped), {plate: plate for plate in plates}, own + plates
     known: list[Polynomial] = [[] for _ in predictors]
-    parts: dict[tuple[QFactor, Axes], list[Polynomial]] = defaultdict(lambda: [[] for _ in predictors])
+    parts: dict[tuple[Any, Axes], list[Polynomial]] = defaultdict(lambda: [[] for _ in predictors])
     for position, predictor in enumerate(predictors):
         for term in expander.expand(predictor, scope, own):  # type: ignore[arg-type]
             if (moment := next(term.moments(), None)) is None:
                 known[position].append(term)
                 continue
-            qfactor = program.qfactor_of[moment.variable]
-            element = along(moment, qfactor.plates + ((qfactor.time,) if qfactor.time else ()))
-            term, element = _like_earlier(term, element, [x for q, x in parts if q is qfactor], own + plates)
+            qfactor = program.qfactor_of.get(moment.variable)
+            element = along(moment, qfactor.plates + ((qfactor.time,) if qfactor.time else ())) if qfactor else ()
+            term, element = _like_earlier(term, element, [x for q, x in parts if q is qfactor], rows)
             parts[qfactor, element][position].append(term)
-    edges = [Edge(program, qfactor, element, linear, own + plates) for (qfactor, element), linear in parts.items()]
-    return Reading(program, known, own + plates), edges
+    edges = [Edge(program, qfactor, element, linear, rows) for (qfactor, element), linear in parts.items()]
+    return Parts(Reading(program, known, rows), [x for x in edges if x.qfactor], [x for x in edges if not x.qfactor])
 
 
 def _like_earlier(term: Term, element: Axes, earlier: list[Axes], rows: Axes) -> tuple[Term, Axes]:

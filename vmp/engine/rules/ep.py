@@ -5,6 +5,7 @@ Each row has a Gaussian message, or *site*, for each part of the predictor that 
 parallel (van Gerven, Cseke, Oostenveld and Heskes, 2009). No covariance is inverted, so a part may be a known number.
 """
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -65,7 +66,8 @@ class ExpectationPropagation(StoredMessages):
     def __init__(self, node: FactorNode, program: "Program") -> None:
         super().__init__(node, program)
         self._likelihood = likelihood = likelihood_of(node, program.graph)
-        self._known, self._edges = split(program, likelihood.predictors, node.plates, tuple(map(Axis, likelihood.own)))
+        own = tuple(map(Axis, likelihood.own))
+        self._known, self._edges, self._held = split(program, likelihood.predictors, node.plates, own)
         self.tables = [edge.table for edge in self._edges]
         self._setbacks, self._checked = 0, False
 
@@ -82,12 +84,13 @@ class ExpectationPropagation(StoredMessages):
     def _matched(self) -> Cell:
         return Cell(self.heard)
 
-    def _sum(self, means: list[np.ndarray], covs: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-        """The predictors' mean and covariance, from those of their parts."""
-        mean = self._known() + sum(x.total(x.origin(), 1) for x in self._edges)
-        mean = mean + sum(edge.total(part, 1) for edge, part in zip(self._edges, means))
-        zero = np.zeros((len(mean), *mean.shape))
-        return mean, sum((edge.total(part, 2) for edge, part in zip(self._edges, covs)), zero)
+    def _sum(self, parts: Sequence[tuple[np.ndarray, ...]]) -> tuple[np.ndarray, np.ndarray]:
+        """The predictors' mean and covariance, from those of the edges."""
+        mean = self._known() + sum(x.total(x.origin(), 1) for x in self._edges + self._held)
+        cov = np.zeros((len(mean), *mean.shape))
+        for edge, part in [*zip(self._edges, parts), *((edge, edge.moments()) for edge in self._held)]:
+            mean, cov = mean + edge.total(part[0], 1), cov + edge.total(part[1], 2)
+        return mean, cov
 
     def _match(self) -> tuple[list[Cavity], np.ndarray, Tilt]:
         """The cavities, the predictors' covariance under them, and the tilt."""
@@ -95,7 +98,7 @@ class ExpectationPropagation(StoredMessages):
             cavities = [_cavity(*edge.moments(), edge.table.get()) for edge in self._edges]
             if not self._checked:
                 self._require_apart(cavities)
-            mean, cov = self._sum([x.mean for x in cavities], [x.cov for x in cavities])
+            mean, cov = self._sum(cavities)
             self._matched.value = cavities, cov, self._likelihood.tilt(mean, cov)
         return self._matched.value
 
@@ -175,7 +178,7 @@ class ExpectationPropagation(StoredMessages):
 
     def expected_logs(self) -> np.ndarray:
         moments = [edge.moments() for edge in self._edges]
-        return self._by_element(self._likelihood.expected_log(*self._sum(*([x[i] for x in moments] for i in (0, 1)))))
+        return self._by_element(self._likelihood.expected_log(*self._sum(moments)))
 
     # State
 
@@ -183,7 +186,7 @@ class ExpectationPropagation(StoredMessages):
         """A density's sites start where they would be if all its other inputs were known."""
         if not ep_choice.is_prior(self.node, self._likelihood.predictors):
             return None
-        mean, _ = self._sum([], [])
+        mean, _ = self._sum([])
         sites: Any = []
         wide = np.full((1, *mean.shape), 1e8 * (1 + np.abs(mean).max(initial=0.0)) ** 2)
         tilt, zero = self._likelihood.tilt(mean, wide), np.zeros(())

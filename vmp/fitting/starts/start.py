@@ -217,8 +217,7 @@ class Start:
         if self._priors is not None:
             return engine.restore(self._priors)
         last = {self._qfactor(variable).variables[0]: variable for variable in self.latent}
-        for stored in engine.program.stored.values():
-            stored.commit(stored.first() or [])
+        engine.program.start_messages()
         with engine.centring_once():
             for variable in self.latent:
                 qfactor = self._qfactor(variable)

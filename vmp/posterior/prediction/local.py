@@ -37,7 +37,7 @@ def conditioned(query: Query, target: Variable) -> Query:
             solver = Classifier.of(query, nodes, free) or Documents.of(query, nodes, free, target)
         if solver is None:
             with local_fit(query, nodes) as fitted:
-                fitted.engine.require_possible(fitted.engine.elbo())
+                fitted.engine.require_possible(fitted.engine.log_evidence())
                 return query.with_beliefs(fitted.posterior())
         if solver.reusable:
             query.cache[solver.name] = solver

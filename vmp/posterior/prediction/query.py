@@ -203,7 +203,10 @@ class Query:
         """Draws of a variable from its density, given draws of its parents."""
         densities = self.densities(variable)
         undirected = [x for x in self.model.factors_of(self.model[variable.name]) if x.factor.undirected]
-        if not densities or (undirected and isinstance(variable.family, Discrete) and not variable.complete):
+        undirected = [
+            x for x in undirected if isinstance(variable.family, Discrete) or x.factor.needs_ep() or not densities
+        ]
+        if not densities or (undirected and not variable.complete):
             why = f"is tied by the undirected factor {undirected[0].name!r}" if undirected else "has no density"
             raise ModelError(f"{variable.name!r} {why}, so it cannot be simulated. Fit the model, and sample from q.")
         seen = variable.with_gaps if variable.observed is not None and self.fit is not None else None

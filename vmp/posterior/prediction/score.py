@@ -184,7 +184,7 @@ def _bound(query: Query, nodes: list[FactorNode], elements: Elements) -> np.ndar
     keeps = None if elements.plate is None else partial(_is_within, query, elements)
     with local_fit(query, nodes, keeps) as fitted, np.errstate(all="ignore"):
         if elements.plate is None:
-            return np.asarray(fitted.engine.elbo())
+            return np.asarray(fitted.engine.log_evidence())
         opaque = [node for node in nodes if isinstance(node.log_density(), Opaque)]  # the engine has only their sums
         shares = fitted.shares(elements.anchor, [node.name for node in opaque])
         total = sum((_by_element(share, elements) for share in shares), np.zeros(elements.size))
