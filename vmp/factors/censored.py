@@ -72,7 +72,8 @@ class Censored(Distribution):
 
     @property
     def options(self) -> list[Hashable]:
-        return [type(self._inner), *self._inner.options, self.message_rule]
+        kind: Any = type(self._inner)
+        return [kind, *self._inner.options, self.message_rule]
 
     @property
     def family(self) -> Family:

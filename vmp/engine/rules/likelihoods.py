@@ -42,6 +42,7 @@ class Likelihood(ABC):
     """`predictors` are linear in latent Gaussians, and have a value of shape `own`, or a scalar one."""
 
     is_hard = False  # whether it is zero for some values of them
+    drops_gaps = False  # whether the missing entries of its variable have left the model
 
     def __init__(self, node: FactorNode, predictors: tuple[Expression, ...], own: tuple[int, ...]) -> None:
         self.node, self.predictors, self.own, self.shape = node, predictors, own, own + sizes(node.plates)
@@ -69,7 +70,7 @@ class Likelihood(ABC):
     def applies(self) -> np.ndarray:
         """False at the rows that are missing."""
         out = self.node.out
-        if out is None or out.missing is None or any(out in x.walk() for x in self.predictors):
+        if out is None or out.missing is None or not self.drops_gaps:
             return np.ones((), bool)
         seen = ~out.missing if self.own else ~out.missing.all(tuple(range(len(out.plates), out.missing.ndim)))
         return np.moveaxis(np.asarray(seen), range(len(out.plates), seen.ndim), range(len(self.own)))
@@ -139,8 +140,12 @@ class ByThreshold(Likelihood):
 
 def likelihood_of(node: FactorNode, graph: FactorGraph) -> Likelihood:
     """Raises `Unsuited`."""
-    latent = _latent_gaussians(node, graph)
+    likelihood = _likelihood(node, latent := _latent_gaussians(node, graph))
+    likelihood.drops_gaps = node.out not in latent
+    return likelihood
 
+
+def _likelihood(node: FactorNode, latent: set[Expression]) -> Likelihood:
     def reads(expression: Any) -> bool:
         return any(part in latent for part in as_expression(expression).walk())
 
