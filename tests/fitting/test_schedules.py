@@ -12,22 +12,22 @@ PLAIN = {"restarts": 1, "accelerate": False, "moves": False}
 
 @pytest.mark.parametrize("graph", [graphs.grid(40), graphs.irregular(2000)], ids=["grid", "irregular"])
 def test_residual_reaches_a_fixed_point_in_far_fewer_updates(graph):
-    cyclic, residual = (vmp.infer(graph, schedule, restarts=1) for schedule in ("cyclic", "residual"))
+    cyclic, residual = (vmp.infer(graph, schedule, q="mean-field", restarts=1) for schedule in ("cyclic", "residual"))
     assert residual.converged and residual.updates < cyclic.updates / 3
     assert residual.elbo == pytest.approx(cyclic.elbo, rel=1e-3)
-    assert vmp.Engine(graph, init=residual).residual("spin", per_element=True).max() < 1e-6
+    assert vmp.Engine(graph, init=residual, q="mean-field").residual("spin", per_element=True).max() < 1e-6
 
 
 def test_tracked_residuals_equal_fresh_ones_after_partial_updates():
     graph, rng = graphs.irregular(1500), np.random.default_rng(0)
-    engine = vmp.Engine(graph)
+    engine = vmp.Engine(graph, q="mean-field")
     for _ in range(8):
         block = engine.blocks[rng.integers(2)]
         elements = rng.choice(block.elements, 20)
         promised, before = engine.residual(block, per_element=True)[np.unique(elements)].sum(), engine.elbo()
         engine.update(block, elements)
         assert engine.elbo() - before == pytest.approx(promised, abs=1e-9)
-    fresh = vmp.Engine(graph, init=engine.posterior())
+    fresh = vmp.Engine(graph, init=engine.posterior(), q="mean-field")
     np.testing.assert_allclose(*(x.residual("spin", per_element=True) for x in (engine, fresh)), atol=1e-12)
 
 

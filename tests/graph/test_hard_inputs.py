@@ -403,7 +403,7 @@ def test_some_edges_from_a_site_to_itself():
     g = vmp.FactorGraph()
     edge, x = g.plate("edge", 5), g.add("x", vmp.Bernoulli(0.3), g.plate("site", 3))
     g.factor("tie", vmp.Potential(table, x[g.data("i", i, edge)], x[g.data("j", j, edge)]), edge)
-    fit = vmp.infer(g, tol=1e-10)
+    fit = vmp.infer(g, q="mean-field", tol=1e-10)
     q = fit["x"].probs
     ties = np.where(i == j, q[i] @ np.diag(table), ((q[i] @ table) * q[j]).sum(1))
     assert fit.elbo == approx(ties.sum() - special.rel_entr(q, [0.7, 0.3]).sum(), rel=1e-10)

@@ -135,15 +135,17 @@ class _Chooser:
                 yield self._group(members)
                 continue
             barren = set(barren_variables(self._graph)) if barren is None else barren
-            apart: dict[Variable, None] = dict.fromkeys(x for x in members if self._graph.groups.of(x) is None)
+            apart: dict[Variable, None] = dict.fromkeys(members)
             for block in self._blocks(sorted(members, key=barren.__contains__)):
                 for part in filter(self._adds_to_declared, self._components(block)):
                     group = self._group(part)
                     yield replace(group, reason=f"{group.reason}, and with more, {obstacle}")
                     for member in part:
                         apart.pop(member, None)
-            if apart:
-                yield Group(FACTORIZED, tuple(apart), reason=obstacle)
+            declared = dict.fromkeys(map(self._graph.groups.of, apart))
+            yield from (replace(x, reason=f"with more, {obstacle}") for x in declared if x is not None)
+            if alone := tuple(x for x in apart if self._graph.groups.of(x) is None):
+                yield Group(FACTORIZED, alone, reason=obstacle)
 
     def _group(self, members: Members) -> Group:
         return replace(

@@ -54,7 +54,13 @@ class JunctionTreeQ(QFactor):
 
     @classmethod
     def for_group(cls, group: Group, graph: FactorGraph) -> QFactor:
-        return cls(group, [member for member in group.variables if member in graph.groups.chains])
+        """Without any member whose gaps have left the model, as they do where it has no children."""
+        ends = (
+            x for x in group.variables if x.missing is not None and any(map(graph.is_childless, graph.densities(x)))
+        )
+        gone = graph.dropped() if any(True for _ in ends) else set()
+        members = tuple(member for member in group.variables if member not in gone)
+        return cls(replace(group, variables=members), [member for member in members if member in graph.groups.chains])
 
     def __init__(self, group: Group, chains: Collection[Variable]) -> None:
         times = {chain.plates[-1] for chain in chains}

@@ -64,7 +64,7 @@ class _Search:
         if settings.tol == 0 or start.was_given or not start.has_many_optima:
             return 1, 1
         topics = any(map(start.is_pooled, start.gates))
-        if start.gates and not topics:  # no two starts of a topic model end alike, and each is long
+        if (start.gates or start.switches) and not topics:  # no two starts of a topic model end alike, and each is long
             return (12, 3) if self.cheap else (3, 2)
         return (3, 2) if self.cheap and not start.is_spectral else (1, 1)
 

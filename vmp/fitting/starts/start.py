@@ -10,6 +10,7 @@ import numpy as np
 from ...engine.checks import parents_first
 from ...engine.products import products
 from ...engine.qfactors.base import QFactor
+from ...engine.states import sure_of
 from ...errors import NumericalError
 from ...families import Dirichlet, Gaussian
 from ...families.categorical import Discrete
@@ -81,16 +82,27 @@ class Start:
         pulled = (v for v, x in qfactors if (v in undirected and not alone(x)) or x.source in x.heard)
         return [variable for variable in pulled if variable not in self.gates]
 
+    @cached_property
+    def switches(self) -> list[Variable]:
+        """The first variable of each junction tree that has no gate but reads continuous beliefs.
+
+        Like sources that are switched on and off, its nodes may be interchangeable, and an exact update keeps ties.
+        """
+        gated = set(map(self._qfactor, self.gates))
+        continuous = {self._qfactor(v).source for v in self.latent if not isinstance(v.family, Discrete)}
+        trees = dict.fromkeys(self._qfactor(v) for v in self.latent if self.graph.groups.kind_of(v) == DISCRETE)
+        return [tree.variables[0] for tree in trees if tree not in gated and not continuous.isdisjoint(tree.heard)]
+
     @property
     def has_many_optima(self) -> bool:
         """Whether another attempt could start, and so end, elsewhere."""
-        return bool(self.gates or self._products or self._rates or self._fields)
+        return bool(self.gates or self._products or self._rates or self._fields or self.switches)
 
     @property
     def is_spectral(self) -> bool:
         """Whether all that is random is the start of a complete table's factors, which ends at its leading subspace."""
         tables = (x.out is not None and x.out.complete and len(x.plates) > 1 for x in self._products.values())
-        return not (self.gates or self._rates or self._fields) and all(tables)
+        return not (self.gates or self._rates or self._fields or self.switches) and all(tables)
 
     def parameters(self, gate: Variable) -> int:
         """How many numbers its states choose among, all told."""
@@ -142,6 +154,9 @@ class Start:
             self._seed_gates(late, attempt)
             self._seed_rates(given)
             self._perturb((v for v in self._fields if v not in given), 1.0 if attempt else 1e-3)
+            for tree in (self._qfactor(v) for v in self.switches if v not in given and not self._follows(v, given)):
+                drawn = tree.draw(tree.belief, engine.rng, 1)
+                engine.assign(tree, sure_of(tree, {variable: states[0] for variable, states in drawn.items()}))
             # Discrete variables go first if anything tells their states apart; else they wait for the schedule.
             self.update(
                 v for v in free if v not in seeded and isinstance(v.family, Discrete) and self._follows(v, given)
@@ -291,14 +306,12 @@ class Start:
 
     def _perturb(self, variables: Iterable[Variable], size: float) -> None:
         """Under an undirected factor with no field, the uniform belief is a saddle."""
-        for variable in variables:
-            qfactor = self._qfactor(variable)
+        for qfactor in dict.fromkeys(map(self._qfactor, variables)):
             if qfactor.time is None and not qfactor.implicit:
                 natural = qfactor.natural(qfactor.belief)
-                shape = sizes(variable.plates) + variable.family.statistic_shape("onehot")
-                natural[variable, "onehot"] = natural[variable, "onehot"] + size * self.engine.rng.standard_normal(
-                    shape
-                )
+                for variable in qfactor.variables:
+                    noise = self.engine.rng.standard_normal(qfactor.inboxes[variable, "onehot"].shape)
+                    natural[variable, "onehot"] = natural[variable, "onehot"] + size * noise
                 self.engine.assign(qfactor, qfactor.propose(natural))
 
 

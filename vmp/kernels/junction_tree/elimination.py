@@ -6,7 +6,7 @@ budget is spent, which is what lets a hopeless graph cost nothing.
 
 import heapq
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -16,7 +16,7 @@ from ..compiled import inlined, kernel, plain
 
 _FILL, _WEIGHTED_FILL, _GIVEN = range(3)
 _MOST_NEIGHBOURS = 48  # no clique can hold more
-_SAMPLE = 1500  # nodes
+_SAMPLE = 1200  # nodes
 _TRIES, _MOST_ATTEMPTS = 8, 200  # to find any order, and to find the best
 _ATTEMPT = 10_000  # entries for each node, whose propagation takes some ten times as long as one attempt
 _NOISES = (0.5, 1e-3, 0.2, 1.0)
@@ -47,9 +47,9 @@ def eliminate(graph: sparse.csr_array, states: np.ndarray, limit: float, uses: f
     count = len(states)
     if graph.nnz > 2 * _MOST_NEIGHBOURS * count or (count > 2 * _SAMPLE and _has_wide_part(graph, states, limit)):
         return None
-    best = _run(graph, states, _FILL, np.zeros(count), limit)
+    best, left = _run(graph, states, _FILL, np.zeros(count), limit)
     for attempt in range(1, _MOST_ATTEMPTS):
-        if best is None and attempt >= (_TRIES if count < _SAMPLE else 3):
+        if best is None and attempt >= (_TRIES if left <= _MOST_NEIGHBOURS else 2):
             break
         if best is not None and uses * best.entries < attempt * _ATTEMPT * count:
             break
@@ -58,7 +58,7 @@ def eliminate(graph: sparse.csr_array, states: np.ndarray, limit: float, uses: f
         else:
             noise = np.random.default_rng(attempt).random(count) * _NOISES[attempt // 2 % len(_NOISES)]
             rule, weights = (_WEIGHTED_FILL, _FILL)[attempt % 2], noise
-        best = _run(graph, states, rule, weights, limit if best is None else best.entries) or best
+        best = _run(graph, states, rule, weights, limit if best is None else best.entries)[0] or best
     return best
 
 
@@ -68,10 +68,11 @@ def _has_wide_part(graph: sparse.csr_array, states: np.ndarray, limit: float) ->
     return eliminate(graph[ball][:, ball], states[ball], limit) is None
 
 
-def _run(graph: sparse.csr_array, states: np.ndarray, rule: int, noise: np.ndarray, limit: float) -> Elimination | None:
+def _run(graph: sparse.csr_array, states: np.ndarray, rule: int, noise: np.ndarray, limit: float) -> tuple[Any, int]:
+    """The order, or None; and how many nodes were left when the limit was passed."""
     offsets, neighbours = graph.indptr.astype(np.int64), graph.indices.astype(np.int64)
     found = Elimination(*_greedy(offsets, neighbours, plain(states), rule, plain(noise), float(limit)))
-    return found if found.entries <= limit else None
+    return found if found.entries <= limit else None, int(np.count_nonzero(found.order < 0))
 
 
 @inlined
@@ -104,7 +105,7 @@ def _greedy(
             links.append(heads[node])
             heads[node] = len(links) - 2
             edges.add(min(node, other) * count + max(node, other))
-    order, starts, members = np.zeros(count, np.int64), np.zeros(count + 1, np.int64), [0]
+    order, starts, members = np.full(count, -1), np.zeros(count + 1, np.int64), [0]
     gone, changed_at = np.zeros(count, np.bool_), np.zeros(count, np.int64)
     around, beyond = np.empty(_MOST_NEIGHBOURS, np.int64), np.empty(_MOST_NEIGHBOURS, np.int64)
     queue, changed, entries = [(np.inf, np.inf, 0, -1)], list(range(count)), 0.0
