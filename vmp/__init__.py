@@ -1,4 +1,4 @@
-"""Variational message passing on explicit factor graphs."""
+"""Variational message passing: coordinate ascent variational inference (CAVI) on explicit factor graphs."""
 
 from . import families, models, schedules, viz
 from .errors import ConvergenceWarning, DataError, ModelError, NumericalError

@@ -1,4 +1,4 @@
-"""Coordinate ascent on a compiled graph, one update at a time."""
+"""Coordinate ascent variational inference (CAVI) by variational message passing (Winn and Bishop, 2005)."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping

@@ -1,4 +1,4 @@
-"""The features of a collapsed categorical, and stacking several into one."""
+"""The features of an implicit categorical, and stacking several into one."""
 
 from typing import Any, NamedTuple
 

@@ -1,4 +1,4 @@
-"""The pass over the plate of a collapsed categorical: the general one, and compiled ones for two kinds of features.
+"""The pass over the plate of an implicit categorical: the general one, and compiled ones for two kinds of features.
 
 `tables` holds one array for each feature, with that feature's shape, and so do the plate sums that a pass gives.
 """

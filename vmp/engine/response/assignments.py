@@ -1,4 +1,4 @@
-"""V of a collapsed categorical as one small matrix, from one pass over its plate.
+"""V of an implicit categorical as one small matrix, from one pass over its plate.
 
 A row's states have the covariance sum over k < l of p_k p_l (e_k - e_l)(e_k - e_l)'. So each pair of states needs
 only the rows that hesitate between those two, and most rows hesitate between few.
