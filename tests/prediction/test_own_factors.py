@@ -202,6 +202,13 @@ def test_a_laplace_predicts_scores_and_samples():
     )
 
 
+def test_a_laplace_is_drawn_under_a_vague_prior():
+    g = vmp.FactorGraph()
+    g.add("y", Laplace(mean=0, rate=g.add("rate", vmp.Gamma(1e-3, rate=1e-3))), observed=1.0)
+    draws = vmp.sample_prior(g, 1000, seed=0)
+    assert stats.kstest(draws["y"] * draws["rate"], "laplace").pvalue > 0.01
+
+
 def test_a_log_normal_regression_predicts_scores_and_samples():
     rng, g = np.random.default_rng(0), vmp.FactorGraph()
     X = rng.normal(size=(10, 2))
@@ -230,3 +237,23 @@ def test_a_factor_may_state_its_scipy_form_and_its_predictive():
     fit = vmp.infer(g)
     assert_allclose(fit.predict("y").mean, 14 / 4)
     assert_allclose(fit.predict("y").sample(20_000, seed=0).mean(), 14 / 4, rtol=0.05)
+
+
+@pytest.mark.parametrize(
+    ("factor", "mean"),
+    [
+        (vmp.Wishart(4, [[2, 1], [1, 3]]), [[8, 4], [4, 12]]),
+        (vmp.StickBreaking(3.0, 3), [1 / 4, 3 / 16, 9 / 16]),
+        (vmp.Dirichlet([1e-10, 3e-10]), [0.25, 0.75]),
+        (vmp.Beta([1, 3], 1), [0.5, 0.75]),
+        (vmp.Exponential(4), 0.25),
+        (vmp.Bernoulli(probits=0.5), stats.norm.cdf(0.5)),
+        (vmp.Binomial(8, logits=np.log(3)), 6),
+        (vmp.Multinomial(8, logits=np.log([1, 3])), [2, 6]),
+        (vmp.Categorical(logits=np.log([1, 1, 2])), 1.25),
+        (vmp.MultivariateNormal(1e9, precision=[[2, 1], [1, 3]]), [1e9, 1e9]),
+    ],
+)
+def test_a_built_in_factor_at_known_arguments(factor, mean):
+    arguments = {port: argument.values[None] for port, argument in factor.arguments.items()}
+    assert_allclose(factor.at(factor.family, arguments).mean[0], mean, rtol=1e-12)

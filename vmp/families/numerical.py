@@ -90,7 +90,8 @@ class _Coordinates:
         if (bad := ~(np.abs(mass - 1) < 2e-3)).any():
             raise ModelError(
                 f"the density of {self._name} adds up to {mass[bad][0]:.4g} by quadrature, and not to 1. Keep every "
-                "constant in its log_density; or, if it has several modes, give it a to_scipy method."
+                "constant in its log_density. If it has several modes, or a vague prior spreads it past the range of "
+                "float64, give it a to_scipy method."
             )
 
     def logs(self, values: np.ndarray) -> np.ndarray:
@@ -193,8 +194,8 @@ class _Continuous(_Coordinates):
 
     def _reaches(self, mode: np.ndarray, top: np.ndarray, elements: slice) -> np.ndarray:
         """(2, m): how far down and up the log-density has fallen by 1, by bisection of the distance's log."""
-        logs, step = np.zeros((2, len(mode))), 20.0
-        for _ in range(20):
+        logs, step = np.zeros((2, len(mode))), 350.0
+        for _ in range(24):
             near = self._free_logs(mode + np.exp(logs) * [[-1], [1]], elements) > top - 1
             logs, step = logs + np.where(near, step, -step), step / 2
         return np.exp(logs)

@@ -77,3 +77,21 @@ class Taken(Combined):
         where: Any = (..., self.positions) + (slice(None),) * (len(shape) - self.axis - 1)
         np.fmax.at(whole, where, values)  # of a position that is taken twice, one value may be missing
         return log_density(self.distribution, whole).take(self.positions, self.axis - len(self.plates))
+
+
+@dataclass(eq=False)
+class ExactMarginals(Combined):
+    """A vector whose coordinates have closed forms, though their joint distribution is `sampled`."""
+
+    marginals: Any
+    sampled: Any
+
+    def combine(self, read: Any) -> np.ndarray:
+        return read(self.marginals)
+
+    @property
+    def cov(self) -> np.ndarray:
+        return self.sampled.cov
+
+    def log_density_of_seen(self, values: np.ndarray) -> np.ndarray:
+        return log_density(self.sampled, values)

@@ -9,7 +9,7 @@ Every question takes one route:
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -18,10 +18,10 @@ import numpy as np
 from ...errors import ModelError
 from ...families.base import with_ndim
 from ...families.categorical import Discrete
-from ...families.densities import given_seen, log_density
+from ...families.densities import given_seen
 from ...families.derived import Probabilities
 from ...families.mixture import Mixture, Part
-from ...families.spliced import Combined, Spliced, Taken
+from ...families.spliced import ExactMarginals, Spliced, Taken
 from ...graph.nodes import FactorNode, Variable, sizes
 from ...graph.tables import by_column
 from ...options import generator, require_count
@@ -151,7 +151,7 @@ def _from_parents(query: Query, node: FactorNode) -> Any:
         return distribution
     sampled = _sampled(query, node)
     marginals = closed_form(query, node, jointly=False) if out.shape else None
-    return sampled if marginals is None else _ExactMarginals(out.family, marginals, sampled)
+    return sampled if marginals is None else ExactMarginals(out.family, marginals, sampled)
 
 
 def _sampled(query: Query, node: FactorNode) -> Mixture:
@@ -165,21 +165,3 @@ def _sampled(query: Query, node: FactorNode) -> Mixture:
 
     remembered = cache(lambda: list(parts()))
     return Mixture(node.out.family, plates, remembered if len(batches.sizes) <= 2 else parts, sampled=True)
-
-
-@dataclass(eq=False)
-class _ExactMarginals(Combined):
-    """A vector whose coordinates have closed forms, though their joint distribution is `sampled`."""
-
-    marginals: Any
-    sampled: Any
-
-    def combine(self, read: Any) -> np.ndarray:
-        return read(self.marginals)
-
-    @property
-    def cov(self) -> np.ndarray:
-        return self.sampled.cov
-
-    def log_density_of_seen(self, values: np.ndarray) -> np.ndarray:
-        return log_density(self.sampled, values)
