@@ -89,3 +89,16 @@ def test_a_stream_that_begins_with_gaps_learns_later():
     mean = g.add("mean", vmp.Normal(0, precision=g.add("spread", vmp.Gamma(1e6, rate=1e6))))
     g.add("y", vmp.Normal(mean, sd=1), g.plate("row", 2), [np.nan, np.nan])
     assert vmp.Stream(g, "row").update({"y": [4.0]}).posterior()["mean"].mean == pytest.approx(2, rel=1e-4)
+
+
+@pytest.mark.parametrize("discrete", [False, True])
+def test_local_variables_that_rows_look_into_stay_apart(discrete):
+    rng, g = np.random.default_rng(0), vmp.FactorGraph()
+    row, option, prior = (
+        g.plate("row", 9),
+        g.plate("option", 4),
+        vmp.Bernoulli(0.5) if discrete else vmp.Normal(0, sd=1),
+    )
+    picked = g.add("each", prior, (row, option))[:, g.data("which", rng.integers(4, size=9), row)]
+    g.add("y", vmp.Normal(picked + g.add("own", prior, row), sd=1), row, rng.normal(size=9))
+    assert "split over 'row'" in streamed(g, "row", 3).posterior().approximation["each"].reason

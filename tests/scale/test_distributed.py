@@ -134,6 +134,15 @@ def test_dask_arrays_serve_as_data(client, monkeypatch):
         vmp.infer(models.mixture_of(da.from_array(X, chunks=(700, 2))), over="row", client=client)
 
 
+def test_a_parquet_file_stays_lazy(client, tmp_path):
+    frames, pd = pytest.importorskip("dask.dataframe"), pytest.importorskip("pandas")
+    X = models.points(300)
+    frames.from_pandas(pd.DataFrame(X, columns=["a", "b"]), 3).to_parquet(tmp_path)
+    graph = models.mixture_of(frames.read_parquet(tmp_path))
+    assert graph["x"].unloaded and graph["x"].columns == ("a", "b")
+    assert_same(vmp.infer(graph, over="row", client=client, **PLAIN), vmp.infer(models.mixture_of(X), **PLAIN))
+
+
 def test_a_fit_outlives_its_client(client, tmp_path):
     graph = models.lda(600)
     with distributed.Client(client.scheduler.address, set_as_default=False) as brief:

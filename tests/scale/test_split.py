@@ -41,7 +41,7 @@ def test_documents_settle_one_by_one_as_they_do_together(monkeypatch):
     fitted.engine.load(vmp.infer(split.graph, tol=1.0, param_tol=np.inf).saved)
     alone, together = (Shard(split.graph, split.names, fitted.known()) for _ in range(2))
     alone.settle(1e-10)
-    monkeypatch.setattr("vmp.engine.shard.fit_documents", lambda *_: None)
+    monkeypatch.setattr("vmp.engine.local._by_document", lambda *_: None)
     together.settle(1e-10)
     assert alone.engine.updates < together.engine.updates / 10 and alone.elbo() == pytest.approx(
         together.elbo(), abs=1e-2

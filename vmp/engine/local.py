@@ -44,7 +44,8 @@ def fit_locally(
     max_sweeps : int
     objective : callable, optional
     min_gain : float
-        If given, the last sweep is the one that raises the objective by no more than this. LDA's step goes by `tol`.
+        If given, the last sweep is the one that raises the objective by no more than this. LDA's step goes by `tol`,
+        and then serves only many rows.
 
     Returns
     -------
@@ -59,7 +60,8 @@ def fit_locally(
             engine.update(block)
         return True
     free = [variable for variable in parents_first(engine.program.graph) if variable in chosen]
-    if (settled := _by_document(engine, free, tol, max_sweeps)) is not None:
+    large = objective is None or any(engine.qfactor(block).implicit for block in blocks)
+    if large and (settled := _by_document(engine, free, tol, max_sweeps)) is not None:
         return settled
     if objective is not None:
         return climb_from_priors(engine, free, partial(_by_gain, engine, blocks, objective, min_gain, max_sweeps))

@@ -20,7 +20,7 @@ from .expressions import Constant, Expression, Opaque
 from .labels import Labels
 from .matching import onto
 from .plates import Plate, Sealed
-from .tables import Table, read, refuse_categories
+from .tables import Table, left_lazy, read, refuse_categories
 
 if TYPE_CHECKING:
     from .factor import Factor
@@ -53,7 +53,9 @@ class Named(Sealed, Expression):
 
     def _read(self, values: Any) -> Table:
         """The values, with each labelled axis in the order of its plate."""
-        if not (table := read(values)).axes:
+        unlabelled = len(self.plates) == 1 and self.plates[0].labels is None
+        table = left_lazy(values) if unlabelled else None
+        if not (table := read(values if table is None else table)).axes:
             return table
         table, self.indexes = onto(table, self.plates)
         self.dims = table.dims

@@ -98,6 +98,15 @@ def is_unloaded(values: Any) -> bool:
     return isinstance(values, np.memmap) or (hasattr(values, "__dask_graph__") and hasattr(values, "numblocks"))
 
 
+def left_lazy(data: Any) -> Table | None:
+    """A Dask frame or series of floats, as a Dask array with its rows by position. None for anything else."""
+    if not _is(data, "dask.dataframe", "DataFrame", "Series"):
+        return None
+    if not all(dtype in (np.float32, np.float64) for dtype in (data.dtypes if data.ndim == 2 else [data.dtype])):
+        return None
+    return Table(data.to_dask_array(lengths=True), (None, Labels.of(data.columns)) if data.ndim == 2 else ())
+
+
 def read(data: Any) -> Table:
     """Any array, list, series or table. The values may share the caller's memory.
 

@@ -42,7 +42,7 @@ class Approximation:
     choices : tuple of Choice
         Each has the names of its `variables`, its `form` and its `reason`.
     rules : tuple of Choice
-        The same for the factors whose message rule is not VMP: their names, the rule and its reason.
+        The same for the factors that take another rule than VMP, or fell back to it: names, rule and reason.
 
     Examples
     --------
@@ -90,7 +90,7 @@ def _rules(graph: FactorGraph) -> Iterator[Choice]:
     titles, factors = {kind.name: kind.title for kind in RULES}, defaultdict(list)
     for name, choice in graph.rules.items():
         factors[choice].append(name)
-    return (Choice(tuple(names), titles[rule], reason) for (rule, reason), names in factors.items())
+    return (Choice(tuple(names), titles.get(rule, rule.upper()), reason) for (rule, reason), names in factors.items())
 
 
 def _form(group: Group, graph: FactorGraph) -> str:

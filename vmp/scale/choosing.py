@@ -11,8 +11,9 @@ from dataclasses import replace
 from ..engine.checks import check_graph
 from ..engine.choosing import choose_q
 from ..engine.choosing.barren import barren_variables, left_out
-from ..engine.rules.kinds import require_vmp
+from ..engine.rules.kinds import choose_rules, require_vmp
 from ..graph.batching import Batching
+from ..graph.factor import VMP
 from ..graph.factor_graph import FactorGraph
 from ..graph.groups import AUTO, CHAIN, FACTORIZED, GAUSSIAN, PREDICTIVE, Group, Groups
 from ..graph.nodes import Variable, sizes
@@ -37,7 +38,7 @@ def choose(
     require_vmp(graph, "minibatches, streams and clusters")
     predicted = _predicted(graph) if q == AUTO and predicts else {}
     fitted = graph.without(predicted)
-    choose_q(fitted, q, lambda: Batching(fitted, split.names))
+    rules = _rules_left_out(choose_q(fitted, q, lambda: Batching(fitted, split.names)))
     groups = Groups(declared)
     if predicted:
         groups.add(Group(PREDICTIVE, tuple(predicted), reason="nothing that is observed depends on them"))
@@ -47,7 +48,7 @@ def choose(
                 groups.add(part)
     for target in (split.graph, split.graph if sample is None else sample):
         target.q, target.groups = q, groups.mapped(lambda node: target.nodes.get(node.name))  # noqa: B023
-        target.rule, target.rules = None, {}
+        target.rule, target.rules = None, rules
 
 
 def chosen(graph: FactorGraph, q: str) -> FactorGraph:
@@ -55,9 +56,16 @@ def chosen(graph: FactorGraph, q: str) -> FactorGraph:
     graph = in_memory(graph)
     check_graph(graph)
     require_vmp(graph, "minibatches, streams and clusters")
-    graph.rule, graph.rules = None, {}
-    choose_q(graph, q, lambda: Batching(graph))
+    graph.rules = _rules_left_out(choose_q(graph, q, lambda: Batching(graph)))
     return graph
+
+
+def _rules_left_out(batching: Batching) -> dict[str, tuple[str, str]]:
+    """A record of the factors that `infer` would give another rule than VMP."""
+    batching.original.rule = None
+    choose_rules(batching)
+    why = "{} would store a message for each element, and the data comes in pieces"
+    return {name: (VMP, why.format(rule.upper())) for name, (rule, _) in batching.original.rules.items()}
 
 
 def _predicted(graph: FactorGraph) -> dict[Variable, None]:
@@ -82,7 +90,7 @@ def _parts(group: Group, split: Split, declared: Groups, apart: Apart | None) ->
     homes: dict[object, list[Variable]] = defaultdict(list)
     for unit in units:
         homes[unit if unit in alone else tuple(x.name for x in unit[0].plates if x.name in split.names)] += unit
-    named = len(units) == 1 and declared.kind_of(group.variables[0]) == GAUSSIAN  # g.joint asks for it
+    named = len(units) == 1 and declared.kind_of(group.variables[0]) == group.kind  # g.joint asks for it
     if len(homes) == 1 and (named or not alone):
         yield group
         return
@@ -103,8 +111,12 @@ def _unit(variable: Variable, declared: Groups) -> tuple[Variable, ...]:
 
 
 def _is_alone(variable: Variable, group: Group, split: Split, declared: Groups, apart: Apart | None) -> bool:
-    """A local belief is cut by rows, so it must be independent along its local plate. Gaps differ between pieces."""
-    if variable.observed is not None:
+    """A local belief is cut by rows, so it must be independent along its local plate.
+
+    Gaps differ between pieces, and so do the elements that rows look up. Only global Gaussians allow for the latter.
+    """
+    looked_up = any(plate.name in split.looked_up for plate in variable.plates)
+    if variable.observed is not None or (looked_up and (group.kind != GAUSSIAN or variable.name in split.local)):
         return True
     if variable.name not in split.local:
         return apart is not None and apart(variable)
@@ -114,7 +126,7 @@ def _is_alone(variable: Variable, group: Group, split: Split, declared: Groups, 
 
 def _too_paired(units: list[tuple[Variable, ...]], group: Group, split: Split) -> set[tuple[Variable, ...]]:
     """Of the global Gaussians that rows look up, those that must go for the pairs among the rest to be few."""
-    looked_up = {plate.name for plate in split.groups} if group.kind == GAUSSIAN else set()
+    looked_up = split.looked_up
     counts = {
         unit: sum(math.prod(sizes(x.plates)) for x in unit)
         for unit in units

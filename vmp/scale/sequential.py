@@ -91,6 +91,7 @@ class Sequential:
         """After the batch `split`, which is not empty."""
         if not state.seen:
             return self.first(split, split.graph.q)
+        split.graph.rules = state.fit.graph.rules
         if state.memory is None:
             return self._advanced(state, split)[0]
         memory = replace(state.memory, rows=appended(state.memory.rows, split))

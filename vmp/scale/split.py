@@ -77,6 +77,13 @@ class Split:
             plate: index for index, plate in pairs if index.name in self.local and plate in learned - {*self.plates}
         }
 
+    @cached_property
+    def looked_up(self) -> set[str]:
+        """The global plates that the rows choose from, by `g.data` or by an observed state."""
+        parts = (part for _, part in self.parts if isinstance(part, Indexed))
+        pairs = (pair for part in parts for pair in zip(map(referent, part.children[1:]), part.used))
+        return {plate.name for index, plate in pairs if any(index is x for x in self.arrays)} - self.names
+
     def _find_rows(self, plate: Plate) -> None:
         for node, part in self.parts:
             if isinstance(part, PlateSum) and part.over is plate:
@@ -265,7 +272,9 @@ class Split:
 
 def on_piece(graph: FactorGraph, piece: Piece) -> FactorGraph:
     with about("a piece of the data"):
-        return Rebound(graph, loaded(piece)).graph
+        own = Rebound(graph, loaded(piece)).graph
+    own.rules = graph.rules
+    return own
 
 
 def loaded(piece: Piece) -> Piece:

@@ -53,7 +53,7 @@ def rules_of(batching: Batching) -> Rules:
         if (declared := declared_rule(node, graph)) is not None:
             if declared != VMP:
                 rules[node] = _serving(node, graph, declared)
-        elif chosen and (choice := chosen.get(batching.members.get(node, [node])[0].name)):
+        elif chosen and (choice := chosen.get(batching.members.get(node, [node])[0].name)) and choice[0] != VMP:
             kind = next(kind for kind in RULES if kind.name == choice[0])
             if not kind.obstacle(node, graph):
                 rules[node] = kind
