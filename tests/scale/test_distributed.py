@@ -143,6 +143,12 @@ def test_a_parquet_file_stays_lazy(client, tmp_path):
     assert_same(vmp.infer(graph, over="row", client=client, **PLAIN), vmp.infer(models.mixture_of(X), **PLAIN))
 
 
+def test_a_ready_made_regression_leaves_its_covariates_lazy():
+    data = models.regression_data(200)
+    lazy, held = (vmp.models.glm(X, data["y"] > 0) for X in (da.from_array(data["X"], chunks=50), data["X"]))
+    assert lazy["X"].unloaded and vmp.infer(lazy).elbo == pytest.approx(vmp.infer(held).elbo)
+
+
 def test_a_fit_outlives_its_client(client, tmp_path):
     graph = models.lda(600)
     with distributed.Client(client.scheduler.address, set_as_default=False) as brief:

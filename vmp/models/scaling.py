@@ -16,19 +16,21 @@ class Units(NamedTuple):
     scale: np.ndarray
 
 
-def units(values: np.ndarray) -> Units:
+def units(values: Any) -> Units:
     """The mean and sd along the first axis, of the entries that are not NaN.
 
     A column that does not vary has the scale 1, and one with no entries also has the centre 0.
     """
     flat = values.reshape(len(values), int(np.prod(values.shape[1:])))
     # Measured from one of its own entries, a column far from zero keeps its digits, and a constant one is zero.
-    origin = flat[0] if len(flat) and np.isfinite(flat[0]).all() else np.fmax.reduce(flat, initial=-np.inf)
+    lazy = not isinstance(flat, np.ndarray)  # a Dask array, which is read a chunk at a time
+    head = np.asarray(flat[:_BLOCK]) if lazy else flat
+    origin = head[0] if len(head) and np.isfinite(head[0]).all() else np.fmax.reduce(head, initial=-np.inf)
     origin = np.where(np.isfinite(origin), origin, 0.0)
     count, total, squares = np.zeros((3, flat.shape[1]))
     with np.errstate(all="ignore"):
-        for block in np.array_split(flat, 1 + flat.size // _BLOCK):
-            moved = block - origin
+        for block in flat.rechunk({1: -1}).blocks.ravel() if lazy else np.array_split(flat, 1 + flat.size // _BLOCK):
+            moved = np.asarray(block) - origin
             count += len(block)
             if not (seen := np.isfinite(moved)).all():
                 moved[~seen] = 0
