@@ -135,3 +135,13 @@ def test_a_missing_cupy_or_an_unknown_device_is_named(monkeypatch):
         vmp.infer(graphs.linear(100), device="cuda")
     with pytest.raises(vmp.ModelError, match="'tpu'"):
         vmp.infer(graphs.linear(100), device="tpu")
+
+
+def test_a_junction_tree_is_propagated_on_the_host(rows):
+    g, rng = vmp.FactorGraph(), np.random.default_rng(0)
+    row, side = g.plate("row", rows), g.plate("side", 2)
+    a = g.add("a", vmp.Bernoulli(0.3), row)
+    b = g.add("b", vmp.Bernoulli(g.add("p", vmp.Beta(1, 1), side)[a]), row)
+    g.add("y", vmp.Normal(a + 2 * b, sd=0.5), row, rng.integers(4, size=rows) + 0.5 * rng.normal(size=rows))
+    cpu, gpu = (vmp.infer(g, tol=0, max_sweeps=4, device=where) for where in ("cpu", "cuda"))
+    np.testing.assert_allclose(gpu.trace, cpu.trace, rtol=1e-9)

@@ -54,7 +54,7 @@ def eliminate(graph: sparse.csr_array, states: np.ndarray, limit: float, uses: f
         if best is not None and uses * best.entries < attempt * _ATTEMPT * count:
             break
         if attempt == 1:  # a band, which suits grids
-            rule, weights = _GIVEN, np.argsort(csgraph.reverse_cuthill_mckee(graph, symmetric_mode=True))
+            rule, weights = _GIVEN, plain(np.argsort(csgraph.reverse_cuthill_mckee(graph, symmetric_mode=True)))
         else:
             noise = np.random.default_rng(attempt).random(count) * _NOISES[attempt // 2 % len(_NOISES)]
             rule, weights = (_WEIGHTED_FILL, _FILL)[attempt % 2], noise
