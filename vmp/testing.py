@@ -211,7 +211,7 @@ class _Case:
         row = () if values is None else g.plate("row", len(values), counts)
         out = g.variable("value", factor.family, row, values) if isinstance(factor, Distribution) else None
         g.factor("factor", factor, row, out)
-        return Engine(g, self.seed)
+        return Engine(g, self.seed, q="mean-field")
 
 
 def _check_rows(case: _Case) -> None:

@@ -15,7 +15,8 @@ from .harness import Call, Row, in_turn
 
 def _both(graph, repeats):
     calls = [
-        Call(lambda schedule=schedule: vmp.infer(graph, schedule, restarts=1)) for schedule in ("residual", "cyclic")
+        Call(lambda schedule=schedule: vmp.infer(graph, schedule, q="mean-field", restarts=1))
+        for schedule in ("residual", "cyclic")
     ]
     return in_turn(*calls, repeats=repeats), *(call.result for call in calls)
 

@@ -95,6 +95,7 @@ def test_a_long_run_is_thinned_and_pickles_as_plain_data():
 def test_a_long_plate_is_sampled_and_its_beliefs_are_not_kept():
     field = np.random.default_rng(0).normal(size=(20_000, 2))
     g = vmp.models.markov_random_field(nx.path_graph(20_000), field, 0.5)
+    g.factorize("state")
     tracemalloc.start()
     fit = plain_fit(g, 20)
     gc.collect()  # or the run's own garbage would count as freed
