@@ -76,7 +76,17 @@ def test_averaging_one_epoch_gives_the_exact_posterior():
 
 
 @pytest.mark.parametrize(
-    "model", ["far_mixture", "gappy_mixture", "gappy_pca", "logistic", "walks", "hmm", "poisson_mixed", "joint_mixed"]
+    "model",
+    [
+        "far_mixture",
+        "gappy_mixture",
+        "gappy_pca",
+        "logistic",
+        "walks",
+        "factorised_hmm",
+        "poisson_mixed",
+        "joint_mixed",
+    ],
 )
 def test_a_shard_with_new_values_takes_the_steps_of_a_new_one(model, monkeypatch):
     build, kept, set_values = getattr(models, model), [], Core.set_values

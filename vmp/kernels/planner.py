@@ -79,11 +79,6 @@ class Planner:
             self._made[key] = make()
         return self._made[key]
 
-    def forget(self) -> None:
-        """Drops every computed value, after a constant was overwritten in place."""
-        for tensor in self._made.values():
-            tensor.value = None
-
     def rank(self, operand: Operand) -> int:
         """A number for each tensor, which orders operands the same way on every run."""
         return self._ranks.setdefault(_identity(operand), (len(self._ranks), operand.tensor))[0]

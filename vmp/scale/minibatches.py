@@ -32,6 +32,8 @@ class Shards:
                 kept = shard.engine.set_values(loaded({name: piece[name] for name in self._names}))
             self._credit += 1 if kept else -1
             shard.take(known)
+            for qfactor in (x for x in shard.local_qfactors if x.source in x.heard):
+                qfactor.commit(qfactor.neutral())  # or its start from its prior would read the last batch's belief
             return shard
         self._spent += split.entries * share
         if self._spent > _GARBAGE:
