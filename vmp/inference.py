@@ -5,6 +5,7 @@ from typing import Any
 
 from .errors import ModelError
 from .fitting.checkpoints import checkpointing
+from .fitting.conditioning.driver import Driver
 from .fitting.engine import Engine
 from .fitting.fit import Fit, on_host
 from .fitting.search.restarts import search
@@ -72,5 +73,5 @@ def infer(
             return finished(search(*distributed_engine(graph, q, seed, init, over, client, settings)))
         if over is not None:
             raise ModelError("over= splits the data among client's workers. For minibatches, use infer_stochastic.")
-        fit = search(Engine(graph, seed, init, q=q, rule=rule), settings)
+        fit = Driver(seed, q, rule).fit(graph, init, settings)
         return finished(fit if device == "cpu" else on_host(fit))

@@ -118,7 +118,7 @@ def test_inputs_of_several_kinds_and_plates_match_conjugate_factors(with_grad):
             g.factor("f", vmp.BlackBox(function, w, effect, precision, data, grad=grad if with_grad else None), row)
         else:
             g.add("y", vmp.Normal(data @ w + effect, precision=precision), row, y)
-        fits.append(vmp.infer(g))
+        fits.append(vmp.infer(g, q="mean-field"))
     exact, fit = fits
     assert fit.converged and abs(fit.elbo - exact.elbo) < 4 * fit.elbo_se + 2e-3
     for name in exact:

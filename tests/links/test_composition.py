@@ -119,6 +119,7 @@ SHAPES = {
 def _share_and_truth(model, distribution, observed, log_density, **options):
     model.g.add("y", distribution, model.row, observed)
     fit = vmp.infer(model.g, restarts=1, **options)
+    fit = fit.first if fit.mixture else fit  # whose ELBO it is
     assert_climbed(fit)
     totals = log_density(fit.sample(DRAWS, seed=0)).sum(1)
     return fit.resume().elbo("p(y)"), totals.mean(), 4.5 * totals.std() / np.sqrt(DRAWS)

@@ -48,8 +48,8 @@ def test_a_mixed_model_is_near_exact_integration():
     mean_error, sd_error = errors(*fixed, (mean[:5], sd[:5]))
     assert mean_error < 0.05 and sd_error < 0.05
     assert abs(np.log(fit["subject_precision"].mean) - mean[5]) < 0.25 * sd[5]
-    precision = fit["subject_precision"]  # q is too sure of it, as it treats the effects as known
-    assert precision.sd / precision.mean < 0.9 * sd[5]
+    precision = fit["subject_precision"]
+    assert precision.sd / precision.mean == pytest.approx(sd[5], rel=0.05)
     assert fit.linear_response("subject_precision").sd / precision.mean == pytest.approx(sd[5], rel=0.1)
 
 

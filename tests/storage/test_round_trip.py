@@ -140,7 +140,7 @@ def test_a_loaded_fit_predicts_scores_and_forecasts(data, path):
 
 
 def test_what_needs_the_data_says_so_and_a_new_graph_resumes(path):
-    (fit := vmp.infer(graph_of(models.mixed))).save(path, data=False)
+    (fit := vmp.infer(graph_of(models.mixed), q="mean-field")).save(path, data=False)
     loaded = vmp.load(path)
     for action in (
         loaded.resume,
@@ -151,7 +151,7 @@ def test_what_needs_the_data_says_so_and_a_new_graph_resumes(path):
         with pytest.raises(vmp.DataError, match="left out of the saved file"):
             action()
     assert "left out" in loaded.summary().notes["beta"]
-    assert vmp.Engine(graph_of(models.mixed), init=loaded).elbo() == approx(fit.elbo, abs=1e-6)
+    assert vmp.Engine(graph_of(models.mixed), init=loaded, q="mean-field").elbo() == approx(fit.elbo, abs=1e-6)
 
 
 # Names, labels and extras

@@ -30,6 +30,11 @@ def parents_first(graph: FactorGraph) -> list[Variable]:
 
 
 def check_graph(graph: FactorGraph) -> None:
+    if graph.conditions:
+        raise ModelError(
+            f"{next(iter(graph.conditions))!r} was added under g.when, and each submodel is a fit of its own. "
+            "Use vmp.infer, with no client."
+        )
     densities: list[Any] = [node for node in graph.factors if node.out is not None]
     added = {variable: number for number, variable in enumerate(graph.variables)}
     if any(added[parent] > added[node.out] for node in densities for parent in node.parents):

@@ -190,6 +190,10 @@ class Core:
             self.__dict__ = before
             raise
 
+    def take_beliefs(self, other: "Core") -> None:
+        """Starts from those of an engine for the same model, in which other variables may be observed."""
+        self._take_beliefs(other.program)
+
     def _take_beliefs(self, old: Program, skipped: Iterable[str] = ()) -> None:
         """From a program of the same model with other values."""
         graph = self.program.graph

@@ -150,10 +150,12 @@ class Mixture(Derived):
             for p in (level, 0.5)
         )
         whole = hasattr(frozen.dist, "pmf")
-        return _solve(cdf, level, np.round(start) if whole else start, np.abs(start - half), whole)
+        return solve_quantile(cdf, level, np.round(start) if whole else start, np.abs(start - half), whole)
 
 
-def _solve(cdf: Callable[[np.ndarray], np.ndarray], level: float, start: Any, spread: Any, whole: bool) -> np.ndarray:
+def solve_quantile(
+    cdf: Callable[[np.ndarray], np.ndarray], level: float, start: Any, spread: Any, whole: bool
+) -> np.ndarray:
     """The least point where a cdf reaches `level`: a bracket by doubling, then false position on its probit."""
 
     def excess(at: np.ndarray) -> np.ndarray:

@@ -56,6 +56,7 @@ class Fit:
 
     elbo_se = 0.0  #: the ELBO's standard error, which is positive only where a black box is estimated
     holds_all_data = True  #: false for a stream's posterior, which has seen more than its graph holds
+    mixture: Any = None  #: if q is conditioned on some variables, the weighted fits that every answer comes from
 
     def __init__(self, engine: Core, history: History | None = None) -> None:
         engine = engine.fixed()

@@ -48,18 +48,45 @@ def save(
     """
     values, left_out = Writer(), _left_out(fit.graph, data)
     source, local = part if part and left_out else (fit, ())
-    without = _needing_data(source._posterior, {*local, *(node.name for node in left_out)})
-    beliefs = state_beliefs(source._posterior, without)
-    rows = _unlabelled(fit.graph, left_out, [name for stated in beliefs for name in stated.variables])
-    document = {
-        "model": ModelWriter(values, left_out | rows).graph(fit.graph),
-        "beliefs": [stated.encoded(values) for stated in beliefs],
-        "run": values.each(_run(fit)),
-        "messages": values.each({} if left_out else source._posterior.state.messages),  # a row's would give it away
-    }
+    hidden = {node.name for node in left_out}
+    if left_out:
+        hidden |= {plate.name for plate in _unlabelled(fit.graph, left_out, _believed(source, {*local, *hidden}))}
+    document = document_of(fit, values, hidden, source._posterior if source is not fit else None, local)
     values.context = "extra"
     document["extra"] = values.encode(dict(extra or {}))
     archive.write(path, {"custom": list(values.custom)} | document, values.arrays)
+
+
+def document_of(
+    fit: Fit, values: Writer, hidden: Collection[str], posterior: Posterior | None = None, local: Collection[str] = ()
+) -> dict[str, Any]:
+    """`hidden` names the nodes whose values, and the plates whose labels, stay out of the file."""
+    if fit.mixture is not None:
+        from .conditioning.storing import conditioned_document
+
+        return conditioned_document(fit, values, hidden)
+    posterior = posterior or fit._posterior
+    return {
+        "model": ModelWriter(values, hidden_nodes(fit.graph, hidden)).graph(fit.graph),
+        "beliefs": [stated.encoded(values) for stated in beliefs_of(posterior, {*local, *hidden})],
+        "run": values.each(_run(fit)),
+        "messages": values.each({} if hidden else posterior.state.messages),  # a row's would give it away
+    }
+
+
+def hidden_nodes(graph: FactorGraph, hidden: Collection[str]) -> set[Any]:
+    return {node for name, node in graph.nodes.items() if name in hidden}
+
+
+def beliefs_of(posterior: Posterior, hidden: Collection[str]) -> list[Stated]:
+    return state_beliefs(posterior, _needing_data(posterior, set(hidden)))
+
+
+def _believed(fit: Fit, hidden: Collection[str]) -> list[str]:
+    """The variables whose beliefs a file holds."""
+    if fit.graph.conditions:
+        return [name for part in fit.mixture.parts for name in _believed(part, hidden)]
+    return [name for stated in beliefs_of(fit._posterior, hidden) for name in stated.variables]
 
 
 def load(path: Any, custom: Any = ()) -> Fit:
@@ -75,26 +102,57 @@ def read(path: Any, custom: Any = ()) -> tuple[Fit, dict[str, Any]]:
     supplied = by_name(custom)
     with archive.opened(path) as (document, array), np.errstate(all="ignore"):
         values = Reader(array, supplied, document["custom"])
-        graph = ModelReader(values).graph(document["model"])
-        beliefs = [Stated.decoded(entry, values) for entry in document["beliefs"]]
-        joints = (stated for stated in beliefs if stated.kind == "joint")
-        graph.pairs = dict(pair for stated in joints for pair in joint_pairs(stated.variables, stated.parameters))
-        run = values.each(document["run"])
-        lists = {name: run[name].tolist() for name in ("trace", "seconds", "updates")}
-        restarts = tuple(Restart(*restart) for restart in run["restarts"])
-        history = History(**lists, stop_reason=run["stop_reason"], restarts=restarts)
-        if run["record"] is not None:
-            history.recording = Recorder(Record(*(run["record"][name] for name in _RECORD)))
-        if any(map(is_absent, graph.nodes.values())):
-            fit: Fit = FitWithoutData(graph, beliefs, history)
-        else:
-            fit = Fit(_engine(graph, beliefs, values.each(document.get("messages", {}))), history)
-            if document["custom"] and run["holds_all_data"]:
-                _compare(fit.elbo, run["elbo"], run["elbo_se"], document["custom"])
-        fit.elbo, fit.updates = float(run["elbo"]), int(run["total_updates"])
-        fit.log_evidence = float(run.get("log_evidence", fit.elbo))
-        vars(fit).update(elbo_se=float(run["elbo_se"]), holds_all_data=bool(run["holds_all_data"]))
+        fit = fit_of(document, values, document["custom"])
         return fit, values.decode(document["extra"])
+
+
+def fit_of(document: dict[str, Any], values: Reader, custom: list[str]) -> Fit:
+    """`custom` names the code that the caller supplied, which the ELBO then checks."""
+    if "conditioning" in document:
+        from .conditioning.storing import conditioned_fit
+
+        return conditioned_fit(document["conditioning"], values, custom)
+    graph = ModelReader(values).graph(document["model"])
+    beliefs = [Stated.decoded(entry, values) for entry in document["beliefs"]]
+    with_pairs(graph, beliefs)
+    run = values.each(document["run"])
+    lists = {name: run[name].tolist() for name in ("trace", "seconds", "updates")}
+    restarts = tuple(Restart(*restart) for restart in run["restarts"])
+    history = History(**lists, stop_reason=run["stop_reason"], restarts=restarts)
+    if run["record"] is not None:
+        history.recording = Recorder(Record(*(run["record"][name] for name in _RECORD)))
+    if any(map(is_absent, graph.nodes.values())):
+        fit: Fit = FitWithoutData(graph, beliefs, history)
+    else:
+        fit = Fit(_engine(graph, beliefs, values.each(document.get("messages", {}))), history)
+        if custom and run["holds_all_data"]:
+            _compare(fit.elbo, run["elbo"], run["elbo_se"], custom)
+    fit.elbo, fit.updates = float(run["elbo"]), int(run["total_updates"])
+    fit.log_evidence = float(run.get("log_evidence", fit.elbo))
+    vars(fit).update(elbo_se=float(run["elbo_se"]), holds_all_data=bool(run["holds_all_data"]))
+    return fit
+
+
+def with_pairs(graph: FactorGraph, beliefs: list[Stated]) -> FactorGraph:
+    joints = (stated for stated in beliefs if stated.kind == "joint")
+    graph.pairs = dict(pair for stated in joints for pair in joint_pairs(stated.variables, stated.parameters))
+    return graph
+
+
+def posteriors_of(graph: FactorGraph, each: list[list[Stated]]) -> list[Posterior]:
+    """Several sets of beliefs about one graph, which is compiled again only where their origins differ."""
+    if any(map(is_absent, graph.nodes.values())):
+        return [FitWithoutData(graph, beliefs, History())._posterior for beliefs in each]
+    engine, found = Core(graph), []
+    for beliefs in each:
+        origins = origins_of(beliefs, engine.batching)
+        if origins.keys() != engine.origins.keys() or not all(
+            np.array_equal(x, engine.origins[v]) for v, x in origins.items()
+        ):
+            engine.restore(State(origins, []))
+        set_beliefs(beliefs, engine.batching, engine.program)
+        found.append(Posterior.of(engine))
+    return found
 
 
 def _compare(found: float, saved: float, error: float, names: list[str]) -> None:

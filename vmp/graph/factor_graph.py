@@ -3,13 +3,15 @@
 import inspect
 import math
 import textwrap
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from copy import copy
 from typing import Any, Self
 
 from ..errors import ModelError, UnknownName, about
 from ..families import Family, Gamma, Gaussian, Wishart
 from ..families.categorical import Discrete
+from .conditions import Condition, are_exclusive, describe, require_same, state_of
 from .constraints import constraint_of
 from .expand import Expander
 from .expressions import Expression, Indexed, Previous, common_plates
@@ -39,6 +41,8 @@ class FactorGraph:
         self.rule: str | None = None  # in a fit's graph, the message rule that was asked for
         self.rules: dict[str, tuple[str, str]] = {}  # by factor's name, a rule that was chosen for it, and why
         self.pairs: dict[tuple[str, str], Any] = {}  # of a joint's elements, that data outside this graph multiplies
+        self.conditions: dict[str, Condition] = {}  # of the variables and factors that were added under `when`
+        self._open: Condition = ()
         self._factors: dict[Variable, list[FactorNode]] = {}
         self._forms: dict[Hashable, Any] = {}  # of the factors that have passed the checks
 
@@ -174,7 +178,7 @@ class FactorGraph:
             out = self._variable(out)
             if listed and set(listed) != set(out.plates):
                 raise ModelError(f"its plates must be those of {out.name!r}: {[p.name for p in out.plates]}.")
-            if densities := self.densities(out):
+            if densities := [x for x in self.densities(out) if not self._is_elsewhere(x)]:
                 raise ModelError(f"{out.name!r} already has the density {densities[0].name!r}.")
             node = self._checked(FactorNode(name, factor, out.plates, out))
             return [self.put(x) for x in (node, *self._implied(node))][0]
@@ -210,6 +214,11 @@ class FactorGraph:
         >>> print(vmp.infer(g)["mean"].mean.round(6))
         2.0
         """
+        if self._open and name in self and (same := self._in_other_submodels(name)) is not None:
+            with about(name):
+                require_same(same, Variable(name, _distribution(distribution).family, self._plates(plates), observed))
+            self.factor(f"p({name} | {describe(self._open)})", distribution, out=same, rule=rule)
+            return same
         with self._adding(name, density := f"p({name})"):
             variable = Variable(name, _distribution(distribution).family, self._plates(plates), observed)
             node = self._checked(FactorNode(density, distribution.with_rule(rule), variable.plates, variable))
@@ -316,6 +325,50 @@ class FactorGraph:
             self.groups.add(Group(CHAIN if joint else FACTORIZED, (variable,)))
         return variable
 
+    @contextmanager
+    def when(self, variable: Variable | str, state: Any) -> Iterator[None]:
+        """Opens a submodel: the variables and factors added inside exist only in one state of a discrete variable.
+
+        `vmp.infer` fits each state's model and weighs it by its evidence. Blocks may nest. A name that is added in
+        two states is one variable, with a density in each. A variable's posterior is given that it exists.
+
+        Parameters
+        ----------
+        variable
+            A Bernoulli or Categorical variable on no plate, or its name.
+        state
+            One of its states.
+
+        Examples
+        --------
+        >>> g = vmp.FactorGraph()
+        >>> biased = g.add("biased", vmp.Bernoulli(0.5))
+        >>> with g.when(biased, 0):
+        ...     _ = g.add("heads", vmp.Binomial(100, 0.5), observed=63)
+        >>> with g.when(biased, 1):
+        ...     _ = g.add("heads", vmp.Binomial(100, g.add("p", vmp.Beta(1, 1))), observed=63)
+        >>> print(vmp.infer(g)["biased"].probs.round(3))
+        [0.214 0.786]
+        """
+        gate, before = self._variable(variable), self._open
+        outer = (*self.conditions.get(gate.name, ()), *before) if len(self.densities(gate)) < 2 else before
+        condition = tuple(dict.fromkeys((*outer, (gate.name, state_of(gate, state)))))
+        if are_exclusive(condition, condition):
+            raise ModelError(f"{describe(condition)} cannot all hold. Close the other g.when block first.")
+        self._open = condition
+        try:
+            yield
+        finally:
+            self._open = before
+
+    def _is_elsewhere(self, node: FactorNode) -> bool:
+        return are_exclusive(self.conditions.get(node.name, ()), self._open)
+
+    def _in_other_submodels(self, name: str) -> Variable | None:
+        """The variable of this name, if it has densities and none of them holds here."""
+        densities = self.densities(node) if isinstance(node := self.nodes[name], Variable) else []
+        return densities[0].out if densities and all(map(self._is_elsewhere, densities)) else None
+
     def joint(self, *variables: Variable | str, kind: type | None = None) -> None:
         """Gives variables one q for each element of the plates that they share, joint over the rest.
 
@@ -410,6 +463,8 @@ class FactorGraph:
         """Adds a finished node, unchecked: for code that derives one graph from another."""
         self.nodes[node.name] = node
         vars(node)["_sealed"] = True
+        if self._open and isinstance(node, Variable | FactorNode):
+            self.conditions[node.name] = self._open
         for plate, index in getattr(node, "indexes", ()):
             vars(plate)["table_index"] = index
         if getattr(node, "steps", None):
@@ -585,7 +640,7 @@ class FactorGraph:
         """An empty graph with the same choices of q."""
         other = type(self)()
         other.groups, other.q, other.pairs = copy(self.groups), self.q, self.pairs
-        other.rule, other.rules = self.rule, self.rules
+        other.rule, other.rules, other.conditions = self.rule, self.rules, dict(self.conditions)
         return other
 
     # Drawing: `viz` sits above the graph and loads NetworkX, so it is imported when asked for

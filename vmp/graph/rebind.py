@@ -170,7 +170,7 @@ class Rebound:
         chains = (new for new in map(counterpart, [*original.groups.chains, *seen]) if new is not None)
         others = (group for group in original.groups.mapped(latent) if group.kind != CHAIN)
         graph.groups = Groups([*(Group(CHAIN, (chain,)) for chain in chains if not chain.complete), *others])
-        graph.q = original.q
+        graph.q, graph.conditions = original.q, dict(original.conditions)
 
 
 def _named(given: Any, name: str) -> Plate:

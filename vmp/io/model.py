@@ -66,6 +66,7 @@ class ModelWriter:
         return {
             "nodes": [self._node(node) for node in graph.nodes.values()],
             "q": graph.q,
+            "conditions": graph.conditions,
             "rules": {"asked": graph.rule, "chosen": graph.rules},
             "groups": [self._group(x) for x in graph.groups if self._is_needed(x, graph)],
         }
@@ -176,6 +177,8 @@ class ModelReader:
         for node in entry["nodes"]:
             self._node(node)
         graph.q = entry["q"]
+        for name, condition in entry.get("conditions", {}).items():
+            graph.conditions[graph[name].name] = tuple((graph[gate].name, int(state)) for gate, state in condition)
         if rules := entry.get("rules"):
             graph.rule, graph.rules = rules["asked"], {name: (x, why) for name, (x, why) in rules["chosen"].items()}
         for group in entry["groups"]:

@@ -72,6 +72,8 @@ def psis(fit: Any, draws: int, seed: Any) -> ImportanceCheck:
 
 def log_ratios(fit: Any, draws: int, seed: Any) -> np.ndarray:
     """log p(data, draw) - log q(draw), with the largest discrete variable summed out if it can be."""
+    if fit.mixture is not None:
+        return _mixed_ratios(fit, draws, generator(seed))
     query, nodes = Query(fit.graph, fit, count=draws), fit.graph.factors
     latent = [variable for variable in fit.graph.variables if query.posterior_of(variable)]
     alone = [variable for variable in latent if not fit._posterior_of(variable.name).is_joint(variable)]
@@ -88,6 +90,13 @@ def log_ratios(fit: Any, draws: int, seed: Any) -> np.ndarray:
         values = query.draw(latent, size, rng)
         ratios.append(log_factors(nodes, gate, values, whole)[:, 0] - _log_q(query, values, size))
     return np.concatenate(ratios)
+
+
+def _mixed_ratios(fit: Any, draws: int, rng: np.random.Generator) -> np.ndarray:
+    """Each part's own, less the log of its chance; or of q's density there, if it is a point of a continuum."""
+    mixture = fit.mixture
+    counts = zip(mixture.parts, rng.multinomial(draws, mixture.weights))
+    return np.concatenate([log_ratios(x, n, rng) + (fit.log_evidence - x.log_evidence) for x, n in counts if n])
 
 
 def _log_q(query: Query, draws: Draws, size: int) -> np.ndarray:
@@ -133,9 +142,10 @@ def _exported(groups: dict[str, Any], coords: dict[str, Any], dims: dict[str, An
 
 @dataclass(frozen=True)
 class Comparison:
-    """Fits from the highest ELBO down. A `weight` is the model's probability, were each ELBO its log evidence."""
+    """Fits from the highest `log_evidence` down. A `weight` is the model's probability, from equal chances."""
 
     names: list[Any]
+    log_evidence: np.ndarray
     elbo: np.ndarray
     converged: np.ndarray
 
@@ -145,28 +155,29 @@ class Comparison:
 
     @property
     def difference(self) -> np.ndarray:
-        return self.elbo - self.elbo[0]
+        return self.log_evidence - self.log_evidence[0]
 
     @property
     def weight(self) -> np.ndarray:
-        return special.softmax(self.elbo)[0]
+        return special.softmax(self.log_evidence)[0]
 
     def to_pandas(self) -> Any:
         import pandas as pd
 
-        columns = {name: getattr(self, name) for name in ("elbo", "difference", "weight", "converged")}
+        columns = {name: getattr(self, name) for name in ("log_evidence", "elbo", "difference", "weight", "converged")}
         return pd.DataFrame(columns, index=pd.Index(self.names, name="fit"))
 
     def __repr__(self) -> str:
         width = max(3, *(len(str(name)) for name in self.names))
-        lines = [f"{'fit':{width}} {'elbo':>14} {'difference':>12} {'weight':>7}"]
-        for name, elbo, gap, weight, done in zip(self.names, self.elbo, self.difference, self.weight, self.converged):
-            lines.append(f"{name!s:{width}} {elbo:14.3f} {gap:12.3f} {weight:7.3f}{'' if done else '  not converged'}")
+        lines = [f"{'fit':{width}} {'log evidence':>14} {'difference':>12} {'weight':>7}"]
+        rows = zip(self.names, self.log_evidence, self.difference, self.weight, self.converged)
+        for name, log, gap, weight, done in rows:
+            lines.append(f"{name!s:{width}} {log:14.3f} {gap:12.3f} {weight:7.3f}{'' if done else '  not converged'}")
         return "\n".join(lines)
 
 
 def compare(fits: Any) -> Comparison:
-    """Ranks fits by their ELBOs. `fits` is a dict by name, or a list. They must be of the same observations."""
+    """Ranks fits by `log_evidence`. `fits` is a dict by name, or a list. They must be of the same observations."""
     named = dict(fits) if isinstance(fits, Mapping) else dict(enumerate(fits)) if isinstance(fits, list | tuple) else {}
     if not named or not all(hasattr(fit, "history") for fit in named.values()):
         raise ModelError("compare takes a dict or a list of fits, such as {'small': fit_a, 'large': fit_b}.")
@@ -174,16 +185,20 @@ def compare(fits: Any) -> Comparison:
     for name, found in others:
         if not np.allclose(found, expected, rtol=1e-9, atol=0):
             raise ModelError(
-                f"the fits {first!r} and {name!r} are of different observations, so their ELBOs cannot be compared. "
+                f"the fits {first!r} and {name!r} are of different observations, so they cannot be compared. "
                 "Fit both to the same values, in the same units, and give covariates through g.data."
             )
-    names = sorted(named, key=lambda name: -named[name].elbo)
-    return Comparison(names, *(np.array([getattr(named[x], field) for x in names]) for field in ("elbo", "converged")))
+    names = sorted(named, key=lambda name: -named[name].log_evidence)
+    columns = ([getattr(named[x], field) for x in names] for field in ("log_evidence", "elbo", "converged"))
+    return Comparison(names, *map(np.array, columns))
 
 
 def _fingerprint(fit: Any) -> np.ndarray:
     """The count, the total size and the sum of squares of the observations, however they are laid out."""
-    return sum((_sums(x) for x in fit.graph.variables if x.observed is not None), np.zeros(3))
+    seen = [x for x in fit.graph.variables if x.observed is not None]
+    while fit.graph.conditions:  # each submodel may name the observations in its own way
+        fit = fit.mixture.parts[0]
+    return sum((_sums(x) for x in seen if x.name in fit.graph), np.zeros(3))
 
 
 def _sums(variable: Variable) -> np.ndarray:

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..errors import DataError, ModelError
 from ..families import Binomial, Multinomial, Poisson, StickBreaking, Wishart
+from ..families.averaged import Tabulated
 from ..families.categorical import Categorical, Discrete
 from ..graph.plates import Plate
 from ..posterior.marginal import Marginal
@@ -59,11 +60,15 @@ def _masses(one: Coordinates) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _density(one: Coordinates) -> tuple[np.ndarray, np.ndarray]:
-    if isinstance(one.part.family, Wishart | StickBreaking):  # their coordinates have no closed-form density
+    tabulated = isinstance(one.part.distribution, Tabulated)
+    if isinstance(one.part.family, Wishart | StickBreaking) and not tabulated:  # no coordinate has a closed form
         draws = one.pick(one.part.sample(20_000, seed=0))[:, 0]
         counts, edges = np.histogram(draws, 40, tuple(np.quantile(draws, [0.001, 0.999])))
         return (edges[1:] + edges[:-1]) / 2, counts / len(draws) / np.diff(edges)
     (lower,), (upper,) = one.interval(0.999)
+    (first,), (third,) = one.interval(0.5)
+    if first > 0 and third < 100 * first:  # a precision's tail may reach a million times as far as its bulk
+        upper = min(upper, third + 20 * (third - first))
     x = np.linspace(lower, upper, 302)[1:-1]
     return x, np.nan_to_num(_evaluated(one, "pdf", x), posinf=0.0)
 

@@ -8,11 +8,12 @@ from ...graph.groups import AUTO
 from ...graph.nodes import FactorNode
 from .base import StoredMessages
 from .ep import ExpectationPropagation
+from .groups import GroupQuadrature
 
 Rules = dict[FactorNode, type[StoredMessages]]
 
 # Of those that can serve a factor, the first is taken.
-RULES: list[type[StoredMessages]] = [ExpectationPropagation]
+RULES: list[type[StoredMessages]] = [ExpectationPropagation, GroupQuadrature]
 _NEEDED = "no Gaussian belief gives it a finite expected log"
 
 

@@ -90,15 +90,15 @@ class ByQuadrature(Likelihood):
         super().__init__(node, (predictor,), predictor.shape)
         self._stand_in, self._density = stand_in, density
 
-    def _log_density(self, points: np.ndarray) -> np.ndarray:
+    def log_density(self, points: np.ndarray) -> np.ndarray:
         values = np.moveaxis(points, range(1, 1 + len(self.own)), range(-len(self.own), 0))
         return self._as_rows(evaluate(self._density, {self._stand_in: values}), self._density)
 
     def tilt(self, mean: np.ndarray, cov: np.ndarray) -> Tilt:
-        return _scalar_tilt(tilted.quadrature(self._log_density, mean[0], cov[0, 0]), cov[0, 0])
+        return _scalar_tilt(tilted.quadrature(self.log_density, mean[0], cov[0, 0]), cov[0, 0])
 
     def expected_log(self, mean: np.ndarray, cov: np.ndarray) -> np.ndarray:
-        return tilted.expectation(self._log_density, mean[0], cov[0, 0])
+        return tilted.expectation(self.log_density, mean[0], cov[0, 0])
 
 
 class ByThreshold(Likelihood):
@@ -138,20 +138,27 @@ class ByThreshold(Likelihood):
         return thresholds.expected_log(mean[0], cov[0, 0], *self._ends, self._noise)
 
 
-def likelihood_of(node: FactorNode, graph: FactorGraph) -> Likelihood:
+def by_quadrature(node: FactorNode, graph: FactorGraph) -> ByQuadrature:
+    """The likelihood through its log-density, whatever closed form it has."""
+    likelihood = likelihood_of(node, graph, closed=False)
+    assert isinstance(likelihood, ByQuadrature)
+    return likelihood
+
+
+def likelihood_of(node: FactorNode, graph: FactorGraph, closed: bool = True) -> Likelihood:
     """Raises `Unsuited`."""
-    likelihood = _likelihood(node, latent := _latent_gaussians(node, graph))
+    likelihood = _likelihood(node, latent := _latent_gaussians(node, graph), closed)
     likelihood.drops_gaps = node.out not in latent
     return likelihood
 
 
-def _likelihood(node: FactorNode, latent: set[Expression]) -> Likelihood:
+def _likelihood(node: FactorNode, latent: set[Expression], closed: bool) -> Likelihood:
     def reads(expression: Any) -> bool:
         return any(part in latent for part in as_expression(expression).walk())
 
     form = node.factor.threshold(*(() if node.out is None else (node.out,)), **node.factor.arguments)
     linear = form is not None and all(_is_linear(as_expression(x), reads) for x in form[:3])
-    if form is not None and linear and not any(x is not None and reads(x) for x in form[3:]):
+    if closed and form is not None and linear and not any(x is not None and reads(x) for x in form[3:]):
         return ByThreshold(node, form, reads(form.low) or reads(form.high))
     for predictor, stand_in, density in _substitutions(node, reads):
         if not reads(density) and _is_pointwise(density, stand_in):

@@ -36,7 +36,9 @@ def summarize(fit: Any, *names: Any, level: float = 0.95, correct: bool | None =
     marginals = marginals_of(fit, names)
     notes = {name: _DISCRETE for name, marginal in marginals.items() if isinstance(marginal.family, Discrete)}
     wanted, sds = {name: x for name, x in marginals.items() if name not in notes}, {}
-    if correct is False:
+    if fit.mixture is not None:
+        pass  # the mixture holds the dependence that linear response would put back
+    elif correct is False:
         notes |= dict.fromkeys(wanted, "correct=False was given.")
     elif correct is None and _is_heavy(fit):
         notes |= dict.fromkeys(wanted, _SLOW + _REMEDY)
@@ -47,7 +49,9 @@ def summarize(fit: Any, *names: Any, level: float = 0.95, correct: bool | None =
     if len(fit.restarts) > 1:
         best = max(1, sum(start.optimum == 0 for start in fit.restarts))
         bound += f", reached by {best} of {len(fit.restarts)} starts"
-    return Table(f"{fit.stop_reason} after {fit.sweeps} sweeps{bound}", parts, level, omitted)
+    if fit.mixture is not None and fit.mixture.names:
+        bound += f"; conditioned on {', '.join(fit.mixture.names)}"
+    return Table(f"{fit.stop_reason} after {fit.sweeps} sweeps{bound}", parts, level, omitted, bool(sds))
 
 
 def _rows(variable: Variable) -> int:

@@ -9,6 +9,7 @@ from scipy import special
 from ...families import Bernoulli, Beta, Dirichlet, Gamma, StickBreaking, Wishart
 from ...families.categorical import Discrete
 from ...graph.nodes import Variable, sizes
+from ..conditioned.mixture import MixedMarginal
 from ..marginal import Marginal, coordinate_labels
 
 COLUMNS = ("mean", "sd", "q_sd", "lower", "upper")
@@ -59,9 +60,11 @@ def estimates(variable: Variable, marginal: Marginal, sd: np.ndarray | None, lev
         ends: Any = mean > 1 - tail, mean > tail
     else:
         mean, own = marginal.mean, marginal.sd
-        sd = own if sd is None else sd
+        levels = np.reshape([tail, 1 - tail], (2,) + (1,) * np.ndim(mean))
         with np.errstate(all="ignore"):
-            ends = _interval(marginal, mean, sd, own, np.reshape([tail, 1 - tail], (2,) + (1,) * np.ndim(mean)))
+            exact = isinstance(marginal, MixedMarginal)
+            sd = own if sd is None else sd
+            ends = marginal.interval(level) if exact else _interval(marginal, mean, sd, own, levels)
     numbers = np.stack([np.ravel(column) for column in (mean, sd, own, *ends)], 1)
     if variable.missing is None:
         return Estimates(variable, np.arange(len(numbers)), numbers, note)

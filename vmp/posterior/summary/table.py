@@ -20,7 +20,8 @@ class Table:
     `notes` says, by variable, why an `sd` is only q's. `omitted` are the variables that were too large to list.
     """
 
-    def __init__(self, title: str, parts: list[Estimates], level: float, omitted: list[str]) -> None:
+    def __init__(self, title: str, parts: list[Estimates], level: float, omitted: list[str], corrected: bool) -> None:
+        self._corrected = corrected
         self._title, self._parts, self.level, self.omitted = title, parts, level, omitted
         self.notes = {part.variable.name: part.note for part in parts if part.note}
 
@@ -53,7 +54,7 @@ class Table:
 
     def _footer(self) -> list[str]:
         lines = []
-        if len(self.notes) < len(self._parts):
+        if self._corrected:
             lines.append("sd and the interval are corrected by linear response; q's sd is before that correction.")
         lines += [f"({i}) Not corrected: {note}" for i, note in enumerate(dict.fromkeys(self.notes.values()), 1)]
         if self.omitted:

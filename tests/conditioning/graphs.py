@@ -1,0 +1,108 @@
+"""The reference problems as factor graphs, and a fit's errors against references.json."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+import vmp
+
+from . import problems
+
+REFERENCES = json.loads(Path(__file__).with_name("references.json").read_text())
+
+
+def precision(g, name, scale, plates=()):
+    """That of an sd which is HalfCauchy(scale), as a mixture of Gammas."""
+    mixing = g.add(f"{name}_mixing", vmp.Gamma(0.5, rate=scale**-2.0), plates)
+    return g.add(f"{name}_precision", vmp.Gamma(0.5, rate=mixing), plates)
+
+
+def mixed(m):
+    g = vmp.FactorGraph()
+    row = g.plate("row", len(m.y))
+    X = g.data("X", m.X, row)
+    predictor = X @ g.add("beta", vmp.Normal(np.zeros(m.X.shape[1]), sd=m.reach))
+    for name, codes in m.groups.items():
+        levels, who = g.plate(f"{name}_levels", int(codes.max()) + 1), g.data(name, codes, row)
+        if m.slope is None:
+            effect = g.add(f"{name}_effect", vmp.Normal(0, precision=precision(g, name, m.scale)), levels)
+            predictor = predictor + effect[who]
+        else:
+            matrix = g.add(f"{name}_precision", vmp.Wishart(3, np.diag(m.wishart)))
+            predictor = (
+                predictor + X @ g.add(f"{name}_effect", vmp.MultivariateNormal(0, precision=matrix), levels)[who]
+            )
+    if m.family == "poisson":
+        rows = vmp.Poisson(vmp.exp(predictor))
+    elif m.family == "logistic" and m.trials is None:
+        rows = vmp.Bernoulli(logits=predictor)
+    elif m.family == "logistic":
+        rows = vmp.Binomial(g.data("trials", m.trials, row), logits=predictor)
+    elif m.se is None:
+        rows = vmp.Normal(predictor, precision=precision(g, "noise", m.scale))
+    else:
+        rows = vmp.Normal(predictor, sd=g.data("se", m.se, row))
+    g.add("y", rows, row, observed=m.y)
+    return g
+
+
+def local_level(y, centre=1000, reach=1000, scale=100):
+    g = vmp.FactorGraph()
+    time, drift = g.plate("time", len(y)), precision(g, "drift", scale)
+    level = g.chain("level", vmp.Normal(centre, sd=reach), lambda x: vmp.Normal(x, precision=drift), along=time)
+    g.add("y", vmp.Normal(level, precision=precision(g, "noise", scale)), time, observed=y)
+    return g
+
+
+def errors_in_variables():
+    (seen, y), g = problems.errors_in_variables(), vmp.FactorGraph()
+    row = g.plate("row", len(y))
+    intercept, slope, centre = (g.add(name, vmp.Normal(0, sd=5)) for name in ("intercept", "slope", "centre"))
+    x = g.add("x", vmp.Normal(centre, precision=precision(g, "x", 1)), row)
+    g.add("seen", vmp.Normal(x, sd=0.7), row, observed=seen)
+    g.add("y", vmp.Normal(intercept + slope * x, precision=precision(g, "noise", 1)), row, observed=y)
+    return g
+
+
+def horseshoe():
+    (X, y), g = problems.horseshoe(), vmp.FactorGraph()
+    row, ones = g.plate("row", len(y)), np.ones(X.shape[1])
+    beta = g.add("beta", vmp.Normal(0, precision=precision(g, "global", 1) * precision(g, "local", ones)))
+    g.add("y", vmp.Normal(g.data("X", X, row) @ beta, precision=precision(g, "noise", 1)), row, observed=y)
+    return g
+
+
+def graph(name):
+    if name in problems.MIXED:
+        return mixed(problems.MIXED[name]())
+    return local_level(problems.nile()) if name == "nile" else globals()[name]()
+
+
+def _of_draws(x):
+    return x.mean(), x.std(), *np.quantile(x, [0.025, 0.975])
+
+
+def estimate(fit, quantity):
+    """The mean, the sd and the 95% interval of a quantity such as "beta[1]", "noise_sd" or "subject_correlation"."""
+    name, _, index = quantity.rstrip("]").partition("[")
+    index = (int(index),) if index else ()
+    if name in fit:
+        marginal = fit[name]
+        return [np.asarray(x)[index] for x in (marginal.mean, marginal.sd, *marginal.interval())]
+    stem, _, kind = name.rpartition("_")
+    draws = fit.sample(40_000, f"{stem}_precision", seed=0)
+    if draws.ndim == 1:
+        return _of_draws(draws**-0.5)
+    covariance = np.linalg.inv(draws)
+    sds = np.sqrt(np.diagonal(covariance, axis1=1, axis2=2))
+    return _of_draws(sds[:, index[0]] if kind == "sd" else covariance[:, 0, 1] / sds.prod(1))
+
+
+def errors(fit, name):
+    """By quantity: the errors of the mean, in sds; of the sd, relative; and of the interval's worse end, in sds."""
+    found = {}
+    for quantity, (mean, sd, *ends) in ((k, v) for k, v in REFERENCES[name].items() if k != "log_evidence"):
+        own = estimate(fit, quantity)
+        found[quantity] = (own[0] - mean) / sd, own[1] / sd - 1, max((np.array(own[2:]) - ends) / sd, key=abs)
+    return found

@@ -1,0 +1,1 @@
+"""Conditioning: q(theta) q(rest | theta), over the few variables whose uncertainty matters."""

@@ -1,0 +1,176 @@
+"""Which variables to condition on, from a converged fit: those about which its q is too sure."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ...engine.choosing.couplings import Couplings
+from ...errors import NumericalError
+from ...families import Gaussian
+from ...families.categorical import Discrete
+from ...graph.groups import GAUSSIAN
+from ...graph.nodes import Variable, sizes
+from ...posterior.beliefs import Posterior, entries
+from ...posterior.conditioned.coordinates import Coordinates, coordinates_for
+from ..engine import Engine
+from ..stopping import entangled
+
+SMALL = 30_000  # of `work`: a refit takes a few milliseconds at the most
+MOST = 7  # coordinates
+_MOST_STATES, _FEW_STATES = 128, 4  # of all the global discrete variables together; and that a large model can pay for
+_VAGUE = {True: 0.04, False: 0.3}  # the sd of a coordinate, in a small model and in a large one
+_ERROR = 0.05  # of an sd, by which q may be off
+_NUDGE = 0.2  # of a coordinate
+
+
+class Chosen(NamedTuple):
+    """A variable's `coordinates`, their values where the search `start`s, and a guess at their `scales`."""
+
+    coordinates: Coordinates
+    start: np.ndarray
+    scales: np.ndarray
+    reason: str
+
+
+def work(engine: Engine) -> int:
+    """About how many numbers a sweep touches."""
+    rows = sum(math.prod(sizes(node.plates)) for node in engine.folded.factors)
+    return rows + sum(math.prod(box.shape) for x in engine.qfactors for box in x.inboxes.values())
+
+
+def _free(engine: Engine, *kinds: str) -> Iterator[Variable]:
+    """The latent variables that stand as the user wrote them, in no group but of these kinds."""
+    for variable in engine.qfactor_of:
+        plain = variable.observed is None and all(plate.counts is None for plate in variable.plates)
+        loose = engine.graph.groups.kind_of(variable) in (None, *kinds) and variable not in engine.graph.groups.chains
+        if plain and loose and engine.graph.nodes.get(variable.name) is variable and entries(variable):
+            yield variable
+
+
+def global_choices(engine: Engine) -> list[Variable]:
+    """The discrete variables on no plate that q keeps apart from a continuous neighbour, if their states are few."""
+    declared = engine.graph.groups.declared()
+    continuous = {x.source for x in engine.qfactors if not isinstance(x.variables[0].family, Discrete)}
+    found = [
+        variable
+        for variable in _free(engine, "discrete")
+        if isinstance(variable.family, Discrete) and not variable.plates and not declared.of(variable)
+        if not continuous.isdisjoint(engine.qfactor_of[variable].heard)
+    ]
+    count = math.prod(x.family.states ** min(entries(x), 64) for x in found)  # type: ignore[attr-defined]
+    return found if found and count <= max(_FEW_STATES, min(_MOST_STATES, 10 * SMALL // work(engine))) else []
+
+
+def _multipliers(engine: Engine) -> list[Variable] | None:
+    """The few Gaussians without which the others would be linear. None if there are no such few, as in PCA."""
+    if not entangled(engine):
+        return []
+    gaussians = [x for x in engine.qfactor_of if isinstance(x.family, Gaussian)]
+    small = sorted((x for x in _free(engine, GAUSSIAN) if x in gaussians and entries(x) <= 3), key=entries)
+    if not small:
+        return None if engine.start.has_many_optima else []
+    found: dict[Variable, None] = {}
+    conflicts = [x for own in Couplings(engine.folded, gaussians).conflicts.values() for x in own]
+    for conflict in sorted(conflicts, key=lambda x: -min(degree for _, degree in x)):
+        left = [part for part in conflict if not part[0] <= set(found)]
+        if sum(degree for _, degree in left) > 2:
+            sides = sorted((part for part, _ in left), key=lambda part: sum(map(entries, part)))
+            if not sides[0] <= set(small) or sum(map(entries, sides[-1])) <= sum(map(entries, sides[0])):
+                return None
+            found |= dict.fromkeys(x for x in small if x in sides[0])
+    return list(found) if sum(map(entries, found)) <= 3 else None
+
+
+def _located(posterior: Posterior, variable: Variable, reason: str) -> Chosen:
+    coordinates, marginal = coordinates_for(variable), posterior.marginal(variable)
+    assert coordinates is not None
+    mean, sd = (np.broadcast_to(x, coordinates.shape) for x in (marginal.mean, np.sqrt(marginal.var)))
+    with np.errstate(all="ignore"):
+        scales = sd / mean if coordinates.positive.any() else sd
+    scales = np.full(coordinates.size, scales[coordinates.positive].max()) if variable.family.support.ndim else scales
+    return Chosen(coordinates, coordinates.of(mean[None])[0], np.nan_to_num(scales.ravel(), nan=1.0), reason)
+
+
+def _informed(engine: Engine, spreads: dict[Variable, Chosen]) -> dict[Variable, np.ndarray]:
+    """The share of q's information about each coordinate that is in the data, and not in q of its neighbours.
+
+    It is one less the rate of EM (Dempster, Laird and Rubin, 1977): nudge, update the rest, and see what comes back.
+    """
+    before, updates = engine.state(), engine.updates
+    try:
+        for variable, x in spreads.items():
+            qfactor = engine.qfactor_of[variable]
+            nudge = _NUDGE * _is_scale(x.coordinates)
+            engine.assign(qfactor, qfactor.near({variable: x.coordinates.values((x.start + nudge)[None])[0]}))
+        for block in sorted(engine.blocks, key=lambda block: block.anchor in spreads):
+            engine.update(block)
+        after = Posterior.of(engine)
+        kept = {variable: (_located(after, variable, "").start - x.start) / _NUDGE for variable, x in spreads.items()}
+    except NumericalError:
+        kept = {variable: np.zeros(len(x.start)) for variable, x in spreads.items()}
+    finally:
+        engine.restore(before)
+        engine.updates = updates
+    return {variable: np.clip(1 - share, 0.02, 1.0) for variable, share in kept.items()}
+
+
+def _is_scale(coordinates: Coordinates) -> np.ndarray:
+    return np.arange(coordinates.size) < coordinates.positive.sum()
+
+
+def has_one_optimum(engine: Engine) -> bool:
+    """Whether a refit can be trusted to follow it, once any products are known; and its evidence is no estimate."""
+    return not engine.elbo_se() and not any(isinstance(x.family, Discrete) for x in engine.qfactor_of)
+
+
+def continuous_choices(engine: Engine) -> tuple[list[Chosen], list[Chosen]] | None:
+    """The vague spreads and the Gaussians that multiply others; and then the spreads that q has about right.
+
+    None for a model that has many optima whatever few variables are known.
+    """
+    if (multipliers := _multipliers(engine)) is None or (engine.start.has_many_optima and not multipliers):
+        return None
+    posterior, small = Posterior.of(engine), work(engine) <= SMALL
+    if multipliers and not small:
+        return None
+    spreads = {
+        variable: _located(posterior, variable, "")
+        for variable in _free(engine)
+        if (own := coordinates_for(variable)) and own.size <= MOST and not isinstance(variable.family, Gaussian)
+        if (qfactor := engine.qfactor_of[variable]).heard or engine.is_stepped(qfactor)
+    }
+    chosen = [_located(posterior, x, "it multiplies other Gaussians, which are joint given it") for x in multipliers]
+    chosen = [x._replace(scales=1.5 * x.scales) for x in chosen]
+    doubtful, accurate = [], []
+    for variable, informed in (_informed(engine, spreads) if spreads else {}).items():
+        x = spreads[variable]
+        width, error = (x.scales / informed).max(), max(1 / informed.min() - 1, x.scales.max() ** 2 / 2)
+        x = x._replace(scales=np.minimum(x.scales / np.sqrt(informed), 1.0))
+        if width > _VAGUE[small] and error > _ERROR:
+            doubtful.append((width, x._replace(reason="the data leave it uncertain, and other variables depend on it")))
+        else:
+            accurate.append(x._replace(reason="the rest is then quicker to refit"))
+    ranked = [x for _, x in sorted(doubtful, key=lambda pair: (pair[1].coordinates.size > 3, -pair[0]))]
+    spare: list[Chosen] = []
+    for candidates, taken in ((ranked, chosen), (accurate, spare)):
+        for x in _with_children(candidates, ranked + accurate, engine):
+            if sum(len(y.start) for y in (*chosen, *spare, x)) <= (MOST if small else 3):
+                taken.append(x)
+    return chosen, spare
+
+
+def _with_children(chosen: list[Chosen], known: list[Chosen], engine: Engine) -> list[Chosen]:
+    """Less any whose q is exact once the others are known, such as the rate of a precision's prior."""
+    names = {x.coordinates.name for x in known}
+
+    def is_settled(name: str) -> bool:
+        variable, graph = engine.graph[name], engine.graph
+        children = [node for node in graph.factors_of(variable) if node.out is not variable]
+        others = (x for node in graph.factors_of(variable) for x in node.variables if x is not variable)
+        above = all(node.out is not None and node.out.name in names for node in children)
+        alone = all(x.complete or x.name in names for x in others)
+        return above and alone and not engine.is_stepped(engine.qfactor_of[variable])
+
+    return [x for x in chosen if not is_settled(x.coordinates.name)]

@@ -1,0 +1,103 @@
+"""A whole fit: a run, and then, where q is too sure, refits at values of a few variables, weighed by their evidence."""
+
+import math
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...engine.core import Core
+from ...errors import ConvergenceWarning
+from ...families import Gaussian
+from ...graph.factor_graph import FactorGraph
+from ...graph.groups import AUTO
+from ...posterior.conditioned.cloud import Cloud
+from ...posterior.conditioned.coordinates import Space
+from ...posterior.conditioned.mixture import FitMixture
+from ..engine import Engine
+from ..fit import Fit, History
+from ..search.restarts import search
+from ..settings import Settings
+from . import links
+from .branches import over_choices, over_submodels
+from .choosing import MOST, SMALL, Chosen, continuous_choices, global_choices, has_one_optimum, work
+from .design import integrate
+from .fit import ConditionedFit
+from .refits import PointFit, Points, Refits, converge, observing
+
+_POINTS = {True: 40, False: 15}  # for each coordinate at the most, in a small model and in a large one
+
+
+@dataclass
+class Driver:
+    """Fits graphs with the options of `vmp.infer`."""
+
+    seed: Any
+    q: str
+    rule: str | None
+
+    def fit(self, graph: FactorGraph, init: Any, settings: Settings, floor: float = -math.inf) -> Fit:
+        """A run that was stopped, is of the textbook q, or ends under the `floor`, is left as it is."""
+        if getattr(graph, "conditions", None):
+            return over_submodels(graph, init, settings, self.fit)
+        engine = Engine(graph, self.seed, init, q=self.q, rule=self.rule)
+        fit = search(engine, settings)
+        if self.q != AUTO or not fit.converged or fit.log_evidence < floor:
+            return fit
+        try:
+            if gates := global_choices(engine):
+                return over_choices(fit, gates, settings, self.fit)
+            return _refined(fit, engine, settings) if has_one_optimum(engine) else fit
+        except KeyboardInterrupt:
+            fit.history.stop_reason = "interrupted"
+            warnings.warn("the run was interrupted; the fit holds its last posterior.", ConvergenceWarning, 3)
+            return fit
+
+
+def _values(chosen: list[Chosen]) -> dict[str, np.ndarray]:
+    return {x.coordinates.name: x.coordinates.values(x.start[None])[0] for x in chosen}
+
+
+def _refined(fit: Fit, engine: Engine, settings: Settings) -> Fit:
+    small, nodes = work(engine) <= SMALL, links.linked(engine)
+    if (found := continuous_choices(engine)) is None:
+        return fit
+    needed, spare = found
+    groups = links.sparse_groups(engine, nodes, observing(fit.graph, _values(needed + spare)), small) if nodes else {}
+    if groups:
+        parents = {x.name for effect in groups.values() for x in fit.graph.densities(effect)[0].parents}
+        parents |= {x.name for name in groups for x in fit.graph[name].parents}
+        needed += [x for x in spare if x.coordinates.name in parents]
+    chosen = needed + [x for x in spare if small and needed and all(x is not y for y in needed)]
+    if not chosen and not nodes:
+        return fit
+    graph = observing(fit.graph, _values(chosen))
+    chosen += links.pin_skewed(engine, nodes, graph, (MOST if small else 2) - sum(len(x.start) for x in chosen))
+    if not chosen and not groups:
+        return fit
+    links.with_quadrature(graph, groups)
+    regroup = any(x.coordinates.name in fit and isinstance(graph[x.coordinates.name].family, Gaussian) for x in chosen)
+    inner = Core(graph, AUTO if regroup else None, list(_values(chosen)), rule=graph.rule)
+    inner.take_beliefs(engine)
+    for block in (block for block in inner.blocks if block.factor and block.factor.name in groups):
+        inner.stored(block).match_beliefs()  # type: ignore[attr-defined]
+    if chosen:
+        return _integrated(fit, inner, chosen, settings, _POINTS[small])
+    converge(inner, settings)
+    part = Fit(inner, History(stop_reason="converged"))
+    return ConditionedFit(fit, FitMixture(fit.graph, [part], np.zeros(1)), {}, part.log_evidence)
+
+
+def _integrated(fit: Fit, inner: Core, chosen: list[Chosen], settings: Settings, each: int) -> Fit:
+    space = Space([x.coordinates for x in chosen])
+    start, scales = np.concatenate([x.start for x in chosen]), np.concatenate([x.scales for x in chosen])
+    longest = np.concatenate([np.full(x.coordinates.size, x.coordinates.longest) for x in chosen])
+    refits = Refits(inner, space, scales, settings)
+    design = integrate(refits, start, scales, longest, each * len(start))
+    posteriors = [x for k in design.kept if (x := refits.posteriors[k])]
+    points = Points(observing(inner.graph, _values(chosen)), space.values(design.points), posteriors)
+    cloud = Cloud(space, design.cloud, design.masses, design.points, design.weights)
+    parts = [PointFit(points, position, refits.evidences[k]) for position, k in enumerate(design.kept)]
+    reasons = {x.coordinates.name: x.reason for x in chosen}
+    return ConditionedFit(fit, FitMixture(fit.graph, parts, np.log(design.weights), cloud), reasons, design.log_total)

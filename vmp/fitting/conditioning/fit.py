@@ -1,0 +1,90 @@
+"""A fit whose posterior is a weighted sum of fits."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ...graph.expressions import Expression
+from ...graph.nodes import Variable
+from ...posterior.approximation import Approximation, Choice
+from ...posterior.conditioned.mixture import FitMixture
+from ...posterior.marginal import Marginal
+from ..fit import Fit
+
+
+class ConditionedFit(Fit):
+    """Every answer comes from the `mixture`. The trace and the beliefs that a run resumes from are the `first` fit's.
+
+    `reasons` says, by name, why each variable is conditioned on.
+    """
+
+    def __init__(
+        self,
+        first: Fit,
+        mixture: FitMixture,
+        reasons: Mapping[str, str],
+        log_evidence: float,
+        elbo: float | None = None,
+        stop_reason: str | None = None,
+    ) -> None:
+        self.first, self.mixture, self.reasons, self.log_evidence = first, mixture, dict(reasons), log_evidence
+        self.graph, self.updates = mixture.graph, first.updates
+        self.history = replace(first.history, stop_reason=stop_reason or first.stop_reason)
+        self.elbo, self.elbo_se = first.elbo if elbo is None else elbo, first.elbo_se
+
+    saved: Any = property(lambda self: self.first.saved)
+    _posterior: Any = property(lambda self: self.first._posterior)
+
+    def resume(self) -> Any:
+        return self.first.resume()
+
+    def _posterior_of(self, name: Any) -> Any:
+        return self.mixture
+
+    def _is_predicted(self, variable: Any) -> bool:
+        return False  # a part predicts it
+
+    def __contains__(self, name: Any) -> bool:
+        return name in self.graph and isinstance(self.graph[name], Variable) and self.graph[name] in self.mixture
+
+    def __getitem__(self, name: Any) -> Marginal:
+        if isinstance(name, Expression) and name.children:
+            return super().__getitem__(name)
+        name = getattr(name, "name", name)
+        return self.mixture[self.graph[name]] if name in self else self.first[name]
+
+    @property
+    def approximation(self) -> Approximation:
+        mixture, own = self.mixture, dict[str, list[str]]()
+        for name, reason in self.reasons.items():
+            own.setdefault(reason, []).append(name)
+        form = f"conditioned on, at {len(mixture.parts)} " + ("points" if mixture.cloud else "states")
+        choices = [Choice(tuple(names), form, reason) for reason, names in own.items()]
+        order = np.argsort(-mixture.weights)[: 1 if mixture.cloud else None]
+        within = [mixture.parts[k].approximation for k in order]
+        for choice in (x for one in within for x in one.choices):
+            if not set(choice.variables) <= {name for x in choices for name in x.variables}:
+                choices.append(choice)
+        return Approximation(self.graph.q, tuple(choices), tuple(dict.fromkeys(x for one in within for x in one.rules)))
+
+    def most_probable(self) -> dict[str, np.ndarray]:
+        best = int(self.mixture.weights.argmax())
+        states = {name: own[best][()] for name, own in self.mixture.states.items()}
+        return states | self.mixture.parts[best].most_probable()
+
+    def predict(self, name: Any, data: Any = None, *, draws: int | None = None, seed: Any = 0) -> Marginal:
+        if getattr(name, "name", name) in self.mixture.names:
+            return self[name]
+        name, known = getattr(name, "name", name), self.mixture.known_to
+        return self.mixture.predictive(name, lambda x, **each: x.predict(name, known(x, data), **each), draws, seed)
+
+    def forecast(self, name: Any, steps: int, data: Any = None, *, draws: int | None = None, seed: Any = 0) -> Marginal:
+        def ask(part: Fit, **each: Any) -> Marginal:
+            return part.forecast(getattr(name, "name", name), steps, self.mixture.known_to(part, data), **each)
+
+        return self.mixture.predictive(name, ask, draws, seed)
+
+    def score(self, data: Any, over: Any = None, *, draws: int | None = None, seed: Any = 0) -> Any:
+        return self.mixture.score(data, over, draws, seed)

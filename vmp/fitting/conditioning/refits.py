@@ -1,0 +1,139 @@
+"""Refitting the rest of a model at values of the variables that are conditioned on."""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from ...engine.core import IMPOSSIBLE, Core, State
+from ...errors import DataError, ModelError, NumericalError
+from ...graph.factor_graph import FactorGraph
+from ...graph.rebind import Rebound
+from ...io.posterior import Stated
+from ...posterior.beliefs import Posterior
+from ...posterior.conditioned.coordinates import Space
+from ..acceleration.accelerator import Accelerator
+from ..fit import Fit, History
+from ..saving import beliefs_of, posteriors_of
+from ..settings import Settings
+from ..stopping import remaining
+
+_TOL = 1e-3  # nats that a refit may stop short by
+_PLAIN = 3  # sweeps before any is accelerated
+
+
+def observing(graph: FactorGraph, values: Mapping[str, Any]) -> FactorGraph:
+    """The graph with some variables observed, at values that need no checking."""
+    rebound, other = Rebound(graph, values, renew=False), graph.without_nodes()
+    for node in graph.nodes.values():
+        other.put(rebound[node])
+    rebound.copy_groups(other)
+    return other
+
+
+def converge(engine: Core, settings: Settings, peak: float = -math.inf) -> float:
+    """Sweeps until the evidence is near its limit; less near, far under the `peak`. Returns it."""
+    sources = {qfactor.source for qfactor in engine.qfactors}
+    at_once = len(engine.blocks) == len(sources) and not any(
+        engine.is_stepped(qfactor) or not sources.isdisjoint(qfactor.heard) for qfactor in engine.qfactors
+    )
+    evidence, gains, accelerator = -math.inf, list[float](), None
+    for block in () if at_once or engine.monotone else engine.blocks:
+        if not block.factor:  # stored messages read beliefs that already know the new values
+            engine.update(block)
+    for sweep in range(1, max(settings.max_sweeps, 1) + 1):
+        if sweep > _PLAIN and settings.accelerate and engine.monotone:
+            if accelerator is None or not accelerator.is_current:
+                accelerator = Accelerator(engine)
+            accelerator.jump(evidence)
+        for block in engine.blocks:
+            engine.update(block)
+        before, evidence = evidence, engine.log_evidence()
+        gains += [abs(evidence - before)] * (sweep > 1)
+        tol = _TOL * (1 + min(max(peak - evidence, 0.0), 10.0) ** 2)
+        if at_once or (gains and (gains[-1] < tol / 2 or max(remaining(gains), gains[-1] / 20) < tol)):
+            break
+    return evidence
+
+
+class Refits:
+    """The log density of a space's coordinates, as a function. Each call starts from the nearest earlier one.
+
+    `posteriors` has each call's result, and None where the refit failed, as it may far out in a tail.
+    """
+
+    def __init__(self, engine: Core, space: Space, scales: np.ndarray, settings: Settings) -> None:
+        self.engine, self._space, self._scales, self._settings = engine, space, scales, settings
+        self.posteriors: list[Posterior | None] = []
+        self.evidences: dict[int, float] = {}
+        self._fitted: list[tuple[np.ndarray, State]] = []
+        self._peak = -math.inf
+
+    def __call__(self, point: np.ndarray) -> float:
+        engine, before = self.engine, self.engine.state()
+        try:
+            with np.errstate(all="ignore"):
+                self._set(point)
+                offset = float(self._space.log_jacobian(point[None])[0])
+                log = converge(engine, self._settings, self._peak - offset)
+            log += offset
+            if not log > IMPOSSIBLE:
+                raise NumericalError("the data is impossible here.")
+        except (NumericalError, DataError, ModelError, np.linalg.LinAlgError):
+            if not self._fitted:
+                raise
+            engine.restore(before)
+            self.posteriors.append(None)
+            return -math.inf
+        self.evidences[len(self.posteriors)] = log - offset
+        self.posteriors.append(posterior := Posterior.of(engine))
+        self._fitted.append((point, posterior.state))
+        self._peak = max(self._peak, log)
+        return log
+
+    def _set(self, point: np.ndarray) -> None:
+        if not self.engine.set_values({name: x[0] for name, x in self._space.values(point[None]).items()}):
+            self._fitted = []
+        if self._fitted:
+            offsets = (np.array([x for x, _ in self._fitted]) - point) / self._scales
+            self.engine.restore(self._fitted[(offsets**2).sum(1).argmin()][1])
+
+
+class Points:
+    """The refits that are kept: each one's beliefs about the `graph`, at `values` (refits, ...) by name."""
+
+    def __init__(self, graph: FactorGraph, values: Mapping[str, np.ndarray], posteriors: Sequence[Posterior]) -> None:
+        self.graph, self.values = graph, values
+        vars(self)["posteriors"] = list(posteriors)
+
+    @classmethod
+    def stated(cls, graph: FactorGraph, values: Mapping[str, np.ndarray], beliefs: list[list[Stated]]) -> Self:
+        points = cls.__new__(cls)
+        vars(points).update(graph=graph, values=values, _beliefs=beliefs)
+        return points
+
+    def __getstate__(self) -> dict[str, Any]:
+        beliefs = vars(self).get("_beliefs") or [beliefs_of(posterior, ()) for posterior in self.posteriors]
+        return {"graph": self.graph, "values": self.values, "_beliefs": beliefs}
+
+    @cached_property
+    def posteriors(self) -> list[Posterior]:
+        return posteriors_of(self.graph, vars(self)["_beliefs"])
+
+
+class PointFit(Fit):
+    """One of the refits, as a fit of the model in which the conditioned variables are observed."""
+
+    def __init__(self, points: Points, position: int, log_evidence: float) -> None:
+        self.log_evidence = log_evidence
+        self.points, self._position, self.history = points, position, History(stop_reason="converged")
+
+    @cached_property
+    def graph(self) -> FactorGraph:  # type: ignore[override]
+        return observing(self.points.graph, {name: x[self._position] for name, x in self.points.values.items()})
+
+    @cached_property
+    def _posterior(self) -> Posterior:
+        return self.points.posteriors[self._position]

@@ -1,0 +1,1 @@
+"""The posterior of a conditioned fit: a weighted sum of ordinary ones."""

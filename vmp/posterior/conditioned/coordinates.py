@@ -1,0 +1,136 @@
+"""Unconstrained coordinates for the variables that can be conditioned on."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ...families import Gaussian, Wishart
+from ...families.domains import NOT_NEGATIVE, POSITIVE
+from ...graph.nodes import Variable, sizes
+
+
+class Coordinates:
+    """A real variable's entries. Arrays of coordinates are (n, size), and of values (n, *plates, *shape)."""
+
+    longest = math.inf  # the longest step that resolves what depends on a coordinate
+
+    def __init__(self, variable: Variable) -> None:
+        self.name, self.shape = variable.name, sizes(variable.plates) + variable.shape
+        self.size = math.prod(self.shape)
+
+    @property
+    def positive(self) -> np.ndarray:
+        """Which entries of a value are."""
+        return np.zeros(self.shape, dtype=bool)
+
+    def of(self, values: np.ndarray) -> np.ndarray:
+        return values.reshape(len(values), self.size)
+
+    def values(self, coordinates: np.ndarray) -> np.ndarray:
+        return coordinates.reshape(len(coordinates), *self.shape)
+
+    def log_jacobian(self, coordinates: np.ndarray) -> np.ndarray:
+        """(n,), of `values`."""
+        return np.zeros(len(coordinates))
+
+
+class Logs(Coordinates):
+    """Of a positive variable."""
+
+    longest = 1.2
+
+    @property
+    def positive(self) -> np.ndarray:
+        return np.ones(self.shape, dtype=bool)
+
+    def of(self, values: np.ndarray) -> np.ndarray:
+        return np.log(super().of(values))
+
+    def values(self, coordinates: np.ndarray) -> np.ndarray:
+        return np.exp(super().values(coordinates))
+
+    def log_jacobian(self, coordinates: np.ndarray) -> np.ndarray:
+        return coordinates.sum(1)
+
+
+class Correlations(Coordinates):
+    """The Fisher transforms of canonical partial correlations (Lewandowski, Kurowicka and Joe, 2009)."""
+
+    longest = 0.8
+
+    def __init__(self, variable: Variable) -> None:
+        super().__init__(variable)
+        self._order, self._count = variable.shape[0], math.prod(sizes(variable.plates))
+        self._rows, self._columns = np.tril_indices(self._order, -1)
+        self.size = self._count * len(self._rows)
+
+    def of(self, values: np.ndarray) -> np.ndarray:
+        root = np.linalg.cholesky(values)
+        left = np.sqrt(np.cumsum(root[..., ::-1] ** 2, -1)[..., ::-1])  # of each row's length
+        partial = root[..., self._rows, self._columns] / left[..., self._rows, self._columns]
+        return np.arctanh(partial).reshape(len(values), -1)
+
+    def values(self, coordinates: np.ndarray) -> np.ndarray:
+        angles = np.zeros((len(coordinates), *self.shape))
+        angles[..., self._rows, self._columns] = coordinates.reshape(*angles.shape[:-2], -1)
+        left = np.cumprod(1 / np.cosh(angles), -1) * np.cosh(angles)
+        root = left * (np.tanh(angles) + np.eye(self._order))
+        return root @ root.mT
+
+    def log_jacobian(self, coordinates: np.ndarray) -> np.ndarray:
+        return -np.log(np.cosh(coordinates)) @ np.tile(self._order - self._columns, self._count)
+
+
+class Precisions(Coordinates):
+    """A precision matrix, by the log variances and the correlations of its inverse."""
+
+    longest = 1.0
+
+    def __init__(self, variable: Variable) -> None:
+        super().__init__(variable)
+        self._correlations, self._order = Correlations(variable), variable.shape[0]
+        self._variances = self.size // self._order
+        self.size = self._variances + self._correlations.size
+
+    @property
+    def positive(self) -> np.ndarray:
+        return np.broadcast_to(np.eye(self._order, dtype=bool), self.shape)
+
+    def of(self, values: np.ndarray) -> np.ndarray:
+        covariance = np.linalg.inv(values)
+        logs = np.log(np.diagonal(covariance, axis1=-2, axis2=-1)).reshape(len(values), -1)
+        return np.hstack([logs, self._correlations.of(covariance)])
+
+    def values(self, coordinates: np.ndarray) -> np.ndarray:
+        logs, angles = np.hsplit(coordinates, [self._variances])
+        roots = np.exp(-0.5 * logs).reshape(len(logs), *self.shape[:-1])
+        inverse = np.linalg.inv(self._correlations.values(angles))
+        return 0.5 * (inverse + inverse.mT) * roots[..., :, None] * roots[..., None, :]
+
+    def log_jacobian(self, coordinates: np.ndarray) -> np.ndarray:
+        logs, angles = np.hsplit(coordinates, [self._variances])
+        logdet = -2 * np.log(np.cosh(angles)).sum(1)  # of the correlations
+        return self._correlations.log_jacobian(angles) - (self._order + 1) * (logdet + 0.5 * logs.sum(1))
+
+
+def coordinates_for(variable: Variable) -> Coordinates | None:
+    family = variable.family
+    if isinstance(family, Wishart):
+        return Precisions(variable)
+    if family.support in (POSITIVE, NOT_NEGATIVE):
+        return Logs(variable)
+    return Coordinates(variable) if isinstance(family, Gaussian) else None
+
+
+class Space:
+    """The coordinates of several variables, end to end."""
+
+    def __init__(self, parts: Sequence[Coordinates]) -> None:
+        self.parts, self._cuts = parts, np.cumsum([part.size for part in parts])[:-1]
+
+    def values(self, coordinates: np.ndarray) -> dict[str, np.ndarray]:
+        return {x.name: x.values(own) for x, own in zip(self.parts, np.hsplit(coordinates, self._cuts))}
+
+    def log_jacobian(self, coordinates: np.ndarray) -> np.ndarray:
+        return np.sum([x.log_jacobian(own) for x, own in zip(self.parts, np.hsplit(coordinates, self._cuts))], 0)
