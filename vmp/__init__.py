@@ -22,6 +22,7 @@ from .factors import (
     Potential,
     StickBreaking,
     StudentT,
+    Table,
     Wishart,
 )
 from .fitting.checkpoints import checkpoint
@@ -68,6 +69,7 @@ __all__ = [
     "Potential",
     "StickBreaking",
     "StudentT",
+    "Table",
     "Wishart",
     # Fitting
     "infer",

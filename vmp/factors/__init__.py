@@ -19,6 +19,7 @@ from .poisson import Poisson
 from .potential import Potential
 from .stick_breaking import StickBreaking
 from .student_t import StudentT
+from .table import Table
 from .wishart import Wishart
 
 __all__ = [
@@ -41,5 +42,6 @@ __all__ = [
     "Potential",
     "StickBreaking",
     "StudentT",
+    "Table",
     "Wishart",
 ]

@@ -7,8 +7,8 @@ import numpy as np
 from ..errors import ModelError
 from ..families.categorical import Discrete
 from ..families.domains import COUNT, Domain
-from ..graph.expressions import Expression, referent
-from ..graph.factor import Factor, Port
+from ..graph.expressions import Constant, Expression, referent
+from ..graph.factor import Factor, Port, Tabulated
 from ..graph.functions import statistic
 from ..graph.nodes import Variable
 from ..kernels.special import LOG_ZERO
@@ -52,6 +52,12 @@ class Potential(Factor):
             states.append(source.family.states)
         if table.shape != tuple(states):
             raise ModelError(f"log_table has shape {table.shape}, and its variables have {tuple(states)} states.")
+
+    def tabulated(self, out: Variable | None) -> Tabulated | None:
+        table, *arguments = self.arguments.values()
+        if isinstance(table, Constant) and arguments and all(isinstance(x, Variable) for x in arguments):
+            return Tabulated(tuple(arguments), lambda: _floored(table.values))
+        return None
 
     def log_density(self, log_table: Expression, **variables: Expression) -> Expression:
         return statistic("floor", _floored, log_table)[(..., *variables.values())]

@@ -173,9 +173,9 @@ class Fit:
         Returns
         -------
         dict
-            Each one's states (*plates, *value), by name. They maximise the log joint averaged over q of the
-            continuous variables, whatever q is for the discrete ones. Where those are too entangled for a junction
-            tree, the maximum is a local one. A variable that is only predicted has each element's likeliest state.
+            Each one's states (*plates, *value), named if they have names. They maximise the log joint averaged over q
+            of the continuous variables, whatever q is for the discrete ones. Where those are too entangled for a
+            junction tree, the maximum is local. A variable that is only predicted has each element's likeliest state.
 
         Examples
         --------

@@ -9,7 +9,7 @@ import numpy as np
 from ..families.base import with_ndim
 from ..kernels.changing import derived
 from .axes import aligned
-from .expressions import Add, Apply, Choice, Constant, Expression, Opaque, Pick, PlateSum, Product
+from .expressions import Add, Apply, Choice, Constant, Expression, Indexed, Opaque, Pick, PlateSum, Product
 from .nodes import Data, Variable, sizes
 from .opaque import calls_of
 from .plates import Plate
@@ -78,11 +78,13 @@ def choices(index: Any, target: Plate | int, values: Values) -> np.ndarray:
 
 def _choose(expression: Choice, array: np.ndarray, values: Values) -> np.ndarray:
     inner, order = expression.children[0], expression.plates
-    chosen = {target: along(choices(x, target, values), x.plates, order) for x, target in expression.indices}
+    picks = [along(choices(x, target, values), x.plates, order) for x, target in expression.indices]
+    chosen = dict(zip(expression.used, picks))
     samples = along(np.arange(len(array)), (), order)
     keys = [chosen[p] if p in chosen else along(np.arange(p.size)[None], (p,), order) for p in inner.plates]
     if isinstance(expression, Pick):
         array = np.moveaxis(array, -1, 1 + len(keys))
-        keys += chosen.values()
+    if not isinstance(expression, Indexed):
+        keys += picks
     result = array[(samples, *keys)]
     return np.broadcast_to(result, (len(result), *sizes(order), *expression.shape))

@@ -15,7 +15,7 @@ from ..kernels import links, special
 from ..kernels.changing import Changing, derived
 from .axes import Axes, Axis, Gate, Lookup, aligned, looked_up_from, next_depth
 from .expectation import expected
-from .expressions import Add, Apply, Choice, Constant, Expression, Opaque, Pick, PlateSum, Product
+from .expressions import Add, Apply, Choice, Constant, Expression, Opaque, Pick, PlateSum, Product, Row
 from .functions import log
 from .nodes import FactorNode, Named, Variable
 from .nonlinear import Expand, OfMeans, applied, is_pointwise, of_known, of_latent, of_means, parted
@@ -185,10 +185,10 @@ class Expander:
 
     def _enter(self, expression: Choice, scope: Scope, own: Axes) -> tuple[Expression, Scope, Axes]:
         """What is indexed, with the axes that its indices choose along in place of its own."""
-        chosen: dict[Any, Axis] = {target: self._choice(index, target, scope) for index, target in expression.indices}
-        if isinstance(expression, Pick):
-            return expression.children[0], scope, (*own, *chosen.values())
-        return expression.children[0], {**scope, **chosen}, own
+        chosen = tuple([self._choice(index, target, scope) for index, target in expression.indices])
+        if isinstance(expression, Pick | Row):
+            return expression.children[0], scope, own + chosen if isinstance(expression, Pick) else chosen + own
+        return expression.children[0], {**scope, **dict(zip(expression.used, chosen))}, own
 
     def _choice(self, index: Any, target: Plate | int, scope: Scope) -> Axis:
         """The axis along which `index` chooses."""

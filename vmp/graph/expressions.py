@@ -379,6 +379,17 @@ class Pick(Choice):
         return f"{self.children[0]}[..., {self.children[1]}]"
 
 
+class Row(Choice):
+    """A choice along every axis of the value but the last."""
+
+    def __post_init__(self) -> None:
+        shape = self.children[0].shape
+        self.shape, self.used, self.plates = shape[-1:], shape[:-1], common_plates(self.children)
+
+    def __repr__(self) -> str:
+        return f"{self.children[0]}[..., {', '.join(map(repr, self.children[1:]))}, :]"
+
+
 @dataclass(eq=False, repr=False)
 class PlateSum(Operation):
     over: Plate

@@ -18,6 +18,7 @@ from ..families.domains import Domain
 from ..families.numerical import Numerical
 from .expressions import Expression, as_expression, common_shape
 from .nodes import FactorNode, Variable
+from .plates import Plate
 from .traits import Arguments, Traits
 
 
@@ -76,6 +77,13 @@ class Threshold(NamedTuple):
     variance: Any = None
 
 
+class Tabulated(NamedTuple):
+    """A factor as one known table, whose `logs()` has an axis for the states of each of the `variables`."""
+
+    variables: tuple[Any, ...]
+    logs: Callable[[], np.ndarray]
+
+
 class Factor(ABC):
     """A function of its arguments, stated once as a log-density.
 
@@ -97,6 +105,8 @@ class Factor(ABC):
     def __init_subclass__(cls) -> None:
         if "log_density" in vars(cls) and "threshold" not in vars(cls):  # the inherited one is of another function
             cls.threshold = vars(Factor)["threshold"]
+        if "log_density" in vars(cls) and "tabulated" not in vars(cls):
+            cls.tabulated = vars(Factor)["tabulated"]  # type: ignore[method-assign]
 
     def __init__(self, **arguments: Any) -> None:
         self.arguments = {port: as_expression(value) for port, value in arguments.items()}
@@ -125,6 +135,10 @@ class Factor(ABC):
 
     def marginals(self) -> Any:
         """If any of a value's coordinates can be integrated out, an object like `factors.gaps.KnownCovariance`."""
+        return None
+
+    def tabulated(self, out: Variable | None) -> Tabulated | None:
+        """If it is a known table over whole discrete variables, that table; else None."""
         return None
 
     def check(self, out: Variable | None) -> None:  # noqa: B027
@@ -168,6 +182,14 @@ class Distribution(Factor):
     def shape(self) -> Shape:
         """The value shape that its arguments share."""
         return common_shape(self.arguments.values())
+
+    def placed(self, graph: Any, name: str) -> Self:
+        """As the density of the variable `name`, once it has added to the graph any parameters of its own."""
+        return self
+
+    def categories(self, name: str) -> Plate | None:
+        """The names that it gives to the states of the variable `name`, if any."""
+        return None
 
     def implied(self, out: Variable) -> Iterable[tuple[str, Factor]]:
         """Further factors on its arguments that it cannot do without, by name. They are added with it."""

@@ -180,7 +180,9 @@ class FactorGraph:
                 raise ModelError(f"its plates must be those of {out.name!r}: {[p.name for p in out.plates]}.")
             if densities := [x for x in self.densities(out) if not self._is_elsewhere(x)]:
                 raise ModelError(f"{out.name!r} already has the density {densities[0].name!r}.")
+            factor = _distribution(factor).placed(self, out.name)
             node = self._checked(FactorNode(name, factor, out.plates, out))
+            out.categories = out.categories or factor.categories(out.name)
             return [self.put(x) for x in (node, *self._implied(node))][0]
 
     def add(
@@ -220,7 +222,8 @@ class FactorGraph:
             self.factor(f"p({name} | {describe(self._open)})", distribution, out=same, rule=rule)
             return same
         with self._adding(name, density := f"p({name})"):
-            variable = Variable(name, _distribution(distribution).family, self._plates(plates), observed)
+            distribution = _distribution(distribution).placed(self, name)
+            variable = _variable_of(distribution, name, self._plates(plates), observed)
             node = self._checked(FactorNode(density, distribution.with_rule(rule), variable.plates, variable))
             implied = self._implied(node)
         for new in (variable, node, *implied):
@@ -312,9 +315,10 @@ class FactorGraph:
                 raise ModelError(f"a chain cannot run along {time.name!r}, which has counts.")
             if not _takes_one_argument(step):
                 raise ModelError("step is a function of the state before: step=lambda previous: vmp.Normal(...).")
-            variable = Variable(name, _distribution(first).family, listed, observed)
+            first = _distribution(first).placed(self, f"{name}_first")
+            variable = _variable_of(first, name, listed, observed)
             require_regular(dict(variable.indexes).get(time) if time.naming is None else time.naming, time.starts)
-            later = _distribution(step(Indexed((variable, Previous(time)), (time,))))
+            later = _distribution(step(Indexed((variable, Previous(time)), (time,)))).placed(self, name)
             nodes = [FactorNode(names[1], first, listed, variable, "first")]
             nodes.append(FactorNode(names[2], later, listed, variable, "later"))
             nodes = [self._checked(node) for node in nodes]
@@ -457,7 +461,7 @@ class FactorGraph:
                 raise ModelError(f"a name must be a string that is not empty, and {name!r} is not.")
             if name in self.nodes:
                 raise ModelError(f"the name {name!r} is taken. Plates and nodes share one namespace.")
-        return about(names[0])
+        return _Adding(self, names[0])
 
     def put(self, node: Any) -> Any:
         """Adds a finished node, unchecked: for code that derives one graph from another."""
@@ -738,7 +742,26 @@ class FactorGraph:
 _LISTED = 60
 
 
-def _distribution(distribution: Distribution) -> Distribution:
+class _Adding(about):
+    """Also takes back whatever was added before a fault."""
+
+    def __init__(self, graph: FactorGraph, name: str) -> None:
+        self.name, self._graph, self._count = name, graph, len(graph.nodes)
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        nodes, factors = self._graph.nodes, self._graph._factors
+        while error is not None and len(nodes) > self._count:
+            factors.pop(node := nodes.popitem()[1], None)  # type: ignore[arg-type]
+            for variable in node.variables if isinstance(node, FactorNode) else ():
+                factors[variable].remove(node)  # type: ignore[arg-type]
+        super().__exit__(kind, error, traceback)
+
+
+def _variable_of(density: Distribution, name: str, plates: tuple[Plate, ...], observed: Any) -> Variable:
+    return Variable(name, density.family, plates, observed, density.categories(name))
+
+
+def _distribution(distribution: Factor) -> Distribution:
     if not isinstance(distribution, Distribution):
         raise ModelError(f"{distribution!r} is not a distribution, such as vmp.Normal(0, sd=1). Others go in g.factor.")
     return distribution

@@ -11,7 +11,7 @@ from scipy import special as scipy_special
 from ..errors import ModelError
 from ..kernels import linalg, links, special
 from ..kernels.links import softmax_bound
-from .expressions import Apply, Choice, Expression, Indexed, Pick, PlateSum, Product, as_expression
+from .expressions import Apply, Choice, Expression, Indexed, PlateSum, Product, as_expression
 from .expressions import exp as exp
 from .plates import Plate
 from .rules import Nonlinear, Reads
@@ -64,7 +64,7 @@ def statistic(name: str, function: Callable[..., np.ndarray], *arguments: Any, c
     ()
     """
     first, *rest = map(as_expression, arguments)
-    if not rest and (isinstance(first, Indexed) or (isinstance(first, Pick) and not core)):
+    if not rest and (isinstance(first, Indexed) or (isinstance(first, Choice) and not core)):
         return _before_indices(lambda table: statistic(name, function, table, core=core), first)
     return Apply((first, *rest), name, function, core)
 

@@ -22,7 +22,7 @@ def keys_of(labels: np.ndarray) -> list[Any]:
     """Labels as Python objects that are equal whatever array they came in. A missing one is None."""
     kind = labels.dtype.kind
     keys = (labels.astype(f"{kind}8[us]") if kind in "Mm" else labels).tolist()
-    if kind not in "Of" or set(map(type, keys)) <= {str, int}:
+    if kind not in "Of" or set(map(type, keys)) <= {str, int, type(None)}:
         return keys
     try:
         hash(tuple(keys))

@@ -136,8 +136,13 @@ class Variable(Named):
 
     categories: Plate | None = None  # if set, its labels name the states, and new data gives those labels
 
-    def __init__(self, name: str, family: Family, plates: tuple[Plate, ...], observed: Any = None) -> None:
+    def __init__(
+        self, name: str, family: Family, plates: tuple[Plate, ...], observed: Any = None, categories: Any = None
+    ) -> None:
+        """With `categories`, what is observed is their labels."""
         self.name, self.family, self.plates, self.shape = name, family, plates, family.shape
+        if categories is not None:
+            self.categories = categories
         self.observed: Any = None
         self.missing: np.ndarray | None = None
         if observed is None:
@@ -145,7 +150,7 @@ class Variable(Named):
         table = self._read(observed)
         if not isinstance(family, Categorical | Bernoulli):
             table.require_numbers()
-        observed = table.values
+        observed = table.values if categories is None else categories.states(table.values)
         stays_sparse = sparse.issparse(observed) and isinstance(family, Poisson | Multinomial | Bernoulli)
         if stays_sparse and observed.ndim == 2 and not np.isnan(observed.tocoo().data).any():
             self._observe_sparse(observed)

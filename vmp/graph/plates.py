@@ -1,5 +1,6 @@
 """Plates: the named axes along which a model repeats."""
 
+import numbers
 from collections.abc import Iterable
 from copy import copy
 from functools import cached_property
@@ -9,7 +10,7 @@ import numpy as np
 
 from ..errors import DataError, ModelError
 from ..families.domains import COUNT, NOT_NEGATIVE
-from .arrays import as_array, as_numbers, at, first, frozen, gaps, outside, require_finite
+from .arrays import as_array, as_numbers, at, first, frozen, outside, require_finite
 from .axes import Axis
 from .labels import Labels, keys_of, listed
 from .tables import read
@@ -30,6 +31,14 @@ class Sealed:
 
 
 _READ_AFRESH = {"columns", "categories", "dims", "changing"}
+_GAP = -2  # in place of a state's position
+
+
+def _distinct(labels: np.ndarray) -> tuple[list[Any], list[int]]:
+    """The keys that occur, and each label's place among them."""
+    places: dict[Any, int] = {}
+    inverse = [places.setdefault(key, len(places)) for key in keys_of(labels)]
+    return list(places), inverse
 
 
 class Plate(Sealed, Axis):
@@ -212,14 +221,25 @@ class Plate(Sealed, Axis):
         """
         array = as_array(labels)
         remedy = "The model has no such state: replace it by None, to mark it missing, or fit to data that holds it."
-        if not (missing := gaps(array)).any():
-            return self._found(array, remedy)
-        if missing.all():
-            return np.full(array.shape, np.nan)
-        return np.where(missing, np.nan, self._found(np.where(missing, array[~missing][:1], array), remedy))
+        positions = self._search(array)
+        if (unknown := positions < 0).any():
+            others, inverse = _distinct(array[unknown])
+            positions[unknown] = np.array([self._state(label) for label in others])[inverse]
+        self._found(array, remedy, np.where(positions == _GAP, 0, positions))
+        return np.where(missing, np.nan, positions) if (missing := positions == _GAP).any() else positions
 
-    def _found(self, labels: np.ndarray, remedy: str) -> np.ndarray:
-        positions = self._search(labels)
+    def _state(self, label: Any) -> int:
+        """For what is not a label. A CSV reader makes numbers and booleans of states called "1" or "TRUE"."""
+        if label is None:
+            return _GAP
+        if isinstance(label, bool | np.bool_):
+            names = [str(label), str(label).lower(), str(label).upper()]
+        else:
+            names = [f"{label:.15g}", str(label)] if isinstance(label, numbers.Real) else []
+        return next((self._own.positions[name] for name in names if name in self._own.positions), -1)
+
+    def _found(self, labels: np.ndarray, remedy: str, positions: np.ndarray | None = None) -> np.ndarray:
+        positions = self._search(labels) if positions is None else positions
         if (unknown := positions < 0).any():
             position = first(unknown)
             have = f"0 to {self.size - 1}" if self.labels is None else listed(self.labels)
@@ -234,7 +254,7 @@ class Plate(Sealed, Axis):
             distinct, inverse = labels.ravel(), np.arange(labels.size)
         else:
             distinct, inverse = np.unique(labels.ravel(), return_inverse=True)
-        return self._own.find(Labels(distinct)).astype(np.int32)[inverse].reshape(labels.shape)
+        return self._own.find(Labels(distinct)).astype(np.int32)[inverse.ravel()].reshape(labels.shape)
 
     def __len__(self) -> int:
         return self.size

@@ -26,6 +26,7 @@ from ..graph.expressions import (
     Position,
     Previous,
     Product,
+    Row,
 )
 from ..graph.factor import Factor
 from ..graph.factor_graph import FactorGraph
@@ -60,7 +61,7 @@ class ModelWriter:
     """`left_out` are the nodes whose values, labels or counts stay out of the file."""
 
     def __init__(self, values: Writer, left_out: Collection[Any]) -> None:
-        self.values, self.left_out = values, left_out
+        self.values, self.left_out, self._written = values, left_out, set[Plate]()
 
     def graph(self, graph: FactorGraph) -> dict[str, Any]:
         return {
@@ -83,14 +84,16 @@ class ModelWriter:
     def _node(self, node: Any) -> dict[str, Any]:
         self.values.context, absent = node.name, node in self.left_out
         if isinstance(node, Plate):
+            self._written.add(node)
             given = {"lengths": node.lengths} | ({} if absent else {"labels": node.labels, "counts": node.counts})
             arrays = self.values.each({key: value for key, value in given.items() if value is not None})
             return {"plate": node.name, "size": node.size} | arrays | self._table_index(node, absent)
         plates = {"plates": _names(node.plates)}
         if not (absent and not node.plates and len(node.shape) == 1):  # a lone series' names may be its rows'
             plates |= self.values.each({key: list(getattr(node, key)) for key in _NAMINGS if getattr(node, key, ())})
-        if getattr(node, "categories", None) is not None:
-            plates["categories"] = node.categories.name
+        if (categories := getattr(node, "categories", None)) is not None:
+            plates["categories"] = categories.name
+            plates |= {} if categories in self._written else self.values.each({"states": categories.labels})
         if isinstance(node, Data):
             values = {"shape": list(node.shape)} if absent else {"values": np.asarray(node.values)}
             setting = {"setting": True} if node.is_setting else {}
@@ -158,6 +161,8 @@ class ModelWriter:
                 return ["index", _names(expression.used), *operands]
             case Pick():
                 return ["pick", None, *operands]
+            case Row():
+                return ["row", None, *operands]
             case PlateSum():
                 return ["sum", expression.over.name, *operands]
             case Apply() if _FUNCTIONS.get(expression.name) is expression.function:
@@ -212,7 +217,8 @@ class ModelReader:
             case _:
                 raise ValueError("a node is of no known kind")
         if "categories" in entry:
-            graph[entry["variable"]].categories = graph[entry["categories"]]
+            own = Plate(decode(entry["states"]), name=entry["categories"]) if "states" in entry else None
+            graph[entry["variable"]].categories = own or graph[entry["categories"]]
         for key in (key for key in _NAMINGS if key in entry):
             setattr(graph[entry.get("data") or entry["variable"]], key, tuple(decode(entry[key])))
 
@@ -284,6 +290,8 @@ class ModelReader:
                 return Indexed(operands, self._nodes(plates))
             case "pick", None:
                 return Pick(operands)
+            case "row", None:
+                return Row(operands)
             case "sum", plate:
                 return PlateSum(operands, self._graph[plate])
             case "apply", settings:

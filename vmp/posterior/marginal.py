@@ -12,7 +12,7 @@ from ..families.base import Summary
 from ..families.categorical import Discrete
 from ..families.densities import log_density
 from ..graph.arrays import as_numbers, require_memory
-from ..graph.labels import Labels
+from ..graph.labels import Labels, listed
 from ..graph.matching import on_plate
 from ..graph.nodes import Variable, sizes
 from ..graph.plates import Plate
@@ -100,6 +100,12 @@ class Marginal:
         return self._optional("probs")
 
     @property
+    def states(self) -> list[Any]:
+        """Of a discrete variable: the states' names, or else their numbers, in the order of `probs`."""
+        categories = getattr(self._labelled, "categories", None)
+        return list(range(self.probs.shape[-1])) if categories is None else categories.index.tolist()
+
+    @property
     def pairwise(self) -> Any:
         """Of a chain, for each step and the one before: their states' joint probabilities, or their covariance."""
         return self._optional("pairwise")
@@ -185,4 +191,6 @@ class Marginal:
             f"  {name:5} " + np.array2string(np.asarray(value), precision=4, threshold=40, prefix=" " * 8)
             for name, value in shown.items()
         )
+        if (categories := getattr(self._labelled, "categories", None)) is not None:
+            on += f", over the states {listed(categories.index, 12)}"
         return "\n".join([f"{self._title()}{on}", *lines])

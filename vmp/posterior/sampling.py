@@ -93,5 +93,10 @@ def most_probable(fit: Any) -> dict[str, np.ndarray]:
                 best = by_posterior(posterior)[node][... if position is None else position]
         else:
             best = fit[variable.name].probs.argmax(-1)
-        found[variable.name] = np.array(best)[()]
+        found[variable.name] = named_states(variable, best)
     return found
+
+
+def named_states(variable: Variable, states: Any) -> Any:
+    """By their names, where they have some."""
+    return np.array(states)[()] if variable.categories is None else variable.categories.index[np.asarray(states)]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import ModelError
-from ..graph.expressions import Expression, Indexed, Pick, PlateSum, Position, Previous
+from ..graph.expressions import Choice, Expression, Indexed, PlateSum, Position, Previous
 from ..graph.factor_graph import FactorGraph
 from ..graph.nodes import Data, FactorNode, Named, Variable, sizes
 from ..graph.plates import Plate
@@ -156,7 +156,7 @@ def _reads(expression: Expression, chosen: Chosen | None, role: str = "value") -
     if not expression.children:
         indexing = "gate" if isinstance(expression, Variable) and not expression.complete else "lookup"
         yield expression, indexing if role == "index" else role, chosen
-    elif isinstance(expression, Indexed | Pick):
+    elif isinstance(expression, Choice):
         inner, *indices = expression.children
         within = chosen
         if chosen is not None and isinstance(expression, Indexed):
