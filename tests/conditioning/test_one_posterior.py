@@ -57,6 +57,17 @@ def test_predictions_and_scores_are_exact(normal):
     assert abs(np.corrcoef(prediction.sample(20_000, seed=0).T)[0, 1] - 1 / 7) < 0.04
 
 
+def test_covariances_are_the_mixtures():
+    fit = vmp.infer(graphs.graph("eight_schools"))
+    response, draws = (
+        fit.linear_response("beta", "school_effect"),
+        fit.sample(20_000, ["beta", "school_effect"], seed=1),
+    )
+    assert np.allclose(response["school_effect"].sd, fit["school_effect"].sd)
+    assert np.allclose(response.matrix, np.cov(np.hstack(draws).T), rtol=0.1, atol=0.6)
+    assert np.allclose(response.between("beta", "school_effect"), response.matrix[:1, 1:])
+
+
 def test_the_elbo_stays_a_bound_and_the_check_approves(normal):
     assert normal.elbo == normal.trace[-1] < normal.log_evidence
     check = normal.psis()

@@ -113,7 +113,7 @@ class GroupQuadrature(ExpectationPropagation):
     """It stores the same messages as EP. Conditioning asks for it, and no `rule=` does."""
 
     name, title = "groups", "quadrature over each group's effect"
-    options: Any = ()
+    options = ()  # type: ignore[assignment]
 
     @classmethod
     def obstacle(cls, node: FactorNode, graph: FactorGraph) -> str | None:

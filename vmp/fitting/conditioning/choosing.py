@@ -64,13 +64,16 @@ def global_choices(engine: Engine) -> list[Variable]:
 
 
 def _multipliers(engine: Engine) -> list[Variable] | None:
-    """The few Gaussians without which the others would be linear. None if there are no such few, as in PCA."""
+    """The few Gaussians without which the others would be joint. None if there are no such few, as in PCA.
+
+    Where q keeps Gaussians apart, a refit's evidence is biased and its sds are too small: linear response is better.
+    """
     if not entangled(engine):
         return []
     gaussians = [x for x in engine.qfactor_of if isinstance(x.family, Gaussian)]
     small = sorted((x for x in _free(engine, GAUSSIAN) if x in gaussians and entries(x) <= 3), key=entries)
     if not small:
-        return None if engine.start.has_many_optima else []
+        return None
     found: dict[Variable, None] = {}
     conflicts = [x for own in Couplings(engine.folded, gaussians).conflicts.values() for x in own]
     for conflict in sorted(conflicts, key=lambda x: -min(degree for _, degree in x)):
@@ -80,7 +83,7 @@ def _multipliers(engine: Engine) -> list[Variable] | None:
             if not sides[0] <= set(small) or sum(map(entries, sides[-1])) <= sum(map(entries, sides[0])):
                 return None
             found |= dict.fromkeys(x for x in small if x in sides[0])
-    return list(found) if sum(map(entries, found)) <= 3 else None
+    return list(found) if 0 < sum(map(entries, found)) <= 3 else None
 
 
 def _located(posterior: Posterior, variable: Variable, reason: str) -> Chosen:

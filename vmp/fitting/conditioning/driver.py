@@ -19,6 +19,7 @@ from ..engine import Engine
 from ..fit import Fit, History
 from ..search.restarts import search
 from ..settings import Settings
+from ..stopping import entangled
 from . import links
 from .branches import over_choices, over_submodels
 from .choosing import MOST, SMALL, Chosen, continuous_choices, global_choices, has_one_optimum, work
@@ -79,6 +80,8 @@ def _refined(fit: Fit, engine: Engine, settings: Settings) -> Fit:
     links.with_quadrature(graph, groups)
     regroup = any(x.coordinates.name in fit and isinstance(graph[x.coordinates.name].family, Gaussian) for x in chosen)
     inner = Core(graph, AUTO if regroup else None, list(_values(chosen)), rule=graph.rule)
+    if entangled(inner):
+        return fit
     inner.take_beliefs(engine)
     for block in (block for block in inner.blocks if block.factor and block.factor.name in groups):
         inner.stored(block).match_beliefs()  # type: ignore[attr-defined]

@@ -74,6 +74,12 @@ class ConditionedFit(Fit):
         states = {name: own[best][()] for name, own in self.mixture.states.items()}
         return states | self.mixture.parts[best].most_probable()
 
+    def linear_response(self, name: Any, *others: Any) -> Any:
+        from ...posterior.conditioned.covariance import MixedCovariance
+        from ...posterior.linear_response import marginals_of
+
+        return MixedCovariance.of(self, marginals_of(self, (name, *others)))
+
     def predict(self, name: Any, data: Any = None, *, draws: int | None = None, seed: Any = 0) -> Marginal:
         if getattr(name, "name", name) in self.mixture.names:
             return self[name]
