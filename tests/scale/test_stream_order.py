@@ -82,3 +82,11 @@ def test_the_memory_is_bounded():
     for seed in range(1, 4):
         stream.update({"x": models.points(250, seed)})
         assert len(stream._state.memory.rows["x"]) < 2 * coreset.ROWS
+
+
+def test_a_stream_with_nothing_global_keeps_no_rows():
+    g = vmp.FactorGraph()
+    row, y = g.plate("row", 40), np.random.default_rng(0).normal(size=40)
+    noise = g.add("noise", vmp.Gamma(2, rate=1), row)
+    g.add("y", vmp.Normal(g.add("mean", vmp.Normal(0, sd=1), row), precision=noise), row, y)
+    assert streamed(g, "row", 5)._state.memory is None

@@ -185,7 +185,7 @@ class Sequential:
         small = split.size < _EARLY_UNITS and split.entries < _EARLY_ENTRIES
         if (small or (not exact and split.elements < split.fewest)) and started:
             return replace(state, memory=Memory(split.piece(slice(0, split.size)), state.seen, started))
-        if exact or not coreset.can_reduce(split) or not (total := weights_of(split.over).sum()):
+        if exact or not shard.shared or not coreset.can_reduce(split) or not (total := weights_of(split.over).sum()):
             return state
         rows, renews = split.piece(slice(0, split.size)), not _has_locals(split)
         memory = Memory(rows, state.seen, 0, shard.outside, shard.constant, shard.local_elbo() / total)
