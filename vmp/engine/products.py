@@ -1,8 +1,10 @@
-"""Finding the Gaussians that multiply each other, as in a factor model."""
+"""Finding the Gaussians that multiply each other, and the rates that are summed, as in factor models."""
 
 from ..families import Gaussian
+from ..families.gamma import GEOMETRIC
 from ..graph.nodes import FactorNode, Variable
 from ..graph.polynomial import Moment, Term
+from .core import Core
 from .program import Program
 from .terms import nested
 
@@ -24,3 +26,13 @@ def products(program: Program) -> Products:
                 key = tuple(sorted(set(variables), key=lambda v: (program.qfactor_of[v].weight, v.name)))
                 found.setdefault(key, node)
     return found
+
+
+def products_of(engine: Core) -> Products:
+    return products(engine.program)
+
+
+def summed_rates(engine: Core) -> set[Variable]:
+    """The Gamma variables in sums of rates."""
+    moments = (x for polynomial in engine.program.terms.values() for term in polynomial for x in term.moments())
+    return {moment.variable for moment in moments if moment.statistic == GEOMETRIC}

@@ -13,7 +13,7 @@ from ..graph.groups import CHAIN, Groups
 from ..graph.nodes import Variable, sizes
 from ..graph.polynomial import Moment, Term
 from .choosing.discrete import join_discrete
-from .core import IMPOSSIBLE, State
+from .core import IMPOSSIBLE, Core, State
 from .coupling import colour_classes
 from .program import Program
 from .qfactors.base import Draws, QFactor, flat_positions
@@ -23,8 +23,8 @@ _MOST_ROUNDS = 100
 _PATIENCE = {"node_limit": 10_000, "time_limit": 60}  # of the search for a possible state
 
 
-def discrete_qfactors(program: Program) -> list[QFactor]:
-    return [qfactor for qfactor in program.qfactors if isinstance(qfactor.variables[0].family, Discrete)]
+def discrete_qfactors(qfactors: list[QFactor]) -> list[QFactor]:
+    return [qfactor for qfactor in qfactors if isinstance(qfactor.variables[0].family, Discrete)]
 
 
 def are_coupled(qfactors: list[QFactor]) -> bool:
@@ -44,7 +44,7 @@ def most_probable(program: Program, state: State) -> Draws:
     They are found by max-product on junction trees, whatever q is. Where no tree is affordable, each block in turn
     takes its best states given the others', from the mode of q: iterated conditional modes (Besag, 1986).
     """
-    beliefs, qfactors = dict(zip(program.qfactors, state.beliefs)), discrete_qfactors(program)
+    beliefs, qfactors = dict(zip(program.qfactors, state.beliefs)), discrete_qfactors(program.qfactors)
     states = {x: best for qfactor in qfactors for x, best in qfactor.mode(beliefs[qfactor]).items()}
     if not are_coupled(qfactors):
         return states
@@ -57,12 +57,14 @@ def most_probable(program: Program, state: State) -> Draws:
         first = qfactor.variables[0]
         qfactor.commit(sure_of(qfactor, states) if first in states else beliefs[program.qfactor_of[first]])
     _climb(joined)
-    return {x: best for qfactor in discrete_qfactors(joined) for x, best in qfactor.mode(qfactor.belief).items()}
+    return {
+        x: best for qfactor in discrete_qfactors(joined.qfactors) for x, best in qfactor.mode(qfactor.belief).items()
+    }
 
 
 def _climb(program: Program) -> None:
     blocks: list[tuple[QFactor, np.ndarray | None]] = []
-    for qfactor in discrete_qfactors(program):
+    for qfactor in discrete_qfactors(program.qfactors):
         colours = colour_classes(program, qfactor)
         classes = [None] if colours is None else [np.flatnonzero(colours == x) for x in range(colours.max() + 1)]
         blocks += [(qfactor, elements) for elements in classes]
@@ -79,14 +81,15 @@ def _climb(program: Program) -> None:
             break
 
 
-def possible_states(program: Program) -> Draws | None:
+def possible_states(engine: Core) -> Draws | None:
     """States that no factor forbids and that agree with the observations, or None if there are none.
 
     It is an integer program over the indicators of the states. Coordinate steps cannot do it: they get stuck.
     """
+    program = engine.program
     from scipy.optimize import Bounds, LinearConstraint, milp
 
-    variables = [variable for qfactor in discrete_qfactors(program) for variable in qfactor.variables]
+    variables = [variable for qfactor in discrete_qfactors(program.qfactors) for variable in qfactor.variables]
     nodes = Nodes(variables, ())
     firsts, total = np.cumsum(nodes.states) - nodes.states, int(nodes.states.sum())
     one_each = sparse.csr_array((np.ones(total), np.arange(total), np.append(firsts, total)))

@@ -8,6 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
@@ -101,6 +102,7 @@ class _Chooser:
         gated = any(isinstance(x.family, Discrete) and not x.complete for x in graph.variables)
         fixed, each = _BUDGET["many sweeps" if gated or couplings.conflicts else "few sweeps"]
         self._budget = fixed + each * couplings.entries
+        self._is_affordable = cache(self._costs_little)
 
     def groups(self) -> Iterator[Group]:
         waiting = [(members, False) for members in self._components(self._order)]
@@ -168,7 +170,7 @@ class _Chooser:
                 failures += 1
         return tuple(sorted(kept, key=self._order.__getitem__))
 
-    def _is_affordable(self, members: Members) -> bool:
+    def _costs_little(self, members: Members) -> bool:
         group = self._joint(members)
         times = {member.plates[-1] for member in members if member in self._graph.groups.chains}
         shared = tuple(plate for plate in group.shared if plate not in times)

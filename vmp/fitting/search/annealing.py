@@ -5,8 +5,7 @@ import numpy as np
 from ...errors import ModelError
 from ...families.categorical import Discrete
 from ..engine import Engine
-
-_HOTTEST = 10.0
+from .tuning import FIRST_TEMPERATURE
 
 
 def anneal(engine: Engine, sweeps: int) -> None:
@@ -14,7 +13,7 @@ def anneal(engine: Engine, sweeps: int) -> None:
     if not any(isinstance(block.anchor.family, Discrete) for block in engine.blocks):
         raise ModelError("anneal tempers discrete variables, and this model has no latent ones. Leave it out.")
     with np.errstate(all="ignore"):
-        for temperature in np.geomspace(_HOTTEST, 1.0, sweeps + 1)[:-1]:
+        for temperature in np.geomspace(FIRST_TEMPERATURE, 1.0, sweeps + 1)[:-1]:
             for block in engine.blocks:
                 if block.factor or not isinstance(block.anchor.family, Discrete):
                     engine.update(block)

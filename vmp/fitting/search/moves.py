@@ -17,12 +17,7 @@ from ..settings import Settings
 from ..starts.gates import Features, states_of
 from .reassigning import followers, reassign
 from .regrouping import ROUGH, THOROUGH, Grouping, Move, Rigour
-
-_TRIAL_SWEEPS = 30
-_SHAKEN = (0.2, 0.05, 0.5)  # shares of the elements
-_WORTHWHILE = 0.05  # nats; a smaller rise may be the same optimum, a little better converged
-_FEW_STATES = 32
-_MOST_STATES = 4000  # comparing them takes their number squared
+from .tuning import MOST_STATES_MERGED_IN_PAIRS, MOST_STATES_TO_MOVE, SAME_OPTIMUM, SHAKEN_SHARES, TRIAL_SWEEPS
 
 
 class Doubt(IntEnum):
@@ -43,7 +38,7 @@ class Mover:
     def __init__(self, engine: Engine, settings: Settings, in_pairs: bool = False, patient: bool = False) -> None:
         self.engine, self.in_pairs, self.patient = engine, in_pairs, patient
         self.doubt = Doubt.USUAL
-        self.settings = replace(settings, schedule=Cyclic(), callback=None, max_sweeps=_TRIAL_SWEEPS)
+        self.settings = replace(settings, schedule=Cyclic(), callback=None, max_sweeps=TRIAL_SWEEPS)
         self._failed: set[tuple[Variable, frozenset[int], Rigour]] = set()
 
     def improve(self, rigour: Rigour, failures: int, pace: float = 0.0) -> bool:
@@ -54,7 +49,7 @@ class Mover:
         start, improved = self.engine.start, False
         self.doubt = Doubt.NONE if len(start.gates) == 1 and start.is_gaussian(*start.gates) else Doubt.USUAL
         with np.errstate(all="ignore"):
-            for gate in (gate for gate in start.gates if states_of(gate) <= _MOST_STATES):
+            for gate in (gate for gate in start.gates if states_of(gate) <= MOST_STATES_TO_MOVE):
                 features = start.features_of(gate)
                 if followers(self.engine, gate):
                     improved |= self._reassign(gate, pace)
@@ -65,7 +60,7 @@ class Mover:
         return improved
 
     def _reassign(self, gate: Variable, pace: float) -> bool:
-        target = self.engine.elbo() + _WORTHWHILE + pace
+        target = self.engine.elbo() + SAME_OPTIMUM + pace
 
         def trial() -> bool:
             reassign(self.engine, gate)
@@ -101,7 +96,7 @@ class Mover:
             states, parts = move.states, move.parts()
             if not changed.isdisjoint(states):
                 continue
-            too_many = parts and self.in_pairs and len(states) < _FEW_STATES
+            too_many = parts and self.in_pairs and len(states) < MOST_STATES_MERGED_IN_PAIRS
             if not too_many and (gate, states, rigour) not in self._failed:
                 moved = move.relabelled(labels, states_of(gate))
                 if self._try(gate, moved.reshape(sizes(gate.plates)), list(states), pace):
@@ -128,7 +123,7 @@ class Mover:
                     if failed == failures:
                         break
                     labels = self._drawn(gate, median=True)
-                    chosen = engine.rng.random(labels.shape) < _SHAKEN[failed % len(_SHAKEN)]
+                    chosen = engine.rng.random(labels.shape) < SHAKEN_SHARES[failed % len(SHAKEN_SHARES)]
                     swapped = engine.rng.permutation(np.ravel(labels)).reshape(labels.shape)
                     worked = self._try(gate, np.where(chosen, swapped, labels), states)
                     failed, improved = 0 if worked else failed + 1, improved or worked
@@ -157,7 +152,7 @@ class Mover:
         return kept
 
     def _try(self, gate: Variable, labels: np.ndarray, touched: list[int], pace: float = 0.0) -> bool:
-        target = self.engine.elbo() + _WORTHWHILE
+        target = self.engine.elbo() + SAME_OPTIMUM
 
         def trial() -> bool:
             self._apply(gate, labels, touched)

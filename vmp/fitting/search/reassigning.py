@@ -11,9 +11,7 @@ from ...families.categorical import Discrete
 from ...graph.nodes import Variable
 from ..engine import Engine
 from ..starts.gates import states_of
-
-_CLEAR = 0.1  # nats that an element must gain
-_MOST_STATES = 64  # each costs an update of the local variables
+from .tuning import MOST_STATES_TO_REASSIGN, REASSIGNMENT_GAIN
 
 
 def followers(engine: Engine, gate: Variable) -> list[QFactor]:
@@ -39,8 +37,8 @@ def reassign(engine: Engine, gate: Variable) -> None:
     engine.assign(own, own.proposal())
     before, log_probs = engine.state(), own.belief.log_probs
     masses = own.belief.expanded(own.shape).probs.reshape(-1, states_of(gate)).sum(0)
-    best, states = np.full(own.shape, _CLEAR), np.full(own.shape, -1)
-    for state in np.argsort(-masses)[: min(np.count_nonzero(masses > 1), _MOST_STATES)]:
+    best, states = np.full(own.shape, REASSIGNMENT_GAIN), np.full(own.shape, -1)
+    for state in np.argsort(-masses)[: min(np.count_nonzero(masses > 1), MOST_STATES_TO_REASSIGN)]:
         # From the best q(state), being sure of one costs its log probability. Each update then gains its KL.
         engine.assign(own, own.from_states(np.full(own.shape, state)))
         gains = log_probs[..., state]

@@ -11,12 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .shapes import Cloud, Clusters, Tree, price
-
-_TRIALS = 4  # with more groups to merge than this, a move merges several
-_LARGEST = 64  # clusters that may be split at one look
-_CONFUSED = 0.15  # of the smaller state's elements
-_PROMISING = 0.6  # of a component's price; the model may gain more from a split than its stand-in does
-_PERSISTENT = 4.0  # standard errors
+from .tuning import CONFUSED_SHARE, MOST_MERGE_TRIALS, MOST_SPLIT_CANDIDATES, PERSISTENT_SPLIT, PROMISING_SPLIT
 
 
 class Rigour(NamedTuple):
@@ -85,7 +80,7 @@ def _disjoint(trees: list[Tree]) -> list[Tree]:
 
 
 def _batched(trees: list[Tree]) -> list[Move]:
-    together = max(1, -(-len(trees) // _TRIALS))
+    together = max(1, -(-len(trees) // MOST_MERGE_TRIALS))
     return [Move(tuple(trees[i : i + together])) for i in range(0, len(trees), together)]
 
 
@@ -137,7 +132,7 @@ class Grouping:
         swaps = np.bincount(first * states + second, minlength=states**2).reshape(states, states)
         swaps = (swaps + swaps.T)[np.ix_(self.used, self.used)]
         shares = np.triu(swaps / np.maximum(np.minimum.outer(swaps.sum(1), swaps.sum(1)), 1), 1)
-        least = 0 if self._rigour is THOROUGH else _CONFUSED
+        least = 0 if self._rigour is THOROUGH else CONFUSED_SHARE
         order = np.argsort(-shares, axis=None)[: min(len(shares), np.count_nonzero(shares > least))]
         return [(self.used[a], self.used[b]) for a, b in zip(*np.unravel_index(order, shares.shape))]
 
@@ -150,21 +145,21 @@ class Grouping:
         if cloud.order and cloud.evidence() > rigour.sign:
             boundary = cloud.boundary()
             worth = boundary.gain * len(members) / price(cloud.order, len(members))
-            if worth > (-np.inf if rigour is THOROUGH else _PROMISING):
+            if worth > (-np.inf if rigour is THOROUGH else PROMISING_SPLIT):
                 return worth, members[boundary.log_odds(self._rows[members]) > self._rng.logistic(size=len(members))]
         if cloud.order and in_sequence:
             evidence, drift = Cloud(self._rows[members]).persistence()
-            if evidence > max(rigour.sign, _PERSISTENT):
-                return _PROMISING, members[drift > 0]
+            if evidence > max(rigour.sign, PERSISTENT_SPLIT):
+                return PROMISING_SPLIT, members[drift > 0]
         return None
 
     def moves(self, groups: list[Tree], pairs: list[Tree], in_sequence: bool) -> list[Move]:
         """Those merges, and the splits that look worthwhile; the likeliest first."""
         merging = {state for tree in groups for state in _leaves(tree)}
-        merges = _batched(groups) + (_batched(_disjoint(pairs)) if len(pairs) > 4 * _TRIALS else [])
-        merges += [Move((pair,)) for pair in pairs[: 4 * _TRIALS]]
+        merges = _batched(groups) + (_batched(_disjoint(pairs)) if len(pairs) > 4 * MOST_MERGE_TRIALS else [])
+        merges += [Move((pair,)) for pair in pairs[: 4 * MOST_MERGE_TRIALS]]
         candidates = [x for x in self.used if x not in merging and self._sizes[x] >= 4 and (self._spare or not groups)]
-        candidates = sorted(candidates, key=lambda state: -self._sizes[state])[:_LARGEST]
+        candidates = sorted(candidates, key=lambda state: -self._sizes[state])[:MOST_SPLIT_CANDIDATES]
         divisions = {x: division for x in candidates if (division := self._division(x, in_sequence))}
         splits, partners = [], pairs + self.neighbours() if divisions and not self._spare else []
         for i, state in enumerate(sorted(divisions, key=lambda state: -divisions[state][0])):

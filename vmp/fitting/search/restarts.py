@@ -16,24 +16,31 @@ from ..stopping import entangled
 from .annealing import anneal
 from .moves import Doubt, Mover
 from .regrouping import FINE, ROUGH, THOROUGH
-
-_SAME = 0.05  # nats between two runs that count as one optimum
-_SETTLED = 0.5  # nats a sweep
-_FIRST_MOVES = 3  # sweeps after a start or a move; and again each time that the number of sweeps doubles
-_POLISHES = 5  # rounds of every move
+from .tuning import (
+    CHEAP_BLOCKS,
+    CHEAP_NUMBERS,
+    CHEAP_PRODUCTS,
+    POLISHING_ROUNDS,
+    SAME_OPTIMUM,
+    SETTLED_PACE,
+    STARTS_OF_CHEAP_MIXTURE,
+    STARTS_OF_DEAR_MIXTURE,
+    STARTS_OF_OTHER_CHEAP_MODEL,
+    SWEEPS_BEFORE_MOVES,
+)
 
 
 def _is_cheap(engine: Engine) -> bool:
     """Whether a sweep takes no more than a few milliseconds, judged by sizes so that the answer repeats."""
-    program, start = engine.program, engine.start
-    numbers = sum(qfactor.weight * getattr(qfactor.variables[0].family, "states", 1) for qfactor in program.qfactors)
-    numbers += sum(getattr(variable.observed, "nnz", 0) for variable in program.graph.variables)
-    products = sum(program.qfactor_of[gate].weight * start.parameters(gate) for gate in start.gates)
+    start = engine.start
+    numbers = sum(qfactor.weight * getattr(qfactor.variables[0].family, "states", 1) for qfactor in engine.qfactors)
+    numbers += sum(getattr(variable.observed, "nnz", 0) for variable in engine.folded.variables)
+    products = sum(engine.qfactor_of[gate].weight * start.parameters(gate) for gate in start.gates)
     return (
-        numbers < 100_000
-        and products < 20_000_000
-        and len(engine.blocks) < 200
-        and len(program.graph.groups.chains) < 2
+        numbers < CHEAP_NUMBERS
+        and products < CHEAP_PRODUCTS
+        and len(engine.blocks) < CHEAP_BLOCKS
+        and len(engine.folded.groups.chains) < 2
     )
 
 
@@ -65,31 +72,31 @@ class _Search:
             return 1, 1
         topics = any(map(start.is_pooled, start.gates))
         if (start.gates or start.switches) and not topics:  # no two starts of a topic model end alike, and each is long
-            return (12, 3) if self.cheap else (3, 2)
-        return (3, 2) if self.cheap and not start.is_spectral else (1, 1)
+            return STARTS_OF_CHEAP_MIXTURE if self.cheap else STARTS_OF_DEAR_MIXTURE
+        return STARTS_OF_OTHER_CHEAP_MODEL if self.cheap and not start.is_spectral else (1, 1)
 
     def _finish(self, run: Run, rival: float = -math.inf) -> str:
         """Sweeps until the run ends, or until it is plain that it will not beat `rival`."""
         self.run, trace, settings = run, run.history.trace, self.settings
         mover = Mover(self.engine, settings, in_pairs=len(self.endings) % 2 == 1) if self.moves else None
         # The sweep for the next look at the clusters, and the ELBO at the last fine one.
-        due, examined = len(trace) + _FIRST_MOVES, -math.inf
+        due, examined = len(trace) + SWEEPS_BEFORE_MOVES, -math.inf
         reason = "max_sweeps" if len(trace) >= settings.max_sweeps else None
         while not reason:
             reason = run.sweep()
             self.progress.sweep(trace[-1], len(self.endings))
             if reason == "callback" or len(trace) >= settings.max_sweeps:
                 break
-            if settings.restarts is None and abs(trace[-1] - rival) < _SAME and run.pace < _SAME / 5:
+            if settings.restarts is None and abs(trace[-1] - rival) < SAME_OPTIMUM and run.pace < SAME_OPTIMUM / 5:
                 return reason or "repeated"
-            stalled = reason is not None or run.is_hopeless(rival - _SAME)
-            settled = stalled or run.pace < _SETTLED
+            stalled = reason is not None or run.is_hopeless(rival - SAME_OPTIMUM)
+            settled = stalled or run.pace < SETTLED_PACE
             looks = trace[-1] > examined + 1 and (stalled or len(trace) >= due or (settled and examined == -math.inf))
             if mover is not None and looks and not run.holds_a_block:
                 due, examined = 2 * len(trace), trace[-1] if settled else examined
                 if mover.improve(FINE if settled else ROUGH, failures=2, pace=0.0 if reason else run.pace):
                     run.resume()
-                    due, examined, reason = len(trace) + _FIRST_MOVES, -math.inf, None
+                    due, examined, reason = len(trace) + SWEEPS_BEFORE_MOVES, -math.inf, None
                     continue
                 self.doubt = mover.doubt
             reason = reason or ("dropped" if stalled else None)
@@ -101,7 +108,7 @@ class _Search:
 
     @property
     def best(self) -> _Ending:
-        return max(self.endings, key=lambda ending: ending.elbo + _SAME * (ending.reason == "converged"))
+        return max(self.endings, key=lambda ending: ending.elbo + SAME_OPTIMUM * (ending.reason == "converged"))
 
     def _restarts(self) -> None:
         most, enough = self._budget()
@@ -113,16 +120,16 @@ class _Search:
                 anneal(self.engine, self.settings.anneal)
             run = Run(self.engine, self.settings, cold=not self.engine.start.was_given)
             self.endings.append(self._end(run, self._finish(run, self.best.elbo if attempt else -math.inf)))
-            hits = sum(ending.elbo >= self.best.elbo - _SAME for ending in self.endings)
+            hits = sum(ending.elbo >= self.best.elbo - SAME_OPTIMUM for ending in self.endings)
             sure = self.settings.restarts is None and self._is_sure()
             if hits >= enough or sure or self.endings[-1].reason == "callback":
                 break
 
     def _escape_zeros(self) -> None:
         """Where q keeps coupled states apart, every start may be stuck in states that a factor forbids."""
-        engine, qfactors = self.engine, discrete_qfactors(self.engine.program)
+        engine, qfactors = self.engine, discrete_qfactors(self.engine.qfactors)
         stuck = self.best.elbo < IMPOSSIBLE and self.endings[-1].reason != "callback" and are_coupled(qfactors)
-        if stuck and all(x.at_hand for x in qfactors) and (states := possible_states(engine.program)) is not None:
+        if stuck and all(x.at_hand for x in qfactors) and (states := possible_states(engine)) is not None:
             self.run = None
             for qfactor in qfactors:
                 engine.assign(qfactor, sure_of(qfactor, states))
@@ -130,7 +137,7 @@ class _Search:
             self.endings.append(self._end(run, self._finish(run)))
 
     def _is_sure(self) -> bool:
-        return len(self.endings) > self.doubt and all(x.elbo >= self.best.elbo - _SAME for x in self.endings)
+        return len(self.endings) > self.doubt and all(x.elbo >= self.best.elbo - SAME_OPTIMUM for x in self.endings)
 
     def _polish(self) -> None:
         """Where sweeps are cheap and the best optimum is in doubt, the best run tries every move."""
@@ -140,7 +147,7 @@ class _Search:
             self.engine.restore(best.state)
             self.run = best.run
             improved, mover = False, Mover(self.engine, self.settings, patient=True)
-            for _ in range(_POLISHES):
+            for _ in range(POLISHING_ROUNDS):
                 if not mover.improve(THOROUGH, failures=8) | mover.shake(failures=3):
                     break
                 improved = True
@@ -182,9 +189,9 @@ class _Search:
     def _table(self) -> tuple[Restart, ...]:
         optima: list[float] = []
         for elbo in sorted((ending.elbo for ending in self.endings if ending.reason == "converged"), reverse=True):
-            if not optima or elbo < optima[-1] - _SAME:
+            if not optima or elbo < optima[-1] - SAME_OPTIMUM:
                 optima.append(elbo)
-        ranks = [sum(optimum - _SAME > ending.elbo for optimum in optima) for ending in self.endings]
+        ranks = [sum(optimum - SAME_OPTIMUM > ending.elbo for optimum in optima) for ending in self.endings]
         return tuple(
             Restart(x.elbo, len(x.run.history.trace), x.reason, rank if x.reason in ("converged", "repeated") else None)
             for x, rank in zip(self.endings, ranks)

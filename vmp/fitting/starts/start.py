@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from ...engine.checks import parents_first
-from ...engine.products import products
+from ...engine.products import products_of, summed_rates
 from ...engine.qfactors.base import QFactor
+from ...engine.shortcuts.one_start import is_gaussian_mixture, is_pca
 from ...engine.states import sure_of
 from ...errors import NumericalError
 from ...families import Dirichlet, Gaussian
 from ...families.categorical import Discrete
-from ...families.gamma import GEOMETRIC
 from ...graph.groups import DISCRETE
 from ...graph.nodes import FactorNode, Variable, sizes
 from ..fit import Fit
@@ -32,14 +32,14 @@ class Start:
     """Starts an engine, as many times as there are restarts."""
 
     def __init__(self, engine: Any) -> None:
-        self.engine, self.graph = engine, engine.program.graph
-        self.latent = [v for v in parents_first(self.graph) if v in engine.program.qfactor_of]
+        self.engine, self.graph = engine, engine.folded
+        self.latent = [v for v in parents_first(self.graph) if v in engine.qfactor_of]
         self.features: dict[Variable, Features | None] = {}
         self._priors: Any = None
         self.was_given = False
 
     def _qfactor(self, variable: Variable) -> QFactor:
-        return self.engine.program.qfactor_of[variable]
+        return self.engine.qfactor_of[variable]
 
     @cached_property
     def gates(self) -> dict[Variable, list[tuple[Variable, Any]]]:
@@ -52,7 +52,7 @@ class Start:
                     for node in self.graph.factors_of(gate)
                     for part, place in selections(node, gate)
                     for operand in part.children[0].operands()
-                    if operand in self.engine.program.qfactor_of
+                    if operand in self.engine.qfactor_of
                 ]
                 if chosen and not self._is_alone(self._qfactor(gate)):
                     gates[gate] = chosen
@@ -61,15 +61,12 @@ class Start:
     @cached_property
     def _rates(self) -> list[Variable]:
         """The Gamma variables in sums of rates."""
-        moments = (
-            x for polynomial in self.engine.program.terms.values() for term in polynomial for x in term.moments()
-        )
-        summed = {moment.variable for moment in moments if moment.statistic == GEOMETRIC}
+        summed = summed_rates(self.engine)
         return [variable for variable in self.latent if variable in summed]
 
     @cached_property
     def _products(self) -> dict[tuple[Variable, ...], FactorNode]:
-        return products(self.engine.program)
+        return products_of(self.engine)
 
     @cached_property
     def _fields(self) -> list[Variable]:
@@ -101,8 +98,7 @@ class Start:
     @property
     def is_spectral(self) -> bool:
         """Whether all that is random is the start of a complete table's factors, which ends at its leading subspace."""
-        tables = (x.out is not None and x.out.complete and len(x.plates) > 1 for x in self._products.values())
-        return not (self.gates or self._rates or self._fields or self.switches) and all(tables)
+        return not (self.gates or self._rates or self._fields or self.switches) and is_pca(self._products)
 
     def parameters(self, gate: Variable) -> int:
         """How many numbers its states choose among, all told."""
@@ -110,18 +106,10 @@ class Start:
 
     def is_gaussian(self, gate: Variable) -> bool:
         """Whether each state is any Gaussian over the gate's features, which then show all that the model can."""
-        features, nodes = self.features.get(gate), [x for x in self.graph.factors_of(gate) if x.out is not gate]
-        if (
-            features is None
-            or not features.measured
-            or features.weights is not None
-            or gate in self.graph.groups.chains
-        ):
+        features, chosen = self.features.get(gate), [variable for variable, _ in set(self.gates[gate])]
+        if features is None or not features.measured or features.weights is not None or self._has_covariates(gate):
             return False
-        order, shapes = features.rows.shape[1], sorted(variable.shape for variable, _ in set(self.gates[gate]))
-        out = nodes[0].out if len(nodes) == 1 and not covariates(nodes[0]) else None
-        direct = out is not None and isinstance(out.family, Gaussian) and out.complete and gate.missing is None
-        return direct and [math.prod(shape) for shape in shapes] == [order, order * order]
+        return is_gaussian_mixture(self.graph, gate, chosen, features.rows.shape[1])
 
     def features_of(self, gate: Variable) -> Features | None:
         if gate not in self.features and gate.missing is None:
@@ -213,7 +201,7 @@ class Start:
         """
         variables = list(variables)
         means = [variable for variable in variables if isinstance(variable.family, Gaussian)]
-        reached, size = -np.inf, sum(qfactor.weight for qfactor in self.engine.program.qfactors)
+        reached, size = -np.inf, sum(qfactor.weight for qfactor in self.engine.qfactors)
         for _ in range(_MOST_ROUNDS if len(means) > 1 else len(means)):
             with self.engine.centring_once():
                 self.update(means)

@@ -48,11 +48,11 @@ def set_from_values(engine: Core, init: Mapping[Any, Any]) -> set[Variable]:
         variable, position = engine.batching.place(engine.graph.nodes.get(name))
         if engine.is_predicted(variable):
             continue  # it follows its parents, wherever it starts
-        if variable not in engine.program.qfactor_of:
+        if variable not in engine.qfactor_of:
             raise ModelError(f"init names {name!r}, which is not a latent variable of the graph.")
         with about(name):
             value = _checked(engine.graph[name], given)
-        qfactor = engine.program.qfactor_of[variable]
+        qfactor = engine.qfactor_of[variable]
         values = by_qfactor[qfactor.variables[0]]
         if position is None:
             values[variable] = value
@@ -62,10 +62,10 @@ def set_from_values(engine: Core, init: Mapping[Any, Any]) -> set[Variable]:
             values[variable] = np.array(np.broadcast_to(present, (variable.plates[0].size, *value.shape)))
         values[variable][position] = value
     for anchor, members in by_qfactor.items():
-        qfactor = engine.program.qfactor_of[anchor]
+        qfactor = engine.qfactor_of[anchor]
         engine.assign(qfactor, qfactor.near({v: x - qfactor.origins.get(v, 0.0) for v, x in members.items()}))
         engine.centre(anchor)
-    return {member for anchor in by_qfactor for member in engine.program.qfactor_of[anchor].variables}
+    return {member for anchor in by_qfactor for member in engine.qfactor_of[anchor].variables}
 
 
 def _typical(marginal: Any) -> np.ndarray:
@@ -83,19 +83,19 @@ def set_from_fit(engine: Core, fit: Fit) -> set[Variable]:
     """Takes each belief of the fit that suits a variable of the same name, family and plates."""
     if _model(fit.graph) == _model(engine.graph):
         engine.load(fit.saved)
-        return set(engine.program.qfactor_of)
+        return set(engine.qfactor_of)
     old = {variable.name: variable for variable in fit.compiled_graph.variables}
-    pairs = {v: old[v.name] for v in engine.program.qfactor_of if v.name in old and _alike(v, old[v.name])}
+    pairs = {v: old[v.name] for v in engine.qfactor_of if v.name in old and _alike(v, old[v.name])}
     if not pairs:
         raise ModelError("init is a fit with no latent variable of the same name, family and plates as this graph's.")
-    kinds = engine.program.graph.groups.kind_of, fit.compiled_graph.groups.kind_of
+    kinds = engine.folded.groups.kind_of, fit.compiled_graph.groups.kind_of
     in_trees = {v for v, w in pairs.items() if kinds[0](v) == kinds[1](w) == DISCRETE}  # which compare their gaps
     pairs = {v: w for v, w in pairs.items() if (v.observed is None and w.observed is None) or v in in_trees}
     origins = {v: fit.belief(w)[0].origins[w] for v, w in pairs.items() if w in fit.belief(w)[0].origins}
-    if origins or engine.program.origins:
-        engine.move_origins({v: np.zeros(v.shape) for v in pairs if v in engine.program.origins} | origins)
+    if origins or engine.origins:
+        engine.move_origins({v: np.zeros(v.shape) for v in pairs if v in engine.origins} | origins)
     taken, means, same_data = set[Variable](), dict[str, np.ndarray](), _same_data(fit.graph, engine.graph)
-    for qfactor in engine.program.qfactors:
+    for qfactor in engine.qfactors:
         if not any(variable in pairs for variable in qfactor.variables):
             continue
         source, belief = fit.belief(next(pairs[v] for v in qfactor.variables if v in pairs))

@@ -1,0 +1,23 @@
+"""The shapes of model for which the search may trust one start."""
+
+import math
+from collections.abc import Collection
+
+from ...families import Gaussian
+from ...graph.factor_graph import FactorGraph
+from ...graph.nodes import Variable
+from ..products import Products
+
+
+def is_pca(products: Products) -> bool:
+    """Whether each product factorises a complete table. Its start then ends at the table's leading subspace."""
+    return all(x.out is not None and x.out.complete and len(x.plates) > 1 for x in products.values())
+
+
+def is_gaussian_mixture(graph: FactorGraph, gate: Variable, chosen: Collection[Variable], order: int) -> bool:
+    """Whether a gate chooses the mean and the full precision of one observed vector of this order, and no more."""
+    children = [node.out for node in graph.factors_of(gate) if node.out is not gate]
+    if gate in graph.groups.chains or gate.missing is not None or len(children) != 1 or children[0] is None:
+        return False
+    sizes = [math.prod(shape) for shape in sorted(variable.shape for variable in chosen)]
+    return isinstance(children[0].family, Gaussian) and children[0].complete and sizes == [order, order * order]
