@@ -239,3 +239,16 @@ def test_a_declared_joint_stays_apart_across_a_plate_that_is_summed():
     log_q = qfactor.log_density(belief, dict(zip(qfactor.variables, states.swapaxes(0, 1))))
     assert qfactor.shape == (3,) and np.exp(log_q).sum() == approx(1)
     assert fit.elbo == approx(np.exp(log_q) @ (logs - log_q), abs=1e-10)
+
+
+def test_models_with_no_coupled_states_get_no_tree_and_still_have_most_probable_states():
+    rng = np.random.default_rng(0)
+    sides = np.arange(20_000) // 50 % 2
+    y = 12.0 * sides + rng.normal(size=len(sides))
+    for g in (vmp.models.gaussian_mixture(y[:, None], 2), vmp.models.hmm(y[:500], 2)):
+        fit = vmp.infer(g, restarts=1)
+        (states,) = fit.most_probable().values()
+        assert "junction" not in str(fit.approximation) and np.ptp(states ^ sides[: len(states)]) == 0
+    g = vmp.FactorGraph()
+    g.add("x", vmp.Normal(0, sd=1))
+    assert vmp.infer(g).most_probable() == {}
