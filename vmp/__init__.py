@@ -3,6 +3,7 @@
 from . import families, models, schedules, viz
 from .errors import ConvergenceWarning, DataError, ModelError, NumericalError
 from .factors import (
+    LKJ,
     Bernoulli,
     Beta,
     Binomial,
@@ -13,6 +14,10 @@ from .factors import (
     Dirichlet,
     Exponential,
     Gamma,
+    HalfCauchy,
+    HalfNormal,
+    Laplace,
+    LogNormal,
     Multinomial,
     MultivariateNormal,
     NegativeBinomial,
@@ -60,6 +65,11 @@ __all__ = [
     "Dirichlet",
     "Exponential",
     "Gamma",
+    "HalfCauchy",
+    "HalfNormal",
+    "LKJ",
+    "Laplace",
+    "LogNormal",
     "Multinomial",
     "MultivariateNormal",
     "NegativeBinomial",

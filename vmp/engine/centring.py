@@ -13,6 +13,7 @@ import numpy as np
 
 from ..errors import NumericalError
 from ..families import Gamma, Wishart
+from ..families.powers import is_further, power_of
 from ..graph.axes import Gate
 from ..graph.nodes import Variable, sizes
 from ..kernels import linalg
@@ -69,6 +70,8 @@ class Centring:
     def _after_growth(self, qfactor: QFactor, proposal: Any, gaussians: list[Variable]) -> Origins:
         """A precision that grows raises the load of the Gaussians that it scales."""
         new, old = proposal.mean, qfactor.belief.mean
+        if powers := [statistic for _, statistic in qfactor.inboxes if is_further(statistic) and power_of(statistic)]:
+            new, old = (np.array(np.broadcast_arrays(*map(x.expect, ["x", *powers]))) for x in (proposal, qfactor.belief))
         if isinstance(qfactor.variables[0].family, Wishart):
             new, old = linalg.diagonal(new), linalg.diagonal(old)
         ratios = new / old

@@ -10,6 +10,7 @@ from ..families import Wishart
 from ..graph.axes import Axes
 from ..graph.expand import Expander
 from ..graph.factor_graph import FactorGraph
+from ..graph.gamma_terms import read_as_gammas, under_gammas
 from ..graph.nodes import FactorNode, Variable
 from ..graph.polynomial import Atom, Mask, Moment, Polynomial, Term
 from ..kernels.planner import Operand
@@ -61,6 +62,8 @@ class Program(Contractions):
         for owner in list[Owner]([*graph.factors, *latent]):
             with about(owner.name):
                 self.terms[owner] = terms.counted(self.element_terms(owner), owner.plates)
+        if gammas := set(read_as_gammas(term for polynomial in self.terms.values() for term in polynomial)):
+            self.terms = {owner: under_gammas(polynomial, gammas) for owner, polynomial in self.terms.items()}
         for qfactor in (x for x in dict.fromkeys(self.qfactor_of.values()) if x.correlated):
             owners = dict.fromkeys(node for variable in qfactor.variables for node in graph.factors_of(variable))
             qfactor.survey({owner.name: self.terms[owner] for owner in owners}, graph.pairs)

@@ -128,9 +128,11 @@ class Stepper:
     def sharpen(self, qfactor: QFactor) -> None:
         """Narrows a belief about its mean. Under a vague one, E[exp(x)] overflows and gradients say little."""
         variable = qfactor.variables[0]
-        if qfactor not in self.qfactors:
+        if qfactor.elementwise and (tamed := qfactor.belief.tamed()):
+            qfactor.commit(qfactor.propose({(variable, name): value for name, value in tamed.items()}))
+        elif qfactor not in self.qfactors:
             return
-        if self._is_estimated(qfactor):
+        elif self._is_estimated(qfactor):
             self._narrow_while_it_pays(qfactor)
         elif qfactor.gaussians:
             qfactor.commit(qfactor.tempered(qfactor.natural(qfactor.belief), _SHARP))

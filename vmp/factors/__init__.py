@@ -10,6 +10,11 @@ from .censored import Censored
 from .dirichlet import Dirichlet
 from .exponential import Exponential
 from .gamma import Gamma
+from .half_cauchy import HalfCauchy
+from .half_normal import HalfNormal
+from .laplace import Laplace
+from .lkj import LKJ
+from .log_normal import LogNormal
 from .multinomial import Multinomial
 from .multivariate_normal import MultivariateNormal
 from .negative_binomial import NegativeBinomial
@@ -33,6 +38,11 @@ __all__ = [
     "Dirichlet",
     "Exponential",
     "Gamma",
+    "HalfCauchy",
+    "HalfNormal",
+    "LKJ",
+    "Laplace",
+    "LogNormal",
     "Multinomial",
     "MultivariateNormal",
     "NegativeBinomial",

@@ -3,10 +3,10 @@ from typing import Any
 
 from .. import families
 from ..errors import ModelError
-from ..families.domains import POSITIVE_DEFINITE, POSITIVE_SEMIDEFINITE
+from ..families.domains import CORRELATION, POSITIVE, POSITIVE_DEFINITE, POSITIVE_SEMIDEFINITE
 from ..graph.expressions import Expression
 from ..graph.factor import Distribution, Port, exactly_one
-from ..graph.functions import inverse, logdet, quadratic_form
+from ..graph.functions import inverse, log, logdet, quadratic_form, total
 from ..kernels.special import LOG_2PI
 from .gaps import marginals_of
 from .noiseless import on_range
@@ -21,9 +21,14 @@ class MultivariateNormal(Distribution):
     mean : array_like or Expression, shape (D,) or scalar
         Known values and Gaussian or discrete variables, in sums and products.
     cov : array_like or Expression, shape (D, D), optional
-        A known covariance. In a latent chain it may be singular. Give this or `precision`.
+        A known covariance. In a latent chain it may be singular. Give this, `precision`, or `sd` and
+        `correlation`.
     precision : array_like or Expression, shape (D, D), optional
-        Its inverse: known or a Wishart variable, times any known numbers and scalar Gamma variables.
+        Its inverse: known or a Wishart variable, times any known numbers and scalar positive variables.
+    sd : array_like or Expression, shape (D,) or scalar, optional
+        Each coordinate's: known values, positive variables, and their products.
+    correlation : array_like or Expression, shape (D, D), optional
+        A known correlation matrix, or an `LKJ` variable.
 
     Examples
     --------
@@ -40,24 +45,43 @@ class MultivariateNormal(Distribution):
         "precision": Port(
             POSITIVE_DEFINITE,
             (families.Wishart, families.Gamma),
-            "a known matrix or a Wishart variable, times any known numbers and scalar Gamma variables",
+            "a known matrix or a Wishart variable, times any known numbers and scalar positive variables",
             arithmetic=True,
         ),
+        "sd": Port(POSITIVE, (families.Gamma,), "known values, positive variables, and their products", arithmetic=True),
+        "correlation": Port(CORRELATION, (families.Correlation,), "a known matrix or an LKJ variable"),
     }
     chain_domains = {"cov": POSITIVE_SEMIDEFINITE}
 
-    def __init__(self, mean: Any, *, cov: Any = None, precision: Any = None) -> None:
-        super().__init__(mean=mean, **exactly_one(self, cov=cov, precision=precision))
+    def __init__(
+        self, mean: Any, *, cov: Any = None, precision: Any = None, sd: Any = None, correlation: Any = None
+    ) -> None:
+        if (sd is None) != (correlation is None):
+            raise ModelError("sd and correlation go together. For independent coordinates, use Normal(mean, sd=sd).")
+        matrix = exactly_one(self, cov=cov, precision=precision, correlation=correlation)
+        super().__init__(mean=mean, **({} if sd is None else {"sd": sd}), **matrix)
 
     @property
     def family(self) -> families.Gaussian:
-        port = "cov" if "cov" in self.arguments else "precision"
+        port = next(port for port in ("cov", "precision", "correlation") if port in self.arguments)
         shape = self.require_ndim(port, 2)[:1]
-        if self.arguments["mean"].shape and self.require_ndim("mean", 1) != shape:
-            raise ModelError(f"mean has shape {self.arguments['mean'].shape}, and {port} has {shape * 2}.")
+        for vector in (name for name in ("mean", "sd") if name in self.arguments):
+            if self.arguments[vector].shape and self.require_ndim(vector, 1) != shape:
+                raise ModelError(f"{vector} has shape {self.arguments[vector].shape}, and {port} has {shape * 2}.")
         return families.Gaussian(shape)
 
-    def log_density(self, x: Expression, mean: Expression, cov: Any = None, precision: Any = None) -> Expression:
+    def log_density(
+        self,
+        x: Expression,
+        mean: Expression,
+        cov: Any = None,
+        precision: Any = None,
+        sd: Any = None,
+        correlation: Any = None,
+    ) -> Expression:
+        if correlation is not None:
+            volume = logdet(correlation) + 2 * (total(log(sd)) if sd.shape else x.shape[0] * log(sd))
+            return -0.5 * (volume + x.shape[0] * LOG_2PI + quadratic_form((x - mean) / sd, inverse(correlation)))
         if precision is None:
             precision = inverse(cov)
         return 0.5 * (logdet(precision) - x.shape[0] * LOG_2PI - quadratic_form(x - mean, precision))
@@ -66,4 +90,5 @@ class MultivariateNormal(Distribution):
         return on_range(self.arguments["cov"]) if "cov" in self.arguments else None
 
     def marginals(self) -> Any:
-        return marginals_of(self) if type(self).log_density is MultivariateNormal.log_density else None
+        is_plain = type(self).log_density is MultivariateNormal.log_density and "sd" not in self.arguments
+        return marginals_of(self) if is_plain else None

@@ -21,10 +21,8 @@ class Normal(Elementwise):
     ----------
     mean : array_like or Expression
         Known values and Gaussian or discrete variables, in sums and products.
-    sd, variance : array_like or Expression, optional
-        Known values, and `vmp.exp` of Gaussian variables. Give exactly one of these and `precision`.
-    precision : array_like or Expression, optional
-        The inverse of the variance, which may also be a Gamma variable.
+    sd, variance, precision : array_like or Expression, optional
+        Give exactly one: known values, positive variables, `vmp.exp` of Gaussian ones, and their products and powers.
 
     Notes
     -----

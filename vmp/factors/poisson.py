@@ -29,7 +29,7 @@ class Poisson(Elementwise):
         "rate": Port(
             families.domains.NOT_NEGATIVE,
             (families.Gamma, families.Bernoulli),
-            "known values, Gamma variables, vmp.exp of Gaussian ones, and their sums and products; "
+            "known values, positive variables, vmp.exp of Gaussian ones, and their sums and products; "
             "a Bernoulli variable may multiply a product",
             arithmetic=True,
             exponent=LOCATION,

@@ -16,7 +16,7 @@ LOCATION = Port(
 RATE = Port(
     domains.POSITIVE,
     (Gamma,),
-    "known values, Gamma variables, vmp.exp of Gaussian ones, and their products",
+    "known values, positive variables, vmp.exp of Gaussian ones, and their products and powers",
     arithmetic=True,
     exponent=LOCATION,
 )
@@ -24,10 +24,7 @@ PROBABILITY = Port(domains.PROBABILITY, (Beta,), "a known value or a Beta variab
 PROBABILITIES = Port(
     domains.SIMPLEX, (Dirichlet, StickBreaking), "a known vector, or a Dirichlet or StickBreaking variable"
 )
-SPREAD = Port(
-    domains.POSITIVE,
-    accepts="known values and vmp.exp of Gaussian variables; for a Gamma variable, use precision=",
-    arithmetic=True,
-    exponent=LOCATION,
+SPREAD = RATE
+SHAPE = Port(
+    domains.POSITIVE, (Gamma,), "known values, positive variables times known values, and sums", arithmetic=True
 )
-SHAPE = Port(domains.POSITIVE, (Gamma,), "known values, Gamma variables times known values, and sums", arithmetic=True)

@@ -31,10 +31,9 @@ class StudentT(Elementwise):
         The degrees of freedom: known, or a Gamma variable.
     mean : array_like or Expression
         Its centre: known values and Gaussian or discrete variables, in sums and products.
-    scale : array_like or Expression, optional
-        Known values, and `vmp.exp` of Gaussian variables. Give this or `precision`.
-    precision : array_like or Expression, optional
-        `1 / scale**2`, which may also be a Gamma variable.
+    scale, precision : array_like or Expression, optional
+        Give one, where `precision` is `1 / scale**2`: known values, positive variables, `vmp.exp` of Gaussian ones,
+        and their products and powers.
 
     Examples
     --------

@@ -4,6 +4,7 @@ from . import domains
 from .base import Belief, Family
 from .beta import Beta
 from .categorical import Bernoulli, Categorical
+from .correlation import Correlation
 from .counts import Binomial, Multinomial, Poisson
 from .dirichlet import Dirichlet
 from .gamma import Gamma
@@ -17,6 +18,7 @@ __all__ = [
     "Beta",
     "Binomial",
     "Categorical",
+    "Correlation",
     "Dirichlet",
     "Family",
     "Gamma",

@@ -1,7 +1,7 @@
 """What a family and a belief must provide."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from types import ModuleType
@@ -18,6 +18,7 @@ Statistics = Mapping[str, Callable[[np.ndarray], np.ndarray]]
 
 NARROW = 1e6  # the concentration of a belief that stands for a starting value
 LEAST_LOG = float(np.log(np.finfo(float).smallest_subnormal))  # stands for a log 0 that has to cancel
+UNNAMED = "this is not one named distribution. Use .mean, .sd, .interval(), .sample() or .log_density()."
 
 
 def identity(values: np.ndarray) -> np.ndarray:
@@ -83,6 +84,14 @@ class Family(ABC):
     @abstractmethod
     def belief(self, natural: Natural) -> "Belief":
         """The member with these natural parameters, each (..., *statistic's shape)."""
+
+    def has(self, statistic: str) -> bool:
+        """Whether its beliefs can give a statistic's expectation."""
+        return statistic in self.statistics
+
+    def receiving(self, statistics: Collection[str]) -> "Family":
+        """The family of a q whose messages are in these statistics."""
+        return self
 
     def near(self, values: np.ndarray, prior: Any) -> Natural:
         """The natural parameters of a member with almost no spread about `values`. `prior` may set the units."""
@@ -177,6 +186,10 @@ class Belief(Summary):
     @abstractmethod
     def log_normalizer(self) -> np.ndarray:
         """(*plates,). Not finite where the belief is improper."""
+
+    def tamed(self) -> Natural | None:
+        """If a prior of this kind may lack the moments that are read, the natural parameters to start from instead."""
+        return None
 
     def expect_total(self, statistic: str, plates: Shape, over: tuple[int, ...]) -> np.ndarray:
         """`expect`, summed over the plates at positions `over`."""

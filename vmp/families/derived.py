@@ -10,7 +10,7 @@ from scipy.special import gammaln, xlogy
 
 from ..errors import ModelError
 from ..kernels import special
-from .base import Shape, Summary, scipy_stats
+from .base import UNNAMED, Shape, Summary, scipy_stats
 from .categorical import DiscreteBelief
 
 
@@ -46,9 +46,7 @@ class Derived(Summary):
         return self.to_scipy()
 
     def to_scipy(self) -> Any:
-        raise ModelError(
-            "this is not one named distribution. Use .mean, .sd, .interval(), .sample() or .log_density()."
-        )
+        raise ModelError(UNNAMED)
 
 
 @dataclass(eq=False)

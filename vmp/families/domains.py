@@ -53,6 +53,10 @@ def _positive_definite(x: np.ndarray) -> np.ndarray:
     return (diagonal(x) > 0).all(-1) & (_least_eigenvalue(x) > 1e-15 * x.shape[-1])
 
 
+def _correlation(x: np.ndarray) -> np.ndarray:
+    return (np.abs(diagonal(x) - 1) <= _SLACK).all(-1) & _positive_definite(x)
+
+
 def _positive_semidefinite(x: np.ndarray) -> np.ndarray:
     return ((diagonal(x) > 0) | ~(x.any(-1) | x.any(-2))).all(-1) & (_least_eigenvalue(x) > -_SLACK)
 
@@ -67,3 +71,4 @@ SIMPLEX = Domain("a vector of probabilities that sum to 1", _simplex, 1)
 OPEN_SIMPLEX = Domain("a vector of positive numbers that sum to 1", lambda x: (x > 0).all(-1) & _simplex(x), 1)
 POSITIVE_DEFINITE = Domain("a symmetric positive definite matrix", _positive_definite, 2)
 POSITIVE_SEMIDEFINITE = Domain("a symmetric positive semidefinite matrix", _positive_semidefinite, 2)
+CORRELATION = Domain("a correlation matrix", _correlation, 2)

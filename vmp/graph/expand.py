@@ -11,12 +11,13 @@ from ..errors import ModelError
 from ..families.base import identity
 from ..families.categorical import Discrete
 from ..families.gamma import GEOMETRIC, Gamma
+from ..families.powers import power_name
 from ..kernels import links, special
 from ..kernels.changing import Changing, derived
 from .axes import Axes, Axis, Gate, Lookup, aligned, looked_up_from, next_depth
 from .expectation import expected
 from .expressions import Add, Apply, Choice, Constant, Expression, Opaque, Pick, PlateSum, Product, Row
-from .functions import log
+from .functions import as_power, exp, log
 from .nodes import FactorNode, Named, Variable
 from .nonlinear import Expand, OfMeans, applied, is_pointwise, of_known, of_latent, of_means, parted
 from .opaque import opaque_terms
@@ -105,6 +106,8 @@ class Expander:
                     depth = next_depth()
                     return applied(_EXP, [self.expand(expression.children[0], scope, own)], depth)
                 return of_latent(expression, links.exp, (Reads.GAUSSIAN,), self._within(scope), own)
+            case Apply() if (found := as_power(expression)) and self._reads_positive(found[0]):
+                return self._power(expression, *found, scope, own)
             case Apply(name="xlog"):
                 return self._xlog(expression, scope, own)
             case Apply():
@@ -119,6 +122,26 @@ class Expander:
 
     def _reads_latent(self, expression: Expression) -> bool:
         return any(map(self._is_latent, expression.operands()))
+
+    def _reads_positive(self, expression: Expression) -> bool:
+        parts: list[Any] = expression.operands(whole_exponentials=True)
+        return any(self._is_latent(part) and isinstance(part.family, Gamma) for part in parts)
+
+    def _power(self, whole: Apply, base: Expression, power: float, scope: Scope, own: Axes) -> Polynomial:
+        """A power goes inside products and indices, until it is a statistic of a positive variable."""
+        if not power:
+            return constant(1.0)
+        if isinstance(base, Variable):
+            if self._geometric:
+                return self.expand(exp(power * log(base)), scope, own)
+            return _moment(base, power_name(power), _axes(base, scope, own))
+        if inner := as_power(base):
+            return self._power(whole, inner[0], inner[1] * power, scope, own)
+        if isinstance(base, Choice):
+            return self.expand(base.with_children(base.children[0] ** power, *base.children[1:]), scope, own)
+        if isinstance(base, Product) and base.elementwise:
+            return self.expand(base.with_children(*(child**power for child in base.children)), scope, own)
+        return of_known(whole, self._within(scope), own)
 
     # Leaves
 
@@ -267,7 +290,7 @@ def _gathered(axes: Axes, order: Axes, values: np.ndarray, *codes: np.ndarray) -
 
 
 def _moment(variable: Variable, statistic: str, axes: Axes) -> Polynomial:
-    if statistic not in variable.family.statistics:
+    if not variable.family.has(statistic):
         what = "the value itself" if statistic == "x" else f"{statistic}({variable})"
         raise ModelError(
             f"it needs the expectation of {what}, and the {type(variable.family).__name__} variable "

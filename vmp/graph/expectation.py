@@ -83,9 +83,8 @@ def _merged(term: Term) -> Term:
     for (i, a), (j, b) in combinations(enumerate(term.atoms), 2):
         if isinstance(a, Moment) and isinstance(b, Moment):
             if a.variable is b.variable and a.element == b.element:
-                statistics = {a.statistic, b.statistic}
-                if isinstance(a.variable.family, Gamma) and statistics == {"x", "log"} and a.own == b.own:
-                    return _merged(term.without(i, j).times(*gamma_terms.derived(gamma_terms.X_LOG_X, a)))
+                if isinstance(a.variable.family, Gamma) and (atoms := gamma_terms.multiplied(a, b)):
+                    return _merged(term.without(i, j).times(*atoms))
                 return _merged(term.without(i, j).times(_second_moment(a, b)))
         elif isinstance(a, Function | Moment) and isinstance(b, Function | Moment):
             left, right = ({moment.variable for moment in Term(1.0, (atom,)).moments()} for atom in (a, b))

@@ -11,7 +11,7 @@ from scipy import special as scipy_special
 from ..errors import ModelError
 from ..kernels import linalg, links, special
 from ..kernels.links import softmax_bound
-from .expressions import Apply, Choice, Expression, Indexed, PlateSum, Product, as_expression
+from .expressions import Apply, Choice, Constant, Expression, Indexed, PlateSum, Product, as_expression
 from .expressions import exp as exp
 from .plates import Plate
 from .rules import Nonlinear, Reads
@@ -79,7 +79,7 @@ def log(expression: Expression) -> Expression:
     Parameters
     ----------
     expression : Expression
-        Known values, variables whose family has the statistic "log", `vmp.exp` of anything, and their products.
+        Known values, variables whose family has the statistic "log", `vmp.exp` of anything, and their products and powers.
 
     Returns
     -------
@@ -89,12 +89,22 @@ def log(expression: Expression) -> Expression:
     return _log(expression, special.log)
 
 
+def as_power(expression: Expression) -> tuple[Expression, float] | None:
+    """The base and the power, if it is something to the power of one known number."""
+    if not isinstance(expression, Apply) or expression.name not in ("reciprocal", "power"):
+        return None
+    base, power = (*expression.children, as_expression(-1.0))[:2]
+    return (base, float(power.values)) if isinstance(power, Constant) and not power.shape else None
+
+
 def _log(expression: Expression, of_known: Callable[[np.ndarray], np.ndarray]) -> Expression:
     if expression.exponent is not None:
         return expression.exponent
     if isinstance(expression, Product) and expression.elementwise:
         # A positive product may have negative factors, as x * x does.
         return reduce(operator.add, [_log(child, _log_magnitude) for child in expression.children])
+    if (found := as_power(expression)) and any(hasattr(leaf, "family") for leaf in found[0].operands()):
+        return found[1] * _log(found[0], _log_magnitude)
     if isinstance(expression, Choice):
         return _before_indices(partial(_log, of_known=of_known), expression)
     return statistic("log", of_known, expression)

@@ -1,19 +1,25 @@
 """The moments of a Gamma variable that are not among its statistics, as functions of those that are."""
 
+from collections.abc import Iterable, Iterator
+from functools import cache, partial
+
 import numpy as np
 
 from ..errors import ModelError
 from ..families import Gamma
+from ..families.gamma import further_moment
+from ..families.powers import is_further, product_name
 from ..kernels import gamma_moments
-from .axes import Axis, Lookup
-from .polynomial import Atom, Function, Link, Moment, Polynomial, Rule, Term, alone
+from .axes import Axis, Chosen, Lookup
+from .nodes import Variable
+from .polynomial import Atom, Function, Link, Moment, Polynomial, Rule, Table, Term, alone
 
 VARIANCE = Rule.together(gamma_moments.variance, [True, True], (0, 1))
 X_LOG_X = Rule.together(gamma_moments.x_log_x, [True, True], (0, 1))
 
 
-def derived(rule: Rule, *references: Moment) -> list[Atom]:
-    """`rule` of E[x] and E[log x] where the references are to one coordinate, and 0 where they are not."""
+def _plain(*references: Moment) -> tuple[tuple[Axis, ...], list[Atom]]:
+    """Axes with no look-up, and the links that tie each reference's own axes to them."""
     axes: list[Axis] = []
     links: list[Atom] = []
     for column in zip(*(reference.axes for reference in references)):
@@ -24,8 +30,64 @@ def derived(rule: Rule, *references: Moment) -> list[Atom]:
                 links.append(Link(axis.table, (*axis.source, chosen)))
             elif axis != chosen:
                 links.append(Link(np.arange(axis.size), (axis, chosen)))
-    inputs = (alone(Moment(references[0].variable, name, tuple(axes))) for name in ("x", "log"))
-    return [Function(rule, tuple(inputs), tuple(axes)), *links]
+    return tuple(axes), links
+
+
+def derived(rule: Rule, *references: Moment) -> list[Atom]:
+    """`rule` of E[x] and E[log x] where the references are to one coordinate, and 0 where they are not."""
+    axes, links = _plain(*references)
+    inputs = (alone(Moment(references[0].variable, name, axes)) for name in ("x", "log"))
+    return [Function(rule, tuple(inputs), axes), *links]
+
+
+def _two_coordinates(left: np.ndarray, right: np.ndarray, both: np.ndarray, same: np.ndarray) -> list[np.ndarray]:
+    apart = 1 - same
+    return [apart * left * right + same * both, apart * right, apart * left, same + 0 * both]
+
+
+_TWO_COORDINATES = Rule.together(_two_coordinates, [True, True, True, False], (0, 1))
+
+
+def multiplied(a: Moment, b: Moment) -> list[Atom] | None:
+    """The product of two statistics of one element, if its expectation can be had."""
+    name = product_name(a.statistic, b.statistic)
+    if a.own == b.own:
+        if name is None:
+            return derived(X_LOG_X, a) if {a.statistic, b.statistic} == {"x", "log"} else None
+        return [a._replace(statistic=name)] if name else [Table(np.ones([x.size for x in a.axes]), a.axes)]
+    if not name or len(a.own) != 1 or any(isinstance(axis, Chosen) for axis in a.own + b.own):
+        return None
+    # q keeps a vector's coordinates apart, and all move at once: so the step is safeguarded.
+    element, links = _plain(a._replace(axes=a.element))
+    left, right = (x._replace(axes=element + x.own) for x in (a, b))
+    inputs = left, right, left._replace(statistic=name), Table(np.eye(a.own[0].size), a.own + b.own)
+    return [Function(_TWO_COORDINATES, tuple(map(alone, inputs)), element + a.own + b.own), *links]
+
+
+def read_as_gammas(terms: Iterable[Term]) -> Iterator[Variable]:
+    """The positive variables whose q has to be a Gamma, because a function's expectation rests on that."""
+    for atom in (atom for term in terms for atom in term.atoms if isinstance(atom, Function)):
+        inside = [term for polynomial in atom.inputs for term in polynomial]
+        if atom.layouts or atom.rule is VARIANCE or atom.rule is X_LOG_X:
+            yield from (x.variable for term in inside for x in term.moments() if isinstance(x.variable.family, Gamma))
+        else:
+            yield from read_as_gammas(inside)
+
+
+@cache
+def _further(statistic: str) -> Rule:
+    return Rule.together(partial(further_moment, statistic), [True, True], (0, 1))
+
+
+def under_gammas(polynomial: Polynomial, gammas: set[Variable]) -> Polynomial:
+    """With the further statistics of those variables, such as x**-2, as functions of a Gamma's own."""
+
+    def atoms(atom: Atom) -> list[Atom]:
+        is_derived = isinstance(atom, Moment) and atom.variable in gammas and is_further(atom.statistic)
+        return derived(_further(atom.statistic), atom) if is_derived else [atom]  # type: ignore
+
+    inner = (term.with_inputs(partial(under_gammas, gammas=gammas)) for term in polynomial)
+    return [Term(term.coefficient, tuple(x for atom in term.atoms for x in atoms(atom))) for term in inner]
 
 
 def _split(term: Term) -> tuple[Moment, Term]:

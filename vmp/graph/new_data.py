@@ -6,7 +6,6 @@ from typing import Any, Self
 import numpy as np
 
 from ..errors import DataError, about
-from ..families import Wishart
 from .factor_graph import FactorGraph
 from .labels import BY_POSITION, Labels, listed, order
 from .matching import on_plate, onto
@@ -89,7 +88,7 @@ def starting_value(variable: Variable, values: Any) -> Table:
         return on_plate(table, rank, variable.categories)
     if variable.columns and 0 < len(variable.shape) <= table.ndim <= rank:
         first = table.ndim - len(variable.shape)
-        for axis in range(first, first + (2 if isinstance(variable.family, Wishart) else 1)):
+        for axis in range(first, first + (2 if variable.family.support.ndim == 2 else 1)):
             table = table.matched(axis, _columns(variable), "the model's table")
     return table
 

@@ -43,6 +43,21 @@ def x_log_x(mean: np.ndarray, mean_log: np.ndarray) -> list[np.ndarray]:
     return [mean * (mean_log + 1 / shape), mean_log + 1 / shape + rate, mean * (1 - rate)]
 
 
+def power(power: float, mean: np.ndarray, mean_log: np.ndarray) -> list[np.ndarray]:
+    """E[x**power], and its derivatives by E[x] and E[log x]."""
+    shape, rate = shape_of(mean, mean_log)
+    value = np.where(shape + power > 0, special.poch(shape, power) * (mean / shape) ** power, np.inf)
+    slope = shape * rate * (power - shape * (special.digamma(shape + power) - special.digamma(shape)))
+    return [value, value * (power + slope) / mean, -value * slope]
+
+
+def log_square(mean: np.ndarray, mean_log: np.ndarray) -> list[np.ndarray]:
+    """E[log(x)**2], and its derivatives by E[x] and E[log x]."""
+    shape, rate = shape_of(mean, mean_log)
+    slope = 2 * special.zeta(3, shape) * shape * shape * rate
+    return [mean_log**2 + special.zeta(2, shape), slope / mean, 2 * mean_log - slope]
+
+
 def average(
     function: Callable[[np.ndarray], list[np.ndarray]], mean: np.ndarray, variance: np.ndarray
 ) -> tuple[list[np.ndarray], list[np.ndarray]]:

@@ -71,3 +71,7 @@ def quantile_states(probs: np.ndarray, levels: np.ndarray) -> np.ndarray:
     states = probs.shape[-1]
     sums = probs @ np.tri(states)[:-1].T if states <= 32 else np.cumsum(probs[..., :-1], -1)  # BLAS is the quicker
     return ((sums <= levels) @ np.ones(states - 1)).astype(np.intp)
+
+
+def log_cosh(values: np.ndarray) -> np.ndarray:
+    return np.logaddexp(values, -values) - np.log(2.0)

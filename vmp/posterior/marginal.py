@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import DataError, ModelError, about
-from ..families import Gaussian, Wishart
+from ..families import Gaussian
 from ..families.base import Summary
 from ..families.categorical import Discrete
 from ..families.densities import log_density
@@ -39,13 +39,13 @@ def require_level(level: float) -> None:
 
 
 def coordinate_labels(variable: Variable) -> list[np.ndarray]:
-    """Along each axis of a value, positions; or its `columns` along the first, or along both of a Wishart.
+    """Along each axis of a value, positions; or its `columns` along the first, or along both of a matrix.
 
     Those of an observed table lie along its last axis.
     """
     labels = [np.arange(size) for size in variable.shape]
     if variable.columns and labels:
-        for axis in (0, 1) if isinstance(variable.family, Wishart) else (0 if variable.observed is None else -1,):
+        for axis in (0, 1) if variable.family.support.ndim == 2 else (0 if variable.observed is None else -1,):
             labels[axis] = Labels.of(variable.columns).values
     return labels
 

@@ -26,8 +26,9 @@ class MeanFieldQ(QFactor):
         self._private = False
 
     def connect(self, inboxes: dict[Key, Inbox]) -> None:
-        wanted = set(self.family.neutral)
         received = {statistic for _, statistic in inboxes}
+        self.family = self.family.receiving(received)
+        wanted = set(self.family.neutral)
         if stray := received - wanted - {"outer"}:
             raise ModelError(f"{self.name!r}: its factors leave a term in {stray.pop()}, which its belief cannot take.")
         for statistic in wanted - received - ({"square"} if "outer" in received else set()):

@@ -9,6 +9,7 @@ from ...errors import ModelError
 from ...families import Gamma, Gaussian, Wishart
 from ...families.base import Summary, plate_total, sum_last
 from ...families.gaussian import FullGaussian
+from ...families.powers import is_further
 from ...families.scaled_gaussian import SCALED, NormalGamma, NormalWishart, ScaledGaussian
 from ...graph.factor_graph import FactorGraph
 from ...graph.groups import Group
@@ -38,6 +39,11 @@ class ScaledGaussianQ(QFactor):
         quadratic = {(self.gaussian, SCALED + "square"), (self.gaussian, SCALED + "outer")}
         if not quadratic & set(inboxes):
             raise ModelError(f"{self.gaussian.name!r} needs a prior whose precision is {self.precision.name!r}.")
+        if any(variable is self.precision and is_further(statistic) for variable, statistic in inboxes):
+            raise ModelError(
+                f"{self.precision.name!r} is joint with {self.gaussian.name!r}, so it needs a Gamma prior, and to be "
+                "read only as a precision or a rate. Change those factors, or drop the joint."
+            )
         inboxes.setdefault((self.gaussian, SCALED + "x"), Inbox(None, self._copies, len(self.gaussian.plates)))
         for statistic in self.precision.family.neutral:
             shape = self.shape + self.precision.family.statistic_shape(statistic)

@@ -200,7 +200,7 @@ class Coordinates(Variation):
         """Marks the coordinates of a statistic; of a symmetric matrix, only one triangle."""
         (variable, statistic), shape = key, self.shapes[key]
         own = shape[self.qfactor.plate_count(key) :]
-        if statistic.endswith("outer") or (isinstance(variable.family, Wishart) and statistic == "x"):
+        if statistic.endswith(("outer", "inverse")) or (isinstance(variable.family, Wishart) and statistic == "x"):
             return np.tri(math.isqrt(math.prod(own)), dtype=bool).reshape((1,) * (1 + len(shape) - len(own)) + own)
         return np.ones((1,) * (1 + len(shape)), dtype=bool)
 

@@ -94,6 +94,7 @@ def ard_updates(program: Program, leaders: Collection[QFactor]) -> Iterator[ARDU
             and isinstance(precision := latent[0], Variable)
             and isinstance(precision.family, Gamma)
             and program.qfactor_of[precision].elementwise
+            and len(program.qfactor_of[precision].inboxes) == 2
             and precision.observed is None
             and precision.plates == tuple(plate for plate in variable.plates if plate in precision.plates)
             and precision.shape in ((), variable.shape)

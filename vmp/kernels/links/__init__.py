@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from scipy.special import erfcx
+from scipy.special import erf, erfcx
 
 from .. import device
 
@@ -20,6 +20,7 @@ Curve = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray, np.ndarray]]  # a f
 _SDS = np.array([1e-8, 0.004, 0.05, 0.2, 0.5, 1.0, 5.0, 50.0, 1e4])
 _NODES = (1, 2, 3, 6, 12, 26, 48, 96, 192, 384)
 _HERMITE = 6
+_TRACE = 1e-4
 _REACH = 7.5  # sds
 _CHUNK = 2**14  # evaluations that fit the cache
 _LONG_CHUNK = 2**25  # for a card, or the compiled kernel
@@ -99,6 +100,16 @@ def exp(exponent: Moments) -> tuple[np.ndarray, Moments]:
     """It stops at 1e217, so that a mask's zero still removes it."""
     value = np.exp(np.minimum(exponent[0] + 0.5 * exponent[1], 500.0))
     return value, (value, 0.5 * value)
+
+
+def absolute(gaussian: Moments) -> tuple[np.ndarray, Moments]:
+    """|x|. A trace of Jensen's upper bound is mixed in, so that its curvature is not zero far from the kink."""
+    mean, sd = gaussian[0], np.sqrt(gaussian[1] + 1e-300)
+    ratio, root = np.clip(mean, -40 * sd, 40 * sd) / sd, np.hypot(mean, sd)
+    bell, slope = np.exp(-0.5 * ratio * ratio) * (2 / np.pi) ** 0.5, erf(ratio * 0.5**0.5)
+    exact, bound = (sd * bell + mean * slope, slope, 0.5 * bell / sd), (root, mean / root, 0.5 / root)
+    value, by_mean, by_variance = (x + _TRACE * (y - x) for x, y in zip(exact, bound))
+    return value, (by_mean, by_variance)
 
 
 def softplus(logit: Moments) -> tuple[np.ndarray, Moments]:

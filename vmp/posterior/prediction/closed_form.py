@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ...families import Gamma, Gaussian, Poisson, StickBreaking, Wishart
+from ...families import Correlation, Gamma, Gaussian, Poisson, StickBreaking, Wishart
 from ...families.base import Belief, with_ndim
 from ...families.categorical import Discrete
 from ...families.densities import log_density
@@ -122,7 +122,7 @@ def _mean_probability(query: Query, argument: Expression, plates: tuple[Plate, .
 
 def _mixture(query: Query, node: FactorNode, jointly: bool) -> Any:
     assert node.out is not None
-    if not (found := gates_of(node)) or isinstance(node.out.family, StickBreaking | Wishart):
+    if not (found := gates_of(node)) or isinstance(node.out.family, StickBreaking | Wishart | Correlation):
         return None  # the coordinates of those two have no cdf to mix
     gates: Any = [referent(choice) for choice in found]
     if (weights := _weights(query, node, found)) is None:

@@ -9,6 +9,7 @@ from scipy.special import gammainccinv, gammaincinv, ndtr
 from ...families import Gamma, Gaussian, Wishart
 from ...families.base import with_ndim
 from ...families.densities import full_gaussian
+from ...families.gamma import TiltedGamma
 from ...families.gaussian import DiagonalGaussian
 from ...families.mixture import Mixture
 from ...families.student import Student
@@ -37,7 +38,7 @@ def gaussian_predictive(query: Query, node: FactorNode, jointly: bool) -> Any:
         return None
     if traits.precision in unknown:
         found = scaled_variable(query, arguments[traits.precision])
-        if found is None or not isinstance(found[1].family, Gamma | Wishart):
+        if found is None or not isinstance(found[1].family, Gamma | Wishart) or isinstance(found[1].family, TiltedGamma):
             return None
         reference, distribution = found
         precision = referent(reference)

@@ -1,0 +1,95 @@
+"""Normalising many one-dimensional densities at once, by the trapezoid rule on a grid that fits each.
+
+A smooth density that dies out at both ends is integrated to about ten digits by a few dozen even steps.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+Curve = Callable[[np.ndarray], np.ndarray]
+
+LIMIT = 150.0  # every density is restricted to within this of zero, so that exp(2 u) can still be multiplied
+_DROP = 42.0  # nats under the mode at which a grid ends
+_STEP = 0.2  # the longest that resolves exp(-exp(2 u))
+_NODES = 56, 640
+_ROUNDS = 14
+_CHUNK = 1024  # densities at a time
+
+
+class Densities:
+    """Each row of `weights` (n, K) gives the density exp(sum over k of weights[k] * curves[k](u))."""
+
+    def __init__(self, curves: Sequence[Curve], weights: np.ndarray) -> None:
+        self.curves, self.weights = curves, weights
+
+    def parts(self) -> Iterator[tuple[slice, "Densities"]]:
+        for start in range(0, max(len(self.weights), 1), _CHUNK):
+            yield (rows := slice(start, start + _CHUNK)), Densities(self.curves, self.weights[rows])
+
+    def logs(self, points: np.ndarray) -> np.ndarray:
+        """Not normalised, at points (n, m)."""
+        total = np.zeros(points.shape)
+        for curve, weight, used in zip(self.curves, self.weights.T, self.weights.any(0)):
+            if used:
+                total += weight[:, None] * curve(points)
+        return total
+
+    def ends(self) -> tuple[np.ndarray, np.ndarray]:
+        """Where each has died out, by zooming in on its top. NaN if that lies at the limit, so that it is improper."""
+        count = 65 if len(self.weights) < 32 else 17
+        low, width = np.full(len(self.weights), -LIMIT), np.full(len(self.weights), 2 * LIMIT)
+        steps = np.linspace(0, 1, count)
+        for _ in range(_ROUNDS):
+            points = low[:, None] + width[:, None] * steps
+            logs = self.logs(points)
+            alive = logs >= logs.max(1, keepdims=True) - _DROP
+            first = np.maximum(alive.argmax(1) - 1, 0)
+            kept = (np.minimum(count - alive[:, ::-1].argmax(1), count - 1) - first) / (count - 1)
+            low, width = low + width * steps[first], width * kept
+            if kept.min(initial=1.0) > 12 / count:
+                break
+        top = points[np.arange(len(points)), logs.argmax(1)]
+        low = np.where((np.abs(top) < LIMIT - 1e-9) & alive.any(1), low, np.nan)
+        return low, low + width
+
+    def grid(self, low: np.ndarray, high: np.ndarray, refinement: int = 1) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Even points (n, m), the log of each one's share of the mass, and the log normaliser (n,)."""
+        count = math.ceil(np.fmax.reduce(high - low, initial=0.0) / _STEP)
+        count = refinement * min(max(count, _NODES[0]), _NODES[1])
+        step = (high - low) / count
+        points = low[:, None] + step[:, None] * np.arange(0.5, count)
+        logs = self.logs(points)
+        top = logs.max(1)
+        logs -= top[:, None]
+        total = np.log(np.exp(logs).sum(1))
+        return points, np.maximum(logs - total[:, None], -700.0), top + total + np.log(step)
+
+    @np.errstate(all="ignore")
+    def summaries(self) -> np.ndarray:
+        """(n, K + 5): each curve's expectation; then the two ends, the log normaliser, the entropy and the sd."""
+        found = np.empty((len(self.weights), len(self.curves) + 5))
+        for rows, part in self.parts():
+            low, high = part.ends()
+            points, logs, normalizer = part.grid(low, high)
+            shares = np.exp(logs)
+            means = [np.einsum("nm,nm->n", shares, x) for x in (points, logs, *(f(points) for f in self.curves))]
+            entropy = np.log((high - low) / points.shape[1]) - means[1]
+            sd = np.sqrt(np.einsum("nm,nm->n", shares, (points - means[0][:, None]) ** 2))
+            found[rows] = np.array([*means[2:], low, high, normalizer, entropy, sd]).T
+        return found
+
+    @np.errstate(all="ignore")
+    def quantiles(self, low: np.ndarray, high: np.ndarray, levels: np.ndarray) -> np.ndarray:
+        """At levels (n, m)."""
+        found = np.empty(levels.shape)
+        for rows, part in self.parts():
+            _, logs, _ = part.grid(low[rows], high[rows], refinement=8)
+            edges = np.pad(np.exp(logs).cumsum(1), ((0, 0), (1, 0)))
+            offsets = 2.0 * np.arange(len(edges))[:, None]  # so that one search serves every row
+            shares = np.broadcast_to(np.linspace(0, 1, edges.shape[1]), edges.shape)
+            if edges.size:
+                shares = np.interp(levels[rows] + offsets, np.nan_to_num(edges + offsets).ravel(), shares.ravel())
+                found[rows] = low[rows, None] + (high - low)[rows, None] * shares
+        return found
