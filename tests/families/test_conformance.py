@@ -7,7 +7,7 @@ from scipy.special import expit, log_softmax
 
 import vmp
 from vmp import extend, families
-from vmp.families.gamma import GammaBelief
+from vmp.families.gamma import GammaBelief, TiltedGamma
 from vmp.testing import check_factor, check_family
 
 MEAN, COV = np.array([0.7, -1.6]), np.array([[1.8, 0.6], [0.6, 0.9]])
@@ -20,6 +20,12 @@ def sticks(weights, a, b):
     return stats.beta.logpdf(weights[:-1] / left, a, b) - np.log(left)
 
 
+def lkj(matrix, concentration):
+    """The correlations of a Wishart matrix, whose variances are independent of them."""
+    order, df = len(matrix), 2 * concentration + len(matrix) - 1
+    return stats.wishart.logpdf(matrix, df, np.eye(order)) - order * stats.chi2.logpdf(1, df)
+
+
 FAMILIES = [
     (families.Gaussian(), {"x": 0.7 / 1.8, "square": -0.5 / 1.8}, stats.norm(0.7, 1.8**0.5).logpdf),
     (families.Gaussian((3,)), {"x": PROBS / THREE, "square": -0.5 / THREE}, stats.norm(PROBS, THREE**0.5).logpdf),
@@ -30,6 +36,9 @@ FAMILIES = [
     ),
     (families.Gamma(), {"x": -1.7, "log": 3.2}, stats.gamma(3.2, scale=1 / 1.7).logpdf),
     (families.Gamma((3,)), {"x": -PROBS, "log": THREE}, stats.gamma(THREE, scale=1 / PROBS).logpdf),
+    (TiltedGamma((), ("power 2",)), {"x": 0.0, "log": 1.0, "power 2": -0.5 / 1.7**2}, stats.halfnorm(0, 1.7).logpdf),
+    (TiltedGamma((), ("power -1",)), {"x": 0.0, "log": -9.2, "power -1": -1.7}, stats.invgamma(9.2, 0, 1.7).logpdf),
+    (families.Correlation(2), {"inverse": np.zeros((2, 2)), "logdet": 5.5}, lambda x: lkj(x, 6.5)),
     (families.Beta(), {"log": 2.4, "log1m": 0.7}, stats.beta(2.4, 0.7).logpdf),
     (families.Beta((3,)), {"log": THREE, "log1m": 7 * PROBS}, stats.beta(THREE, 7 * PROBS).logpdf),
     (families.Dirichlet(3), {"log": THREE}, stats.dirichlet(THREE).logpdf),
@@ -63,6 +72,26 @@ FACTORS = {
         REALS,
     ),
     "Normal, sd": (lambda m: vmp.Normal(m, sd=1.7), lambda x, m: stats.norm.logpdf(x, m, 1.7), {"m": REAL}, REALS),
+    "Normal, learned sd": (
+        lambda m, s, t: vmp.Normal(m, sd=1.7 * s * t**0.5),
+        lambda x, m, s, t: stats.norm.logpdf(x, m, 1.7 * s * t**0.5),
+        {"m": REAL, "s": vmp.HalfNormal(1.3), "t": vmp.LogNormal(0.4, sd=0.6)},
+        REALS,
+    ),
+    "HalfNormal": (vmp.HalfNormal, lambda x, scale: stats.halfnorm.logpdf(x, 0, scale), {"scale": POSITIVE}, COUNTS),
+    "LogNormal": (
+        vmp.LogNormal,
+        lambda x, mean, sd: stats.lognorm.logpdf(x, sd, 0, np.exp(mean)),
+        {"mean": REAL, "sd": POSITIVE},
+        POSITIVES,
+    ),
+    "LKJ": (lambda: vmp.LKJ(2, 2.5), lambda x: lkj(x, 2.5), {}, [[[1, r], [r, 1]] for r in (0.3, -0.8)]),
+    "MultivariateNormal, correlation": (
+        lambda correlation: vmp.MultivariateNormal(MEAN, sd=[0.7, 1.6], correlation=correlation),
+        lambda x, correlation: stats.multivariate_normal.logpdf(x, MEAN, correlation * np.outer(*2 * [[0.7, 1.6]])),
+        {"correlation": vmp.LKJ(2, 3.5)},
+        VECTORS,
+    ),
     "Normal, variance": (
         lambda m: vmp.Normal(m, variance=[0.4, 2.5]),
         lambda x, m: stats.norm.logpdf(x, m, np.sqrt([0.4, 2.5])),
@@ -189,10 +218,24 @@ def test_factor(name):
     check_factor(*FACTORS[name])
 
 
+def test_factors_whose_q_is_not_exact():
+    scale = {"scale": POSITIVE}
+    check_factor(vmp.HalfCauchy, lambda x, scale: stats.halfcauchy.logpdf(x, 0, scale), scale, COUNTS, bound=True)
+    laplace = lambda x, mean, scale: stats.laplace.logpdf(x, mean, scale)  # noqa: E731
+    check_factor(vmp.Laplace, laplace, scale | {"mean": REAL}, REALS, conjugate=False)
+    check_factor(
+        lambda sd, correlation: vmp.MultivariateNormal(PROBS, sd=sd, correlation=correlation),
+        lambda x, sd, correlation: stats.multivariate_normal.logpdf(x, PROBS, np.outer(sd, sd) * correlation),
+        {"sd": vmp.Gamma(3 + THREE, rate=3), "correlation": vmp.LKJ(3, 4.5)},
+        TABLE.T,
+        conjugate=False,
+    )
+
+
 def test_every_family_is_checked():
     public = [getattr(families, name) for name in families.__all__]
     concrete = {x for x in public if isinstance(x, type) and issubclass(x, families.Family)} - {families.Family}
-    assert concrete == {type(case[0]) for case in FAMILIES}
+    assert concrete | {TiltedGamma} == {type(case[0]) for case in FAMILIES}
 
 
 def test_a_wrong_expectation_is_caught():

@@ -108,7 +108,10 @@ def test_a_bad_parameter_is_refused_when_the_node_is_added(g, name):
 MODEL_FAULTS = {
     "df must be over 1": lambda g: vmp.Wishart(0.9, np.eye(2)),
     "Gaussian variable 'real'.*Gamma": lambda g: vmp.Normal(0, precision=g["real"]),
-    "Gamma variable 'positive'.*precision=": lambda g: vmp.Normal(0, sd=g["positive"]),
+    "Gaussian variable 'real'.*positive variables": lambda g: vmp.Normal(0, sd=g["real"]),
+    "no closed form.*product of parents": lambda g: vmp.Normal(0, sd=g["positive"] + 1),
+    "Wishart variable 'matrix'.*LKJ": lambda g: vmp.MultivariateNormal(0, sd=1, correlation=g["matrix"]),
+    "not a correlation matrix": lambda g: vmp.MultivariateNormal(0, sd=1, correlation=2 * np.eye(2)),
     "Wishart variable 'matrix'.*precision=": lambda g: vmp.MultivariateNormal([0, 0], cov=g["matrix"]),
     "Gamma variable 'positive'.*Beta": lambda g: vmp.Bernoulli(g["positive"]),
     "Beta variable 'probability'.*Gaussian": lambda g: vmp.Normal(g["probability"], sd=2),

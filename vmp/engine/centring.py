@@ -71,7 +71,9 @@ class Centring:
         """A precision that grows raises the load of the Gaussians that it scales."""
         new, old = proposal.mean, qfactor.belief.mean
         if powers := [statistic for _, statistic in qfactor.inboxes if is_further(statistic) and power_of(statistic)]:
-            new, old = (np.array(np.broadcast_arrays(*map(x.expect, ["x", *powers]))) for x in (proposal, qfactor.belief))
+            new, old = (
+                np.array(np.broadcast_arrays(*map(x.expect, ["x", *powers]))) for x in (proposal, qfactor.belief)
+            )
         if isinstance(qfactor.variables[0].family, Wishart):
             new, old = linalg.diagonal(new), linalg.diagonal(old)
         ratios = new / old

@@ -48,7 +48,9 @@ class MultivariateNormal(Distribution):
             "a known matrix or a Wishart variable, times any known numbers and scalar positive variables",
             arithmetic=True,
         ),
-        "sd": Port(POSITIVE, (families.Gamma,), "known values, positive variables, and their products", arithmetic=True),
+        "sd": Port(
+            POSITIVE, (families.Gamma,), "known values, positive variables, and their products", arithmetic=True
+        ),
         "correlation": Port(CORRELATION, (families.Correlation,), "a known matrix or an LKJ variable"),
     }
     chain_domains = {"cov": POSITIVE_SEMIDEFINITE}

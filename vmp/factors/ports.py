@@ -16,7 +16,7 @@ LOCATION = Port(
 RATE = Port(
     domains.POSITIVE,
     (Gamma,),
-    "known values, positive variables, vmp.exp of Gaussian ones, and their products and powers",
+    "known values, positive variables such as Gamma, vmp.exp of Gaussian ones, and their products and powers",
     arithmetic=True,
     exponent=LOCATION,
 )

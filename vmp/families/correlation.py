@@ -87,7 +87,9 @@ class CorrelationBelief(Belief):
     def log_density(self, values: np.ndarray) -> np.ndarray:
         y = partials.from_matrix(values)
         logs = sum(self.weights[..., k] * curve(y) for k, curve in enumerate(partials.CURVES))
-        return (logs - self.summaries[..., -3] + partials.jacobian_powers(self.family.order) * special.log_cosh(y)).sum(-1)
+        return (logs - self.summaries[..., -3] + partials.jacobian_powers(self.family.order) * special.log_cosh(y)).sum(
+            -1
+        )
 
     def standardized_change(self, other: Any) -> np.ndarray:
         """Of the partial correlations."""

@@ -214,8 +214,10 @@ class TiltedGammaBelief(Belief):
         """Those of log x, at levels (m, *plates, *value)."""
         full = self.expanded(levels.shape[1:])
         flat = levels.reshape(len(levels), full.low.size).T
-        return self.family.densities(full.weights).quantiles(full.low.ravel(), full.high.ravel(), flat).T.reshape(
-            levels.shape
+        return (
+            self.family.densities(full.weights)
+            .quantiles(full.low.ravel(), full.high.ravel(), flat)
+            .T.reshape(levels.shape)
         )
 
     def interval(self, level: float) -> tuple[np.ndarray, np.ndarray]:

@@ -79,7 +79,8 @@ def log(expression: Expression) -> Expression:
     Parameters
     ----------
     expression : Expression
-        Known values, variables whose family has the statistic "log", `vmp.exp` of anything, and their products and powers.
+        Known values, variables whose family has the statistic "log", `vmp.exp` of anything, and their products
+        and powers.
 
     Returns
     -------

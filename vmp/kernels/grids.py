@@ -12,6 +12,7 @@ Curve = Callable[[np.ndarray], np.ndarray]
 
 LIMIT = 150.0  # every density is restricted to within this of zero, so that exp(2 u) can still be multiplied
 _DROP = 42.0  # nats under the mode at which a grid ends
+_VALLEY = 12.0  # nats
 _STEP = 0.2  # the longest that resolves exp(-exp(2 u))
 _NODES = 56, 640
 _ROUNDS = 14
@@ -31,15 +32,37 @@ class Densities:
     def logs(self, points: np.ndarray) -> np.ndarray:
         """Not normalised, at points (n, m)."""
         total = np.zeros(points.shape)
-        for curve, weight, used in zip(self.curves, self.weights.T, self.weights.any(0)):
-            if used:
+        for curve, weight in zip(self.curves, self.weights.T):
+            if weight.any():
                 total += weight[:, None] * curve(points)
         return total
 
     def ends(self) -> tuple[np.ndarray, np.ndarray]:
-        """Where each has died out, by zooming in on its top. NaN if that lies at the limit, so that it is improper."""
+        """Where each has died out; NaN if it is improper."""
+        low, high = self._zoomed(np.full(len(self.weights), -LIMIT), np.full(len(self.weights), 2 * LIMIT))
+        if (rising := np.isnan(low)).any():
+            part = Densities(self.curves, self.weights[rising])
+            low[rising], high[rising] = part._zoomed(*part._between_valleys())
+        return low, high
+
+    def _between_valleys(self) -> tuple[np.ndarray, np.ndarray]:
+        """The start and the width of its highest peak, which is all that is kept of one that rises again far away.
+
+        A derivative by a weight that is zero has to step to both sides.
+        """
+        points = np.linspace(-LIMIT, LIMIT, 601)
+        logs = self.logs(np.broadcast_to(points, (len(self.weights), len(points))))
+        rises, places = np.diff(logs) > 0, np.arange(len(points) - 1)
+        peak = 1 + np.where(rises[:, :-1] & ~rises[:, 1:], logs[:, 1:-1], -np.inf).argmax(1, keepdims=True)
+        first = np.where(~rises & (places < peak), places + 1, 0).max(1, keepdims=True)
+        last = np.where(rises & (places >= peak), places, len(places)).min(1, keepdims=True)
+        left, top, right = np.take_along_axis(logs, np.hstack([first, peak, last]), 1).T
+        low = np.where(top - np.maximum(left, right) > _VALLEY, points[first[:, 0]], np.nan)
+        return low, points[last[:, 0]] - low
+
+    def _zoomed(self, low: np.ndarray, width: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The ends, by zooming in on the top. NaN if that lies at the limit."""
         count = 65 if len(self.weights) < 32 else 17
-        low, width = np.full(len(self.weights), -LIMIT), np.full(len(self.weights), 2 * LIMIT)
         steps = np.linspace(0, 1, count)
         for _ in range(_ROUNDS):
             points = low[:, None] + width[:, None] * steps

@@ -7,7 +7,7 @@ inv(R) is one pass over them.
 
 import numpy as np
 
-from .grids import Densities
+from .grids import Curve, Densities
 from .special import log_cosh
 
 _TOLERANCE = 1e-9  # sds
@@ -22,7 +22,7 @@ def _sinh_cosh(y: np.ndarray) -> np.ndarray:
     return 0.5 * np.sinh(2 * y)
 
 
-CURVES = (log_cosh, np.cosh, np.sinh, _sinh_square, _sinh_cosh, np.positive)
+CURVES: tuple[Curve, ...] = (log_cosh, np.cosh, np.sinh, _sinh_square, _sinh_cosh, np.positive)
 
 
 def pairs(order: int) -> list[tuple[int, int]]:
@@ -80,18 +80,18 @@ def _after(summaries: np.ndarray, order: int) -> list[np.ndarray]:
 
 def _first_guess(scatter: np.ndarray) -> np.ndarray:
     """Summaries of points at the partial correlations of the data."""
-    order, size = scatter.shape[-1], np.sqrt(np.abs(np.einsum("ndd->nd", scatter)) + 1e-150)
+    order, size = scatter.shape[-1], np.sqrt(-np.einsum("ndd->nd", scatter))
     unit = np.nan_to_num(-scatter / size[:, None] / size[..., None], posinf=0, neginf=0).clip(-1, 1)
-    y = from_matrix(unit + (1e-6 - np.minimum(np.linalg.eigvalsh(unit)[:, :1, None], 0)) * np.eye(order))
+    y = from_matrix(unit + (1e-3 - np.minimum(np.linalg.eigvalsh(unit)[:, :1, None], 0)) * np.eye(order))
     return np.stack([curve(y) for curve in CURVES] + [0 * y] * 5, -1)
 
 
 @np.errstate(all="ignore")
 def best_independent(scatter: np.ndarray, power: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The independent densities of y that are nearest to det(R)**power exp(trace(scatter inv(R))), by coordinate ascent.
+    """The independent densities of y nearest to det(R)**power exp(trace(scatter inv(R))), by coordinate ascent.
 
     From `scatter` (n, D, D) and `power` (n,), gives the weights of the `CURVES` (n, pairs, 6), their
-    `Densities.summaries` (n, pairs, 11), and the expectation of inv(R). For D = 2 it is exact, as it is with no scatter.
+    `Densities.summaries` (n, pairs, 11), and the expectation of inv(R). It is exact for D = 2, or with no scatter.
     """
     order, summaries = scatter.shape[-1], _first_guess(scatter)
     weights = np.zeros((*summaries.shape[:2], len(CURVES)))
@@ -100,7 +100,10 @@ def best_independent(scatter: np.ndarray, power: np.ndarray) -> tuple[np.ndarray
         left, before = scatter, summaries[..., 5].copy()
         for pair, ((i, j), after) in enumerate(zip(pairs(order), _after(summaries, order)[1:])):
             own, others = after[:, i, i], after[:, i] * (np.arange(order) != i)
-            weights[:, pair, 1], weights[:, pair, 2] = 2 * (others * left[:, i]).sum(1), -2 * (others * left[:, j]).sum(1)
+            weights[:, pair, 1], weights[:, pair, 2] = (
+                2 * (others * left[:, i]).sum(1),
+                -2 * (others * left[:, j]).sum(1),
+            )
             weights[:, pair, 3], weights[:, pair, 4] = own * (left[:, i, i] + left[:, j, j]), -2 * own * left[:, i, j]
             summaries[:, pair] = Densities(CURVES, weights[:, pair]).summaries()
             left = _forward(left, i, j, summaries[:, pair])

@@ -38,7 +38,11 @@ def gaussian_predictive(query: Query, node: FactorNode, jointly: bool) -> Any:
         return None
     if traits.precision in unknown:
         found = scaled_variable(query, arguments[traits.precision])
-        if found is None or not isinstance(found[1].family, Gamma | Wishart) or isinstance(found[1].family, TiltedGamma):
+        if (
+            found is None
+            or not isinstance(found[1].family, Gamma | Wishart)
+            or isinstance(found[1].family, TiltedGamma)
+        ):
             return None
         reference, distribution = found
         precision = referent(reference)
