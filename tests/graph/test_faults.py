@@ -149,7 +149,7 @@ BAD_CALLS = [
     lambda g: g.factors_of("who"),
     lambda g: g["z"] == 1,
     lambda g: g["text"] != "a",
-    lambda g: g["X"] > 0,
+    lambda g: 0 < g["X"] < 1,
     lambda g: np.mean(g["vector"]),
     lambda g: np.log(g["X"]),
     lambda g: np.where(g["switch"], 1, 2),

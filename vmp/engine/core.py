@@ -319,7 +319,7 @@ class Core:
             qfactor = self.program.qfactor_of[variable]
             messages = qfactor.messages() if senders is None else self.program.messages(qfactor, senders)
             belief = qfactor.proposal() if senders is None else qfactor.propose(messages)
-            if last or not (origins := self._centring.moves(qfactor, belief, messages)):
+            if last or belief is qfactor.belief or not (origins := self._centring.moves(qfactor, belief, messages)):
                 break
             if self._postponed is not None and qfactor.gaussians == qfactor.variables:
                 self._postponed |= origins

@@ -11,6 +11,7 @@ import numpy as np
 from ..engine.blocks import Block
 from ..errors import ModelError
 from .acceleration.accelerator import Accelerator
+from .acceleration.mixing import Mixer
 from .engine import Engine
 from .fit import History
 from .recording import Recorder
@@ -29,7 +30,7 @@ class Run:
         # A schedule that never ends is cut into sweeps, so that the stopping rules still get a turn.
         self._elements = sum(block.size for block in engine.blocks)
         self._longest = 1000 + 10 * len(engine.blocks), 10 * self._elements
-        self._accelerator: Accelerator | None = None
+        self._accelerator: Accelerator | Mixer | None = None
         self._complete, self._partial, self._resumed = False, False, 0
         self._asked: set[Any] = set()  # the blocks and names of the last sweep
         self._beliefs = [qfactor.belief for qfactor in engine.qfactors]
@@ -65,8 +66,8 @@ class Run:
         engine.extrapolating = self._complete
         if self._complete:
             if self._accelerator is None or not self._accelerator.is_current:
-                self._accelerator = Accelerator(engine)
-            self._accelerator.jump(engine.elbo())
+                self._accelerator = Accelerator(engine) if engine.monotone else Mixer(engine)
+            self._accelerator.jump(engine.log_evidence())
         elif self._accelerator is not None:
             self._accelerator.forget()
         # A residual of d^2 / 2 is a step of d sds, and the more steps a run has needed, the more remain.
@@ -89,8 +90,7 @@ class Run:
         skipped = idle & self._idle if self._complete else idle
         self._idle, self._never_moved = idle, idle & self._never_moved
         # Acceleration updates every block, so it must not serve a schedule that leaves some out on purpose.
-        accelerate = self.settings.accelerate and engine.monotone
-        self._complete = accelerate and not self._partial and not self._any_could_gain(skipped)
+        self._complete = self.settings.accelerate and not self._partial and not self._any_could_gain(skipped)
 
     def _any_could_gain(self, positions: set[int]) -> bool:
         qfactors = (self.engine.qfactors[position] for position in positions)

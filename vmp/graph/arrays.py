@@ -18,7 +18,10 @@ from .tables import read
 
 def gaps(array: np.ndarray) -> np.ndarray:
     """Where numbers or labels are missing."""
-    return np.vectorize(is_missing, otypes=[bool])(array) if array.dtype.kind == "O" else np.asarray(array != array)
+    if array.dtype.kind != "O":
+        return np.asarray(array != array)
+    plain = set(map(type, array.ravel().tolist())) <= {str, int, tuple}
+    return np.zeros(array.shape, bool) if plain else np.vectorize(is_missing, otypes=[bool])(array)
 
 
 def first(where: np.ndarray | np.bool_) -> tuple[int, ...]:

@@ -317,7 +317,8 @@ class FactorGraph:
                 raise ModelError("step is a function of the state before: step=lambda previous: vmp.Normal(...).")
             first = _distribution(first).placed(self, f"{name}_first")
             variable = _variable_of(first, name, listed, observed)
-            require_regular(dict(variable.indexes).get(time) if time.naming is None else time.naming, time.starts)
+            if not time.is_uneven:
+                require_regular(dict(variable.indexes).get(time) if time.naming is None else time.naming, time.starts)
             later = _distribution(step(Indexed((variable, Previous(time)), (time,)))).placed(self, name)
             nodes = [FactorNode(names[1], first, listed, variable, "first")]
             nodes.append(FactorNode(names[2], later, listed, variable, "later"))

@@ -22,13 +22,13 @@ def keys_of(labels: np.ndarray) -> list[Any]:
     """Labels as Python objects that are equal whatever array they came in. A missing one is None."""
     kind = labels.dtype.kind
     keys = (labels.astype(f"{kind}8[us]") if kind in "Mm" else labels).tolist()
-    if kind not in "Of" or set(map(type, keys)) <= {str, int, type(None)}:
+    if kind not in "Of" or (types := set(map(type, keys))) <= {str, int, type(None)}:
         return keys
     try:
         hash(tuple(keys))
     except TypeError as error:
         raise DataError(f"a label is a number, a string, a date or a tuple of those, and one is an {error}.") from None
-    return [_key(label) for label in keys]
+    return keys if types == {tuple} else [_key(label) for label in keys]
 
 
 def _key(label: Any) -> Any:

@@ -8,14 +8,13 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import erfcx
+from scipy.special import ndtr
 
 from .links import hermite
 from .special import LOG_2PI
 
 LogDensity = Callable[[np.ndarray], np.ndarray]
 
-_ROOT_HALF = 0.5**0.5
 _FAR = 1e150  # sds; stands for an infinite end
 _ENTRIES = 2**16  # evaluations at a time
 _DEPTH = 25.0  # nats under the mode, where a tilted density is taken to end
@@ -32,53 +31,29 @@ class Tilted(NamedTuple):
 
 def truncated(low: np.ndarray, high: np.ndarray) -> Tilted:
     """A standard normal between two ends, either of which may be infinite; accurate far into the tails."""
-    low, high = np.broadcast_arrays(np.clip(low, -_FAR, _FAR), np.clip(high, -_FAR, _FAR))
-    sign = np.where(low + high < 0, -1.0, 1.0)  # mirrored, so that `near` is the end with the higher density
+    sign = np.copysign(1.0, np.minimum(high, _FAR) + np.maximum(low, -_FAR))  # mirrored, so that ndtr keeps its digits
     near, far = np.minimum(sign * low, sign * high), np.maximum(sign * low, sign * high)
-    result = np.empty((3, *near.shape))
-    width = far - near
-    narrow = width * np.maximum(far, 1.0) < 1
-    kinds = (narrow, _narrow), (~narrow & (near > 30), _remote), (~narrow & (near <= 30), _usual)
-    for rows, method in kinds:
-        if rows.all():
-            result[...] = method(near, far)
-        elif rows.any():
-            result[:, rows] = method(near[rows], far[rows])
+    near = np.maximum(near, -40.0)
+    far = np.minimum(far, np.maximum(2 * near, 0.0) + 40)
+    with np.errstate(all="ignore"):
+        mass, (at_near, at_far) = ndtr(-near) - ndtr(-far), (np.exp(-0.5 * np.minimum(x * x, 1400)) for x in (near, far))
+        scale = (2 * np.pi) ** -0.5 / mass
+        shift = (at_near - at_far) * scale
+        result = np.array([np.log(mass), shift, 1 + ((near - shift) * at_near - (far - shift) * at_far) * scale])
+    if (rows := (near > 25) | ((far - near) * np.maximum(far, 1.0) < 0.05)).any():
+        result[:, rows] = _past(near[rows], np.minimum((far - near)[rows], 35 / np.maximum(near[rows], 1.0)))
     return Tilted(result[0], sign * result[1], result[2])
 
 
-def _usual(near: np.ndarray, far: np.ndarray) -> Tilted:
-    """The mass is kept over the density at the nearer end, or at zero if that is inside."""
-    peak = np.maximum(near, 0.0)
-    at_near, at_far = (np.exp(np.maximum(0.5 * (peak - x) * (peak + x), -700.0)) for x in (near, far))
-    tail = at_near * erfcx(np.abs(near) * _ROOT_HALF)
-    mass = np.where(near < 0, 2 - tail, tail)
-    if (ends := far < _FAR).any():
-        mass = mass - at_far * erfcx(far * _ROOT_HALF)
-    at_far, mass = at_far * (ends & (at_far > 1e-300)), mass * (np.pi / 2) ** 0.5
-    at_near = at_near * (at_near > 1e-300)
-    shift = (at_near - at_far) / mass
-    spread = 1 + ((near - shift) * at_near - (far - shift) * at_far) / mass
-    return Tilted(np.log(mass) - 0.5 * (peak * peak + LOG_2PI), shift, spread)
-
-
-def _past(near: np.ndarray, width: np.ndarray, count: int) -> Tilted:
-    """By Gauss-Legendre quadrature in the distance past the nearer end."""
-    nodes, weights = legendre(count)
+def _past(near: np.ndarray, width: np.ndarray) -> Tilted:
+    """A narrow or remote interval, by Gauss-Legendre quadrature in the distance past its nearer end."""
+    nodes, weights = legendre(24 if (near * width > 1).any() else 4)
     past = np.multiply.outer(nodes, width)
     masses = np.exp(-past * (near + 0.5 * past))
     mass, first, second = (np.tensordot(weights, masses * x, 1) for x in (1.0, past, past * past))
     with np.errstate(divide="ignore"):
         log_normalizer = np.log(mass * width) - 0.5 * (near * near + LOG_2PI)
     return Tilted(log_normalizer, near + first / mass, second / mass - (first / mass) ** 2)
-
-
-def _narrow(near: np.ndarray, far: np.ndarray) -> Tilted:
-    return _past(near, far - near, 8)
-
-
-def _remote(near: np.ndarray, far: np.ndarray) -> Tilted:
-    return _past(near, np.minimum(far - near, 35 / near), 32)
 
 
 def interval(mean: np.ndarray, variance: np.ndarray, low: np.ndarray, high: np.ndarray, noise: np.ndarray) -> Tilted:

@@ -5,6 +5,7 @@ from .glm import glm, irt, softmax_regression
 from .mixed import linear_mixed_model
 from .mixtures import dawid_skene, dirichlet_process_mixture, gaussian_mixture, latent_class
 from .networks import markov_random_field, stochastic_block_model
+from .ratings import skill_rating
 from .regression import ard_regression
 from .sequences import hmm, linear_dynamical_system, local_level, switching_linear_dynamical_system
 from .topics import lda, lda_data
@@ -28,6 +29,7 @@ __all__ = [
     "matrix_factorization",
     "pca",
     "poisson_factorization",
+    "skill_rating",
     "softmax_regression",
     "stochastic_block_model",
     "switching_linear_dynamical_system",

@@ -12,6 +12,7 @@ from ...families import Gaussian
 from ...families.categorical import Discrete
 from ...graph.expand import Expander
 from ...graph.expressions import Indexed, PlateSum, Previous
+from ...graph.factor import VMP
 from ...graph.factor_graph import FactorGraph
 from ...graph.nodes import FactorNode, Variable, sizes
 from ...graph.polynomial import Function, Moment, Polynomial, Term
@@ -22,11 +23,13 @@ class Coupling(NamedTuple):
     """Two references that one term multiplies: an off-diagonal block of their joint precision.
 
     It is `weak` if keeping it would gain little, or would hold a mixture's rows to their components.
+    It is `by_ep` if its factor is sure to take expectation propagation.
     """
 
     a: Moment
     b: Moment
     weak: bool
+    by_ep: bool
 
 
 # The parts of a term of a degree over 2, each with its variables and its degree in them. No q may hold more than 2.
@@ -67,13 +70,14 @@ class Couplings:
         moments = [atom for atom in term.atoms if isinstance(atom, Moment)]
         linear = [x for x in moments if x.statistic == "x" and isinstance(x.variable.family, Gaussian)]
         gates = [x.variable for x in moments if isinstance(x.variable.family, Discrete) and x.variable.plates]
+        by_ep = node.factor.message_rule not in (None, VMP) or bool(node.factor.needs_ep())
         for a, b in combinations([x for x in linear if x.variable in self._gaussians], 2):
             # A coefficient that is as likely to be negative as positive averages out over the rows.
             averaged = any(self._is_symmetric(x.variable, node) for x in linear if x is not a and x is not b)
             weak = averaged or any(_is_local(a, gate) != _is_local(b, gate) for gate in gates)
             if (key := (frozenset([(a.variable, a.element), (b.variable, b.element)]), weak)) not in self._seen:
                 self._seen.add(key)
-                self.pairs[a.variable, b.variable].append(Coupling(a, b, weak))
+                self.pairs[a.variable, b.variable].append(Coupling(a, b, weak, by_ep))
 
     def _has_symmetric_prior(self, variable: Variable, child: FactorNode) -> bool:
         """Whether its prior is the same if its sign changes, and nothing but `child` says otherwise."""

@@ -29,7 +29,9 @@ Members = tuple[Variable, ...]
 
 # The work that one update may take, in about nanoseconds: a fixed part, and one for each entry of the largest factor.
 # A model with one optimum takes a few sweeps once it is joint. One with products or gates takes hundreds.
-_BUDGET = {"few sweeps": (2e8, 200), "many sweeps": (3e6, 20)}
+# Elements that only EP's messages tie together lose little by staying apart.
+_BUDGET = {"few sweeps": (2e8, 200), "many sweeps": (3e6, 20), "by EP": (1e7, 100)}
+_MOST_BY_EP = 2000  # coordinates; the ordering of more would take longer than the fit
 _MOST_TRIALS = 16  # of adding one variable to a group that is too dear as a whole
 _ADDED = "factors add them together"
 _ELEMENTS = "factors add its elements together"
@@ -78,7 +80,7 @@ def _can_join(variable: Variable, graph: FactorGraph) -> bool:
 def _across(members: Members, couplings: Iterable[Coupling]) -> tuple[Plate, ...]:
     """The plates that all members share, along which a factor couples two different elements."""
     shared = Group(GAUSSIAN, members).shared
-    apart = {p for a, b, _ in couplings for p, x, y in zip(shared, along(a, shared), along(b, shared)) if x != y}
+    apart = {p for a, b, *_ in couplings for p, x, y in zip(shared, along(a, shared), along(b, shared)) if x != y}
     return tuple(plate for plate in shared if plate in apart and plate.counts is None)
 
 
@@ -100,7 +102,8 @@ class _Chooser:
             if not all(coupling.weak for coupling in found):
                 self._near[a][b] = self._near[b][a] = None
         gated = any(isinstance(x.family, Discrete) and not x.complete for x in graph.variables)
-        fixed, each = _BUDGET["many sweeps" if gated or couplings.conflicts else "few sweeps"]
+        self._by_ep = len(self._order) == 1 and all(x.by_ep for x in self._within(tuple(self._order)))
+        fixed, each = _BUDGET["many sweeps" if gated or couplings.conflicts else "by EP" if self._by_ep else "few sweeps"]
         self._budget = fixed + each * couplings.entries
         self._is_affordable = cache(self._costs_little)
 
@@ -118,6 +121,8 @@ class _Chooser:
         if is_one_unit and not self._is_affordable(members):
             group, was_cut = replace(group, across=()), True
         chains = {member.plates[-1] for member in members if member in self._graph.groups.chains}
+        if any(x.by_ep for x in self._within(members)):  # which may tie any two steps
+            chains = set()
         if not is_one_unit or set(group.across) - chains - set(declared.across if declared else ()):
             reason = _ADDED if len(members) > 1 else _ELEMENTS
             yield replace(group, reason=f"{reason}, and {_DEAR}" if was_cut else reason)
@@ -181,17 +186,19 @@ class _Chooser:
         total = sum(counts[member] * widths[member] for member in members)
         if dense_work(total) + ENTRY_WORK * total**2 <= budget:
             return True
+        if self._by_ep and total > _MOST_BY_EP:
+            return False
         # If the largest member's elements meet only the other members, eliminating them first causes no fill.
         largest, couplings = max(members, key=lambda x: counts[x] * widths[x]), self._within(members)
         others = total - counts[largest] * widths[largest]
         own = widths[largest] * (1 + (largest in self._graph.groups.chains))
         arrow = (total - others) * (own + others) * (ENTRY_WORK + 3 * (own + others)) + dense_work(others)
-        if arrow <= budget and not any(a.variable is b.variable is largest for a, b, _ in couplings):
+        if arrow <= budget and not any(a.variable is b.variable is largest for a, b, *_ in couplings):
             return True
         ends = np.cumsum(list(counts.values()))
         starts = {member: int(end) - counts[member] for member, end in zip(members, ends)}
         rows, columns = [], []
-        for a, b, _ in couplings:
+        for a, b, *_ in couplings:
             left, right = along(a, rest[a.variable]), along(b, rest[b.variable])
             order = looked_up_from(left + right)
             size, fewer = math.prod(axis.size for axis in order), min(counts[a.variable], counts[b.variable])

@@ -23,7 +23,7 @@ _GROWTH = 3.0
 _QUICK = 0.05  # a step over the one before; plain steps that shrink faster need no help
 
 
-def _is_signed(key: Key) -> bool:
+def is_signed(key: Key) -> bool:
     """Whether a parameter cannot cross zero. A Gaussian's precision is left to move as its linear parameter does."""
     return isinstance(key[0].family, Beta | Dirichlet | Gamma)
 
@@ -48,8 +48,16 @@ def extrapolation(qfactors: list[QFactor]) -> "Anderson | Momentum":
         for key, natural in naturals.items():
             shape = qfactor.inboxes[key].shape if key in qfactor.inboxes else natural.shape
             slots.append(_Slot(qfactor, key, shape, slice(size, size := size + math.prod(shape))))
-    counts = sum(math.prod(slot.shape) for slot in slots if _is_signed(slot.key))
+    counts = sum(math.prod(slot.shape) for slot in slots if is_signed(slot.key))
     return Anderson(slots) if 0 < size <= _ROOM // 2 and counts < max(_MANY_COUNTS, size / 2) else Momentum(qfactors)
+
+
+def shortest_mix(gram: np.ndarray) -> np.ndarray:
+    """The weights, which add up to 1, of the shortest mix of some steps. `gram` holds their inner products."""
+    scale = 1 / np.sqrt(np.maximum(gram.diagonal(), 1e-300))
+    values, vectors = np.linalg.eigh(gram * scale * scale[:, None])
+    weights = scale * (vectors @ (scale @ vectors / (np.abs(values) + 1e-10)))
+    return weights / weights.sum()
 
 
 class Momentum:
@@ -75,7 +83,7 @@ class Momentum:
 
     def _ahead(self, key: Key, now: np.ndarray, before: np.ndarray) -> np.ndarray:
         ahead = now + self.length / (1 + self.length) * (now - before)
-        if not (_is_signed(key) and now.size):
+        if not (is_signed(key) and now.size):
             return ahead
         # The entry nearest to zero has most likely fallen to its prior, under which none belongs.
         if (least := float(now.min())) > 0:
@@ -98,7 +106,7 @@ class Anderson:
 
     def __init__(self, slots: list[_Slot]) -> None:
         self._slots, self._qfactors = slots, list(dict.fromkeys(slot.qfactor for slot in slots))
-        signed = np.concatenate([np.full(math.prod(slot.shape), _is_signed(slot.key)) for slot in slots])
+        signed = np.concatenate([np.full(math.prod(slot.shape), is_signed(slot.key)) for slot in slots])
         memory = min(_MEMORY if len(signed) < _LARGE else _MEMORY // 2, _ROOM // len(signed))
         self._signed = slice(None) if signed.all() else device.placed(np.flatnonzero(signed))
         self._ends, self._steps = (device.empty((2, memory, len(signed))) for _ in range(2))
@@ -135,14 +143,6 @@ class Anderson:
     def _log_sizes(self, point: np.ndarray) -> np.ndarray:
         return np.log(np.maximum(np.abs(point[0][self._signed]), 1e-300))  # an unused statistic's are zero
 
-    def _weights(self) -> np.ndarray:
-        """The mix of past steps that is shortest."""
-        gram = self._gram[: self._count, : self._count]
-        scale = 1 / np.sqrt(np.maximum(gram.diagonal(), 1e-300))
-        values, vectors = np.linalg.eigh(gram * scale * scale[:, None])
-        weights = scale * (vectors @ (scale @ vectors / (np.abs(values) + 1e-10)))
-        return weights / weights.sum()
-
     def propose(self) -> Naturals | None:
         """None if there is nothing to go on, or no need."""
         count, last = self._count, self._last
@@ -151,7 +151,7 @@ class Anderson:
             return None
         if self._plain > 1 and squared < _QUICK**2 * self._gram[last - 1, last - 1]:
             return None
-        mix = self._weights()
+        mix = shortest_mix(self._gram[:count, :count])
         mix[last] -= 1
         jump, dual = mix @ self._ends[:, :count]
         length = np.sqrt(abs(jump @ dual) / squared)
