@@ -123,6 +123,10 @@ class StoredMessages(ABC):
         """The tables to start from, where those it was made with would leave a prior improper."""
         return None
 
+    def shortcut(self, tables: Tables) -> Tables:
+        """Proposed tables, moved on along a direction known to be slow, for a run that accelerates."""
+        return tables
+
     # Updating
 
     @cached_property

@@ -48,6 +48,7 @@ class Edge:
 
     def __init__(self, program: "Program", qfactor: QFactor, element: Axes, linear: list[Polynomial], rows: Axes):
         self.qfactor, self.element, self._linear, count = qfactor, element, linear, len(linear)
+        self._program = program
         self.across = tuple(axis for axis in looked_up_from(element) if axis not in rows)
         self.axes = self.across + rows
         self.table = Changing(np.zeros((count, 1 + count, *(axis.size for axis in self.axes))), often=True)
@@ -84,6 +85,13 @@ class Edge:
     def origin(self) -> np.ndarray:
         """The part of the predictors that the origins add to u."""
         return np.zeros((len(self._linear), *(1,) * len(self.axes))) if self._origin is None else self._origin()
+
+    @cached_property
+    def level(self) -> Reading:
+        """What u would gain if every coordinate of the q-factor rose by 1."""
+        ones = dict.fromkeys(self.qfactor.variables, np.ones(()))
+        raised = [[x for term in terms for x in _at_origin(term, ones)] for terms in self._linear]
+        return Reading(self._program, raised, self.axes)
 
     def total(self, array: np.ndarray, lead: int) -> np.ndarray:
         """The sum over the axes `across`, which follow `lead` others."""

@@ -16,7 +16,7 @@ from ...families.base import with_ndim
 from ...graph.arrays import at, first
 from ...graph.axes import Axis
 from ...graph.factor_graph import FactorGraph
-from ...graph.nodes import FactorNode
+from ...graph.nodes import FactorNode, sizes
 from ...graph.polynomial import Polynomial
 from ...kernels.tensors import Cell
 from . import ep_choice
@@ -70,6 +70,7 @@ class ExpectationPropagation(StoredMessages):
         self._known, self._edges, self._held = split(program, likelihood.predictors, node.plates, own)
         self.tables = [edge.table for edge in self._edges]
         self._setbacks, self._checked = 0, False
+        self._stiffness: dict[Any, float] = {}  # the precision that the other factors give a receiver's common level
 
     def terms(self) -> Polynomial:
         return [term for edge in self._edges for term in edge.terms()]
@@ -77,6 +78,8 @@ class ExpectationPropagation(StoredMessages):
     def reread(self) -> None:
         super().reread()
         self._likelihood, self._matched.value, self._checked = likelihood_of(self.node, self.program.graph), None, False
+        vars(self).pop("_levels", None)
+        self._stiffness.clear()
 
     # One update
 
@@ -160,6 +163,38 @@ class ExpectationPropagation(StoredMessages):
             moves.append(move)
         return moves
 
+    def shortcut(self, tables: Tables) -> Tables:
+        """Where the factor reads only differences, as of skills, their common level is set by the other factors alone.
+
+        Messages between elements that q keeps apart would take thousands of sweeps to find it. Here it takes one
+        Newton step, which is zero at a fixed point.
+        """
+        tables, cavities = list(tables), self._match()[0]
+        for qfactor, levels in self._levels.items():
+            force = sum(np.vdot(x, self._pull(i, cavities[i])) for i, x in levels.items())
+            if qfactor not in self._stiffness or not qfactor.heard <= self.changes:
+                own = sum(np.vdot(x * x, self.tables[i].get()[0, 1]) for i, x in levels.items())
+                self._stiffness[qfactor] = _common_precision(qfactor) - own
+            for i, level in levels.items() if self._stiffness[qfactor] > 0 else ():
+                tables[i] = _moved_by(tables[i], -force / self._stiffness[qfactor] * level)
+        return tables
+
+    def _pull(self, position: int, cavity: Cavity) -> np.ndarray:
+        site = self.tables[position].get()
+        return site[:, 0] - _apply(site[:, 1:], cavity.centre)
+
+    @cached_property
+    def _levels(self) -> dict[Any, dict[int, np.ndarray]]:
+        """For each receiver whose common level cancels between its edges, each edge's share of it."""
+        found = {}
+        for qfactor in self.receivers if len(self._likelihood.predictors) == 1 else ():
+            levels = {i: edge.level() for i, edge in enumerate(self._edges) if edge.qfactor is qfactor}
+            size = max(np.abs(x).max(initial=0.0) for x in levels.values())
+            total = np.abs(sum(self._edges[i].total(x, 1) for i, x in levels.items())).max(initial=0.0)
+            if len(qfactor.variables) == 1 and total < 1e-9 * size:
+                found[qfactor] = levels
+        return found
+
     def gains(self) -> np.ndarray:
         """A row that waits is not at a fixed point."""
         waiting = np.broadcast_to(self._skipped(self._match()[0]), self._likelihood.shape)
@@ -206,9 +241,19 @@ class ExpectationPropagation(StoredMessages):
 
 def _recentred(edge: Edge, site: np.ndarray, origin: np.ndarray) -> np.ndarray:
     """A site that was measured from another origin."""
-    if not (shift := edge.origin() - origin).any():
-        return site
-    return np.concatenate([(site[:, 0] - _apply(site[:, 1:], shift))[:, None], site[:, 1:]], 1)
+    return _moved_by(site, shift) if (shift := origin - edge.origin()).any() else site
+
+
+def _moved_by(site: np.ndarray, shift: np.ndarray) -> np.ndarray:
+    return np.concatenate([(site[:, 0] + _apply(site[:, 1:], shift))[:, None], site[:, 1:]], 1)
+
+
+def _common_precision(qfactor: Any) -> float:
+    """The sum of all the entries of the precision of a q-factor with one Gaussian."""
+    belief, (variable,) = qfactor.belief, qfactor.variables
+    shape = sizes(variable.plates) + variable.shape
+    raised, present = (qfactor.natural(x)[variable, "x"] for x in (qfactor.shifted(belief, variable, np.ones(shape)), belief))
+    return float(np.broadcast_to(raised - present, shape).sum())
 
 
 # Matrices of order 1 or 2, along the leading axes

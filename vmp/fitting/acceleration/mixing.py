@@ -60,8 +60,11 @@ class Mixer:
 
     def _observe(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """Where a plain sweep would go, and how far that is in sds. Parameters that keep a sign go by their logs."""
-        targets = [x for stored in self._stored for x in stored.moved(stored.proposal(), None, stored.damping.step)]
-        residuals = [x for stored in self._stored for x in stored.steps()]
+        targets, residuals = [], []
+        for stored in self._stored:
+            proposal = stored.shortcut(stored.proposal())
+            targets += stored.moved(proposal, None, stored.damping.step)
+            residuals += stored.standardized([new - old for new, old in zip(proposal, stored.values())])
         targets += [np.log(np.abs(value)) if is_signed(key) else value for _, key, value in self._naturals()]
         for qfactor, used in zip(self._carried, self._used or ()):
             old, new = (qfactor.marginal(x, qfactor.variables[0]) for x in (used, qfactor.belief))
