@@ -12,12 +12,19 @@ X = np.array([-1.5, -0.4, 0.3, 0.8, 1.1, 2.0, -0.9, 0.1])
 Y = np.array([0, 0, 1, 0, 1, 1, 0, 1])
 
 
-def probit(rule="ep", y=Y, shift=0.0):
+def probit(rule="ep", y=Y, shift=0.0, joint=True):
     g = vmp.FactorGraph()
     row = g.plate("row", len(X))
     a, b = g.add("a", vmp.Normal(shift, sd=2)), g.add("b", vmp.Normal(0.5, sd=3))
     g.add("y", vmp.Bernoulli(probits=a + b * g.data("x", X, row) - shift), row, observed=y, rule=rule)
+    if joint:
+        g.joint(a, b)
     return g
+
+
+def infer(graph, *schedule, **options):
+    """With no conditioning, so that the fit is EP's own."""
+    return vmp.infer(graph, *schedule, q="mean-field", **options)
 
 
 def exact(y=Y):
@@ -34,12 +41,12 @@ def moments(fit):
     return np.array([(fit[name].mean, fit[name].sd) for name in "ab"])
 
 
-@pytest.mark.parametrize("q", ["auto", "mean-field"])
+@pytest.mark.parametrize("joint", [True, False])
 @pytest.mark.parametrize("schedule", ["cyclic", "random", "residual", vmp.schedules.Cyclic(["a", "b"])])
-def test_every_schedule_reaches_the_posterior(q, schedule):
-    fit, (evidence, truth) = vmp.infer(probit(), schedule, q=q), exact()
+def test_every_schedule_reaches_the_posterior(joint, schedule):
+    fit, (evidence, truth) = infer(probit(joint=joint), schedule), exact()
     assert fit.converged
-    assert (abs(moments(fit) - truth) < truth[:, 1:] * [0.01 if q == "auto" else 0.1, 0.1]).all()
+    assert (abs(moments(fit) - truth) < truth[:, 1:] * [0.01 if joint else 0.1, 0.1]).all()
     assert fit.log_evidence == pytest.approx(evidence, abs=0.05)
     assert fit.elbo < evidence and fit.trace[-1] == fit.log_evidence
 
@@ -55,12 +62,12 @@ def test_it_is_the_fixed_point_of_the_textbooks_sequential_loop():
         z = m / np.sqrt(1 + v)
         ratio = stats.norm._pdf(z) / special.ndtr(z)
         sites[i] = np.array([m + v * ratio / np.sqrt(1 + v), 1]) / (v - v * v * ratio * (z + ratio) / (1 + v)) - cavity
-    found = moments(vmp.infer(probit(), param_tol=1e-8))
+    found = moments(infer(probit(), param_tol=1e-8))
     assert found == pytest.approx(np.stack([mean, np.sqrt(cov.diagonal())], 1), abs=1e-7)
 
 
 def test_the_elbo_is_that_of_the_model_at_the_same_q():
-    fit = vmp.infer(probit())
+    fit = infer(probit())
     textbook = vmp.Engine(probit("vmp"))
     textbook.load(fit.saved)
     assert fit.elbo == pytest.approx(textbook.elbo(), abs=1e-7)
@@ -71,11 +78,11 @@ def test_a_factors_own_rule_holds_and_the_runs_serves_the_rest():
     assert vmp.Engine(probit("vmp"), rule="ep").monotone
     assert not vmp.Engine(probit("ep"), rule="vmp").monotone
     assert vmp.Engine(probit(None), q="mean-field").monotone
-    fit = vmp.infer(probit(None), rule="ep")
+    fit = infer(probit(None), rule="ep")
     assert [x.variables for x in fit.approximation.rules] == [("p(y)",)]
     assert "p(y): expectation propagation" in str(fit.approximation)
     with pytest.raises(vmp.ModelError, match="rule is one of"):
-        vmp.infer(probit(None), rule="EP")
+        infer(probit(None), rule="EP")
 
 
 def test_a_rule_that_cannot_serve_is_refused():
@@ -86,7 +93,7 @@ def test_a_rule_that_cannot_serve_is_refused():
 
 
 def test_messages_are_blocks_and_add_up_to_the_belief():
-    engine = vmp.Engine(probit(), q="mean-field")
+    engine = vmp.Engine(probit(joint=False), q="mean-field")
     block = engine.blocks[0]
     assert (block.name, block.variables, block.size) == ("p(y)", ("a", "b"), 8)
     assert {other.name for other in engine.neighbors(block)} == {"a", "b"}
@@ -104,14 +111,14 @@ def test_a_step_goes_part_of_the_way():
 
 
 def test_messages_are_state(tmp_path):
-    fit = vmp.infer(probit())
+    fit = infer(probit())
     fit.save(tmp_path / "fit.vmp")
     for other in (vmp.load(tmp_path / "fit.vmp"), pickle.loads(pickle.dumps(fit))):
         assert (other.log_evidence, other.elbo) == (fit.log_evidence, fit.elbo)
         assert other.resume().log_evidence() == pytest.approx(fit.log_evidence)
         assert other.resume().residual("p(y)") < 1e-6
         assert other.graph["p(y)"].factor.message_rule == "ep"
-    assert vmp.infer(fit.graph, init=fit).sweeps <= 3
+    assert infer(fit.graph, init=fit).sweeps <= 3
     fit.save(tmp_path / "bare.vmp", data=False)
     assert vmp.load(tmp_path / "bare.vmp").log_evidence == fit.log_evidence
     engine = fit.resume()
@@ -127,14 +134,14 @@ def test_new_observations_keep_the_messages_warm():
     assert engine.set_values({"y": gapped})
     for _ in range(30):
         engine.update("p(y)")
-    fresh = vmp.infer(probit(y=gapped))
+    fresh = infer(probit(y=gapped))
     assert moments(engine.posterior()) == pytest.approx(moments(fresh), abs=1e-3)
     assert engine.log_evidence() == pytest.approx(exact(gapped)[0], abs=0.05)
 
 
-@pytest.mark.parametrize("q", ["auto", "mean-field"])
-def test_messages_follow_a_moved_origin(q):
-    near, far = vmp.infer(probit(), q=q), vmp.infer(probit(shift=1e9), q=q)
+@pytest.mark.parametrize("joint", [True, False])
+def test_messages_follow_a_moved_origin(joint):
+    near, far = infer(probit(joint=joint)), infer(probit(shift=1e9, joint=joint))
     assert moments(far) - [[1e9, 0], [0, 0]] == pytest.approx(moments(near), abs=2e-3)
     assert far.log_evidence == pytest.approx(near.log_evidence, abs=1e-4)
 

@@ -36,7 +36,10 @@ def truncated(low: np.ndarray, high: np.ndarray) -> Tilted:
     near = np.maximum(near, -40.0)
     far = np.minimum(far, np.maximum(2 * near, 0.0) + 40)
     with np.errstate(all="ignore"):
-        mass, (at_near, at_far) = ndtr(-near) - ndtr(-far), (np.exp(-0.5 * np.minimum(x * x, 1400)) for x in (near, far))
+        mass, (at_near, at_far) = (
+            ndtr(-near) - ndtr(-far),
+            (np.exp(-0.5 * np.minimum(x * x, 1400)) for x in (near, far)),
+        )
         scale = (2 * np.pi) ** -0.5 / mass
         shift = (at_near - at_far) * scale
         result = np.array([np.log(mass), shift, 1 + ((near - shift) * at_near - (far - shift) * at_far) * scale])

@@ -8,7 +8,8 @@ from scipy.special import ndtri
 
 from ..errors import DataError, ModelError, about
 from ..factors import Normal, Ordinal
-from ..graph.arrays import as_array, at, first as first_of, gaps
+from ..graph.arrays import as_array, at, gaps
+from ..graph.arrays import first as first_of
 from ..graph.factor_graph import FactorGraph
 from ..graph.functions import plate_sum
 from ..graph.labels import Labels
@@ -31,7 +32,7 @@ def skill_rating(
     draw_probability: float | None = None,
     drift: float | None = None,
 ) -> FactorGraph:
-    """TrueSkill (Herbrich, Minka and Graepel, 2006), and with `time`, TrueSkill Through Time (Dangauthier et al., 2007).
+    """TrueSkill (Herbrich et al., 2006), and with `time`, TrueSkill Through Time (Dangauthier et al., 2007).
 
     In each game a player performs at their skill plus noise, and a side at the sum over its players. The side that
     performs better wins, unless the difference is within a margin. It is fitted by expectation propagation.
@@ -186,7 +187,7 @@ def _results(outcome: np.ndarray, draw_probability: Any) -> tuple[np.ndarray, np
         )
     drawn = outcome == 0
     chance = drawn.sum() / (np.isfinite(outcome).sum() + 1) if draw_probability is None else draw_probability
-    if not (isinstance(chance, Real) and 0 <= chance < 1):
+    if not (isinstance(chance, Real) and 0 <= float(chance) < 1):
         raise ModelError(f"draw_probability must be at least 0 and under 1, and {chance!r} is not.")
     if not chance and drawn.any():
         raise DataError(f"'outcome' is a draw{at(first_of(drawn))}, and draw_probability is 0. A loss is -1.")

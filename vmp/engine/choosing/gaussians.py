@@ -103,7 +103,8 @@ class _Chooser:
                 self._near[a][b] = self._near[b][a] = None
         gated = any(isinstance(x.family, Discrete) and not x.complete for x in graph.variables)
         self._by_ep = len(self._order) == 1 and all(x.by_ep for x in self._within(tuple(self._order)))
-        fixed, each = _BUDGET["many sweeps" if gated or couplings.conflicts else "by EP" if self._by_ep else "few sweeps"]
+        usual = "by EP" if self._by_ep else "few sweeps"
+        fixed, each = _BUDGET["many sweeps" if gated or couplings.conflicts else usual]
         self._budget = fixed + each * couplings.entries
         self._is_affordable = cache(self._costs_little)
 

@@ -252,7 +252,9 @@ def _common_precision(qfactor: Any) -> float:
     """The sum of all the entries of the precision of a q-factor with one Gaussian."""
     belief, (variable,) = qfactor.belief, qfactor.variables
     shape = sizes(variable.plates) + variable.shape
-    raised, present = (qfactor.natural(x)[variable, "x"] for x in (qfactor.shifted(belief, variable, np.ones(shape)), belief))
+    raised, present = (
+        qfactor.natural(x)[variable, "x"] for x in (qfactor.shifted(belief, variable, np.ones(shape)), belief)
+    )
     return float(np.broadcast_to(raised - present, shape).sum())
 
 
