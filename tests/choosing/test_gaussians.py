@@ -34,6 +34,10 @@ def test_the_chosen_q_is_saved_and_drawn_from(seed, tmp_path):
     fit.save(tmp_path / "fit.vmp")
     loaded = vmp.load(tmp_path / "fit.vmp")
     assert loaded.approximation == fit.approximation
+    fit.save(tmp_path / "bare.vmp", data=False)
+    bare = vmp.load(tmp_path / "bare.vmp")
+    for name in (name for name in fit if name != "unseen" and name in bare):
+        assert_allclose(bare[name].mean, fit[name].mean, atol=1e-9)
     assert vmp.infer(loaded.graph, init=loaded).elbo == pytest.approx(fit.elbo, abs=1e-9)
     for name, draws in loaded.sample(4000, seed=0).items():
         assert_allclose(loaded[name].sd, fit[name].sd, rtol=1e-9)

@@ -77,13 +77,15 @@ def test_a_large_categorical_costs_nothing_in_the_file(options, path):
     assert_allclose(vmp.load(path)["z"].probs, fit["z"].probs, rtol=1e-12)
 
 
+@pytest.mark.parametrize("q", ["auto", "mean-field"])
 @pytest.mark.parametrize("fewest", [(8, 100), (100, 8)])
-def test_a_release_that_folds_nodes_otherwise_reads_the_file(fewest, path, monkeypatch):
+def test_a_release_that_folds_nodes_otherwise_reads_the_file(fewest, q, path, monkeypatch):
     monkeypatch.setattr(batching, "FEWEST", fewest[0])
-    (fit := quietly(graph_of(models.loop), max_sweeps=3)).save(path)
+    (fit := quietly(graph_of(models.loop), max_sweeps=3, q=q)).save(path)
     monkeypatch.setattr(batching, "FEWEST", fewest[1])
     loaded = vmp.load(path)
-    assert len(loaded.compiled_graph.variables) != len(fit.compiled_graph.variables)
+    # A joint records how it folds.
+    assert (len(loaded.compiled_graph.variables) == len(fit.compiled_graph.variables)) == (q == "auto")
     assert_same_beliefs(loaded, fit, fit)
     assert loaded.resume().elbo() == approx(fit.elbo, rel=1e-9)
 

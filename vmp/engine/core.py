@@ -131,6 +131,10 @@ class Core:
     def origins(self) -> Origins:
         return self.program.origins
 
+    def start_messages(self) -> None:
+        """Gives the stored messages their first values. Call before the beliefs are set to their priors."""
+        self.program.start_messages()
+
     def messages(self, qfactor: QFactor, senders: Iterable[Any]) -> Messages:
         """What a q-factor would receive if only some nodes spoke."""
         return self.program.messages(qfactor, senders)

@@ -65,7 +65,7 @@ class Fit:
         self.elbo_se = engine.elbo_se()
         self.saved = engine.__getstate__()
         self._posterior = Posterior.of(engine)
-        if engine.program.stored:
+        if any(block.factor is not None for block in engine.blocks):
             self.log_evidence = engine.log_evidence()
 
     @cached_property

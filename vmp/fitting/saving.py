@@ -2,22 +2,21 @@
 
 import warnings
 from collections.abc import Collection, Mapping
-from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from ..engine.core import Core, State
-from ..engine.program import Program
 from ..engine.qfactors.parameters import joint_pairs
+from ..engine.snapshot import Snapshot
 from ..errors import ModelError, UnknownName
 from ..factors import MultivariateNormal, Normal
 from ..families import Wishart
 from ..graph.absent import is_absent, refuse
-from ..graph.batching import Batching
+from ..graph.batching import Batching, folded_name
 from ..graph.factor_graph import FactorGraph
-from ..graph.groups import DISCRETE, SCOPES, Groups
+from ..graph.groups import SCOPES
 from ..graph.nodes import FactorNode, Variable
 from ..graph.rows import holds_values, row_plates
 from ..io import archive
@@ -135,8 +134,16 @@ def fit_of(document: dict[str, Any], values: Reader, custom: list[str]) -> Fit:
 
 def with_pairs(graph: FactorGraph, beliefs: list[Stated]) -> FactorGraph:
     joints = (stated for stated in beliefs if stated.kind == "joint")
-    graph.pairs = dict(pair for stated in joints for pair in joint_pairs(stated.variables, stated.parameters))
+    graph.pairs = dict(pair for stated in joints for pair in joint_pairs(_members(graph, stated), stated.parameters))
     return graph
+
+
+def _members(graph: FactorGraph, joint: Stated) -> list[str]:
+    """The names of a joint belief's variables, once they are folded."""
+    group, names = graph.groups.of(graph[joint.variables[0]]), dict[str, str]()
+    for run in group.folds if group else ():
+        names |= dict.fromkeys((variable.name for variable in run), folded_name(run, graph))
+    return list(dict.fromkeys(names.get(name, name) for name in joint.variables))
 
 
 def posteriors_of(graph: FactorGraph, each: list[list[Stated]]) -> list[Posterior]:
@@ -150,7 +157,7 @@ def posteriors_of(graph: FactorGraph, each: list[list[Stated]]) -> list[Posterio
             np.array_equal(x, engine.origins[v]) for v, x in origins.items()
         ):
             engine.restore(State(origins, []))
-        set_beliefs(beliefs, engine.batching, engine.program)
+        set_beliefs(beliefs, engine.batching, engine.qfactor_of)
         found.append(Posterior.of(engine))
     return found
 
@@ -186,8 +193,8 @@ def _engine(graph: FactorGraph, beliefs: list[Stated], messages: Mapping[str, An
     engine = Core(graph)
     if origins := origins_of(beliefs, engine.batching):
         engine.restore(State(origins, []))
-    engine.program.receive_messages(messages)
-    set_beliefs(beliefs, engine.batching, engine.program)
+    engine.restore(State(engine.origins, [], messages))
+    set_beliefs(beliefs, engine.batching, engine.qfactor_of)
     return engine
 
 
@@ -215,12 +222,12 @@ def _left_out(graph: FactorGraph, data: Any) -> set[Any]:
 
 def _needing_data(posterior: Posterior, left_out: set[str]) -> set[Any]:
     """The q-factors whose beliefs are read together with the data: missing entries, and what is never stored."""
-    batching, program = posterior.batching, posterior.program
-    own = {program.qfactor_of.get(batching.place(batching.original.nodes.get(name)).node) for name in left_out}
+    batching, snapshot = posterior.batching, posterior.snapshot
+    own = {snapshot.qfactor_of.get(batching.place(batching.original.nodes.get(name)).node) for name in left_out}
     own |= {
-        x for x in program.qfactors if left_out and x.gaussians[1:] and any(v.missing is not None for v in x.variables)
+        x for x in snapshot.qfactors if left_out and x.gaussians[1:] and any(v.missing is not None for v in x.variables)
     }
-    return own | {qfactor for qfactor in program.qfactors if left_out and qfactor.implicit}
+    return own | {qfactor for qfactor in snapshot.qfactors if left_out and qfactor.implicit}
 
 
 class FitWithoutData(Fit):
@@ -249,17 +256,12 @@ class FitWithoutData(Fit):
             if not graph.densities(mean):  # a scaled q-factor needs a quadratic term, whose numbers nothing will read
                 kind = MultivariateNormal if isinstance(scale.family, Wishart) else Normal
                 graph.put(FactorNode(f"p({mean.name})", kind(0.0, precision=scale), mean.plates, mean))
-        # Without their factors, a tree's variables would fold otherwise. Declared ones do not fold.
-        graph.groups = Groups(replace(x, reason="") if x.kind == DISCRETE else x for x in graph.groups)
         for tree in (stated for stated in self._beliefs if stated.kind == "tree"):
             scopes = [array for name, array in tree.parameters.items() if name.startswith("nodes")]
-            graph.pairs = graph.pairs | {(tree.variables[0], SCOPES): scopes}
+            graph.pairs = graph.pairs | {(_members(self.graph, tree)[0], SCOPES): scopes}
         batching = Batching(graph)
-        program = Program(batching.graph, origins_of(self._beliefs, batching), collapse=False)
-        set_beliefs(self._beliefs, batching, program)
-        return Posterior(
-            batching, program, State(program.origins, [qfactor.snapshot() for qfactor in program.qfactors])
-        )
+        origins = origins_of(self._beliefs, batching)
+        return Posterior(Snapshot.filled(batching, origins, partial(set_beliefs, self._beliefs, batching)))
 
     def resume(self) -> Core:
         refuse(next(name for name, node in self.graph.nodes.items() if is_absent(node)))

@@ -1,7 +1,7 @@
 """Folding like nodes, added one at a time in a loop, onto hidden plates."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -69,7 +69,7 @@ class Batching:
         self._homes: dict[Any, Any] = {}
         self._positions: dict[Any, Any] = {}
         self._plates: dict[Hashable, Plate] = {}
-        if not fold or len(original.nodes) < FEWEST:
+        if not fold or (len(original.nodes) < FEWEST and not any(group.folds for group in original.groups)):
             return
         dropped, factors = original.dropped(), original.factors
         gone = {variable for variable in dropped if _leaves_no_trace(variable, original)}
@@ -103,13 +103,14 @@ class Batching:
         """Its q is joint across the hidden plates, whose elements are its variables."""
         homes = tuple(dict.fromkeys(self.place(variable).node for variable in group.variables))
         hidden = (home.plates[0] for home in homes if home in self.members)
-        return replace(group, variables=homes, across=tuple(dict.fromkeys((*group.across, *hidden))))
+        return replace(group, variables=homes, across=tuple(dict.fromkeys((*group.across, *hidden))), folds=())
 
     def add_group(self, group: Group) -> None:
         """Adds a group of the folded graph to both graphs."""
         variables = tuple(member for home in group.variables for member in self.members.get(home, [home]))
         across = tuple(plate for plate in group.across if self.original.nodes.get(plate.name) is plate)
-        self.original.groups.add(unfolded := replace(group, variables=variables, across=across))
+        folds = tuple(tuple(self.members[home]) for home in group.variables if home in self.members)
+        self.original.groups.add(unfolded := replace(group, variables=variables, across=across, folds=folds))
         if self.graph is not self.original:
             self.graph.groups.add(self._folded_group(unfolded))
 
@@ -150,24 +151,21 @@ class Batching:
         for node, kind in zip(factors, kinds):
             for position, variable in enumerate(node.variables):
                 parts[variable] |= 1 << bits.setdefault((kind, position), len(bits))
-        apart = {
-            variable for group in graph.groups.declared() if group.kind != FACTORIZED for variable in group.variables
-        }
+        apart = {x for group in graph.groups if group.kind != FACTORIZED for x in group.variables}
         apart.update(v for node in factors if node.steps for v in node.variables)
         groups: dict[Hashable, list[Variable]] = defaultdict(list)
         for variable in variables:
             if not sparse.issparse(variable.observed) and variable not in apart:
                 state = variable.observed is None, variable.complete
-                groups[
-                    _family(variable), variable.plates, state, parts[variable], _group_key(graph.groups.of(variable))
-                ].append(variable)
-        return {variable: group for group in groups.values() if len(group) >= FEWEST for variable in group}
+                reason = group.reason if (group := graph.groups.of(variable)) else None
+                groups[_family(variable), variable.plates, state, parts[variable], reason].append(variable)
+        runs = [run for run in groups.values() if len(run) >= FEWEST]
+        joints = (group for group in graph.groups.deciding if group.kind != FACTORIZED)
+        runs += [list(run) for group in joints for run in group.folds if graph.groups.of(run[0]) is group]
+        return {variable: run for run in runs for variable in run}
 
     def _name(self, nodes: list[Any]) -> str:
-        name = f"{nodes[0].name} ... {nodes[-1].name}"
-        while name in self.original or name in self.graph:
-            name += "'"
-        return name
+        return folded_name(nodes, self.original, self.graph)
 
     def _plates_for(self, nodes: list[Any]) -> tuple[Plate, ...]:
         """Groups of one size share a plate, so factors that run through variables in order need no look-up."""
@@ -234,6 +232,14 @@ class Batching:
         return (_Indices if isinstance(first, Position) else Data)(plate.name, values, (plate, *first.plates))
 
 
+def folded_name(nodes: Sequence[Any], *graphs: FactorGraph) -> str:
+    """That of the node which some like nodes become, free in these graphs."""
+    name = f"{nodes[0].name} ... {nodes[-1].name}"
+    while any(name in graph for graph in graphs):
+        name += "'"
+    return name
+
+
 def _kinds(factors: list[FactorNode], childless: set[Variable]) -> list[int]:
     """A number for each form and first plate. The plate is left out if it is an end's own."""
     uses, numbers = Counter(node.plates[0] for node in factors if node.plates), dict[Hashable, int]()
@@ -244,10 +250,6 @@ def _kinds(factors: list[FactorNode], childless: set[Variable]) -> list[int]:
         return None if alone and uses[plate] < FEWEST and plate.counts is None else plate
 
     return [numbers.setdefault((node.form, node.plates and plate_of(node)), len(numbers)) for node in factors]
-
-
-def _group_key(group: Group | None) -> Hashable:
-    return group.reason if group is not None and group.kind == FACTORIZED else id(group)
 
 
 def _own_lengths(nodes: list[Any]) -> list[int] | None:

@@ -31,6 +31,7 @@ class Group:
     variables: tuple[Variable, ...]
     across: tuple[Plate, ...] = ()
     reason: str = ""
+    folds: tuple[tuple[Variable, ...], ...] = ()  # the like variables that run as one, which fixes its beliefs' layout
 
     @property
     def shared(self) -> tuple[Plate, ...]:
@@ -88,12 +89,13 @@ class Groups:
         """The same groups in a derived graph. `counterpart` gives a variable's or plate's, or None if it has none."""
         groups = Groups()
         for group in self._all:
-            variables, across = (
+            variables, across, *runs = (
                 tuple(dict.fromkeys(x for x in map(counterpart, nodes) if x is not None))
-                for nodes in (group.variables, group.across)
+                for nodes in (group.variables, group.across, *group.folds)
             )
+            folds = tuple(run for run in runs if len(run) > 1)
             if len(variables) > (group.kind == SCALED):
-                groups.add(replace(group, variables=variables, across=across))
+                groups.add(replace(group, variables=variables, across=across, folds=folds))
         return groups
 
     def __iter__(self) -> Iterator[Group]:

@@ -78,7 +78,10 @@ class ModelWriter:
         return group.kind != CHAIN or first not in self.left_out or graph.groups.of(first) is not group
 
     def _group(self, group: Group) -> dict[str, Any]:
-        kind = {"kind": group.kind} if isinstance(group.kind, str) else {"custom": self.values.name(group.kind)}
+        kind: dict[str, Any] = (
+            {"kind": group.kind} if isinstance(group.kind, str) else {"custom": self.values.name(group.kind)}
+        )
+        kind |= {"folds": [_names(run) for run in group.folds]} if group.folds else {}
         return kind | {"variables": list(group.names), "across": _names(group.across), "reason": group.reason}
 
     def _node(self, node: Any) -> dict[str, Any]:
@@ -188,9 +191,8 @@ class ModelReader:
             graph.rule, graph.rules = rules["asked"], {name: (x, why) for name, (x, why) in rules["chosen"].items()}
         for group in entry["groups"]:
             kind = group.get("kind") or self.values.subclass(group["custom"], QFactor)
-            graph.groups.add(
-                Group(kind, self._nodes(group["variables"]), self._nodes(group["across"]), group["reason"])
-            )
+            variables, across, *folds = map(self._nodes, [group["variables"], group["across"], *group.get("folds", ())])
+            graph.groups.add(Group(kind, variables, across, group["reason"], tuple(folds)))
         return graph
 
     def _nodes(self, names: list[str]) -> tuple[Any, ...]:

@@ -1,16 +1,14 @@
 """q as a list of beliefs over the user's variables, whatever q-factors a release compiles them into."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ..engine.program import Program
 from ..engine.qfactors.base import Parameters, QFactor
 from ..families import Gaussian
 from ..graph.batching import Batching
-from ..graph.groups import DISCRETE
 from ..graph.nodes import Variable, sizes
 from ..posterior.beliefs import Posterior
 from .values import Reader, Writer
@@ -31,7 +29,6 @@ class Stated:
     parameters: Parameters
     origins: list[np.ndarray | None]
     given: list["Stated"]
-    folds: list[int] | None = None  # of a joint: how many like variables lie along each member's first axis
 
     def encoded(self, values: Writer) -> dict[str, Any]:
         return {
@@ -41,7 +38,7 @@ class Stated:
             "parameters": values.each({name: np.asarray(array) for name, array in self.parameters.items()}),
             "origins": values.encode(self.origins),
             "given": [other.encoded(values) for other in self.given],
-        } | ({} if self.folds is None else {"folds": self.folds})
+        }
 
     @classmethod
     def decoded(cls, entry: dict[str, Any], values: Reader) -> "Stated":
@@ -49,26 +46,23 @@ class Stated:
         parameters, origins = values.each(entry["parameters"]), values.decode(entry["origins"])
         if not all(isinstance(array, np.ndarray) for array in parameters.values()):
             raise ValueError("a parameter is not an array")
-        return cls(entry["variables"], entry["stacked"], entry["kind"], parameters, origins, given, entry.get("folds"))
+        return cls(entry["variables"], entry["stacked"], entry["kind"], parameters, origins, given)
 
 
 def state_beliefs(posterior: Posterior, without: Collection[QFactor]) -> list[Stated]:
-    batching, program, state = posterior.batching, posterior.program, posterior.state
-    qfactors = {qfactor.name: qfactor for qfactor in program.qfactors}
+    batching, state = posterior.batching, posterior.state
+    qfactors = {qfactor.name: qfactor for qfactor in posterior.snapshot.qfactors}
 
     def stated(qfactor: QFactor, belief: Any) -> Stated:
         members = [batching.members.get(variable, [variable]) for variable in qfactor.variables]
-        names, stacked = [x.name for own in members for x in own], len(members) == 1 < len(members[0])
-        folds = [len(own) for own in members] if len(names) > len(members) > 1 else None
-        if stacked and program.graph.groups.kind_of(qfactor.variables[0]) == DISCRETE:  # its tables have no such axis
-            stacked, folds = False, [len(names)]
+        names, stacked = [x.name for own in members for x in own], not qfactor.correlated and len(members[0]) > 1
         origins = [state.origins.get(variable) for variable in qfactor.variables]
         if (given := qfactor.inputs(belief)) is not None:
             return Stated(names, stacked, UPDATE, {}, origins, [stated(qfactors[x], given[x]) for x in given])
-        return Stated(names, stacked, *qfactor.export(belief), origins, [], folds)
+        return Stated(names, stacked, *qfactor.export(belief), origins, [])
 
     beliefs = []
-    for qfactor, belief in zip(program.qfactors, state.beliefs):
+    for qfactor, belief in zip(posterior.snapshot.qfactors, state.beliefs):
         if qfactor not in without:
             beliefs.append(stated(qfactor, belief))
         elif (rest := qfactor.without_data(belief)) is not None:
@@ -89,15 +83,15 @@ def origins_of(beliefs: list[Stated], batching: Batching) -> dict[Variable, np.n
     return origins
 
 
-def set_beliefs(beliefs: list[Stated], batching: Batching, program: Program) -> None:
-    """Gives every q-factor of a program, compiled about `origins_of(beliefs)`, its belief."""
-    stated = {program.qfactor_of[anchor]: one for anchor, one in _regrouped(beliefs, batching).items()}
-    if lacking := [qfactor.name for qfactor in program.qfactors if qfactor not in stated]:
+def set_beliefs(beliefs: list[Stated], batching: Batching, qfactor_of: Mapping[Variable, QFactor]) -> None:
+    """Gives every q-factor, compiled about `origins_of(beliefs)`, its belief."""
+    stated = {qfactor_of[anchor]: one for anchor, one in _regrouped(beliefs, batching).items()}
+    if lacking := [qfactor.name for qfactor in qfactor_of.values() if qfactor not in stated]:
         raise ValueError(f"it has no belief for {lacking[0]!r}")
     for qfactor, one in stated.items():
         if one.kind == UPDATE:
             for anchor, other in _regrouped(one.given, batching, beliefs).items():
-                _receive(program.qfactor_of[anchor], other)
+                _receive(qfactor_of[anchor], other)
             qfactor.commit(qfactor.proposal())
     for qfactor, one in stated.items():
         if one.kind != UPDATE:
@@ -124,9 +118,9 @@ def _regrouped(beliefs: list[Stated], batching: Batching, others: Iterable[State
     for anchor in anchors:
         members = batching.members.get(anchor)
         first, position = homes[(members or [anchor])[0].name]
-        if members is None:
+        if members is None or (len(first.variables) > 1 and not first.stacked):  # a joint's group says how it folds
             grouped[anchor] = _element(first, position, anchor)
-        elif first.folds or (first.stacked and first.variables == [member.name for member in members]):
+        elif first.stacked and first.variables == [member.name for member in members]:
             grouped[anchor] = first
         else:
             grouped[anchor] = _stack([_element(*homes[member.name], member) for member in members], members[0])

@@ -6,12 +6,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..engine.core import Core, State
-from ..engine.program import Program
+from ..engine.core import Core
 from ..engine.qfactors.base import flat_positions
+from ..engine.snapshot import Snapshot
 from ..families import Gaussian
 from ..graph.axes import looked_up_from
-from ..graph.batching import Batching, Place
+from ..graph.batching import Place
 from ..graph.nodes import Variable, sizes
 from ..graph.polynomial import Moment, Table
 
@@ -33,26 +33,27 @@ class Posterior:
     `aliases` maps a caller's variables to those of the engine, where that was compiled for a like graph.
     """
 
-    def __init__(self, batching: Batching, program: Program, state: State, aliases: Aliases | None = None) -> None:
-        self.batching, self.program, self.state, self._aliases = batching, program, state, aliases or {}
+    def __init__(self, snapshot: Snapshot, aliases: Aliases | None = None) -> None:
+        self.snapshot, self.batching, self.state = snapshot, snapshot.batching, snapshot.state
+        self._aliases = aliases or {}
         self.cache: dict[Any, Any] = {}  # results that depend on nothing but these beliefs
 
     @classmethod
     def of(cls, engine: Core, aliases: Aliases | None = None) -> Self:
-        return cls(engine.batching, engine.program, engine.state(), aliases)
+        return cls(Snapshot.of(engine), aliases)
 
     def _place(self, variable: Variable) -> Place:
         return self.batching.place(self._aliases.get(variable, variable))
 
     def __contains__(self, variable: Variable) -> bool:
-        return self._place(variable).node in self.program.qfactor_of
+        return self._place(variable).node in self.snapshot.qfactor_of
 
     def qfactor(self, variable: Variable) -> Any:
-        return self.program.qfactor_of[self._place(variable).node]
+        return self.snapshot.qfactor_of[self._place(variable).node]
 
     def belief(self, variable: Variable) -> Any:
         """That of the variable's whole q-factor."""
-        return self.state.beliefs[self.program.position[self.qfactor(variable)]]
+        return self.snapshot.belief(self.qfactor(variable))
 
     def marginal(self, variable: Variable) -> Any:
         """Its arrays have length 1 along a plate where they do not vary."""

@@ -47,8 +47,8 @@ class Responder:
             raise DataError(f"the linear response needs {node.name!r}, which was left out of the saved file.")
         if not fit.holds_all_data:
             raise ModelError("the linear response needs all the data, and a stream keeps only its latest batch.")
-        self._batching, state = fit._posterior.batching, fit._posterior.state
-        self._linearization = Linearization(self._batching.graph, state, fit.converged, fit._posterior.program.rules)
+        self._batching = fit._posterior.batching
+        self._linearization = fit._posterior.snapshot.linearization(fit.converged)
         self.planning = self._linearization.planning
 
     def target(self, marginal: Marginal) -> Target:

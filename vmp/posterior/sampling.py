@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from ..engine import states
 from ..errors import ModelError
 from ..families import Gaussian
 from ..families.categorical import Discrete
@@ -84,7 +83,7 @@ def marginal_of(fit: Any, expression: Expression) -> Marginal:
 
 def most_probable(fit: Any) -> dict[str, np.ndarray]:
     """The states of each latent discrete variable; see `Fit.most_probable`."""
-    found, by_posterior = {}, cache(lambda posterior: states.most_probable(posterior.program, posterior.state))
+    found, by_posterior = {}, cache(lambda posterior: posterior.snapshot.most_probable())
     for variable in (fit.graph[name] for name in fit if isinstance(fit.graph[name].family, Discrete)):
         posterior = fit._posterior_of(variable.name)
         if variable in posterior:

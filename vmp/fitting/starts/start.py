@@ -220,7 +220,7 @@ class Start:
         if self._priors is not None:
             return engine.restore(self._priors)
         last = {self._qfactor(variable).variables[0]: variable for variable in self.latent}
-        engine.program.start_messages()
+        engine.start_messages()
         with engine.centring_once():
             for variable in self.latent:
                 qfactor = self._qfactor(variable)

@@ -1,0 +1,42 @@
+"""q at one moment, for the code above the engine to read without the compiled program."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+from ..graph.batching import Batching
+from ..graph.nodes import Variable
+from .centring import Origins
+from .core import Core, State
+from .program import Program
+from .qfactors.base import Draws, QFactor
+from .response.linearization import Linearization
+from .states import most_probable
+
+
+class Snapshot:
+    """The `qfactors` of a folded graph, and their beliefs in `state`. Later updates of an engine do not change it."""
+
+    def __init__(self, batching: Batching, program: Program, state: State) -> None:
+        self.batching, self._program, self.state = batching, program, state
+        self.qfactors, self.qfactor_of = program.qfactors, program.qfactor_of
+
+    @classmethod
+    def of(cls, engine: Core) -> Self:
+        return cls(engine.batching, engine.program, engine.state())
+
+    @classmethod
+    def filled(cls, batching: Batching, origins: Origins, fill: Callable[[Mapping[Variable, QFactor]], None]) -> Self:
+        """With no engine, for a graph that lacks its data. `fill` gives the q-factors their beliefs."""
+        program = Program(batching.graph, origins, collapse=False)
+        fill(program.qfactor_of)
+        return cls(batching, program, State(origins, [qfactor.snapshot() for qfactor in program.qfactors]))
+
+    def belief(self, qfactor: QFactor) -> Any:
+        return self.state.beliefs[self._program.position[qfactor]]
+
+    def most_probable(self) -> Draws:
+        """The jointly most probable states of the discrete variables."""
+        return most_probable(self._program, self.state)
+
+    def linearization(self, converged: bool) -> Linearization:
+        return Linearization(self.batching.graph, self.state, converged, dict(self._program.rules))
