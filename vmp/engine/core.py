@@ -79,7 +79,7 @@ class Core:
         self.updates = 0  # of elements, so far
 
     def _build(self, graph: FactorGraph, q: str | None) -> None:
-        self.graph = graph
+        self.graph, graph.is_fitted = graph, True
         graph.rule = graph.rule if q is None else self._rule
         self.batching = self._folded() if q is None else choose_q(self.graph, q, self._folded)
         if q is not None:

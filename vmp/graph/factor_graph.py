@@ -1,28 +1,23 @@
 """The factor graph: a model, built node by node and checked as it grows."""
 
-import inspect
-import math
-import textwrap
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Hashable, Sequence
 from copy import copy
+from itertools import islice
 from typing import Any, Self
 
 from ..errors import ModelError, UnknownName, about
-from ..families import Family, Gamma, Gaussian, Wishart
-from ..families.categorical import Discrete
-from .conditions import Condition, are_exclusive, describe, require_same, state_of
+from ..families import Family, Wishart
+from . import declaring, describing, editing
+from .checking import checked, implied_by, require_distribution, step_density
+from .conditions import Condition, are_exclusive, describe, require_same
 from .constraints import constraint_of
-from .expand import Expander
-from .expressions import Expression, Indexed, Previous, common_plates
+from .expressions import Expression
 from .factor import Distribution, Factor
-from .groups import AUTO, CHAIN, DISCRETE, FACTORIZED, GAUSSIAN, MEAN_FIELD, SCALED, Group, Groups
+from .groups import AUTO, CHAIN, FACTORIZED, MEAN_FIELD, Group, Groups
 from .nodes import Data, FactorNode, Named, Variable
 from .plates import Plate
-from .polynomial import Polynomial
-from .scaled import require_precision_of
 from .timeline import require_regular
-from .validate import check_structure, check_values, require_sound
+from .validate import require_sound
 
 Plates = Plate | str | Sequence[Plate | str]
 Node = Plate | Data | Variable | FactorNode
@@ -42,9 +37,21 @@ class FactorGraph:
         self.rules: dict[str, tuple[str, str]] = {}  # by factor's name, a rule that was chosen for it, and why
         self.pairs: dict[tuple[str, str], Any] = {}  # of a joint's elements, that data outside this graph multiplies
         self.conditions: dict[str, Condition] = {}  # of the variables and factors that were added under `when`
+        self.is_fitted = False  # whether it is an engine's or a fit's, and so cannot be edited
+        self.compiled: dict[Hashable, Any] = {}  # what `infer` may use again until a node is added or removed
+        self._given: dict[str, None] = {}  # the names that `observe` has set
+        self._declared: tuple[list[Group], int] | None = None  # before `observe` cut them, and how many then stood
         self._open: Condition = ()
+        self._scope = ""
+        self._variables: dict[str, Variable] = {}
         self._factors: dict[Variable, list[FactorNode]] = {}
         self._forms: dict[Hashable, Any] = {}  # of the factors that have passed the checks
+
+    observe, replace, remove = editing.observe, editing.replace, editing.remove
+    copy, scope = editing.copy, editing.scope
+    joint, factorize, when = declaring.joint, declaring.factorize, declaring.when
+    to_networkx, to_dot, draw = describing.to_networkx, describing.to_dot, describing.draw
+    __repr__, _repr_mimebundle_ = describing.listing, describing.mimebundle
 
     # Building
 
@@ -73,7 +80,7 @@ class FactorGraph:
         >>> g.plate("school", ["north", "south"])
         Plate('school', 2)
         """
-        with self._adding(name):
+        with self._adding(name := self._scoped(name)):
             return self.put(Plate(size_or_labels, counts, lengths, name=name))
 
     def data(self, name: str, values: Any, plates: Plates = (), *, setting: bool = False) -> Data:
@@ -102,7 +109,7 @@ class FactorGraph:
         >>> g.data("X", np.zeros((5, 3)), plates=g.plate("row", 5)).shape
         (3,)
         """
-        with self._adding(name):
+        with self._adding(name := self._scoped(name)):
             node = Data(name, values, self._plates(plates))
             node.is_setting = setting
             return self.put(node)
@@ -132,7 +139,7 @@ class FactorGraph:
         >>> g.variable("w", vmp.families.Gaussian(shape=(3,))).shape
         (3,)
         """
-        with self._adding(name):
+        with self._adding(name := self._scoped(name)):
             require_sound(family)
             return self.put(Variable(name, family, self._plates(plates), observed))
 
@@ -166,6 +173,9 @@ class FactorGraph:
         >>> g.factor("prior", vmp.Normal(0, sd=2), out=x)
         prior: Normal(mean=0, sd=2)
         """
+        return self._factor(self._scoped(name), factor, plates, out, rule)
+
+    def _factor(self, name: str, factor: Factor, plates: Plates, out: Any, rule: str | None) -> FactorNode:
         with self._adding(name):
             listed = self._plates(plates)
             if not isinstance(factor, Factor):
@@ -174,16 +184,16 @@ class FactorGraph:
                 raise ModelError("a distribution needs out=, the variable it is a density of; no other factor has one.")
             factor = factor.with_rule(rule)
             if out is None:
-                return self.put(self._checked(FactorNode(name, factor, listed)))
+                return self.put(checked(self, FactorNode(name, factor, listed)))
             out = self._variable(out)
             if listed and set(listed) != set(out.plates):
                 raise ModelError(f"its plates must be those of {out.name!r}: {[p.name for p in out.plates]}.")
             if densities := [x for x in self.densities(out) if not self._is_elsewhere(x)]:
                 raise ModelError(f"{out.name!r} already has the density {densities[0].name!r}.")
-            factor = _distribution(factor).placed(self, out.name)
-            node = self._checked(FactorNode(name, factor, out.plates, out))
+            factor = self._placed(factor, out.name)
+            node = checked(self, FactorNode(name, factor, out.plates, out))
             out.categories = out.categories or factor.categories(out.name)
-            return [self.put(x) for x in (node, *self._implied(node))][0]
+            return [self.put(x) for x in (node, *implied_by(self, node))][0]
 
     def add(
         self, name: str, distribution: Distribution, plates: Plates = (), observed: Any = None, rule: str | None = None
@@ -216,26 +226,20 @@ class FactorGraph:
         >>> print(vmp.infer(g)["mean"].mean.round(6))
         2.0
         """
-        if self._open and name in self and (same := self._in_other_submodels(name)) is not None:
+        name = self._scoped(name)
+        if self._open and name in self.nodes and (same := self._in_other_submodels(name)) is not None:
             with about(name):
-                require_same(same, Variable(name, _distribution(distribution).family, self._plates(plates), observed))
-            self.factor(f"p({name} | {describe(self._open)})", distribution, out=same, rule=rule)
+                require_same(same, _variable_of(distribution, name, self._plates(plates), observed))
+            self._factor(f"p({name} | {describe(self._open)})", distribution, (), same, rule)
             return same
         with self._adding(name, density := f"p({name})"):
-            distribution = _distribution(distribution).placed(self, name)
+            distribution = self._placed(distribution, name)
             variable = _variable_of(distribution, name, self._plates(plates), observed)
-            node = self._checked(FactorNode(density, distribution.with_rule(rule), variable.plates, variable))
-            implied = self._implied(node)
+            node = checked(self, FactorNode(density, distribution.with_rule(rule), variable.plates, variable))
+            implied = implied_by(self, node)
         for new in (variable, node, *implied):
             self.put(new)
         return variable
-
-    def _implied(self, density: Any) -> list[FactorNode]:
-        nodes = []
-        for name, factor in density.factor.implied(density.out):
-            with self._adding(name):
-                nodes.append(self._checked(FactorNode(name, factor, common_plates(factor.arguments.values()))))
-        return nodes
 
     def constrain(self, name: str, condition: Expression, plates: Plates = ()) -> FactorNode:
         """Adds the observation that a condition holds. The evidence then includes its probability.
@@ -308,63 +312,26 @@ class FactorGraph:
         >>> g.chain("level", vmp.Normal(0, sd=10), lambda previous: vmp.Normal(previous, sd=1), along=time).plates
         (Plate('time', 4),)
         """
+        name = self._scoped(name)
         names = name, f"p({name}[0])", f"p({name})"
         with self._adding(*names):
             listed = self._plates((*self._plates(plates), along))
             if (time := listed[-1]).counts is not None:
                 raise ModelError(f"a chain cannot run along {time.name!r}, which has counts.")
-            if not _takes_one_argument(step):
-                raise ModelError("step is a function of the state before: step=lambda previous: vmp.Normal(...).")
-            first = _distribution(first).placed(self, f"{name}_first")
+            first = self._placed(first, name, "first")
             variable = _variable_of(first, name, listed, observed)
             if not time.is_uneven:
                 require_regular(dict(variable.indexes).get(time) if time.naming is None else time.naming, time.starts)
-            later = _distribution(step(Indexed((variable, Previous(time)), (time,)))).placed(self, name)
+            later = self._placed(step_density(step, variable), name)
             nodes = [FactorNode(names[1], first, listed, variable, "first")]
             nodes.append(FactorNode(names[2], later, listed, variable, "later"))
-            nodes = [self._checked(node) for node in nodes]
+            nodes = [checked(self, node) for node in nodes]
         with self._adding(*names):  # again, because `step` may have added nodes
             for node in (variable, *nodes):
                 self.put(node)
         if not variable.complete:
             self.groups.add(Group(CHAIN if joint else FACTORIZED, (variable,)))
         return variable
-
-    @contextmanager
-    def when(self, variable: Variable | str, state: Any) -> Iterator[None]:
-        """Opens a submodel: the variables and factors added inside exist only in one state of a discrete variable.
-
-        `vmp.infer` fits each state's model and weighs it by its evidence. Blocks may nest. A name that is added in
-        two states is one variable, with a density in each. A variable's posterior is given that it exists.
-
-        Parameters
-        ----------
-        variable
-            A Bernoulli or Categorical variable on no plate, or its name.
-        state
-            One of its states.
-
-        Examples
-        --------
-        >>> g = vmp.FactorGraph()
-        >>> biased = g.add("biased", vmp.Bernoulli(0.5))
-        >>> with g.when(biased, 0):
-        ...     _ = g.add("heads", vmp.Binomial(100, 0.5), observed=63)
-        >>> with g.when(biased, 1):
-        ...     _ = g.add("heads", vmp.Binomial(100, g.add("p", vmp.Beta(1, 1))), observed=63)
-        >>> print(vmp.infer(g)["biased"].probs.round(3))
-        [0.214 0.786]
-        """
-        gate, before = self._variable(variable), self._open
-        outer = (*self.conditions.get(gate.name, ()), *before) if len(self.densities(gate)) < 2 else before
-        condition = tuple(dict.fromkeys((*outer, (gate.name, state_of(gate, state)))))
-        if are_exclusive(condition, condition):
-            raise ModelError(f"{describe(condition)} cannot all hold. Close the other g.when block first.")
-        self._open = condition
-        try:
-            yield
-        finally:
-            self._open = before
 
     def _is_elsewhere(self, node: FactorNode) -> bool:
         return are_exclusive(self.conditions.get(node.name, ()), self._open)
@@ -374,86 +341,19 @@ class FactorGraph:
         densities = self.densities(node) if isinstance(node := self.nodes[name], Variable) else []
         return densities[0].out if densities and all(map(self._is_elsewhere, densities)) else None
 
-    def joint(self, *variables: Variable | str, kind: type | None = None) -> None:
-        """Gives variables one q for each element of the plates that they share, joint over the rest.
+    def _scoped(self, name: str) -> str:
+        return self._scope + name if self._scope and name and isinstance(name, str) else name
 
-        Parameters
-        ----------
-        *variables
-            Latent variables or their names: any Gaussians, or any discrete variables, which may have observed entries;
-            or a Gaussian and its own Gamma or Wishart precision. One variable alone is joint across its elements.
-        kind
-            Your own subclass of `vmp.extend.QFactor`, which then decides what variables it takes.
-
-        Examples
-        --------
-        >>> g = vmp.FactorGraph()
-        >>> a, b = (g.add(name, vmp.Normal(0, sd=1)) for name in "ab")
-        >>> y = g.add("y", vmp.Normal(a + b, sd=1), observed=3.0)
-        >>> g.joint(a, b)
-        >>> print(vmp.infer(g, q="mean-field")["a"].var.round(3))
-        0.667
-        """
-        members = tuple(dict.fromkeys(self._variable(variable) for variable in variables))
-        with about(f"joint({', '.join(member.name for member in members)})"):
-            for member in members:
-                group = self.groups.of(member)
-                takes_gaps = isinstance(member.family, Discrete | Gaussian)
-                observed = member.complete or (member.observed is not None and not takes_gaps)
-                if observed or (group and group.kind not in (CHAIN, FACTORIZED) and not group.reason):
-                    state = f"{member.name!r} is {'observed' if observed else 'already in a joint'}"
-                    raise ModelError(f"{state}. Name all of one joint's latent variables in one call.")
-            group = Group(kind, members) if kind and members else self._joint(members)
-        if any(map(self.groups.of, members)):  # in a fit's graph, what was chosen may overlap the new group
-            self.groups = self.groups.declared()
-        self.groups.add(group)
-
-    def factorize(self, *variables: Variable | str) -> None:
-        """Keeps variables mean-field, with one q for each plate element, where `q="auto"` would join them.
-
-        Parameters
-        ----------
-        *variables
-            Variables or their names, which are in no joint and are not joint chains.
-
-        Examples
-        --------
-        >>> g = vmp.FactorGraph()
-        >>> a, b = (g.add(name, vmp.Normal(0, sd=1)) for name in "ab")
-        >>> y = g.add("y", vmp.Normal(a + b, sd=1), observed=3.0)
-        >>> g.factorize(a, b)
-        >>> print(vmp.infer(g)["a"].var.round(3))
-        0.5
-        """
-        members = tuple(dict.fromkeys(self._variable(variable) for variable in variables))
-        declared = self.groups.declared()
-        for member in (member for member in members if declared.kind_of(member) not in (None, FACTORIZED)):
-            raise ModelError(f"{member.name!r} was declared joint. Drop that joint, or pass joint=False to g.chain.")
-        if members:
-            self.groups = Groups([*declared, Group(FACTORIZED, members)])
-
-    def _joint(self, members: tuple[Variable, ...]) -> Group:
-        gaussians = [member for member in members if isinstance(member.family, Gaussian)]
-        precisions = [member for member in members if isinstance(member.family, Gamma | Wishart)]
-        if members and len(gaussians) == len(members):
-            return Group(GAUSSIAN, members)
-        if members and all(isinstance(member.family, Discrete) for member in members):
-            return Group(DISCRETE, members)
-        if len(members) == 2 and gaussians and precisions and gaussians[0].observed is None:
-            self._require_scale(gaussians[0], precisions[0])
-            return Group(SCALED, (gaussians[0], precisions[0]))
-        raise ModelError(
-            "a joint takes Gaussians, or one Gaussian and its own Gamma or Wishart precision, or discrete variables."
-        )
-
-    def _require_scale(self, gaussian: Variable, precision: Variable) -> None:
-        if gaussian in self.groups.chains or precision in self.groups.chains:
-            raise ModelError("a chain cannot be joint with a precision. Leave the precision out.")
-        require_precision_of(gaussian, precision)
-        scales = self.groups.scales | {gaussian: precision}
-        for node in (node for node in self.factors_of(gaussian) if not node.unloaded):
-            with about(node.name):
-                self._expanded(node, scales)
+    def _placed(self, distribution: Any, name: str, steps: str | None = None) -> Distribution:
+        """The density of a variable, which owns any nodes that the distribution adds for itself."""
+        scope, self._scope, count = self._scope, "", len(self.nodes)
+        try:
+            placed = require_distribution(distribution).placed(self, f"{name}_first" if steps == "first" else name)
+        finally:
+            self._scope = scope
+        for node in islice(reversed(self.nodes.values()), len(self.nodes) - count):
+            vars(node).update({"owner": name} if isinstance(node, Named) else {})
+        return placed
 
     def _adding(self, *names: str) -> about:
         """Checks that the names are free, and gives a context that names the node in any fault."""
@@ -466,7 +366,7 @@ class FactorGraph:
 
     def put(self, node: Any) -> Any:
         """Adds a finished node, unchecked: for code that derives one graph from another."""
-        self.nodes[node.name] = node
+        self.nodes[node.name], self.compiled = node, {}
         vars(node)["_sealed"] = True
         if self._open and isinstance(node, Variable | FactorNode):
             self.conditions[node.name] = self._open
@@ -475,46 +375,16 @@ class FactorGraph:
         if getattr(node, "steps", None):
             vars(node.plates[-1])["is_time"] = True
         if isinstance(node, Variable):
-            self._factors[node] = []
+            self._variables[node.name], self._factors[node] = node, []
         elif isinstance(node, FactorNode):
             for variable in node.variables:
                 self._factors[variable].append(node)
         return node
 
-    def _checked(self, node: FactorNode) -> FactorNode:
-        for source in node.leaves:
-            if isinstance(source, Named) and source is not node.out and self.nodes.get(source.name) is not source:
-                raise ModelError(f"{source.name!r} belongs to another graph. Add it to this one.")
-        if node.out in self._factors and node.out in node.inputs:
-            raise ModelError("a variable cannot be an argument of its own density. For a sequence, use g.chain.")
-        # In a loop, the form is the same each time: only the numbers and labels need checking again.
-        seen = self._forms.get(node.form)
-        node.form = seen or node.form  # one object, not one for each node
-        fresh = not seen or any(v.missing is not None or v in self.groups.scales for v in node.variables)
-        if fresh:
-            check_structure(node)
-        if node.unloaded:
-            return node
-        check_values(node)
-        if fresh:
-            if not all(math.isfinite(term.coefficient) for term in self._expanded(node, self.groups.scales)):
-                raise ModelError("its log-density overflows float64. Use units in which its numbers are nearer 1.")
-            self._forms[node.form] = node.form
-        return node
-
-    def _expanded(self, node: FactorNode, scales: dict[Variable, Variable]) -> Polynomial:
-        """Expanding is what finds that a factor is not conjugate."""
-        dropped = [node.out] if node.out is not None and self._is_dropped(node.out, node) else []
-        try:
-            return Expander(dropped, scales).factor(node, self.is_childless(node))
-        except ModelError as error:  # which was found in the expansion, and so needs the user's own words
-            error.args = (f"in {textwrap.shorten(repr(node.factor), 200)}, {error}",)
-            raise
-
     def _plates(self, plates: Plates) -> tuple[Plate, ...]:
         found: tuple[Plate, ...] = ()
         for given in plates if isinstance(plates, (list, tuple)) else (plates,):
-            plate = self.nodes.get(given) if isinstance(given, str) else given
+            plate = self._find(given) if isinstance(given, str) else given
             if not isinstance(plate, Plate) or self.nodes.get(plate.name) is not plate:
                 raise ModelError(f"{given!r} is not a plate of this graph. Make one with g.plate(name, size).")
             if plate in found:
@@ -523,7 +393,10 @@ class FactorGraph:
         return found
 
     def _variable(self, variable: Variable | str) -> Variable:
-        found = self.nodes.get(variable) if isinstance(variable, str) else variable
+        if type(variable) is Variable and variable in self._factors:
+            return variable
+        found = self._find(variable) if isinstance(variable, str) else variable
+        found = self.current(found) if isinstance(found, Variable) else None
         if not isinstance(found, Variable) or found not in self._factors:
             raise ModelError(f"{variable!r} is not a variable of this graph.")
         return found
@@ -531,17 +404,39 @@ class FactorGraph:
     # Reading
 
     def __getitem__(self, name: str) -> Any:
-        if name not in self:
+        if not isinstance(name, str) or (node := self._find(name)) is None:
             raise UnknownName(f"the graph has no node or plate {name!r}.")
-        return self.nodes[name]
+        return node
 
     def __contains__(self, name: object) -> bool:
-        return isinstance(name, str) and name in self.nodes
+        return isinstance(name, str) and self._find(name) is not None
+
+    def _find(self, name: str) -> Any:
+        """In the innermost scope that has it."""
+        scope = self._scope
+        while scope and scope + name not in self.nodes:
+            scope = scope[: scope.rfind("/", 0, -1) + 1]
+        return self.nodes.get(scope + name)
+
+    def current(self, expression: Expression) -> Expression:
+        """With this graph's version of each node that an edit has succeeded, here or in a copy."""
+
+        def version(part: Expression) -> Any:
+            if not isinstance(part, Named) or part.lineage is None:
+                return None
+            return own if getattr(own := self.nodes.get(part.name), "lineage", None) is part.lineage else None
+
+        return expression.rewritten(version)
+
+    @property
+    def changing(self) -> tuple[str, ...]:
+        """The nodes that `observe` has set, and so may set again."""
+        return tuple(self._given)
 
     @property
     def variables(self) -> list[Variable]:
         """Observed and latent, in the order added."""
-        return list(self._factors)
+        return list(self._variables.values())
 
     @property
     def factors(self) -> list[FactorNode]:
@@ -612,26 +507,6 @@ class FactorGraph:
         is_scaled = any(isinstance(getattr(scale, "family", None), Wishart) for scale in scales)
         return self.q == AUTO and not is_scaled and density.factor.marginals() is not None
 
-    def copy(self) -> Self:
-        """A graph that later additions to this one do not change.
-
-        Returns
-        -------
-        FactorGraph
-            It shares the nodes, which never change.
-
-        Examples
-        --------
-        >>> g = vmp.FactorGraph()
-        >>> before, row = g.copy(), g.plate("row", 3)
-        >>> "row" in before
-        False
-        """
-        other = type(self)()
-        vars(other).update({name: copy(value) for name, value in vars(self).items()})
-        other._factors = {variable: list(nodes) for variable, nodes in self._factors.items()}
-        return other
-
     def without(self, variables: Collection[Variable]) -> Self:
         """The graph less some variables and their densities. No other factor may read them."""
         other = self.without_nodes()
@@ -648,99 +523,8 @@ class FactorGraph:
         other.rule, other.rules, other.conditions = self.rule, self.rules, dict(self.conditions)
         return other
 
-    # Drawing: `viz` sits above the graph and loads NetworkX, so it is imported when asked for
-
-    def to_networkx(self, **options: Any) -> Any:
-        """The graph in NetworkX.
-
-        Parameters
-        ----------
-        **options
-            Those of `vmp.viz.to_networkx`.
-
-        Returns
-        -------
-        networkx.Graph
-            With a node for each variable and factor.
-
-        Examples
-        --------
-        >>> g = vmp.FactorGraph()
-        >>> y = g.add("y", vmp.Normal(g.add("mean", vmp.Normal(0, sd=1)), sd=1), observed=0.5)
-        >>> "p(y)" in g.to_networkx()
-        True
-        """
-        from .. import viz
-
-        return viz.to_networkx(self, **options)
-
-    def to_dot(self, **options: Any) -> str:
-        """The graph as Graphviz source.
-
-        Parameters
-        ----------
-        **options
-            Those of `vmp.viz.to_dot`.
-
-        Returns
-        -------
-        str
-            In the DOT language.
-
-        Examples
-        --------
-        >>> g = vmp.FactorGraph()
-        >>> y = g.add("y", vmp.Normal(g.add("mean", vmp.Normal(0, sd=1)), sd=1), observed=0.5)
-        >>> "mean" in g.to_dot()
-        True
-        """
-        from .. import viz
-
-        return viz.to_dot(self, **options)
-
-    def draw(self, path: Any = None, **options: Any) -> Any:
-        """A picture of the graph.
-
-        Parameters
-        ----------
-        path
-            A file to write it to, if given.
-        **options
-            Those of `vmp.viz.draw`.
-
-        Returns
-        -------
-        Picture
-            As `vmp.viz.draw` gives it. A notebook shows it.
-
-        Examples
-        --------
-        >>> g = vmp.FactorGraph()
-        >>> y = g.add("y", vmp.Normal(g.add("mean", vmp.Normal(0, sd=1)), sd=1), observed=0.5)
-        >>> picture = g.draw()
-        """
-        from .. import viz
-
-        return viz.draw(self, path, **options)
-
-    def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> Any:
-        from .. import viz
-
-        return viz.mimebundle(self)
-
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_forms": {}}
-
-    def __repr__(self) -> str:
-        lines = [_describe(node) for node in list(self.nodes.values())[:_LISTED]]
-        if len(self.nodes) > _LISTED:
-            lines.append(f"... and {len(self.nodes) - _LISTED:,} more")
-        lines += [f"joint    {', '.join(group.names)}" for group in self.groups.declared().joints[:_LISTED]]
-        title = f"FactorGraph with {len(self._factors):,} variables and {len(self.factors):,} factors"
-        return "\n  ".join([title, *lines])
-
-
-_LISTED = 60
+        return vars(self) | {"_forms": {}, "compiled": {}}
 
 
 class _Adding(about):
@@ -753,34 +537,12 @@ class _Adding(about):
         nodes, factors = self._graph.nodes, self._graph._factors
         while error is not None and len(nodes) > self._count:
             factors.pop(node := nodes.popitem()[1], None)  # type: ignore[arg-type]
+            self._graph._variables.pop(node.name, None)
+            self._graph.conditions.pop(node.name, None)
             for variable in node.variables if isinstance(node, FactorNode) else ():
                 factors[variable].remove(node)  # type: ignore[arg-type]
         super().__exit__(kind, error, traceback)
 
 
 def _variable_of(density: Distribution, name: str, plates: tuple[Plate, ...], observed: Any) -> Variable:
-    return Variable(name, density.family, plates, observed, density.categories(name))
-
-
-def _distribution(distribution: Factor) -> Distribution:
-    if not isinstance(distribution, Distribution):
-        raise ModelError(f"{distribution!r} is not a distribution, such as vmp.Normal(0, sd=1). Others go in g.factor.")
-    return distribution
-
-
-def _takes_one_argument(function: Any) -> bool:
-    try:
-        return bool(inspect.signature(function).bind(None))
-    except TypeError:
-        return False
-
-
-def _describe(node: Node) -> str:
-    if isinstance(node, Plate):
-        return f"plate    {node.name}: {node.size:,}"
-    on = f" on {', '.join(plate.name for plate in node.plates)}" if node.plates else ""
-    if isinstance(node, FactorNode):
-        return f"factor   {node}{on}"
-    if isinstance(node, Data):
-        return f"data     {node.name}{on}"
-    return f"variable {node.name}: {node.family}{on}{'' if node.observed is None else ', observed'}"
+    return Variable(name, require_distribution(density).family, plates, observed, density.categories(name))

@@ -24,6 +24,7 @@ def plate_sum(expression: Expression, over: Plate | str) -> Expression:
     expression = as_expression(expression)
     name = over if isinstance(over, str) else None
     plate = next((plate for plate in expression.plates if plate is over or plate.name == name), None)
+    plate = plate if plate is not None else next((x for x in expression.plates if x.name.endswith(f"/{name}")), None)
     if plate is None:
         names = [plate.name for plate in expression.plates]
         raise ModelError(f"cannot sum {expression} over {over!r}: its plates are {names}.")

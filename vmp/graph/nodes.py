@@ -36,6 +36,8 @@ class Named(Sealed, Expression):
     name: str
     unloaded = False  # whether its array is the caller's memory map or Dask array, neither copied nor converted
     changing: Any = None  # set on an engine's private copy, whose values may be replaced; see `engine/inputs.py`
+    lineage: Any = None  # one object for all the versions of a node that edits have made
+    owner: str | None = None  # the variable whose density added it
     columns: tuple[Any, ...] = ()  # the names of its value's coordinates, if they came from a table
     dims: tuple[Any, ...] = ()  # the names of the axes that its values came with; None for one that had no name
     indexes: tuple[tuple[Plate, Labels], ...] = ()  # those of its table, for plates that had none
@@ -161,6 +163,19 @@ class Variable(Named):
         else:
             self._observe(as_array(observed))
 
+    def in_state(self, state: Any) -> "Variable | None":
+        """A quick way to the same variable, latent or in one named state. None for any other observation."""
+        position = None
+        if state is not None:
+            if self.plates or self.categories is None or not isinstance(state, str):
+                return None
+            if (position := self.categories.shown.positions.get(state)) is None:
+                return None
+        other = Variable.__new__(Variable)
+        vars(other).update({key: value for key, value in vars(self).items() if key in _KEPT}, missing=None)
+        vars(other)["observed"] = None if position is None else frozen(np.array(position, np.int32))
+        return other
+
     def _require_shape(self, shape: Shape) -> None:
         if shape != (needed := sizes(self.plates) + self.shape):
             raise DataError(
@@ -244,6 +259,9 @@ class Variable(Named):
         return self._states
 
 
+_KEPT = {"name", "family", "plates", "shape", "categories", "columns", "dims"}
+
+
 def _seen(variable: Variable) -> Any:
     seen = np.ones(variable.observed.shape) if variable.missing is None else ~variable.missing
     return Data(variable.name, seen, variable.plates)
@@ -263,11 +281,37 @@ class FactorNode(Sealed):
     plates: tuple[Plate, ...]
     out: Variable | None = None
     steps: Literal["first", "later"] | None = None
+    owner: str | None = None  # the variable whose density implied it
 
     def __post_init__(self) -> None:
         self.form, self.leaves = self._form_and_leaves()
         variables = tuple([leaf for leaf in self.leaves if isinstance(leaf, Variable)])  # `out` is first
         self.variables: tuple[Any, ...] = self.leaves if len(variables) == len(self.leaves) else variables
+
+    @cached_property
+    def form(self) -> tuple[Hashable, ...]:
+        return self._form_and_leaves()[0]
+
+    @cached_property
+    def is_tabulated(self) -> bool:
+        """Whether it is a known table over whole discrete variables."""
+        return self.factor.tabulated(self.out) is not None
+
+    def reading(self, old: Named, new: Any) -> "FactorNode":
+        """The same factor with one node in the place of another."""
+        successor: Any = {old: new}.get
+        arguments = {port: x.rewritten(successor) for port, x in self.factor.arguments.items()}
+        other = FactorNode.__new__(FactorNode)
+        vars(other).update(
+            vars(self),
+            factor=self.factor.with_arguments(arguments),
+            out=new if self.out is old else self.out,
+            leaves=tuple([new if leaf is old else leaf for leaf in self.leaves]),
+            variables=tuple([new if variable is old else variable for variable in self.variables]),
+        )
+        for stale in ("form", "on_support"):
+            vars(other).pop(stale, None)
+        return other
 
     def _form_and_leaves(self) -> tuple[tuple[Hashable, ...], tuple[Expression, ...]]:
         factor, own = self.factor, self.plates[:1]
@@ -328,7 +372,7 @@ class FactorNode(Sealed):
         return replace(density, on=self.plates) if isinstance(density, Opaque) else density
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return FactorNode, (self.name, self.factor, self.plates, self.out, self.steps)
+        return FactorNode, (self.name, self.factor, self.plates, self.out, self.steps, self.owner)
 
     def __repr__(self) -> str:
         return f"{self.name}: {self.factor}"

@@ -65,7 +65,7 @@ def _variables(expression: Expression) -> list[Variable]:
 def _expression(query: Query, given: Any) -> Expression:
     if not isinstance(given, Expression):
         return query.variable(given)
-    for part in given.walk():
+    for part in (given := query.model.current(given)).walk():
         if isinstance(part, Named) and query.model.nodes.get(part.name) is not part:
             raise ModelError(f"{part.name!r} is a node of another graph. Take it from this one: fit.graph[name].")
     return given
@@ -74,7 +74,7 @@ def _expression(query: Query, given: Any) -> Expression:
 def marginal_of(fit: Any, expression: Expression) -> Marginal:
     """The distribution of an expression under q, from seeded draws."""
     query = Query(fit.graph, fit)
-    _expression(query, expression)
+    expression = _expression(query, expression)
     shape = (*sizes(expression.plates), *expression.shape)
     batches = Batches(query, [expression], _variables(expression))
     draws = np.concatenate([np.broadcast_to(evaluate(expression, x), (size, *shape)) for size, x in batches])
