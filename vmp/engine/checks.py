@@ -9,7 +9,7 @@ from ..families import Gaussian
 from ..families.categorical import Discrete
 from ..graph.arrays import require_memory
 from ..graph.factor_graph import FactorGraph
-from ..graph.nodes import Variable
+from ..graph.nodes import FactorNode, Variable
 from .qfactors.base import QFactor
 from .qfactors.implicit import ImplicitCategoricalQ
 
@@ -39,13 +39,14 @@ def check_graph(graph: FactorGraph) -> None:
     added = {variable: number for number, variable in enumerate(graph.variables)}
     if any(added[parent] > added[node.out] for node in densities for parent in node.parents):
         parents_first(graph)  # which finds any cycle
-    undirected = {v: node for node in reversed(graph.factors) if node.factor.undirected for v in node.variables}
-    with_prior = {*undirected, *(node.out for node in densities)}
+    with_prior = {v for node in graph.factors if node.factor.undirected for v in node.variables}
+    with_prior.update(node.out for node in densities)
     for variable in (v for v in graph.variables if v not in with_prior and _is_parameter(v)):
         if not graph.factors_of(variable):
             raise ModelError(f"{variable.name!r} is in no factor. Give it a prior with g.factor(..., out=...).")
         if not isinstance(variable.family, Gaussian):
             raise ModelError(f"{variable.name!r} has no prior. Give it one with g.factor(..., out=...).")
+    undirected = {v: x for x in reversed(graph.factors) if _shapes_prior(x) for v in x.variables}
     if constrained := [variable for variable in undirected if isinstance(variable.family, Discrete)]:
         learned = _learned(graph)
         for variable in (variable for variable in constrained if variable in learned):
@@ -53,6 +54,10 @@ def check_graph(graph: FactorGraph) -> None:
                 f"{learned[variable].name!r} cannot be learned: the undirected factor {undirected[variable].name!r} on "
                 f"{variable.name!r} makes the normalising constant depend on it. Give it a known value."
             )
+
+
+def _shapes_prior(node: FactorNode) -> bool:
+    return node.factor.undirected and not node.factor.is_observation
 
 
 def _is_parameter(variable: Variable) -> bool:

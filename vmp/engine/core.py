@@ -31,6 +31,7 @@ from .rules import passing
 from .rules.base import StoredMessages, Tables
 from .rules.kinds import choose_rules, rules_of
 from .stepping import ROUNDING, Stepper
+from .together import update_together
 
 if TYPE_CHECKING:
     from .shard import Shard
@@ -254,9 +255,18 @@ class Core:
 
         A variable's name also stands for the stored messages that go to it. `step`, in (0, 1], is how far to go toward
         the new natural parameters. By default a belief goes all the way, and stored messages are damped as they need.
+        A `vmp.schedules.Together` stands for several updates that all read the same old state.
         """
+        requests = getattr(block, "requests", None)
+        if requests is not None and elements is not None:
+            raise ModelError("elements go inside Together, as (block, elements).")
+        step = block.step if requests is not None and step is None else step  # type: ignore[union-attr]
         if step is not None and not 0 < step <= 1:
             raise ModelError(f"step is the share of the way to go, over 0 and at most 1, and {step!r} is not.")
+        if requests is not None:
+            fed = [(one, None) for name, _ in requests for one in self._feeders(name)]
+            update_together(self, fed + [part for request in requests for part in self.parts(*request)], step or 1.0)
+            return
         parts, feeders = self.parts(block, elements), self._feeders(block)
         for one, chosen in [(one, None) for one in feeders] + parts:
             if one.factor:
@@ -520,6 +530,9 @@ class Core:
         place = self.batching.place
         if source is factor:
             return inspection.natural_parameters(self._inspection(), place(factor), place(variable))
+        (node, position), own = place(variable), place(factor)
+        if (stored := self.program.stored.get(own.node)) and (probs := stored.cavity(node, own.position)) is not None:
+            return {"onehot": probs if position is None else probs[position]}
         return inspection.expected_statistics(self._inspection(), place(variable))
 
     # State

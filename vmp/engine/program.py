@@ -102,16 +102,17 @@ class Program(Contractions):
         """A node's terms at one element of its plates."""
         if isinstance(owner, Variable):
             return terms.base_measure(owner)
-        return self._parted(owner, self.stored[owner].terms()) if owner in self.stored else self.textbook_terms(owner)
+        return self.parted(owner, self.stored[owner].terms()) if owner in self.stored else self.textbook_terms(owner)
 
     def textbook_terms(self, owner: FactorNode) -> Polynomial:
         """A factor's expected log at one element of its plates, whatever its rule."""
         own = None if owner.out is None else self.qfactor_of.get(owner.out)
         if own is None or (polynomial := own.density_terms(owner, self.expander)) is None:
             polynomial = self.expander.factor(owner, self.graph.is_childless(owner))
-        return self._parted(owner, polynomial)
+        return self.parted(owner, polynomial)
 
-    def _parted(self, owner: FactorNode, polynomial: Polynomial) -> Polynomial:
+    def parted(self, owner: FactorNode, polynomial: Polynomial) -> Polynomial:
+        """Some of a factor's terms as q reads them, and only where the factor applies."""
         if self.held:
             polynomial = with_held(polynomial, self.held)
         for qfactor in dict.fromkeys(self.qfactor_of.get(variable) for variable in owner.variables):

@@ -1,6 +1,6 @@
 """Single joint states of the discrete variables: the most probable one, and any one that is possible."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,10 @@ from scipy import sparse
 from ..errors import ModelError
 from ..families.categorical import Discrete
 from ..graph.axes import aligned, positions, unique
+from ..graph.factor import VMP
+from ..graph.factor_graph import FactorGraph
 from ..graph.groups import CHAIN, Groups
-from ..graph.nodes import Variable, sizes
+from ..graph.nodes import FactorNode, Variable, sizes
 from ..graph.polynomial import Moment, Term
 from .choosing.discrete import join_discrete
 from .core import IMPOSSIBLE, Core, State
@@ -18,6 +20,9 @@ from .coupling import colour_classes
 from .program import Program
 from .qfactors.base import Draws, QFactor, flat_positions
 from .qfactors.scopes import Nodes
+from .rules.bp import BeliefPropagation
+from .rules.max_product import MaxProduct
+from .rules.slots import Slots
 
 _MOST_ROUNDS = 100
 _PATIENCE = {"node_limit": 10_000, "time_limit": 60}  # of the search for a possible state
@@ -41,30 +46,42 @@ def sure_of(qfactor: QFactor, states: Mapping[Variable, np.ndarray]) -> Any:
 def most_probable(program: Program, state: State) -> Draws:
     """The states that maximise the log joint, averaged over the beliefs of the continuous variables.
 
-    They are found by max-product on junction trees, whatever q is. Where no tree is affordable, each block in turn
-    takes its best states given the others', from the mode of q: iterated conditional modes (Besag, 1986).
+    They are found by max-product on junction trees, whatever q is. Where no tree is affordable, loopy max-product comes
+    first, and then each block in turn takes its best states given the others': iterated conditional modes (Besag, 1986).
     """
     beliefs, qfactors = dict(zip(program.qfactors, state.beliefs)), discrete_qfactors(program.qfactors)
     states = {x: best for qfactor in qfactors for x, best in qfactor.mode(beliefs[qfactor]).items()}
-    if not are_coupled(qfactors):
+    if not (are_coupled(qfactors) or BeliefPropagation in program.rules.values()):
         return states
-    graph = program.graph.copy()
+
+    def compiled(graph: FactorGraph, propagated: Iterable[FactorNode]) -> Program:
+        rules = {node: rule for node, rule in program.rules.items() if rule is not BeliefPropagation}
+        new = Program(graph, state.origins, collapse=False, rules=rules | dict.fromkeys(propagated, BeliefPropagation))
+        for qfactor in new.qfactors:
+            first = qfactor.variables[0]
+            qfactor.commit(sure_of(qfactor, states) if first in states else beliefs[program.qfactor_of[first]])
+        return new
+
+    graph, apart, wide = program.graph.copy(), program.graph.copy(), [x for x in program.rules if not x.factor.expands]
+    apart.groups = Groups(x for x in graph.groups if x.variables[0] not in states)
     graph.groups = Groups(x for x in graph.groups if x.kind == CHAIN or x.variables[0] not in states)
+    graph.rule = VMP  # what is too wide is cut into blocks
     for group in list(join_discrete(graph, once=True)):
         graph.groups.add(group)
-    joined = Program(graph, state.origins, collapse=False)
-    for qfactor in joined.qfactors:
-        first = qfactor.variables[0]
-        qfactor.commit(sure_of(qfactor, states) if first in states else beliefs[program.qfactor_of[first]])
-    _climb(joined)
-    return {
-        x: best for qfactor in discrete_qfactors(joined.qfactors) for x, best in qfactor.mode(qfactor.belief).items()
-    }
+    joined = compiled(graph, wide)
+    if not (wide or are_coupled(discrete_qfactors(joined.qfactors))):
+        return _climb(joined, states)
+    served = (x for x in apart.factors if not BeliefPropagation.obstacle(x, apart) and Slots(x, apart).is_cheap())
+    loopy = MaxProduct(compiled(apart, [*wide, *served]), list(states))
+    found = loopy.search(states)
+    climbed = _climb(joined, found)  # which does not see the factors that are too wide for a table
+    return found if wide and loopy.score(found) > loopy.score(climbed) else climbed
 
 
-def _climb(program: Program) -> None:
+def _climb(program: Program, states: Draws) -> Draws:
     blocks: list[tuple[QFactor, np.ndarray | None]] = []
     for qfactor in discrete_qfactors(program.qfactors):
+        qfactor.commit(sure_of(qfactor, states))
         colours = colour_classes(program, qfactor)
         classes = [None] if colours is None else [np.flatnonzero(colours == x) for x in range(colours.max() + 1)]
         blocks += [(qfactor, elements) for elements in classes]
@@ -79,6 +96,9 @@ def _climb(program: Program) -> None:
             reached = max(reached, found)
         if reached <= before:
             break
+    return {
+        x: best for qfactor in discrete_qfactors(program.qfactors) for x, best in qfactor.mode(qfactor.belief).items()
+    }
 
 
 def possible_states(engine: Core) -> Draws | None:

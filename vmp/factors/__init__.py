@@ -1,6 +1,7 @@
 """One factor a file: named ports and one log-density."""
 
 from ..graph.constraints import Constraint
+from ..graph.logic import Logic
 from .bernoulli import Bernoulli
 from .beta import Beta
 from .binomial import Binomial
@@ -43,6 +44,7 @@ __all__ = [
     "LKJ",
     "Laplace",
     "LogNormal",
+    "Logic",
     "Multinomial",
     "MultivariateNormal",
     "NegativeBinomial",

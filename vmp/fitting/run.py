@@ -10,6 +10,7 @@ import numpy as np
 
 from ..engine.blocks import Block
 from ..errors import ModelError
+from ..schedules import Together
 from .acceleration.accelerator import Accelerator
 from .acceleration.mixing import Mixer
 from .engine import Engine
@@ -32,13 +33,14 @@ class Run:
         self._longest = 1000 + 10 * len(engine.blocks), 10 * self._elements
         self._accelerator: Accelerator | Mixer | None = None
         self._complete, self._partial, self._resumed = False, False, 0
+        self._accelerates = settings.accelerate and not any(engine.stored(x).in_turn for x in engine.blocks if x.factor)
         self._asked: set[Any] = set()  # the blocks and names of the last sweep
         self._beliefs = [qfactor.belief for qfactor in engine.qfactors]
         self._idle = self._never_moved = set(range(len(self._beliefs)))  # positions of q-factors
 
     def _requests(self) -> Iterator[Any]:
         requests = self.settings.schedule(self.engine)
-        if isinstance(requests, str | Block) or not hasattr(requests, "__iter__"):
+        if isinstance(requests, str | Block | Together) or not hasattr(requests, "__iter__"):
             raise ModelError(f"a schedule must yield its updates, and this one returned {requests!r}.")
         return iter(requests)
 
@@ -54,9 +56,11 @@ class Run:
                 raise ModelError(
                     f"the schedule yielded {request!r}: {error} Yield a block, a variable's name or (block, elements)."
                 ) from None
-            self._partial |= elements is not None
-            self._asked.add(block)
-            self.recorder.note(block)
+            blocks = [one for one, _ in block.requests] if isinstance(block, Together) else [block]
+            self._partial |= elements is not None or isinstance(block, Together)
+            self._asked.update(blocks)
+            for one in blocks:
+                self.recorder.note(one)
             if count >= self._longest[0] and engine.updates - before + count >= self._longest[1]:
                 self._unfinished = requests
                 break
@@ -90,7 +94,7 @@ class Run:
         skipped = idle & self._idle if self._complete else idle
         self._idle, self._never_moved = idle, idle & self._never_moved
         # Acceleration updates every block, so it must not serve a schedule that leaves some out on purpose.
-        self._complete = self.settings.accelerate and not self._partial and not self._any_could_gain(skipped)
+        self._complete = self._accelerates and not self._partial and not self._any_could_gain(skipped)
 
     def _any_could_gain(self, positions: set[int]) -> bool:
         qfactors = (self.engine.qfactors[position] for position in positions)

@@ -11,6 +11,7 @@ from .arrays import culprit
 from .evaluate import evaluate
 from .expressions import COMPARISONS, Apply, Expression, as_expression
 from .factor import Factor, Port, Threshold
+from .logic import Logic
 from .nodes import Variable
 from .rules import Nonlinear, Reads
 from .validate import is_unknown
@@ -89,7 +90,13 @@ class Constraint(Factor):
 
 def constraint_of(condition: Any) -> Factor:
     """The factor that is 1 where a condition holds, and 0 elsewhere."""
+    if isinstance(condition, Expression) and condition.is_discrete:
+        if all(x.is_discrete or not is_unknown(x) for x in condition.operands()):
+            return Logic(condition)
     if isinstance(condition, Apply) and condition.function is COMPARISONS.get(condition.name):
         operands = condition.children
         return Constraint(*operands) if condition.name == "between" else Constraint(operands[0], low=operands[1])
-    raise ModelError(f"{condition!r} is not a condition, such as x > 0, x < y or vmp.between(x, 0, 1).")
+    raise ModelError(
+        f"{condition!r} is not a condition: one comparison of Gaussians, such as x > 0 or vmp.between(x, 0, 1), or "
+        "logic on discrete variables, such as ~(a & b) or z == 2."
+    )

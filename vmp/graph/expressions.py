@@ -8,7 +8,7 @@ import numbers
 import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, cached_property, reduce
 from typing import Any, NoReturn
 
 import numpy as np
@@ -31,6 +31,9 @@ _NUMPY: dict[Any, Callable[..., "Expression"]] = {
     np.greater_equal: operator.ge,
     np.less: operator.lt,
     np.less_equal: operator.le,
+    np.bitwise_and: operator.and_,
+    np.bitwise_or: operator.or_,
+    np.bitwise_xor: operator.xor,
 }
 
 
@@ -47,6 +50,29 @@ def _between(value: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray
 
 
 COMPARISONS: dict[str, Callable[..., np.ndarray]] = {"greater": _greater, "at_least": _at_least, "between": _between}
+
+
+def _all(*values: np.ndarray) -> np.ndarray:
+    return 1.0 * reduce(np.logical_and, values)
+
+
+def _any(*values: np.ndarray) -> np.ndarray:
+    return 1.0 * reduce(np.logical_or, values)
+
+
+def _odd(*values: np.ndarray) -> np.ndarray:
+    return 1.0 * reduce(np.logical_xor, values)
+
+
+def _not(value: np.ndarray) -> np.ndarray:
+    return 1.0 * (value == 0)
+
+
+def _equal(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    return 1.0 * (left == right)
+
+
+LOGIC: dict[str, Callable[..., np.ndarray]] = {"and": _all, "or": _any, "xor": _odd, "not": _not, "equal": _equal}
 
 
 class Expression:
@@ -149,6 +175,24 @@ class Expression:
     def __le__(self, other: Any) -> "Expression":
         return as_expression(other).__ge__(self)
 
+    def _connected(self, name: str, other: Any) -> "Expression":
+        sides = (x.children if type(x) is Apply and x.name == name else (x,) for x in (self, as_expression(other)))
+        return Apply(sum(sides, ()), name, LOGIC[name])
+
+    def __and__(self, other: Any) -> "Expression":
+        return self._connected("and", other)
+
+    def __or__(self, other: Any) -> "Expression":
+        return self._connected("or", other)
+
+    def __xor__(self, other: Any) -> "Expression":
+        return self._connected("xor", other)
+
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
+
+    def __invert__(self) -> "Expression":
+        return Apply((self,), "not", _not)
+
     def __getitem__(self, key: Any) -> "Expression":
         keys = key if isinstance(key, tuple) else (key,)
         cut = next((i for i, one in enumerate(keys) if one is Ellipsis), len(keys))
@@ -180,18 +224,33 @@ class Expression:
 
     def _refuse(self, *_: Any) -> NoReturn:
         raise ModelError(
-            f"{self} is an expression, which takes only + - * / ** @ < >, indices, vmp.sum and vmp.exp. Transform "
+            f"{self} is an expression, which takes only + - * / ** @ < > & | ^ ~, indices, vmp.sum and vmp.exp. Transform "
             "known values before they go into g.data. For a < x < b, write vmp.between(x, a, b). To choose by a "
             "discrete variable z, index by it: v[z]."
         )
 
-    __bool__ = __abs__ = __mod__ = __invert__ = _refuse
+    __bool__ = __abs__ = __mod__ = _refuse
 
-    def __eq__(self, other: object) -> bool:
-        """By identity. `z == 1` would be a plain False, and so a silent zero in a model."""
-        if not isinstance(other, Expression) and isinstance(other, (numbers.Number, str)):
+    @property
+    def is_discrete(self) -> bool:
+        """Whether it reads the value of a Bernoulli or Categorical variable."""
+        return any(child.is_discrete for child in self.read)
+
+    def __eq__(self, other: object) -> Any:
+        """Of discrete values, the condition that they are equal. Its truth, as that of any other `==`, is identity."""
+        if isinstance(other, Expression):
+            return self is other or ((self.is_discrete or other.is_discrete) and _Equal(self, other))
+        if not isinstance(other, (numbers.Number, str, np.bool_)):
+            return False
+        if not self.is_discrete:  # a plain False would be a silent zero in a model
             self._refuse()
-        return self is other
+        if isinstance(other, str) and (states := getattr(referent(self), "categories", None)) is not None:
+            other = states.states(other)
+        return Apply((self, as_expression(other)), "equal", _equal)
+
+    def __ne__(self, other: object) -> Any:
+        equal = self.__eq__(other)
+        return not equal if isinstance(equal, bool) else _Unequal(equal) if isinstance(equal, _Equal) else ~equal
 
     def walk(self) -> list["Expression"]:
         """This expression and every one inside it, each before its children."""
@@ -422,6 +481,27 @@ class Apply(Operation):
 
     def __repr__(self) -> str:
         return f"{self.name}({', '.join(map(repr, self.children))})"
+
+
+class _Equal(Apply):
+    """`a == b` for two expressions. A search of a list asks only for its truth, so the rest waits."""
+
+    name, function = "equal", staticmethod(_equal)  # type: ignore[assignment]
+    shape = cached_property(lambda self: common_shape(self.children))  # type: ignore[assignment]
+    plates = cached_property(lambda self: common_plates(self.children))  # type: ignore[assignment]
+
+    def __init__(self, *children: Expression) -> None:
+        self.children = children
+
+    def __bool__(self) -> Any:
+        return self.name == "not"
+
+    def with_children(self, *children: Expression) -> Expression:
+        return Apply(children, self.name, self.function)
+
+
+class _Unequal(_Equal):
+    name, function = "not", staticmethod(_not)  # type: ignore[assignment]
 
 
 @dataclass(eq=False, repr=False)

@@ -98,6 +98,8 @@ class Factor(ABC):
 
     ports: Mapping[str, Port]
     undirected: ClassVar[bool] = True
+    is_observation: ClassVar[bool] = False  # whether it is a fact about its variables, and no part of their prior
+    expands: ClassVar[bool] = True  # whether its log-density can be multiplied out
     message_rule: str | None = None  # as `rule=` gave it
     # Wider domains, by port, that hold in a latent chain, whose states may have no noise in some directions.
     chain_domains: ClassVar[Mapping[str, Domain]] = {}

@@ -250,7 +250,7 @@ class FactorGraph:
             The factor's.
         condition
             `a < b`, `a > b` or `vmp.between(a, low, high)`, elementwise, of sums of Gaussian variables times known
-            values. Its messages are EP's.
+            values, whose messages are EP's; or `&`, `|`, `^`, `~`, `==` and `!=` of discrete variables.
         plates
             Those that it repeats along: every plate of the condition.
 

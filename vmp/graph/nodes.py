@@ -12,6 +12,7 @@ from scipy import sparse
 from ..errors import DataError, about
 from ..families import Bernoulli, Categorical, Family, Multinomial, Poisson
 from ..families.base import Shape
+from ..families.categorical import Discrete
 from ..families.domains import COUNT, REAL
 from ..kernels.changing import derived
 from . import arrays
@@ -221,6 +222,10 @@ class Variable(Named):
             return self.family.example
         over = tuple(range(len(self.plates)))
         return np.nansum(values, over) / np.maximum((~np.isnan(values)).sum(over), 1)
+
+    @property
+    def is_discrete(self) -> bool:
+        return isinstance(self.family, Discrete)
 
     @property
     def complete(self) -> bool:

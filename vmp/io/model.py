@@ -16,6 +16,7 @@ from ..graph.absent import AbsentData, AbsentVariable, is_absent
 from ..graph.arrays import frozen
 from ..graph.expressions import (
     COMPARISONS,
+    LOGIC,
     Add,
     Apply,
     Constant,
@@ -38,7 +39,7 @@ from ..graph.timeline import onward
 from ..graph.validate import check_structure, check_values
 from .values import Reader, Writer
 
-_FUNCTIONS: dict[str, Any] = {"exp": np.exp, "power": np.power, "reciprocal": np.reciprocal} | COMPARISONS
+_FUNCTIONS: dict[str, Any] = {"exp": np.exp, "power": np.power, "reciprocal": np.reciprocal} | COMPARISONS | LOGIC
 _NAMINGS = "columns", "dims"
 _ARGUMENT_OF = {"function": "log_density"}  # the attributes of built-in factors that are not named as their arguments
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
+from ..engine.choosing.discrete import LOOPY
 from ..engine.rules.kinds import RULES
 from ..graph.factor_graph import FactorGraph
 from ..graph.groups import CHAIN, DISCRETE, FACTORIZED, GAUSSIAN, PREDICTIVE, SCALED, Group
@@ -95,6 +96,8 @@ def _rules(graph: FactorGraph) -> Iterator[Choice]:
 
 def _form(group: Group, graph: FactorGraph) -> str:
     form = _FORMS.get(group.kind) or f"one {getattr(group.kind, '__name__', group.kind)}"
+    if group.reason == LOOPY:
+        return "a marginal for each element"
     if group.kind in (FACTORIZED, PREDICTIVE):
         return form
     times = dict.fromkeys(x.plates[-1] for x in group.variables if x in graph.groups.chains)

@@ -38,6 +38,7 @@ def choose(
     require_vmp(graph, "minibatches, streams and clusters")
     predicted = _predicted(graph) if q == AUTO and predicts else {}
     fitted = graph.without(predicted)
+    fitted.rule = VMP  # so that no group counts on stored messages
     rules = _rules_left_out(choose_q(fitted, q, lambda: Batching(fitted, split.names)))
     groups = Groups(declared)
     if predicted:
@@ -56,6 +57,7 @@ def chosen(graph: FactorGraph, q: str) -> FactorGraph:
     graph = in_memory(graph)
     check_graph(graph)
     require_vmp(graph, "minibatches, streams and clusters")
+    graph.rule = VMP
     graph.rules = _rules_left_out(choose_q(graph, q, lambda: Batching(graph)))
     return graph
 

@@ -14,6 +14,7 @@ from ...graph.groups import CHAIN, FACTORIZED, SCALED
 from ...graph.nodes import FactorNode, Variable, sizes
 from ...graph.polynomial import Function
 from ..checks import parents_first
+from ..rules.slots import is_asked
 
 _SMALL = 2000  # coordinates of a Gaussian; a larger one is cheaper to predict than to join
 
@@ -66,6 +67,8 @@ def inexact_among(kept: list[Variable], graph: FactorGraph) -> set[Variable]:
     """Those whose q cannot be their density, because it is apart from a parent's."""
     inexact = set[Variable]()
     for variable in (variable for variable in kept if variable.observed is None):
+        if any(is_asked(node, graph) for node in graph.densities(variable)):
+            continue  # its messages allow for its parents
         group = graph.groups.of(variable)
         joins = group is not None and group.kind not in (CHAIN, FACTORIZED)
         if any(not joins or graph.groups.of(parent) is not group for parent in _latent_parents(variable, graph)):

@@ -1,7 +1,7 @@
 """Joining the discrete variables that share factors in junction trees, where their cliques are affordable.
 
-Where they are not, the variables are cut into the largest blocks that are, which is generalised mean-field
-(Xing, Jordan and Russell, 2003).
+Where they are not, their factors get loopy belief propagation. Failing that, the variables are cut into the largest
+blocks that are affordable, which is generalised mean-field (Xing, Jordan and Russell, 2003).
 """
 
 import math
@@ -16,6 +16,7 @@ from ...families.categorical import Discrete
 from ...graph.axes import Axis, Lookup, looked_up_from
 from ...graph.expand import Expander
 from ...graph.expressions import Choice, PlateSum, Previous
+from ...graph.factor import VMP
 from ...graph.factor_graph import FactorGraph
 from ...graph.groups import CHAIN, DISCRETE, FACTORIZED, Group
 from ...graph.nodes import FactorNode, Variable, sizes
@@ -23,6 +24,7 @@ from ...graph.plates import Plate
 from ...graph.polynomial import Function, Moment, Term
 from ..qfactors.base import along
 from ..qfactors.scopes import Nodes, states_of
+from ..rules.slots import Slots, is_asked
 from .barren import barren_variables
 
 Members = tuple[Variable, ...]
@@ -34,6 +36,7 @@ _MOST_ENTRIES = 2**27  # held at once: in one element's cliques, or in all the e
 _MOST_SETS = 2**23  # of nodes that factors multiply, in one element
 _MOST_FAILURES = 4  # of adding one variable to a block
 _WIDE = "a junction tree would be too large"
+LOOPY = "one junction tree would be too large"  # the reason of the groups that belief propagation serves
 _COUNTED = "copies on a plate with counts cannot be joint with what lies off it"
 
 
@@ -98,7 +101,8 @@ class _Chooser:
         self._expander = Expander(self._dropped, graph.groups.scales, together=lambda variable: None)
         nodes = dict.fromkeys(node for variable in self._order for node in graph.factors_of(variable))
         coupling = dict.fromkeys(node for node in nodes if _may_couple(node, self._order))
-        for node in coupling:
+        self._coupling = {x: not (once and x.factor.expands) and is_asked(x, graph) for x in coupling}  # whether by BP
+        for node in (node for node in coupling if not self._coupling[node]):
             self._note(node)
         for node in dict.fromkeys(node for variable in list(self._of) for node in graph.factors_of(variable)):
             if node not in coupling:
@@ -134,6 +138,9 @@ class _Chooser:
             if (obstacle := self._obstacle(members)) is None:
                 yield self._group(members)
                 continue
+            if obstacle == _WIDE and self._suits_propagation(members):
+                yield Group(FACTORIZED, members, reason=LOOPY)
+                continue
             barren = set(barren_variables(self._graph)) if barren is None else barren
             apart: dict[Variable, None] = dict.fromkeys(members)
             for block in self._blocks(sorted(members, key=barren.__contains__)):
@@ -146,6 +153,21 @@ class _Chooser:
             yield from (replace(x, reason=f"with more, {obstacle}") for x in declared if x is not None)
             if alone := tuple(x for x in apart if self._graph.groups.of(x) is None):
                 yield Group(FACTORIZED, alone, reason=obstacle)
+
+    def _suits_propagation(self, members: Members) -> bool:
+        """Whether belief propagation can take every coupling among them cheaply.
+
+        Chains keep their own exact q. So do learned tables, whose starts and moves are judged by the ELBO.
+        """
+        graph = self._graph
+        nodes = [x for x in dict.fromkeys(x for v in members for x in graph.factors_of(v)) if x in self._coupling]
+        if VMP in (graph.rule, *(x.factor.message_rule for x in nodes)) or any(map(graph.groups.of, members)):
+            return False
+        return all(
+            not (x.obstacle() or (x.learned and not x.node.factor.undirected)) and x.is_cheap()
+            for x in (Slots(node, graph) for node in nodes)
+            if len(x.gates) > 1 or x.obstacle() != Slots.UNCOUPLED
+        )
 
     def _group(self, members: Members) -> Group:
         return replace(

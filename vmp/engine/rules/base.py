@@ -14,7 +14,7 @@ import numpy as np
 
 from ...graph.axes import aligned
 from ...graph.factor_graph import FactorGraph
-from ...graph.nodes import FactorNode, sizes
+from ...graph.nodes import FactorNode, Variable, sizes
 from ...graph.polynomial import Polynomial
 from ...kernels.changing import Changing
 from ...kernels.tensors import Cell, Source
@@ -38,6 +38,8 @@ class StoredMessages(ABC):
     title: ClassVar[str]  # in `fit.approximation`
     options: ClassVar[tuple[str, ...]]  # the values of `rule=` that ask for it
     monotone: ClassVar[bool] = False  # whether no update can lower the objective
+    needed: ClassVar[str] = "no Gaussian belief gives it a finite expected log"  # why a factor may have no other rule
+    in_turn: ClassVar[bool] = False  # whether it has `advanced`. Its tables may hold log 0, so they are never mixed.
 
     tables: list[Changing]
 
@@ -126,6 +128,17 @@ class StoredMessages(ABC):
     def shortcut(self, tables: Tables) -> Tables:
         """Proposed tables, moved on along a direction known to be slow, for a run that accelerates."""
         return tables
+
+    def follow(self) -> None:  # noqa: B027
+        """Called once a start has set the beliefs of some receivers, for a rule that does not read them."""
+
+    def advanced(self, elements: np.ndarray | None, step: float | None) -> Tables:
+        """The tables after an update in which each element sees those before it. With no `step`, it damps itself."""
+        raise NotImplementedError
+
+    def cavity(self, variable: Variable, position: Any = None) -> np.ndarray | None:
+        """A discrete variable's probabilities without the messages to it, if that is what the factor reads."""
+        return None
 
     # Updating
 

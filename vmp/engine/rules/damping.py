@@ -3,6 +3,7 @@
 import numpy as np
 
 _LEAST, _GROWTH = 1e-4, 1.5
+_PATIENCE, _LEAST_HALVED = 10, 1 / 16
 
 
 class Damping:
@@ -28,6 +29,30 @@ class Damping:
     def skip(self) -> None:
         """Call for an update that did not take its step."""
         self._last = None
+
+
+class Patience:
+    """Whole steps, which are halved each time that the beliefs keep turning without their moves getting shorter.
+
+    It reads only where the beliefs have been, so it costs no proposal, and a long way in one direction is not damped.
+    """
+
+    def __init__(self) -> None:
+        self.step, self._turns, self._shortest = 1.0, 0, np.inf
+        self._point: np.ndarray | None = None
+        self._move: np.ndarray | None = None
+
+    def next_step(self, point: np.ndarray) -> float:
+        last, self._move = self._move, None if self._point is None else point - self._point
+        self._point = point
+        if self._move is not None and last is not None and (length := self._move @ self._move) > 1e-24:
+            if length < 0.5 * self._shortest:
+                self._turns, self._shortest = 0, length
+            elif self._move @ last < 0.9 * np.sqrt(length * (last @ last)):
+                self._turns += 1
+            if self._turns == _PATIENCE:
+                self.step, self._turns, self._shortest = max(self.step / 2, _LEAST_HALVED), 0, np.inf
+        return self.step
 
 
 def dot(left: list[np.ndarray], right: list[np.ndarray]) -> float:

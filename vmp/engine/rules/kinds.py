@@ -7,14 +7,14 @@ from ...graph.factor_graph import FactorGraph
 from ...graph.groups import AUTO
 from ...graph.nodes import FactorNode
 from .base import StoredMessages
+from .bp import BeliefPropagation
 from .ep import ExpectationPropagation
 from .groups import GroupQuadrature
 
 Rules = dict[FactorNode, type[StoredMessages]]
 
 # Of those that can serve a factor, the first is taken.
-RULES: list[type[StoredMessages]] = [ExpectationPropagation, GroupQuadrature]
-_NEEDED = "no Gaussian belief gives it a finite expected log"
+RULES: list[type[StoredMessages]] = [ExpectationPropagation, BeliefPropagation, GroupQuadrature]
 
 
 def choose_rules(batching: Batching) -> None:
@@ -30,7 +30,8 @@ def choose_rules(batching: Batching) -> None:
 def _choice(node: FactorNode, graph: FactorGraph, asked: str | None, q: str) -> tuple[str, str] | None:
     """A factor's own rule holds, then the run's, and then that of `q`."""
     if (declared := declared_rule(node, graph)) not in (None, VMP):
-        return _serving(node, graph, declared).name, _NEEDED if node.factor.needs_ep() else "the model declares it"
+        kind = _serving(node, graph, declared)
+        return kind.name, kind.needed if node.factor.needs_ep() else "the model declares it"
     for kind in () if VMP in (declared, asked) else RULES:
         if asked in kind.options and not kind.obstacle(node, graph) and kind.differs(node, graph):
             return kind.name, f'rule="{asked}" asks for it'

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ...errors import ModelError, NumericalError
+from ...errors import NumericalError
 from ..blocks import Block
 from ..program import Program
-from ..stepping import mixed
+from ..together import toward_messages
 
 if TYPE_CHECKING:
     from ..core import Core
@@ -24,6 +24,9 @@ def pass_messages(engine: "Core", block: Block, elements: np.ndarray | None, ste
     improper is halved.
     """
     stored = engine.stored(block)
+    if stored.in_turn:
+        _pass_in_turn(engine, block, elements, step)
+        return
     target, aim, stored.aim = stored.proposal(), stored.aim, None
     adaptive = step is None and elements is None and aim is None
     if adaptive:
@@ -48,6 +51,16 @@ def pass_messages(engine: "Core", block: Block, elements: np.ndarray | None, ste
     engine.updates += stored.size if elements is None else len(elements)
 
 
+def _pass_in_turn(engine: "Core", block: Block, elements: np.ndarray | None, step: float | None) -> None:
+    """No step can leave these beliefs improper, and they only restate the messages, so they count as no update."""
+    stored, updates = engine.stored(block), engine.updates
+    stored.commit(stored.advanced(elements, step))
+    engine.forget_residuals()
+    for own, reached in list(_receiving(engine, block, elements)):
+        engine.update(own, reached)
+    engine.updates = updates + (stored.size if elements is None else len(elements))
+
+
 def _receiving(engine: "Core", block: Block, elements: np.ndarray | None) -> Iterator[tuple[Block, np.ndarray | None]]:
     stored = engine.stored(block)
     for qfactor in stored.receivers:
@@ -58,10 +71,7 @@ def _receiving(engine: "Core", block: Block, elements: np.ndarray | None) -> Ite
 def damp_belief(engine: "Core", block: Block, elements: np.ndarray | None, step: float) -> None:
     """Moves a belief's natural parameters a share of the way to its messages."""
     qfactor = engine.trusted(block.anchor)[0]
-    if qfactor.implicit or not qfactor.at_hand:
-        raise ModelError(f"{qfactor.name!r} has no stored belief to move from. Leave out step for it.")
-    belief = qfactor.propose(mixed(qfactor.natural(qfactor.snapshot()), qfactor.messages(), step))
-    engine.assign(qfactor, belief if elements is None else qfactor.blend(belief, elements))
+    engine.assign(qfactor, toward_messages(qfactor, elements, step))
     engine.updates += qfactor.size if elements is None else len(elements)
 
 

@@ -75,6 +75,7 @@ class Start:
             (variable, self._qfactor(variable)) for variable in self.latent if isinstance(variable.family, Discrete)
         )
         undirected = {v for node in self.graph.factors if node.factor.undirected for v in node.variables}
+        undirected -= {v for block in self.engine.blocks if block.factor for v in block.factor.variables}  # no saddle
         alone = cache(self._is_alone)
         pulled = (v for v, x in qfactors if (v in undirected and not alone(x)) or x.source in x.heard)
         return [variable for variable in pulled if variable not in self.gates]
@@ -145,6 +146,8 @@ class Start:
             for tree in (self._qfactor(v) for v in self.switches if v not in given and not self._follows(v, given)):
                 drawn = tree.draw(tree.belief, engine.rng, 1)
                 engine.assign(tree, sure_of(tree, {variable: states[0] for variable, states in drawn.items()}))
+            for block in (x for x in engine.blocks if x.factor and {*given, *seeded}.intersection(x.factor.variables)):
+                engine.stored(block).follow()
             # Discrete variables go first if anything tells their states apart; else they wait for the schedule.
             self.update(
                 v for v in free if v not in seeded and isinstance(v.family, Discrete) and self._follows(v, given)
