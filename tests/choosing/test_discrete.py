@@ -98,5 +98,5 @@ def test_blocks_of_a_model_that_is_too_wide_climb_to_a_bound(seed, monkeypatch):
             yield block
             gains.append(engine.elbo() - before if before > -1e30 else 0.0)
 
-    fit = vmp.infer(w.g, watched, restarts=1)
+    fit = vmp.infer(w.g, watched, restarts=1, rule="vmp")
     assert -1e3 < fit.elbo <= w.evidence + 1e-9 and min(gains) > -1e-9

@@ -147,7 +147,8 @@ def nested(g):
 BAD_CALLS = [
     lambda g: g["absent"],
     lambda g: g.factors_of("who"),
-    lambda g: g["z"] == 1,
+    lambda g: g["real"] == 1,
+    lambda g: g.add("new", vmp.Normal(g["z"] == 1, sd=2)),
     lambda g: g["text"] != "a",
     lambda g: 0 < g["X"] < 1,
     lambda g: np.mean(g["vector"]),

@@ -47,7 +47,8 @@ def most_probable(program: Program, state: State) -> Draws:
     """The states that maximise the log joint, averaged over the beliefs of the continuous variables.
 
     They are found by max-product on junction trees, whatever q is. Where no tree is affordable, loopy max-product comes
-    first, and then each block in turn takes its best states given the others': iterated conditional modes (Besag, 1986).
+    first, and then each block in turn takes its best states given the others': iterated conditional modes
+    (Besag, 1986).
     """
     beliefs, qfactors = dict(zip(program.qfactors, state.beliefs)), discrete_qfactors(program.qfactors)
     states = {x: best for qfactor in qfactors for x, best in qfactor.mode(beliefs[qfactor]).items()}

@@ -90,9 +90,9 @@ class Constraint(Factor):
 
 def constraint_of(condition: Any) -> Factor:
     """The factor that is 1 where a condition holds, and 0 elsewhere."""
-    if isinstance(condition, Expression) and condition.is_discrete:
-        if all(x.is_discrete or not is_unknown(x) for x in condition.operands()):
-            return Logic(condition)
+    reads_states = isinstance(condition, Expression) and condition.is_discrete
+    if reads_states and all(x.is_discrete or not is_unknown(x) for x in condition.operands()):
+        return Logic(condition)
     if isinstance(condition, Apply) and condition.function is COMPARISONS.get(condition.name):
         operands = condition.children
         return Constraint(*operands) if condition.name == "between" else Constraint(operands[0], low=operands[1])

@@ -224,9 +224,9 @@ class Expression:
 
     def _refuse(self, *_: Any) -> NoReturn:
         raise ModelError(
-            f"{self} is an expression, which takes only + - * / ** @ < > & | ^ ~, indices, vmp.sum and vmp.exp. Transform "
-            "known values before they go into g.data. For a < x < b, write vmp.between(x, a, b). To choose by a "
-            "discrete variable z, index by it: v[z]."
+            f"{self} is an expression, which takes only + - * / ** @ < > & | ^ ~, indices, vmp.sum and vmp.exp. "
+            "Transform known values before they go into g.data. For a < x < b, write vmp.between(x, a, b). To choose "
+            "by a discrete variable z, index by it: v[z]."
         )
 
     __bool__ = __abs__ = __mod__ = _refuse

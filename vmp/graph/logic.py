@@ -47,7 +47,7 @@ class Logic(Factor):
 
     @property
     def expands(self) -> bool:  # type: ignore[override]
-        parts = (part for part in _references(self.arguments["condition"]))
+        parts = _references(self.arguments["condition"])
         return math.prod(map(_states, {repr(part): part for part in parts}.values())) <= _MOST_ENTRIES
 
     def needs_ep(self) -> str | None:
@@ -68,8 +68,8 @@ class Logic(Factor):
         _require_truth(condition)
         if not self.expands and not is_formula(condition):
             raise ModelError(
-                f"it has over {_MOST_ENTRIES:,} joint states, so it must be a formula of & | ^ ~ == and != on variables "
-                "and known values. Split it into shorter conditions, with a variable for each part."
+                f"it has over {_MOST_ENTRIES:,} joint states, so it must be a formula of & | ^ ~ == and != on "
+                "variables and known values. Split it into shorter conditions, with a variable for each part."
             )
 
     def log_density(self, condition: Expression) -> Expression:

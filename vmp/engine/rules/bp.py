@@ -55,9 +55,9 @@ class BeliefPropagation(StoredMessages):
 
     @classmethod
     def advantage(cls, node: FactorNode, graph: FactorGraph) -> str | None:
-        if any((group := graph.groups.of(x)) and group.reason == LOOPY for x in node.variables):
-            if Slots(node, graph).is_split():
-                return "it is more accurate than mean-field where no junction tree fits"
+        is_loopy = any((group := graph.groups.of(x)) and group.reason == LOOPY for x in node.variables)
+        if is_loopy and Slots(node, graph).is_split():
+            return "it is more accurate than mean-field where no junction tree fits"
         return None
 
     def __init__(self, node: FactorNode, program: "Program") -> None:
@@ -192,7 +192,7 @@ class BeliefPropagation(StoredMessages):
         new, chosen = [np.array(table, order="C") for table in tables], self._all if elements is None else elements
         messages = new[0].reshape(len(new[0]), self.size)
         joints = new[1].reshape(math.prod(self._states), self.size) if new[1:] else np.zeros((0, 0))
-        arrays = self.potentials(), self._starts, places, beliefs, messages, joints, np.require(chosen, np.int64, "CW")
+        arrays = self.potentials(), self._starts, places, beliefs, messages, joints, np.array(chosen, np.int64)
         normalizers = propagate(*arrays, float(step), in_turn, maximum, gains)
         if normalizers.min(initial=0.0) == -np.inf:
             raise DataError(
