@@ -35,6 +35,7 @@ from .fitting.engine import Engine
 from .fitting.fit import Fit
 from .fitting.saving import load
 from .graph.constraints import between
+from .graph.expressions import expit, log
 from .graph.factor_graph import FactorGraph
 from .graph.functions import exp
 from .graph.functions import plate_sum as sum
@@ -53,6 +54,8 @@ __all__ = [
     "Plate",
     "between",
     "exp",
+    "expit",
+    "log",
     "sum",
     # Factors
     "Bernoulli",

@@ -11,6 +11,7 @@ from ..graph.factor import Elementwise
 from ..graph.functions import log
 from ..graph.nodes import Variable
 from ..kernels.special import LOG_2PI
+from .normal import Normal
 from .ports import KNOWN_POSITIVE, LOCATION, SPREAD
 
 
@@ -44,6 +45,10 @@ class LogNormal(Elementwise):
 
     def log_density(self, x: Expression, mean: Expression, sd: Expression) -> Expression:
         return -0.5 * (LOG_2PI + (sd**2) ** -1 * (log(x) - mean) ** 2) - log(sd) - log(x)
+
+    def log_tail(self, x: Expression, side: Expression, mean: Expression, sd: Expression) -> Expression:
+        """For `Censored`."""
+        return Normal(mean, sd=sd).log_tail(log(x), side, mean, sd=sd)
 
     def to_scipy(self, mean: np.ndarray, sd: np.ndarray) -> Any:
         """The distribution at known arguments."""

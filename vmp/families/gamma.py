@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+from scipy.special import gammaincinv, zeta
 
 from ..errors import ModelError
 from ..kernels import gamma_moments, special
@@ -129,6 +130,14 @@ class GammaBelief(Belief):
         digamma, gammaln = self._special
         entropy = np.where(self.rate > 0, gammaln + self.shape * (1 - digamma), np.nan)
         return sum_last(entropy, len(self.family.shape))
+
+    @property
+    def log_sd(self) -> np.ndarray:
+        return np.sqrt(zeta(2, self.shape))
+
+    def log_quantiles(self, levels: np.ndarray) -> np.ndarray:
+        """Those of log x, at levels (m, *plates, *value)."""
+        return np.log(np.maximum(gammaincinv(self.shape, levels), 1e-100) / self.rate)
 
     def draw(self, rng: np.random.Generator, size: Shape) -> np.ndarray:
         return rng.standard_gamma(self.shape, size) / self.rate

@@ -98,6 +98,7 @@ def listing(self: "FactorGraph") -> str:
     if len(self.nodes) > _LISTED:
         lines.append(f"... and {len(self.nodes) - _LISTED:,} more")
     lines += [f"joint    {', '.join(group.names)}" for group in self.groups.declared().joints[:_LISTED]]
+    lines += [f"defined  {name} = {x.children[0]}" for name, x in list(self.definitions.items())[:_LISTED]]
     title = f"FactorGraph with {len(self._factors):,} variables and {len(self.factors):,} factors"
     return "\n  ".join([title, *lines])
 

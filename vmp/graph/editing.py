@@ -148,7 +148,7 @@ def remove(self: "FactorGraph", *names: Any) -> None:
     Parameters
     ----------
     *names
-        Nodes, plates or their names. A variable goes with its density.
+        Nodes, plates, defined quantities or their names. A variable goes with its density.
 
     Examples
     --------
@@ -159,25 +159,28 @@ def remove(self: "FactorGraph", *names: Any) -> None:
     ['mean', 'p(mean)']
     """
     named = [_editable(self, name) for name in names]
+    defined, named = {x.name for x in named if self.defines(x.name)}, [x for x in named if not self.defines(x.name)]
     densities = [node for x in named if isinstance(x, Variable) for node in self.densities(x)]
     going = dict.fromkeys([*named, *densities])
     going |= dict.fromkeys(_belongings(self, going))
     for node in going:
         if isinstance(node, FactorNode) and node.steps and node.out not in going:
             raise ModelError(f"{node.name!r} is half of a chain's density. Remove the chain, or use g.replace.")
-        if users := [x for x in _users(self, node) if x not in going]:
+        if users := [x for x in _users(self, node) if x not in going and x.name not in defined]:
             whose = listed(
                 list(dict.fromkeys(x.name if getattr(x, "out", None) is None else x.out.name for x in users))
             )
             raise ModelError(f"{node.name!r} is still needed by {whose}. Remove those too, or replace them first.")
     _delete(self, going)
+    self.definitions = {name: x for name, x in self.definitions.items() if name not in defined}
 
 
 def _users(graph: "FactorGraph", node: Any) -> list[Any]:
     if isinstance(node, Plate):
         return [x for x in graph.nodes.values() if node in getattr(x, "plates", ())]
     gated = (name for name, condition in graph.conditions.items() if node.name in dict(condition))
-    return [*_readers(graph, node), *(graph.nodes[name] for name in gated if name in graph.nodes)]
+    defined = (x for x in map(graph.__getitem__, graph.definitions) if any(part is node for part in x.walk()))
+    return [*_readers(graph, node), *defined, *(graph.nodes[name] for name in gated if name in graph.nodes)]
 
 
 def _belongings(graph: "FactorGraph", nodes: Iterable[Any], kept: Collection[Any] = ()) -> list[Any]:

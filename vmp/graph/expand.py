@@ -135,7 +135,7 @@ class Expander:
             if self._geometric:
                 return self.expand(exp(power * log(base)), scope, own)
             return _moment(base, power_name(power), _axes(base, scope, own))
-        if inner := as_power(base):
+        if inner := (base.children[0], 1.0) if isinstance(base, Add) and not base.children[1:] else as_power(base):
             return self._power(whole, inner[0], inner[1] * power, scope, own)
         if isinstance(base, Choice):
             return self.expand(base.with_children(base.children[0] ** power, *base.children[1:]), scope, own)

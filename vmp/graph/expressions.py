@@ -12,6 +12,7 @@ from functools import cache, cached_property, reduce
 from typing import Any, NoReturn
 
 import numpy as np
+from scipy import special
 
 from ..errors import DataError, ModelError
 from ..families.base import Shape
@@ -27,6 +28,13 @@ _NUMPY: dict[Any, Callable[..., "Expression"]] = {
     np.power: operator.pow,
     np.dot: operator.matmul,
     np.exp: lambda power: exp(power),
+    np.negative: operator.neg,
+    np.reciprocal: lambda value: value**-1,
+    np.sqrt: lambda value: value**0.5,
+    np.square: lambda value: value**2,
+    np.linalg.inv: lambda matrix: Apply((_square(matrix),), "inv", np.linalg.inv, 2, 2),
+    np.diagonal: lambda matrix: Product((_square(matrix),), ((0, 0),), (0,)),
+    np.diag: lambda matrix: np.diagonal(matrix),
     np.greater: operator.gt,
     np.greater_equal: operator.ge,
     np.less: operator.lt,
@@ -35,6 +43,19 @@ _NUMPY: dict[Any, Callable[..., "Expression"]] = {
     np.bitwise_or: operator.or_,
     np.bitwise_xor: operator.xor,
 }
+
+
+def _square(matrix: "Expression") -> "Expression":
+    if len(matrix.shape) != 2 or matrix.shape[0] != matrix.shape[1]:
+        raise ModelError(f"{matrix} must be a square matrix here, and its value has shape {matrix.shape}.")
+    return matrix
+
+
+def function_named(name: str) -> Any:
+    """The function that a saved `Apply` stands for: a comparison, `inv`, or an elementwise one of NumPy or SciPy."""
+    found = vars(np).get(name) or vars(special).get(name)
+    is_elementwise = isinstance(found, np.ufunc) and found.nout == 1 and found.signature is None
+    return (COMPARISONS | LOGIC | {"inv": np.linalg.inv}).get(name, found if is_elementwise else None)
 
 
 def _greater(left: np.ndarray, right: np.ndarray) -> np.ndarray:
@@ -218,9 +239,14 @@ class Expression:
 
     def __array_function__(self, function: Any, types: Any, inputs: Any, options: Any) -> "Expression":
         """Where `array @ expression` arrives. Left alone, NumPy would take a vector for one opaque number."""
+        if function not in _NUMPY and not options and function and function_named(function.__name__) is function:
+            return Apply(tuple(map(as_expression, inputs)), function.__name__, function)
         if function not in _NUMPY or options:
             self._refuse()
         return _NUMPY[function](*map(as_expression, inputs))
+
+    def __abs__(self) -> "Expression":
+        return self.__array_function__(np.absolute, (), (self,), {})
 
     def _refuse(self, *_: Any) -> NoReturn:
         raise ModelError(
@@ -229,7 +255,7 @@ class Expression:
             "by a discrete variable z, index by it: v[z]."
         )
 
-    __bool__ = __abs__ = __mod__ = _refuse
+    __bool__ = __mod__ = _refuse
 
     @property
     def is_discrete(self) -> bool:
@@ -292,6 +318,47 @@ def as_expression(value: Any) -> Expression:
 def exp(expression: Any) -> Expression:
     """The elementwise exponential."""
     return Apply((as_expression(expression),), "exp", np.exp)
+
+
+def log(expression: Any) -> Expression:
+    """The elementwise natural log, as `np.log` of an expression is: for known values, and for what is read from a fit.
+
+    Parameters
+    ----------
+    expression : array_like or Expression
+
+    Returns
+    -------
+    Expression
+        Of the same shape.
+
+    Examples
+    --------
+    >>> vmp.log(vmp.FactorGraph().add("rate", vmp.Gamma(2, rate=1)))
+    log(rate)
+    """
+    return Apply((as_expression(expression),), "log", np.log)
+
+
+def expit(expression: Any) -> Expression:
+    """1 / (1 + exp(-expression)), elementwise: for known values, and for what is read from a fit.
+
+    Parameters
+    ----------
+    expression : array_like or Expression
+        Log odds. In a factor, give those themselves, as `logits=`.
+
+    Returns
+    -------
+    Expression
+        Of the same shape.
+
+    Examples
+    --------
+    >>> vmp.expit(vmp.FactorGraph().add("log_odds", vmp.Normal(0, sd=1)))
+    expit(log_odds)
+    """
+    return Apply((as_expression(expression),), "expit", special.expit)
 
 
 def common_shape(expressions: Iterable[Expression]) -> Shape:

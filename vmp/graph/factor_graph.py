@@ -11,6 +11,7 @@ from . import declaring, describing, editing
 from .checking import checked, implied_by, require_distribution, step_density
 from .conditions import Condition, are_exclusive, describe, require_same
 from .constraints import constraint_of
+from .definitions import Definition, define
 from .expressions import Expression
 from .factor import Distribution, Factor
 from .groups import AUTO, CHAIN, FACTORIZED, MEAN_FIELD, Group, Groups
@@ -41,6 +42,7 @@ class FactorGraph:
         self.compiled: dict[Hashable, Any] = {}  # what `infer` may use again until a node is added or removed
         self._given: dict[str, None] = {}  # the names that `observe` has set
         self._declared: tuple[list[Group], int] | None = None  # before `observe` cut them, and how many then stood
+        self.definitions: dict[str, Definition] = {}  # `g[name]` puts one on this graph's own nodes
         self._open: Condition = ()
         self._scope = ""
         self._variables: dict[str, Variable] = {}
@@ -50,6 +52,7 @@ class FactorGraph:
     observe, replace, remove = editing.observe, editing.replace, editing.remove
     copy, scope = editing.copy, editing.scope
     joint, factorize, when = declaring.joint, declaring.factorize, declaring.when
+    define = define
     to_networkx, to_dot, draw = describing.to_networkx, describing.to_dot, describing.draw
     __repr__, _repr_mimebundle_ = describing.listing, describing.mimebundle
 
@@ -360,7 +363,7 @@ class FactorGraph:
         for name in names:
             if not isinstance(name, str) or not name:
                 raise ModelError(f"a name must be a string that is not empty, and {name!r} is not.")
-            if name in self.nodes:
+            if name in self.nodes or name in self.definitions:
                 raise ModelError(f"the name {name!r} is taken. Plates and nodes share one namespace.")
         return _Adding(self, names[0])
 
@@ -406,7 +409,7 @@ class FactorGraph:
     def __getitem__(self, name: str) -> Any:
         if not isinstance(name, str) or (node := self._find(name)) is None:
             raise UnknownName(f"the graph has no node or plate {name!r}.")
-        return node
+        return node.within(self) if type(node) is Definition else node
 
     def __contains__(self, name: object) -> bool:
         return isinstance(name, str) and self._find(name) is not None
@@ -414,9 +417,13 @@ class FactorGraph:
     def _find(self, name: str) -> Any:
         """In the innermost scope that has it."""
         scope = self._scope
-        while scope and scope + name not in self.nodes:
+        while scope and scope + name not in self.nodes and scope + name not in self.definitions:
             scope = scope[: scope.rfind("/", 0, -1) + 1]
-        return self.nodes.get(scope + name)
+        return self.nodes.get(scope + name, self.definitions.get(scope + name))
+
+    def defines(self, name: object) -> bool:
+        """Whether it is a name that `define` gave."""
+        return isinstance(name, str) and name in self.definitions
 
     def current(self, expression: Expression) -> Expression:
         """With this graph's version of each node that an edit has succeeded, here or in a copy."""
@@ -521,6 +528,7 @@ class FactorGraph:
         other = type(self)()
         other.groups, other.q, other.pairs = copy(self.groups), self.q, self.pairs
         other.rule, other.rules, other.conditions = self.rule, self.rules, dict(self.conditions)
+        other.definitions = dict(self.definitions)
         return other
 
     def __getstate__(self) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from scipy import special as scipy_special
 from ..errors import ModelError
 from ..kernels import linalg, links, special
 from ..kernels.links import softmax_bound
-from .expressions import Apply, Choice, Constant, Expression, Indexed, PlateSum, Product, as_expression
+from .expressions import Add, Apply, Choice, Constant, Expression, Indexed, PlateSum, Product, as_expression
 from .expressions import exp as exp
 from .plates import Plate
 from .rules import Nonlinear, Reads
@@ -102,6 +102,8 @@ def as_power(expression: Expression) -> tuple[Expression, float] | None:
 def _log(expression: Expression, of_known: Callable[[np.ndarray], np.ndarray]) -> Expression:
     if expression.exponent is not None:
         return expression.exponent
+    if isinstance(expression, Add) and len(expression.children) == 1:
+        return _log(expression.children[0], of_known)
     if isinstance(expression, Product) and expression.elementwise:
         # A positive product may have negative factors, as x * x does.
         return reduce(operator.add, [_log(child, _log_magnitude) for child in expression.children])

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
 
 from ..errors import ModelError
 from ..families import Gamma
 from ..families.gamma import further_moment
-from ..families.powers import is_further, product_name
+from ..families.powers import is_further, power_name, power_of, product_name
 from ..kernels import gamma_moments
 from .axes import Axis, Chosen, Lookup
 from .nodes import Variable
@@ -16,6 +17,10 @@ from .polynomial import Atom, Function, Link, Moment, Polynomial, Rule, Table, T
 
 VARIANCE = Rule.together(gamma_moments.variance, [True, True], (0, 1))
 X_LOG_X = Rule.together(gamma_moments.x_log_x, [True, True], (0, 1))
+_ONE_GAMMA = (
+    "a learned shape, concentration, dispersion or df, or a censored spread, is a power of one positive variable times "
+    "known values, or a sum of such terms; and a count that is added to one must be observed, or missing with no children."
+)
 
 
 def _plain(*references: Moment) -> tuple[tuple[Axis, ...], list[Atom]]:
@@ -33,10 +38,10 @@ def _plain(*references: Moment) -> tuple[tuple[Axis, ...], list[Atom]]:
     return tuple(axes), links
 
 
-def derived(rule: Rule, *references: Moment) -> list[Atom]:
-    """`rule` of E[x] and E[log x] where the references are to one coordinate, and 0 where they are not."""
+def derived(rule: Rule, *references: Moment, statistics: tuple[str, ...] = ("x", "log")) -> list[Atom]:
+    """`rule` of expected statistics where the references are to one coordinate, and 0 where they are not."""
     axes, links = _plain(*references)
-    inputs = (alone(Moment(references[0].variable, name, axes)) for name in ("x", "log"))
+    inputs = (alone(Moment(references[0].variable, name, axes)) for name in statistics)
     return [Function(rule, tuple(inputs), axes), *links]
 
 
@@ -91,20 +96,35 @@ def under_gammas(polynomial: Polynomial, gammas: set[Variable]) -> Polynomial:
 
 
 def _split(term: Term) -> tuple[Moment, Term]:
-    """Its one Gamma variable, and the known weight."""
-    moment = term.unknowns[0] if len(term.unknowns) == 1 else None
-    if not (isinstance(moment, Moment) and isinstance(moment.variable.family, Gamma)):
-        raise ModelError(
-            "a learned shape, concentration, dispersion or df is a Gamma variable times known values, or a sum "
-            "of such terms; and a count that is added to one must be observed, or missing with no children."
-        )
-    return moment, Term(term.coefficient, tuple(atom for atom in term.atoms if atom is not moment))
+    """The power of its one positive variable, and the known weight."""
+    unknowns: list[Any] = term.unknowns
+    places = {(x.variable, x.axes) if isinstance(x, Moment) and power_of(x.statistic) else None for x in unknowns}
+    if len(places) != 1 or None in places or not isinstance(unknowns[0].variable.family, Gamma):
+        raise ModelError(_ONE_GAMMA)
+    moment = unknowns[0]._replace(statistic=power_name(sum(power_of(x.statistic) or 0 for x in unknowns)))
+    return moment, Term(term.coefficient, tuple(atom for atom in term.atoms if not any(atom is x for x in unknowns)))
+
+
+def _variance(first: np.ndarray, second: np.ndarray) -> list[np.ndarray]:
+    return [second - first * first, -2 * first, np.ones_like(second)]
+
+
+_POWER_VARIANCE = Rule.together(_variance, [True, True], (0, 1))
+
+
+def _variance_of(a: Moment, b: Moment) -> list[Atom]:
+    """A power of a variable is then taken to be the Gamma of that mean and variance."""
+    if a.statistic != b.statistic:
+        raise ModelError(_ONE_GAMMA)
+    if a.statistic == "x":
+        return derived(VARIANCE, a, b)
+    return derived(_POWER_VARIANCE, a, b, statistics=(a.statistic, str(product_name(a.statistic, a.statistic))))
 
 
 def variance(polynomial: Polynomial, copy: Polynomial) -> Polynomial:
     """Of a weighted sum of Gamma variables, given twice with distinct summed axes."""
     return [
-        Term(left.coefficient * right.coefficient, (*left.atoms, *right.atoms, *derived(VARIANCE, a, b)))
+        Term(left.coefficient * right.coefficient, (*left.atoms, *right.atoms, *_variance_of(a, b)))
         for a, left in map(_split, polynomial)
         for b, right in map(_split, copy)
         if a.variable is b.variable

@@ -171,6 +171,7 @@ class Rebound:
         others = (group for group in original.groups.mapped(latent) if group.kind != CHAIN)
         graph.groups = Groups([*(Group(CHAIN, (chain,)) for chain in chains if not chain.complete), *others])
         graph.q, graph.conditions = original.q, dict(original.conditions)
+        graph.definitions = dict(original.definitions)
 
 
 def _named(given: Any, name: str) -> Plate:

@@ -49,6 +49,14 @@ def check_values(node: FactorNode) -> None:
     node.factor.check(node.out)
 
 
+def check_reading(expression: Expression) -> None:
+    """The checks on an expression that is only read from a fit."""
+    for part in (part for part in expression.walk() if isinstance(part, Choice)):
+        _check_indices(part)
+    for operand in (operand for operand in expression.operands() if isinstance(operand, Data)):
+        operand.require_numbers()
+
+
 def _check_known(name: str, argument: Expression, expression: Expression, domain: Domain) -> None:
     for part in known_parts(expression):
         finite = all(inner.finite for inner in part.walk()) if part.children else part.finite

@@ -14,9 +14,8 @@ from ..engine.qfactors.base import QFactor
 from ..errors import ModelError, about
 from ..graph.absent import AbsentData, AbsentVariable, is_absent
 from ..graph.arrays import frozen
+from ..graph.definitions import Definition
 from ..graph.expressions import (
-    COMPARISONS,
-    LOGIC,
     Add,
     Apply,
     Constant,
@@ -28,6 +27,7 @@ from ..graph.expressions import (
     Previous,
     Product,
     Row,
+    function_named,
 )
 from ..graph.factor import Factor
 from ..graph.factor_graph import FactorGraph
@@ -39,7 +39,6 @@ from ..graph.timeline import onward
 from ..graph.validate import check_structure, check_values
 from .values import Reader, Writer
 
-_FUNCTIONS: dict[str, Any] = {"exp": np.exp, "power": np.power, "reciprocal": np.reciprocal} | COMPARISONS | LOGIC
 _NAMINGS = "columns", "dims"
 _ARGUMENT_OF = {"function": "log_density"}  # the attributes of built-in factors that are not named as their arguments
 
@@ -69,9 +68,15 @@ class ModelWriter:
             "nodes": [self._node(node) for node in graph.nodes.values()],
             "q": graph.q,
             "conditions": graph.conditions,
+            "definitions": [self._definition(graph[name]) for name in graph.definitions],
             "rules": {"asked": graph.rule, "chosen": graph.rules},
             "groups": [self._group(x) for x in graph.groups if self._is_needed(x, graph)],
         }
+
+    def _definition(self, defined: Definition) -> dict[str, Any]:
+        self.values.context = defined.name
+        entry = {"name": defined.name, "expression": self._expression(defined.children[0]), "summary": defined.summary}
+        return entry | self.values.each({"columns": list(defined.columns)})
 
     def _is_needed(self, group: Group, graph: FactorGraph) -> bool:
         """A chain that is left out has no belief, unless it is part of a joint's."""
@@ -169,7 +174,7 @@ class ModelWriter:
                 return ["row", None, *operands]
             case PlateSum():
                 return ["sum", expression.over.name, *operands]
-            case Apply() if _FUNCTIONS.get(expression.name) is expression.function:
+            case Apply() if function_named(expression.name) is expression.function:
                 return [expression.name, None, *operands]
             case Apply() if type(expression) is Apply:
                 settings = [expression.name, expression.function, expression.core, expression.kept]
@@ -188,6 +193,9 @@ class ModelReader:
         graph.q = entry["q"]
         for name, condition in entry.get("conditions", {}).items():
             graph.conditions[graph[name].name] = tuple((graph[gate].name, int(state)) for gate, state in condition)
+        for x in entry.get("definitions", ()):
+            expression, columns = self._expression(x["expression"]), self.values.decode(x["columns"])
+            graph.definitions[x["name"]] = Definition((expression,), x["name"], tuple(columns), bool(x["summary"]))
         if rules := entry.get("rules"):
             graph.rule, graph.rules = rules["asked"], {name: (x, why) for name, (x, why) in rules["chosen"].items()}
         for group in entry["groups"]:
@@ -299,4 +307,6 @@ class ModelReader:
                 return PlateSum(operands, self._graph[plate])
             case "apply", settings:
                 return Apply(operands, *settings)
-        return Apply(operands, entry[0], _FUNCTIONS[entry[0]])
+        if (function := function_named(entry[0])) is None:
+            raise ValueError("an operation is of no known kind")
+        return Apply(operands, entry[0], function, *(2, 2) * (entry[0] == "inv"))

@@ -27,7 +27,7 @@ def sample_prior(graph: FactorGraph, n: int = 1, of: Any = None, seed: Any = Non
     n : int
         The number of draws.
     of : str or Expression, or a list of them, optional
-        What to draw. By default, every variable.
+        What to draw. By default, every variable and defined quantity.
     seed : int or numpy.random.Generator, optional
 
     Returns
@@ -44,41 +44,32 @@ def sample_prior(graph: FactorGraph, n: int = 1, of: Any = None, seed: Any = Non
     """
     if not isinstance(graph, FactorGraph):
         raise ModelError(f"sample_prior needs a FactorGraph, and was given {type(graph).__name__}.")
-    return sample(Query(graph, None), [variable.name for variable in graph.variables], n, of, seed)
+    return sample(Query(graph, None), [*(x.name for x in graph.variables), *graph.definitions], n, of, seed)
 
 
 def sample(query: Query, names: list[str], n: int, of: Any, seed: Any) -> Any:
     """`names` are drawn if `of` is None."""
     require_count("n, the number of samples, comes first and", n)
     several = isinstance(of, list | tuple)
-    wanted = [_expression(query, x) for x in (names if of is None else of if several else [of])]
+    wanted = [checked(query, x) for x in (names if of is None else of if several else [of])]
     require_room(n, wanted)
-    draws = query.draw([part for x in wanted for part in _variables(x)], n, generator(seed))
+    draws = query.draw([part for x in wanted for part in variables_of(x)], n, generator(seed))
     arrays = [np.array(np.broadcast_to(evaluate(x, draws), (n, *sizes(x.plates), *x.shape))) for x in wanted]
     return dict(zip(names, arrays)) if of is None else arrays if several else arrays[0]
 
 
-def _variables(expression: Expression) -> list[Variable]:
+def variables_of(expression: Expression) -> list[Variable]:
     return [part for part in expression.walk() if isinstance(part, Variable)]
 
 
-def _expression(query: Query, given: Any) -> Expression:
+def checked(query: Query, given: Any) -> Expression:
+    """A variable or a defined quantity by its name, or an expression of the model's own nodes."""
     if not isinstance(given, Expression):
-        return query.variable(given)
+        return query.model[given] if query.model.defines(given) else query.variable(given)
     for part in (given := query.model.current(given)).walk():
         if isinstance(part, Named) and query.model.nodes.get(part.name) is not part:
             raise ModelError(f"{part.name!r} is a node of another graph. Take it from this one: fit.graph[name].")
     return given
-
-
-def marginal_of(fit: Any, expression: Expression) -> Marginal:
-    """The distribution of an expression under q, from seeded draws."""
-    query = Query(fit.graph, fit)
-    expression = _expression(query, expression)
-    shape = (*sizes(expression.plates), *expression.shape)
-    batches = Batches(query, [expression], _variables(expression))
-    draws = np.concatenate([np.broadcast_to(evaluate(expression, x), (size, *shape)) for size, x in batches])
-    return Marginal(repr(expression), expression.plates, Empirical(Gaussian(expression.shape), draws))
 
 
 def most_probable(fit: Any) -> dict[str, np.ndarray]:

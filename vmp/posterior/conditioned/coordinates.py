@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...families import Gaussian, Wishart
+from ...families import Correlation, Gaussian, Wishart
 from ...families.domains import NOT_NEGATIVE, POSITIVE
 from ...graph.nodes import Variable, sizes
 
@@ -118,6 +118,8 @@ def coordinates_for(variable: Variable) -> Coordinates | None:
     family = variable.family
     if isinstance(family, Wishart):
         return Precisions(variable)
+    if isinstance(family, Correlation):
+        return Correlations(variable)
     if family.support in (POSITIVE, NOT_NEGATIVE):
         return Logs(variable)
     return Coordinates(variable) if isinstance(family, Gaussian) else None

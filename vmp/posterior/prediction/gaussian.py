@@ -1,6 +1,7 @@
 """The predictive distribution of a Gaussian whose mean and precision are uncertain."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,14 @@ from ...families.gamma import TiltedGamma
 from ...families.gaussian import DiagonalGaussian
 from ...families.mixture import Mixture
 from ...families.student import Student
-from ...graph.expressions import Expression, Pick, Product, referent
+from ...graph.expressions import Choice, Expression, Pick, PlateSum, Product, referent
 from ...graph.factor import traits_of
 from ...graph.nodes import FactorNode, Variable, sizes
 from ...graph.validate import is_unknown
 from ...kernels import links
 from ...kernels.threads import split
+from .conditional import value_of
+from .gates import is_gate
 from .moments import gaussian_moments, independent_belief, mean_of, read_at, scaled_variable
 from .query import Query
 from .reparameterize import noise_of
@@ -34,15 +37,13 @@ def gaussian_predictive(query: Query, node: FactorNode, jointly: bool) -> Any:
     df, means = None, {}
     traits = traits_of(node)
     unknown = {port for port, argument in arguments.items() if is_unknown(argument)}
+    if traits.spread and traits.spread[0] in unknown and (found := _over_spread(query, node, jointly)):
+        return found
     if traits.mean is None or unknown - {traits.mean, traits.precision}:
         return None
     if traits.precision in unknown:
         found = scaled_variable(query, arguments[traits.precision])
-        if (
-            found is None
-            or not isinstance(found[1].family, Gamma | Wishart)
-            or isinstance(found[1].family, TiltedGamma)
-        ):
+        if found is None or not _is_conjugate(found[1]):
             return None
         reference, distribution = found
         precision = referent(reference)
@@ -79,6 +80,53 @@ def gaussian_predictive(query: Query, node: FactorNode, jointly: bool) -> Any:
     return quadrature(node, logs, max(location.size, own.size, spread.size), distributions)
 
 
+def _is_conjugate(belief: Any) -> bool:
+    return isinstance(belief.family, Gamma | Wishart) and not isinstance(belief.family, TiltedGamma)
+
+
+def _references(expression: Expression) -> Iterator[Expression]:
+    """Its outermost unknown parts that are a variable, or are indexed."""
+    if is_unknown(expression) and isinstance(expression, Variable | Choice | PlateSum):
+        yield expression
+    elif is_unknown(expression):
+        yield from (part for child in expression.children for part in _references(child))
+
+
+def _over_spread(query: Query, node: FactorNode, jointly: bool) -> Any:
+    """Quadrature over the one positive number that each element's spread reads, where the noise is not Student's t."""
+    traits, family, plates = traits_of(node), node.variables[0].family, node.plates
+    assert traits.spread is not None and traits.mean is not None
+    (port, kind), mean = traits.spread, node.factor.arguments[traits.mean]
+    reference, *others = dict.fromkeys(_references(argument := node.factor.arguments[port]))
+    if others or traits.correlated or reference.shape or not isinstance(source := referent(reference), Variable):
+        return None
+    belief = independent_belief(query, source)
+    if not hasattr(belief, "log_quantiles") or any(map(is_gate, reference.walk())) or source in mean.walk():
+        return None
+    if kind == "precision" and _is_conjugate(belief) and scaled_variable(query, argument):
+        return None
+    full = bool(family.shape) and jointly and not _has_independent_coordinates(query, mean)
+    if (full and len(family.shape) > 1) or not (moments := gaussian_moments(query, mean, plates, full)):
+        return None
+    points, weights = links.hermite(_nodes(0.5 / belief.log_sd.max(initial=1e-9) ** 2, most=24))
+    levels = np.add.outer(ndtr(points), np.zeros(sizes(source.plates) + source.shape))
+    values, ndim = np.exp(belief.log_quantiles(levels)), len(plates) + len(family.shape)
+    location = with_ndim(moments.mean, ndim)
+    location = np.broadcast_to(location, location.shape[: len(plates)] + family.shape)
+
+    def distributions(tile: slice) -> Any:
+        own = value_of(argument, plates, {source: values[tile]}) ** {"sd": 2, "variance": 1, "precision": -1}[kind]
+        own = with_ndim(own, 1 + ndim)[..., None] * np.eye(family.shape[0]) if full else with_ndim(own, 1 + ndim)
+        return _normal(family, location[None], own + with_ndim(moments.spread, ndim + full), full)
+
+    width = max(math.prod(sizes(plates) + family.shape), moments.spread.size)
+    return quadrature(node, with_ndim(np.log(weights), 1 + len(plates)), width, distributions)
+
+
+def _nodes(df: float, most: int = 48) -> int:
+    return most if df < 10 else 24 if df < 100 else 12 if df < 3000 else 5
+
+
 def _has_independent_coordinates(query: Query, mean: Expression) -> bool:
     for part in (part for part in mean.walk() if is_unknown(part)):
         if isinstance(part, Variable):
@@ -96,8 +144,7 @@ def _normal(family: Any, location: np.ndarray, spread: np.ndarray, full: bool) -
 
 def _precision_nodes(df: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Log weights and points, each (nodes, *df.shape), for a Gamma with mean 1: a t is a Gaussian over its root."""
-    least = df.min(initial=np.inf)
-    points, weights = links.hermite(48 if least < 10 else 24 if least < 100 else 12 if least < 3000 else 5)
+    points, weights = links.hermite(_nodes(df.min(initial=np.inf)))
     logs = np.log(weights)
     distinct, inverse = np.unique(0.5 * df, return_inverse=True)
     tails = ndtr(-np.abs(points))[:, None]
