@@ -86,7 +86,9 @@ class TiltedGamma(Gamma):
     def _padded(self, natural: Natural) -> Natural:
         return {name: natural.get(name, np.zeros(self.shape)) for name in self.names}
 
-    def belief(self, natural: Natural) -> "TiltedGammaBelief":
+    def belief(self, natural: Natural) -> Any:
+        if not set(natural) <= set(self.names):  # as in a file that has left out some factors with their data
+            return self.receiving({*natural, *self.names}).belief(natural)
         weights = np.stack(np.broadcast_arrays(*self._padded(natural).values()), -1)
         found = self.densities(weights).summaries().reshape(*weights.shape[:-1], len(self.names) + 5)
         return TiltedGammaBelief(self, weights, found[..., :-5], *(found[..., i] for i in range(-5, 0)))

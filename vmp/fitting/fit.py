@@ -19,6 +19,7 @@ from ..kernels.threads import using_threads
 from ..posterior import diagnostics, sampling
 from ..posterior.approximation import Approximation
 from ..posterior.beliefs import Posterior
+from ..posterior.expressions import marginal_of, predict_defined
 from ..posterior.marginal import Marginal
 from ..posterior.prediction.forecast import forecast
 from ..posterior.prediction.predict import predict
@@ -127,9 +128,9 @@ class Fit:
         return self._posterior.qfactor(variable), self._posterior.belief(variable)
 
     def __getitem__(self, name: Any) -> Marginal:
-        """q of a variable; or, through draws, of an expression such as `p - q`."""
-        if isinstance(name, Expression) and name.children:
-            return sampling.marginal_of(self, name)
+        """q of a variable; or, through draws, of a defined quantity or an expression such as `p - q`."""
+        if self._is_derived(name):
+            return marginal_of(self, self.graph[name] if isinstance(name, str) else name)
         name = getattr(name, "name", name)
         if name not in self:
             observed = isinstance(self.graph.nodes.get(name), Variable)
@@ -140,7 +141,12 @@ class Fit:
             return self._predictive(variable)
         return Marginal(name, variable.plates, self._posterior_of(name).marginal(variable), variable)
 
+    def _is_derived(self, name: Any) -> bool:
+        return bool(name.children) if isinstance(name, Expression) else self.graph.defines(name)
+
     def __contains__(self, name: Any) -> bool:
+        if self.graph.defines(name):
+            return True
         return name in self.graph and (self.graph[name] in self._posterior or self._is_predicted(self.graph[name]))
 
     def _is_predicted(self, variable: Any) -> bool:
@@ -164,7 +170,7 @@ class Fit:
         return Marginal(variable.name, variable.plates, gaps, variable)
 
     def __iter__(self) -> Iterator[str]:
-        """The names of the latent variables."""
+        """The names of the latent variables. Those of the defined quantities are in `graph.definitions`."""
         return (variable.name for variable in self.graph.variables if variable.name in self)
 
     def most_probable(self) -> dict[str, np.ndarray]:
@@ -220,7 +226,7 @@ class Fit:
         (array([0., 4.]), array([1., 2.]))
         """
         with using_threads():
-            return predict(self, name, data, draws, seed)
+            return (predict_defined if self.graph.defines(name) else predict)(self, name, data, draws, seed)
 
     def score(self, data: Any, over: Any = None, *, draws: int | None = None, seed: Any = 0) -> Any:
         """The log predictive density of each new element.
@@ -293,7 +299,7 @@ class Fit:
         n : int
             The number of draws.
         of : str or Expression, or a list of them, optional
-            What to draw. By default, every latent variable.
+            What to draw. By default, every latent variable and defined quantity.
         seed : int or numpy.random.Generator, optional
 
         Returns
@@ -308,7 +314,9 @@ class Fit:
         >>> print((vmp.infer(g).sample(100, a - b, seed=0) > 0).mean())
         1.0
         """
-        return sampling.sample(Query(self.graph, self), list(self) if of is None else [], n, of, seed)
+        return sampling.sample(
+            Query(self.graph, self), [*self, *self.graph.definitions] if of is None else [], n, of, seed
+        )
 
     def psis(self, draws: int = 4000, seed: Any = 0) -> diagnostics.ImportanceCheck:
         """How far to trust q, by Pareto-smoothed importance sampling. It needs ArviZ."""

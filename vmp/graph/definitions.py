@@ -55,7 +55,9 @@ class Definition(Add):
         return self.name
 
 
-def define(self: "FactorGraph", name: str, expression: Any, *, columns: Sequence[Any] = (), summary: bool = True) -> Expression:
+def define(
+    self: "FactorGraph", name: str, expression: Any, *, columns: Sequence[Any] = (), summary: bool = True
+) -> Expression:
     """Names a derived quantity, for `fit[name]`, the summary, samples, predictions and ArviZ. It changes no fit.
 
     Parameters

@@ -33,8 +33,9 @@ _NUMPY: dict[Any, Callable[..., "Expression"]] = {
     np.sqrt: lambda value: value**0.5,
     np.square: lambda value: value**2,
     np.linalg.inv: lambda matrix: Apply((_square(matrix),), "inv", np.linalg.inv, 2, 2),
-    np.diagonal: lambda matrix: Product((_square(matrix),), ((0, 0),), (0,)),
-    np.diag: lambda matrix: np.diagonal(matrix),
+    np.diagonal: lambda matrix: _diagonal(matrix),
+    np.outer: lambda left, right: Product((_vector(left), _vector(right)), ((0,), (1,)), (0, 1)),
+    np.diag: lambda matrix: _diagonal(matrix),
     np.greater: operator.gt,
     np.greater_equal: operator.ge,
     np.less: operator.lt,
@@ -45,10 +46,20 @@ _NUMPY: dict[Any, Callable[..., "Expression"]] = {
 }
 
 
+def _vector(vector: "Expression") -> "Expression":
+    if len(vector.shape) != 1:
+        raise ModelError(f"{vector} must be a vector here, and its value has shape {vector.shape}.")
+    return vector
+
+
 def _square(matrix: "Expression") -> "Expression":
     if len(matrix.shape) != 2 or matrix.shape[0] != matrix.shape[1]:
         raise ModelError(f"{matrix} must be a square matrix here, and its value has shape {matrix.shape}.")
     return matrix
+
+
+def _diagonal(matrix: "Expression") -> "Expression":
+    return Product((_square(matrix),), ((0, 0),), (0,))
 
 
 def function_named(name: str) -> Any:
@@ -250,9 +261,9 @@ class Expression:
 
     def _refuse(self, *_: Any) -> NoReturn:
         raise ModelError(
-            f"{self} is an expression, which takes only + - * / ** @ < > & | ^ ~, indices, vmp.sum and vmp.exp. "
-            "Transform known values before they go into g.data. For a < x < b, write vmp.between(x, a, b). To choose "
-            "by a discrete variable z, index by it: v[z]."
+            f"{self} is an expression, which takes only + - * / ** @ < > & | ^ ~, indices, vmp.sum and elementwise "
+            "functions such as np.log. Reshape known values before they go into g.data. For a < x < b, write "
+            "vmp.between(x, a, b). To choose by a discrete variable z, index by it: v[z]."
         )
 
     __bool__ = __mod__ = _refuse

@@ -19,7 +19,8 @@ VARIANCE = Rule.together(gamma_moments.variance, [True, True], (0, 1))
 X_LOG_X = Rule.together(gamma_moments.x_log_x, [True, True], (0, 1))
 _ONE_GAMMA = (
     "a learned shape, concentration, dispersion or df, or a censored spread, is a power of one positive variable times "
-    "known values, or a sum of such terms; and a count that is added to one must be observed, or missing with no children."
+    "known values, or a sum of such terms; and a count that is added to one must be observed, or missing with no "
+    "children."
 )
 
 

@@ -111,8 +111,8 @@ def _log_q(query: Query, draws: Draws, size: int) -> np.ndarray:
 
 
 def to_arviz(fit: Any, names: Any, draws: int, seed: Any) -> Any:
-    names = list(fit) if names is None else [names] if isinstance(names, str) else list(names)
-    variables = list(map(Query(fit.graph, fit).variable, names))
+    names = [*fit, *fit.graph.definitions] if names is None else [names] if isinstance(names, str) else list(names)
+    variables = [fit.graph[x] if fit.graph.defines(x) else Query(fit.graph, fit).variable(x) for x in names]
     observed = [x for x in fit.graph.variables if isinstance(x.observed, np.ndarray)]
     shown = variables + observed
 

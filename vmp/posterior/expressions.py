@@ -18,7 +18,10 @@ from .sampling import checked, variables_of
 
 
 def _drawn(query: Query, expression: Expression) -> Marginal:
-    shape, batches = (*sizes(expression.plates), *expression.shape), Batches(query, [expression], variables_of(expression))
+    shape, batches = (
+        (*sizes(expression.plates), *expression.shape),
+        Batches(query, [expression], variables_of(expression)),
+    )
     draws = np.concatenate([np.broadcast_to(evaluate(expression, x), (size, *shape)) for size, x in batches])
     labelled = expression if isinstance(expression, Definition) else None
     return Marginal(repr(expression), expression.plates, Empirical(Gaussian(expression.shape), draws), labelled)

@@ -38,6 +38,11 @@ def require_level(level: float) -> None:
         raise ModelError(f"level is a probability between 0 and 1, such as 0.95, and {level!r} is not.")
 
 
+def _is_matrix(variable: Any) -> bool:
+    is_defined = bool(variable.children) and variable.shape == (len(variable.columns),) * 2
+    return is_defined or variable.family.support.ndim == 2
+
+
 def coordinate_labels(variable: Variable) -> list[np.ndarray]:
     """Along each axis of a value, positions; or its `columns` along the first, or along both of a matrix.
 
@@ -45,7 +50,7 @@ def coordinate_labels(variable: Variable) -> list[np.ndarray]:
     """
     labels = [np.arange(size) for size in variable.shape]
     if variable.columns and labels:
-        for axis in (0, 1) if variable.family.support.ndim == 2 else (0 if variable.observed is None else -1,):
+        for axis in (0, 1) if _is_matrix(variable) else (0 if variable.observed is None else -1,):
             labels[axis] = Labels.of(variable.columns).values
     return labels
 

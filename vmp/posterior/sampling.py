@@ -6,16 +6,13 @@ from typing import Any
 import numpy as np
 
 from ..errors import ModelError
-from ..families import Gaussian
 from ..families.categorical import Discrete
-from ..families.derived import Empirical
 from ..graph.evaluate import evaluate
 from ..graph.expressions import Expression
 from ..graph.factor_graph import FactorGraph
 from ..graph.nodes import Named, Variable, sizes
 from ..options import generator, require_count
-from .marginal import Marginal
-from .prediction.query import Batches, Query, require_room
+from .prediction.query import Query, require_room
 
 
 def sample_prior(graph: FactorGraph, n: int = 1, of: Any = None, seed: Any = None) -> Any:

@@ -83,7 +83,7 @@ class SplitFit(Fit):
     def __contains__(self, name: object) -> bool:
         if isinstance(name, str) and name in self._split.local and isinstance(node := self.graph[name], Variable):
             return not node.complete and (node not in self.graph.dropped() or self._is_predicted(node))
-        return name in self.part
+        return self.graph.defines(name) or name in self.part
 
     def _is_predicted(self, variable: Any) -> bool:
         if variable.name not in self._split.local:

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from ...graph.expressions import Expression
 from ...graph.nodes import Variable
 from ...posterior.approximation import Approximation, Choice
 from ...posterior.conditioned.mixture import FitMixture
@@ -47,10 +46,12 @@ class ConditionedFit(Fit):
         return False  # a part predicts it
 
     def __contains__(self, name: Any) -> bool:
+        if self.graph.defines(name):
+            return True
         return name in self.graph and isinstance(self.graph[name], Variable) and self.graph[name] in self.mixture
 
     def __getitem__(self, name: Any) -> Marginal:
-        if isinstance(name, Expression) and name.children:
+        if self._is_derived(name):
             return super().__getitem__(name)
         name = getattr(name, "name", name)
         return self.mixture[self.graph[name]] if name in self else self.first[name]

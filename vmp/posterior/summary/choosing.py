@@ -21,6 +21,7 @@ _QUICK = 3e8  # elementwise operations: a second or two
 _MOST_ROWS, _MOST_DISCRETE_ROWS, _MOST_VARIABLES = 1000, 100, 200
 _SLOW, _REMEDY = "its linear response is too large to solve quickly.", " To wait for it, pass correct=True."
 _DISCRETE = "it is discrete, so each mean is a probability, which fixes the sd."
+_DEFINED = "it is a defined quantity, which is summarised from draws."
 
 
 def summarize(fit: Any, *names: Any, level: float = 0.95, correct: bool | None = None) -> Table:
@@ -35,6 +36,7 @@ def summarize(fit: Any, *names: Any, level: float = 0.95, correct: bool | None =
     names, omitted = (names, []) if names else _default_names(fit)
     marginals = marginals_of(fit, names)
     notes = {name: _DISCRETE for name, marginal in marginals.items() if isinstance(marginal.family, Discrete)}
+    notes |= {name: _DEFINED for name in marginals if fit.graph.defines(name) and fit.mixture is None}
     wanted, sds = {name: x for name, x in marginals.items() if name not in notes}, {}
     if fit.mixture is not None:
         pass  # the mixture holds the dependence that linear response would put back
@@ -61,7 +63,7 @@ def _rows(variable: Variable) -> int:
 
 def _default_names(fit: Any) -> tuple[tuple[str, ...], list[str]]:
     """Those listed, and those left out."""
-    variables = [fit.graph[name] for name in fit]
+    variables = [fit.graph[name] for name in (*fit, *(name for name, x in fit.graph.definitions.items() if x.summary))]
     small = [
         x for x in variables if _rows(x) <= (_MOST_DISCRETE_ROWS if isinstance(x.family, Discrete) else _MOST_ROWS)
     ]
