@@ -39,7 +39,7 @@ def checked(graph: "FactorGraph", node: FactorNode) -> FactorNode:
     if node.unloaded:
         return node
     check_values(node)
-    if fresh and not node.is_tabulated:
+    if fresh and node.factor.expands and not node.is_tabulated:
         if not all(math.isfinite(term.coefficient) for term in expanded(graph, node, graph.groups.scales)):
             raise ModelError("its log-density overflows float64. Use units in which its numbers are nearer 1.")
         graph._forms[node.form] = node.form

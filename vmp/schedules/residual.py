@@ -4,9 +4,13 @@ import heapq
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 _MANY = 256  # elements; a block with fewer is cheaper to update whole
 _DEPTH = 1e-10  # a sweep ends when no residual is over this share of the largest at its start
 _BUSY = 0.4  # with this share of a block over the threshold, updating all of it is quicker than looking
+_SHARE = 0.1  # of the largest residual, under which a factor waits
+_ROUNDS = 32  # in a sweep of belief propagation, if every factor has something to gain
 
 
 class Residual:
@@ -15,12 +19,21 @@ class Residual:
     A round updates only the elements whose residuals are over a threshold, and the engine then looks
     again only at their neighbours. Rounds go on until none is over it, or until they have made as
     many updates as two cyclic sweeps would. While most elements are moving, it just updates them all.
+
+    Belief propagation's messages go first, in rounds of the few factors with the largest residuals. That is residual
+    belief propagation (Elidan, McGraw and Koller, 2006), which converges on many graphs where a fixed order does not.
     """
 
     def __call__(self, engine: Any) -> Iterator[Any]:
-        large = {block.anchor for block in engine.blocks if block.elements is not None and block.size >= _MANY}
-        yield from _by_block(engine, [block for block in engine.blocks if block.anchor not in large])
-        coupled = [block for block in engine.blocks if block.anchor in large]
+        messages = dict.fromkeys(block for block in engine.blocks if block.factor and engine.stored(block).in_turn)
+        blocks = [block for block in engine.blocks if block not in messages]
+        if messages:
+            yield from _by_message(engine, list(messages))
+            served = {qfactor for block in messages for qfactor in engine.stored(block).receivers}
+            blocks = [x for x in blocks if engine.qfactor(x) not in served or engine.residual(x) > engine.negligible]
+        large = {block.anchor for block in blocks if block.elements is not None and block.size >= _MANY}
+        yield from _by_block(engine, [block for block in blocks if block.anchor not in large])
+        coupled = [block for block in blocks if block.anchor in large]
         if coupled:
             yield from _by_element(engine, coupled)
 
@@ -48,6 +61,23 @@ def _by_block(engine: Any, blocks: list[Any]) -> Iterator[Any]:
             if other in waiting:
                 waiting[other] = engine.residual(other)
                 heapq.heappush(heap, (-waiting[other], order[other]))
+
+
+def _by_message(engine: Any, blocks: list[Any]) -> Iterator[Any]:
+    """A round costs as much to choose as a whole update does, so a sweep has a fixed number of them."""
+    most = -(-sum(block.size for block in blocks) // _ROUNDS)
+    for _ in range(_ROUNDS):
+        pending = [engine.pending(block, engine.negligible) for block in blocks]
+        gains = np.concatenate([own for _, own in pending])
+        if not len(gains):
+            break
+        chosen = gains >= _SHARE * gains.max()
+        chosen[np.argpartition(-gains, min(most, len(gains) - 1))[most:]] = False
+        for block, (elements, _), own in zip(
+            blocks, pending, np.split(chosen, np.cumsum([len(x) for x, _ in pending]))
+        ):
+            if own.any():
+                yield block, elements[own]
 
 
 def _by_element(engine: Any, blocks: list[Any]) -> Iterator[Any]:

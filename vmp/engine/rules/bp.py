@@ -71,6 +71,7 @@ class BeliefPropagation(StoredMessages):
         if self._slots.learned:
             self.tables.append(Changing(np.full(self._states + self.shape, 1 / math.prod(self._states)), often=True))
         self._patience, self._all = Patience(), np.arange(self.size)
+        self._updated = 0  # elements, since the damping last looked at the beliefs
 
     def terms(self) -> Polynomial:
         plates, terms = self.node.plates, list(self._slots.apart)
@@ -206,9 +207,12 @@ class BeliefPropagation(StoredMessages):
         return self.send(self.values(), self._places, self._beliefs()).tables
 
     def advanced(self, elements: np.ndarray | None, step: float | None) -> Tables:
-        if step is None and elements is None:
-            step = self._patience.next_step(_flat([marginal(self.program.qfactor_of[x], x) for x in self.variables]))
-        return self.send(self.values(), self._places, self._beliefs(), elements, step or 1.0, in_turn=True).tables
+        self._updated += self.size if elements is None else len(elements)
+        if step is None and self._updated >= self.size:
+            self._patience.next_step(_flat([marginal(self.program.qfactor_of[x], x) for x in self.variables]))
+            self._updated = 0
+        step = step or self._patience.step
+        return self.send(self.values(), self._places, self._beliefs(), elements, step, in_turn=True).tables
 
     def moved(self, target: Tables, elements: np.ndarray | None, step: float) -> Tables:
         """A zero is taken whole."""
