@@ -63,7 +63,7 @@ def test_it_says_why_it_did_not_correct(monkeypatch):
     summary = vmp.Engine(graph_of(models.regression), init={"noise": 1e-3}, q="mean-field").posterior().summary()
     assert "not at an optimum" in summary.notes["w"] and "(1) Not corrected: the fit is not at" in str(summary)
     assert "corrected by linear response" not in str(summary)
-    monkeypatch.setattr(choosing, "_QUICK", 1e4)
+    monkeypatch.setattr(choosing, "QUICK", 1e4)
     fit = vmp.infer(graph_of(models.mixed), q="mean-field")
     assert "correct=True" in fit.summary().notes["beta"] and not fit.summary(correct=True).notes
 

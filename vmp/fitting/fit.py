@@ -10,15 +10,19 @@ import numpy as np
 
 from ..engine.core import Core
 from ..errors import UnknownName
+from ..families.categorical import Discrete
 from ..families.partly_observed import PartlyObserved
 from ..graph.expressions import Expression
 from ..graph.factor_graph import FactorGraph
-from ..graph.groups import PREDICTIVE
+from ..graph.groups import AUTO, PREDICTIVE
 from ..graph.nodes import Variable
 from ..kernels.threads import using_threads
 from ..posterior import diagnostics, sampling
 from ..posterior.approximation import Approximation
 from ..posterior.beliefs import Posterior
+from ..posterior.correction.choosing import corrections_of
+from ..posterior.correction.marginals import CorrectedMarginal
+from ..posterior.correction.shifts import Corrections
 from ..posterior.expressions import marginal_of, predict_defined
 from ..posterior.marginal import Marginal
 from ..posterior.prediction.forecast import forecast
@@ -58,6 +62,7 @@ class Fit:
     elbo_se = 0.0  #: the ELBO's standard error, which is positive only where a black box is estimated
     holds_all_data = True  #: false for a stream's posterior, which has seen more than its graph holds
     mixture: Any = None  #: if q is conditioned on some variables, the weighted fits that every answer comes from
+    _uncorrected = ""  # why linear response is no part of its answers, if it is not
 
     def __init__(self, engine: Core, history: History | None = None) -> None:
         engine = engine.fixed()
@@ -114,6 +119,11 @@ class Fit:
     def _posterior(self) -> Posterior:
         return Posterior.of(self.resume())
 
+    @cached_property
+    def _corrections(self) -> Corrections:
+        """Those of linear response, which are solved for when a spread is first read."""
+        return corrections_of(self)
+
     def _posterior_of(self, name: Any) -> Posterior:
         """The beliefs that hold a variable; with no name, those of the global variables."""
         return self._posterior
@@ -139,7 +149,9 @@ class Fit:
         variable = self.graph[name]
         if self._is_predicted(variable):
             return self._predictive(variable)
-        return Marginal(name, variable.plates, self._posterior_of(name).marginal(variable), variable)
+        own = Marginal(name, variable.plates, self._posterior_of(name).marginal(variable), variable)
+        plain = self.graph.q != AUTO or isinstance(variable.family, Discrete)
+        return own if plain else CorrectedMarginal(own, lambda: self._corrections)
 
     def _is_derived(self, name: Any) -> bool:
         return bool(name.children) if isinstance(name, Expression) else self.graph.defines(name)

@@ -16,14 +16,15 @@ from ..families import Wishart
 from ..graph.absent import is_absent, refuse
 from ..graph.batching import Batching, folded_name
 from ..graph.factor_graph import FactorGraph
-from ..graph.groups import SCOPES
-from ..graph.nodes import FactorNode, Variable
+from ..graph.groups import AUTO, SCOPES
+from ..graph.nodes import FactorNode, Variable, sizes
 from ..graph.rows import holds_values, row_plates
 from ..io import archive
 from ..io.model import ModelReader, ModelWriter
 from ..io.posterior import Stated, origins_of, set_beliefs, state_beliefs
 from ..io.values import Reader, Writer, by_name
 from ..posterior.beliefs import Posterior
+from ..posterior.correction.shifts import Corrections
 from ..posterior.marginal import Marginal
 from .fit import Fit, History, Restart
 from .recording import Record, Recorder
@@ -65,11 +66,15 @@ def document_of(
 
         return conditioned_document(fit, values, hidden)
     posterior = posterior or fit._posterior
+    beliefs = beliefs_of(posterior, {*local, *hidden})
+    believed = {name for stated in beliefs for name in stated.variables if name not in hidden}
+    solved = fit.graph.q == AUTO and (hidden or fit._uncorrected)  # else the loaded fit finds the same by itself
     return {
         "model": ModelWriter(values, hidden_nodes(fit.graph, hidden)).graph(fit.graph),
-        "beliefs": [stated.encoded(values) for stated in beliefs_of(posterior, {*local, *hidden})],
+        "beliefs": [stated.encoded(values) for stated in beliefs],
         "run": values.each(_run(fit)),
         "messages": values.each({} if hidden else posterior.state.messages),  # a row's would give it away
+        "corrections": values.encode(fit._corrections.stated(believed) if solved else None),
     }
 
 
@@ -129,6 +134,9 @@ def fit_of(document: dict[str, Any], values: Reader, custom: list[str]) -> Fit:
     fit.elbo, fit.updates = float(run["elbo"]), int(run["total_updates"])
     fit.log_evidence = float(run.get("log_evidence", fit.elbo))
     vars(fit).update(elbo_se=float(run["elbo_se"]), holds_all_data=bool(run["holds_all_data"]))
+    if (stated := values.decode(document.get("corrections"))) is not None:
+        fit._corrections = Corrections.restored(stated, lambda name: sizes(graph[name].plates) + graph[name].shape)
+        fit._uncorrected = fit._corrections.otherwise
     return fit
 
 

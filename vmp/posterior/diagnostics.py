@@ -74,7 +74,7 @@ def log_ratios(fit: Any, draws: int, seed: Any) -> np.ndarray:
     """log p(data, draw) - log q(draw), with the largest discrete variable summed out if it can be."""
     if fit.mixture is not None:
         return _mixed_ratios(fit, draws, generator(seed))
-    query, nodes = Query(fit.graph, fit, count=draws), fit.graph.factors
+    query, nodes = Query(fit.graph, fit, count=draws).uncorrected(), fit.graph.factors
     latent = [variable for variable in fit.graph.variables if query.posterior_of(variable)]
     alone = [variable for variable in latent if not fit._posterior_of(variable.name).is_joint(variable)]
     gates = [variable for variable in alone if lone_gate(fit.graph.factors_of(variable), [variable]) is not None]

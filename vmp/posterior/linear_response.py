@@ -23,7 +23,7 @@ def marginals_of(fit: Any, names: Iterable[Any]) -> dict[str, Marginal]:
     for name in names:
         if not isinstance(name, str | Variable):
             raise ModelError(f"give latent variables or their names, each as its own argument, and not {name!r}.")
-        marginals[name if isinstance(name, str) else name.name] = fit[name]
+        marginals[name if isinstance(name, str) else name.name] = fit[name].uncorrected
     return marginals
 
 
@@ -96,6 +96,11 @@ class LinearResponse:
                 "so the model does not identify it. Break the symmetry with a prior, or ask about other variables."
             )
         return None
+
+    @property
+    def factors(self) -> tuple[np.ndarray, np.ndarray]:
+        """A and R, each (rank, coordinates), such that `matrix` is q's own covariance plus A'A - R'R."""
+        return self._correction.added, self._correction.removed
 
     def _joined(self, quantity: str) -> np.ndarray:
         return np.concatenate([np.ravel(getattr(target.marginal, quantity)) for target in self._targets])

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from ..errors import DataError, ModelError, about
-from ..families import Gaussian
+from ..families import Gamma, Gaussian
 from ..families.base import Summary
 from ..families.categorical import Discrete
 from ..families.densities import log_density
+from ..families.widened import PROPORTIONS
 from ..graph.arrays import as_numbers, require_memory
 from ..graph.labels import Labels, listed
 from ..graph.matching import on_plate
@@ -89,6 +90,11 @@ class Marginal:
         """Each entry's standard deviation, (*plates, *value)."""
         return np.sqrt(self.var)
 
+    @property
+    def uncorrected(self) -> "Marginal":
+        """q's own marginal, before any correction by linear response."""
+        return self
+
     def _optional(self, name: str) -> Any:
         if (value := getattr(self.distribution, name, None)) is None:
             raise AttributeError(f"{self.name!r} is a {type(self.family).__name__} variable, which has no {name}.")
@@ -130,6 +136,9 @@ class Marginal:
         """The lower and upper ends of each coordinate's central interval."""
         require_level(level)
         lower, upper = self.distribution.interval(level)
+        if isinstance(self.family, Gamma | PROPORTIONS) and np.any(closed := lower >= upper):
+            mean = self.distribution.mean  # with a tiny shape parameter, both quantiles round to an end of the support
+            lower, upper = np.where(closed, np.fmin(lower, mean), lower), np.where(closed, np.fmax(upper, mean), upper)
         return _own(np.broadcast_to(lower, self.shape)), _own(np.broadcast_to(upper, self.shape))
 
     def sample(self, n: int = 1, seed: Any = None) -> np.ndarray:

@@ -29,6 +29,7 @@ class SplitFit(Fit):
     """
 
     traffic: Any = None  #: on a cluster, the requests and bytes of the run
+    _uncorrected = "its linear response needs all the data at once. To wait for it, use summary(correct=True)."
 
     def __init__(
         self, split: Split, part: Fit, known: Globals, widened: bool = False, gather: Callable[[], Core] | None = None
@@ -72,7 +73,7 @@ class SplitFit(Fit):
         """An ordinary fit, on all the data."""
         with using_threads():
             fit = Fit(self._whole_engine(), self.history)
-        fit.elbo = self.elbo
+        fit.elbo, fit._uncorrected = self.elbo, self._uncorrected
         return fit
 
     def __getitem__(self, name: Any) -> Marginal:

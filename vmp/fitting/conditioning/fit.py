@@ -12,6 +12,8 @@ from ...posterior.conditioned.mixture import FitMixture
 from ...posterior.marginal import Marginal
 from ..fit import Fit
 
+_FEW = 4  # parts, each of which can afford its own linear response
+
 
 class ConditionedFit(Fit):
     """Every answer comes from the `mixture`. The trace and the beliefs that a run resumes from are the `first` fit's.
@@ -32,6 +34,8 @@ class ConditionedFit(Fit):
         self.graph, self.updates = mixture.graph, first.updates
         self.history = replace(first.history, stop_reason=stop_reason or first.stop_reason)
         self.elbo, self.elbo_se = first.elbo if elbo is None else elbo, first.elbo_se
+        for part in {first, *mixture.parts} - set(mixture.parts if len(mixture.parts) <= _FEW else ()):
+            part._uncorrected = "it is one of many refits."
 
     saved: Any = property(lambda self: self.first.saved)
     _posterior: Any = property(lambda self: self.first._posterior)

@@ -126,6 +126,8 @@ class Points:
 class PointFit(Fit):
     """One of the refits, as a fit of the model in which the conditioned variables are observed."""
 
+    _uncorrected = "it is one of many refits."
+
     def __init__(self, points: Points, position: int, log_evidence: float) -> None:
         self.log_evidence = log_evidence
         self.points, self._position, self.history = points, position, History(stop_reason="converged")

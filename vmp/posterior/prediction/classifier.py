@@ -73,7 +73,7 @@ class Classifier:
     def of(cls, query: Query, nodes: list[FactorNode], unknown: list[Variable]) -> "Classifier | None":
         if (gate := lone_gate(nodes, unknown)) is None:
             return None
-        nodes = [node for node in nodes if gate in node.variables]
+        nodes, query = [node for node in nodes if gate in node.variables], query.uncorrected()
         if not are_independent(query, nodes, gate.plates, gate):
             return None
         distributions = {

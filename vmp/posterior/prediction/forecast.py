@@ -28,7 +28,7 @@ from ...options import require_count
 from ..marginal import Marginal
 from .conditional import Known
 from .local import conditioned
-from .predict import Prediction, predictive
+from .predict import Prediction, predictive, suited
 from .query import Query
 
 
@@ -75,7 +75,7 @@ def forecast(fit: Any, name: Any, steps: int, data: Any, draws: int | None, seed
         if (chain := query.rebound[node.out]).observed is None
     )
     target = query.variable(name)
-    query = conditioned(query.with_factors(starts), target)
+    query = suited(conditioned(query.with_factors(starts), target), target)
     return Forecast(query, target, predictive(query, target), query.rebound[time], ahead)
 
 

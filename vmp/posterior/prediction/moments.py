@@ -21,8 +21,12 @@ from ...graph.nodes import Variable, sizes
 from ...graph.plates import Plate
 from ...graph.polynomial import Moment, Polynomial, Table, Term
 from ...graph.validate import is_unknown
+from ...kernels.threads import split
+from ..beliefs import Draws, entries
 from .conditional import known_distribution, value_of
 from .query import Query
+
+_TILE = 2**22  # entries
 
 
 class Moments(NamedTuple):
@@ -84,7 +88,7 @@ def gaussian_moments(
 ) -> Moments | None:
     """Variances, or `full` covariances. Only `precision` may be joint with a Gaussian of the expression."""
     parts = [part for part in expression.walk() if is_unknown(part)]
-    distributions = {part: independent_belief(query, part) for part in parts if isinstance(part, Variable)}
+    distributions = {x: independent_belief(query.uncorrected(), x) for x in parts if isinstance(x, Variable)}
     if any(isinstance(part, Apply) for part in parts) or (full and parts and not expression.shape):
         return None
     for variable, distribution in distributions.items():
@@ -110,7 +114,27 @@ def gaussian_moments(
             scaled = any(isinstance(distributions[moment.variable], Student) for moment in term.moments())
             groups[scaled].append(_with_tables(term, tables))
     spread, scaled_spread = (contract(groups[scaled], plates + own) for scaled in (False, True))
+    if shifted := list(filter(query.is_corrected, means)):
+        added, removed = (
+            _spread_along(expression, plates, means, query.fit._corrections.directions(shifted, side), full)
+            for side in ("added", "removed")
+        )
+        if not groups[True]:
+            return Moments(mean, spread + added - removed if full else np.maximum(spread + added - removed, 0.0), None)
+        df = min(np.min(x.df) for x in distributions.values() if isinstance(x, Student))
+        scaled_spread = scaled_spread + (added - removed) * max(1 - 2 / df, 0.0)  # a t's variance exceeds its scale
     return Moments(mean, spread, scaled_spread if groups[True] else None)
+
+
+def _spread_along(expression: Expression, plates: Any, means: Draws, directions: Draws, full: bool) -> Any:
+    """The sum of squares of the expression's changes along some directions (rank, *plates, *value) of its variables."""
+    rank, total = max(map(len, directions.values()), default=0), np.zeros(())
+    for rows in split(rank, rank * max(map(entries, expression.walk())) // _TILE) if rank else ():
+        moves = {x: directions[x][rows] if x in directions else np.zeros((1, *means[x].shape)) for x in means}
+        above, below = (value_of(expression, plates, {x: means[x] + h * moves[x] for x in means}) for h in (0.5, -0.5))
+        change = above - below
+        total = total + np.einsum("r...i,r...j->...ij" if full else "r...,r...->...", change, change)
+    return total
 
 
 def _covariances(query: Query, term: Term, distributions: dict[Variable, Any], plates: Axes) -> list[Table] | None:

@@ -100,8 +100,21 @@ def predict(fit: Any, name: Any, data: Any, draws: int | None, seed: Any) -> Pre
         target = query.variable(name)
     if query.rebound.recalls(old := fit.graph[target.name]):
         return _Recalled(query, old)
-    query = conditioned(query, target)
+    query = suited(conditioned(query, target), target)
     return Prediction(query, target, predictive(query, target))
+
+
+def suited(query: Query, target: Variable) -> Query:
+    """The query that suits the densities through which the target is predicted."""
+    if _has_own_belief(query, target):
+        return query
+
+    def densities() -> Iterator[FactorNode]:
+        yield from query.densities(target)
+        for variable in query.ancestry(query.parents(target)):
+            yield from () if query.has_belief(variable) else query.densities(variable)
+
+    return query.suited_to(densities())
 
 
 def predictive(query: Query, target: Variable) -> Any:
@@ -124,7 +137,7 @@ def predictive(query: Query, target: Variable) -> Any:
 
 def _has_own_belief(query: Query, target: Variable) -> bool:
     """If not, it is predicted from its parents, as are the observed steps of a chain."""
-    if query.marginal(target) is None or _is_latent_leaf(query, target):
+    if not query.has_belief(target) or _is_latent_leaf(query, target):
         return False
     return target.observed is None or len(query.densities(target)) < 2
 

@@ -16,16 +16,20 @@ from ...families import Gaussian
 from ...families.categorical import Discrete
 from ...families.densities import given_seen
 from ...graph.arrays import require_memory
+from ...graph.expressions import Expression, Product
 from ...graph.factor_graph import FactorGraph
-from ...graph.groups import PREDICTIVE
+from ...graph.groups import AUTO, PREDICTIVE
 from ...graph.new_data import with_states
 from ...graph.nodes import FactorNode, Variable
 from ...graph.recall import Recalling
-from ...graph.validate import check_values
+from ...graph.validate import check_values, is_unknown
 from ...kernels.threads import split
 from ...options import generator, require_count
 from ..beliefs import Draws, Posterior, entries
+from ..correction.draws import moved, offsets
+from ..correction.marginals import corrected
 from .conditional import conditional, drawn, is_integrated, paths
+from .gates import is_gate
 
 _CHUNK = 2**22  # entries of the largest array that one batch of draws makes
 _INTEGRATED = 64  # times the cost of a named distribution, for one that is known by its log-density alone
@@ -59,6 +63,7 @@ class Query:
                     f"{old.name!r} was fitted, so new data cannot give it. To fix it, fit with it observed."
                 )
         self.fit, self.count, self.seed = fit, count, seed
+        self._corrects = fit is not None and graph.q == AUTO
         self._local: Posterior | None = None
         self._given: dict[Variable, Any] = {}
         self._factors: dict[str, FactorNode] = {}
@@ -76,6 +81,22 @@ class Query:
         other = self.with_beliefs()
         other._factors = self._factors | {node.name: node for node in nodes}
         return other
+
+    def uncorrected(self) -> Self:
+        """With q's own beliefs, before any correction by linear response."""
+        if self._corrects and "uncorrected" not in self.memo:
+            self.memo["uncorrected"] = other = self.with_beliefs()
+            other._corrects = False
+        return self.memo.get("uncorrected", self)
+
+    def suited_to(self, nodes: Iterable[FactorNode]) -> Self:
+        """Uncorrected, if some densities mix components or multiply unknowns.
+
+        What linear response adds there lies along the curved ridge on which parameters trade off and leave the data's
+        distribution as it is. Its Gaussian strays from that ridge, so it would only blur what q predicts.
+        """
+        curved = (any(map(is_gate, node.parents)) or any(map(multiplies_unknowns, node.walk())) for node in nodes)
+        return self.uncorrected() if self._corrects and any(curved) else self
 
     @cached_property
     def cache(self) -> dict[Any, Any]:
@@ -143,8 +164,16 @@ class Query:
         if variable in self._given or variable in self._auxiliary:
             return self._given.get(variable) or self._auxiliary[variable]
         if variable not in self.memo and (posterior := self.posterior_of(variable)):
-            self.memo[variable] = posterior.marginal(variable)
+            own, shifted = posterior.marginal(variable), self.is_corrected(variable)
+            self.memo[variable] = corrected(self.fit._corrections, variable, own) if shifted else own
         return self.memo.get(variable)
+
+    def is_corrected(self, variable: Variable) -> bool:
+        """Whether linear response changes its belief."""
+        if not self._corrects or isinstance(variable.family, Discrete) or self.is_free(variable):
+            return False
+        fitted = variable not in self._given and self.posterior_of(variable) is not None
+        return fitted and variable.name in self.fit._corrections.shifts
 
     def auxiliary(self, like: Variable, distribution: Any) -> Variable:
         """A variable outside the model, on the plates of another, that is independent of all else."""
@@ -187,16 +216,19 @@ class Query:
         noise, draws = _Mirror(rng.bit_generator) if mirrored else rng, Draws()
         ancestry = self.ancestry(variables)
         require_room(n, ancestry)
-        joints = self.joints(ancestry)
+        joints, plain, shifted = self.joints(ancestry), self.uncorrected(), list(filter(self.is_corrected, ancestry))
+        waiting = offsets(self.fit._corrections, shifted, n, noise) if shifted else {}
         for variable in (x for x in ancestry if x not in draws):
             own = noise if isinstance(variable.family, Gaussian) else rng
             if variable in joints:
                 posterior, members = joints[variable]
                 draws |= posterior.draw(members, n, rng, noise)
-            elif (distribution := self.marginal(variable)) is not None:
+            elif (distribution := plain.marginal(variable)) is not None:
                 draws[variable] = drawn(distribution, variable.plates, n, own)
             else:
                 draws[variable] = self.simulate(variable, draws, n, own, keep_seen=self.fit is not None)
+            for x in [x for x in waiting if x in draws]:
+                draws[x] = moved(plain.marginal(x), self.fit._corrections.shifts[x.name], draws[x], waiting.pop(x))
         return draws
 
     def simulate(self, variable: Variable, draws: Draws, n: int, rng: np.random.Generator, keep_seen: bool) -> Any:
@@ -254,6 +286,10 @@ class Batches:
 class _Mirror(np.random.Generator):
     def standard_normal(self, *arguments: Any, **options: Any) -> Any:
         return -super().standard_normal(*arguments, **options)
+
+
+def multiplies_unknowns(part: Expression) -> bool:
+    return isinstance(part, Product) and sum(map(is_unknown, part.children)) > 1
 
 
 def require_room(n: int, drawn: Iterable[Any]) -> None:

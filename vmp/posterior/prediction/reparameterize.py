@@ -7,14 +7,14 @@ import numpy as np
 
 from ...families.densities import full_gaussian
 from ...families.gaussian import DiagonalGaussian
-from ...graph.expressions import Expression, Pick, Product
+from ...graph.expressions import Expression, Pick
 from ...graph.factor import traits_of
 from ...graph.nodes import FactorNode, Variable
 from ...graph.validate import is_unknown
 from .conditional import Known, known_distribution, restated
 from .gates import is_gate, used_up
 from .moments import gaussian_moments
-from .query import Query
+from .query import Query, multiplies_unknowns
 
 _SHORT, _LONGEST = 24, 400  # parts of an expression, whose square has to be multiplied out
 
@@ -58,7 +58,7 @@ def _bottlenecks(node: FactorNode, ancestry: list[Variable], densities: dict[Var
     """Those through which alone, and element by element, all before them reaches the density."""
     readers = [*densities.values(), node]
     parts = (part for reader in readers for part in reader.walk() if is_unknown(part))
-    if any(used_up(x) or is_gate(x) or isinstance(x, Pick) or _multiplies_unknowns(x) for x in parts):
+    if any(used_up(x) or is_gate(x) or isinstance(x, Pick) or multiplies_unknowns(x) for x in parts):
         return set()
     last_read = defaultdict(int, {parent: i for i, reader in enumerate(readers) for parent in reader.parents})
     found, reach = set(), max(last_read[variable] for variable in ancestry if variable not in densities)
@@ -67,10 +67,6 @@ def _bottlenecks(node: FactorNode, ancestry: list[Variable], densities: dict[Var
             found.add(variable)
         reach = max(reach, last_read[variable])
     return found
-
-
-def _multiplies_unknowns(part: Expression) -> bool:
-    return isinstance(part, Product) and sum(map(is_unknown, part.children)) > 1
 
 
 def _marginal(query: Query, expression: Expression, variable: Variable) -> Any:

@@ -41,6 +41,7 @@ def _scores(query: Query, over: str | None) -> np.ndarray:
         remedy = f"Give it one of {names[:20]}." if names else "This model observes none: read fit.elbo instead."
         raise DataError(f"the new data holds no variable to score. {remedy}")
     nodes, unknown = with_priors(query, seen)
+    query = query.suited_to(nodes)
     for node in nodes:
         if node.factor.undirected and any(x in unknown and isinstance(x.family, Discrete) for x in node.variables):
             raise ModelError(f"{node.name!r} is undirected, so the density of new data lacks its normalising constant.")

@@ -9,7 +9,6 @@ from scipy import special
 from ...families import Bernoulli, Beta, Dirichlet, Gamma, StickBreaking, Wishart
 from ...families.categorical import Discrete
 from ...graph.nodes import Variable, sizes
-from ..conditioned.mixture import MixedMarginal
 from ..marginal import Marginal, coordinate_labels
 
 COLUMNS = ("mean", "sd", "q_sd", "lower", "upper")
@@ -51,20 +50,21 @@ def row_shape(variable: Variable) -> tuple[int, ...]:
     return sizes(variable.plates) + variable.shape + ((family.states,) if _lists_states(variable) else ())
 
 
-def estimates(variable: Variable, marginal: Marginal, sd: np.ndarray | None, level: float, note: str) -> Estimates:
-    """`sd` is the corrected one, if there is one. Of a partly observed variable, only the missing entries are rows."""
+def estimates(variable: Variable, marginal: Marginal, corrected: Any, level: float, note: str) -> Estimates:
+    """`corrected` is the marginal to show in place of q's, or just its sd, or None. Observed entries get no row."""
     tail = (1 - level) / 2
     if isinstance(variable.family, Discrete):
         mean = marginal.probs if _lists_states(variable) else marginal.mean
         sd = own = np.sqrt(np.maximum(mean * (1 - mean), 0.0))
         ends: Any = mean > 1 - tail, mean > tail
+    elif isinstance(corrected, Marginal):
+        mean, sd, own, ends = corrected.mean, corrected.sd, marginal.sd, corrected.interval(level)
     else:
         mean, own = marginal.mean, marginal.sd
-        levels = np.reshape([tail, 1 - tail], (2,) + (1,) * np.ndim(mean))
+        sd = own if corrected is None else corrected
         with np.errstate(all="ignore"):
-            exact = isinstance(marginal, MixedMarginal)
-            sd = own if sd is None else sd
-            ends = marginal.interval(level) if exact else _interval(marginal, mean, sd, own, levels)
+            ends = _interval(marginal, mean, sd, own, np.reshape([tail, 1 - tail], (2,) + (1,) * np.ndim(mean)))
+            ends = np.where(ends[0] < ends[1], ends, [np.fmin(ends[0], mean), np.fmax(ends[1], mean)])
     numbers = np.stack([np.ravel(column) for column in (mean, sd, own, *ends)], 1)
     if variable.missing is None:
         return Estimates(variable, np.arange(len(numbers)), numbers, note)
