@@ -127,8 +127,8 @@ def test_samples_have_the_sds_of_the_marginals(model):
     assert fit._corrections.shifts
     for name in fit._corrections.shifts:
         own = fit[name]
-        seen = np.isfinite(own.sd)
-        assert_allclose(own.sample(3000, seed=0).std(0)[seen], own.sd[seen], rtol=0.12, atol=1e-12)
+        seen = own.sd > 0
+        assert_allclose(own.sample(3000, seed=0).std(0)[seen], own.sd[seen], rtol=0.12)
 
 
 def test_a_chain_apart_from_an_offset():

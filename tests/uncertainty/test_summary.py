@@ -41,7 +41,7 @@ def test_uncorrected_intervals_are_those_of_q(model):
     assert (frame.sd == frame.q_sd).all() and frame.note.str.contains("correct=False").all()
     for name in fit:
         rows = frame[frame.variable == name]
-        assert_allclose(rows[["lower", "upper"]].T, np.reshape(fit[name].interval(), (2, -1)), rtol=1e-9)
+        assert_allclose(rows[["lower", "upper"]].T, np.reshape(fit[name].uncorrected.interval(), (2, -1)), rtol=1e-9)
 
 
 @pytest.mark.parametrize("model", MODELS)

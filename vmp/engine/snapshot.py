@@ -1,10 +1,12 @@
 """q at one moment, for the code above the engine to read without the compiled program."""
 
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any, Self
 
 from ..graph.batching import Batching
 from ..graph.nodes import Variable
+from ..graph.polynomial import Function
 from .centring import Origins
 from .core import Core, State
 from .program import Program
@@ -33,6 +35,26 @@ class Snapshot:
 
     def belief(self, qfactor: QFactor) -> Any:
         return self.state.beliefs[self._program.position[qfactor]]
+
+    def heard(self, qfactor: QFactor) -> list[QFactor]:
+        """The q-factors that its messages depend on, which may include itself."""
+        return [self._by_source[source] for source in qfactor.heard if source in self._by_source]
+
+    @cached_property
+    def _by_source(self) -> dict[Any, QFactor]:
+        return {qfactor.source: qfactor for qfactor in self.qfactors}
+
+    @cached_property
+    def receivers(self) -> set[QFactor]:
+        """The q-factors that stored messages go to."""
+        return {qfactor for stored in self._program.stored.values() for qfactor in stored.receivers}
+
+    @cached_property
+    def nonconjugate(self) -> set[QFactor]:
+        """The q-factors that a nonlinear function reads, so that their families need not hold their conditionals."""
+        atoms = (atom for terms in self._program.terms.values() for term in terms for atom in term.atoms)
+        inner = (term for atom in atoms if isinstance(atom, Function) for terms in atom.inputs for term in terms)
+        return {self.qfactor_of[moment.variable] for term in inner for moment in term.moments()}
 
     def most_probable(self) -> Draws:
         """The jointly most probable states of the discrete variables."""

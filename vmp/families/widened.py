@@ -19,8 +19,15 @@ from .student import Student
 from .wishart import Wishart
 
 PROPORTIONS = Beta | Dirichlet | StickBreaking
-FAMILIES = Gaussian | Gamma | Wishart | PROPORTIONS
 _LEAST_SHAPE = 0.25  # under it, nearly all of a Gamma's or a Beta's mass is at an end of its support
+_SHARP = 0.1  # a variance over the squared mean, under which any positive belief is near a Gamma
+
+
+def can_widen(own: Any) -> bool:
+    own = own.belief if isinstance(own, PartlyObserved) else own
+    if isinstance(own.family, Gamma):
+        return isinstance(own, GammaBelief) or bool((own.var < _SHARP * own.mean**2).all())
+    return isinstance(own.family, Gaussian | Wishart | PROPORTIONS)
 
 
 def widest(family: Any, mean: np.ndarray) -> np.ndarray:

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from ...engine.response.plan import Target
 from ...engine.response.solve import TooSlow
 from ...errors import DataError, ModelError, NumericalError
 from ...families.categorical import Discrete
-from ...families.widened import FAMILIES, widest
+from ...families.widened import can_widen, widest
 from ...graph.absent import is_absent
 from ...graph.groups import AUTO
 from ...graph.nodes import Data, Variable, sizes
@@ -28,7 +29,7 @@ _NEGLIGIBLE = 1e-3  # of an sd
 _NARROWEST = 1e-4  # of q's variance
 _STORED = "its messages are stored, and they match its variance where linear response would correct it."
 _UNFINISHED = "the run has not ended. To try all the same, use summary(correct=True)."
-_FAMILY = "its family has no member with other variances. For its corrected sd, use summary(correct=True)."
+_FAMILY = "its belief has a shape that a wider one would lose. For its corrected sd, use summary(correct=True)."
 
 
 def is_heavy(fit: Any) -> bool:
@@ -46,7 +47,7 @@ def affordable(
 
     A variable with more than `spare` coordinates is included only where the cost is known beforehand.
     """
-    targets, remedy = [], REMEDY * (budget < BUDGET)
+    targets, remedy = list[Target](), REMEDY * (budget < BUDGET)
 
     def work(last: int) -> float:
         plan = responder.planning.best(targets[: last + 1], budget)
@@ -75,10 +76,10 @@ def affordable(
 def coupled(fit: Any) -> Iterator[Variable]:
     """The continuous variables whose messages depend on q, the smallest first. Linear response moves no others."""
     posterior = fit._posterior
-    sources = {qfactor.source for qfactor in posterior.program.qfactors}
+    moving = {qfactor for qfactor in posterior.snapshot.qfactors if posterior.snapshot.heard(qfactor)}
     latent = (x for x in fit.graph.variables if not x.complete and not isinstance(x.family, Discrete))
     found = (x for x in sorted(latent, key=entries) if x in posterior and entries(x))
-    return (x for x in found if not sources.isdisjoint(posterior.qfactor(x).heard))
+    return (x for x in found if posterior.qfactor(x) in moving)
 
 
 def corrections_of(fit: Any) -> Corrections:
@@ -87,25 +88,24 @@ def corrections_of(fit: Any) -> Corrections:
     if fit._uncorrected:
         return Corrections(otherwise=fit._uncorrected)
     posterior, variables = fit._posterior, list(coupled(fit))
-    receivers = {qfactor for stored in posterior.program.stored.values() for qfactor in stored.receivers}
-    moving = set(variables)
+    receivers, moving = posterior.snapshot.receivers, set(variables)
     still = (x for x in fit.graph.variables if receivers and x not in moving and x in posterior)
     notes = {x.name: _STORED for x in still if posterior.qfactor(x) in receivers}
     if not variables:
         return Corrections(notes=notes)
     if fit.holds_all_data and fit.stop_reason not in ("converged", "max_sweeps"):
         return Corrections(notes=notes | {x.name: _UNFINISHED for x in variables})
-    notes |= {x.name: _FAMILY for x in variables if not isinstance(x.family, FAMILIES)}
-    eligible = [x for x in variables if x.name not in notes]
-    chosen = [] if is_heavy(fit) else eligible[:MOST_VARIABLES]
-    notes |= {x.name: SLOW + REMEDY for x in eligible[len(chosen) :]}
+    chosen = [] if is_heavy(fit) else variables[:MOST_VARIABLES]
+    notes |= {x.name: SLOW + REMEDY for x in variables[len(chosen) :]}
     wanted = {x.name: Marginal(x.name, x.plates, posterior.marginal(x), x) for x in chosen}
+    notes |= {name: _FAMILY for name, own in wanted.items() if not can_widen(own.distribution)}
+    wanted = {name: own for name, own in wanted.items() if name not in notes}
     if not wanted or (response := affordable(fit, wanted, notes, QUICK, MOST_ROWS)) is None:
         return Corrections(notes=notes)
     members = defaultdict[Any, dict[str, Shift]](dict)
     for name in (name for name in response.names if name not in notes):
         members[posterior.qfactor(fit.graph[name])][name] = _shift(response[name], wanted[name])
-    shifts = {}
+    shifts: dict[str, Shift] = {}
     for qfactor, own in members.items():
         if any(_matters(shift, wanted[name]) for name, shift in own.items()):
             count = sum(len(posterior.batching.members.get(x, [x])) for x in qfactor.variables)

@@ -36,7 +36,7 @@ def moved(own: Any, shift: Shift, values: np.ndarray, offset: np.ndarray) -> np.
         elif isinstance(family, Wishart):
             belief = own.belief if isinstance(own, PartlyObserved) else own
             new = _matrices(belief, shift, kept, kept * (values - belief.mean) + offset)
-            changed = changed & shift.added.any((0, -2, -1))[..., None, None]
+            changed = changed & shift.added.any((0, -2, -1), keepdims=True).squeeze(0)
         else:
             scores = offset + (kept * np.sqrt(var) * _scores(family, mean, var, values) if kept.max() > 0.01 else 0.0)
             new = _quantiles(family, mean, shift.var, scores / np.sqrt(kept**2 * var + (shift.added**2).sum(0)))

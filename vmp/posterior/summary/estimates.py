@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from ...families import Bernoulli, Beta, Dirichlet, Gamma, StickBreaking, Wishart
+from ...families import Bernoulli, Beta, Correlation, Dirichlet, Gamma, StickBreaking, Wishart
 from ...families.categorical import Discrete
+from ...families.gamma import GammaBelief
 from ...graph.nodes import Variable, sizes
 from ..marginal import Marginal, coordinate_labels
 
@@ -75,15 +76,20 @@ def estimates(variable: Variable, marginal: Marginal, corrected: Any, level: flo
 
 def _interval(marginal: Marginal, mean: Any, sd: Any, own: Any, levels: np.ndarray) -> Any:
     """From the member of q's own kind that has this mean and sd, so that it stays inside the support."""
-    family = marginal.family
+    family, belief = marginal.family, marginal.distribution
     if isinstance(family, Beta | Dirichlet | StickBreaking):
         total = mean * (1 - mean) / sd**2 - 1
         ends = special.betaincinv(mean * total, (1 - mean) * total, levels)
         return np.where(sd > 0, np.where(total > 0, ends, levels.round()), mean)
-    if isinstance(family, Gamma | Wishart):
+    if isinstance(family, Wishart) or isinstance(getattr(belief, "belief", belief), GammaBelief):
         ends = special.gammaincinv((mean / sd) ** 2, levels) * sd * (sd / mean)
         positive = np.eye(family.order, dtype=bool) if isinstance(family, Wishart) else True
         return np.where(positive, ends, mean + sd * special.ndtri(levels))
     stretch = np.nan_to_num(sd / own, nan=1.0)
-    ends = mean + stretch * (np.array(marginal.interval(float(np.ptp(levels)))) - mean)
+    ends = np.array(marginal.interval(float(np.ptp(levels))))
+    if isinstance(family, Gamma):
+        return mean * (ends / mean) ** stretch
+    ends = mean + stretch * (ends - mean)
+    if isinstance(family, Correlation):
+        return np.clip(ends, -1.0, 1.0)
     return ends if family.support.contains(np.full(family.shape, -1.0)).all() else np.maximum(ends, 0.0)
