@@ -46,9 +46,15 @@ class Block:
 
     def among(self, positions: np.ndarray) -> np.ndarray:
         """Those of the flat positions that are in this block."""
-        if self.colours is None or self.elements is None:
-            return positions
-        return positions[self.colours[positions] == self.colours[self.elements[0]]]
+        return positions if self.colours is None else positions[self.colours[positions] == self.colour]
+
+    def has(self, position: int) -> bool:
+        """Whether a flat position is in this block."""
+        return self.colours is None or self.colours.item(position) == self.colour
+
+    @cached_property
+    def colour(self) -> int:
+        return 0 if self.colours is None or self.elements is None else self.colours.item(self.elements[0])
 
     def __repr__(self) -> str:
         return f"Block({self.name!r}, {self.size:,} element{'s' * (self.size != 1)})"

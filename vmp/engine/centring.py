@@ -63,6 +63,10 @@ class Centring:
             origins |= self._after_growth(qfactor, proposal, gaussians)
         return origins
 
+    def limit(self, qfactor: QFactor) -> float:
+        """The load up to which a q-factor's Gaussians keep their origins."""
+        return min((self._limits[variable] for variable in qfactor.gaussians), default=math.inf)
+
     def can_trust(self, qfactor: QFactor, part: Any) -> bool:
         """Whether a proposal for some rows is clear of trouble."""
         return all((part.location**2 / part.var).sum() <= self._limits[variable] for variable in qfactor.gaussians)

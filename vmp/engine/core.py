@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -10,28 +11,27 @@ import numpy as np
 from ..errors import DataError, ModelError, NumericalError
 from ..graph.batching import Batching
 from ..graph.factor_graph import FactorGraph
-from ..graph.groups import PREDICTIVE
 from ..graph.nodes import FactorNode, Variable
 from ..graph.rebind import in_memory
 from ..kernels.special import IMPOSSIBLE
-from ..kernels.tensors import Rows
-from . import inspection
-from .blocks import Block, make_blocks
+from . import residuals, updating
+from .blocks import Block
 from .centring import Centring, Origins
 from .checks import check_graph
 from .choosing import choose_q
 from .held import Held
 from .inputs import Inputs, Known, carry_over, with_changing
+from .inspection import Inspector
+from .naming import Names, Part
+from .neighbors import Neighbors
 from .program import Program
 from .qfactors.base import Messages, QFactor
-from .qfactors.mean_field import MeanFieldQ
 from .remote import Remote
 from .residuals import Residuals
 from .rules import passing
 from .rules.base import StoredMessages, Tables
 from .rules.kinds import choose_rules, rules_of
 from .stepping import ROUNDING, Stepper
-from .together import update_together
 
 if TYPE_CHECKING:
     from .shard import Shard
@@ -56,6 +56,7 @@ class Core:
 
     _held: Held | None = None
     _postponed: Origins | None = None
+    relaxed = 0  # the damped and simultaneous updates so far
     remote: Remote | None = None  # set while a shard's local factors are in other processes
 
     def __init__(
@@ -87,15 +88,9 @@ class Core:
             choose_rules(self.batching)
         self._rules = {} if self.shard else rules_of(self.batching)
         self._compile(self.shard.first_origins(self.batching.graph) if self.shard else {})
-        self.blocks: tuple[Block, ...] = make_blocks(self.program, self.batching)
-        self.blocks_of: dict[Variable, list[Block]] = {}
-        self._message_blocks: dict[Variable | FactorNode, list[Block]] = {}  # of a factor, or to a variable
-        for block in self.blocks:
-            for variable in () if block.factor else self.qfactor(block).variables:
-                self.blocks_of.setdefault(variable, []).append(block)
-            for node in (block.factor, *block.factor.variables) if block.factor else ():
-                self._message_blocks.setdefault(node, []).append(block)
-        self._known = set(self.blocks)
+        self.names = Names(self.batching, self.program)
+        self.blocks: tuple[Block, ...] = self.names.blocks
+        self.blocks_of = self.names.blocks_of
 
     def _folded(self) -> Batching:
         if self._held is not None:
@@ -105,11 +100,16 @@ class Core:
 
     def _compile(self, origins: Origins) -> None:
         self.program = Program(self.batching.graph, origins, held=self._held, rules=self._rules)
-        self._centring = self.shard.attach(self) if self.shard else Centring(self.program)
-        self._residuals = Residuals(self.program)
+        self.centring = self.shard.attach(self) if self.shard else Centring(self.program)
         self.stepper = Stepper(self.program, self.remote.error if self.remote else None)
-        self._inspected: Program | None = None
+        self.tracker = Residuals(self.program, None if self.shard else self.centring, self.stepper.qfactors)
+        self._inspector = Inspector(self.batching, self.program)
         self._inputs = Inputs(self.batching, self.changing)
+        vars(self).pop("neighborhood", None)
+
+    @cached_property
+    def neighborhood(self) -> Neighbors:
+        return Neighbors(self.program, self.blocks)
 
     # What code above the engine may read. A compilation makes new q-factors, so ask again after any update.
 
@@ -169,19 +169,9 @@ class Core:
             Whether nothing was compiled. An earlier `state()` can be restored only if so, and if no q-factor's own
             observed entries changed.
         """
-        new, inputs = self._inputs.checked(values), self._inputs
-        inputs.swap(new)
-        try:
-            inputs.check(new)
-            owners = (self.program.qfactor_of.get(x) for x in new if isinstance(x, Variable) and x.missing is not None)
-            kept = inputs.still_serve(new) and all(qfactor.reobserve() for qfactor in set(owners) if qfactor)
-            if not kept:
-                self._rebuild(new)
-        except BaseException:
-            inputs.swap(new)
-            raise
-        self._inspected = None
-        self._residuals.forget()
+        kept = self._inputs.replace(values, self.program, self._rebuild)
+        self._inspector = Inspector(self.batching, self.program)
+        self.tracker.forget()
         for stored in self.program.stored.values():
             stored.reread()
         return kept
@@ -217,102 +207,45 @@ class Core:
 
     # Naming blocks
 
-    def _node(self, name: Any) -> Any:
-        name = getattr(name, "name", name)
-        if not isinstance(name, str) or not isinstance(self.graph.nodes.get(name), Variable | FactorNode):
-            raise ModelError(f"{name!r} is not a block of this engine, nor a variable or factor of its graph.")
-        return self.graph[name]
-
     def is_predicted(self, node: Any) -> bool:
         """Whether a variable, or a density's, has no belief because nothing observed depends on it."""
-        return self.graph.groups.kind_of(getattr(node, "out", node)) == PREDICTIVE
+        return self.names.is_predicted(node)
 
-    def parts(self, block: Block | str, elements: Any = None) -> list[tuple[Block, np.ndarray | None]]:
+    def parts(self, block: Block | str, elements: Any = None) -> list[Part]:
         """The blocks that a request touches, each with its share of the elements; None stands for all of a block."""
-        if isinstance(block, Block) and block in self._known:
-            blocks, size, offset = [block], math.prod(block.shape), None
-        else:
-            node, position = self.batching.place(self._node(block))
-            if self.is_predicted(node):
-                return []
-            if not (blocks := (self._message_blocks if node in self._rules else self.blocks_of).get(node, [])):
-                raise ModelError(f"{self._node(block).name!r} is not a latent variable, so it has no belief to update.")
-            own = node.plates if node in self._rules else self.qfactor(blocks[0]).plates
-            if position is not None and (node.plates[0] not in own or isinstance(position, slice)):
-                position = None  # its q is joint with the like nodes, or its rows lie end to end with theirs
-            size = math.prod(blocks[0].shape[position is not None :])
-            offset = None if position is None else position * size
-        if elements is None and offset is None:
-            return [(one, None) for one in blocks]
-        chosen = (np.arange(size) if elements is None else _positions(elements, size, block)) + (offset or 0)
-        return [(one, own) for one in blocks if len(own := one.among(chosen))]
+        return self.names.parts(block, elements)
 
     # Updating
 
-    @_quietly
-    def update(self, block: Block | str, elements: Any = None, step: float | None = None) -> None:
-        """One coordinate step on a block, or on each block of a variable in turn; or on some `elements` of it.
+    def update(self, block: Any, elements: Any = None, step: float | None = None) -> None:
+        """Makes one coordinate step on a block, or on each block of a name in turn.
 
-        A variable's name also stands for the stored messages that go to it. `step`, in (0, 1], is how far to go toward
-        the new natural parameters. By default a belief goes all the way, and stored messages are damped as they need.
-        A `vmp.schedules.Together` stands for several updates that all read the same old state.
+        Parameters
+        ----------
+        block : Block, str or vmp.schedules.Together
+            A variable's name also stands for the stored messages that go to it.
+        elements : int, array of int, slice or mask, optional
+            Flat positions in the plates. Those outside a `Block` are passed over.
+        step : float, optional
+            The share of the way to go, in natural parameters: over 0 and at most 1. By default a belief goes all the
+            way, and stored messages are damped as they need.
+
+        Examples
+        --------
+        >>> g = vmp.FactorGraph()
+        >>> x = g.add("x", vmp.Normal(0, sd=1), g.plate("site", 2))
+        >>> _ = g.add("y", vmp.Normal(x, sd=1), g["site"], observed=[2.0, 4.0])
+        >>> engine = vmp.Engine(g, changing="y")
+        >>> _ = engine.set_values({"y": [4.0, 8.0]})
+        >>> engine.update("x", elements=[1], step=0.5)
+        >>> engine.posterior()["x"].mean
+        array([1., 3.])
         """
-        requests = getattr(block, "requests", None)
-        if requests is not None and elements is not None:
-            raise ModelError("elements go inside Together, as (block, elements).")
-        step = block.step if requests is not None and step is None else step  # type: ignore[union-attr]
-        if step is not None and not 0 < step <= 1:
-            raise ModelError(f"step is the share of the way to go, over 0 and at most 1, and {step!r} is not.")
-        if requests is not None:
-            fed = [(one, None) for name, _ in requests for one in self._feeders(name)]
-            update_together(self, fed + [part for request in requests for part in self.parts(*request)], step or 1.0)
-            return
-        parts, feeders = self.parts(block, elements), self._feeders(block)
-        for one, chosen in [(one, None) for one in feeders] + parts:
-            if one.factor:
-                passing.pass_messages(self, one, one.elements if chosen is None else chosen, step)
-            elif step is None or step == 1 or feeders:
-                self._update(one, chosen)
-            else:
-                passing.damp_belief(self, one, one.elements if chosen is None else chosen, step)
-
-    def _feeders(self, block: Block | str) -> list[Block]:
-        """For a variable's name, the blocks of the stored messages to it."""
-        if not self._rules or isinstance(block, Block) or not isinstance(node := self._node(block), Variable):
-            return []
-        return self._message_blocks.get(self.batching.place(node).node, [])
+        updating.update(self, block, elements, step)
 
     def forget_residuals(self) -> None:
         """Call after stored messages have changed."""
-        self._residuals.forget()
-
-    def _update(self, block: Block, chosen: np.ndarray | None) -> None:
-        qfactor, rows = self.qfactor(block), block.rows if chosen is None else Rows(chosen)
-        elements = None if rows is None else rows.index
-        if self.remote and not qfactor.at_hand:
-            self.assign(qfactor, self.remote.updated(block, chosen))
-        elif self.is_stepped(qfactor):
-            self._step(qfactor, elements)
-        elif rows is None or not self._update_rows(qfactor, rows):
-            qfactor, belief = self.trusted(block.anchor)
-            self.assign(qfactor, belief if elements is None else qfactor.blend(belief, elements), disturb=False)
-        self._residuals.updated(self.qfactor(block), elements)
-        self.updates += qfactor.size if elements is None else len(elements)
-
-    def _step(self, qfactor: QFactor, elements: np.ndarray | None) -> QFactor:
-        # Centred afterwards, because a proposal that overshoots is no place for an origin.
-        self.centre(qfactor.variables[0], self.stepper.step(qfactor, elements, self.energy))
-        return self.program.qfactor_of[qfactor.variables[0]]
-
-    def _update_rows(self, qfactor: QFactor, rows: Rows) -> bool:
-        """At a cost that follows their number. False if it takes a proposal for the whole q-factor."""
-        if not (isinstance(qfactor, MeanFieldQ) and qfactor.by_rows):
-            return False
-        part = self._residuals.proposal(qfactor, rows)
-        if not self._centring.can_trust(qfactor, part) or not math.isfinite(qfactor.entropies(part).sum()):
-            return False
-        qfactor.commit_rows(part, rows)
-        return True
+        self.tracker.forget()
 
     def is_stepped(self, qfactor: QFactor) -> bool:
         """Whether a non-conjugate factor reads a q-factor, so that its proposal may overshoot."""
@@ -325,7 +258,7 @@ class Core:
     def sharpen(self, variable: Variable) -> None:
         """Narrows a belief that was set to its prior, if a non-conjugate factor reads it."""
         self.stepper.sharpen(self.program.qfactor_of[variable])
-        self._residuals.forget()
+        self.tracker.forget()
 
     def trusted(self, variable: Variable, senders: Iterable[Any] | None = None) -> tuple[QFactor, Any]:
         """A variable's q-factor and its proposal, from all its messages or from some, with origins moved as needed."""
@@ -333,7 +266,7 @@ class Core:
             qfactor = self.program.qfactor_of[variable]
             messages = qfactor.messages() if senders is None else self.program.messages(qfactor, senders)
             belief = qfactor.proposal() if senders is None else qfactor.propose(messages)
-            if last or belief is qfactor.belief or not (origins := self._centring.moves(qfactor, belief, messages)):
+            if last or belief is qfactor.belief or not (origins := self.centring.moves(qfactor, belief, messages)):
                 break
             if self._postponed is not None and qfactor.gaussians == qfactor.variables:
                 self._postponed |= origins
@@ -360,7 +293,7 @@ class Core:
         """Moves the origins of a variable's q-factor, if a belief that was assigned to it calls for that."""
         qfactor = self.program.qfactor_of[variable]
         if qfactor.gaussians and (
-            origins := self._centring.moves(qfactor, qfactor.belief, messages or qfactor.messages())
+            origins := self.centring.moves(qfactor, qfactor.belief, messages or qfactor.messages())
         ):
             self.move_origins(origins)
 
@@ -383,73 +316,100 @@ class Core:
                 )
             qfactor.commit(belief, entropy)
         if disturb:
-            self._residuals.forget()
+            self.tracker.forget()
 
     # Residuals
 
-    @_quietly
-    def residual(self, block: Block | str, per_element: bool = False) -> Any:
-        """The ELBO that updating a block would gain now; for a name, the sum over its blocks.
+    def residual(self, block: Block | str, per_element: bool = False, *, elements: Any = None) -> Any:
+        """The ELBO that an update would gain now: exact for conjugate factors, and an estimate for others.
 
-        With `per_element`, an array with the shape of the plates, which is zero outside the block.
+        For stored messages it is about the KL divergence by which they would move the beliefs.
+
+        Parameters
+        ----------
+        block : Block or str
+            A name stands for all its blocks, and for the stored messages that go to it.
+        per_element : bool
+            Whether to give each element's residual, and not their sum.
+        elements : int, array of int, slice or mask, optional
+            Gives the residuals of just these flat positions, at a cost that follows their number.
+
+        Returns
+        -------
+        float or ndarray
+            In nats. With `per_element`, (*plates,); with `elements`, (n,) in their order. It is 0 outside the block.
         """
-        parts = self.parts(block)
-        if not parts:
-            return np.zeros(0) if per_element else 0.0
-        first, chosen = parts[0]
-        if not per_element and (feeders := self._feeders(block)):
-            return sum(map(self.residual, feeders)) + float(self.residual(block, per_element=True).sum())
-        whole = len(parts) == 1 and chosen is None and first.rows is None and not first.factor
-        if whole and not per_element and self.remote and not self.qfactor(first).at_hand:
-            return max(self.remote.gain(self.qfactor(first)), 0.0)
-        if whole and not per_element and not self.is_stepped(self.qfactor(first)):
-            return max(self.trusted(first.anchor)[0].gain(), 0.0)
-        shape, result = first.shape, np.zeros(math.prod(first.shape))
-        for one, _ in parts:
-            where = slice(None) if one.elements is None else one.elements
-            result[where] = self._gains(one)[where]
-        if chosen is not None and (position := self.batching.place(self._node(block)).position) is not None:
-            result, shape = result.reshape(shape)[position], shape[1:]
-        return result.reshape(shape) if per_element else float(result.sum())
-
-    def _gains(self, block: Block) -> np.ndarray:
-        if block.factor:
-            return self.stored(block).gains()
-        qfactor = self.qfactor(block)
-        if self.remote and not qfactor.at_hand:
-            return self.remote.gains(qfactor)
-        return (
-            self.stepper.gains(qfactor).ravel() if self.is_stepped(qfactor) else self._residuals.gains(qfactor, block)
-        )
+        return residuals.residual(self, block, per_element, elements)
 
     @_quietly
-    def pending(self, block: Block, threshold: float) -> tuple[np.ndarray, np.ndarray]:
-        """The elements of a block whose residuals are over `threshold`, and those residuals."""
-        if self.remote and not self.qfactor(block).at_hand:
-            return self.remote.pending(block, threshold)
-        gains = self._gains(block)
-        elements = block.among((gains > threshold).nonzero()[0])
-        return elements, gains[elements]
+    def pending(self, block: Block | str, threshold: float) -> tuple[np.ndarray, np.ndarray]:
+        """The elements that have more than `threshold` nats to gain.
 
-    def neighbors(self, block: Block | str) -> list[Block]:
-        """The blocks whose residuals an update of this one can change."""
-        own = [one for one, _ in self.parts(block)]
-        sources = {x for one in own for x in (self.stored(one).changes if one.factor else [self.qfactor(one).source])}
-        others = (other for other in self.blocks if own != [other])
-        return [x for x in others if not sources.isdisjoint((self.stored(x) if x.factor else self.qfactor(x)).heard)]
+        Parameters
+        ----------
+        block : Block or str
+        threshold : float
+            In a schedule, `engine.negligible` is the least that matters to the run.
+
+        Returns
+        -------
+        elements : ndarray of int, (n,)
+            Flat positions, in rising order.
+        residuals : ndarray, (n,)
+        """
+        return residuals.pending(self, block, threshold)
+
+    def neighbors(self, block: Block | str, elements: Any = None) -> list[Any]:
+        """What an update can change the residuals of.
+
+        Parameters
+        ----------
+        block : Block or str
+        elements : int, array of int, slice or mask, optional
+            The flat positions that would be updated.
+
+        Returns
+        -------
+        list
+            Blocks. With `elements`, pairs of a block and its flat positions (n,), which a schedule may yield.
+
+        Examples
+        --------
+        >>> g = vmp.FactorGraph()
+        >>> spin, edge = g.variable("spin", vmp.families.Categorical(2), g.plate("site", 4)), g.plate("edge", 3)
+        >>> ends = spin[g.data("left", [0, 1, 2], edge)], spin[g.data("right", [1, 2, 3], edge)]
+        >>> _ = g.factor("coupling", vmp.Potential(np.eye(2), *ends), edge)
+        >>> vmp.Engine(g, q="mean-field").neighbors("spin", elements=[1])
+        [(Block('spin (colour 0)', 2 elements), array([0, 2]))]
+        """
+        span, around = self.names.span(block), self.neighborhood
+        if elements is None:
+            return around.of_blocks(span.blocks)
+        position = span.single(elements)
+        found = None if position is None else around.of_element(self.qfactor(span.blocks[0]), position)
+        if found is not None:
+            return found
+        parts = self.parts(block, elements)
+        return around.of_parts(around.feeding(span.feeders, parts) + parts)
 
     # The ELBO and the messages
 
     @_quietly
     def elbo(self, node: str | None = None) -> float:
-        """The bound, in nats; or one node's share of it: a factor's expected log, or a variable's entropy."""
-        if node is not None and self.remote:
-            return self.remote.whole().elbo(node)
+        """The evidence lower bound, or one node's share of it.
+
+        Parameters
+        ----------
+        node : str, optional
+            A factor, for its expected log; or a variable, for its entropy.
+
+        Returns
+        -------
+        float
+            In nats.
+        """
         if node is not None:
-            place = self.batching.place(self._node(node))
-            if stored := self.program.stored.get(place.node):
-                return stored.total(stored.expected_logs(), place.position)
-            return inspection.share(self.program if place.position is None else self._inspection(), place)
+            return self.remote.whole().elbo(node) if self.remote else self._inspector.share(self.names.node(node))
         return self._compiled_elbo() + passing.bound_correction(self.program)
 
     @_quietly
@@ -471,7 +431,13 @@ class Core:
         return value
 
     def elbo_terms(self) -> dict[str, float]:
-        """Every factor's and latent variable's share of the ELBO, by name."""
+        """Every factor's and latent variable's share of the ELBO.
+
+        Returns
+        -------
+        dict of float
+            By name, in nats. They add up to `elbo()`.
+        """
         if self.remote:
             return self.remote.whole().elbo_terms()
         latent = [variable for variable in self.graph.variables if self.batching.place(variable).node in self.blocks_of]
@@ -489,10 +455,7 @@ class Core:
 
     @_quietly
     def worst_factor(self) -> str:
-        if self.remote:
-            return self.remote.worst_factor()
-        shares = {node.name: inspection.share(self.program, (node, None)) for node in self.program.graph.factors}
-        return min(shares, key=lambda name: shares[name] if math.isfinite(shares[name]) else -math.inf)
+        return (self.remote or self._inspector).worst_factor()
 
     @_quietly
     def require_possible(self, elbo: float | None = None) -> None:
@@ -504,51 +467,46 @@ class Core:
                 "Correct the data, or replace the exact zeros in the model by small numbers."
             )
 
-    def _inspection(self) -> Program:
-        """The same q with nothing collapsed and every origin at zero, as the user wrote the model."""
-        if self._inspected is None:
-            self._inspected = Program(self.batching.graph, {}, collapse=False, rules=self._rules)
-        self._inspected.adopt(self.program)
-        return self._inspected
-
     @_quietly
     def message(self, sender: str, receiver: str) -> dict[str, np.ndarray]:
-        """From a factor, natural parameters; from a variable, expected statistics. Keyed by the statistic."""
+        """The message along one edge, as it is now.
+
+        Parameters
+        ----------
+        sender, receiver : str
+            A factor and one of its variables, in either order. The density of "x" is the factor "p(x)".
+
+        Returns
+        -------
+        dict of ndarray, (*plates, *statistic's shape)
+            By statistic: natural parameters from a factor, or expected statistics from a variable.
+
+        Examples
+        --------
+        >>> g = vmp.FactorGraph()
+        >>> _ = g.add("y", vmp.Normal(g.add("x", vmp.Normal(0, sd=1)), precision=4), observed=3.0)
+        >>> vmp.Engine(g).message("p(y)", "x")["x"]
+        array(12.)
+        """
         if self.remote:
             return self.remote.whole().message(sender, receiver)
-        source, target = self._node(sender), self._node(receiver)
-        factor, variable = (source, target) if isinstance(source, FactorNode) else (target, source)
-        if not isinstance(factor, FactorNode) or variable not in factor.variables:
-            raise ModelError(
-                f"no edge joins {source.name!r} and {target.name!r}. A message joins a factor and its variable."
-            )
-        if self.is_predicted(factor):
-            raise ModelError(
-                f"{factor.name!r} integrates to 1, since nothing observed depends on it, so it passes no message. "
-                'To see the textbook message, pass q="mean-field".'
-            )
-        place = self.batching.place
-        if source is factor:
-            return inspection.natural_parameters(self._inspection(), place(factor), place(variable))
-        (node, position), own = place(variable), place(factor)
-        if (stored := self.program.stored.get(own.node)) and (probs := stored.cavity(node, own.position)) is not None:
-            return {"onehot": probs if position is None else probs[position]}
-        return inspection.expected_statistics(self._inspection(), place(variable))
+        return self._inspector.message(self.names.node(sender), self.names.node(receiver))
 
     # State
 
     def state(self) -> State:
-        """q as it is now. Later updates do not change it."""
+        """q as it is now, for `restore`. Later updates do not change it."""
         beliefs = [qfactor.snapshot() for qfactor in self.program.qfactors]
         return State(self.program.origins, beliefs, self.program.stored_messages())
 
     def restore(self, state: State) -> None:
+        """Returns to a `state()` of this engine."""
         if state.origins is not self.program.origins and (state.origins or self.program.origins):
             self._compile(state.origins)
         for qfactor, belief in zip(self.program.qfactors, state.beliefs):
             qfactor.commit(belief)
         self.program.receive_messages(state.messages)
-        self._residuals.forget()
+        self.tracker.forget()
 
     def __getstate__(self) -> dict[str, Any]:
         if self.changing:
@@ -576,16 +534,3 @@ class Core:
     def __repr__(self) -> str:
         names = ", ".join(repr(block.name) for block in self.blocks[:8]) + (", ..." if len(self.blocks) > 8 else "")
         return f"Engine(blocks=[{names}], updates={self.updates:,}, elbo={self.elbo():.10g})"
-
-
-def _positions(elements: Any, size: int, block: Any) -> np.ndarray:
-    """Distinct flat positions, from positions, a slice or a mask."""
-    array = np.arange(size)[elements] if isinstance(elements, slice) else np.ravel(elements)
-    if array.dtype == bool and array.size == size:
-        return np.flatnonzero(array)
-    if array.size and (array.dtype.kind not in "iu" or array.min() < 0 or array.max() >= size):
-        raise ModelError(
-            f"the elements of {block!r} are the whole numbers 0 to {size - 1}, and {elements!r} is not among them."
-        )
-    array = array.astype(np.intp, copy=False)
-    return array if (array[1:] > array[:-1]).all() else np.unique(array)

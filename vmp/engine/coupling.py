@@ -1,7 +1,7 @@
 """Which elements share a factor: to colour a plate, and to know what an update disturbs."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import combinations
 from typing import Any
 
@@ -14,6 +14,7 @@ from ..graph.axes import Axes, aligned, looked_up_from
 from ..graph.polynomial import Function, Mask, Moment, Term
 from .program import Owner, Program
 from .qfactors.base import QFactor, flat_positions
+from .rules.base import StoredMessages
 
 
 def _meetings(a: Axes, b: Axes, masks: list[Mask]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -72,18 +73,31 @@ def colour_classes(program: Program, qfactor: QFactor) -> np.ndarray | None:
     return colours if colours.any() else None
 
 
+def _shared_rows(ends: Iterable[tuple[Axes | None, Axes | None]], shape: tuple[int, int]) -> sparse.csr_array | None:
+    """Which elements meet in a row of some term. None means that all may meet all."""
+    pairs = []
+    for a, b in dict.fromkeys(ends):
+        if a is None or b is None or not set(looked_up_from(a)) & set(looked_up_from(b)):
+            return None
+        rows, columns, _ = _meetings(a, b, [])
+        pairs.append((rows.ravel(), columns.ravel()))
+    return _relation(pairs, shape) if pairs else None
+
+
 def influence(program: Program, sender: QFactor, receiver: QFactor) -> sparse.csr_array | None:
     """(sender's elements, receiver's elements): whose messages read whom. None means that all may read all."""
-    if not (sender.by_rows and receiver.by_rows):
+    if not (sender.at_hand and receiver.at_hand):
         return None
-    pairs, seen = [], set()
-    for _, moment, rest in program.incoming[receiver]:
-        for other in (other for other in rest.moments() if other.variable in sender.variables):
-            a, b = sender.element(other), receiver.element(moment)
-            if a is not None and b is not None and (a, b) not in seen:
-                seen.add((a, b))
-                if not set(looked_up_from(a)) & set(looked_up_from(b)):
-                    return None
-                rows, columns, _ = _meetings(a, b, [])
-                pairs.append((rows.ravel(), columns.ravel()))
-    return _relation(pairs, (sender.size, receiver.size)) if pairs else None
+    ends = (
+        (sender.element(other), receiver.element(moment))
+        for _, moment, rest in program.incoming[receiver]
+        for other in rest.moments()
+        if other.variable in sender.variables
+    )
+    return _shared_rows(ends, (sender.size, receiver.size))
+
+
+def incidence(program: Program, stored: StoredMessages, qfactor: QFactor) -> sparse.csr_array | None:
+    """(a factor's elements, a q-factor's): where its stored messages go. None means that all may go to all."""
+    moments = (moment for owner, moment, _ in program.incoming[qfactor] if owner is stored.node)
+    return _shared_rows(((stored.node.plates, qfactor.element(x)) for x in moments), (stored.size, qfactor.size))

@@ -4,7 +4,7 @@ The engine holds private copies of their nodes, and these are the only nodes tha
 from which the expansion derives its numbers, look-up codes and masks.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -87,7 +87,22 @@ class Inputs:
 
         return {node for node, factors in self._readers.items() if not all(is_read(node, x) for x in factors)}
 
-    def checked(self, values: Mapping[str, Any]) -> dict[Known, Known]:
+    def replace(self, values: Mapping[str, Any], program: Program, rebuild: Callable[[Iterable[Known]], None]) -> bool:
+        """Takes new values, or none if they are refused. Returns whether the program serves them with no `rebuild`."""
+        new = self._checked(values)
+        self._swap(new)
+        try:
+            self._check(new)
+            owners = (program.qfactor_of.get(x) for x in new if isinstance(x, Variable) and x.missing is not None)
+            kept = self._still_serve(new) and all(qfactor.reobserve() for qfactor in set(owners) if qfactor)
+            if not kept:
+                rebuild(new)
+        except BaseException:
+            self._swap(new)
+            raise
+        return kept
+
+    def _checked(self, values: Mapping[str, Any]) -> dict[Known, Known]:
         """For each named node, a like one that holds the new values."""
         rebound = Rebound(self._graph, values, renew=False)
         for name in (name for name in values.keys() if name not in self.nodes):  # noqa: SIM118 (a table will do)
@@ -95,21 +110,21 @@ class Inputs:
         return {node: rebound[node] for node in rebound.given}
 
     @staticmethod
-    def swap(new: Mapping[Known, Known]) -> None:
+    def _swap(new: Mapping[Known, Known]) -> None:
         """Exchanges the values of each pair of nodes, with all that is cached from them."""
         for node, other in new.items():
             other.changing, other.columns = node.changing, node.columns
             node.__dict__, other.__dict__ = other.__dict__, node.__dict__
             node.changing.set(node)
 
-    def still_serve(self, nodes: Collection[Known]) -> bool:
+    def _still_serve(self, nodes: Collection[Known]) -> bool:
         """Whether the compiled terms hold for the present values of these nodes."""
         roles = ((self._roles[node], self._role(node)) for node in nodes)
         if not all(then == now or (then, now) == (_MASKED, _COMPLETE) for then, now in roles):
             return False
         return not any(node in self._copied or node.changing.outgrown() for node in nodes)
 
-    def check(self, nodes: Collection[Known]) -> None:
+    def _check(self, nodes: Collection[Known]) -> None:
         """The checks that `g.add` makes of numbers and labels."""
         for factor in dict.fromkeys(factor for node in nodes for factor in self._readers[node]):
             with about(factor.name):

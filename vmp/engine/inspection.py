@@ -1,11 +1,14 @@
 """Messages and shares of the ELBO, in the user's terms."""
 
+import math
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from ..errors import ModelError
+from ..graph.batching import Batching
+from ..graph.groups import PREDICTIVE
 from ..graph.nodes import FactorNode, Variable
 from ..graph.polynomial import Mask, Moment, Polynomial, Term
 from ..kernels.tensors import Tensor
@@ -96,3 +99,47 @@ def share(program: Program, place: Place) -> float:
         weighted = qfactor.counted(qfactor.entropies(qfactor.belief))
         entropy = float(np.broadcast_to(weighted, qfactor.shape)[position].sum())
     return (entropy + base) / len(qfactor.variables)
+
+
+class Inspector:
+    """Answers for the nodes of the user's graph, under the beliefs of one `program`."""
+
+    def __init__(self, batching: Batching, program: Program) -> None:
+        self._batching, self._program = batching, program
+        self._plain: Program | None = None
+
+    def _as_written(self) -> Program:
+        """The same q with nothing collapsed and every origin at zero, as the user wrote the model."""
+        if self._plain is None:
+            self._plain = Program(self._batching.graph, {}, collapse=False, rules=self._program.rules)
+        self._plain.adopt(self._program)
+        return self._plain
+
+    def share(self, node: Any) -> float:
+        place = self._batching.place(node)
+        if stored := self._program.stored.get(place.node):
+            return stored.total(stored.expected_logs(), place.position)
+        return share(self._program if place.position is None else self._as_written(), place)
+
+    def worst_factor(self) -> str:
+        shares = {node.name: share(self._program, (node, None)) for node in self._program.graph.factors}
+        return min(shares, key=lambda name: shares[name] if math.isfinite(shares[name]) else -math.inf)
+
+    def message(self, source: Any, target: Any) -> Message:
+        factor, variable = (source, target) if isinstance(source, FactorNode) else (target, source)
+        if not isinstance(factor, FactorNode) or variable not in factor.variables:
+            raise ModelError(
+                f"no edge joins {source.name!r} and {target.name!r}. A message joins a factor and its variable."
+            )
+        if factor.out is not None and self._batching.original.groups.kind_of(factor.out) == PREDICTIVE:
+            raise ModelError(
+                f"{factor.name!r} integrates to 1, since nothing observed depends on it, so it passes no message. "
+                'To see the textbook message, pass q="mean-field".'
+            )
+        own, place = self._batching.place(factor), self._batching.place(variable)
+        if source is factor:
+            return natural_parameters(self._as_written(), own, place)
+        stored = self._program.stored.get(own.node)
+        if stored and (probs := stored.cavity(place.node, own.position)) is not None:
+            return _at({"onehot": probs}, place.position)
+        return expected_statistics(self._as_written(), place)

@@ -1,18 +1,25 @@
 """Each element's residual, recomputed only next to a change."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..kernels.lookups import runs
 from ..kernels.tensors import Rows, take
 from .blocks import Block
+from .centring import Centring
 from .coupling import influence
+from .fields import Field
+from .naming import Span
 from .program import Program
 from .qfactors.base import QFactor
 from .qfactors.mean_field import MeanFieldQ
+
+if TYPE_CHECKING:
+    from .core import Core
 
 
 @dataclass
@@ -20,12 +27,19 @@ class _Tracked:
     gains: np.ndarray
     stale: np.ndarray
     last: tuple[np.ndarray, Any] | None = None  # the rows last refreshed, and their proposal
+    clean: bool = False  # whether none is known to be stale
+
+
+_UNTRACKED = _Tracked(np.zeros(0), np.zeros(0, dtype=bool))
 
 
 class Residuals:
     """Tracks a q-factor from the first time that its elements' residuals are asked for."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, centring: Centring | None, stepped: Container[QFactor]) -> None:
+        """With no `centring`, the messages are not all the program's own."""
+        self._program, self._centring, self._stepped = program, centring, stepped
+        self._fields: dict[QFactor, Field | None] = {}
         self._tracked: dict[QFactor, _Tracked] = {}
         self._influence = cache(partial(influence, program))
 
@@ -35,6 +49,7 @@ class Residuals:
             self._tracked[qfactor] = _Tracked(np.zeros(qfactor.size), np.ones(qfactor.size, dtype=bool))
         tracked = self._tracked[qfactor]
         due = tracked.stale.nonzero()[0]
+        tracked.clean = not len(due)
         due, rows = (due, None) if block is None else (block.among(due), block.rows)
         if not len(due):
             return tracked.gains
@@ -51,6 +66,27 @@ class Residuals:
         tracked.gains[where], tracked.stale[where] = np.maximum(found * counts, 0.0), False
         return tracked.gains
 
+    def current(self, qfactor: QFactor) -> np.ndarray | None:
+        """`gains`, if they are known to be up to date everywhere."""
+        return tracked.gains if (tracked := self._tracked.get(qfactor)) and tracked.clean else None
+
+    def update(self, qfactor: QFactor, position: int) -> bool:
+        """Updates one element and the residuals next to it, if the q-factor can be had as a `Field`."""
+        if qfactor not in self._fields:
+            self._fields[qfactor] = self._field(qfactor)
+        field, tracked = self._fields[qfactor], self._tracked.get(qfactor, _UNTRACKED)
+        if field is None or not (outcome := field.update(position, tracked.gains, tracked.stale)):
+            return False
+        tracked.last, tracked.clean = None, tracked.clean and outcome == Field.DONE
+        if len(self._tracked) > (tracked is not _UNTRACKED):
+            self._disturb(qfactor, np.array([position]), but=qfactor)
+        return True
+
+    def _field(self, qfactor: Any) -> Field | None:
+        if self._centring is None or qfactor in self._stepped or not Field.serves(qfactor):
+            return None
+        return Field(self._program, qfactor, self._centring.limit(qfactor))
+
     def proposal(self, qfactor: MeanFieldQ, rows: Rows) -> Any:
         """The proposal at some rows: the one that gave their residuals, if that still stands."""
         if (tracked := self._tracked.get(qfactor)) and tracked.last:
@@ -65,15 +101,86 @@ class Residuals:
         if tracked := self._tracked.get(qfactor):
             where = slice(None) if elements is None else elements
             tracked.gains[where], tracked.stale[where] = 0.0, False
+        self._disturb(qfactor, elements)
+
+    def _disturb(self, qfactor: QFactor, elements: np.ndarray | None, but: QFactor | None = None) -> None:
         for other, tracked in self._tracked.items():
-            if qfactor.source in other.heard:
+            if qfactor.source in other.heard and other is not but:
                 tracked.stale[self._reached(qfactor, other, elements)] = True
-                tracked.last = None
+                tracked.last, tracked.clean = None, False
 
     def forget(self) -> None:
         self._tracked.clear()
 
     def _reached(self, qfactor: QFactor, other: QFactor, elements: np.ndarray | None) -> np.ndarray | slice:
-        if elements is None or (relation := self._influence(qfactor, other)) is None:
+        by_rows = qfactor.by_rows and other.by_rows
+        if elements is None or not by_rows or (relation := self._influence(qfactor, other)) is None:
             return slice(None)
         return relation.indices[runs(relation.indptr, elements)[0]]
+
+
+def residual(engine: "Core", block: Any, per_element: bool, elements: Any) -> Any:
+    """See `Core.residual`."""
+    span = engine.names.span(block)
+    if not span.blocks:
+        return np.zeros(0) if per_element or elements is not None else 0.0
+    first = span.blocks[0]
+    one_colour = len(span.blocks) == 1 and first.colours is not None
+    if elements is None and not per_element:
+        return _total(engine, span, one_colour)
+    gains = None if first.factor or span.feeders else engine.tracker.current(engine.qfactor(first))
+    gains = _gains_of_span(engine, span) if gains is None else gains
+    if elements is None and not one_colour:
+        return gains[span.run].reshape(span.shape).copy()
+    positions = span.positions(slice(None) if elements is None else elements, block)
+    found = gains[positions]
+    if one_colour and not (len(positions) < 8 and all(map(first.has, positions.tolist()))):
+        found[first.colours[positions] != first.colour] = 0.0  # type: ignore[index]
+    return found.reshape(span.shape) if elements is None else found
+
+
+@np.errstate(all="ignore")
+def _total(engine: "Core", span: Span, one_colour: bool) -> float:
+    first = span.blocks[0]
+    if first.colours is None and span.offset is None and not (first.factor or span.feeders):
+        qfactor = engine.qfactor(first)
+        if engine.remote and not qfactor.at_hand:
+            return max(engine.remote.gain(qfactor), 0.0)
+        if not engine.is_stepped(qfactor):
+            return max(engine.trusted(first.anchor)[0].gain(), 0.0)
+    return float(_gains_of_span(engine, span)[first.elements if one_colour else span.run].sum())
+
+
+@np.errstate(all="ignore")
+def _gains_of_span(engine: "Core", span: Span) -> np.ndarray:
+    """Flat, and up to date in its blocks. It may be the tracker's own array."""
+    first, *others = span.blocks
+    gains = _gains(engine, first, everywhere=bool(others))
+    for feeder in span.feeders:
+        own = _gains(engine, feeder) * (1 if feeder.colours is None else feeder.colours == feeder.colour)
+        gains = gains + engine.neighborhood.shared_out(feeder, own, engine.qfactor(first))
+    return gains
+
+
+def _gains(engine: "Core", block: Block, everywhere: bool = False) -> np.ndarray:
+    """Flat, and up to date in a block, or in all those of its plates."""
+    if block.factor:
+        return engine.stored(block).gains()
+    qfactor = engine.qfactor(block)
+    if engine.remote and not qfactor.at_hand:
+        return engine.remote.gains(qfactor)
+    if engine.is_stepped(qfactor):
+        return engine.stepper.gains(qfactor).ravel()
+    return engine.tracker.gains(qfactor, None if everywhere else block)
+
+
+def pending(engine: "Core", block: Any, threshold: float) -> tuple[np.ndarray, np.ndarray]:
+    """See `Core.pending`."""
+    if not isinstance(block, Block):
+        gains = residual(engine, block, True, None).ravel()
+        return (elements := (gains > threshold).nonzero()[0]), gains[elements]
+    if engine.remote and not engine.qfactor(block).at_hand:
+        return engine.remote.pending(block, threshold)
+    gains = _gains(engine, block)
+    elements = block.among((gains > threshold).nonzero()[0])
+    return elements, gains[elements]

@@ -19,6 +19,7 @@ from .local import fit_locally
 from .qfactors.base import Inbox, Key, Messages, QFactor
 from .remote import NamedMessages, Remote
 from .stepping import ROUNDING
+from .updating import take_step
 
 _MOST_ROUNDS = 200
 _UNSEEN = 0.5  # observations
@@ -214,7 +215,7 @@ class Shard:
     def weigh(self, outside: NamedMessages, prior_weight: float = 1.0, local_weight: float = 1.0) -> None:
         self.outside, self.prior_weight, self.local_weight = outside, prior_weight, local_weight
         self._changes.changed()
-        self.engine._residuals.forget()
+        self.engine.forget_residuals()
         for qfactor in self.shared:
             names = {variable.name: variable for variable in qfactor.variables}
             if any(name in names and (names[name], statistic) not in qfactor.inboxes for name, statistic in outside):
@@ -303,7 +304,7 @@ class Shard:
     def update(self, qfactor: QFactor, elements: np.ndarray | None) -> QFactor:
         """Updates some elements, or all. Returns the q-factor that then stands for it."""
         if self.engine.is_stepped(qfactor):
-            return self.engine._step(qfactor, elements)
+            return take_step(self.engine, qfactor, elements)
         qfactor, belief = self.engine.trusted(qfactor.variables[0])
         self.engine.assign(qfactor, belief if elements is None else qfactor.blend(belief, elements))
         return qfactor
@@ -311,10 +312,10 @@ class Shard:
     def gains(self, qfactor: QFactor) -> np.ndarray:
         """What updating each element would gain, with the q-factor's shape, whoever set the beliefs."""
         engine = self.engine
-        engine._residuals.forget()
+        engine.forget_residuals()
         if engine.is_stepped(qfactor):
             return engine.stepper.gains(qfactor)
-        return engine._residuals.gains(qfactor, None).reshape(qfactor.shape)
+        return engine.tracker.gains(qfactor, None).reshape(qfactor.shape)
 
     # Beliefs
 

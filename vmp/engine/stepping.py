@@ -19,7 +19,7 @@ from ..kernels.tensors import Tensor
 from .centring import SINGULAR
 from .newton import newton_steps
 from .program import Owner, Program
-from .qfactors.base import Messages, QFactor
+from .qfactors.base import Messages, QFactor, mixed
 
 _SHARP = 1e30  # times the precision: as good as a point, however vague the belief was
 _SHARP_SHAPE = 10.0
@@ -38,10 +38,6 @@ def _curved(term: Term) -> Iterator[Moment]:
         for position, polynomial in enumerate(atom.inputs):
             for inner in polynomial:
                 yield from inner.moments() if position in atom.rule.curved else _curved(inner)
-
-
-def mixed(old: Messages, new: Messages, length: float) -> Messages:
-    return {key: np.add((1 - length) * old.get(key, 0.0), length * new.get(key, 0.0)) for key in new | old}
 
 
 class _Search:

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from ..kernels.recipes import Recipe
+from ..kernels.lazy import LazyArray
 from .base import Natural, Shape
 from .categorical import DiscreteBelief
 from .chain import Chain
@@ -22,17 +22,17 @@ class _Smoothed(NamedTuple):
 
 @dataclass(eq=False)
 class DiscreteChain(Chain):
-    """It is smoothed when it is first read. `parameters` are natural, and a large one may be a recipe.
+    """It is smoothed when it is first read. `parameters` are natural, and a large one may be lazy.
 
     `allowed` is None, or marks the states (*plates, time, K) that the observed steps leave possible.
     """
 
-    parameters: dict[str, np.ndarray | Recipe]
+    parameters: dict[str, np.ndarray | LazyArray]
     allowed: np.ndarray | None
 
     @property
     def natural(self) -> Natural:
-        return {name: x.get() if isinstance(x, Recipe) else x for name, x in self.parameters.items()}
+        return {name: x.get() if isinstance(x, LazyArray) else x for name, x in self.parameters.items()}
 
     def _potentials(self) -> Potentials:
         """As the kernels take them."""
@@ -90,7 +90,7 @@ class DiscreteChain(Chain):
 
     @cached_property
     def entropy(self) -> np.ndarray:
-        natural = self.natural  # held, so that a recipe is followed only once
+        natural = self.natural  # held, so that a lazy array is made only once
         return self.log_normalizers.sum(-1) - self._average(natural)
 
     def sequence_entropies(self) -> np.ndarray:

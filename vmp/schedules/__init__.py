@@ -7,6 +7,7 @@ update's effect.
 
 from .fixed import Cyclic, Random
 from .residual import Residual
+from .splash import Splash
 from .together import Together
 
-__all__ = ["Cyclic", "Random", "Residual", "Together"]
+__all__ = ["Cyclic", "Random", "Residual", "Splash", "Together"]

@@ -1,6 +1,6 @@
 """The contract of a q-factor, which is one factor of q.
 
-It it turns the messages to its variables into a belief, and that into moments. Code outside the engine
+It turns the messages to its variables into a belief, and that into moments. Code outside the engine
 asks it what it can do, and never what class it is.
 """
 
@@ -18,6 +18,7 @@ import numpy as np
 from ...errors import ModelError
 from ...families import Family
 from ...families.base import Summary
+from ...families.categorical import Discrete
 from ...graph.axes import Axes, Chosen, aligned, positions
 from ...graph.expand import Expander
 from ...graph.expectation import OffDiagonal
@@ -35,11 +36,21 @@ Key = tuple[Variable, str]  # a statistic of a variable
 Messages = dict[Key, np.ndarray]
 Draws = dict[Variable, np.ndarray]
 Parameters = dict[str, np.ndarray]
+_UNSURE = -20.0  # a log probability
 
 
 def by_statistic(messages: Messages) -> dict[str, np.ndarray]:
     """One variable's messages, as its family takes them."""
     return {statistic: value for (_, statistic), value in messages.items()}
+
+
+def mixed(old: Messages, new: Messages, length: float) -> Messages:
+    return {key: np.add((1 - length) * old.get(key, 0.0), length * new.get(key, 0.0)) for key in new | old}
+
+
+def unsure(logs: np.ndarray) -> np.ndarray:
+    """With small probabilities for the zeros, which no damped step would leave. A factor's own zeros come back."""
+    return np.where(logs < special.IMPOSSIBLE, _UNSURE, logs)
 
 
 class Inbox:
@@ -312,6 +323,12 @@ class QFactor(ABC):
     def tempered(self, natural: Messages, power: Any) -> Any:
         """The belief whose density is that of these natural parameters, to a power."""
         return self.propose({key: power * value for key, value in natural.items()})
+
+    def damped(self, step: float, target: Messages) -> Any:
+        """The belief whose natural parameters are a share `step` of the way from its own to the `target`."""
+        own = self.natural(self.snapshot())
+        own = {key: unsure(x) if isinstance(key[0].family, Discrete) else x for key, x in own.items()}
+        return self.propose(mixed(own, target, step))
 
     def commit(self, belief: Any, entropy: float | None = None) -> None:
         if belief is not self.belief:

@@ -25,7 +25,7 @@ from ...graph.nodes import FactorNode, Variable
 from ...graph.plates import Plate
 from ...graph.polynomial import Mask, Moment, Term
 from ...kernels import device, special
-from ...kernels.recipes import Recipe, frozen
+from ...kernels.lazy import LazyArray, frozen
 from ...kernels.tensors import SMALL
 from ...kernels.threads import split
 from .base import Inbox, Key, Messages, Parameters, QFactor, by_statistic, where
@@ -138,7 +138,7 @@ class ChainQ(QFactor):
         """The belief with these parameters for single steps, and nothing that links them."""
         lead = (1,) * len(self.variable.plates)
         zeros = {statistic: np.zeros(lead + shape) for statistic, shape in self.statistics().items()}
-        given = {name: x if isinstance(x, Recipe) else zeros[name] + x for name, x in natural.items()}
+        given = {name: x if isinstance(x, LazyArray) else zeros[name] + x for name, x in natural.items()}
         return self.belief_from(zeros | given)
 
     def neutral(self) -> Any:
@@ -220,7 +220,7 @@ class DiscreteChainQ(ChainQ):
         unary, operand = natural["onehot"], self.inboxes[self.variable, "onehot"].operand
         is_whole = operand is not None and len(operand.axes) == unary.ndim and messages is self._messages.value
         if self._is_large and operand and is_whole and (again := frozen(operand.tensor)):
-            natural["onehot"] = Recipe(lambda: again().get(), unary)  # an inbox has its axes in order
+            natural["onehot"] = LazyArray(lambda: again().get(), unary)  # an inbox has its axes in order
         return self.belief_from(natural)
 
     def _started(self, logits: Callable[[], np.ndarray]) -> DiscreteChain:
@@ -228,7 +228,7 @@ class DiscreteChainQ(ChainQ):
             free = self.variable.missing  # an observed step overrules its start
             return logits() if free is None else np.where(free[..., None], logits(), 0.0)
 
-        return self._independent({"onehot": Recipe(unary) if self._is_large else unary()})
+        return self._independent({"onehot": LazyArray(unary) if self._is_large else unary()})
 
     def from_states(self, states: np.ndarray) -> DiscreteChain:
         each = np.arange(self.family.states)  # the states lead in memory, as the kernel wants them

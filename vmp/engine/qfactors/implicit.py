@@ -22,7 +22,7 @@ from ...graph.polynomial import Atom, Link, Moment, Table, Term
 from ...kernels import special
 from ...kernels.planner import Operand, Planner
 from ...kernels.tensors import Cell
-from .base import Inbox, Key, Messages, Parameters, QFactor, where
+from .base import Inbox, Key, Messages, Parameters, QFactor, unsure, where
 from .features import Feature
 from .parameters import belief_from, parameters_of
 from .passes import TiledPass, plate_pass
@@ -137,6 +137,13 @@ class ImplicitCategoricalQ(QFactor):
     def natural(self, belief: ImplicitBelief) -> Messages:
         assert belief.tables is not None
         return dict(zip(self.inboxes, belief.tables))
+
+    def damped(self, step: float, target: Messages) -> ImplicitBelief:
+        """A start has no tables, so it is stored until an undamped update."""
+        if self.belief is not None and self.belief.tables is not None:
+            return super().damped(step, target)
+        old, new = unsure(self.expand(self.belief).log_probs), self._pass.logits(list(target.values()))
+        return self.from_stored(self.family.belief({"onehot": (1 - step) * old + step * new}))
 
     def neutral(self) -> None:
         return None  # even a uniform belief costs a pass, so `moment` makes it only if it is read

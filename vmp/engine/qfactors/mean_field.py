@@ -95,18 +95,24 @@ class MeanFieldQ(QFactor):
     def belief_at(self, rows: Rows) -> Belief:
         return self.belief.map(lambda array: rows.of(array, 0) if len(array) > 1 else array)
 
+    def writable(self) -> Belief:
+        """The belief, in full-length arrays that nothing else holds. Write in them, and then `commit_written`."""
+        return self.belief if self._private else self.belief.expanded(self.shape).map(_own_copy)
+
+    def commit_written(self, belief: Belief) -> None:
+        """`belief` must be a new object, without the old one's cached properties."""
+        super().commit(belief)
+        self._private = True
+
     def commit_rows(self, part: Belief, rows: Rows) -> None:
-        belief = self.belief
-        if not self._private:
-            belief = belief.expanded(self.shape).map(_own_copy)
+        belief = self.writable()
         for array, values in zip(belief.arrays().values(), part.arrays().values()):
             if array.ndim == 2 and array.shape[1] <= 4:  # NumPy scatters single numbers much faster than short rows
                 for column in range(array.shape[1]):
                     array[:, column][rows.placed] = values[:, column]
             else:
                 array[rows.placed] = values
-        self.commit(belief.map(lambda array: array))  # a new object, without the old one's cached properties
-        self._private = True
+        self.commit_written(belief.map(lambda array: array))
 
     def commit(self, belief: Any, entropy: float | None = None) -> None:
         self._private = self._private and belief is self.belief

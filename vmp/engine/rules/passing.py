@@ -9,7 +9,6 @@ import numpy as np
 from ...errors import NumericalError
 from ..blocks import Block
 from ..program import Program
-from ..together import toward_messages
 
 if TYPE_CHECKING:
     from ..core import Core
@@ -66,13 +65,6 @@ def _receiving(engine: "Core", block: Block, elements: np.ndarray | None) -> Ite
     for qfactor in stored.receivers:
         reached = None if elements is None else stored.reached(qfactor, elements)
         yield from ((own, reached) for own in engine.blocks_of[qfactor.variables[0]])
-
-
-def damp_belief(engine: "Core", block: Block, elements: np.ndarray | None, step: float) -> None:
-    """Moves a belief's natural parameters a share of the way to its messages."""
-    qfactor = engine.trusted(block.anchor)[0]
-    engine.assign(qfactor, toward_messages(qfactor, elements, step))
-    engine.updates += qfactor.size if elements is None else len(elements)
 
 
 def evidence_correction(program: Program) -> float:

@@ -92,6 +92,9 @@ class RemoteQ(QFactor):
             self._proposal.value = self.updated()
         return self._proposal.value
 
+    def damped(self, step: float, target: Messages) -> Handle:
+        return self._handle(Worker.damped, self.belief, self.proposal(), step)
+
     def natural(self, belief: Handle) -> Messages:
         return {}  # none of its parameters are here, so an extrapolation leaves it as it is
 

@@ -132,6 +132,11 @@ class Worker:
         qfactor.commit(beliefs[0])
         return _Local(qfactor, qfactor.blend(beliefs[1], np.flatnonzero(chosen.array)))
 
+    def damped(self, name: str, old: _Local, new: _Local, step: float) -> _Local:
+        qfactor, beliefs = self._qfactor(name), (self._current(old), self._current(new))
+        qfactor.commit(beliefs[0])
+        return _Local(qfactor, qfactor.damped(step, qfactor.natural(beliefs[1])))
+
     def measure(self, name: str, method: str, *beliefs: _Local) -> float:
         """A q-factor's method of one or two of its beliefs."""
         return getattr(self._qfactor(name), method)(*map(self._current, beliefs))

@@ -11,7 +11,7 @@ import numpy as np
 from .tensors import SMALL, Input, Tensor
 
 
-class Recipe:
+class LazyArray:
     """An array that `make` gives again once nothing else holds it. A copy or a pickle is the array itself."""
 
     def __init__(self, make: Callable[[], np.ndarray], made: np.ndarray | None = None) -> None:
