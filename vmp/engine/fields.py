@@ -106,7 +106,7 @@ class Field:
             ends = (flat_positions(end, edges.grid) for end in (edges.receiver, edges.sender))
             own = np.reshape(np.broadcast_arrays(*ends, len(weights) + np.arange(len(table)).reshape(lead)), (3, -1))
             weights = np.concatenate([weights, table])
-            found.append(own[:, weights.any((1, 2))[own[2]]])
+            found.append(own[:, np.count_nonzero(weights, (1, 2))[own[2]] > 0])
         receivers, senders, kinds = np.hstack(found)
         order = receivers.argsort(kind="stable")
         starts = receivers[order].searchsorted(np.arange(size + 1))
