@@ -41,6 +41,8 @@ from .graph.functions import exp
 from .graph.functions import plate_sum as sum
 from .graph.plates import Plate
 from .inference import infer
+from .io.bif import read_bif
+from .io.uai import read_uai
 from .posterior.diagnostics import compare
 from .posterior.marginal import Marginal
 from .posterior.sampling import sample_prior
@@ -56,6 +58,8 @@ __all__ = [
     "exp",
     "expit",
     "log",
+    "read_bif",
+    "read_uai",
     "sum",
     # Factors
     "Bernoulli",

@@ -8,10 +8,12 @@ from .fitting.checkpoints import checkpointing
 from .fitting.conditioning.driver import Driver
 from .fitting.engine import Engine
 from .fitting.fit import Fit, on_host
+from .fitting.network import fit_network
 from .fitting.search.restarts import search
 from .fitting.settings import Schedule, Settings
 from .graph.factor import VMP, require_rule
 from .graph.factor_graph import FactorGraph
+from .graph.groups import AUTO
 from .kernels.device import using_device
 from .kernels.threads import using_threads
 
@@ -62,6 +64,9 @@ def infer(
     settings = Settings.checked(
         schedule, max_sweeps, tol, param_tol, accelerate, restarts, callback, progress, threads, moves, anneal
     )
+    plain = all(option is None for option in (rule, init, callback, over, client)) and schedule == "cyclic"
+    if plain and q == AUTO and device == "cpu" and tol and max_sweeps and (exact := fit_network(graph, threads)):
+        return exact
     with using_device(device), using_threads(threads), checkpointing(callback) as finished:
         if client is not None:
             if device != "cpu":

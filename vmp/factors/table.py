@@ -48,6 +48,7 @@ class Table(Categorical):
     """
 
     ports = {"probs": PROBABILITIES}
+    predicts_gaps = True
     _unplaced: tuple[Any, tuple[Expression, ...]] | None = None  # the prior and the parents of a table to learn
 
     def __init__(self, probs: Any, *parents: Expression, states: Sequence[Any] | None = None) -> None:

@@ -171,6 +171,8 @@ class Fit:
         children = [node.out for node in self.graph.factors_of(variable) if node.out is not variable]
         if not children:  # a vector's missing coordinates were integrated out, or else its gaps left the model whole
             densities = self.graph.densities(variable)
+            if densities and getattr(densities[0].factor, "predicts_gaps", False):
+                return True
             return variable.has_partial_values() and densities[0].log_density().shape != variable.shape
         return all(child is not None and groups.kind_of(child) == PREDICTIVE for child in children)
 

@@ -174,6 +174,7 @@ class Distribution(Factor):
     """
 
     undirected = False
+    predicts_gaps: ClassVar[bool] = False  # whether `fit[name]` answers for gaps that left the model
 
     @property
     @abstractmethod
