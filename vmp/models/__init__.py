@@ -1,5 +1,6 @@
 """Ready-made models. Each function returns an ordinary graph, with priors in the data's own units."""
 
+from .bayesian_networks import bayesian_network
 from .factorization import factor_analysis, matrix_factorization, pca, poisson_factorization
 from .glm import glm, irt, softmax_regression
 from .mixed import linear_mixed_model
@@ -12,6 +13,7 @@ from .topics import lda, lda_data
 
 __all__ = [
     "ard_regression",
+    "bayesian_network",
     "dawid_skene",
     "dirichlet_process_mixture",
     "factor_analysis",
