@@ -103,7 +103,7 @@ def _errors(family, rows, seed):
     g = vmp.FactorGraph()
     row = g.plate("row", rows)
     g.add("y", factor(g.data("X", X, row) @ g.add("w", vmp.Normal(np.zeros(3), sd=5))), row, observed=y)
-    fits = [vmp.infer(g, rule=rule) for rule in ("vmp", "ep")]
+    fits = [vmp.infer(g, q="mean-field", rule=rule) for rule in ("vmp", "ep")]
     truth = posterior(lambda w: log_likelihood(w @ X.T, y).sum(1) - (w * w).sum(1) / 50, fits[0]["w"].mean, 2**13)
     return [errors(fit, ["w"], truth)[:2] for fit in fits]
 
