@@ -91,7 +91,7 @@ class Fit:
 
     @property
     def stop_reason(self) -> str:
-        """ "converged", "max_sweeps", "callback" or "interrupted"; "not run" for an engine's posterior."""
+        """ "converged", "max_sweeps", "oscillating", "callback" or "interrupted"; or "not run", for an engine's."""
         return self.history.stop_reason
 
     @property

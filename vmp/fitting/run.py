@@ -140,4 +140,6 @@ class Run:
             return "callback"
         if self.stopping.is_met(history.trace[-1], self._accelerator.slowness if self._accelerator else 1.0):
             return "converged"
+        if self.stopping.oscillates():
+            return "oscillating"
         return "max_sweeps" if len(history.trace) >= settings.max_sweeps else None

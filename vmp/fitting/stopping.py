@@ -17,6 +17,7 @@ _JITTER_SWEEPS = 12
 _FEWEST = 8  # sweeps for entangled Gaussians, whose creeping shows only once the precisions have settled
 _SHORT = 40  # sweeps; a longer run stays put for a share of the rest
 _STAY = 0.15
+_WATCH = 80  # sweeps, over which a run that climbs no objective is watched for going round
 
 
 def remaining(steps: list[float]) -> float:
@@ -47,6 +48,7 @@ class Stopping:
         self._coupled = sum(block.size for block in engine.blocks if block.elements is not None) if cold else 0
         self._largest_gain, self._fewest = 0.0, _FEWEST if entangled(engine) else 0
         self.unsettled: str | None = None  # a block that the schedule is leaving behind
+        self.restless = ""  # the q-factor that moved most, while the run is watched
         self.reset()
 
     def reset(self) -> None:
@@ -56,6 +58,8 @@ class Stopping:
         self._moves: list[float] = []
         self._last_changes: list[float] = []
         self._anchor: Any = None
+        self._orbit: list[Any] = []  # the states at the start of this spell, and after the last sweep
+        self._sweeps, self._path, self._last_path = 0, 0.0, math.inf
         self._arrival: Any = None  # the state in which the run first seemed near, and its sweep
 
     @property
@@ -99,6 +103,27 @@ class Stopping:
         params_near = max(move * slowness, remaining(self._moves), *creeping) <= self.resolution
         return elbo_near and params_near and self._has_stayed() and self._no_block_is_left(noise)
 
+    def oscillates(self) -> bool:
+        """Call after each sweep. Whether the beliefs keep moving as far as before, and get nowhere.
+
+        Damping and mixing get the first sweeps to themselves, and then two spells in which to calm the run.
+        """
+        self._sweeps += 1
+        if self.engine.monotone or self.tol == 0 or self._sweeps < _WATCH:
+            return False
+        self._orbit.append(self.engine.state())
+        if len(self._orbit) > 1:
+            changes = self._changes(*self._orbit[-2:])
+            self._path += max(changes, default=0.0)
+            self.restless = self.engine.qfactors[changes.index(max(changes))].name
+        del self._orbit[1:-1]
+        if self._sweeps % _WATCH or len(self._orbit) < 2:
+            return False
+        circling = math.inf > self._path > max(_WATCH * self.param_tol, 10 * self._distance(*self._orbit))
+        stuck = circling and self._path > 0.7 * self._last_path
+        self._last_path, self._path, self._orbit = self._path if circling else math.inf, 0.0, self._orbit[1:]
+        return stuck
+
     def _has_stayed(self) -> bool:
         sweeps = len(self._gains)
         if self._arrival is None or self._distance(self._arrival[0], self._before) > self.param_tol:
@@ -113,7 +138,9 @@ class Stopping:
         if len(self._moves) - count < _JITTER_SWEEPS:
             return False
         self._anchor = None
-        return self._distance(state, self._before) < 0.3 * sum(self._moves[count:]) < math.inf
+        path = sum(self._moves[count:])
+        small = self.engine.monotone or path < self.param_tol  # an oscillation leads nowhere too
+        return small and self._distance(state, self._before) < 0.3 * path < math.inf
 
     def _no_block_is_left(self, noise: float) -> bool:
         """The schedule may have skipped a block. A gain of d^2 / 2 nats is a move of about d sds."""

@@ -203,6 +203,14 @@ def search(engine: Engine, settings: Settings) -> Fit:
     fit = searcher.fit()
     if fit.stop_reason == "interrupted":
         warnings.warn("the run was interrupted; the fit holds its last posterior.", ConvergenceWarning, stacklevel=3)
+    elif fit.stop_reason == "oscillating":
+        warnings.warn(
+            f"the messages oscillate: after {fit.sweeps} sweeps {searcher.best.run.stopping.restless!r} still swings "
+            'to and fro, and the fit is no fixed point. Pass rule="vmp", whose bound cannot fall; or yield '
+            "vmp.schedules.Together(block, step=0.1) from a schedule, to damp them further.",
+            ConvergenceWarning,
+            stacklevel=3,
+        )
     elif fit.stop_reason == "max_sweeps":
         remedy = searcher.remedy()
         warnings.warn(f"the run did not converge in {fit.sweeps} sweeps. {remedy}", ConvergenceWarning, stacklevel=3)
