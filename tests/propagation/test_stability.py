@@ -15,7 +15,9 @@ def on_the_grid(logs):
 
 
 def log_clutter(mean, seen):
-    return np.logaddexp(stats.norm._logpdf(seen - mean), stats.norm._logpdf(seen / 10**0.5) - np.log(10) / 2) - np.log(2)
+    return np.logaddexp(stats.norm._logpdf(seen - mean), stats.norm._logpdf(seen / 10**0.5) - np.log(10) / 2) - np.log(
+        2
+    )
 
 
 def clutter(seen):
@@ -46,15 +48,17 @@ def test_conflicting_rows_leave_a_proper_belief(seen):
 
 def repeated(copies):
     g = vmp.FactorGraph()
-    g.add("y", vmp.Bernoulli(probits=g.add("x", vmp.Normal(0, sd=30))), g.plate("row", copies), observed=np.ones(copies))
+    g.add(
+        "y", vmp.Bernoulli(probits=g.add("x", vmp.Normal(0, sd=30))), g.plate("row", copies), observed=np.ones(copies)
+    )
     return g
 
 
-@pytest.mark.parametrize("accelerate", [True, False])
-def test_many_like_rows_are_damped(accelerate):
-    fit = vmp.infer(repeated(1000), q="mean-field", rule="ep", accelerate=accelerate)
+@pytest.mark.parametrize(("copies", "accelerate"), [(1000, True), (30, False)])
+def test_many_like_rows_are_damped(copies, accelerate):
+    fit = vmp.infer(repeated(copies), q="mean-field", rule="ep", accelerate=accelerate)
     assert fit.converged and fit.sweeps < 100
-    assert fit["x"].mean == pytest.approx(on_the_grid(1000 * special.log_ndtr(GRID) - GRID**2 / 1800)[0], rel=0.6)
+    assert fit["x"].mean == pytest.approx(on_the_grid(copies * special.log_ndtr(GRID) - GRID**2 / 1800)[0], rel=0.15)
 
 
 def test_a_run_that_oscillates_says_so():

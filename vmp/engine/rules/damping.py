@@ -2,19 +2,21 @@
 
 import numpy as np
 
-_LEAST, _GROWTH = 1e-4, 1.5
 _PATIENCE, _LEAST_HALVED = 10, 1 / 16
+_LEAST, _GROWTH, _RECOVERY = 1e-4, 1.5, 1.02
 
 
 class Damping:
     """Aitken's dynamic relaxation: the step that would have cancelled the last residual, and never over 1.
 
     If a step of length s turns the residual r into ρ r, a step of s / (1 - ρ) removes it. So messages that overshoot
-    are damped by as much as they need, and those that do not are not.
+    are damped by as much as they need, and those that do not are not. Far from a fixed point that estimate can fail
+    repeatedly, so each swing back that is no shorter than the last step also lowers a ceiling, which recovers slowly.
     """
 
     def __init__(self) -> None:
-        self.step = 1.0
+        self.step = self._ceiling = 1.0
+        self.swings = 0
         self._last: list[np.ndarray] | None = None
 
     def next_step(self, residual: list[np.ndarray]) -> float:
@@ -23,7 +25,9 @@ class Damping:
             # While the beliefs are still narrowing, a residual that turns back may also be much longer.
             ratio = dot(residual, last) / max(before, np.sqrt(before * dot(residual, residual)) / 3)
             wanted = self.step / (1 - ratio) if ratio < 1 else np.inf
-            self.step = float(np.clip(wanted, _LEAST, min(_GROWTH * self.step, 1.0)))
+            self.swings += ratio < -1
+            self._ceiling = min(self._ceiling, 0.5 * self.step) if ratio < -1 else min(_RECOVERY * self._ceiling, 1.0)
+            self.step = max(min(float(wanted), _GROWTH * self.step, self._ceiling), _LEAST)
         return self.step
 
     def skip(self) -> None:

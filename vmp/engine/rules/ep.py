@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 _FLAT = 1e-7  # a cavity's precision, over q's, under which it counts as flat
 _SHARPEST = 1e-13  # the least share of a cavity's variance that a site may leave
-_PATIENCE = 8  # updates that meet an improper cavity, before sites are kept from widening q
+_PATIENCE = 8  # improper cavities and swings, before sites are kept from widening q
 _IMPOSSIBLE = -1e9  # a row's log probability, given the others
 
 
@@ -69,7 +69,7 @@ class ExpectationPropagation(StoredMessages):
         own = tuple(map(Axis, likelihood.own))
         self._known, self._edges, self._held = split(program, likelihood.predictors, node.plates, own)
         self.tables = [edge.table for edge in self._edges]
-        self._setbacks, self._checked = 0, False
+        self._setbacks, self._restricted, self._checked = 0, False, False
         self._stiffness: dict[Any, float] = {}  # the precision that the other factors give a receiver's common level
 
     def terms(self) -> Polynomial:
@@ -126,12 +126,13 @@ class ExpectationPropagation(StoredMessages):
         self._require_possible(np.where(applies, tilt.log_normalizer, 0.0))
         skipped = self._skipped(cavities)
         self._setbacks += bool(skipped.any())
+        self._restricted |= self._setbacks + 2 * self.damping.swings > _PATIENCE
         sites = []
         for edge, cavity in zip(self._edges, cavities):
             site = _site(cavity, *(edge.spread(x, lead) for x, lead in zip((cov, *tilt[1:]), (2, 1, 2, 2))))
-            if self._setbacks > _PATIENCE and len(site) == 1:
+            if self._restricted and len(site) == 1:
                 site = _not_widening(site, cavity, edge.spread(tilt.slope, 1))
-            site = np.where(skipped, edge.table.get() * (0.5 if self._setbacks > _PATIENCE else 1), site)
+            site = np.where(skipped, edge.table.get() * (0.5 if self._restricted else 1), site)
             site = site if applies.all() else np.where(applies, site, 0.0)
             if not np.isfinite(site).all():
                 raise NumericalError(

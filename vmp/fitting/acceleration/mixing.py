@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from ...engine.core import Core
+from ...engine.core import Core, State
+from ...engine.rules.damping import dot
 from ...errors import NumericalError
 from ...families.categorical import Discrete
 from .extrapolation import is_signed, shortest_mix
@@ -19,7 +20,7 @@ from .extrapolation import is_signed, shortest_mix
 _MEMORY = 12  # steps
 _ROOM = 2**24  # entries of history
 _SMALL = 2000  # coordinates of a q-factor that is mixed
-_LINEAR = 0.3  # sds; while any message would move more, the map is too far from linear
+_CALM, _SHARE = 0.5, 0.3  # sds that a sweep moves a belief; and a residual over the messages themselves
 _WORSE = 3.0  # times the least residual so far, at which the history is dropped
 
 
@@ -32,7 +33,8 @@ class Mixer:
         others = [x for x in engine.qfactors if not any(x in stored.receivers for stored in self._stored)]
         gated = any(isinstance(x.variables[0].family, Discrete) for x in others)  # where a mix would settle on saddles
         self._carried = [x for x in others if x.elementwise and x.weight <= _SMALL and x.heard and not gated]
-        self._used: list[Any] | None = None  # their beliefs as the last sweep began
+        self._best: State | None = None  # where the residual was least
+        self._used: dict[Any, Any] | None = None  # the beliefs as the last sweep began
         self._targets = self._residuals = np.zeros((0, 0))
         self._lengths: deque[float] = deque([1.0], maxlen=12)
         self._count, self._least, self._failures, self._wait = 0, math.inf, 0, 0
@@ -58,7 +60,7 @@ class Mixer:
             for key, value in qfactor.natural(qfactor.belief).items()
         ]
 
-    def _observe(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    def _observe(self, used: dict[Any, Any]) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """Where a plain sweep would go, and how far that is in sds. Parameters that keep a sign go by their logs."""
         targets, residuals = [], []
         for stored in self._stored:
@@ -66,8 +68,8 @@ class Mixer:
             targets += stored.moved(proposal, None, stored.damping.step)
             residuals += stored.standardized([new - old for new, old in zip(proposal, stored.values())])
         targets += [np.log(np.abs(value)) if is_signed(key) else value for _, key, value in self._naturals()]
-        for qfactor, used in zip(self._carried, self._used or ()):
-            old, new = (qfactor.marginal(x, qfactor.variables[0]) for x in (used, qfactor.belief))
+        for qfactor in self._carried:
+            old, new = (qfactor.marginal(x, qfactor.variables[0]) for x in (used[qfactor], qfactor.belief))
             shape = qfactor.shape + qfactor.variables[0].shape
             residuals.append(np.broadcast_to(2 * (new.mean - old.mean) / (new.var**0.5 + old.var**0.5), shape))
         return targets, residuals
@@ -76,17 +78,28 @@ class Mixer:
     def jump(self, _: float = 0.0) -> None:
         """Call between two sweeps that each update every block."""
         self._wait -= 1
-        if self._wait < 0 and (self._used is not None or not self._carried):
-            self._mix(*self._observe())
-        self._used = [qfactor.snapshot() for qfactor in self._carried]
+        if self._wait < 0 and self._used is not None:
+            if self._count % _MEMORY or self._is_near(self._used):
+                self._mix(*self._observe(self._used))
+            else:
+                self._fail()
+        self._used = {qfactor: qfactor.snapshot() for qfactor in self._qfactors} if self.is_current else None
+
+    def _is_near(self, used: dict[Any, Any]) -> bool:
+        """Whether the map is about linear here: the beliefs are calm, and the messages change by a small share."""
+        steps = [x for stored in self._stored for x in stored.steps()]
+        whole = [x for stored in self._stored for x in stored.standardized(stored.values())]
+        moves = (x.change(used[x], x.belief) for stored in self._stored for x in stored.receivers)
+        return dot(steps, steps) < _SHARE**2 * dot(whole, whole) and (self._count > 0 or max(moves) < _CALM)
 
     def _mix(self, targets: list[np.ndarray], residuals: list[np.ndarray]) -> None:
         now, target, residual = map(_flat, ([x for own in self._stored for x in own.values()], targets, residuals))
         size = math.sqrt(residual @ residual)
-        if not (0 < size <= _WORSE * self._least and np.abs(residual[: len(now)]).max(initial=0.0) < _LINEAR):
+        if size < self._least:
+            self._least, self._best = size, self.engine.state()
+        if not 0 < size <= _WORSE * self._least:
             self._fail()
             return
-        self._least = min(self._least, size)
         if (weights := self._weights(target, residual)) is None:
             return
         mix = weights @ self._targets[: len(weights)]
@@ -108,7 +121,8 @@ class Mixer:
 
     def _fail(self) -> None:
         """Plain, damped sweeps take over, for longer each time that a mix has done harm."""
-        if self._count > 1:
+        if self._count > 1 and self._best is not None:
+            self.engine.restore(self._best)
             self._failures += 1
             self._wait = 2 ** min(self._failures, 8)
         self.forget()
