@@ -183,7 +183,7 @@ def test_minibatches_and_streams_take_vmp(name):
     whole, stream = vmp.infer(g), vmp.Stream(regression(factor, y[:15], X[:15]), over="row")
     stream.update({"x": X[15:], "y": y[15:]})
     for fit in (vmp.infer_stochastic(whole.graph, over="row", batch_size=15), stream.posterior()):
-        assert not fit.approximation.rules
+        assert fit.approximation["p(y)"].form == "VMP"
         assert (abs(fit["w"].mean - whole["w"].mean) < 0.5 * whole["w"].sd).all()
     with pytest.raises(vmp.ModelError, match="p\\(y\\).*streams.*known cutpoints"):
         vmp.Stream(regression(learned("probits"), LEVELS), over="row")

@@ -125,6 +125,10 @@ class StoredMessages(ABC):
         """The tables to start from, where those it was made with would leave a prior improper."""
         return None
 
+    def merit(self) -> float:
+        """How well the beliefs suit the factor. A step that loses over 1 of it has overshot, and is halved."""
+        return -math.inf
+
     def shortcut(self, tables: Tables) -> Tables:
         """Proposed tables, moved on along a direction known to be slow, for a run that accelerates."""
         return tables

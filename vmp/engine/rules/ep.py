@@ -5,6 +5,7 @@ Each row has a Gaussian message, or *site*, for each part of the predictor that 
 parallel (van Gerven, Cseke, Oostenveld and Heskes, 2009). No covariance is inverted, so a part may be a known number.
 """
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 _FLAT = 1e-7  # a cavity's precision, over q's, under which it counts as flat
 _SHARPEST = 1e-13  # the least share of a cavity's variance that a site may leave
 _PATIENCE = 8  # improper cavities and swings, before sites are kept from widening q
+_SLACK, _SLACK_EACH = 3.0, 0.05  # nats that a step may lose: in all, and for each row
 _IMPOSSIBLE = -1e9  # a row's log probability, given the others
 
 
@@ -163,6 +165,16 @@ class ExpectationPropagation(StoredMessages):
             move[:, 1:] = table[:, 1:] * (0.5**0.5 * sd * sd[:, None])
             moves.append(move)
         return moves
+
+    def merit(self) -> float:
+        """The rows' leave-one-out log probability. Like Newton's, a parallel step can land where it is far lower.
+
+        A likelihood with Gaussian tails needs no such guard: a row that is overshot pulls back with a finite spring.
+        """
+        if self._likelihood.has_gaussian_tails:
+            return -math.inf
+        logs = self._by_element(self._match()[2].log_normalizer)
+        return self.total(logs) / (_SLACK + _SLACK_EACH * self.total(np.ones(())) * math.prod(self._likelihood.own))
 
     def shortcut(self, tables: Tables) -> Tables:
         """Where the factor reads only differences, as of skills, their common level is set by the other factors alone.

@@ -209,6 +209,9 @@ class GroupQuadrature(ExpectationPropagation):
         moves = (linear - precision * found.mean) * np.sqrt(found.variance), precision * found.variance * 0.5**0.5
         return [np.reshape(moves, change[0].shape)]
 
+    def merit(self) -> float:
+        return -math.inf  # it starts near its fixed point
+
     def gains(self) -> np.ndarray:
         return 0.5 * (self.steps()[0] ** 2).sum((0, 1)).ravel()
 

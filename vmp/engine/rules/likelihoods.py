@@ -42,6 +42,7 @@ class Likelihood(ABC):
     """`predictors` are linear in latent Gaussians, and have a value of shape `own`, or a scalar one."""
 
     is_hard = False  # whether it is zero for some values of them
+    has_gaussian_tails = False  # or lighter ones
     drops_gaps = False  # whether the missing entries of its variable have left the model
 
     def __init__(self, node: FactorNode, predictors: tuple[Expression, ...], own: tuple[int, ...]) -> None:
@@ -107,6 +108,7 @@ class ByThreshold(Likelihood):
         predictors = (predictor - 0.5 * (low + high), 0.5 * (high - low)) if learned else (predictor,)
         super().__init__(node, predictors, max(as_expression(x).shape for x in form if x is not None))
         self._form, self.is_hard = form, isinstance(form.variance, int) and form.variance == 0
+        self.has_gaussian_tails = form.variance is not None
 
     @cached_property
     def _sides(self) -> tuple[np.ndarray, np.ndarray]:

@@ -13,20 +13,21 @@ from ..program import Program
 if TYPE_CHECKING:
     from ..core import Core
 
-_HALVINGS = 30
+_HALVINGS, _OVERSHOOTS = 30, 10
 
 
 def pass_messages(engine: "Core", block: Block, elements: np.ndarray | None, step: float | None) -> None:
     """Moves a factor's messages, and then the beliefs that they go to, so that a belief less a message is a cavity.
 
     With no `step`, an update of all the elements is damped as its history suggests. Any step that would leave a belief
-    improper is halved.
+    improper is halved, and so is one of the engine's own choosing that overshoots.
     """
     stored = engine.stored(block)
     if stored.in_turn:
         _pass_in_turn(engine, block, elements, step)
         return
     target, aim, stored.aim = stored.proposal(), stored.aim, None
+    least = stored.merit() - 1 if step is None and elements is None else -math.inf
     adaptive = step is None and elements is None and aim is None
     if adaptive:
         step = stored.damping.next_step(stored.steps())
@@ -34,19 +35,24 @@ def pass_messages(engine: "Core", block: Block, elements: np.ndarray | None, ste
         stored.damping.skip()
         target = aim if aim is not None and elements is None and step is None else target
     before, updates, step = engine.state(), engine.updates, 1.0 if step is None else step
-    for remaining in reversed(range(_HALVINGS)):
+    for halvings in range(_HALVINGS + 1):
         stored.commit(stored.moved(target, elements, step))
         engine.forget_residuals()
         try:
             for own, reached in list(_receiving(engine, block, elements)):
                 engine.update(own, reached)
-            break
+            if halvings >= _OVERSHOOTS or least == -math.inf or engine.stored(block).merit() >= least:
+                break
         except BaseException as error:
-            engine.restore(before)
-            if not (remaining and isinstance(error, NumericalError)):
+            if halvings == _HALVINGS or not isinstance(error, NumericalError):
+                engine.restore(before)
                 raise
-        stored, engine.updates, step = engine.stored(block), updates, step / 2
-        target, stored.damping.step = stored.proposal(), step if adaptive else stored.damping.step
+        engine.restore(before)
+        if stored is not engine.stored(block):  # an origin moved, and has moved back
+            stored = engine.stored(block)
+            target = stored.proposal()
+        engine.updates, step = updates, step / 2
+        stored.damping.step = step if adaptive else stored.damping.step
     engine.updates += stored.size if elements is None else len(elements)
 
 
