@@ -33,7 +33,7 @@ def truth():
 
 @cache
 def native():
-    return vmp.infer(regression(X, Y, lambda eta: vmp.Bernoulli(logits=eta)))
+    return vmp.infer(regression(X, Y, lambda eta: vmp.Bernoulli(logits=eta)), rule="vmp")
 
 
 @pytest.mark.parametrize("grad", [gradient, None], ids=["reparameterize", "score"])

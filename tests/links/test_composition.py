@@ -118,7 +118,7 @@ SHAPES = {
 
 def _share_and_truth(model, distribution, observed, log_density, **options):
     model.g.add("y", distribution, model.row, observed)
-    fit = vmp.infer(model.g, restarts=1, **options)
+    fit = vmp.infer(model.g, restarts=1, rule="vmp", **options)
     fit = fit.first if fit.mixture else fit  # whose ELBO it is
     assert_climbed(fit)
     totals = log_density(fit.sample(DRAWS, seed=0)).sum(1)
@@ -172,7 +172,7 @@ def test_the_fixed_point_is_a_maximum_of_the_elbo(factor):
     else:
         distribution, observed, _ = SHAPES[factor](model)
     model.g.add("y", distribution, model.row, observed)
-    engine, rng = vmp.infer(model.g, param_tol=1e-6).resume(), np.random.default_rng(0)
+    engine, rng = vmp.infer(model.g, rule="vmp", param_tol=1e-6).resume(), np.random.default_rng(0)
     top = engine.elbo()
     for qfactor in engine.program.qfactors:
         belief = qfactor.belief
@@ -190,16 +190,16 @@ def test_the_fixed_point_is_a_maximum_of_the_elbo(factor):
 def test_every_schedule_reaches_one_answer(schedule, structure):
     model = Model()
     model.g.add("y", vmp.Poisson(vmp.exp(getattr(model, structure)()[0])), model.row, COUNT)
-    fit = vmp.infer(model.g, schedule)
+    fit = vmp.infer(model.g, schedule, rule="vmp")
     assert_climbed(fit)
-    assert fit.elbo == pytest.approx(vmp.infer(model.g).elbo, abs=2e-4)
+    assert fit.elbo == pytest.approx(vmp.infer(model.g, rule="vmp").elbo, abs=2e-4)
 
 
 def test_a_partial_update_moves_only_its_elements_and_never_loses():
     g = vmp.FactorGraph()
     row = g.plate("row", 4)
     g.add("y", vmp.Poisson(vmp.exp(g.add("x", vmp.Normal(0, sd=30), row))), row, observed=[0, 3, 1e6, 40])
-    engine = vmp.Engine(g, init={"x": np.zeros(4)})
+    engine = vmp.Engine(g, init={"x": np.zeros(4)}, rule="vmp")
     for elements in ([2], [0, 1], [2, 3], [2]):
         before, elbo = engine.posterior()["x"].mean, engine.elbo()
         engine.update("x", elements=elements)

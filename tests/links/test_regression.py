@@ -22,13 +22,15 @@ LABELS, COUNTS = RNG.random(200) < special.expit(ETA), RNG.poisson(np.exp(ETA))
 
 
 @pytest.mark.parametrize("link", LINKS)
-def test_the_posterior_matches_exact_integration_on_real_data(link):
+@pytest.mark.parametrize("rule", ["vmp", "ep"])
+def test_the_posterior_matches_exact_integration_on_real_data(link, rule):
     (X, y), (likelihood, log_likelihood) = absences() if link == "log" else low_birth_weight(), LINKS[link]
-    fit = vmp.infer(regression(X, y, likelihood))
+    fit = vmp.infer(regression(X, y, likelihood), rule=rule)
     truth = exact_posterior(lambda w: log_likelihood(w @ X.T, y).sum(1) - (w * w).sum(1) / 200, np.zeros(10))
     mean_error, sd_error = errors(fit["weights"].mean, fit["weights"].sd, truth)
-    assert mean_error < 0.05 and sd_error < 0.05
-    assert_climbed(fit)
+    assert mean_error < 0.05 and sd_error < 0.05 and fit.converged
+    if rule == "vmp":
+        assert_climbed(fit)
 
 
 def test_a_mixed_model_is_near_exact_integration():
@@ -85,7 +87,7 @@ def test_counts_of_a_million_and_of_zero():
     fit, peer = vmp.infer(regression(X, y, LINKS["log"][0], 1e3)), sm.GLM(y, X, sm.families.Poisson()).fit()
     assert_climbed(fit)
     assert max(errors(fit["weights"].mean, fit["weights"].sd, (peer.params, peer.bse))) < 1e-2
-    empty = vmp.infer(regression(X, 0 * y, LINKS["log"][0], 100.0))
+    empty = vmp.infer(regression(X, 0 * y, LINKS["log"][0], 100.0), rule="vmp")
     assert_climbed(empty)
     assert empty["weights"].mean[0] < -50
 
@@ -161,7 +163,7 @@ def test_a_softmax_of_two_classes_is_the_logistic_model_also_on_wide_separable_d
     rng = np.random.default_rng(0)
     X = rng.normal(size=(20, 40))
     y = X[:, 0] > 0
-    softmax, logistic = vmp.infer(vmp.models.softmax_regression(X, y)), vmp.infer(vmp.models.glm(X, y))
+    softmax, logistic = vmp.infer(vmp.models.softmax_regression(X, y)), vmp.infer(vmp.models.glm(X, y), rule="vmp")
     assert softmax.converged and logistic.converged and softmax.elbo == pytest.approx(logistic.elbo, abs=1e-3)
     assert np.abs((softmax["weights"].mean[:, 0] - logistic["weights"].mean) / logistic["weights"].sd).max() < 0.01
 

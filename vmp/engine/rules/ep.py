@@ -225,6 +225,10 @@ class ExpectationPropagation(StoredMessages):
         )
 
     def expected_logs(self) -> np.ndarray:
+        """By VMP's own terms, which may have closed forms; but a chain has none for two steps that lie apart."""
+        apart = sum(edge.qfactor.time is not None for edge in self._edges) > 1 or any(x.across for x in self._edges)
+        if self._likelihood.expands and not apart:
+            return super().expected_logs()
         moments = [edge.moments() for edge in self._edges]
         return self._by_element(self._likelihood.expected_log(*self._sum(moments)))
 

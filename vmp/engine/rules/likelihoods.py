@@ -4,6 +4,7 @@ Arrays have the axes `rows`: those of the predictor's value, and then the factor
 latent has two predictors, its middle and its half-width, so moments carry leading axes over the predictors.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -23,6 +24,7 @@ from ...graph.nodes import FactorNode, Variable, sizes
 from ...kernels import thresholds, tilted
 
 Test = Callable[[Expression], bool]
+_MOST_SPARSE = 2**22  # entries
 
 
 class Unsuited(Exception):
@@ -43,6 +45,7 @@ class Likelihood(ABC):
 
     is_hard = False  # whether it is zero for some values of them
     has_gaussian_tails = False  # or lighter ones
+    expands = False  # whether VMP knows its expected log better than `expected_log` does
     drops_gaps = False  # whether the missing entries of its variable have left the model
 
     def __init__(self, node: FactorNode, predictors: tuple[Expression, ...], own: tuple[int, ...]) -> None:
@@ -90,6 +93,7 @@ class ByQuadrature(Likelihood):
     def __init__(self, node: FactorNode, predictor: Expression, stand_in: Variable, density: Expression) -> None:
         super().__init__(node, (predictor,), predictor.shape)
         self._stand_in, self._density = stand_in, density
+        self.expands = not isinstance(density, Opaque)
 
     def log_density(self, points: np.ndarray) -> np.ndarray:
         values = np.moveaxis(points, range(1, 1 + len(self.own)), range(-len(self.own), 0))
@@ -179,8 +183,8 @@ def _latent_gaussians(node: FactorNode, graph: FactorGraph) -> set[Expression]:
         raise Unsuited("it reads no latent variable")
     if node.steps:
         raise Unsuited("it is a step of a chain")
-    if node.out is not None and sparse.issparse(node.out.observed):
-        raise Unsuited("its observations are a sparse matrix")
+    if node.out is not None and sparse.issparse(seen := node.out.observed) and math.prod(seen.shape) > _MOST_SPARSE:
+        raise Unsuited("its observations are a large sparse matrix, whose zeros would each need a message")
     return set(latent)
 
 
