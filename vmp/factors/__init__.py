@@ -13,12 +13,14 @@ from .exponential import Exponential
 from .gamma import Gamma
 from .half_cauchy import HalfCauchy
 from .half_normal import HalfNormal
+from .huang_wand import HuangWand
 from .laplace import Laplace
 from .lkj import LKJ
 from .log_normal import LogNormal
 from .multinomial import Multinomial
 from .multivariate_normal import MultivariateNormal
 from .negative_binomial import NegativeBinomial
+from .noise_prior import NoisePrior
 from .normal import Normal
 from .ordinal import Ordinal
 from .poisson import Poisson
@@ -41,6 +43,7 @@ __all__ = [
     "Gamma",
     "HalfCauchy",
     "HalfNormal",
+    "HuangWand",
     "LKJ",
     "Laplace",
     "LogNormal",
@@ -48,6 +51,7 @@ __all__ = [
     "Multinomial",
     "MultivariateNormal",
     "NegativeBinomial",
+    "NoisePrior",
     "Normal",
     "Ordinal",
     "Poisson",

@@ -216,6 +216,10 @@ class Distribution(Factor):
         shapes = tuple((port, argument.shape) for port, argument in self.arguments.items())
         return _traits(_Kind((type(self), *self.options, shapes), family, [self]))
 
+    def typical(self) -> np.ndarray | None:
+        """A value to start near, if its message depends on q and is slow to bring q from far away."""
+        return None
+
     def is_integrated(self, family: Family) -> bool:
         """Whether `at` has nothing but the log-density to go by, which makes moments and draws slow."""
         declared = hasattr(self, "to_scipy") or type(self).at is not Distribution.at

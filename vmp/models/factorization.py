@@ -9,12 +9,13 @@ from ..factors import Gamma, Normal, Poisson
 from ..graph.factor_graph import FactorGraph
 from ..graph.tables import together
 from .inputs import count_table, distinct, numeric, require_size, row_data, table
-from .scaling import units, vague_precision
+from .priors import Priors, add_spread, weak_precision, with_priors
+from .scaling import units
 
 _MOST_ENTRIES = 10**7  # of covariances; up to here a needless rank is only switched off
 
 
-def pca(X: Any, rank: int = 10) -> FactorGraph:
+def pca(X: Any, rank: int = 10, *, priors: Priors = None) -> FactorGraph:
     """Bayesian principal components (Bishop, 1999): `x` is `scores @ loadings + mean` plus noise.
 
     Parameters
@@ -23,12 +24,14 @@ def pca(X: Any, rank: int = 10) -> FactorGraph:
         Observed as `x`, with NaN where missing. The columns share one noise level, and so should share a unit.
     rank
         The most components. Those that the data does not need are switched off.
+    priors : dict, optional
+        From a variable's name to a distribution, in place of the default.
 
     Returns
     -------
     FactorGraph
-        With `scores` (rows, rank), `loadings` (columns, rank), `mean` (columns,), and the precisions `noise` and
-        `relevance` (rank,), which is large for a component that is switched off.
+        With `scores` (rows, rank), `loadings` (columns, rank), `mean` (columns,), `noise_sd`, and the precisions
+        `noise` and `relevance` (rank,), which is large for a component that is switched off.
 
     Examples
     --------
@@ -37,10 +40,10 @@ def pca(X: Any, rank: int = 10) -> FactorGraph:
     >>> vmp.infer(vmp.models.pca(X, rank=2))["loadings"].mean.shape
     (4, 2)
     """
-    return _linear_factors(X, rank, by_column=False)
+    return _linear_factors(X, rank, priors, by_column=False)
 
 
-def factor_analysis(X: Any, rank: int = 10) -> FactorGraph:
+def factor_analysis(X: Any, rank: int = 10, *, priors: Priors = None) -> FactorGraph:
     """As `pca`, with a noise level for each column, so that the columns may have different units.
 
     Parameters
@@ -49,11 +52,13 @@ def factor_analysis(X: Any, rank: int = 10) -> FactorGraph:
         Observed as `x`, with NaN where missing.
     rank
         The most components. Those that the data does not need are switched off.
+    priors : dict, optional
+        From a variable's name to a distribution, in place of the default.
 
     Returns
     -------
     FactorGraph
-        With the variables of `pca`; `noise` is (columns,).
+        With the variables of `pca`; `noise_sd` and `noise` are (columns,).
 
     Examples
     --------
@@ -62,10 +67,10 @@ def factor_analysis(X: Any, rank: int = 10) -> FactorGraph:
     >>> vmp.models.factor_analysis(X, rank=2)["noise"].plates
     (Plate('column', 4),)
     """
-    return _linear_factors(X, rank, by_column=True)
+    return _linear_factors(X, rank, priors, by_column=True)
 
 
-def _linear_factors(X: Any, rank: int, by_column: bool) -> FactorGraph:
+def _linear_factors(X: Any, rank: int, priors: Priors, by_column: bool) -> FactorGraph:
     require_size("rank", rank)
     X = table("X", X, ("row", "column"))
     data = units(X.values)
@@ -74,21 +79,21 @@ def _linear_factors(X: Any, rank: int, by_column: bool) -> FactorGraph:
     centre = g.data("centre", data.centre, plates=column)
     if by_column:
         scale: Any = g.data("scale", data.scale, plates=column)
-        noise = g.add("noise", vague_precision(scale, 1e-3), plates=column)
+        noise = add_spread(g, priors, "noise_sd", "noise", weak_precision(scale, floor=0.03), column)
     else:
         scale = units((X.values - data.centre).ravel()).scale
-        noise = g.add("noise", vague_precision(scale))
+        noise = add_spread(g, priors, "noise_sd", "noise", weak_precision(scale))
 
-    relevance = g.add("relevance", vague_precision(np.ones(rank)))
+    relevance = g.add("relevance", weak_precision(np.ones(rank)))
     loadings = g.add("loadings", Normal(0, precision=relevance / scale**2), plates=column)
     mean = g.add("mean", Normal(centre, sd=scale), plates=column)
     scores = g.add("scores", Normal(np.zeros(rank), sd=1), plates=row)
-    g.add("x", Normal(scores @ loadings + mean, precision=noise), plates=(row, column), observed=X)
-    return g
+    g.add("x", Normal(scores @ loadings + mean, **noise), plates=(row, column), observed=X)
+    return with_priors(g, priors)
 
 
 def matrix_factorization(
-    user: Any, item: Any, rating: Any, rank: int = 10, *, users: Any = None, items: Any = None
+    user: Any, item: Any, rating: Any, rank: int = 10, *, users: Any = None, items: Any = None, priors: Priors = None
 ) -> FactorGraph:
     """Ratings as `mean + user_bias + item_bias + taste @ traits` plus noise.
 
@@ -102,12 +107,14 @@ def matrix_factorization(
         The most components. Those that the data does not need are switched off.
     users, items
         Every label, to include some that have no rating yet. By default, those that occur.
+    priors : dict, optional
+        From a variable's name to a distribution, in place of the default.
 
     Returns
     -------
     FactorGraph
-        With `taste` (users, rank), `traits` (items, rank), `user_bias`, `item_bias`, `mean` and the precision
-        `noise`.
+        With `taste` (users, rank), `traits` (items, rank), `user_bias`, `item_bias`, `mean`, `noise_sd` and its
+        precision `noise`.
 
     Examples
     --------
@@ -132,19 +139,20 @@ def matrix_factorization(
     who, what = row_data(g, "user", user, "pair"), row_data(g, "item", item, "pair")
 
     def effect(name: str, plate: Any, scale: np.ndarray) -> Any:
-        return g.add(name, Normal(0, precision=g.add(f"{name}_precision", vague_precision(scale, 1e-3))), plates=plate)
+        spread = add_spread(g, priors, f"{name}_sd", f"{name}_precision", weak_precision(scale, floor=0.03))
+        return g.add(name, Normal(0, **spread), plates=plate)
 
     mean = g.add("mean", Normal(data.centre, sd=data.scale))
     user_bias, item_bias = effect("user_bias", users, data.scale), effect("item_bias", items, data.scale)
     taste = g.add("taste", Normal(np.zeros(rank), sd=1), plates=users)
     traits = effect("traits", items, np.full(rank, data.scale))
-    noise = g.add("noise", vague_precision(data.scale))
+    noise = add_spread(g, priors, "noise_sd", "noise", weak_precision(data.scale))
     expected = mean + user_bias[who] + item_bias[what] + taste[who] @ traits[what]
-    g.add("rating", Normal(expected, precision=noise), plates=pair, observed=rating)
-    return g
+    g.add("rating", Normal(expected, **noise), plates=pair, observed=rating)
+    return with_priors(g, priors)
 
 
-def poisson_factorization(counts: Any, rank: int = 10, *, shape: float = 0.3) -> FactorGraph:
+def poisson_factorization(counts: Any, rank: int = 10, *, shape: float = 0.3, priors: Priors = None) -> FactorGraph:
     """Counts with the rates `scores @ loadings`, both Gamma variables.
 
     Parameters
@@ -155,6 +163,8 @@ def poisson_factorization(counts: Any, rank: int = 10, *, shape: float = 0.3) ->
         The number of components.
     shape
         Of the Gamma priors. A small one makes the factors sparse.
+    priors : dict, optional
+        From a variable's name to a distribution, in place of the default.
 
     Returns
     -------
@@ -177,4 +187,4 @@ def poisson_factorization(counts: Any, rank: int = 10, *, shape: float = 0.3) ->
     scores = g.add("scores", Gamma(np.full(rank, shape), rate=shape), plates=row)
     loadings = g.add("loadings", Gamma(np.full(rank, shape), rate=shape * rank / average), plates=column)
     g.add("count", Poisson(scores @ loadings), plates=(row, column), observed=counts)
-    return g
+    return with_priors(g, priors)

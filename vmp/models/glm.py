@@ -7,16 +7,18 @@ from typing import Any
 import numpy as np
 
 from ..errors import DataError, ModelError, about
-from ..factors import Bernoulli, Binomial, Categorical, Gamma, NegativeBinomial, Normal, Poisson, StudentT
+from ..factors import Bernoulli, Binomial, Categorical, Gamma, NegativeBinomial, NoisePrior, Normal, Poisson, StudentT
 from ..graph.arrays import as_numbers, require_memory
 from ..graph.factor import Distribution
 from ..graph.factor_graph import FactorGraph
 from ..graph.functions import exp
 from ..graph.tables import Table, read, together
 from .inputs import categories, column, name_columns, row_data, table
-from .mixed import add_intercept, fixed_effects, on_rows, random_effects
-from .scaling import units, vague_precision
+from .mixed import WIDE, add_intercept, fixed_effects, on_rows, random_effects
+from .priors import Priors, add_spread, with_priors
+from .scaling import units
 
+_REACH = 2.5  # the prior sd of the effect of one sd of a covariate, on a link's scale
 # The options that each family takes.
 _FAMILIES = {
     "logistic": ("trials",),
@@ -38,7 +40,8 @@ def glm(
     trials: Any = None,
     exposure: Any = None,
     df: float | None = None,
-    prior_sd: float = 10.0,
+    prior_sd: float | None = None,
+    priors: Priors = None,
 ) -> FactorGraph:
     """A generalised linear model; with `groups`, a generalised linear mixed model.
 
@@ -51,7 +54,7 @@ def glm(
     family
         "logistic" or "probit" for 0 and 1. "poisson" for counts, and "negative_binomial", which learns a
         `dispersion`. "gamma" for positive values, which learns a `shape`. Those three have a log link. "student"
-        for real values, which learns the precision `noise`.
+        for real values, which learns their scale `noise_sd`.
     groups, slopes
         As for `linear_mixed_model`.
     trials : number or (rows,), optional
@@ -61,7 +64,10 @@ def glm(
     df
         For "student": fixed degrees of freedom. By default they are learned, as `df`.
     prior_sd
-        The prior sd of the effect of one sd of a covariate: on the link's scale, or in sds of `y` for "student".
+        The prior sd of the effect of one sd of a covariate: by default 2.5 on the link's scale, or 10 sds of `y` for
+        "student".
+    priors : dict, optional
+        From a variable's name to a distribution, in place of the default.
 
     Returns
     -------
@@ -91,8 +97,10 @@ def glm(
     row, response = g["row"], given["y"].values
     trials, exposure = (_per_row(g, name, given.get(name)) for name in ("trials", "exposure"))
     centre, scale = _link_units(family, response, exposure)
-    mean, effects, _ = fixed_effects(g, given.get("X"), centre, prior_sd * scale)
-    deviations, random = random_effects(g, groups, slopes, scale)
+    reach = (WIDE if family == "student" else _REACH) if prior_sd is None else prior_sd
+    mean, effects, _ = fixed_effects(g, given.get("X"), centre, reach * scale)
+    spread = _robust_sd(response, scale) if family == "student" else 2.0 if family == "logistic" else 1.0
+    deviations, random = random_effects(g, groups, slopes, spread, priors)
     predictor = sum(deviations, mean)
 
     likelihood: Distribution
@@ -101,24 +109,31 @@ def glm(
     elif family == "probit":
         likelihood = Bernoulli(probits=predictor)
     elif family == "gamma":
-        shape = g.add("shape", Gamma(0.1, rate=1e-3))
+        shape = g.add("shape", Gamma(0.5, rate=1e-3))
         likelihood = Gamma(shape, rate=shape * exp(-predictor))
     elif family == "student":
         tails = g.add("df", Gamma(2, rate=0.1)) if df is None else df
-        likelihood = StudentT(tails, predictor, precision=g.add("noise", vague_precision(1e-3 * scale)))
+        noise = add_spread(g, priors, "noise_sd", "noise", NoisePrior(spread))
+        likelihood = StudentT(tails, predictor, scale=noise.get("sd"), precision=noise.get("precision"))
     else:
         rate = exp(predictor) if exposure is None else exposure * exp(predictor)
         if family == "poisson":
             likelihood = Poisson(rate)
         else:
-            likelihood = NegativeBinomial(rate, dispersion=g.add("dispersion", Gamma(0.1, rate=1e-3)))
+            likelihood = NegativeBinomial(rate, dispersion=g.add("dispersion", Gamma(0.5, rate=1e-3)))
     g.add("y", likelihood, plates=row, observed=response)
     g.joint(*effects, *random)
-    return g
+    return with_priors(g, priors)
 
 
 def _per_row(g: FactorGraph, name: str, given: Table | None) -> Any:
     return None if given is None else row_data(g, name, given) if given.ndim else given.values
+
+
+def _robust_sd(response: np.ndarray, otherwise: Any) -> Any:
+    """From the median absolute deviation, which a few wild values do not move."""
+    seen = response[np.isfinite(response)]
+    return (1.4826 * np.median(np.abs(seen - np.median(seen))) if len(seen) else 0.0) or otherwise
 
 
 def _link_units(family: str, response: np.ndarray, exposure: Any) -> tuple[Any, Any]:
@@ -131,7 +146,7 @@ def _link_units(family: str, response: np.ndarray, exposure: Any) -> tuple[Any, 
     return np.log(data.centre / typical) if is_log else 0.0, 1.0
 
 
-def softmax_regression(X: Any, y: Any, *, prior_sd: float = 10.0) -> FactorGraph:
+def softmax_regression(X: Any, y: Any, *, prior_sd: float = _REACH, priors: Priors = None) -> FactorGraph:
     """Multinomial logistic regression.
 
     Parameters
@@ -141,13 +156,16 @@ def softmax_regression(X: Any, y: Any, *, prior_sd: float = 10.0) -> FactorGraph
     y : (rows,)
         Labels of any type, with None where missing. The plate `classes` lists them, sorted.
     prior_sd
-        As for `glm`.
+        As for `glm`, on the log odds of any class against any other.
+    priors : dict, optional
+        From a variable's name to a distribution, in place of the default.
 
     Returns
     -------
     FactorGraph
         With `intercept` (classes - 1,) and `weights` (features, classes - 1): the log odds of each later class
         against the first. As in `glm`, `level` replaces `intercept` if a covariate lies far from zero.
+        `first_class` only makes the prior the same whichever class is first.
 
     Examples
     --------
@@ -163,23 +181,31 @@ def softmax_regression(X: Any, y: Any, *, prior_sd: float = 10.0) -> FactorGraph
         raise DataError(f"'y' holds {len(classes)} distinct labels, and needs two or more.")
     require_memory(4 * ((X.shape[1] + 1) * len(classes)) ** 2, f"a regression on the {len(classes):,} classes of 'y'")
     data, later = row_data(g, "X", X), np.eye(len(classes))[1:]
-    reach = prior_sd * np.ones(len(later))
-    features, inputs, intercept = add_intercept(g, data, 0, reach)
-    weights = g.add("weights", Normal(0, sd=reach / inputs.scale[:, None]))
+    features, inputs, intercept = add_intercept(g, data, (len(later),))
+    # Every class has the same prior, the first too. Only the later ones' distances from it reach the data.
+    reach, each = prior_sd / np.sqrt(2), np.ones((1, len(later)))
+    first = g.add("first_class", Normal(0, sd=reach / np.append(1.0, inputs.scale)[:, None]))
+    parts = np.eye(1 + X.shape[1])
+    weights = g.add("weights", Normal(-(parts[1:] @ first) @ each, sd=reach / inputs.scale[:, None] * each))
+    g.factor(
+        f"p({intercept.name})", Normal(-(parts[0] @ first) @ each - inputs.centre @ weights, sd=reach), out=intercept
+    )
     name_columns(data, weights)
-    logits = (intercept + features @ weights) @ later
+    logits = (intercept + features @ weights) @ (later - 1 / len(classes))  # centred, since the bound is not invariant
     g.add("y", Categorical(logits=logits), plates=row, observed=classes.states(y)).categories = classes
-    g.joint(intercept, weights)
-    return g
+    g.joint(intercept, weights, first)
+    return with_priors(g, priors)
 
 
-def irt(answers: Any) -> FactorGraph:
+def irt(answers: Any, *, priors: Priors = None) -> FactorGraph:
     """The two-parameter logistic item response model: the log odds of a right answer are `slope * ability + easiness`.
 
     Parameters
     ----------
     answers : (persons, items)
         Observed as `answer`: 1 if right, 0 if wrong, NaN if not asked.
+    priors : dict, optional
+        From a variable's name to a distribution, in place of the default.
 
     Returns
     -------
@@ -201,4 +227,4 @@ def irt(answers: Any) -> FactorGraph:
     easiness = g.add("easiness", Normal(0, sd=5), plates=item)
     g.add("answer", Bernoulli(logits=ability * slope + easiness), plates=(person, item), observed=answers)
     g.joint(slope, easiness)
-    return g
+    return with_priors(g, priors)

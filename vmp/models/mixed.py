@@ -5,20 +5,27 @@ from typing import Any
 
 import numpy as np
 
+from .. import families
 from ..errors import DataError, ModelError
-from ..factors import MultivariateNormal, Normal, Wishart
+from ..factors import Exponential, MultivariateNormal, NoisePrior, Normal
 from ..graph.factor_graph import FactorGraph
 from ..graph.tables import Table, by_column, together
 from .inputs import column, distinct, name_columns, row_data
-from .scaling import Units, units, vague_precision
+from .priors import Priors, add_covariance, add_spread, with_priors
+from .scaling import Units, units
 
-_WIDE = 1e3  # the sd of a fixed effect's prior, in units of the largest effect that the data could show
-_GUESS = 0.1  # a weak guess at the sd of random effects, in units of what the fixed effects leave unexplained
+WIDE = 10.0  # the prior sd of the effect of one sd of a covariate, in sds of a real response
 _FAR = 1e4  # sds from zero; beyond that, rounding blurs an intercept at zero with a covariate's effect
 
 
 def linear_mixed_model(
-    X: Any, y: Any, groups: Mapping[str, Any], slopes: Mapping[str, Any] | None = None, *, joint: bool = True
+    X: Any,
+    y: Any,
+    groups: Mapping[str, Any],
+    slopes: Mapping[str, Any] | None = None,
+    *,
+    joint: bool = True,
+    priors: Priors = None,
 ) -> FactorGraph:
     """Linear regression with random effects for some groupings, nested or crossed.
 
@@ -38,13 +45,15 @@ def linear_mixed_model(
         vector: the intercept, and then the correlated slopes.
     joint
         Whether q is joint over all the effects. Factorising it understates their sds.
+    priors : dict, optional
+        From a variable's name to a distribution, in place of the default.
 
     Returns
     -------
     FactorGraph
-        With `intercept`, `weights`, the precision `noise`, and for each grouping `subject_effect` on the plate
-        `subject_levels`, and `subject_precision`. New rows go in as `{"X": ..., "subject": ...,
-        "subject_covariates": ...}`.
+        With `intercept`, `weights`, `noise_sd`, and for each grouping `subject_effect` on the plate `subject_levels`,
+        `subject_sd`, and with slopes `subject_correlation`. The precisions are `noise` and `subject_precision`. New
+        rows go in as `{"X": ..., "subject": ..., "subject_covariates": ...}`.
 
     Examples
     --------
@@ -58,17 +67,17 @@ def linear_mixed_model(
     g, given, groups, slopes = on_rows({"X": X, "y": column("y", y)}, groups, slopes)
     row, response = g["row"], given["y"].values
     output = units(response)
-    mean, effects, columns = fixed_effects(g, given.get("X"), output.centre, _WIDE * output.scale)
+    mean, effects, columns = fixed_effects(g, given.get("X"), output.centre, WIDE * output.scale)
     inputs = units(columns)
     scale = _unexplained((columns - inputs.centre) / inputs.scale, response - output.centre)
-    deviations, random = random_effects(g, groups, slopes, scale)
-    noise = g.add("noise", vague_precision(scale))
-    g.add("y", Normal(sum(deviations, mean), precision=noise), plates=row, observed=response)
+    deviations, random = random_effects(g, groups, slopes, scale, priors)
+    noise = add_spread(g, priors, "noise_sd", "noise", NoisePrior(scale))
+    g.add("y", Normal(sum(deviations, mean), **noise), plates=row, observed=response)
     if joint:
         g.joint(*effects, *random)
     else:
         g.factorize(*effects, *random)
-    return g
+    return with_priors(g, priors)
 
 
 def on_rows(tables: dict[str, Any], groups: Any, slopes: Any) -> tuple[FactorGraph, dict[str, Table], Any, Any]:
@@ -93,18 +102,22 @@ def fixed_effects(g: FactorGraph, X: Any, centre: Any, reach: Any) -> tuple[Any,
         intercept = g.add("intercept", Normal(centre, sd=reach))
         return intercept, [intercept], np.zeros((len(g["row"]), 0))
     data = _covariates(g, "X", X)
-    features, inputs, intercept = add_intercept(g, data, centre, reach)
+    features, inputs, intercept = add_intercept(g, data)
     weights = g.add("weights", Normal(0, sd=(reach / inputs.scale).reshape(features.shape)))
     name_columns(data, weights)
+    average = inputs.centre @ weights if features.shape else inputs.centre[0] * weights
+    g.factor(f"p({intercept.name})", Normal(centre - average, sd=reach), out=intercept)
     mean = intercept + (features @ weights if features.shape else features * weights)
     return mean, [intercept, weights], _columns(data)
 
 
-def add_intercept(g: FactorGraph, data: Any, centre: Any, reach: Any) -> tuple[Any, Units, Any]:
-    """Adds `intercept`, or `level` if the covariates must be centred. Returns them, their units, and that variable."""
+def add_intercept(g: FactorGraph, data: Any, shape: tuple[int, ...] = ()) -> tuple[Any, Units, Any]:
+    """Adds `intercept`, or `level` if the covariates must be centred. Returns them, their units, and that variable.
+
+    It has no prior yet. That belongs on the value at the average row, so that the covariates' origins do not matter.
+    """
     features, inputs = _within_reach(data)
-    prior = Normal(centre, sd=reach * (1 + np.abs(inputs.centre / inputs.scale).sum()))
-    return features, inputs, g.add("intercept" if features is data else "level", prior)
+    return features, inputs, g.variable("intercept" if features is data else "level", families.Gaussian(shape))
 
 
 def _within_reach(data: Any) -> tuple[Any, Units]:
@@ -115,25 +128,24 @@ def _within_reach(data: Any) -> tuple[Any, Units]:
     return data - inputs.centre.reshape(data.shape), Units(0 * inputs.centre, inputs.scale)
 
 
-def random_effects(g: FactorGraph, groups: Any, slopes: Any, scale: Any) -> tuple[list[Any], list[Any]]:
-    """Adds each grouping's effects, which may be as large as `scale`. Returns their shares of each row, and them."""
+def random_effects(g: FactorGraph, groups: Any, slopes: Any, scale: Any, priors: Priors) -> tuple[list[Any], list[Any]]:
+    """Adds each grouping's effects, whose prior sds are about `scale`. Returns their shares of each row, and them."""
     deviations, effects = [], []
     for name, labels in groups.items():
         levels = g.plate(f"{name}_levels", distinct(labels))
         who = row_data(g, name, labels)
         if name in slopes:
-            covariates, inputs = _within_reach(_covariates(g, f"{name}_covariates", slopes[name]))
-            precision = g.add(f"{name}_precision", _slopes_prior(inputs, scale))
-            effects.append(g.add(f"{name}_effect", MultivariateNormal(0, precision=precision), plates=levels))
-            if g[f"{name}_covariates"].columns:
-                names = "intercept", *g[f"{name}_covariates"].columns
-                effects[-1].columns = precision.columns = names
+            data = _covariates(g, f"{name}_covariates", slopes[name])
+            (covariates, inputs), names = _within_reach(data), ("intercept", *data.columns) if data.columns else ()
+            spread = add_covariance(g, priors, name, scale * _from_standard_units(inputs), names)
+            effects.append(g.add(f"{name}_effect", MultivariateNormal(0, **spread), plates=levels))
+            effects[-1].columns = names
             basis = np.eye(effects[-1].shape[0])
             design = basis[0] + (covariates @ basis[1:] if covariates.shape else covariates * basis[1])
             deviations.append(design @ effects[-1][who])
         else:
-            precision = g.add(f"{name}_precision", vague_precision(scale))
-            effects.append(g.add(f"{name}_effect", Normal(0, precision=precision), plates=levels))
+            spread = add_spread(g, priors, f"{name}_sd", f"{name}_precision", Exponential(1 / scale))
+            effects.append(g.add(f"{name}_effect", Normal(0, **spread), plates=levels))
             deviations.append(effects[-1][who])
     return deviations, effects
 
@@ -158,8 +170,8 @@ def _unexplained(columns: np.ndarray, response: np.ndarray) -> np.ndarray:
     return units(response).scale
 
 
-def _slopes_prior(data: Units, scale: np.ndarray) -> Wishart:
-    """The weakest proper degrees of freedom, and a scale that follows the covariates' units and origins."""
-    centre = np.append(1.0, data.centre)
-    second_moment = np.outer(centre, centre) + np.diag(np.append(0.0, data.scale**2))
-    return Wishart(len(centre) - 1 + 1e-3, second_moment / (_GUESS * scale) ** 2)
+def _from_standard_units(data: Units) -> np.ndarray:
+    """(D, D): maps an effect at the average row, and slopes for each sd of a covariate, to an intercept and slopes."""
+    matrix = np.diag(np.append(1.0, 1 / data.scale))
+    matrix[0, 1:] = -data.centre / data.scale
+    return matrix

@@ -10,6 +10,7 @@ from ..graph.arrays import require_memory
 from ..graph.factor_graph import FactorGraph
 from ..graph.tables import together
 from .inputs import categories, distinct, label_table, name_columns, require_size, row_data, table
+from .priors import Priors, with_priors
 from .scaling import cluster_spread, units
 
 Covariance = Literal["full", "diagonal"]
@@ -22,6 +23,7 @@ def gaussian_mixture(
     covariance: Covariance = "full",
     concentration: float = 1e-3,
     spread: float | None = None,
+    priors: Priors = None,
 ) -> FactorGraph:
     """A mixture of Gaussians.
 
@@ -38,6 +40,8 @@ def gaussian_mixture(
     spread
         A weak guess at a component's sd, as a fraction of the whole data's. By default it is read from near
         neighbours.
+    priors : dict, optional
+        From a variable's name to a distribution, in place of the default.
 
     Returns
     -------
@@ -53,7 +57,9 @@ def gaussian_mixture(
     [0.0, 0.0, 0.5, 0.5]
     """
     require_size("components", components)
-    return _mixture(X, components, Dirichlet(np.full(components, concentration)), covariance, spread)
+    return with_priors(
+        _mixture(X, components, Dirichlet(np.full(components, concentration)), covariance, spread), priors
+    )
 
 
 def dirichlet_process_mixture(
@@ -63,6 +69,7 @@ def dirichlet_process_mixture(
     covariance: Covariance = "full",
     concentration: float = 1.0,
     spread: float | None = None,
+    priors: Priors = None,
 ) -> FactorGraph:
     """A mixture of Gaussians with the stick-breaking weights of a Dirichlet process (Blei and Jordan, 2006).
 
@@ -79,6 +86,8 @@ def dirichlet_process_mixture(
     spread
         A weak guess at a component's sd, as a fraction of the whole data's. By default it is read from near
         neighbours.
+    priors : dict, optional
+        From a variable's name to a distribution, in place of the default.
 
     Returns
     -------
@@ -94,7 +103,7 @@ def dirichlet_process_mixture(
     2
     """
     require_size("components", components)
-    return _mixture(X, components, StickBreaking(concentration, components), covariance, spread)
+    return with_priors(_mixture(X, components, StickBreaking(concentration, components), covariance, spread), priors)
 
 
 def _mixture(X: Any, components: int, weights_prior: Any, covariance: Covariance, spread: float | None) -> FactorGraph:
@@ -135,7 +144,7 @@ def gaussian_components(
     return lambda z: gaussian(mean[z], precision=precision[z])
 
 
-def latent_class(answers: Any, classes: int = 2, *, concentration: float = 1.0) -> FactorGraph:
+def latent_class(answers: Any, classes: int = 2, *, concentration: float = 1.0, priors: Priors = None) -> FactorGraph:
     """Classes of respondents, within which the answers are independent.
 
     Parameters
@@ -146,6 +155,8 @@ def latent_class(answers: Any, classes: int = 2, *, concentration: float = 1.0) 
         Their number.
     concentration
         Of the weights' Dirichlet prior.
+    priors : dict, optional
+        From a variable's name to a distribution, in place of the default.
 
     Returns
     -------
@@ -176,10 +187,10 @@ def latent_class(answers: Any, classes: int = 2, *, concentration: float = 1.0) 
     z = g.add("z", Categorical(weights), plates=respondent)
     answer = g.add("answer", Categorical(profile[z]), plates=(respondent, question), observed=answers.holding(states))
     answer.categories = category
-    return g
+    return with_priors(g, priors)
 
 
-def dawid_skene(item: Any, rater: Any, label: Any) -> FactorGraph:
+def dawid_skene(item: Any, rater: Any, label: Any, *, priors: Priors = None) -> FactorGraph:
     """The true classes of items, from raters who each err in their own way (Dawid and Skene, 1979).
 
     Parameters
@@ -188,6 +199,8 @@ def dawid_skene(item: Any, rater: Any, label: Any) -> FactorGraph:
         Labels of any type.
     label : (ratings,)
         The class that the rater gave the item. The plate `classes` lists them, sorted; new data gives labels too.
+    priors : dict, optional
+        From a variable's name to a distribution, in place of the default.
 
     Returns
     -------
@@ -215,4 +228,4 @@ def dawid_skene(item: Any, rater: Any, label: Any) -> FactorGraph:
     truth = g.add("truth", Categorical(prevalence), plates=items)
     seen = g.add("label", Categorical(confusion[who, truth[which]]), plates=rating, observed=classes.states(label))
     seen.categories = truth.categories = classes
-    return g
+    return with_priors(g, priors)

@@ -10,6 +10,7 @@ from ..factors import Bernoulli, Beta, Categorical, Dirichlet, Potential
 from ..graph.arrays import require_memory
 from ..graph.factor_graph import FactorGraph
 from .inputs import numeric, require_size, table
+from .priors import Priors, with_priors
 
 
 def markov_random_field(network: Any, field: Any, coupling: Any = 1.0, *, weight: str | None = None) -> FactorGraph:
@@ -78,7 +79,9 @@ def _attribute(attributes: dict[str, Any], name: str, owner: str) -> Any:
     return attributes[name]
 
 
-def stochastic_block_model(network: Any, blocks: int = 2, *, concentration: float = 1.0) -> FactorGraph:
+def stochastic_block_model(
+    network: Any, blocks: int = 2, *, concentration: float = 1.0, priors: Priors = None
+) -> FactorGraph:
     """Blocks of nodes that link alike. The cost follows the pairs of nodes.
 
     Parameters
@@ -89,6 +92,8 @@ def stochastic_block_model(network: Any, blocks: int = 2, *, concentration: floa
         Their number.
     concentration
         Of the weights' Dirichlet prior.
+    priors : dict, optional
+        From a variable's name to a distribution, in place of the default.
 
     Returns
     -------
@@ -124,4 +129,4 @@ def stochastic_block_model(network: Any, blocks: int = 2, *, concentration: floa
     density = g.add("density", Beta(1, 1), plates=block_pair)
     z = g.add("z", Categorical(weights), plates=node)
     g.add("link", Bernoulli(density[kind][z[source], z[target]]), plates=pair, observed=adjacency[i, j])
-    return g
+    return with_priors(g, priors)

@@ -4,8 +4,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..factors import Gamma
-
 _BLOCK = 1 << 16  # entries read at a time, so that no copy of the data is made
 
 
@@ -58,8 +56,3 @@ def cluster_spread(values: np.ndarray, data: Units, clusters: int) -> float:
     if not np.isfinite(reach).any():
         return 1.0
     return float(np.sqrt(np.median(reach[np.isfinite(reach)]) / (2 * values.shape[1])))
-
-
-def vague_precision(scale: Any, strength: float = 1e-6) -> Gamma:
-    """A prior for the precision of something that may be as large as `scale`, or far smaller."""
-    return Gamma(strength, rate=strength * scale**2)

@@ -6,21 +6,38 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 from ..errors import DataError, ModelError, about
-from ..factors import Categorical, Dirichlet, Gamma, MultivariateNormal, Normal, Poisson, Wishart
+from ..factors import (
+    Categorical,
+    Dirichlet,
+    Exponential,
+    Gamma,
+    MultivariateNormal,
+    NoisePrior,
+    Normal,
+    Poisson,
+    Wishart,
+)
 from ..graph.factor_graph import FactorGraph
 from ..graph.functions import plate_sum
 from ..graph.tables import Table, read
 from ..graph.timeline import require_regular
 from .inputs import categories, column, name_columns, numeric, require_size, table
 from .mixtures import gaussian_components
-from .scaling import units, vague_precision
+from .priors import Priors, add_spread, weak_precision, with_priors
+from .scaling import units
 
 Emission = Literal["full", "diagonal", "poisson", "categorical"]
 _MOST_JOINT = 24  # dimensions; one q over the whole matrix of dynamics costs their sixth power
 
 
 def hmm(
-    X: Any, states: int = 3, *, lengths: Any = None, emission: Emission = "full", stickiness: float = 0.0
+    X: Any,
+    states: int = 3,
+    *,
+    lengths: Any = None,
+    emission: Emission = "full",
+    stickiness: float = 0.0,
+    priors: Priors = None,
 ) -> FactorGraph:
     """A hidden Markov model.
 
@@ -38,6 +55,8 @@ def hmm(
         lists the labels in `X` (steps,), sorted.
     stickiness
         A number of prior counts for staying in a state.
+    priors : dict, optional
+        From a variable's name to a distribution, in place of the default.
 
     Returns
     -------
@@ -76,7 +95,7 @@ def hmm(
         x = g.add("x", gaussian(state), plates=time, observed=columns)
         x.dims = X.dims or (None,) * X.ndim  # so new data may be a plain series too
         name_columns(x, g["mean"], g["precision"])
-    return g
+    return with_priors(g, priors)
 
 
 def _time(g: FactorGraph, name: str, series: Table, lengths: Any) -> Any:
@@ -96,7 +115,7 @@ def _regimes(g: FactorGraph, name: str, regime: Any, time: Any, stickiness: floa
     return g.chain(name, Categorical(start), lambda previous: Categorical(transition[previous]), along=time)
 
 
-def local_level(y: Any, *, lengths: Any = None) -> FactorGraph:
+def local_level(y: Any, *, lengths: Any = None, priors: Priors = None) -> FactorGraph:
     """A series as a random walk plus noise.
 
     Parameters
@@ -105,11 +124,14 @@ def local_level(y: Any, *, lengths: Any = None) -> FactorGraph:
         With NaN where missing. A time index must be in order, with no gap.
     lengths : (sequences,), optional
         For several sequences laid end to end.
+    priors : dict, optional
+        From a variable's name to a distribution, in place of the default.
 
     Returns
     -------
     FactorGraph
-        With the chain `level` (steps,), the precision `drift` of its steps, and the precision `noise`.
+        With the chain `level` (steps,), the sd `drift_sd` of its steps, and `noise_sd`. Their precisions are `drift`
+        and `noise`.
 
     Examples
     --------
@@ -122,14 +144,17 @@ def local_level(y: Any, *, lengths: Any = None) -> FactorGraph:
     data = units(y.values)
     g = FactorGraph()
     time = _time(g, "y", y, lengths)
-    drift, noise = (g.add(name, vague_precision(data.scale)) for name in ("drift", "noise"))
-    first = Normal(data.centre, sd=100 * data.scale)
-    level = g.chain("level", first, lambda previous: Normal(previous, precision=drift), along=time)
-    g.add("y", Normal(level, precision=noise), plates=time, observed=y)
-    return g
+    steps = np.diff(y.values[np.isfinite(y.values)]) / data.scale
+    scale = data.scale * (np.sqrt(np.mean(steps**2)) if steps.any() else 1.0)  # neither sd can be much over this
+    drift = add_spread(g, priors, "drift_sd", "drift", Exponential(1 / scale))
+    noise = add_spread(g, priors, "noise_sd", "noise", NoisePrior(scale))
+    first = Normal(data.centre, sd=10 * data.scale)
+    level = g.chain("level", first, lambda previous: Normal(previous, **drift), along=time)
+    g.add("y", Normal(level, **noise), plates=time, observed=y)
+    return with_priors(g, priors)
 
 
-def linear_dynamical_system(Y: Any, dimensions: int = 4, *, lengths: Any = None) -> FactorGraph:
+def linear_dynamical_system(Y: Any, dimensions: int = 4, *, lengths: Any = None, priors: Priors = None) -> FactorGraph:
     """Series that are driven by a hidden vector.
 
     The state is `dynamics @ previous` plus noise of variance 1, which sets its scale. Each output is its average plus
@@ -143,12 +168,14 @@ def linear_dynamical_system(Y: Any, dimensions: int = 4, *, lengths: Any = None)
         The most that the state has. Above 24, the rows of `dynamics` lie on the plate `dimension`.
     lengths : (sequences,), optional
         For several sequences laid end to end.
+    priors : dict, optional
+        From a variable's name to a distribution, in place of the default.
 
     Returns
     -------
     FactorGraph
-        With the chain `state` (steps, dimensions), `dynamics`, `loadings` (outputs, dimensions), and the precisions
-        `noise` (outputs,) and `relevance` (dimensions,), which is large for a dimension that is switched off.
+        With the chain `state` (steps, dimensions), `dynamics`, `loadings` (outputs, dimensions), `noise_sd` (outputs,),
+        and the precisions `noise` and `relevance` (dimensions,), which is large for a dimension that is off.
 
     Examples
     --------
@@ -164,12 +191,18 @@ def linear_dynamical_system(Y: Any, dimensions: int = 4, *, lengths: Any = None)
     def step(previous: Any) -> Normal:
         return Normal(plate_sum(unit * (dynamics @ previous), over=rows[0]) if rows else dynamics @ previous, sd=1)
 
-    _emit(g, g.chain("state", _first_state(g, dimensions), step, along=time), values)
-    return g
+    _emit(g, g.chain("state", _first_state(g, dimensions), step, along=time), values, priors)
+    return with_priors(g, priors)
 
 
 def switching_linear_dynamical_system(
-    Y: Any, states: int = 2, dimensions: int = 2, *, lengths: Any = None, stickiness: float = 10.0
+    Y: Any,
+    states: int = 2,
+    dimensions: int = 2,
+    *,
+    lengths: Any = None,
+    stickiness: float = 10.0,
+    priors: Priors = None,
 ) -> FactorGraph:
     """As `linear_dynamical_system`, with a discrete chain that chooses how the state moves.
 
@@ -185,6 +218,8 @@ def switching_linear_dynamical_system(
         For several sequences laid end to end.
     stickiness
         A number of prior counts for staying in a regime.
+    priors : dict, optional
+        From a variable's name to a distribution, in place of the default.
 
     Returns
     -------
@@ -209,8 +244,8 @@ def switching_linear_dynamical_system(
     def step(previous: Any) -> MultivariateNormal:
         return MultivariateNormal(dynamics[switch] @ previous + offset[switch], precision=innovation[switch])
 
-    _emit(g, g.chain("state", _first_state(g, dimensions), step, along=time), values)
-    return g
+    _emit(g, g.chain("state", _first_state(g, dimensions), step, along=time), values, priors)
+    return with_priors(g, priors)
 
 
 def _first_state(g: FactorGraph, dimensions: int) -> MultivariateNormal:
@@ -230,10 +265,10 @@ def _outputs(Y: Any, dimensions: int, lengths: Any) -> tuple[FactorGraph, Any, T
     return g, _time(g, "Y", Y, lengths), Y
 
 
-def _emit(g: FactorGraph, state: Any, series: Table) -> None:
+def _emit(g: FactorGraph, state: Any, series: Table, priors: Priors) -> None:
     data, output = units(series.values), g["output"]
     centre, scale = (g.data(name, x, plates=output, setting=True) for name, x in data._asdict().items())
-    relevance = g.add("relevance", vague_precision(np.ones(state.shape), 1e-3))
+    relevance = g.add("relevance", weak_precision(np.ones(state.shape), floor=0.03))
     loadings = g.add("loadings", Normal(0, precision=relevance / scale**2), plates=output)
-    noise = g.add("noise", vague_precision(scale, 1e-3), plates=output)
-    g.add("y", Normal(centre + loadings @ state, precision=noise), plates=("time", output), observed=series)
+    noise = add_spread(g, priors, "noise_sd", "noise", weak_precision(scale, floor=0.03), output)
+    g.add("y", Normal(centre + loadings @ state, **noise), plates=("time", output), observed=series)

@@ -12,9 +12,12 @@ from ..graph.new_data import Codes
 from ..graph.plates import Plate
 from ..graph.tables import Table
 from .inputs import count_table, require_size
+from .priors import Priors, with_priors
 
 
-def lda(counts: Any, topics: int = 10, *, alpha: float | None = None, eta: float | None = None) -> FactorGraph:
+def lda(
+    counts: Any, topics: int = 10, *, alpha: float | None = None, eta: float | None = None, priors: Priors = None
+) -> FactorGraph:
     """Latent Dirichlet allocation (Blei, Ng and Jordan, 2003).
 
     Parameters
@@ -25,6 +28,8 @@ def lda(counts: Any, topics: int = 10, *, alpha: float | None = None, eta: float
         Their number.
     alpha, eta
         The prior concentrations of `proportions` and of `topics`. Both default to 1 / topics.
+    priors : dict, optional
+        From a variable's name to a distribution, in place of the default.
 
     Returns
     -------
@@ -52,7 +57,7 @@ def lda(counts: Any, topics: int = 10, *, alpha: float | None = None, eta: float
     word = g.add("word", Categorical(words[z]), plates=token, observed=entries.col)
     if (vocabulary := counts.labels(1)) is not None:
         word.columns = words.columns = tuple(vocabulary.values.tolist())
-    return g
+    return with_priors(g, priors)
 
 
 def lda_data(counts: Any) -> dict[str, Any]:

@@ -182,6 +182,9 @@ class Start:
     def take_prior(self, variable: Variable) -> None:
         members = self._qfactor(variable).variables
         densities = [node for member in members for node in self.graph.densities(member)]
+        if len(members) == len(densities) == 1 and (value := densities[0].factor.typical()) is not None:
+            qfactor = self._qfactor(variable)
+            self.engine.assign(qfactor, qfactor.near({variable: np.broadcast_to(value, qfactor.shape + value.shape)}))
         try:
             self.engine.assign(*self.engine.trusted(variable, [*densities, *members] if densities else None))
         except NumericalError:  # a chain's vague first state can be lost in rounding beside its steps, until data comes

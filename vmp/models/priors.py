@@ -1,0 +1,78 @@
+"""The ready-made models' spreads, and `priors=`, by which a caller replaces any of their priors."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ..errors import ModelError
+from ..factors import LKJ, Exponential, Gamma, HuangWand
+from ..graph.factor import Distribution
+from ..graph.factor_graph import FactorGraph
+
+Priors = Mapping[str, Distribution] | None
+
+
+def _checked(priors: Priors) -> Mapping[str, Distribution]:
+    if priors is not None and not (
+        isinstance(priors, Mapping) and all(isinstance(x, Distribution) for x in priors.values())
+    ):
+        raise ModelError('priors is a dict from a name to a distribution, such as {"noise_sd": vmp.HalfNormal(5.0)}.')
+    return priors or {}
+
+
+def with_priors(g: FactorGraph, priors: Priors) -> FactorGraph:
+    """The finished model, with the caller's priors in place of its own."""
+    for name, prior in _checked(priors).items():
+        free = [x.name for x in g.variables if x.observed is None and len(g.densities(x)) == 1]
+        if name not in free:
+            raise ModelError(f"priors names {name!r}, which is none of this model's {[*free, *g.definitions]}.")
+        if prior.family.shape not in ((), g[name].shape):
+            raise ModelError(f"the prior of {name!r} has the shape {prior.family.shape}, and needs {g[name].shape}.")
+        g.replace(name, prior)
+    return g
+
+
+def weak_precision(scale: Any, floor: float = 1e-3) -> Gamma:
+    """A conjugate prior for a precision. The sd's density falls as a power, from `floor * scale` to past `scale`."""
+    return Gamma(0.25, rate=(floor * scale) ** 2)
+
+
+def _is_named(priors: Priors, precision: str, *others: str) -> bool | None:
+    """Whether the caller's prior is on the precision, or on the other form; None if there is none."""
+    given = [name for name in (precision, *others) if name in _checked(priors)]
+    if precision in given and given[1:]:
+        raise ModelError(f"priors names both {given[0]!r} and {given[1]!r}, and each fixes the other. Drop one.")
+    return precision in given if given else None
+
+
+def add_spread(
+    g: FactorGraph, priors: Priors, sd: str, precision: str, default: Distribution, plates: Any = ()
+) -> dict[str, Any]:
+    """Adds a spread under two names, and returns it as a keyword of `Normal`.
+
+    The name that has a prior is a variable, and the other is defined from it. A `default` that is a Gamma is the
+    precision's, and any other is the sd's.
+    """
+    named = _is_named(priors, precision, sd)
+    if isinstance(default, Gamma) if named is None else named:
+        g.define(sd, (variable := g.add(precision, default, plates)) ** -0.5)
+        return {"precision": variable}
+    g.define(precision, (variable := g.add(sd, default, plates)) ** -2, summary=False)
+    return {"sd": variable}
+
+
+def add_covariance(g: FactorGraph, priors: Priors, name: str, scale: np.ndarray, columns: Any) -> dict[str, Any]:
+    """As `add_spread`, for a `MultivariateNormal`. `scale` (D, D) is that of `HuangWand`."""
+    precision, sd, correlation = (f"{name}_{x}" for x in ("precision", "sd", "correlation"))
+    if _is_named(priors, precision, sd, correlation) is False:
+        sds = g.add(sd, Exponential(1 / np.linalg.norm(scale, axis=1)))
+        matrix = g.add(correlation, LKJ(len(scale)))
+        sds.columns = matrix.columns = columns
+        g.define(precision, np.linalg.inv(matrix) / np.outer(sds, sds), columns=columns, summary=False)  # type: ignore
+        return {"sd": sds, "correlation": matrix}
+    variable: Any = g.add(precision, HuangWand(scale))
+    variable.columns, covariance = columns, np.linalg.inv(variable)
+    sizes: Any = g.define(sd, np.sqrt(np.diagonal(covariance)), columns=columns)
+    g.define(correlation, covariance / np.outer(sizes, sizes), columns=columns)
+    return {"precision": variable}
