@@ -30,6 +30,7 @@ class Gamma(Elementwise):
 
     kind = families.Gamma
     ports = {"shape": SHAPE, "rate": RATE}
+    start: float | None = None  # if set, its variable starts at this over the rate, and not at the prior
 
     def __init__(self, shape: Any, *, rate: Any) -> None:
         super().__init__(shape=shape, rate=rate)
@@ -37,6 +38,10 @@ class Gamma(Elementwise):
     def check(self, out: Variable | None) -> None:
         if out is not None and out.observed is not None and (fault := outside(KNOWN_POSITIVE.domain, out.observed)):
             raise DataError(f"in observed, {fault}.")
+
+    def typical(self) -> Expression | None:
+        """As `Distribution.typical`."""
+        return None if self.start is None else self.start / self.arguments["rate"]
 
     def log_density(self, x: Expression, shape: Expression, rate: Expression) -> Expression:
         # Not (shape - 1) * log(x), which would round a tiny shape away.

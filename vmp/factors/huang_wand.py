@@ -8,13 +8,11 @@ from ..families import Family
 from ..families.base import Summary
 from ..families.domains import Domain
 from ..families.huang_wand import HuangWandDistribution, log_constant
-from ..graph.evaluate import evaluate
 from ..graph.expressions import Expression, Product, as_expression
 from ..graph.factor import Distribution, Port
 from ..graph.functions import logdet, statistic, total
 from ..graph.rules import Nonlinear, Reads
 from ..graph.traits import Arguments
-from ..graph.validate import is_unknown
 from .ports import KNOWN_POSITIVE
 
 _log_constant = cache(lambda order: partial(log_constant, order=order))
@@ -78,9 +76,8 @@ class HuangWand(Distribution):
         """As `Distribution.at`."""
         return HuangWandDistribution(family, arguments["df"], arguments["scale"])
 
-    def typical(self) -> np.ndarray | None:
-        """As `Distribution.typical`."""
-        if is_unknown(scale := self.arguments["scale"]) or scale.plates:
-            return None
-        inverse = np.linalg.inv(evaluate(scale)[0])
-        return inverse.T @ inverse
+    def typical(self) -> Any:
+        """As `Distribution.typical`. The bound's message would bring q only slowly from far away."""
+        scale = self.arguments["scale"]
+        inverse: Any = np.linalg.inv(scale)  # type: ignore[call-overload]
+        return Product((inverse, inverse), ((0, 1), (0, 2)), (1, 2))

@@ -216,8 +216,8 @@ class Distribution(Factor):
         shapes = tuple((port, argument.shape) for port, argument in self.arguments.items())
         return _traits(_Kind((type(self), *self.options, shapes), family, [self]))
 
-    def typical(self) -> np.ndarray | None:
-        """A value to start near, if its message depends on q and is slow to bring q from far away."""
+    def typical(self) -> Expression | None:
+        """A function of known arguments at which its variable starts, if the prior itself would be a poor start."""
         return None
 
     def is_integrated(self, family: Family) -> bool:

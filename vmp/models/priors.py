@@ -35,7 +35,9 @@ def with_priors(g: FactorGraph, priors: Priors) -> FactorGraph:
 
 def weak_precision(scale: Any, floor: float = 1e-3) -> Gamma:
     """A conjugate prior for a precision. The sd's density falls as a power, from `floor * scale` to past `scale`."""
-    return Gamma(0.25, rate=(floor * scale) ** 2)
+    prior = Gamma(0.25, rate=(floor * scale) ** 2)
+    prior.start = floor**2  # at its mean, whatever it scales would start switched off
+    return prior
 
 
 def _is_named(priors: Priors, precision: str, *others: str) -> bool | None:

@@ -14,9 +14,12 @@ from ...engine.shortcuts.one_start import is_gaussian_mixture, is_pca
 from ...engine.states import sure_of
 from ...errors import NumericalError
 from ...families import Dirichlet, Gaussian
+from ...families.base import with_ndim
 from ...families.categorical import Discrete
+from ...graph.evaluate import along, evaluate
 from ...graph.groups import DISCRETE
 from ...graph.nodes import FactorNode, Variable, sizes
+from ...graph.validate import is_unknown
 from ..fit import Fit
 from . import bilinear
 from .gates import Features, covariates, gate_features, row_blends, selections, states_of
@@ -182,9 +185,13 @@ class Start:
     def take_prior(self, variable: Variable) -> None:
         members = self._qfactor(variable).variables
         densities = [node for member in members for node in self.graph.densities(member)]
-        if len(members) == len(densities) == 1 and (value := densities[0].factor.typical()) is not None:
-            qfactor = self._qfactor(variable)
-            self.engine.assign(qfactor, qfactor.near({variable: np.broadcast_to(value, qfactor.shape + value.shape)}))
+        typical = densities[0].factor.typical() if len(members) == len(densities) == 1 else None  # type: ignore
+        if typical is not None and not is_unknown(typical):
+            qfactor, value = self._qfactor(variable), along(evaluate(typical), typical.plates, variable.plates)[0]
+            value = np.broadcast_to(
+                with_ndim(value, len(qfactor.shape + variable.shape)), qfactor.shape + variable.shape
+            )
+            return self.engine.assign(qfactor, qfactor.near({variable: value}))
         try:
             self.engine.assign(*self.engine.trusted(variable, [*densities, *members] if densities else None))
         except NumericalError:  # a chain's vague first state can be lost in rounding beside its steps, until data comes
