@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,6 @@ from .priors import Priors, add_spread, with_priors
 from .scaling import units
 
 _REACH = 2.5  # the prior sd of the effect of one sd of a covariate, on a link's scale
-_MOST_TIES = 0.9
 # The options that each family takes.
 _FAMILIES = {
     "logistic": ("trials",),
@@ -113,7 +113,7 @@ def glm(
         shape = g.add("shape", Gamma(0.5, rate=1e-3))
         likelihood = Gamma(shape, rate=shape * exp(-predictor))
     elif family == "student":
-        _require_few_ties(response)
+        _require_few_ties(response, df if isinstance(df, Real) else 1.0)
         tails = g.add("df", Gamma(2, rate=0.1)) if df is None else df
         noise = add_spread(g, priors, "noise_sd", "noise", NoisePrior(spread))
         likelihood = StudentT(tails, predictor, scale=noise.get("sd"), precision=noise.get("precision"))
@@ -132,14 +132,14 @@ def _per_row(g: FactorGraph, name: str, given: Table | None) -> Any:
     return None if given is None else row_data(g, name, given) if given.ndim else given.values
 
 
-def _require_few_ties(response: np.ndarray) -> None:
+def _require_few_ties(response: np.ndarray, df: Any) -> None:
     """With enough equal values, Student's t does best to fit those exactly and call all the others outliers."""
     values, counts = np.unique(response[np.isfinite(response)], return_counts=True)
-    if len(values) > 1 and counts.max() > max(_MOST_TIES * counts.sum(), 10):
+    if len(values) > 1 and counts.max() > max(abs(df) / (abs(df) + 1) * counts.sum(), 10):
         raise DataError(
-            f"'y' is exactly {values[counts.argmax()]:g} in {counts.max() / counts.sum():.0%} of its rows, so the scale "
-            'of Student\'s t would shrink to zero. Use "poisson" or "negative_binomial" for counts, vmp.Censored for '
-            "values at a limit, or linear_mixed_model(X, y, {}) for least squares."
+            f"'y' is exactly {values[counts.argmax()]:g} in {counts.max() / counts.sum():.0%} of its rows, so the "
+            'scale of Student\'s t would shrink to zero. Use "poisson" or "negative_binomial" for counts, '
+            "vmp.Censored for values at a limit, or linear_mixed_model(X, y, {}) for least squares."
         )
 
 

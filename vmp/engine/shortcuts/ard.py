@@ -1,13 +1,13 @@
 """MacKay's fixed-point update for automatic relevance determination (MacKay, 1992), for any learned prior precision."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ...families import Gamma
-from ...graph.expressions import Indexed, Pick
+from ...families.powers import power_name
+from ...graph.expressions import Add, Apply, Indexed, Pick
 from ...graph.factor import traits_of
 from ...graph.nodes import Variable, sizes
 from ..core import Core, State
@@ -27,7 +27,9 @@ class ARDUpdate:
     independent coordinates, and gives the t at which both are settled.
     """
 
-    def __init__(self, program: Program, variable: Variable, precision: Variable, leads: bool) -> None:
+    def __init__(self, program: Program, variable: Variable, precision: Variable, power: float, leads: bool) -> None:
+        """The prior precision is proportional to that `power` of the variable `precision`, which may be an sd."""
+        self._key = precision, power_name(power)
         self._side, self._leads, self._parent = Side(program, variable), leads, program.qfactor_of[precision]
         own = [plate in precision.plates for plate in variable.plates] + [bool(precision.shape)] * len(variable.shape)
         self._shared = tuple(axis for axis, is_own in enumerate(own) if not is_own)
@@ -40,13 +42,16 @@ class ARDUpdate:
     def apply(self, engine: Core, before: State) -> None:
         qfactor, variable, parent = self._side.qfactor, self._side.variable, self._parent
         prior, q, plain = self._side.prior(), qfactor.marginal(qfactor.belief, variable), parent.proposal()
-        used = (before.beliefs[engine.program.position[parent]] if self._leads else parent.belief).mean
+        natural, now = parent.natural(plain), parent.belief.expect(statistic := self._key[1])
+        used = before.beliefs[engine.program.position[parent]].expect(statistic) if self._leads else now
         precision = -2 * prior[variable, "square"]
         distance = q.mean - prior.get((variable, "x"), 0.0) / precision
-        precision = precision * self._spread(used / parent.belief.mean)
+        precision = precision * self._spread(used / now)
         shares, squares = (np.broadcast_to(precision * x, self._shapes[0]) for x in (q.var, distance**2))
-        growth = _growth(self._spread(plain.shape), self._spread(plain.rate * used), shares, squares, self._shared)
-        engine.assign(parent, replace(plain, rate=plain.shape / (used * growth.reshape(self._shapes[1]))))
+        rate = -natural[self._key]
+        shape = rate * plain.expect(statistic)  # of the Gamma with that rate and mean
+        growth = _growth(self._spread(shape), self._spread(rate * used), shares, squares, self._shared)
+        engine.assign(parent, parent.propose(natural | {self._key: -shape / (used * growth.reshape(self._shapes[1]))}))
         if not self._leads:
             natural = qfactor.natural(qfactor.belief)
             moved = {key: natural.get(key, 0.0) + (new - prior[key]) for key, new in self._side.prior().items()}
@@ -67,21 +72,23 @@ def _growth(shape: Any, rate: Any, shares: np.ndarray, squares: np.ndarray, over
         shrink = 1 / (1 + (growth - 1) * shares)
         share, square = shares * growth * shrink, squares * growth * shrink**2
         top, bottom = shape - half(share), rest * growth + half(square)
+        top = np.maximum(top, 1e-3 * bottom)  # a prior on an sd may leave it nothing
         gap, slope = np.log(top / bottom), 1 + half(share * (1 - share)) / top - 2 * half(square * share) / bottom
         growth = growth * np.exp(gap / np.maximum(slope, np.minimum(0.02 + np.abs(gap) / 2, 1.0)))
     return np.asarray(growth)
 
 
 def ard_updates(program: Program, leaders: Collection[QFactor]) -> Iterator[ARDUpdate]:
-    """One for each Gaussian whose precision is known values times a Gamma variable, on some of its own plates."""
+    """One for each Gaussian whose spread is known values times a positive variable, on some of its own plates."""
     for node in program.graph.factors:
         variable: Any = node.out
         if variable not in program.qfactor_of or not any(isinstance(x.family, Gamma) for x in node.parents):
             continue
         traits = traits_of(node)
-        if not traits.gaussian or traits.correlated or traits.precision is None:
+        if not traits.gaussian or traits.correlated or not (traits.precision or traits.spread):
             continue
-        argument = node.factor.arguments[traits.precision]
+        port, kind = traits.spread or (str(traits.precision), "precision")
+        argument, power = node.factor.arguments[port], {"sd": -2, "variance": -1, "precision": 1}[kind]
         qfactor, latent = program.qfactor_of.get(variable), [x for x in argument.walk() if x in program.qfactor_of]
         if (
             qfactor is not None
@@ -94,11 +101,11 @@ def ard_updates(program: Program, leaders: Collection[QFactor]) -> Iterator[ARDU
             and isinstance(precision := latent[0], Variable)
             and isinstance(precision.family, Gamma)
             and program.qfactor_of[precision].elementwise
-            and len(program.qfactor_of[precision].inboxes) == 2
+            and not any(isinstance(part, Apply | Add) and precision in part.walk() for part in argument.walk())
             and precision.observed is None
             and precision.plates == tuple(plate for plate in variable.plates if plate in precision.plates)
             and precision.shape in ((), variable.shape)
             and not any(isinstance(part, Indexed | Pick) for part in argument.walk())
             and qfactor not in map(program.qfactor_of.get, node.parents)
         ):
-            yield ARDUpdate(program, variable, precision, qfactor in leaders)
+            yield ARDUpdate(program, variable, precision, power, qfactor in leaders)
