@@ -12,13 +12,15 @@ from . import problems
 REFERENCES = json.loads(Path(__file__).with_name("references.json").read_text())
 
 
-def precision(g, name, scale, plates=()):
-    """That of an sd which is HalfCauchy(scale), as a mixture of Gammas."""
-    mixing = g.add(f"{name}_mixing", vmp.Gamma(0.5, rate=scale**-2.0), plates)
-    return g.add(f"{name}_precision", vmp.Gamma(0.5, rate=mixing), plates)
+def spread(g, name, scale, gammas=False):
+    """The argument of a Normal whose sd is HalfCauchy(scale). With `gammas`, it is a precision: a mixture of Gammas."""
+    if not gammas:
+        return {"sd": g.add(f"{name}_sd", vmp.HalfCauchy(scale))}
+    mixing = g.add(f"{name}_mixing", vmp.Gamma(0.5, rate=scale**-2.0))
+    return {"precision": g.add(f"{name}_precision", vmp.Gamma(0.5, rate=mixing))}
 
 
-def mixed(m):
+def mixed(m, gammas=False):
     g = vmp.FactorGraph()
     row = g.plate("row", len(m.y))
     X = g.data("X", m.X, row)
@@ -26,7 +28,7 @@ def mixed(m):
     for name, codes in m.groups.items():
         levels, who = g.plate(f"{name}_levels", int(codes.max()) + 1), g.data(name, codes, row)
         if m.slope is None:
-            effect = g.add(f"{name}_effect", vmp.Normal(0, precision=precision(g, name, m.scale)), levels)
+            effect = g.add(f"{name}_effect", vmp.Normal(0, **spread(g, name, m.scale, gammas)), levels)
             predictor = predictor + effect[who]
         else:
             matrix = g.add(f"{name}_precision", vmp.Wishart(3, np.diag(m.wishart)))
@@ -40,7 +42,7 @@ def mixed(m):
     elif m.family == "logistic":
         rows = vmp.Binomial(g.data("trials", m.trials, row), logits=predictor)
     elif m.se is None:
-        rows = vmp.Normal(predictor, precision=precision(g, "noise", m.scale))
+        rows = vmp.Normal(predictor, **spread(g, "noise", m.scale, gammas))
     else:
         rows = vmp.Normal(predictor, sd=g.data("se", m.se, row))
     g.add("y", rows, row, observed=m.y)
@@ -49,9 +51,9 @@ def mixed(m):
 
 def local_level(y, centre=1000, reach=1000, scale=100):
     g = vmp.FactorGraph()
-    time, drift = g.plate("time", len(y)), precision(g, "drift", scale)
-    level = g.chain("level", vmp.Normal(centre, sd=reach), lambda x: vmp.Normal(x, precision=drift), along=time)
-    g.add("y", vmp.Normal(level, precision=precision(g, "noise", scale)), time, observed=y)
+    time, drift = g.plate("time", len(y)), spread(g, "drift", scale)
+    level = g.chain("level", vmp.Normal(centre, sd=reach), lambda x: vmp.Normal(x, **drift), along=time)
+    g.add("y", vmp.Normal(level, **spread(g, "noise", scale)), time, observed=y)
     return g
 
 
@@ -59,17 +61,17 @@ def errors_in_variables():
     (seen, y), g = problems.errors_in_variables(), vmp.FactorGraph()
     row = g.plate("row", len(y))
     intercept, slope, centre = (g.add(name, vmp.Normal(0, sd=5)) for name in ("intercept", "slope", "centre"))
-    x = g.add("x", vmp.Normal(centre, precision=precision(g, "x", 1)), row)
+    x = g.add("x", vmp.Normal(centre, **spread(g, "x", 1)), row)
     g.add("seen", vmp.Normal(x, sd=0.7), row, observed=seen)
-    g.add("y", vmp.Normal(intercept + slope * x, precision=precision(g, "noise", 1)), row, observed=y)
+    g.add("y", vmp.Normal(intercept + slope * x, **spread(g, "noise", 1)), row, observed=y)
     return g
 
 
 def horseshoe():
     (X, y), g = problems.horseshoe(), vmp.FactorGraph()
     row, ones = g.plate("row", len(y)), np.ones(X.shape[1])
-    beta = g.add("beta", vmp.Normal(0, precision=precision(g, "global", 1) * precision(g, "local", ones)))
-    g.add("y", vmp.Normal(g.data("X", X, row) @ beta, precision=precision(g, "noise", 1)), row, observed=y)
+    beta = g.add("beta", vmp.Normal(0, sd=spread(g, "global", 1)["sd"] * spread(g, "local", ones)["sd"]))
+    g.add("y", vmp.Normal(g.data("X", X, row) @ beta, **spread(g, "noise", 1)), row, observed=y)
     return g
 
 

@@ -23,7 +23,7 @@ def state_of(gate: Variable, state: Any) -> int:
                 "plate, index the parameters by the variable, as in mean[z]."
             )
         if gate.categories is not None and isinstance(state, str):
-            return int(gate.categories.locate(np.array([state]))[0])
+            return int(gate.categories.states(state))
         if np.ndim(state) or state not in range(gate.family.states):
             raise ModelError(f"its states are 0 to {gate.family.states - 1}, and {state!r} is not among them.")
     return int(state)

@@ -232,6 +232,7 @@ class FactorGraph:
         name = self._scoped(name)
         if self._open and name in self.nodes and (same := self._in_other_submodels(name)) is not None:
             with about(name):
+                distribution = self._placed(distribution, f"{name} | {describe(self._open)}")
                 require_same(same, _variable_of(distribution, name, self._plates(plates), observed))
             self._factor(f"p({name} | {describe(self._open)})", distribution, (), same, rule)
             return same

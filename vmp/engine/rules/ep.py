@@ -48,11 +48,12 @@ class Cavity(NamedTuple):
 
 class ExpectationPropagation(StoredMessages):
     name, title, options = "ep", "expectation propagation", ("ep", "bp")
+    likelihood_of = staticmethod(likelihood_of)
 
     @classmethod
     def obstacle(cls, node: FactorNode, graph: FactorGraph) -> str | None:
         try:
-            likelihood_of(node, graph)
+            cls.likelihood_of(node, graph)
         except Unsuited as why:
             return str(why)
         return None
@@ -67,7 +68,7 @@ class ExpectationPropagation(StoredMessages):
 
     def __init__(self, node: FactorNode, program: "Program") -> None:
         super().__init__(node, program)
-        self._likelihood = likelihood = likelihood_of(node, program.graph)
+        self._likelihood = likelihood = self.likelihood_of(node, program.graph)
         own = tuple(map(Axis, likelihood.own))
         self._known, self._edges, self._held = split(program, likelihood.predictors, node.plates, own)
         self.tables = [edge.table for edge in self._edges]
@@ -79,7 +80,8 @@ class ExpectationPropagation(StoredMessages):
 
     def reread(self) -> None:
         super().reread()
-        self._likelihood, self._matched.value, self._checked = likelihood_of(self.node, self.program.graph), None, False
+        self._likelihood = self.likelihood_of(self.node, self.program.graph)
+        self._matched.value, self._checked = None, False
         vars(self).pop("_levels", None)
         self._stiffness.clear()
 

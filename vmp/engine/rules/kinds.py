@@ -10,11 +10,12 @@ from .base import StoredMessages
 from .bp import BeliefPropagation
 from .ep import ExpectationPropagation
 from .groups import GroupQuadrature
+from .scales import LocalScales
 
 Rules = dict[FactorNode, type[StoredMessages]]
 
 # Of those that can serve a factor, the first is taken.
-RULES: list[type[StoredMessages]] = [ExpectationPropagation, BeliefPropagation, GroupQuadrature]
+RULES: list[type[StoredMessages]] = [ExpectationPropagation, BeliefPropagation, GroupQuadrature, LocalScales]
 
 
 def choose_rules(batching: Batching) -> None:

@@ -80,7 +80,7 @@ class Likelihood(ABC):
         return np.moveaxis(np.asarray(seen), range(len(out.plates), seen.ndim), range(len(self.own)))
 
 
-def _scalar_tilt(found: tilted.Tilted, variance: np.ndarray) -> Tilt:
+def scalar_tilt(found: tilted.Tilted, variance: np.ndarray) -> Tilt:
     precision = np.where(variance > 0, 1 / np.maximum(variance, 1e-300), 0.0)
     curvature = (1 - found.spread) * precision
     slope = found.shift * np.sqrt(precision)
@@ -100,7 +100,7 @@ class ByQuadrature(Likelihood):
         return self._as_rows(evaluate(self._density, {self._stand_in: values}), self._density)
 
     def tilt(self, mean: np.ndarray, cov: np.ndarray) -> Tilt:
-        return _scalar_tilt(tilted.quadrature(self.log_density, mean[0], cov[0, 0]), cov[0, 0])
+        return scalar_tilt(tilted.quadrature(self.log_density, mean[0], cov[0, 0]), cov[0, 0])
 
     def expected_log(self, mean: np.ndarray, cov: np.ndarray) -> np.ndarray:
         return tilted.expectation(self.log_density, mean[0], cov[0, 0])
@@ -133,7 +133,7 @@ class ByThreshold(Likelihood):
 
     def tilt(self, mean: np.ndarray, cov: np.ndarray) -> Tilt:
         if len(mean) == 1:
-            return _scalar_tilt(self._tilted(mean[0], cov[0, 0], *self._ends), cov[0, 0])
+            return scalar_tilt(self._tilted(mean[0], cov[0, 0], *self._ends), cov[0, 0])
         log_normalizer, slope, curvature = thresholds.with_width(self._tilted, mean, cov, *self._sides)
         kept = with_ndim(np.eye(2), cov.ndim) - np.einsum("ij...,jk...->ik...", curvature, cov)
         return Tilt(log_normalizer, slope, curvature, kept)

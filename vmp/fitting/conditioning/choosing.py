@@ -10,6 +10,7 @@ from ...engine.choosing.couplings import Couplings
 from ...errors import NumericalError
 from ...families import Gaussian
 from ...families.categorical import Discrete
+from ...graph.factor_graph import FactorGraph
 from ...graph.groups import GAUSSIAN
 from ...graph.nodes import Variable, sizes
 from ...posterior.beliefs import Posterior, entries
@@ -20,7 +21,7 @@ from ..stopping import entangled
 SMALL = 30_000  # of `work`: a refit takes a few milliseconds at the most
 MOST = 7  # coordinates
 _MOST_STATES, _FEW_STATES = 128, 4  # of all the global discrete variables together; and that a large model can pay for
-_VAGUE = {True: 0.04, False: 0.3}  # the sd of a coordinate, in a small model and in a large one
+_VAGUE = {True: 0.04, False: 0.3}  # the sd of a log precision, in a small model and in a large one
 _ERROR = 0.05  # of an sd, by which q may be off
 _NUDGE = 0.2  # of a coordinate
 
@@ -86,13 +87,24 @@ def _multipliers(engine: Engine) -> list[Variable] | None:
     return list(found) if 0 < sum(map(entries, found)) <= 3 else None
 
 
-def _located(posterior: Posterior, variable: Variable, reason: str) -> Chosen:
+def _is_sd(variable: Variable, graph: FactorGraph) -> bool:
+    """Whether its log moves half as far as that of the precision that it sets."""
+    arguments = (pair for node in graph.factors_of(variable) for pair in node.factor.arguments.items())
+    return any(port in ("sd", "scale") and variable in argument.walk() for port, argument in arguments)
+
+
+def located(posterior: Posterior, variable: Variable, reason: str) -> Chosen:
     coordinates, marginal = coordinates_for(variable), posterior.marginal(variable)
     assert coordinates is not None
     mean, sd = (np.broadcast_to(x, coordinates.shape) for x in (marginal.mean, np.sqrt(marginal.var)))
     with np.errstate(all="ignore"):
         scales = sd / mean if coordinates.positive.any() else sd
-    scales = np.full(coordinates.size, scales[coordinates.positive].max()) if variable.family.support.ndim else scales
+    if variable.family.support.ndim:
+        scales = np.full(
+            coordinates.size, scales.max(initial=0.0, where=coordinates.positive | ~coordinates.positive.any())
+        )
+    if _is_sd(variable, posterior.batching.original):
+        coordinates.longest *= 0.6
     return Chosen(coordinates, coordinates.of(mean[None])[0], np.nan_to_num(scales.ravel(), nan=1.0), reason)
 
 
@@ -105,22 +117,17 @@ def _informed(engine: Engine, spreads: dict[Variable, Chosen]) -> dict[Variable,
     try:
         for variable, x in spreads.items():
             qfactor = engine.qfactor_of[variable]
-            nudge = _NUDGE * _is_scale(x.coordinates)
-            engine.assign(qfactor, qfactor.near({variable: x.coordinates.values((x.start + nudge)[None])[0]}))
+            engine.assign(qfactor, qfactor.near({variable: x.coordinates.values((x.start + _NUDGE)[None])[0]}))
         for block in sorted(engine.blocks, key=lambda block: block.anchor in spreads):
             engine.update(block)
         after = Posterior.of(engine)
-        kept = {variable: (_located(after, variable, "").start - x.start) / _NUDGE for variable, x in spreads.items()}
+        kept = {variable: (located(after, variable, "").start - x.start) / _NUDGE for variable, x in spreads.items()}
     except NumericalError:
         kept = {variable: np.zeros(len(x.start)) for variable, x in spreads.items()}
     finally:
         engine.restore(before)
         engine.updates = updates
     return {variable: np.clip(1 - share, 0.02, 1.0) for variable, share in kept.items()}
-
-
-def _is_scale(coordinates: Coordinates) -> np.ndarray:
-    return np.arange(coordinates.size) < coordinates.positive.sum()
 
 
 def has_one_optimum(engine: Engine) -> bool:
@@ -139,17 +146,18 @@ def continuous_choices(engine: Engine) -> tuple[list[Chosen], list[Chosen]] | No
     if multipliers and not small:
         return None
     spreads = {
-        variable: _located(posterior, variable, "")
+        variable: located(posterior, variable, "")
         for variable in _free(engine)
         if (own := coordinates_for(variable)) and own.size <= MOST and not isinstance(variable.family, Gaussian)
         if (qfactor := engine.qfactor_of[variable]).heard or engine.is_stepped(qfactor)
     }
-    chosen = [_located(posterior, x, "it multiplies other Gaussians, which are joint given it") for x in multipliers]
+    chosen = [located(posterior, x, "it multiplies other Gaussians, which are joint given it") for x in multipliers]
     chosen = [x._replace(scales=1.5 * x.scales) for x in chosen]
     doubtful, accurate = [], []
     for variable, informed in (_informed(engine, spreads) if spreads else {}).items():
         x = spreads[variable]
-        width, error = (x.scales / informed).max(), max(1 / informed.min() - 1, x.scales.max() ** 2 / 2)
+        logs = x.scales * (1 + _is_sd(variable, engine.graph))
+        width, error = (logs / informed).max(), max(1 / informed.min() - 1, logs.max() ** 2 / 2)
         x = x._replace(scales=np.minimum(x.scales / np.sqrt(informed), 1.0))
         if width > _VAGUE[small] and error > _ERROR:
             doubtful.append((width, x._replace(reason="the data leave it uncertain, and other variables depend on it")))

@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ...engine.core import Core
+from ...engine.core import Core, State
 from ...errors import ConvergenceWarning
 from ...families import Gaussian
 from ...graph.factor_graph import FactorGraph
 from ...graph.groups import AUTO
+from ...graph.nodes import FactorNode
+from ...posterior.beliefs import Posterior
 from ...posterior.conditioned.cloud import Cloud
 from ...posterior.conditioned.coordinates import Space
 from ...posterior.conditioned.mixture import FitMixture
@@ -22,10 +24,11 @@ from ..settings import Settings
 from ..stopping import entangled
 from . import links
 from .branches import over_choices, over_submodels
-from .choosing import MOST, SMALL, Chosen, continuous_choices, global_choices, has_one_optimum, work
+from .choosing import MOST, SMALL, Chosen, continuous_choices, global_choices, has_one_optimum, located, work
 from .design import integrate
 from .fit import ConditionedFit
 from .refits import PointFit, Points, Refits, converge, observing
+from .ties import require_no_collapse
 
 _POINTS = {True: 40, False: 15}  # for each coordinate at the most, in a small model and in a large one
 
@@ -43,13 +46,17 @@ class Driver:
         if getattr(graph, "conditions", None):
             return over_submodels(graph, init, settings, self.fit)
         engine = Engine(graph, self.seed, init, q=self.q, rule=self.rule)
+        early = engine.state() if self.q == AUTO and links.local_scales(engine) else None
         fit = search(engine, settings)
+        nodes = links.linked(engine) if self.q == AUTO else []
+        for node in nodes if fit.stop_reason in ("converged", "max_sweeps") else ():
+            require_no_collapse(fit, node)
         if self.q != AUTO or not fit.converged or fit.log_evidence < floor:
             return fit
         try:
             if gates := global_choices(engine):
                 return over_choices(fit, gates, settings, self.fit)
-            return _refined(fit, engine, settings) if has_one_optimum(engine) else fit
+            return _refined(fit, engine, nodes, early, settings) if has_one_optimum(engine) else fit
         except KeyboardInterrupt:
             fit.history.stop_reason = "interrupted"
             warnings.warn("the run was interrupted; the fit holds its last posterior.", ConvergenceWarning, 3)
@@ -60,30 +67,31 @@ def _values(chosen: list[Chosen]) -> dict[str, np.ndarray]:
     return {x.coordinates.name: x.coordinates.values(x.start[None])[0] for x in chosen}
 
 
-def _refined(fit: Fit, engine: Engine, settings: Settings) -> Fit:
-    small, nodes = work(engine) <= SMALL, links.linked(engine)
+def _refined(fit: Fit, engine: Engine, nodes: list[FactorNode], early: State | None, settings: Settings) -> Fit:
     if (found := continuous_choices(engine)) is None:
         return fit
-    needed, spare = found
-    groups = links.sparse_groups(engine, nodes, observing(fit.graph, _values(needed + spare)), small) if nodes else {}
-    if groups:
-        parents = {x.name for effect in groups.values() for x in fit.graph.densities(effect)[0].parents}
-        parents |= {x.name for name in groups for x in fit.graph[name].parents}
-        needed += [x for x in spare if x.coordinates.name in parents]
-    chosen = needed + [x for x in spare if small and needed and all(x is not y for y in needed)]
-    if not chosen and not nodes:
+    (needed, spare), small, priors, rules = found, work(engine) <= SMALL, links.local_scales(engine), {}
+    if nodes or priors:
+        rules = links.finer_rules(engine, nodes, priors, observing(fit.graph, _values(needed + spare)))
+    chosen = needed + spare if rules or (needed and small) else needed
+    if not chosen and not nodes and not rules:
         return fit
+    if early is not None and any(node.name in rules for node in priors):  # the run may since have fitted noise
+        engine.restore(early)
+        chosen = [located(Posterior.of(engine), engine.graph[x.coordinates.name], x.reason) for x in chosen]
     graph = observing(fit.graph, _values(chosen))
     chosen += links.pin_skewed(engine, nodes, graph, (MOST if small else 2) - sum(len(x.start) for x in chosen))
-    if not chosen and not groups:
+    if not chosen and not rules:
         return fit
-    links.with_quadrature(graph, groups)
     regroup = any(x.coordinates.name in fit and isinstance(graph[x.coordinates.name].family, Gaussian) for x in chosen)
-    inner = Core(graph, AUTO if regroup else None, list(_values(chosen)), rule=graph.rule)
+    if regroup:
+        graph = Core(graph, AUTO, rule=graph.rule).graph
+    graph.rules = graph.rules | rules
+    inner = Core(graph, None, list(_values(chosen)))
     if entangled(inner):
         return fit
     inner.take_beliefs(engine)
-    for block in (block for block in inner.blocks if block.factor and block.factor.name in groups):
+    for block in (block for block in inner.blocks if block.factor and block.factor.name in rules):
         inner.stored(block).match_beliefs()  # type: ignore[attr-defined]
     if chosen:
         return _integrated(fit, inner, chosen, settings, _POINTS[small])

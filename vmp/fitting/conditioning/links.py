@@ -1,4 +1,4 @@
-"""Where a link leaves a Gaussian q wrong: a group that few rows inform, and a coefficient that is badly skewed."""
+"""Where a Gaussian q is wrong: a group that few rows inform, a badly skewed coefficient, and local spreads."""
 
 import math
 from collections.abc import Iterator
@@ -9,22 +9,26 @@ import numpy as np
 from ...engine.choosing.barren import is_conjugate
 from ...engine.rules.groups import GroupQuadrature, grouping_of
 from ...engine.rules.likelihoods import ByQuadrature, Unsuited, by_quadrature
+from ...engine.rules.scales import LocalScales
 from ...factors import Normal
+from ...families import Gamma
 from ...graph.evaluate import along, evaluate
 from ...graph.expressions import Indexed, Position
-from ...graph.factor import VMP
 from ...graph.factor_graph import FactorGraph
 from ...graph.functions import total
 from ...graph.nodes import FactorNode, Variable, sizes
 from ...posterior.beliefs import Posterior, entries
 from ...posterior.conditioned.coordinates import Coordinates
 from ..engine import Engine
-from .choosing import Chosen
+from .choosing import SMALL, Chosen, work
+
+Rules = dict[str, tuple[str, str]]
 
 _BIAS = {True: 1.0, False: 4.0}  # of `_sparseness`, in a small model and in a large one
 _SKEW = 0.5  # of a coefficient; an end of its 95% interval is then off by a quarter of an sd
 _WIDE = 0.3  # the least move of a predictor, for one sd of a coefficient, that can bend its link so far
 _MOST_COEFFICIENTS, _MOST_EVALUATIONS, _MOST_SKEWED = 400, 2e7, 2
+_ROWS_EACH = 4  # for a coordinate with its own spread; with more, mean-field q does well enough
 _PIN = 0.4  # q's sds
 _STEP = 2.5  # sds. A Gaussian q keeps three or four of them away from a wall.
 _STEPS, _THIRD_DIFFERENCE = _STEP * np.array([-2, -1, 1, 2]), np.array([-0.5, 1, -1, 0.5]) / _STEP**3
@@ -39,10 +43,10 @@ def linked(engine: Engine) -> list[FactorNode]:
     return [x for x in seen if x.name in engine.graph.rules or not is_conjugate(x, engine.folded)]
 
 
-def sparse_groups(engine: Engine, nodes: list[FactorNode], known: FactorGraph, small: bool) -> dict[str, Variable]:
-    """By factor, the effect that is worth integrating. In the graph `known`, the factors' spreads are observed."""
-    found = {}
-    for node in (x for x in nodes if x.factor.message_rule is None and engine.graph.rule in (None, VMP)):
+def _sparse_groups(engine: Engine, nodes: list[FactorNode], known: FactorGraph) -> dict[str, Variable]:
+    """By factor, the effect that is worth integrating."""
+    found, small = {}, work(engine) <= SMALL
+    for node in (x for x in nodes if x.factor.message_rule is None and engine.graph.rule is None):
         try:
             grouping = grouping_of(known[node.name], known)
         except Unsuited:
@@ -53,7 +57,7 @@ def sparse_groups(engine: Engine, nodes: list[FactorNode], known: FactorGraph, s
         informed = whole - prior + (0.25 if small else 1.0) * prior  # a small model's sd may be twice its fitted one
         design, codes = grouping.design(), grouping.codes()
         variances = np.einsum("ir,rij,jr->r", design, np.linalg.inv(informed)[codes], design)
-        if engine.graph.rule is None and _sparseness(variances, len(whole)) > _BIAS[small]:
+        if _sparseness(variances, len(whole)) > _BIAS[small]:
             found[node.name] = effect
     return found
 
@@ -63,9 +67,28 @@ def _sparseness(variances: np.ndarray, groups: int) -> float:
     return float(np.mean(np.minimum(variances, 4.0) ** 2)) * math.sqrt(groups)
 
 
-def with_quadrature(graph: FactorGraph, groups: dict[str, Variable]) -> None:
-    reason = "a few rows inform each element of {}"
-    graph.rules = graph.rules | {name: (GroupQuadrature.name, reason.format(x.name)) for name, x in groups.items()}
+def local_scales(engine: Engine) -> list[FactorNode]:
+    """The Gaussian priors that may have a latent spread for each of so many coordinates that these could fit noise."""
+    rows = sum(entries(x) for x in engine.folded.variables if x.observed is not None)
+    priors = (x for x in engine.folded.factors if x.out is not None and x.out.observed is None)
+    many = (x for x in priors if entries(x.out) >= max(3, rows / _ROWS_EACH) and not x.factor.message_rule)
+    return [
+        node
+        for node in many
+        if engine.graph.rule is None and engine.graph.nodes.get(node.name) is node
+        if any(isinstance(x.family, Gamma) and entries(x) == entries(node.out) and not x.complete for x in node.parents)
+    ]
+
+
+def finer_rules(engine: Engine, nodes: list[FactorNode], priors: list[FactorNode], known: FactorGraph) -> Rules:
+    """By factor, the rule that the refits take, and why. In the graph `known`, the global spreads are observed."""
+    rules = {
+        name: (GroupQuadrature.name, f"a few rows inform each element of {effect.name}")
+        for name, effect in _sparse_groups(engine, nodes, known).items()
+    }
+    for node in (node for node in priors if not LocalScales.obstacle(known[node.name], known)):
+        rules[node.name] = LocalScales.name, "its coordinates are many for the data, and each has its own spread"
+    return rules
 
 
 def _skews(likelihood: ByQuadrature, posterior: Posterior) -> Iterator[tuple[float, Variable, int]]:

@@ -36,7 +36,7 @@ def walk(
             if not (peak := max(logs.values())) - log < depth:
                 break
             moved = abs(_rise(peak, log) - _rise(peak, last))
-            growth = min(max(pace / max(moved, 1e-9), 0.6), 2.0)
+            growth = 2.0 if log == peak and moved > pace else min(max(pace / max(moved, 1e-9), 0.6), 2.0)
             length = math.copysign(min(abs(length) * growth, longest * (1 + 0.25 * (peak - log))), length)
     for _ in range(_MOST_SPLITS):  # a step may have leapt over a peak, or far up a wall
         peak = max(logs.values())

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...families import Correlation, Gaussian, Wishart
-from ...families.domains import NOT_NEGATIVE, POSITIVE
+from ...families import Correlation, Gamma, Gaussian, Wishart
 from ...graph.nodes import Variable, sizes
+from ...kernels import partial_correlations
+from ...kernels.special import log_cosh
 
 
 class Coordinates:
@@ -62,24 +63,17 @@ class Correlations(Coordinates):
     def __init__(self, variable: Variable) -> None:
         super().__init__(variable)
         self._order, self._count = variable.shape[0], math.prod(sizes(variable.plates))
-        self._rows, self._columns = np.tril_indices(self._order, -1)
-        self.size = self._count * len(self._rows)
+        self._powers = np.tile(partial_correlations.jacobian_powers(self._order), self._count)
+        self.size = len(self._powers)
 
     def of(self, values: np.ndarray) -> np.ndarray:
-        root = np.linalg.cholesky(values)
-        left = np.sqrt(np.cumsum(root[..., ::-1] ** 2, -1)[..., ::-1])  # of each row's length
-        partial = root[..., self._rows, self._columns] / left[..., self._rows, self._columns]
-        return np.arctanh(partial).reshape(len(values), -1)
+        return partial_correlations.from_matrix(values).reshape(len(values), -1)
 
     def values(self, coordinates: np.ndarray) -> np.ndarray:
-        angles = np.zeros((len(coordinates), *self.shape))
-        angles[..., self._rows, self._columns] = coordinates.reshape(*angles.shape[:-2], -1)
-        left = np.cumprod(1 / np.cosh(angles), -1) * np.cosh(angles)
-        root = left * (np.tanh(angles) + np.eye(self._order))
-        return root @ root.mT
+        return partial_correlations.to_matrix(coordinates.reshape(len(coordinates), *self.shape[:-2], -1), self._order)
 
     def log_jacobian(self, coordinates: np.ndarray) -> np.ndarray:
-        return -np.log(np.cosh(coordinates)) @ np.tile(self._order - self._columns, self._count)
+        return -log_cosh(coordinates) @ self._powers
 
 
 class Precisions(Coordinates):
@@ -110,17 +104,17 @@ class Precisions(Coordinates):
 
     def log_jacobian(self, coordinates: np.ndarray) -> np.ndarray:
         logs, angles = np.hsplit(coordinates, [self._variances])
-        logdet = -2 * np.log(np.cosh(angles)).sum(1)  # of the correlations
+        logdet = -2 * log_cosh(angles).sum(1)  # of the correlations
         return self._correlations.log_jacobian(angles) - (self._order + 1) * (logdet + 0.5 * logs.sum(1))
 
 
 def coordinates_for(variable: Variable) -> Coordinates | None:
     family = variable.family
     if isinstance(family, Wishart):
-        return Precisions(variable)
+        return Precisions(variable) if family.order > 1 else Logs(variable)
     if isinstance(family, Correlation):
-        return Correlations(variable)
-    if family.support in (POSITIVE, NOT_NEGATIVE):
+        return Correlations(variable) if family.order > 1 else None
+    if isinstance(family, Gamma):
         return Logs(variable)
     return Coordinates(variable) if isinstance(family, Gaussian) else None
 

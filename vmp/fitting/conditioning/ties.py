@@ -1,0 +1,44 @@
+"""Refusing a fit whose heavy-tailed noise has collapsed onto tied values, where its likelihood has no maximum."""
+
+import numpy as np
+
+from ...engine.rules.likelihoods import Unsuited, by_quadrature
+from ...errors import DataError
+from ...families import Gamma, Gaussian
+from ...graph.evaluate import along, evaluate
+from ...graph.nodes import FactorNode, sizes
+from ..fit import Fit
+from .refits import observing
+
+_SPIKE = 30.0  # a density, times the least gap between the observed values
+
+
+def require_no_collapse(fit: Fit, node: FactorNode) -> None:
+    """`node` is the density of an observed variable, and is not conjugate."""
+    out, latent = node.out, [x for x in node.parents if not x.complete]
+    spreads = [x for x in latent if isinstance(x.family, Gamma)]
+    if out is None or out.shape or not (spreads and isinstance(out.family, Gaussian)):
+        return
+    seen = np.ones(out.observed.shape, bool) if out.missing is None else ~out.missing
+    distinct = np.unique(out.numbers[seen])
+    if not 1 < len(distinct) < seen.sum() or not all(x in fit._posterior and x.observed is None for x in latent):
+        return
+    means = {x: np.broadcast_to(fit._posterior.marginal(x).mean, sizes(x.plates) + x.shape) for x in latent}
+    known = observing(fit.graph, {x.name: means[x] for x in spreads})
+    try:
+        likelihood = by_quadrature(known[node.name], known)
+    except Unsuited:
+        return
+    (predictor,) = likelihood.predictors
+    centres = evaluate(predictor, {x: mean[None] for x, mean in means.items()})
+    with np.errstate(all="ignore"):
+        centres = np.broadcast_to(along(centres, predictor.plates, node.plates), (1, *seen.shape))
+        sharp = seen & (likelihood.log_density(centres)[0] + np.log(np.diff(distinct).min()) > np.log(_SPIKE))
+    if 2 * len(np.unique(out.numbers[sharp])) < sharp.sum() < seen.sum():
+        values, counts = np.unique(out.numbers[seen], return_counts=True)
+        raise DataError(
+            f"{out.name!r}: {counts.max():,} of its {seen.sum():,} values are {values[counts.argmax()]:g}, and the noise has "
+            "shrunk to nothing around such ties, with the other rows as outliers. Give the tails a fixed df of "
+            f"{int(counts.max() / (seen.sum() - counts.max())) + 2} or more, or use a distribution for rounded, "
+            "censored or counted values."
+        )
