@@ -3,13 +3,16 @@
 import math
 import warnings
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from ...engine.choosing import choose_q
 from ...engine.core import Core, State
 from ...errors import ConvergenceWarning
 from ...families import Gaussian
+from ...graph.batching import Batching
 from ...graph.factor_graph import FactorGraph
 from ...graph.groups import AUTO
 from ...graph.nodes import FactorNode
@@ -27,7 +30,7 @@ from .branches import over_choices, over_submodels
 from .choosing import MOST, SMALL, Chosen, continuous_choices, global_choices, has_one_optimum, located, work
 from .design import integrate
 from .fit import ConditionedFit
-from .refits import PointFit, Points, Refits, converge, observing
+from .refits import Circling, PointFit, Points, Refits, converge, observing
 from .ties import require_no_collapse
 
 _POINTS = {True: 40, False: 15}  # for each coordinate at the most, in a small model and in a large one
@@ -57,6 +60,8 @@ class Driver:
             if gates := global_choices(engine):
                 return over_choices(fit, gates, settings, self.fit)
             return _refined(fit, engine, nodes, early, settings) if has_one_optimum(engine) else fit
+        except Circling:  # under a rule that the run itself had
+            return fit
         except KeyboardInterrupt:
             fit.history.stop_reason = "interrupted"
             warnings.warn("the run was interrupted; the fit holds its last posterior.", ConvergenceWarning, 3)
@@ -81,20 +86,30 @@ def _refined(fit: Fit, engine: Engine, nodes: list[FactorNode], early: State | N
         chosen = [located(Posterior.of(engine), engine.graph[x.coordinates.name], x.reason) for x in chosen]
     graph = observing(fit.graph, _values(chosen))
     chosen += links.pin_skewed(engine, nodes, graph, (MOST if small else 2) - sum(len(x.start) for x in chosen))
+    try:
+        return _refitted(fit, engine, graph.copy(), chosen, rules, settings)
+    except Circling:
+        return _refitted(fit, engine, graph, chosen, {}, settings)
+
+
+def _refitted(
+    fit: Fit, engine: Engine, graph: FactorGraph, chosen: list[Chosen], rules: links.Rules, settings: Settings
+) -> Fit:
+    """In the `graph`, the `chosen` variables are observed."""
     if not chosen and not rules:
         return fit
     regroup = any(x.coordinates.name in fit and isinstance(graph[x.coordinates.name].family, Gaussian) for x in chosen)
     if regroup:
-        graph = Core(graph, AUTO, rule=graph.rule).graph
+        choose_q(graph, AUTO, lambda: Batching(graph))
     graph.rules = graph.rules | rules
     inner = Core(graph, None, list(_values(chosen)))
     if entangled(inner):
         return fit
     inner.take_beliefs(engine)
     for block in (block for block in inner.blocks if block.factor and block.factor.name in rules):
-        inner.stored(block).match_beliefs()  # type: ignore[attr-defined]
+        getattr(inner.stored(block), "match_beliefs", partial(inner.update, block))()
     if chosen:
-        return _integrated(fit, inner, chosen, settings, _POINTS[small])
+        return _integrated(fit, inner, chosen, settings, _POINTS[work(engine) <= SMALL])
     converge(inner, settings)
     part = Fit(inner, History(stop_reason="converged"))
     return ConditionedFit(fit, FitMixture(fit.graph, [part], np.zeros(1)), {}, part.log_evidence)
@@ -111,4 +126,5 @@ def _integrated(fit: Fit, inner: Core, chosen: list[Chosen], settings: Settings,
     cloud = Cloud(space, design.cloud, design.masses, design.points, design.weights)
     parts = [PointFit(points, position, refits.evidences[k]) for position, k in enumerate(design.kept)]
     reasons = {x.coordinates.name: x.reason for x in chosen}
-    return ConditionedFit(fit, FitMixture(fit.graph, parts, np.log(design.weights), cloud), reasons, design.log_total)
+    evidence = max(design.log_total, fit.elbo)  # the walk cuts short a tail that only an all but improper prior ends
+    return ConditionedFit(fit, FitMixture(fit.graph, parts, np.log(design.weights), cloud), reasons, evidence)

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from ...engine.choosing.barren import is_conjugate
+from ...engine.rules.ep import ExpectationPropagation
 from ...engine.rules.groups import GroupQuadrature, grouping_of
 from ...engine.rules.likelihoods import ByQuadrature, Unsuited, by_quadrature
 from ...engine.rules.scales import LocalScales
 from ...factors import Normal
-from ...families import Gamma
+from ...families import Gamma, Gaussian
 from ...graph.evaluate import along, evaluate
-from ...graph.expressions import Indexed, Position
+from ...graph.expressions import Apply, Indexed, Position
 from ...graph.factor_graph import FactorGraph
 from ...graph.functions import total
 from ...graph.nodes import FactorNode, Variable, sizes
@@ -36,11 +37,16 @@ _STEPS, _THIRD_DIFFERENCE = _STEP * np.array([-2, -1, 1, 2]), np.array([-0.5, 1,
 
 def linked(engine: Engine) -> list[FactorNode]:
     """The observed factors that are not conjugate, as the user wrote them."""
-    if not any(map(engine.is_stepped, engine.qfactors)) and not engine.graph.rules:
-        return []
     nodes = (x for x in engine.folded.factors if engine.graph.nodes.get(x.name) is x)
     seen = (x for x in nodes if x.out is not None and x.out.observed is not None and not x.factor.needs_ep())
-    return [x for x in seen if x.name in engine.graph.rules or not is_conjugate(x, engine.folded)]
+    return [x for x in seen if _has_link(x) and not is_conjugate(x, engine.folded)]
+
+
+def _has_link(node: FactorNode) -> bool:
+    """A quick look, which spares most factors an expansion."""
+    gaussians = {x for x in node.parents if isinstance(x.family, Gaussian) and not x.complete}
+    functions = (x for x in node.log_density().walk() if isinstance(x, Apply)) if gaussians else ()
+    return any(not gaussians.isdisjoint(x.walk()) for x in functions)
 
 
 def _sparse_groups(engine: Engine, nodes: list[FactorNode], known: FactorGraph) -> dict[str, Variable]:
@@ -86,6 +92,11 @@ def finer_rules(engine: Engine, nodes: list[FactorNode], priors: list[FactorNode
         name: (GroupQuadrature.name, f"a few rows inform each element of {effect.name}")
         for name, effect in _sparse_groups(engine, nodes, known).items()
     }
+    for node in nodes if work(engine) <= SMALL and engine.graph.rule is None else ():
+        # Student's t is fitted by Jensen's bound, which leaves its coefficients' sds too small by a share of 1 / df.
+        real = node.out is not None and isinstance(node.out.family, Gaussian) and node.factor.message_rule is None
+        if real and node.name not in known.rules and not ExpectationPropagation.obstacle(known[node.name], known):
+            rules[node.name] = ExpectationPropagation.name, "its noise is not Gaussian"
     for node in (node for node in priors if not LocalScales.obstacle(known[node.name], known)):
         rules[node.name] = LocalScales.name, "its coordinates are many for the data, and each has its own spread"
     return rules

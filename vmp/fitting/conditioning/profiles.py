@@ -29,11 +29,16 @@ def walk(
     """
     logs = {0.0: log_density(0.0)}
     for length in (step, -step):
-        at = 0.0
+        at, slope = 0.0, math.inf
         for _ in range(_MOST_STEPS):
             last, at = logs[at], at + length
             logs[at] = log = log_density(at)
             if not (peak := max(logs.values())) - log < depth:
+                break
+            before, slope = slope, (last - log) / abs(length)
+            if peak - log > depth / 3 and abs(slope - before) < 0.01 * (slope - 0.2):  # as where an sd is negligible
+                for share in (0.25, 0.5, 1.0):
+                    logs[at + math.copysign(share * depth / slope, length)] = log - share * depth
                 break
             moved = abs(_rise(peak, log) - _rise(peak, last))
             growth = 2.0 if log == peak and moved > pace else min(max(pace / max(moved, 1e-9), 0.6), 2.0)

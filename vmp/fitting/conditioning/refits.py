@@ -21,7 +21,13 @@ from ..settings import Settings
 from ..stopping import remaining
 
 _TOL = 1e-3  # nats that a refit may stop short by
+_MOST_SWEEPS = 40  # of a warm refit
+_HEAVY = 3.0  # nats under the peak, down to which a refit must converge
 _PLAIN = 3  # sweeps before any is accelerated
+
+
+class Circling(Exception):
+    """Stored messages do not settle where the mass is, as EP's may not if a posterior has several modes."""
 
 
 def observing(graph: FactorGraph, values: Mapping[str, Any]) -> FactorGraph:
@@ -29,21 +35,25 @@ def observing(graph: FactorGraph, values: Mapping[str, Any]) -> FactorGraph:
     rebound, other = Rebound(graph, values, renew=False), graph.without_nodes()
     for node in graph.nodes.values():
         other.put(rebound[node])
-    rebound.copy_groups(other)
+    other.groups = graph.groups.mapped(lambda node: None if node.name in values else other[node.name])
     return other
+
+
+def _takes_one_sweep(engine: Core) -> bool:
+    sources = {qfactor.source for qfactor in engine.qfactors}
+    return len(engine.blocks) == len(sources) and not any(
+        engine.is_stepped(qfactor) or not sources.isdisjoint(qfactor.heard) for qfactor in engine.qfactors
+    )
 
 
 def converge(engine: Core, settings: Settings, peak: float = -math.inf) -> float:
     """Sweeps until the evidence is near its limit; less near, far under the `peak`. Returns it."""
-    sources = {qfactor.source for qfactor in engine.qfactors}
-    at_once = len(engine.blocks) == len(sources) and not any(
-        engine.is_stepped(qfactor) or not sources.isdisjoint(qfactor.heard) for qfactor in engine.qfactors
-    )
+    at_once = _takes_one_sweep(engine)
     evidence, gains, accelerator = -math.inf, list[float](), None
     for block in () if at_once or engine.monotone else engine.blocks:
         if not block.factor:  # stored messages read beliefs that already know the new values
             engine.update(block)
-    for sweep in range(1, max(settings.max_sweeps, 1) + 1):
+    for sweep in range(1, min(max(settings.max_sweeps, 1), _MOST_SWEEPS) + 1):
         if sweep > _PLAIN and settings.accelerate and engine.monotone:
             if accelerator is None or not accelerator.is_current:
                 accelerator = Accelerator(engine)
@@ -54,7 +64,9 @@ def converge(engine: Core, settings: Settings, peak: float = -math.inf) -> float
         gains += [abs(evidence - before)] * (sweep > 1)
         tol = _TOL * (1 + min(max(peak - evidence, 0.0), 10.0) ** 2)
         if at_once or (gains and (gains[-1] < tol / 2 or max(remaining(gains), gains[-1] / 20) < tol)):
-            break
+            return evidence
+    if not engine.monotone and sweep == _MOST_SWEEPS and evidence > peak - _HEAVY:
+        raise Circling
     return evidence
 
 
@@ -82,7 +94,7 @@ class Refits:
             if not log > IMPOSSIBLE:
                 raise NumericalError("the data is impossible here.")
         except (NumericalError, DataError, ModelError, np.linalg.LinAlgError):
-            if not self._fitted:
+            if not self.evidences:
                 raise
             engine.restore(before)
             self.posteriors.append(None)
@@ -96,7 +108,8 @@ class Refits:
     def _set(self, point: np.ndarray) -> None:
         if not self.engine.set_values({name: x[0] for name, x in self._space.values(point[None]).items()}):
             self._fitted = []
-        if self._fitted:
+        self._fitted = [x for x in self._fitted if x[1].origins is self.engine.origins]  # others would cost a compile
+        if self._fitted and not _takes_one_sweep(self.engine):
             offsets = (np.array([x for x, _ in self._fitted]) - point) / self._scales
             self.engine.restore(self._fitted[(offsets**2).sum(1).argmin()][1])
 
