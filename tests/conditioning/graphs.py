@@ -1,6 +1,7 @@
 """The reference problems as factor graphs, and a fit's errors against references.json."""
 
 import json
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -79,6 +80,11 @@ def graph(name):
     if name in problems.MIXED:
         return mixed(problems.MIXED[name]())
     return local_level(problems.nile()) if name == "nile" else globals()[name]()
+
+
+@cache
+def fitted(name):
+    return vmp.infer(graph(name))
 
 
 def _of_draws(x):

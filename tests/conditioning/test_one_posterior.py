@@ -58,7 +58,7 @@ def test_predictions_and_scores_are_exact(normal):
 
 
 def test_covariances_are_the_mixtures():
-    fit = vmp.infer(graphs.graph("eight_schools"))
+    fit = graphs.fitted("eight_schools")
     response, draws = (
         fit.linear_response("beta", "school_effect"),
         fit.sample(20_000, ["beta", "school_effect"], seed=1),
@@ -89,7 +89,7 @@ def test_a_forecast_and_a_chains_covariance_average_over_the_spreads():
 
 @pytest.fixture(scope="module", params=["sleepstudy", "bacteria"])
 def grouped(request):
-    return vmp.infer(graphs.graph(request.param))
+    return graphs.fitted(request.param)
 
 
 @pytest.mark.parametrize("how", ["file", "file without data", "pickle"])

@@ -72,7 +72,9 @@ def _multipliers(engine: Engine) -> list[Variable] | None:
     if not entangled(engine):
         return []
     gaussians = [x for x in engine.qfactor_of if isinstance(x.family, Gaussian)]
-    small = sorted((x for x in _free(engine, GAUSSIAN) if x in gaussians and entries(x) <= 3), key=entries)
+    small = sorted(
+        (x for x in _free(engine, GAUSSIAN) if x in gaussians and entries(x) <= 3 and not x.plates), key=entries
+    )
     if not small:
         return None
     found: dict[Variable, None] = {}

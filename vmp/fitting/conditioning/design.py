@@ -18,7 +18,7 @@ from .profiles import Profile, walk
 
 _ALONE, _TOGETHER = (0.8, 10.0), (1.5, 12.0)  # a walk's pace in sds and its depth in nats, for one axis and for several
 _SEARCHED, _CANDIDATES, _FINAL = 512, 256, 4096  # quasi-random points
-_WIDER = 1.6  # than the density, in sds
+_PROPOSAL = (1.25, 0.75), (2.5, 0.25)  # Gaussians for importance sampling: each one's width in sds, and its share
 _REACH = 5.0  # sds over which the process varies
 _LOW = 12.0  # nats under the peak, where no mass is left
 _SURE = 0.06  # nats of error in a batch that was predicted before it was evaluated
@@ -91,16 +91,19 @@ class _Surrogate:
         logs = []
         for tile in np.array_split(points, 1 + len(points) // 300):  # that fit the cache
             cross = self._kernel(tile, self._points)
-            doubt = np.maximum(self._variances(tile, cross) - 0.1, 0.0) if self.is_cautious else 0.0
+            doubt = np.maximum(self._variances(tile, cross) - 0.3, 0.0) if self.is_cautious else 0.0
             logs.append(cross @ self._weights - 10 * doubt)
         return self._peak + np.minimum(np.concatenate(logs) - 0.5 * (points**2).sum(1), 1.0)
 
     def cloud(self, count: int, centre: np.ndarray, root: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
         """Points about a centre, their masses and the log of the integral, by importance sampling."""
-        normals = _normals(count, len(centre))
-        points = centre + _WIDER * normals @ root.T
-        proposal = -0.5 * (normals**2 + LOG_2PI).sum(1) - np.log(_WIDER * np.diag(root)).sum()
-        masses, total = softmax(self(points) - proposal)
+        size = len(centre)
+        offsets = np.vstack([width * _normals(int(share * count), size) for width, share in _PROPOSAL])
+        squares = (offsets**2).sum(1)
+        proposal = np.logaddexp.reduce([math.log(x / w**size) - 0.5 * squares / w**2 for w, x in _PROPOSAL])
+        points = centre + offsets @ root.T
+        logs = self(points) - proposal + 0.5 * size * LOG_2PI + np.log(np.diag(root)).sum()
+        masses, total = softmax(np.minimum(logs, np.quantile(logs, 0.995) + 2))  # no one point holds much of the mass
         return points, masses, float(total[0]) - math.log(count)
 
     def doubtful(self, candidates: np.ndarray, count: int) -> np.ndarray:
@@ -129,6 +132,7 @@ class _Explorer:
         self._log_density, self.profiles = log_density, list[Profile]()
         self.points: list[np.ndarray] = []
         self.logs: list[float] = []
+        self._wasted = 0  # evaluations on the way to the mass
         self._seen: dict[bytes, float] = {}
 
     def evaluate(self, point: np.ndarray) -> float:
@@ -142,7 +146,7 @@ class _Explorer:
         """Again, from the best point, if that was far from the start."""
         pace, depth = _ALONE if len(start) == 1 else _TOGETHER
         for _ in range(3):
-            first, self.profiles = self.evaluate(start), []
+            first, self.profiles, self._wasted = self.evaluate(start), [], len(self.points) - 1
             for axis, unit in enumerate(np.eye(len(start))):
                 step = min(pace * scales[axis], longest[axis])
                 logs = walk(lambda x: self.evaluate(start + x * unit), step, longest[axis], pace, depth)  # noqa: B023
@@ -173,10 +177,13 @@ class _Explorer:
             profile.loosen()
         centre, root, sure, error = np.zeros(size), np.eye(size), 0, 0.0
         for _ in range(most):
-            surrogate = _Surrogate(*self._warped(), root)
+            scores, logs = self._warped()
+            if (np.linalg.solve(root, scores[logs.argmax()] - centre) ** 2).sum() > 9 + 3 * size:
+                centre = scores[logs.argmax()]  # the cloud has strayed from the highest point that is known
+            surrogate = _Surrogate(scores, logs, root)
             cloud, masses, _ = surrogate.cloud(_SEARCHED, centre, root)
             centre, root = _moments(cloud, masses, root)
-            if sure >= 2 or (count := len(self.points)) >= most * (1 if error < 4 * _SURE else 2):
+            if sure >= 2 or (count := len(self.points)) >= self._wasted + most * (1 if error < 4 * _SURE else 2):
                 break
             # Two come from its own mass, which tests whether it has made any up.
             typical = cloud[np.searchsorted(np.cumsum(masses), np.arange(0.5, 24) / 24)]
@@ -190,7 +197,7 @@ class _Explorer:
             heights = np.exp(0.4 * (np.maximum(logs[count:], expected) - logs.max()))
             error = math.sqrt(np.mean((heights * np.minimum(abs(logs[count:] - expected), 3.0)) ** 2))
             sure = (sure + 1 + (error < _SURE / 4)) * (error < _SURE)
-        surrogate.is_cautious = sure < 2
+        surrogate.is_cautious = error > 4 * _SURE
         return surrogate.cloud(_FINAL * min(size - 1, 2), centre, root)
 
 

@@ -121,10 +121,12 @@ def _integrated(fit: Fit, inner: Core, chosen: list[Chosen], settings: Settings,
     longest = np.concatenate([np.full(x.coordinates.size, x.coordinates.longest) for x in chosen])
     refits = Refits(inner, space, scales, settings)
     design = integrate(refits, start, scales, longest, each * len(start))
+    if design.log_total < fit.elbo - 1:  # it has missed mass, as in a tail that only an all but improper prior ends
+        return fit
     posteriors = [x for k in design.kept if (x := refits.posteriors[k])]
     points = Points(observing(inner.graph, _values(chosen)), space.values(design.points), posteriors)
     cloud = Cloud(space, design.cloud, design.masses, design.points, design.weights)
     parts = [PointFit(points, position, refits.evidences[k]) for position, k in enumerate(design.kept)]
     reasons = {x.coordinates.name: x.reason for x in chosen}
-    evidence = max(design.log_total, fit.elbo)  # the walk cuts short a tail that only an all but improper prior ends
+    evidence = max(design.log_total, fit.elbo)
     return ConditionedFit(fit, FitMixture(fit.graph, parts, np.log(design.weights), cloud), reasons, evidence)
