@@ -14,6 +14,7 @@ from scipy import sparse
 from ..errors import ModelError, about
 from ..graph.batching import Batching
 from ..graph.factor_graph import FactorGraph
+from ..graph.groups import PREDICTIVE
 from ..graph.nodes import Data, FactorNode, Variable
 from ..graph.rebind import Rebound
 from ..graph.validate import check_values
@@ -81,6 +82,8 @@ class Inputs:
         place = self._batching.place
 
         def is_read(node: Known, factor: FactorNode) -> bool:
+            if self._graph.groups.kind_of(factor.out) == PREDICTIVE:
+                return True  # it is not compiled at all
             folded = place(factor).node
             others = self._batching.members.get(folded, ())
             return folded.name in self._batching.graph and node in folded.leaves and _same_places(node, others)

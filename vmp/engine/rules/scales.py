@@ -1,6 +1,6 @@
 """EP for a Gaussian whose every coordinate has its own latent spread, as under ARD or the horseshoe.
 
-Mean-field q settles each spread on a small value or a large one, and with as many coordinates as rows it fits the noise.
+Mean-field q settles each spread on a small or a large value, and with as many coordinates as rows it fits noise.
 Here each is integrated out by quadrature, which leaves a heavy-tailed prior for EP (Seeger, 2008). The spreads' own
 beliefs are still mean-field: they follow the Gaussian, and it does not hear them.
 """
@@ -18,7 +18,7 @@ from ...graph.expressions import Choice, Expression, PlateSum
 from ...graph.factor import traits_of
 from ...graph.factor_graph import FactorGraph
 from ...graph.functions import log
-from ...graph.nodes import FactorNode, Variable
+from ...graph.nodes import FactorNode
 from ...graph.polynomial import Polynomial, Table, Term, product, summed
 from ...kernels import special, tilted
 from ...kernels.changing import Changing

@@ -37,8 +37,8 @@ def require_no_collapse(fit: Fit, node: FactorNode) -> None:
     if 2 * len(np.unique(out.numbers[sharp])) < sharp.sum() < seen.sum():
         values, counts = np.unique(out.numbers[seen], return_counts=True)
         raise DataError(
-            f"{out.name!r}: {counts.max():,} of its {seen.sum():,} values are {values[counts.argmax()]:g}, and the noise has "
-            "shrunk to nothing around such ties, with the other rows as outliers. Give the tails a fixed df of "
-            f"{int(counts.max() / (seen.sum() - counts.max())) + 2} or more, or use a distribution for rounded, "
-            "censored or counted values."
+            f"{out.name!r}: {counts.max():,} of its {seen.sum():,} values are {values[counts.argmax()]:g}, and the "
+            "noise has shrunk to nothing around such ties, with the other rows as outliers. Give the tails a fixed "
+            f"df of {int(counts.max() / (seen.sum() - counts.max())) + 2} or more, or use a distribution for "
+            "rounded, censored or counted values."
         )
