@@ -9,6 +9,7 @@ from ..families import Gaussian
 from ..families.categorical import Discrete
 from ..graph.arrays import require_memory
 from ..graph.factor_graph import FactorGraph
+from ..graph.fields import require_normalized
 from ..graph.nodes import FactorNode, Variable
 from .qfactors.base import QFactor
 from .qfactors.implicit import ImplicitCategoricalQ
@@ -35,6 +36,7 @@ def check_graph(graph: FactorGraph) -> None:
             f"{next(iter(graph.conditions))!r} was added under g.when, and each submodel is a fit of its own. "
             "Use vmp.infer, with no client."
         )
+    require_normalized(graph)
     densities: list[Any] = [node for node in graph.factors if node.out is not None]
     added = {variable: number for number, variable in enumerate(graph.variables)}
     if any(added[parent] > added[node.out] for node in densities for parent in node.parents):

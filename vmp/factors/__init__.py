@@ -1,6 +1,7 @@
 """One factor a file: named ports and one log-density."""
 
 from ..graph.constraints import Constraint
+from ..graph.fields import Normalizer
 from ..graph.logic import Logic
 from .bernoulli import Bernoulli
 from .beta import Beta
@@ -53,6 +54,7 @@ __all__ = [
     "NegativeBinomial",
     "NoisePrior",
     "Normal",
+    "Normalizer",
     "Ordinal",
     "Poisson",
     "Potential",

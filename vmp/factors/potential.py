@@ -5,16 +5,18 @@ from typing import Any
 import numpy as np
 
 from ..errors import ModelError
+from ..families import Gaussian
 from ..families.categorical import Discrete
 from ..families.domains import COUNT, Domain
-from ..graph.expressions import Constant, Expression, referent
+from ..graph.expressions import Add, Apply, Constant, Expression, Product, referent
 from ..graph.factor import Factor, Port, Tabulated
 from ..graph.functions import statistic
 from ..graph.nodes import Variable
 from ..kernels.special import LOG_ZERO
 
 _floored = partial(np.maximum, LOG_ZERO)
-_TABLE = Port(Domain("a real number or -inf", lambda values: values < np.inf, infinite=True))
+_LOGS = Domain("a real number or -inf", lambda values: values < np.inf, infinite=True)
+_TABLE = Port(_LOGS, (Gaussian,), "known values, and sums of Gaussian weights times them", arithmetic=True)
 _STATE = Port(COUNT, (Discrete,), "a Categorical or Bernoulli variable")
 
 
@@ -24,7 +26,8 @@ class Potential(Factor):
     Parameters
     ----------
     log_table : array_like or Expression
-        Known, with one axis for each variable's states, and -inf for a forbidden combination.
+        With one axis for each variable's states, and -inf for a forbidden combination. It may be linear in Gaussian
+        weights, which are then learned: the product of the graph's Potentials is normalised over their variables.
     *variables : Expression
         Scalar Categorical or Bernoulli variables, or look-ups of them.
 
@@ -52,6 +55,13 @@ class Potential(Factor):
             states.append(source.family.states)
         if table.shape != tuple(states):
             raise ModelError(f"log_table has shape {table.shape}, and its variables have {tuple(states)} states.")
+        if _degree(table) > 1:
+            raise ModelError(
+                f"log_table={table} is not linear in its weights. Write it as a sum of weights times data."
+            )
+
+    def field(self) -> list[Expression]:
+        return list(self.arguments.values())[1:]
 
     def tabulated(self, out: Variable | None) -> Tabulated | None:
         table, *arguments = self.arguments.values()
@@ -60,4 +70,19 @@ class Potential(Factor):
         return None
 
     def log_density(self, log_table: Expression, **variables: Expression) -> Expression:
-        return statistic("floor", _floored, log_table)[(..., *variables.values())]
+        return _finite(log_table)[(..., *variables.values())]
+
+
+def _degree(table: Expression) -> int:
+    """In the latent weights; 2 stands for any function of them."""
+    if isinstance(table, Variable):
+        return int(not table.complete)
+    degrees = list(map(_degree, table.read))
+    return sum(degrees) if isinstance(table, Product) else max(degrees, default=0) * (1 + isinstance(table, Apply))
+
+
+def _finite(table: Expression) -> Expression:
+    """With a stand-in for -inf in each known summand."""
+    if not _degree(table):
+        return statistic("floor", _floored, table)
+    return table.with_children(*map(_finite, table.children)) if isinstance(table, Add) else table

@@ -122,6 +122,10 @@ class Factor(ABC):
         """If some direction has no noise, the `log_density` over those that have; else None."""
         return None
 
+    def field(self) -> list[Expression]:
+        """The discrete arguments that it must be normalised over, if its parameters are learned."""
+        return []
+
     def needs_ep(self) -> str | None:
         """If it has no VMP message, a sentence that says what to write in its place; else None."""
         return None

@@ -6,6 +6,7 @@ from copy import copy
 from ...errors import ModelError
 from ...graph.batching import Batching
 from ...graph.factor_graph import FactorGraph
+from ...graph.fields import normalize
 from ...graph.groups import AUTO, MEAN_FIELD, PREDICTIVE, Group
 from ...graph.nodes import Variable
 from .barren import barren_variables, inexact_among, left_out
@@ -20,6 +21,12 @@ def choose_q(graph: FactorGraph, q: str, fold: Callable[[], Batching]) -> Batchi
     """Replaces the groups that were chosen for a graph, and returns it folded. The declared groups hold."""
     if not isinstance(q, str) or q not in (AUTO, MEAN_FIELD):
         raise ModelError(f"q is {AUTO!r} or {MEAN_FIELD!r}, and {q!r} is not.")
+    normalize(graph)
+    return choose_groups(graph, q, fold)
+
+
+def choose_groups(graph: FactorGraph, q: str, fold: Callable[[], Batching]) -> Batching:
+    """`choose_q`, for a graph that needs no more factors."""
     graph.q, declared = q, graph.groups.declared()
     barren, inexact = barren_variables(graph) if q == AUTO else [], set[Variable]()
     while True:

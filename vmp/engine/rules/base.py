@@ -48,7 +48,10 @@ class StoredMessages(ABC):
     @classmethod
     @abstractmethod
     def obstacle(cls, node: FactorNode, graph: FactorGraph) -> str | None:
-        """Why the rule cannot serve a factor, as a clause that can follow "because"; None if it can."""
+        """Why the rule cannot serve a factor, as a clause that can follow "because"; None if it can.
+
+        It is empty if the rule is for another sort of factor altogether.
+        """
 
     @classmethod
     def differs(cls, node: FactorNode, graph: FactorGraph) -> bool:

@@ -10,12 +10,19 @@ from .base import StoredMessages
 from .bp import BeliefPropagation
 from .ep import ExpectationPropagation
 from .groups import GroupQuadrature
+from .normalizer import LaplaceNormalizer
 from .scales import LocalScales
 
 Rules = dict[FactorNode, type[StoredMessages]]
 
 # Of those that can serve a factor, the first is taken.
-RULES: list[type[StoredMessages]] = [ExpectationPropagation, BeliefPropagation, GroupQuadrature, LocalScales]
+RULES: list[type[StoredMessages]] = [
+    LaplaceNormalizer,
+    ExpectationPropagation,
+    BeliefPropagation,
+    GroupQuadrature,
+    LocalScales,
+]
 
 
 def choose_rules(batching: Batching) -> None:
@@ -34,7 +41,7 @@ def _choice(node: FactorNode, graph: FactorGraph, asked: str | None, q: str) -> 
         kind = _serving(node, graph, declared)
         return kind.name, kind.needed if node.factor.needs_ep() else "the model declares it"
     for kind in () if VMP in (declared, asked) else RULES:
-        if asked in kind.options and not kind.obstacle(node, graph) and kind.differs(node, graph):
+        if asked in kind.options and kind.obstacle(node, graph) is None and kind.differs(node, graph):
             return kind.name, f'rule="{asked}" asks for it'
         if not asked and q == AUTO and (reason := kind.advantage(node, graph)) and not kind.obstacle(node, graph):
             return kind.name, reason
@@ -67,7 +74,7 @@ def _serving(node: FactorNode, graph: FactorGraph, rule: str | None) -> type[Sto
     obstacles = {kind: kind.obstacle(node, graph) for kind in RULES if rule in kind.options}
     for kind in (kind for kind, obstacle in obstacles.items() if obstacle is None):
         return kind
-    because = "; ".join(f"{kind.title} cannot serve it, because {why}" for kind, why in obstacles.items())
+    because = "; ".join(f"{kind.title} cannot serve it, because {why}" for kind, why in obstacles.items() if why)
     raise ModelError(f"{node.name!r}: {because}. {node.factor.needs_ep() or 'Leave out rule=, and it takes VMP.'}")
 
 

@@ -134,6 +134,8 @@ def _informed(engine: Engine, spreads: dict[Variable, Chosen]) -> dict[Variable,
 
 def has_one_optimum(engine: Engine) -> bool:
     """Whether a refit can be trusted to follow it, once any products are known; and its evidence is no estimate."""
+    if any(node.factor.field() and not all(x.complete for x in node.variables) for node in engine.folded.factors):
+        return False  # its weights cannot be observed, since its normalising constant would then be left out
     return not engine.elbo_se() and not any(isinstance(x.family, Discrete) for x in engine.qfactor_of)
 
 

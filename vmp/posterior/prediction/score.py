@@ -7,11 +7,11 @@ import numpy as np
 
 from ...engine.pointwise import Share
 from ...errors import DataError, ModelError
-from ...families.categorical import Discrete
 from ...families.densities import log_density
 from ...families.mixture import log_sum
 from ...graph.evaluate import Values
 from ...graph.expressions import Indexed, Opaque, PlateSum, Previous, referent
+from ...graph.fields import learned_weights
 from ...graph.groups import DISCRETE, GAUSSIAN, Group
 from ...graph.nodes import Data, FactorNode, Variable, sizes
 from ...graph.plates import Plate
@@ -43,7 +43,8 @@ def _scores(query: Query, over: str | None) -> np.ndarray:
     nodes, unknown = with_priors(query, seen)
     query = query.suited_to(nodes)
     for node in nodes:
-        if node.factor.undirected and any(x in unknown and isinstance(x.family, Discrete) for x in node.variables):
+        tied = node.factor.undirected and any(x in unknown and x.is_discrete for x in node.variables)
+        if tied or (node.factor.field() and learned_weights(query.model)):
             raise ModelError(f"{node.name!r} is undirected, so the density of new data lacks its normalising constant.")
     elements = _elements(query, seen, nodes, unknown, over)
     # A new variable that several elements share is drawn from its prior: each element is scored on its own.
