@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 
 import vmp
+from vmp.engine.choosing import discrete
+from vmp.engine.shortcuts.network import KnownNetwork
 
 from .fields import built, exact, grid_edges, ising, ising_factors, log_joint, textbook_bp
 
@@ -159,3 +161,75 @@ def test_max_product_nears_the_ground_state_of_a_wide_ferromagnet(coupling, shar
     best = coupling * len(edges) + np.abs(fields).sum() - 2 * nx.minimum_cut_value(cut, "up", "down")
     spins = 2 * vmp.infer(ising(edges, np.full(len(edges), coupling / 100), fields / 100)).most_probable()["spin"] - 1
     assert coupling * spins[edges].prod(1).sum() + fields @ spins >= share * best
+
+
+def test_new_cases_are_predicted_and_scored_by_it(monkeypatch):
+    new, truth = {"wet": [1, 0]}, vmp.infer(network([1, 0, 0]))
+    probs, scores = truth.predict("rain", new).probs, truth.score(new)
+    monkeypatch.setattr(discrete, "_MOST_ENTRIES", 2)
+    monkeypatch.setattr(KnownNetwork, "of", lambda graph: None)
+    for options in ({}, {"q": "mean-field", "rule": "bp"}):
+        fit = vmp.infer(network([1, 0, 0]), **options)
+        assert fit.approximation["p(wet)"].form == "belief propagation"
+        np.testing.assert_allclose(fit.predict("rain", new).probs, probs, atol=1e-6)
+        np.testing.assert_allclose(fit.score(new), scores, atol=1e-6)
+
+
+@pytest.mark.parametrize("joint", [True, False])
+def test_a_chain_with_a_switch_at_each_step_is_exact(joint):
+    rng = np.random.default_rng(0)
+    steps, y = rng.dirichlet(np.ones(3), (2, 3)), rng.normal(size=6)
+
+    def model(joint):
+        g = vmp.FactorGraph()
+        time, mode, state = g.plate("time", 6, lengths=[4, 2]), g.plate("mode", 2), g.plate("state", 3)
+        u, A = g.add("u", vmp.Bernoulli(0.3), time), g.data("A", steps, (mode, state))
+        z = g.chain("z", vmp.Categorical([0.2, 0.3, 0.5]), lambda x: vmp.Categorical(A[u, x]), time, joint=joint)
+        g.add("y", vmp.Normal(g.data("mean", [-1, 0, 1], state)[z], sd=0.7), time, observed=y)
+        return g
+
+    truth, fit = vmp.infer(model(True)), vmp.infer(model(joint), **TIGHT)
+    np.testing.assert_allclose(fit["u"].probs, truth["u"].probs, atol=1e-7)
+    np.testing.assert_allclose(fit["z"].probs, truth["z"].probs, atol=1e-7)
+    assert fit.log_evidence == pytest.approx(truth.log_evidence)
+
+
+def test_residual_order_converges_where_synchronous_updates_do_not_and_in_a_third_of_the_updates():
+    def fit(strength, schedule):
+        rng = np.random.default_rng(0)
+        g = ising(grid_edges(11), rng.uniform(-strength, strength, 220), rng.uniform(-1, 1, 121))
+        return vmp.infer(g, schedule, rule="bp")
+
+    def synchronous(engine):
+        yield vmp.schedules.Together(*engine.blocks)
+
+    ordered, together = fit(1, "residual"), fit(1, synchronous)
+    assert ordered.converged and together.converged and together.updates > 3 * ordered.updates
+    np.testing.assert_allclose(ordered["spin"].mean, together["spin"].mean, atol=2e-3)
+    assert fit(2, "residual").converged
+    with pytest.warns(vmp.ConvergenceWarning, match="oscillat"):
+        assert not fit(2, synchronous).converged
+
+
+def test_together_reads_the_old_state():
+    rng, edges = np.random.default_rng(0), grid_edges(3)
+    model = edges, rng.normal(size=12), rng.normal(size=9)
+    engine = vmp.Engine(ising(*model), rule="bp")
+    for _ in range(2):
+        engine.update(vmp.schedules.Together("coupling"))
+    np.testing.assert_allclose(engine.posterior()["spin"].probs, textbook_bp([2] * 9, ising_factors(*model), 3)[0])
+
+
+@pytest.mark.parametrize("scale", [0.4, 300])
+def test_a_long_binary_chain_is_exact_in_odds_or_in_logs(scale):
+    """The first is served by the shortcut for binary pairs. The couplings of the second are too strong for it."""
+    rng, g = np.random.default_rng(0), vmp.FactorGraph()
+    case, site, link = g.plate("case", 700), g.plate("site", 4), g.plate("link", 3)
+    seen = np.where(rng.random((700, 4)) < 0.2, rng.integers(2, size=(700, 4)), np.nan)
+    x = g.add("x", vmp.Bernoulli(g.data("p", rng.random((700, 4)), (case, site))), (case, site), observed=seen)
+    a, b = (x[:, g.data(name, np.arange(3) + shift, link)] for shift, name in enumerate("ab"))
+    g.factor("link table", vmp.Potential(g.data("T", rng.normal(0, scale, (3, 2, 2)), link), a, b), (case, link))
+    truth, fit = vmp.infer(g), vmp.infer(g, rule="bp", param_tol=1e-8)
+    np.testing.assert_allclose(fit["x"].mean, truth["x"].mean, atol=1e-8)
+    assert fit.log_evidence == pytest.approx(truth.log_evidence, abs=1e-6)
+    assert fit.resume().message("link table", "x")["onehot"].shape == (700, 4, 2)

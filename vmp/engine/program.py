@@ -45,7 +45,7 @@ class Program(Contractions):
         rules: Mapping[FactorNode, type[StoredMessages]] | None = None,
     ) -> None:
         super().__init__()
-        self.graph, self.held = graph, held or {}
+        self.graph, self.held, self.collapses = graph, held or {}, collapse
         self.origins = origins = held_origins(held) | origins if held else origins
         self._readings: dict[tuple[Key, tuple[int, ...]], Input] = {}
         dropped = graph.dropped()

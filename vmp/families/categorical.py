@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..kernels import special
+from ..kernels import device, special
 from .base import Belief, Family, Natural, Shape, Statistics, each, scipy_stats, sum_last
 from .domains import Domain
 
@@ -41,6 +41,8 @@ class Discrete(Family):
 
     def belief(self, natural: Natural, softmax: Any = special.softmax) -> "DiscreteBelief":
         logits = natural["onehot"]
+        if softmax is special.softmax and logits.ndim == 2 and device.repays_compiling(logits, 16 * logits.size):
+            softmax = special.fused_softmax if logits.shape[-1] < 16 else softmax
         if logits.size > 256 and logits.shape[-1] < 16:
             logits = logits.astype(float, order="F", copy=False)  # NumPy reduces a short contiguous axis slowly
         probs, normalizer = softmax(logits)

@@ -15,6 +15,7 @@ from .factor_graph import FactorGraph
 from .functions import plate_sum
 from .groups import CHAIN, Groups
 from .nodes import FactorNode, Variable
+from .rebind import graph_of
 from .rules import Nonlinear, Reads
 
 _WEIGHT = Port(domains.REAL, (Gaussian,), "a Gaussian variable")
@@ -48,7 +49,7 @@ class Normalizer(Factor):
         totals = []
         for weight in weights.values():
             own = tuple(range(len(weight.shape)))
-            total = Product((weight, as_expression(np.ones(weight.shape))), (own, own), ())
+            total: Expression = Product((weight, as_expression(np.ones(weight.shape))), (own, own), ())
             totals.append(reduce(plate_sum, weight.plates, total))
         return Nonlinear(
             (reduce(add, totals),), "log Z", _no_closed_form, kernel=_no_closed_form, reads=(Reads.GAUSSIAN,)
@@ -103,9 +104,6 @@ def free_field(graph: FactorGraph) -> FactorGraph:
             arguments = {port: argument.rewritten(free.get) for port, argument in node.factor.arguments.items()}
             factor = node.factor.with_arguments(arguments)
             nodes.append(FactorNode(node.name, factor, node.plates, free.get(node.out), node.steps))
-    field = FactorGraph()
-    named: Any = dict.fromkeys(x for node in nodes for x in (*node.inputs, *node.variables))
-    for node in (*dict.fromkeys(plate for x in (*named, *nodes) for plate in x.plates), *named, *nodes):
-        field.put(node)
+    field = graph_of(nodes)
     field.groups = Groups(x for x in graph.groups.declared() if x.kind == CHAIN).mapped(free.get)
     return field

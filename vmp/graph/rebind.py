@@ -190,3 +190,14 @@ def _lengths(node: Data | Variable, values: Any) -> dict[Plate, int]:
                 f"{[plate.name for plate in node.plates]}, then the value's shape {node.shape}."
             )
     return dict(zip(node.plates, shape))
+
+
+def graph_of(nodes: list[FactorNode]) -> FactorGraph:
+    """Some factors with all that they read, and no groups."""
+    graph = FactorGraph()
+    named: Any = dict.fromkeys(x for node in nodes for x in (*node.inputs, *node.variables))
+    for node in (*dict.fromkeys(plate for x in (*named, *nodes) for plate in x.plates), *named, *nodes):
+        if (other := graph.nodes.get(node.name)) is not None:  # a fitted node and its new counterpart share a name
+            graph.nodes[f"{node.name} {len(graph.nodes)}"] = other
+        graph.put(node)
+    return graph

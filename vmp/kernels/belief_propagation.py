@@ -270,3 +270,12 @@ def propagate(
                 if in_turn and old[i] > IMPOSSIBLE:
                     beliefs[place + i] += value - old[i]
     return normalizers
+
+
+@kernel
+def add_messages(messages: np.ndarray, positions: np.ndarray, totals: np.ndarray) -> None:
+    """Adds one slot's messages (states, factors) to the `totals` (states, values) of the values that it reads."""
+    for state in range(len(messages)):
+        sent, own = messages[state], totals[state]
+        for factor in range(len(positions) * sent.any()):  # binary messages may be measured from the first state
+            own[positions[factor]] += sent[factor]

@@ -13,7 +13,7 @@ import numpy as np
 
 from ...errors import DataError
 from ...graph.arrays import at, require_memory
-from ...graph.axes import aligned
+from ...graph.axes import Axis, aligned
 from ...graph.factor_graph import FactorGraph
 from ...graph.nodes import FactorNode, Variable, sizes
 from ...graph.polynomial import Moment, Polynomial, Table, Term
@@ -23,6 +23,7 @@ from ...kernels.tensors import Cell, Source
 from ..choosing.discrete import LOOPY
 from ..qfactors.base import QFactor, flat_positions
 from .base import StoredMessages, Tables
+from .binary_pairs import BinaryPairs
 from .damping import Patience
 from .edges import Reading
 from .slots import Slots, coincidences, reads_discrete
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from ..program import Program
 
 _NO_GAINS = np.zeros(0)
+_MANY = 2000  # elements
 _UNSURE = -20.0  # the least log probability that a start gives a state, since only a factor can rule one out
 
 
@@ -62,7 +64,7 @@ class BeliefPropagation(StoredMessages):
 
     def __init__(self, node: FactorNode, program: "Program") -> None:
         super().__init__(node, program)
-        self._slots = Slots(node, program.graph, program.expander)
+        self._slots = Slots(node, program.graph, program.expander, program.held)
         self._gates = gates = tuple(self._slots.gates)
         self._states = tuple(gate.size for gate in gates)
         self._starts = np.cumsum([0, *self._states])
@@ -71,16 +73,41 @@ class BeliefPropagation(StoredMessages):
         if self._slots.learned:
             self.tables.append(Changing(np.full(self._states + self.shape, 1 / math.prod(self._states)), often=True))
         self._patience, self._all = Patience(), np.arange(self.size)
+        self._pairs: BinaryPairs | None = None
         self._updated = 0  # elements, since the damping last looked at the beliefs
 
     def terms(self) -> Polynomial:
-        plates, terms = self.node.plates, list(self._slots.apart)
-        for gate, start in zip(self._gates, self._starts):
-            own = derived(lambda table, rows=slice(start, start + gate.size): table[rows], self.tables[0])
-            terms.append(
-                Term(1.0, (Table(own, (gate, *plates)), Moment(gate.variable, "onehot", (*gate.source, gate))))
-            )
-        return terms + [term.times(Table(self.tables[1], self._gates + plates)) for term in self._slots.learned]
+        plates = self.node.plates
+        plain = self.node.mask is None and all(plate.counts is None for plate in plates)
+        is_summed = self.program.collapses and not self.program.held and plain and self.size >= _MANY
+        sent = map(self._summed_term, self.variables) if is_summed else map(self._term, range(len(self._gates)))
+        learned = (term.times(Table(self.tables[1], self._gates + plates)) for term in self._slots.learned)
+        return [*self._slots.apart, *sent, *learned]
+
+    def _term(self, slot: int) -> Term:
+        gate, rows = self._gates[slot], slice(*self._starts[slot : slot + 2])
+        own = Table(derived(lambda table: table[rows], self.tables[0]), (gate, *self.node.plates))
+        return Term(1.0, (own, Moment(gate.variable, "onehot", (*gate.source, gate))))
+
+    def _summed_term(self, variable: Variable) -> Term:
+        """An element's equal share of all the messages to a variable, which a kernel adds up sooner than a plan."""
+        *shape, states = _shape(variable)
+        axes, slots = (
+            tuple(map(Axis, _shape(variable))),
+            [i for i, x in enumerate(self._gates) if x.variable is variable],
+        )
+        positions = (self.places([variable], slots) // states).astype(np.uint32)
+
+        def totals(table: np.ndarray) -> np.ndarray:
+            from ...kernels.belief_propagation import add_messages
+            from ...kernels.compiled import plain
+
+            sums, table = np.zeros((states, math.prod(shape))), plain(table).reshape(-1, self.size)
+            for start, own in zip(self._starts[slots], positions):
+                add_messages(table[start : start + states], own, sums)
+            return sums.T.reshape(*shape, states)
+
+        return Term(1 / self.size, (Table(derived(totals, self.tables[0]), axes), Moment(variable, "onehot", axes)))
 
     @cached_property
     def receivers(self) -> list[QFactor]:
@@ -109,7 +136,7 @@ class BeliefPropagation(StoredMessages):
     def reread(self) -> None:
         """What the old values ruled out may be possible now."""
         super().reread()
-        self._patience, self._function.value, self._gains.value = Patience(), None, None
+        self._patience, self._function.value, self._gains.value, self._binary.value = Patience(), None, None, None
         vars(self).pop("_places", None)
         messages, *rest = self.values()
         if (zeros := messages < special.IMPOSSIBLE).any():
@@ -117,12 +144,13 @@ class BeliefPropagation(StoredMessages):
 
     # The factor, and where its slots are
 
-    def places(self, variables: list[Variable]) -> np.ndarray:
+    def places(self, variables: list[Variable], slots: list[int] | None = None) -> np.ndarray:
         """(slots, elements): where each slot's states begin, among those of some variables laid end to end."""
         lengths = [math.prod(_shape(variable)) for variable in variables]
         firsts = dict(zip(variables, np.cumsum([0, *lengths])))
-        places = np.empty((len(self._gates), *self.shape), np.int64)
-        for slot, gate in enumerate(self._gates):
+        gates = self._gates if slots is None else [self._gates[slot] for slot in slots]
+        places = np.empty((len(gates), *self.shape), np.int64)
+        for slot, gate in enumerate(gates):
             places[slot] = firsts[gate.variable] + gate.size * flat_positions(gate.source, self.node.plates)
         return places.reshape(len(places), self.size)
 
@@ -206,11 +234,35 @@ class BeliefPropagation(StoredMessages):
     def propose(self) -> Tables:
         return self.send(self.values(), self._places, self._beliefs()).tables
 
+    @cached_property
+    def _binary(self) -> Cell:
+        return Cell(self.heard)
+
+    def _binary_probs(self) -> np.ndarray:
+        from ...kernels.binary_pairs import probabilities
+
+        if self._binary.value is None:
+            logs = (log_marginal(q := self.program.qfactor_of[x], q.proposal(), x) for x in self.variables)
+            self._binary.value = probabilities(_flat([own[..., 1] - own[..., 0] for own in logs]))
+        return self._binary.value
+
+    def _shortcut(self) -> BinaryPairs | None:
+        if self._states != (2, 2) or self._slots.learned:
+            return None
+        if self._pairs is None or self._pairs.potentials is not self.potentials():
+            self._pairs = BinaryPairs(self.potentials(), self._places)
+        return self._pairs if self._pairs.serves else None
+
     def advanced(self, elements: np.ndarray | None, step: float | None) -> Tables:
         self._updated += self.size if elements is None else len(elements)
         if step is None and self._updated >= self.size:
-            self._patience.next_step(_flat([marginal(self.program.qfactor_of[x], x) for x in self.variables]))
+            probs = (marginal(self.program.qfactor_of[x], x) for x in self.variables)
+            self._patience.next_step(_flat([own[..., 1:] for own in probs]))
             self._updated = 0
+        if elements is None and step in (None, 1) and (pairs := self._shortcut()):
+            messages = pairs.advanced(self.tables[0].get(), self._binary_probs(), float(step or self._patience.step))
+            if messages is not None:
+                return [messages]
         step = step or self._patience.step
         return self.send(self.values(), self._places, self._beliefs(), elements, step, in_turn=True).tables
 
@@ -248,6 +300,8 @@ class BeliefPropagation(StoredMessages):
     # The evidence
 
     def corrections(self) -> np.ndarray:
+        if (pairs := self._shortcut()) and pairs.knows(messages := self.tables[0].get()):
+            return pairs.log_normalizers(messages, self._binary_probs()).reshape(self.shape)
         logs = self.send(self.values(), self._places, self._beliefs()).normalizers
         if self._slots.learned:
             joints = np.moveaxis(self.tables[1].get().reshape(*self._states, self.size), -1, 0)
@@ -287,12 +341,10 @@ class BeliefPropagation(StoredMessages):
             return None
         qfactor, own = self.program.qfactor_of[variable], np.zeros(math.prod(_shape(variable)))
         chosen = self._all.reshape(self.shape)[... if position is None else position].ravel()
-        messages = np.split(self.tables[0].get().reshape(-1, self.size), self._starts[1:-1])
-        for gate, places, sent in zip(
-            self._gates, self.places([variable, *(x for x in self.variables if x is not variable)]), messages
-        ):
-            if gate.variable is variable:
-                np.add.at(own, places[chosen] + np.arange(gate.size)[:, None], sent[:, chosen])
+        slots = [slot for slot, gate in enumerate(self._gates) if gate.variable is variable]
+        messages, states = self.tables[0].get().reshape(-1, self.size), np.arange(_shape(variable)[-1])[:, None]
+        for start, places in zip(self._starts[slots], self.places([variable], slots)):
+            np.add.at(own, places[chosen] + states, messages[start + states, chosen])
         own, logs = own.reshape(_shape(variable)), log_marginal(qfactor, qfactor.proposal(), variable)
         probs = special.softmax(np.where(own < special.IMPOSSIBLE, special.LOG_ZERO, logs - own))[0]
         return probs * (probs > 1e-200)

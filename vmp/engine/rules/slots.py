@@ -1,11 +1,12 @@
 """A factor as a function of a few discrete values, its *slots*, at each element of its plates."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
 
+from ...errors import ModelError
 from ...graph.axes import Gate, Lookup, looked_up_from
 from ...graph.expand import Expander
 from ...graph.expressions import Expression, as_expression
@@ -13,7 +14,7 @@ from ...graph.factor import VMP
 from ...graph.factor_graph import FactorGraph
 from ...graph.groups import CHAIN, DISCRETE
 from ...graph.logic import Logic, is_formula, is_operation, is_reference
-from ...graph.nodes import FactorNode, sizes
+from ...graph.nodes import FactorNode, Variable, sizes
 from ...graph.polynomial import Function, Moment, Polynomial, Term
 from ...graph.validate import is_unknown
 
@@ -32,11 +33,14 @@ class Slots:
 
     UNCOUPLED = "it does not couple latent discrete variables"
 
-    def __init__(self, node: FactorNode, graph: FactorGraph, expander: Expander | None = None) -> None:
+    def __init__(
+        self, node: FactorNode, graph: FactorGraph, expander: Expander | None = None, held: Collection[Variable] = ()
+    ) -> None:
+        """A `held` variable takes no message, so it is averaged over as a continuous one is."""
         if expander is None:
             gapped = any(x.missing is not None and x is node.out for x in node.variables) and graph.is_childless(node)
             expander = Expander(graph.dropped() if gapped else (), graph.groups.scales, together=lambda variable: None)
-        self.node, self._graph, self._expander = node, graph, expander
+        self.node, self._graph, self._expander, self._held = node, graph, expander, held
         self.gates: list[Gate] = []
         self.circuit: list[tuple[int, int, int, int]] = []
         self.known: list[Polynomial] = []
@@ -44,7 +48,16 @@ class Slots:
         self.learned: Polynomial = []
         self.apart: Polynomial = []
         self._widest, self._is_hidden = 0, False
-        if isinstance(node.factor, Logic) and is_formula(condition := node.factor.arguments["condition"]):
+        fitted = [x.name for x in node.variables if x in held]
+        if fitted and not node.factor.expands:
+            raise ModelError(
+                f"{node.name!r} has too many inputs to be averaged over the fitted {fitted[0]!r}. Split it."
+            )
+        if (
+            isinstance(node.factor, Logic)
+            and not fitted
+            and is_formula(condition := node.factor.arguments["condition"])
+        ):
             self._wire(condition)
             if len(set(self.gates)) == len(self.gates) or not node.factor.expands:
                 return
@@ -54,6 +67,7 @@ class Slots:
 
     def _sort(self, term: Term) -> None:
         at = [i for i, atom in enumerate(term.atoms) if isinstance(atom, Moment) and atom.variable.is_discrete]
+        at = [i for i in at if term.atoms[i].variable not in self._held]  # type: ignore[union-attr]
         inner = Term(1.0, tuple(atom for atom in term.atoms if isinstance(atom, Function))).moments()
         self._is_hidden |= any(moment.variable.is_discrete for moment in inner)
         gates: list[Any] = [term.atoms[i].axes[-1] for i in at]

@@ -13,12 +13,15 @@ from ...engine.choosing import choose_q
 from ...engine.core import Core
 from ...engine.local import MAX_SWEEPS, fit_locally
 from ...engine.pointwise import Share, elbo_shares
+from ...engine.rules.bp import BeliefPropagation
+from ...engine.rules.kinds import choose_rules
 from ...errors import ConvergenceWarning
 from ...graph.batching import Batching
 from ...graph.factor_graph import FactorGraph
 from ...graph.groups import AUTO, PREDICTIVE, SCALED, Group, Groups
 from ...graph.nodes import Data, FactorNode, Variable, sizes
 from ...graph.plates import Plate
+from ...graph.rebind import graph_of
 from ..beliefs import Posterior, entries
 from .query import Query
 
@@ -108,30 +111,24 @@ def _form(query: Query, graph: FactorGraph, given: dict[str, Any]) -> Hashable |
 
 def _local_graph(query: Query, nodes: list[FactorNode], keeps: Any) -> tuple[FactorGraph, dict[Variable, Posterior]]:
     """The factors as a graph with its groups, and the fitted variables that they read."""
-    graph = _graph_of(nodes)
+    graph = graph_of(nodes)
     posteriors = {x: query.posterior_of(x) for x in graph.variables if not query.is_free(x)}
     held = {variable: posterior for variable, posterior in posteriors.items() if posterior}
     query.rebound.copy_groups(graph)
     scales = [x for x in query.model.groups if x.kind == SCALED and all(variable in held for variable in x.variables)]
     own = graph.groups.mapped(lambda node: None if node in held else node)
-    if query.model.q == AUTO:
-        own = _chosen(nodes, own, held)
+    if query.model.q == AUTO or query.model.rule in BeliefPropagation.options:
+        chosen = _chosen(nodes, own, held, query.model)
+        own, graph.rules = (
+            chosen.groups,
+            {x: why for x, why in chosen.rules.items() if why[0] == BeliefPropagation.name},
+        )
     graph.groups = Groups([*scales, *filter(keeps, (group for group in own if group.kind != PREDICTIVE))])
     return graph, held
 
 
-def _graph_of(nodes: list[FactorNode]) -> FactorGraph:
-    graph = FactorGraph()
-    named: Any = dict.fromkeys(x for node in nodes for x in (*node.inputs, *node.variables))
-    for node in (*dict.fromkeys(plate for x in (*named, *nodes) for plate in x.plates), *named, *nodes):
-        if (other := graph.nodes.get(node.name)) is not None:  # a fitted node and its new counterpart share a name
-            graph.nodes[f"{node.name} {len(graph.nodes)}"] = other
-        graph.put(node)
-    return graph
-
-
-def _chosen(nodes: list[FactorNode], groups: Groups, held: Iterable[Variable]) -> Groups:
-    """The groups that `q="auto"` chooses for the free variables. To it, the held ones are as good as observed."""
+def _chosen(nodes: list[FactorNode], groups: Groups, held: Iterable[Variable], model: FactorGraph) -> FactorGraph:
+    """With the groups and rules that the model's options choose. To those, a held variable is as good as observed."""
     known: dict[Any, Variable] = {
         x: Variable(x.name, x.family, x.plates, np.broadcast_to(x.family.example, sizes(x.plates) + x.shape))
         for x in held
@@ -141,7 +138,7 @@ def _chosen(nodes: list[FactorNode], groups: Groups, held: Iterable[Variable]) -
         arguments = {port: argument.rewritten(known.get) for port, argument in node.factor.arguments.items()}
         return FactorNode(node.name, node.factor.with_arguments(arguments), node.plates, node.out, node.steps)
 
-    graph = _graph_of(list(map(on_known, nodes)))
-    graph.groups = groups
-    choose_q(graph, AUTO, partial(Batching, graph, fold=False))
-    return graph.groups
+    graph = graph_of(list(map(on_known, nodes)))
+    graph.groups, graph.rule = groups, model.rule
+    choose_rules(choose_q(graph, model.q, partial(Batching, graph, fold=False)))
+    return graph
