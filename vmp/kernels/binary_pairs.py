@@ -27,7 +27,7 @@ def probabilities(log_odds: np.ndarray) -> np.ndarray:
 def sweep(
     tables: np.ndarray, ends: np.ndarray, beliefs: np.ndarray, odds: np.ndarray, step: float, logs: np.ndarray
 ) -> None:
-    """Updates the odds of the messages (2, factors) and of the beliefs in turn. `logs` (4, factors) takes the messages."""
+    """Updates the odds of the messages (2, factors) and of the beliefs in turn. `logs` (4, factors) takes them too."""
     stride = int(len(tables) > 1)
     for i in range(ends.shape[1]):
         a, b, to_a, to_b, row = ends[0, i], ends[1, i], odds[0, i], odds[1, i], i * stride
