@@ -16,5 +16,5 @@ for family in ("poisson", "negative_binomial"):
     lower, upper = np.exp(fit["weights"].interval(0.95))[:, 0]
     print(
         f"{family}: the drug multiplies seizures by {np.exp(fit['weights'].mean[0]):.2f} ({lower:.2f} to {upper:.2f}); "
-        f"patients differ with an sd of {fit['patient_precision'].mean ** -0.5:.2f}; ELBO {fit.elbo:.1f}"
+        f"patients differ with an sd of {fit['patient_sd'].mean:.2f}; ELBO {fit.elbo:.1f}"
     )

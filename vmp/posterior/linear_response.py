@@ -12,6 +12,7 @@ from ..engine.response.solve import Correction, end_to_end
 from ..errors import DataError, ModelError, NumericalError, about
 from ..graph.absent import is_absent
 from ..graph.arrays import require_memory
+from ..graph.groups import AUTO
 from ..graph.nodes import Variable, sizes
 from .marginal import Marginal
 
@@ -30,6 +31,8 @@ def marginals_of(fit: Any, names: Iterable[Any]) -> dict[str, Marginal]:
 def linear_response(fit: Any, name: Any, *others: Any) -> "LinearResponse":
     """The covariance of some latent variables, with the dependence that q leaves out put back."""
     marginals = marginals_of(fit, (name, *others))
+    if any(map(fit.graph.defines, marginals)):
+        return _through_draws(fit, list(marginals))
     with about(", ".join(marginals)):
         responder = Responder(fit)
         response = responder.solve(list(map(responder.target, marginals.values())), BUDGET)
@@ -37,6 +40,19 @@ def linear_response(fit: Any, name: Any, *others: Any) -> "LinearResponse":
         if reason := response.refusal(one):
             raise NumericalError(f"{one!r}: {reason}")
     return response
+
+
+def _through_draws(fit: Any, names: list[str]) -> "LinearResponse":
+    """Defined quantities have the response that the draws of their variables carry."""
+    from .conditioned.covariance import MixedCovariance
+
+    read = [x.name for name in names for x in fit.graph[name].walk() if isinstance(x, Variable) and x.name in fit]
+    if fit.graph.q != AUTO or any(map(fit._corrections.note, read)):
+        raise ModelError(
+            f"a defined quantity has a linear response only where this fit's draws carry one. Ask about the variables "
+            f"{list(dict.fromkeys(read))} instead."
+        )
+    return MixedCovariance.of(fit, {name: fit[name] for name in names})
 
 
 class Responder:

@@ -13,6 +13,7 @@ from ...families.categorical import Discrete
 from ...families.domains import POSITIVE, SIMPLEX
 from ...graph.arrays import as_numbers, outside, require_finite
 from ...graph.factor_graph import FactorGraph
+from ...graph.functions import as_power
 from ...graph.groups import DISCRETE
 from ...graph.new_data import starting_value
 from ...graph.nodes import Variable, sizes
@@ -45,6 +46,9 @@ def set_from_values(engine: Core, init: Mapping[Any, Any]) -> set[Variable]:
     by_qfactor: dict[Variable, dict[Variable, np.ndarray]] = defaultdict(dict)  # under its first variable
     for name, given in init.items():
         name = getattr(name, "name", name)
+        if engine.graph.defines(name) and (found := as_power(engine.graph[name].children[0])):
+            with about(name):  # a precision sets its sd, or the reverse
+                name, given = getattr(found[0], "name", name), as_numbers(given) ** (1 / found[1])
         variable, position = engine.batching.place(engine.graph.nodes.get(name))
         if engine.is_predicted(variable):
             continue  # it follows its parents, wherever it starts
