@@ -51,6 +51,7 @@ from .posterior.sampling import sample_prior
 from .scale.stochastic import infer_stochastic
 from .scale.stream import Stream
 from .version import __version__ as __version__
+from .viz.schedule_comparison import compare_schedules
 
 __all__ = [
     # Building a model
@@ -102,6 +103,7 @@ __all__ = [
     "Marginal",
     "checkpoint",
     "compare",
+    "compare_schedules",
     "load",
     "sample_prior",
     # Errors

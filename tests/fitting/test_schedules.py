@@ -5,7 +5,7 @@ import pytest
 
 import vmp
 
-from . import graphs
+from . import graphs, queues
 
 PLAIN = {"restarts": 1, "accelerate": False, "moves": False}
 
@@ -48,7 +48,10 @@ def endless(engine):
 
 @pytest.mark.parametrize(
     "schedule",
-    ["random", "residual", vmp.schedules.Cyclic(["weights", "z", "precision", "mean"]), two_best, worst_half, endless],
+    [
+        *("random", "residual", "splash", vmp.schedules.Cyclic(["weights", "z", "precision", "mean"])),
+        *(two_best, worst_half, endless, queues.priority_queue),
+    ],
 )
 def test_every_schedule_reaches_the_same_optimum(schedule):
     graph = graphs.overlapping(200, gap=4)
@@ -126,3 +129,47 @@ def test_progress_shows_only_when_asked_or_watched(capsys):
     assert capsys.readouterr().err == ""
     vmp.infer(graphs.overlapping(50), progress=True)
     assert "ELBO" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("schedule", ["splash", queues.priority_queue])
+def test_schedules_by_element_solve_a_gaussian_field(schedule):
+    rng, g = np.random.default_rng(0), vmp.FactorGraph()
+    site, edge, y = g.plate("site", 40), g.plate("edge", 39), rng.normal(size=39)
+    x = g.add("x", vmp.Normal(0, sd=1), site)
+    gaps = x[g.data("right", np.arange(1, 40), edge)] - x[g.data("left", np.arange(39), edge)]
+    g.add("y", vmp.Normal(gaps, sd=1), edge, observed=y)
+    fit, D = vmp.infer(g, schedule, q="mean-field"), np.diff(np.eye(40), axis=0)
+    assert fit.converged
+    np.testing.assert_allclose(fit["x"].mean, np.linalg.solve(np.eye(40) + D.T @ D, D.T @ y), atol=1e-3)
+
+
+@pytest.mark.parametrize("schedule", ["splash", queues.priority_queue])
+def test_schedules_by_element_make_belief_propagation_exact_on_a_tree(schedule):
+    g = graphs.field(np.array([np.arange(14) // 2, np.arange(1, 15)]), np.ones(15))
+    fit = vmp.infer(g, schedule, rule="bp")
+    assert fit.converged
+    np.testing.assert_allclose(fit["spin"].probs, vmp.infer(g)["spin"].probs, atol=1e-4)
+
+
+def test_a_splash_runs_to_its_root_and_back():
+    engine = vmp.Engine(graphs.field(np.array([np.arange(8), np.arange(1, 9)]), np.eye(9)[4] * 20), q="mean-field")
+    first = itertools.islice(vmp.schedules.Splash(size=5)(engine), 5)
+    assert [elements.tolist() for _, elements in first] == [[2, 6], [3, 5], [4], [3, 5], [2, 6]]
+
+
+def test_schedules_are_compared_from_one_start():
+    plt = pytest.importorskip("matplotlib.pyplot")
+    g, schedules = graphs.grid(8, coupling=0.2), ["cyclic", "splash", "cyclic", lambda engine: engine.blocks[:1]]
+    found = vmp.compare_schedules(g, schedules, q="mean-field", max_sweeps=60, seed=np.random.default_rng(0))
+    table = found.to_pandas()
+    assert table["converged"].to_dict() == {"cyclic": True, "splash": True, "cyclic (3)": True, "<lambda>": False}
+    assert found.fits["cyclic"].trace.tolist() == found.fits["cyclic (3)"].trace.tolist()
+    assert table["updates"].tolist() == [fit.updates for fit in found.fits.values()]
+    assert table["gap"].iloc[:3].max() < 1e-3 < table["gap"].iloc[3] and "max_sweeps" in repr(found)
+    by_update, by_time = found.plot()
+    assert by_update.lines[1].get_xdata()[-1] == table["updates"]["splash"]
+    assert by_time.lines[1].get_xdata()[-1] == table["seconds"]["splash"]
+    plt.close(by_time.figure)
+    for bad in ([], 3, ["best"]):
+        with pytest.raises(vmp.ModelError):
+            vmp.compare_schedules(g, bad)

@@ -49,7 +49,10 @@ class Span(NamedTuple):
     def positions(self, elements: Any, name: Any) -> np.ndarray:
         """Flat positions in the order given, from positions, a slice or a mask."""
         size = self.size
-        array = np.arange(size)[elements] if isinstance(elements, slice) else np.asarray(elements).ravel()
+        try:
+            array = np.arange(size)[elements] if isinstance(elements, slice) else np.asarray(elements).ravel()
+        except (TypeError, ValueError):
+            array = np.array([None])
         if array.dtype.kind == "b" and array.size == size:
             array = np.flatnonzero(array)
         elif array.size and (array.dtype.kind not in "iu" or not _are_within(array, size)):

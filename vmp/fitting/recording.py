@@ -65,13 +65,19 @@ class Recorder:
         if not self.sweeps:
             self._before = engine.state()
 
-    def note(self, block: Any) -> None:
-        if len(self._steps) == 3 * MOST_STEPS:
+    def note(self, *blocks: Any) -> None:
+        """Blocks that were updated together share the elements, in proportion to their sizes."""
+        if len(self._steps) + 3 * len(blocks) > 3 * MOST_STEPS:
             self._complete = False
-        else:
-            updates = self._engine.updates
-            self._steps += block, self.sweeps, updates - self._updates
-            self._updates = updates
+        elif self._complete:
+            made, self._updates = self._engine.updates - self._updates, self._engine.updates
+            sizes = [self._size(block) for block in blocks] if len(blocks) > 1 else [1]
+            each = made / max(sum(sizes), 1)
+            for block, size in zip(blocks, sizes):
+                self._steps += block, self.sweeps, round(each * size)
+
+    def _size(self, block: Any) -> int:
+        return sum(one.size if own is None else len(own) for one, own in self._engine.parts(block))
 
     def end_sweep(self, engine: Core) -> None:
         self.sweeps += 1

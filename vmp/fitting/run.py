@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from ..engine.blocks import Block
 from ..errors import ModelError
-from ..schedules import Together
+from ..schedules import Cyclic, Together
 from .acceleration.accelerator import Accelerator
 from .acceleration.mixing import Mixer
 from .engine import Engine
@@ -18,6 +19,8 @@ from .fit import History
 from .recording import Recorder
 from .settings import Settings
 from .stopping import Stopping
+
+_TRIAL = 200  # sweeps
 
 
 class Run:
@@ -33,6 +36,7 @@ class Run:
         self._longest = 1000 + 10 * len(engine.blocks), 10 * self._elements
         self._accelerator: Accelerator | Mixer | None = None
         self._complete, self._partial, self._resumed = False, False, 0
+        self._next_trial = 0.0  # the sweep from which convergence may be put to the test again
         self._accelerates = settings.accelerate and not any(engine.stored(x).in_turn for x in engine.blocks if x.factor)
         self._asked: set[Any] = set()  # the blocks and names of the last sweep
         self._beliefs = [qfactor.belief for qfactor in engine.qfactors]
@@ -47,7 +51,7 @@ class Run:
     def _follow_schedule(self) -> None:
         engine, before = self.engine, self.engine.updates
         requests, self._unfinished = self._unfinished or self._requests(), None
-        self._partial, self._asked = False, set()
+        self._asked, self._partial, relaxed = set(), False, engine.relaxed
         for count, request in enumerate(requests, 1):
             block, elements = request if isinstance(request, tuple) and len(request) == 2 else (request, None)
             try:
@@ -57,13 +61,13 @@ class Run:
                     f"the schedule yielded {request!r}: {error} Yield a block, a variable's name or (block, elements)."
                 ) from None
             blocks = [one for one, _ in block.requests] if isinstance(block, Together) else [block]
-            self._partial |= elements is not None or isinstance(block, Together)
+            self._partial |= elements is not None
             self._asked.update(blocks)
-            for one in blocks:
-                self.recorder.note(one)
+            self.recorder.note(*blocks)
             if count >= self._longest[0] and engine.updates - before + count >= self._longest[1]:
                 self._unfinished = requests
                 break
+        self._partial |= engine.relaxed > relaxed
 
     def _advance(self) -> None:
         engine, before = self.engine, self.engine.updates
@@ -128,6 +132,26 @@ class Run:
         gains = [after - before for before, after in pairwise(trace)]
         return target - trace[-1] > 20 * max(gains[-2:]) and gains[-1] <= gains[0]
 
+    def _is_confirmed(self) -> bool:
+        """Damping can make a long way look like a standstill, so ordinary sweeps must find nowhere to go either."""
+        engine, trace = self.engine, self.history.trace
+        if not (self.stopping.is_relaxed and engine.monotone):
+            return True
+        if len(trace) < self._next_trial:
+            return False
+        self._next_trial, state, updates = 1.2 * len(trace), engine.state(), engine.updates
+        trial = Run(
+            engine, replace(self.settings, schedule=Cyclic(), accelerate=True, callback=None, max_sweeps=_TRIAL)
+        )
+        try:
+            while True:
+                reason = trial.sweep()
+                if not (stayed := trial.stopping.is_still_at(state, trace[-1])) or reason:
+                    return stayed
+        finally:
+            engine.restore(state)
+            engine.updates = updates
+
     def sweep(self) -> str | None:
         """One sweep; then why the run should stop, if it should."""
         history, settings = self.history, self.settings
@@ -138,7 +162,8 @@ class Run:
         history.updates.append(self._updates)
         if settings.callback is not None and settings.callback(self.engine) in (True,):
             return "callback"
-        if self.stopping.is_met(history.trace[-1], self._accelerator.slowness if self._accelerator else 1.0):
+        slowness = self._accelerator.slowness if self._accelerator else 1.0
+        if self.stopping.is_met(history.trace[-1], slowness) and self._is_confirmed():
             return "converged"
         if self.stopping.oscillates():
             return "oscillating"

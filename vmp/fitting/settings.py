@@ -10,7 +10,7 @@ from ..errors import ModelError
 from ..options import require_count
 
 Schedule = Callable[[Any], Any]
-_NAMED = {"cyclic": schedules.Cyclic, "random": schedules.Random, "residual": schedules.Residual}
+_NAMED = {x.__name__.lower(): x for x in (schedules.Cyclic, schedules.Random, schedules.Residual, schedules.Splash)}
 
 
 @dataclass(frozen=True)

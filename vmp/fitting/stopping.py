@@ -18,6 +18,7 @@ _FEWEST = 8  # sweeps for entangled Gaussians, whose creeping shows only once th
 _SHORT = 40  # sweeps; a longer run stays put for a share of the rest
 _STAY = 0.15
 _WATCH = 80  # sweeps, over which a run that climbs no objective is watched for going round
+_FALLS = 12
 
 
 def remaining(steps: list[float]) -> float:
@@ -49,7 +50,17 @@ class Stopping:
         self._largest_gain, self._fewest = 0.0, _FEWEST if entangled(engine) else 0
         self.unsettled: str | None = None  # a block that the schedule is leaving behind
         self.restless = ""  # the q-factor that moved most, while the run is watched
+        self._relaxed = engine.relaxed
         self.reset()
+
+    @property
+    def is_relaxed(self) -> bool:
+        """Whether the run has made a damped or simultaneous update."""
+        return self.engine.relaxed > self._relaxed
+
+    @property
+    def climbs(self) -> bool:
+        return self.engine.monotone and not self.is_relaxed
 
     def reset(self) -> None:
         self._elbo = -math.inf
@@ -60,6 +71,7 @@ class Stopping:
         self._anchor: Any = None
         self._orbit: list[Any] = []  # the states at the start of this spell, and after the last sweep
         self._sweeps, self._path, self._last_path = 0, 0.0, math.inf
+        self._falls = 0  # sweeps in a row, each of which lost more than the last
         self._arrival: Any = None  # the state in which the run first seemed near, and its sweep
 
     @property
@@ -84,7 +96,8 @@ class Stopping:
         """Call after each sweep. `slowness` is how many plain steps the slowest known direction is worth."""
         if self.tol == 0:
             return False
-        gain, self._elbo = max(elbo - self._elbo, 0.0) if self.engine.monotone else abs(elbo - self._elbo), elbo
+        self._falls = self._falls + 1 if self._gains and self._elbo - elbo > max(self._gains[-1], self.tol) else 0
+        gain, self._elbo = max(elbo - self._elbo, 0.0) if self.climbs else abs(elbo - self._elbo), elbo
         before, self._before = self._before, self.engine.state()
         self._gains.append(gain)
         self._largest_gain = max(self._largest_gain, gain if gain < math.inf else 0.0)
@@ -109,7 +122,10 @@ class Stopping:
         Damping and mixing get the first sweeps to themselves, and then two spells in which to calm the run.
         """
         self._sweeps += 1
-        if self.engine.monotone or self.tol == 0 or self._sweeps < _WATCH:
+        if self._falls >= _FALLS and self.is_relaxed and self.engine.monotone:  # the swings grow, and would overflow
+            self.restless = max(self.engine.blocks, key=self.engine.residual).name
+            return True
+        if self.climbs or self.tol == 0 or self._sweeps < _WATCH:
             return False
         self._orbit.append(self.engine.state())
         if len(self._orbit) > 1:
@@ -123,6 +139,11 @@ class Stopping:
         stuck = circling and self._path > 0.7 * self._last_path
         self._last_path, self._path, self._orbit = self._path if circling else math.inf, 0.0, self._orbit[1:]
         return stuck
+
+    def is_still_at(self, state: Any, elbo: float) -> bool:
+        """Whether the last sweep ended as near an earlier state as two converged runs may be."""
+        near = self._elbo - elbo <= 2 * self.tol + self.engine.rounding()
+        return near and self._distance(state, self._before) <= 2 * self.param_tol
 
     def _has_stayed(self) -> bool:
         sweeps = len(self._gains)
@@ -139,7 +160,7 @@ class Stopping:
             return False
         self._anchor = None
         path = sum(self._moves[count:])
-        small = self.engine.monotone or path < self.param_tol  # an oscillation leads nowhere too
+        small = self.climbs or path < self.param_tol  # an oscillation leads nowhere too
         return small and self._distance(state, self._before) < 0.3 * path < math.inf
 
     def _no_block_is_left(self, noise: float) -> bool:

@@ -203,6 +203,13 @@ def search(engine: Engine, settings: Settings) -> Fit:
     fit = searcher.fit()
     if fit.stop_reason == "interrupted":
         warnings.warn("the run was interrupted; the fit holds its last posterior.", ConvergenceWarning, stacklevel=3)
+    elif fit.stop_reason == "oscillating" and engine.monotone:
+        warnings.warn(
+            f"the simultaneous updates oscillate: after {fit.sweeps} sweeps {searcher.best.run.stopping.restless!r} "
+            "still swings to and fro, and the fit is no fixed point. Give Together a smaller step.",
+            ConvergenceWarning,
+            stacklevel=3,
+        )
     elif fit.stop_reason == "oscillating":
         warnings.warn(
             f"the messages oscillate: after {fit.sweeps} sweeps {searcher.best.run.stopping.restless!r} still swings "
