@@ -48,10 +48,6 @@ class Block:
         """Those of the flat positions that are in this block."""
         return positions if self.colours is None else positions[self.colours[positions] == self.colour]
 
-    def has(self, position: int) -> bool:
-        """Whether a flat position is in this block."""
-        return self.colours is None or self.colours.item(position) == self.colour
-
     @cached_property
     def colour(self) -> int:
         return 0 if self.colours is None or self.elements is None else self.colours.item(self.elements[0])

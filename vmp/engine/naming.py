@@ -1,7 +1,7 @@
 """From the names and elements that users give to an engine's blocks."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -14,37 +14,48 @@ from .program import Program
 
 Part = tuple[Block, np.ndarray | None]  # None stands for all of the block
 _FEW = 32  # elements; fewer are checked sooner by Python than by NumPy
+_KEYS = str, Block
 
 
-class Span(NamedTuple):
+class Span:
     """What a block or a name stands for: the elements of `blocks` that lie in a run of their flat positions.
 
     The run has the `shape` of the user's plates, and starts at an `offset` if the node was folded with others.
     `feeders` are the blocks of the stored messages that go to a named variable.
     """
 
-    blocks: list[Block]
-    shape: tuple[int, ...]
-    size: int
-    offset: int | None = None
-    feeders: tuple[Block, ...] = ()
+    def __init__(
+        self, blocks: list[Block], shape: tuple[int, ...], offset: int | None = None, feeders: tuple[Block, ...] = ()
+    ) -> None:
+        self.blocks, self.shape, self.size, self.offset, self.feeders = blocks, shape, math.prod(shape), offset, feeders
+        self.run = slice(offset or 0, (offset or 0) + self.size)
+        self.is_belief = bool(blocks) and not (feeders or blocks[0].factor)  # with no stored message
+        self.colours = blocks[0].colours if len(blocks) == 1 else None  # if it is just one of them
 
-    @property
-    def run(self) -> slice:
-        return slice(start := self.offset or 0, start + self.size)
+    def few(self, elements: Any) -> list[int] | None:
+        """Flat positions, if plainly a few of its own elements are meant. It spares a small request NumPy's costs."""
+        if type(elements) is np.ndarray:
+            if elements.size > _FEW:
+                return None
+            elements = elements.tolist()
+        if type(elements) is not list:
+            elements = [0 if elements is None and self.offset is not None and self.size == 1 else elements]
+        elif len(elements) > _FEW:
+            return None
+        found, size, start, colours = [], self.size, self.offset or 0, self.colours
+        for element in elements:
+            if type(element) is not int:
+                if not isinstance(element, np.integer):
+                    return None
+                element = int(element)
+            if not 0 <= element < size or (colours is not None and colours.item(element) != self.blocks[0].colour):
+                return None
+            found.append(start + element)
+        return found
 
     def single(self, elements: Any) -> int | None:
-        """The flat position, if plainly just one element of a belief is meant, and no stored message."""
-        if self.feeders or not self.blocks or self.blocks[0].factor:
-            return None
-        if elements is None:
-            return self.offset if self.size == 1 else None
-        if isinstance(elements, list | tuple) or (isinstance(elements, np.ndarray) and elements.ndim):
-            elements = elements[0] if len(elements) == 1 else None
-        if not (type(elements) is int or isinstance(elements, np.integer)) or not 0 <= elements < self.size:
-            return None
-        position = int(elements) + (self.offset or 0)
-        return position if len(self.blocks) > 1 or self.blocks[0].has(position) else None
+        """The flat position, if plainly just one element of a belief is meant."""
+        return found[0] if self.is_belief and (found := self.few(elements)) and len(found) == 1 else None
 
     def positions(self, elements: Any, name: Any) -> np.ndarray:
         """Flat positions in the order given, from positions, a slice or a mask."""
@@ -55,17 +66,12 @@ class Span(NamedTuple):
             array = np.array([None])
         if array.dtype.kind == "b" and array.size == size:
             array = np.flatnonzero(array)
-        elif array.size and (array.dtype.kind not in "iu" or not _are_within(array, size)):
+        elif array.size and (array.dtype.kind not in "iu" or array.min() < 0 or array.max() >= size):
             raise ModelError(
                 f"the elements of {name!r} are the whole numbers 0 to {size - 1}, and {elements!r} is not among them."
             )
         array = array.astype(np.intp, copy=False)
         return array + self.offset if self.offset else array
-
-
-def _are_within(array: np.ndarray, size: int) -> bool:
-    ends = array.tolist() if len(array) < _FEW else [array.min(), array.max()]
-    return min(ends) >= 0 and max(ends) < size
 
 
 class Names:
@@ -82,7 +88,7 @@ class Names:
             for node in (block.factor, *block.factor.variables) if block.factor else ():
                 self._message_blocks.setdefault(node, []).append(block)
         self._plates: dict[Any, Any] = {variable: qfactor.plates for variable, qfactor in program.qfactor_of.items()}
-        self._spans: dict[Any, Span] = {x: Span([x], x.shape, math.prod(x.shape)) for x in self.blocks}
+        self._spans: dict[Any, Span] = {x: Span([x], x.shape) for x in self.blocks}
 
     def node(self, name: Any) -> Any:
         """A variable or factor of the user's graph."""
@@ -95,7 +101,7 @@ class Names:
         return self._graph.groups.kind_of(getattr(node, "out", node)) == PREDICTIVE
 
     def span(self, block: Any) -> Span:
-        if isinstance(block, str | Block) and (span := self._spans.get(block)):
+        if type(block) in _KEYS and (span := self._spans.get(block)):
             return span
         named = self.node(block)
         if named.name not in self._spans:
@@ -105,16 +111,16 @@ class Names:
     def _find(self, named: Any) -> Span:
         node, position = self._batching.place(named)
         if self.is_predicted(node):
-            return Span([], (0,), 0)
+            return Span([], (0,))
         is_factor = isinstance(node, FactorNode)
         if not (blocks := (self._message_blocks if is_factor else self.blocks_of).get(node, [])):
             raise ModelError(f"{named.name!r} is not a latent variable, so it has no belief to update.")
         own = node.plates if is_factor else self._plates[node]
         if position is not None and (node.plates[0] not in own or isinstance(position, slice)):
             position = None  # its q is joint with the like nodes, or its rows lie end to end with theirs
-        size = math.prod(shape := blocks[0].shape[position is not None :])
+        shape = blocks[0].shape[position is not None :]
         feeders = () if is_factor else tuple(self._message_blocks.get(node, ()))
-        return Span(blocks, shape, size, None if position is None else position * size, feeders)
+        return Span(blocks, shape, None if position is None else position * math.prod(shape), feeders)
 
     def parts(self, block: Any, elements: Any = None) -> list[Part]:
         """The blocks that a request touches, each with its share of the elements, sorted and distinct."""

@@ -96,7 +96,12 @@ class Neighbors:
     def of_element(self, qfactor: QFactor, position: int) -> list[Neighbor] | None:
         """`of_parts`, sooner, for one element of a q-factor; None if that must be asked instead."""
         lists = self._lists(qfactor)
-        return None if lists is None else [pair for listed in lists for pair in listed(position)]
+        if lists is None:
+            return None
+        found = []
+        for listed in lists:
+            found += listed(position)
+        return found
 
     def of_parts(self, parts: list[Part]) -> list[Neighbor]:
         """The parts of one block, which are updated at once, are not their own neighbours."""

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ..graph.nodes import Variable
 from ..kernels.lookups import runs
 from ..kernels.tensors import Rows, take
 from .blocks import Block
@@ -66,9 +67,10 @@ class Residuals:
         tracked.gains[where], tracked.stale[where] = np.maximum(found * counts, 0.0), False
         return tracked.gains
 
-    def current(self, qfactor: QFactor) -> np.ndarray | None:
-        """`gains`, if they are known to be up to date everywhere."""
-        return tracked.gains if (tracked := self._tracked.get(qfactor)) and tracked.clean else None
+    def current(self, variable: Variable) -> np.ndarray | None:
+        """The `gains` of a variable's q-factor, if they are known to be up to date everywhere."""
+        tracked = self._tracked.get(self._program.qfactor_of[variable])
+        return tracked.gains if tracked is not None and tracked.clean else None
 
     def update(self, qfactor: QFactor, position: int) -> bool:
         """Updates one element and the residuals next to it, if the q-factor can be had as a `Field`."""
@@ -124,31 +126,31 @@ def residual(engine: "Core", block: Any, per_element: bool, elements: Any) -> An
     span = engine.names.span(block)
     if not span.blocks:
         return np.zeros(0) if per_element or elements is not None else 0.0
-    first = span.blocks[0]
-    one_colour = len(span.blocks) == 1 and first.colours is not None
     if elements is None and not per_element:
-        return _total(engine, span, one_colour)
-    gains = None if first.factor or span.feeders else engine.tracker.current(engine.qfactor(first))
+        return _total(engine, span)
+    gains = engine.tracker.current(span.blocks[0].anchor) if span.is_belief else None
     gains = _gains_of_span(engine, span) if gains is None else gains
-    if elements is None and not one_colour:
+    if elements is None and span.colours is None:
         return gains[span.run].reshape(span.shape).copy()
+    if elements is not None and (few := span.few(elements)):
+        return gains.take(few)
     positions = span.positions(slice(None) if elements is None else elements, block)
     found = gains[positions]
-    if one_colour and not (len(positions) < 8 and all(map(first.has, positions.tolist()))):
-        found[first.colours[positions] != first.colour] = 0.0  # type: ignore[index]
+    if span.colours is not None:
+        found[span.colours[positions] != span.blocks[0].colour] = 0.0
     return found.reshape(span.shape) if elements is None else found
 
 
 @np.errstate(all="ignore")
-def _total(engine: "Core", span: Span, one_colour: bool) -> float:
+def _total(engine: "Core", span: Span) -> float:
     first = span.blocks[0]
-    if first.colours is None and span.offset is None and not (first.factor or span.feeders):
+    if first.colours is None and span.offset is None and span.is_belief:
         qfactor = engine.qfactor(first)
         if engine.remote and not qfactor.at_hand:
             return max(engine.remote.gain(qfactor), 0.0)
         if not engine.is_stepped(qfactor):
             return max(engine.trusted(first.anchor)[0].gain(), 0.0)
-    return float(_gains_of_span(engine, span)[first.elements if one_colour else span.run].sum())
+    return float(_gains_of_span(engine, span)[span.run if span.colours is None else first.elements].sum())
 
 
 @np.errstate(all="ignore")
