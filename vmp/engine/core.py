@@ -152,22 +152,9 @@ class Core:
     # New values
 
     def set_values(self, values: Mapping[str, Any]) -> bool:
-        """Replaces data or observations that were declared as `changing`. The beliefs stay, as a warm start.
+        """See `vmp.Engine.set_values`; here the values are plain arrays. Only the tensors that read them are cleared.
 
-        Only the tensors that read the new values are computed again. Where the values change the structure, as new
-        pairs in a joint do, the graph is compiled again, and `graph`, `blocks` and the q-factors are new.
-        If the values are refused, the engine is as it was.
-
-        Parameters
-        ----------
-        values
-            Arrays by name, of the shapes that they replace. For a variable, NaN is a gap and None makes it latent.
-
-        Returns
-        -------
-        bool
-            Whether nothing was compiled. An earlier `state()` can be restored only if so, and if no q-factor's own
-            observed entries changed.
+        An earlier `state()` can be restored only if nothing was compiled, and no q-factor's own observations changed.
         """
         kept = self._inputs.replace(values, self.program, self._rebuild)
         self._inspector = Inspector(self.batching, self.program)
@@ -338,6 +325,15 @@ class Core:
         -------
         float or ndarray
             In nats. With `per_element`, (*plates,); with `elements`, (n,) in their order. It is 0 outside the block.
+
+        Examples
+        --------
+        >>> g = vmp.FactorGraph()
+        >>> _ = g.add("y", vmp.Normal(g.add("x", vmp.Normal(0, sd=1)), sd=1), observed=2.0)
+        >>> engine = vmp.Engine(g, changing="y")
+        >>> _ = engine.set_values({"y": 4.0})
+        >>> round(engine.residual("x"), 6)
+        1.0
         """
         return residuals.residual(self, block, per_element, elements)
 

@@ -1,6 +1,7 @@
 """From the names and elements that users give to an engine's blocks."""
 
 import math
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,8 @@ from .blocks import Block, make_blocks
 from .program import Program
 
 Part = tuple[Block, np.ndarray | None]  # None stands for all of the block
-_FEW = 32  # elements; fewer are checked sooner by Python than by NumPy
-_KEYS = str, Block
+_FEW = 32  # elements
+_KEYS, _INDEX = (str, Block), np.dtype(np.intp)
 
 
 class Span:
@@ -32,30 +33,36 @@ class Span:
         self.is_belief = bool(blocks) and not (feeders or blocks[0].factor)  # with no stored message
         self.colours = blocks[0].colours if len(blocks) == 1 else None  # if it is just one of them
 
-    def few(self, elements: Any) -> list[int] | None:
-        """Flat positions, if plainly a few of its own elements are meant. It spares a small request NumPy's costs."""
-        if type(elements) is np.ndarray:
-            if elements.size > _FEW:
-                return None
-            elements = elements.tolist()
-        if type(elements) is not list:
-            elements = [0 if elements is None and self.offset is not None and self.size == 1 else elements]
-        elif len(elements) > _FEW:
-            return None
-        found, size, start, colours = [], self.size, self.offset or 0, self.colours
-        for element in elements:
-            if type(element) is not int:
-                if not isinstance(element, np.integer):
-                    return None
-                element = int(element)
-            if not 0 <= element < size or (colours is not None and colours.item(element) != self.blocks[0].colour):
-                return None
-            found.append(start + element)
-        return found
+    # A small request is checked in plain Python, since NumPy's calls would take longer than the update.
+
+    @cached_property
+    def _has(self) -> bytes:
+        """A flag for each element."""
+        return b"\1" * self.size if self.colours is None else (self.colours == self.blocks[0].colour).tobytes()
 
     def single(self, elements: Any) -> int | None:
         """The flat position, if plainly just one element of a belief is meant."""
-        return found[0] if self.is_belief and (found := self.few(elements)) and len(found) == 1 else None
+        if type(elements) is not int:
+            if elements is None:
+                return self.offset if self.size == 1 and self.is_belief else None
+            if (type(elements) is list or getattr(elements, "ndim", 0) == 1) and len(elements) == 1:
+                elements = elements[0]
+            if type(elements) is not int and not isinstance(elements, np.integer):
+                return None
+        is_own = self.is_belief and 0 <= elements < self.size and self._has[elements]
+        return self.run.start + int(elements) if is_own else None
+
+    def has_few(self, elements: Any) -> bool:
+        """Whether this is a short array of flat positions, all of them its own."""
+        if type(elements) is not np.ndarray or elements.dtype is not _INDEX or elements.ndim != 1:
+            return False
+        if self.offset or len(elements) > _FEW:
+            return False
+        has, size = self._has, self.size
+        for element in elements.tolist():  # noqa: SIM110 (a generator is slower)
+            if not (0 <= element < size and has[element]):
+                return False
+        return True
 
     def positions(self, elements: Any, name: Any) -> np.ndarray:
         """Flat positions in the order given, from positions, a slice or a mask."""

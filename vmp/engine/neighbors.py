@@ -46,8 +46,10 @@ class _Lists:
         self._groups = groups.searchsorted(len(blocks) * np.arange(relation.shape[0] + 1)).data
 
     def __call__(self, position: int) -> list[Neighbor]:
-        starts, groups = self._starts, range(self._groups[position], self._groups[position + 1])
-        return [(self._blocks[self._colours[k]], self._columns[starts[k] : starts[k + 1]]) for k in groups]
+        starts, found = self._starts, []
+        for k in range(self._groups[position], self._groups[position + 1]):
+            found.append((self._blocks[self._colours[k]], self._columns[starts[k] : starts[k + 1]]))
+        return found
 
 
 class Neighbors:

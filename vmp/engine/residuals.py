@@ -132,8 +132,10 @@ def residual(engine: "Core", block: Any, per_element: bool, elements: Any) -> An
     gains = _gains_of_span(engine, span) if gains is None else gains
     if elements is None and span.colours is None:
         return gains[span.run].reshape(span.shape).copy()
-    if elements is not None and (few := span.few(elements)):
-        return gains.take(few)
+    if span.has_few(elements):
+        return gains[elements]
+    if elements is not None and (position := span.single(elements)) is not None:
+        return gains[position : position + 1].copy()
     positions = span.positions(slice(None) if elements is None else elements, block)
     found = gains[positions]
     if span.colours is not None:

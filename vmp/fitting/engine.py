@@ -17,12 +17,45 @@ from .starts.start import Start
 class Engine(Core):
     """Variational message passing, one update at a time.
 
-    It starts from a seeded look at the data, or from `init`: an earlier fit, or starting values by name.
-    `blocks` are the units of update, `updates` counts element updates, and `rng` serves schedules.
-    `negligible` is the residual of one element, in nats, that the run's tolerances let a schedule ignore,
-    and `extrapolating` says whether the run is jumping between sweeps.
-    `q` and `rule` are as for `vmp.infer`. `changing` names the data and observations that `set_values`
-    may replace with no compiling.
+    Its methods take a *block*: one of `blocks`, a variable's name, or that of a factor with stored messages.
+    Their *elements* are flat positions in the plates.
+
+    Parameters
+    ----------
+    graph : FactorGraph
+        It is left as it was.
+    seed : int or numpy.random.Generator
+        For the start, which is a look at the data, and for `rng`.
+    init : Fit or dict, optional
+        An earlier fit to start from, or starting values (*plates, *shape) by name.
+    q, rule : str, optional
+        As for `vmp.infer`.
+    changing : list of str
+        The data and observations that `set_values` may replace with no compiling.
+
+    Attributes
+    ----------
+    blocks : tuple of Block
+        The units of update, in the order of a cyclic sweep. Each has `name`, `variables`, `size` and `elements`.
+    updates : int
+        The element updates so far.
+    rng : numpy.random.Generator
+        For schedules to draw from.
+    negligible : float
+        The residual of one element, in nats, that the run's tolerances let a schedule ignore.
+    extrapolating : bool
+        Whether the run is jumping between sweeps.
+
+    Examples
+    --------
+    >>> g = vmp.FactorGraph()
+    >>> a, b = (g.add(name, vmp.Normal(0, sd=1)) for name in "ab")
+    >>> _ = g.add("y", vmp.Normal(a + b, sd=1), observed=3.0)
+    >>> engine = vmp.Engine(g, q="mean-field")
+    >>> while engine.residual(block := max(engine.blocks, key=engine.residual)) > 1e-12:
+    ...     engine.update(block)
+    >>> print(engine.posterior()["a"].mean.round(3))
+    1.0
     """
 
     negligible = 1e-15
@@ -61,12 +94,38 @@ class Engine(Core):
         return Start(self)
 
     def set_values(self, values: Mapping[str, Any]) -> bool:
-        """As `Core.set_values`, with tables and labels matched as they are in `fit.predict`."""
+        """Replaces data or observations that were listed in `changing`. The beliefs stay, as a warm start.
+
+        Where the values change the structure, as new pairs in a joint do, the graph is compiled again, and `graph` and
+        `blocks` are new. If the values are refused, the engine is as it was.
+
+        Parameters
+        ----------
+        values : dict
+            Arrays or tables by name, of the shapes that they replace, matched as in `fit.predict`. For a variable, NaN
+            is a gap and None makes it latent.
+
+        Returns
+        -------
+        bool
+            Whether nothing was compiled.
+        """
         vars(self).pop("start", None)
         return super().set_values(with_states(self.graph, values, renew=False))
 
     def posterior(self, history: History | None = None) -> Fit:
-        """q as it is now. Later updates do not change it."""
+        """q as it is now.
+
+        Parameters
+        ----------
+        history : optional
+            The record of a run, which `vmp.infer` supplies.
+
+        Returns
+        -------
+        Fit
+            Later updates do not change it.
+        """
         return self.make_fit(self, history)
 
     def __getstate__(self) -> dict[str, Any]:

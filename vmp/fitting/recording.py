@@ -67,9 +67,8 @@ class Recorder:
 
     def note(self, *blocks: Any) -> None:
         """Blocks that were updated together share the elements, in proportion to their sizes."""
-        if len(self._steps) + 3 * len(blocks) > 3 * MOST_STEPS:
-            self._complete = False
-        elif self._complete:
+        self._complete = self._complete and len(self._steps) + 3 * len(blocks) <= 3 * MOST_STEPS
+        if self._complete:
             made, self._updates = self._engine.updates - self._updates, self._engine.updates
             sizes = [self._size(block) for block in blocks] if len(blocks) > 1 else [1]
             each = made / max(sum(sizes), 1)

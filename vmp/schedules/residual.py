@@ -22,6 +22,14 @@ class Residual:
 
     Belief propagation's messages go first, in rounds of the few factors with the largest residuals. That is residual
     belief propagation (Elidan, McGraw and Koller, 2006), which converges on many graphs where a fixed order does not.
+
+    Examples
+    --------
+    >>> g = vmp.FactorGraph()
+    >>> a, b = (g.add(name, vmp.Normal(0, sd=1)) for name in "ab")
+    >>> _ = g.add("y", vmp.Normal(a + b, sd=1), observed=3.0)
+    >>> print(vmp.infer(g, vmp.schedules.Residual(), q="mean-field")["a"].mean.round(2))
+    1.0
     """
 
     def __call__(self, engine: Any) -> Iterator[Any]:

@@ -13,7 +13,8 @@ from ..inference import infer
 from .runs import plot_elbo
 from .text import extra
 
-_ALONE = {"restarts": 1, "accelerate": False, "moves": False}
+_ALONE: dict[str, Any] = {"restarts": 1, "accelerate": False, "moves": False}
+_WARM_UP: dict[str, Any] = {"max_sweeps": 1, "tol": 0, "callback": None, "progress": False}
 _FORMATS = {"objective": ".3f", "gap": ".3g", "sweeps": ",", "updates": ",", "seconds": ".3g", "stop_reason": ""}
 
 
@@ -137,9 +138,9 @@ def compare_schedules(
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "the run did not converge|the .* oscillate", ConvergenceWarning)
         fits = {}
-        for trial in ({"max_sweeps": 1, "tol": 0, "callback": None, "progress": False}, {}):
+        for own in (options | _WARM_UP, options):
             for name, schedule in named.items():
-                fits[name] = infer(graph, schedule, **options | trial)
+                fits[name] = infer(graph, schedule, **own)
                 if fits[name].stop_reason == "interrupted":
                     raise KeyboardInterrupt
     return ScheduleComparison(fits)
