@@ -149,3 +149,16 @@ def test_a_precision_that_is_joint_with_its_mean_needs_a_gamma():
     g.joint("mean", "precision")
     with pytest.raises(vmp.ModelError, match="'precision'.*needs a Gamma prior"):
         vmp.infer(g)
+
+
+def test_a_positive_variable_may_scale_a_gaussian_in_a_mean():
+    """The eight schools, not centred. The interval is posteriordb's."""
+    g = vmp.FactorGraph()
+    school = g.plate("school", 8)
+    mu, tau = g.add("mu", vmp.Normal(0, sd=5)), g.add("tau", vmp.HalfCauchy(5.0))
+    effect, errors = mu + tau * g.add("z", vmp.Normal(0, sd=1), school), [15, 10, 16, 11, 9, 11, 10, 18]
+    g.add("y", vmp.Normal(effect, sd=g.data("se", errors, school)), school, observed=[28, 8, -3, 7, -1, 1, 18, 12])
+    assert vmp.infer(g)["tau"].interval() == pytest.approx((0.12, 12.0), rel=0.05)
+    for mean in (tau, mu + 2 * tau, effect + tau, vmp.log(tau) * mu):
+        with pytest.raises(vmp.ModelError, match="mean cannot be the Gamma variable 'tau'"):
+            g.add("new", vmp.Normal(mean, sd=1), school)

@@ -10,8 +10,10 @@ KNOWN_COUNT = Port(domains.COUNT)
 LOCATION = Port(
     domains.REAL,
     (Gaussian, Discrete),
-    "known values, Gaussian, Bernoulli or Categorical variables, and their sums and products",
+    "known values, Gaussian, Bernoulli or Categorical variables, and their sums and products; a positive variable may "
+    "multiply one",
     arithmetic=True,
+    scales=(Gamma,),
 )
 RATE = Port(
     domains.POSITIVE,

@@ -38,6 +38,8 @@ class Port:
         Whether latent variables may stand in sums and products, and not only alone or indexed.
     exponent : Port, optional
         What may stand inside `vmp.exp`.
+    scales : tuple of Family classes
+        Further families, whose variables may only multiply a latent one of the `parents`, as in `mean + sd * z`.
 
     Examples
     --------
@@ -50,6 +52,7 @@ class Port:
     accepts: str = "known values only"
     arithmetic: bool = False
     exponent: "Port | None" = None
+    scales: tuple[type[Family], ...] = ()
 
 
 VMP = "vmp"

@@ -13,8 +13,9 @@ from ..families.categorical import Discrete
 from ..families.domains import POSITIVE, REAL, Domain
 from .arrays import culprit, outside, require_memory
 from .evaluate import evaluate
-from .expressions import Choice, Constant, Expression, Pick, Position, Previous, referent
+from .expressions import Apply, Choice, Constant, Expression, Pick, Position, Previous, Product, referent
 from .factor import Distribution, Port
+from .functions import as_power
 from .nodes import Data, FactorNode, Variable
 from .plates import Plate
 
@@ -93,7 +94,8 @@ def _check_parents(name: str, argument: Expression, port: Port) -> None:
         if parent.exponent is not None and port.exponent is not None:
             _check_parents(f"the exponent in {name}", parent.exponent, port.exponent)
         if isinstance(parent, Variable) and not parent.complete:
-            if not isinstance(parent.family, port.parents):
+            is_scale = isinstance(parent.family, port.scales) and not _stands_alone(parent, argument, port)
+            if not (isinstance(parent.family, port.parents) or is_scale):
                 raise ModelError(
                     f"{name} cannot be the {type(parent.family).__name__} variable {parent.name!r}. "
                     f"It takes {port.accepts}."
@@ -102,6 +104,15 @@ def _check_parents(name: str, argument: Expression, port: Port) -> None:
                 raise ModelError(f"{name} cannot be the expression {argument}. It takes {port.accepts}.")
     if port.domain.ndim and any(isinstance(p, Pick) and is_unknown(p.children[1]) for p in argument.walk()):
         raise ModelError(f"in {name}, a latent variable picks a coordinate. Put the choices on a plate: v[z].")
+
+
+def _stands_alone(scale: Variable, expression: Expression, port: Port) -> bool:
+    """Whether it appears anywhere but in a product with a latent variable of the port's own families."""
+    leaves = (leaf for child in expression.children if scale not in child.walk() for leaf in child.operands())
+    own = (isinstance(x, Variable) and not x.complete and isinstance(x.family, port.parents) for x in leaves)
+    if isinstance(expression, Product) and any(own):
+        return any(isinstance(x, Apply) and not as_power(x) and scale in x.walk() for x in expression.walk())
+    return expression is scale or any(_stands_alone(scale, child, port) for child in expression.read)
 
 
 def _check_indices(expression: Choice) -> None:
