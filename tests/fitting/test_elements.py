@@ -148,6 +148,21 @@ def test_neighbors_on_a_network_are_its_edges():
     assert engine.neighbors(name, []) == []
 
 
+def test_the_variables_of_a_loop_are_elements(monkeypatch):
+    monkeypatch.setattr(fields, "_FIRST", 0)
+    g = vmp.FactorGraph()
+    xs = [g.add(f"x{i}", vmp.Normal(0, sd=1)) for i in range(20)]
+    for i in range(19):
+        g.add(f"y{i}", vmp.Normal(xs[i] - xs[i + 1], sd=1), observed=float(i % 3))
+    engine = vmp.Engine(g, **MEAN_FIELD)
+    for name in (f"x{i}" for i in range(18, 0, -1)):
+        promised, before = engine.residual(name, elements=0)[0], engine.elbo()
+        engine.update(name)
+        assert engine.elbo() - before == pytest.approx(promised, abs=1e-9)
+    assert [len(own) for _, own in engine.neighbors("x5", 0)] == [2]
+    assert "x0" in [block.name for block, _ in engine.neighbors("x1", 0)]
+
+
 def test_a_name_stands_for_the_stored_messages_to_its_elements():
     engine = vmp.Engine(graphs.grid(5), rule="bp")
     engine.update("spin")

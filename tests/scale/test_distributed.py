@@ -58,6 +58,14 @@ def test_the_residual_schedule_makes_the_same_choices(model, size, client):
     both(model(size), OVER[model], client, **PLAIN | {"schedule": "residual", "max_sweeps": 2})
 
 
+@pytest.mark.parametrize("model", [models.pca, models.poisson_mixed])
+def test_damped_simultaneous_updates_are_the_local_ones(model, client):
+    def parallel(engine):
+        yield vmp.schedules.Together(*engine.blocks, step=0.5)
+
+    both(model(48), OVER[model], client, **PLAIN | {"schedule": parallel, "max_sweeps": 2})
+
+
 @pytest.mark.parametrize(("model", "size"), [(models.mixture, 12_000), (models.pca, 100)])
 def test_a_run_converges_with_acceleration_and_moves(model, size, client):
     assert both(model(size), "row", client, restarts=1).converged

@@ -77,7 +77,10 @@ def _shared_rows(ends: Iterable[tuple[Axes | None, Axes | None]], shape: tuple[i
     """Which elements meet in a row of some term. None means that all may meet all."""
     pairs = []
     for a, b in dict.fromkeys(ends):
-        if a is None or b is None or not set(looked_up_from(a)) & set(looked_up_from(b)):
+        if a is None or b is None:
+            return None
+        left, right = set(looked_up_from(a)), set(looked_up_from(b))
+        if left.isdisjoint(right) and ((left and right) or math.prod(x.size for x in left | right) >= math.prod(shape)):
             return None
         rows, columns, _ = _meetings(a, b, [])
         pairs.append((rows.ravel(), columns.ravel()))
