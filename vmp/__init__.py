@@ -44,6 +44,7 @@ from .graph.functions import plate_sum as sum
 from .graph.plates import Plate
 from .inference import infer
 from .io.bif import read_bif
+from .io.networks import from_networkx
 from .io.uai import read_uai
 from .posterior.diagnostics import compare
 from .posterior.marginal import Marginal
@@ -61,6 +62,7 @@ __all__ = [
     "exp",
     "expit",
     "log",
+    "from_networkx",
     "read_bif",
     "read_uai",
     "sum",

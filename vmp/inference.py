@@ -9,6 +9,7 @@ from .fitting.conditioning.driver import Driver
 from .fitting.engine import Engine
 from .fitting.fit import Fit, on_host
 from .fitting.network import fit_network
+from .fitting.refitting import Engines
 from .fitting.search.restarts import search
 from .fitting.settings import Schedule, Settings
 from .graph.factor import VMP, require_rule
@@ -78,5 +79,6 @@ def infer(
             return finished(search(*distributed_engine(graph, q, seed, init, over, client, settings)))
         if over is not None:
             raise ModelError("over= splits the data among client's workers. For minibatches, use infer_stochastic.")
-        fit = Driver(seed, q, rule).fit(graph, init, settings)
+        with Engines(graph, reuse=device == "cpu" and callback is None) as engines:
+            fit = Driver(seed, q, rule, engines).fit(graph, init, settings)
         return finished(fit if device == "cpu" else on_host(fit))

@@ -35,7 +35,7 @@ def peer_network(name):
         for parent in parents:
             network.addArc(parent, child)
         for row in rows:
-            states, _, numbers = row.strip(" ;(").replace("table", ")").rpartition(")")
+            states, _, numbers = row.strip(" ;(").rpartition(")" if parents else "table")
             probs = np.array(numbers.split(), dtype=float)
             network.cpt(child)[dict(zip(parents, states.split()))] = probs / probs.sum()
     return network

@@ -160,3 +160,14 @@ def test_one_function_adds_a_submodel_twice():
     assert list(fit) == ["left/mean", "left/kind_table", "left/inner/mean", "left/inner/kind_table"]
     assert_allclose([fit["left/mean"].mean, fit["left/inner/mean"].mean], [2, 3])
     assert g.plate("row", 1).name == "row"
+
+
+def test_a_definition_follows_new_values_and_holds_what_it_reads():
+    g = regression()
+    g.define("scaled", g["slope"] * g["sd"])
+    g.observe("sd", 2.0)
+    assert_allclose(vmp.infer(g)["scaled"].mean, 2 * slope_of([1, 2, 3], [1, 3, 2], 2), atol=0.02)
+    with pytest.raises(vmp.ModelError, match="scaled"):
+        g.remove("y", "slope")
+    g.remove("y", "slope", "scaled")
+    assert "scaled" not in g

@@ -6,24 +6,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 import vmp
-from vmp.engine.program import Program
-from vmp.engine.shortcuts.network import KnownNetwork
 from vmp.kernels.junction_tree import evidence as kernels
 
 from .oracle import NO_YES, SPRINKLER, build, joint, marginals, random_evidence, random_network
-
-
-@pytest.fixture
-def compilations(monkeypatch):
-    made = []
-    for kind in (Program, KnownNetwork):
-
-        def counted(self, *arguments, make=kind.__init__, **options):
-            made.append(self)
-            make(self, *arguments, **options)
-
-        monkeypatch.setattr(kind, "__init__", counted)
-    return made
 
 
 def test_any_new_evidence_compiles_nothing_and_changes_no_earlier_fit(compilations):

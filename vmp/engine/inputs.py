@@ -37,7 +37,7 @@ def with_changing(graph: FactorGraph, names: Iterable[str] = (), regroup: bool =
     nodes = [x for x in graph.nodes.values() if isinstance(x, Known) and (x.changing or x.name in names)]
     if not nodes:
         return graph
-    copy = Rebound(graph, {node.name: _given(node) for node in nodes}, renew=False).graph
+    copy = Rebound(graph, {node.name: given_values(node) for node in nodes}, renew=False).graph
     copy.pairs, copy.rule, copy.rules = graph.pairs, graph.rule, graph.rules
     if not regroup:
         copy.groups = graph.groups.mapped(lambda node: copy.nodes.get(node.name))
@@ -47,7 +47,7 @@ def with_changing(graph: FactorGraph, names: Iterable[str] = (), regroup: bool =
     return copy
 
 
-def _given(node: Known) -> Any:
+def given_values(node: Known) -> Any:
     if isinstance(node, Data):
         return node.values
     return node.observed if node.missing is None else node.with_gaps
@@ -147,7 +147,7 @@ def carry_over(old: Program, new: Program, skipped: Collection[str]) -> None:
         if earlier is None or any(variable.name in skipped for variable in qfactor.variables):
             continue
         chains = qfactor.time is not None and earlier.time is not None  # which takes a belief of either form
-        if qfactor.implicit or earlier.implicit or chains or _layout(earlier) == _layout(qfactor):
+        if qfactor.implicit or earlier.implicit or chains or layout(earlier) == layout(qfactor):
             if (belief := earlier.portable()) is not None:
                 qfactor.receive(belief)
         elif qfactor.gaussians == qfactor.variables:
@@ -155,7 +155,7 @@ def carry_over(old: Program, new: Program, skipped: Collection[str]) -> None:
             qfactor.commit(qfactor.near({own: earlier.deviation(earlier.belief, other) for other, own in pairs}))
 
 
-def _layout(qfactor: QFactor) -> Any:
+def layout(qfactor: QFactor) -> Any:
     """Equal for q-factors whose beliefs have the same form."""
     statistics = {
         (v.name, x): (box.shape, np.ravel(qfactor.pairs((v, x)) or ()).tolist())

@@ -43,12 +43,13 @@ class Driver:
     seed: Any
     q: str
     rule: str | None
+    make_engine: Any = Engine
 
     def fit(self, graph: FactorGraph, init: Any, settings: Settings, floor: float = -math.inf) -> Fit:
         """A run that was stopped, is of the textbook q, or ends under the `floor`, is left as it is."""
         if getattr(graph, "conditions", None):
             return over_submodels(graph, init, settings, self.fit)
-        engine = Engine(graph, self.seed, init, q=self.q, rule=self.rule)
+        engine = self.make_engine(graph, self.seed, init, q=self.q, rule=self.rule)
         early = engine.state() if self.q == AUTO and links.local_scales(engine) else None
         fit = search(engine, settings)
         nodes = links.linked(engine) if self.q == AUTO else []
