@@ -119,7 +119,7 @@ def test_cases_keep_their_index(tmp_path):
 
 
 def test_a_uai_file_is_a_bayesian_or_a_markov_network(tmp_path):
-    for text, scale in ((UAI, 1), (UAI.replace("BAYES", "MARKOV # note"), 1), (UAI.replace(" .5 .5\n", " 3 3\n"), 6)):
+    for text, scale in ((UAI, 1), (UAI.replace("BAYES", "MARKOV # note").replace(" .5 .5\n", " 3 3\n"), 6)):
         fit = vmp.infer(read(tmp_path, text, "uai", cases={0: [1]}))
         assert_allclose(fit["3"].probs[0], TRUTH["rain"])
         assert_allclose(np.exp(fit.log_evidence), 0.6471 * scale)
@@ -139,7 +139,11 @@ def test_a_uai_file_is_a_bayesian_or_a_markov_network(tmp_path):
         ("bif", "(yes) 0.9, 0.1;", "", "line 24: .*not given"),
         ("bif", "rain | cloudy", "rain | sunny", "line 28: 'sunny'"),
         ("bif", "rain | cloudy", "rain | wet", "line (15|28): .*cycle"),
-        ("bif", "[ 2 ]", "[ 99999999999 ]", "line 4: 'wet' has 99,999,999,999 states"),
+        ("bif", "[ 2 ]", "[ 99999999999 ]", "line 4: .*number of states"),
+        ("bif", "[ 2 ]", "[ 3 ]", "line 4: 'wet' has 3 states"),
+        pytest.param("bif", "( rain", "(" * 10**5, "line 28: .*too long", id="brackets"),
+        ("uai", ".01", ".5", "line 12: .*MARKOV"),
+        ("uai", "2 1 3", "2 1 2", "line 1: .*MARKOV"),
         ("bif", "variable rain", "variable wet", "line 12: .*twice"),
         ("bif", "0.2, 0.8;\n}", "0.2, 0.8;", "line 30: .*end of the file"),
         ("bif", "table", "/* table", "line 22: .*never closed"),

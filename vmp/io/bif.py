@@ -12,13 +12,14 @@ from ..factors import Table
 from ..graph.factor_graph import FactorGraph
 from ..graph.labels import listed
 from .cases import case_plate, in_order
-from .text import MOST_AXES, MOST_ENTRIES, Source, numbers, shown, unsummed, whole
+from .text import MOST_AXES, MOST_ENTRIES, MOST_STATES, Source, numbers, shown, unsummed, whole
 
 _SPACE = r"(?:\s++|//[^\n]*+|/\*.*?\*/)*+"
 _WORD = r'(?:[^\s{}()\[\],;|"/]++|/(?![/*]))++'
 _TOKEN = re.compile(rf'{_SPACE}("[^"\n]*+"|{_WORD}|/\*|\S|\Z)', re.DOTALL)
 _PLAIN_NUMBERS = re.compile(r"[-+.,\s0-9eE]*+(?=;)")
 _PROPERTY = re.compile(r'(?:"[^"]*+"|[^;"]++)*+;')
+_LONGEST = 1000  # characters in a name
 _MARKS = {*'{}()[],;|"', "/*", ""}
 _NAME_ENDS = {*'{};"', "/*", ""}
 
@@ -113,10 +114,13 @@ class _Parser:
             self.fail(f"expected {' or '.join(map(repr, choices))}, and found {shown(self.word)}.")
         return self._next().lower()
 
-    def _names(self, *ends: str) -> list[list[str]]:
-        """Up to one of the `ends`, the runs of words between commas. Brackets that open in a name are part of it."""
+    def _names(self, most: int, *ends: str) -> list[list[str]]:
+        """Up to one of the `ends`, the runs of words between commas, for about the `most` names that there can be.
+
+        Brackets that open in a name are part of it.
+        """
         runs: list[list[str]] = [[]]
-        depth, end = 0, -1
+        depth, end, left = 0, -1, _LONGEST + 10 * most
         while depth or self.word not in ends:
             if self.word in _NAME_ENDS or self.word == '""':
                 self.fail(f"expected a name or {ends[0]!r}, and found {shown(self.word)}.")
@@ -126,13 +130,15 @@ class _Parser:
                 depth = max(depth + (self.word in "([") - (self.word in ")]"), 0)
                 joined = runs[-1] and self.position == end
                 runs[-1].append((runs[-1].pop() if joined else "") + self.word.strip('"'))
+            if (left := left - 1) < 0 or (runs[-1] and len(runs[-1][-1]) > _LONGEST):
+                self.fail("this name, or list of names, is too long.")
             end = self._end
             self._next()
         return [run for run in runs if run]
 
-    def _list(self, count: int | None, *ends: str) -> list[str]:
+    def _list(self, count: int, *ends: str) -> list[str]:
         """Names are set apart by commas, or else by spaces."""
-        runs = self._names(*ends)
+        runs = self._names(count, *ends)
         return runs[0] if len(runs) == 1 and count != 1 else [" ".join(run) for run in runs]
 
     def _properties(self) -> None:
@@ -156,8 +162,7 @@ class _Parser:
     # Blocks
 
     def _network(self) -> None:
-        while self.word not in ("{", ""):
-            self._next()
+        self._names(1, "{")
         self._keyword("{")
         self._properties()
         self._keyword("}")
@@ -172,8 +177,8 @@ class _Parser:
         self._properties()
         for word in ("type", "discrete", "["):
             self._keyword(word)
-        if not (count := whole(self.word)):
-            self.fail(f"expected the number of states, and found {shown(self.word)}.")
+        if not (count := whole(self.word)) or count > MOST_STATES:
+            self.fail(f"expected the number of states, from 1 to {MOST_STATES:,}, and found {shown(self.word)}.")
         listing = self.position
         self._next()
         for word in "]{":
@@ -211,7 +216,7 @@ class _Parser:
 
     def _variables(self, *ends: str) -> list[str]:
         """A declared name may hold spaces."""
-        runs = self._names(*ends)
+        runs = self._names(MOST_AXES, *ends)
         return [name for run in runs for name in ([" ".join(run)] if " ".join(run) in self.states else run)]
 
     # Tables

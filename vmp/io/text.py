@@ -11,7 +11,8 @@ import numpy as np
 from ..errors import DataError
 
 MOST_CHARACTERS = 2**27
-MOST_ENTRIES = 2**26  # in all of a file's tables
+MOST_ENTRIES = 2**25  # in all of a file's tables
+MOST_STATES = 2**16  # of one variable
 MOST_AXES = 30  # of one table
 ROUGHLY = 0.02  # how far from 1 the sum of a row of rounded probabilities may be
 

@@ -13,9 +13,10 @@ from ..families import Categorical
 from ..graph.factor_graph import FactorGraph
 from ..graph.labels import listed
 from .cases import case_plate, in_order
-from .text import MOST_AXES, MOST_ENTRIES, Source, numbers, shown, unsummed, whole
+from .text import MOST_AXES, MOST_ENTRIES, MOST_STATES, Source, numbers, shown, unsummed, whole
 
 _COMMENT = re.compile(r"#[^\n]*")
+_AS_MARKOV = "To multiply the functions as they stand, change the first word to MARKOV."
 
 
 def read_uai(path: Any, cases: Any = None) -> FactorGraph:
@@ -33,8 +34,8 @@ def read_uai(path: Any, cases: Any = None) -> FactorGraph:
     Returns
     -------
     FactorGraph
-        With a `Table` for each variable of a ``BAYES`` file. The functions of a ``MARKOV`` file, or of one whose rows
-        do not sum to 1, are the `Potential` factors "f0", "f1" and so on; `fit.log_evidence` is then log Z.
+        With a `Table` for each variable of a ``BAYES`` file. The functions of a ``MARKOV`` file are the `Potential`
+        factors "f0", "f1" and so on; `fit.log_evidence` is then log Z.
 
     Examples
     --------
@@ -46,7 +47,9 @@ def read_uai(path: Any, cases: Any = None) -> FactorGraph:
     words = _Words(Source(path))
     if (kind := words.take().upper()) not in ("BAYES", "MARKOV"):
         words.fail(f"expected BAYES or MARKOV, and found {shown(words.last)}.")
-    states = [words.count("a number of states", 1) for _ in range(words.count("the number of variables", 1))]
+    states = [
+        words.count("a number of states", 1, MOST_STATES) for _ in range(words.count("the number of variables", 1))
+    ]
     if sum(states) > MOST_ENTRIES:
         words.fail(f"the variables have over {MOST_ENTRIES:,} states in all.")
     scopes, starts = [], []
@@ -56,15 +59,16 @@ def read_uai(path: Any, cases: Any = None) -> FactorGraph:
         scopes.append([words.count("a variable", most=len(states) - 1) for _ in range(width)])
         if len(set(scopes[-1])) < width:
             words.fail("this function names a variable twice.")
-    tables = [words.table(tuple(states[x] for x in scope)) for scope in scopes]
+    tables = [words.table(tuple(states[x] for x in scope), kind == "BAYES") for scope in scopes]
     if words.take():
         words.fail(f"{shown(words.last)} follows the last table. Evidence goes to g.observe.")
 
     g = FactorGraph()
     plates, observed = case_plate(g, cases, dict.fromkeys(map(str, range(len(states)))))
-    owners = {scope[-1]: number for number, scope in enumerate(scopes) if scope}
-    # Some competitions' files have evidence multiplied into their tables, which are then no longer conditionals.
-    if kind == "BAYES" and len(owners) == len(states) == len(scopes) and not any(unsummed(x).any() for x in tables):
+    if kind == "BAYES":
+        owners = {scope[-1]: number for number, scope in enumerate(scopes) if scope}
+        if not len(owners) == len(states) == len(scopes):
+            words.fail(f"in a BAYES file, each variable comes last in just one function. {_AS_MARKOV}", 0)
         try:
             order = list(in_order({str(x): list(map(str, scopes[owners[x]][:-1])) for x in range(len(states))}))
         except CycleError as error:
@@ -100,7 +104,7 @@ class _Words:
             self.fail(f"expected {what}, from {least} to {most:,}, and found {shown(self.last)}.")
         return number
 
-    def table(self, shape: tuple[int, ...]) -> np.ndarray:
+    def table(self, shape: tuple[int, ...], conditional: bool) -> np.ndarray:
         if (size := self.count("the size of a table")) != math.prod(shape):
             self.fail(f"a table over variables with {shape} states has {math.prod(shape):,} entries, not {size:,}.")
         if len(words := self._words[self.taken : self.taken + size]) < size:
@@ -108,5 +112,8 @@ class _Words:
         values, bad = numbers(words)
         if bad is not None:
             self.fail(f"{shown(words[bad])} is not a finite number of 0 or more.", self.taken + bad)
+        if conditional and shape and (rows := unsummed(values.reshape(-1, shape[-1]))).any():
+            fault = "this row, over the states of its function's last variable, does not sum to 1."
+            self.fail(f"{fault} {_AS_MARKOV}", self.taken + int(rows.argmax()) * shape[-1])
         self.taken += size
         return values.reshape(shape)
