@@ -170,6 +170,8 @@ def test_schedules_are_compared_from_one_start():
     assert by_update.lines[1].get_xdata()[-1] == table["updates"]["splash"]
     assert by_time.lines[1].get_xdata()[-1] == table["seconds"]["splash"]
     plt.close(by_time.figure)
+    (queue,) = vmp.compare_schedules(graphs.grid(12), queues.priority_queue, q="mean-field").fits.values()
+    assert queue.converged and queue.history.updates[:2] == [144, 288]
     for bad in ([], 3, ["best"]):
         with pytest.raises(vmp.ModelError):
             vmp.compare_schedules(g, bad)

@@ -1,7 +1,8 @@
 """Running several schedules from one start, and showing how far each got for its work."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from inspect import isfunction
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from .text import extra
 
 _ALONE: dict[str, Any] = {"restarts": 1, "accelerate": False, "moves": False}
 _WARM_UP: dict[str, Any] = {"max_sweeps": 1, "tol": 0, "callback": None, "progress": False}
+_MANY = 100  # requests in one sweep, beyond one for each block
 _FORMATS = {"objective": ".3f", "gap": ".3g", "sweeps": ",", "updates": ",", "seconds": ".3g", "stop_reason": ""}
 
 
@@ -89,6 +91,25 @@ class ScheduleComparison:
         return "\n".join(map("  ".join, zip(*padded)))
 
 
+class _InSweeps:
+    """A schedule whose long sweeps, such as a queue's, are cut to the work of a cyclic one, so that it has a curve."""
+
+    def __init__(self, schedule: Any) -> None:
+        self._schedule, self._rest = schedule, None
+
+    def __call__(self, engine: Any) -> Any:
+        requests, self._rest = self._rest or self._schedule(engine), None
+        return self._cut(requests, engine) if isinstance(requests, Iterator) else requests
+
+    def _cut(self, requests: Any, engine: Any) -> Iterator[Any]:
+        enough = engine.updates + sum(block.size for block in engine.blocks)
+        for count, request in enumerate(requests, 1 - len(engine.blocks)):
+            yield request
+            if count >= _MANY and engine.updates >= enough:
+                self._rest = requests
+                return
+
+
 def _named(schedules: Any) -> dict[str, Any]:
     if isinstance(schedules, Mapping):
         return dict(schedules)
@@ -105,7 +126,8 @@ def compare_schedules(
     """Fits a graph with each of several schedules, from the same start.
 
     Each first makes one sweep that is not timed, so that none pays for loading a kernel. A run that does not converge
-    gives no warning: its row says so.
+    gives no warning: its row says so. A generator's sweep of many small updates is cut into sweeps of a cyclic one's
+    work, so that the plot shows its progress.
 
     Parameters
     ----------
@@ -140,7 +162,7 @@ def compare_schedules(
         fits = {}
         for own in (options | _WARM_UP, options):
             for name, schedule in named.items():
-                fits[name] = infer(graph, schedule, **own)
+                fits[name] = infer(graph, _InSweeps(schedule) if isfunction(schedule) else schedule, **own)
                 if fits[name].stop_reason == "interrupted":
                     raise KeyboardInterrupt
     return ScheduleComparison(fits)
