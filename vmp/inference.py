@@ -43,24 +43,72 @@ def infer(
 ) -> Fit:
     """Fits a graph by coordinate ascent, and leaves the graph as it was.
 
-    - `schedule`: "cyclic", "random", "residual", or a callable that yields one sweep's updates.
-    - `rule`: "vmp", or "ep" for expectation propagation on every factor that can take it. A factor's own `rule=`
-      holds. By default `q="auto"` chooses for each factor, and `q="mean-field"` means "vmp".
-    - `init`: an earlier fit, or starting values by name.
-    - `restarts`: the number of starts. By default, as many as it takes to find the best optimum more
-      than once, within a budget. A model with one optimum gets one start.
-    - `tol`, `param_tol`: how near the fixed point a converged run is, in nats of ELBO and in posterior
-      sds. `tol=0` runs all `max_sweeps`, and by default makes no restarts or moves.
-    - `accelerate`: extrapolate between sweeps, and rotate factor models.
-    - `moves`: split and merge a mixture's components.
-    - `anneal`: a number of tempered sweeps to make before each run.
-    - `callback(engine)`: runs after each sweep, and may return True to stop.
-    - `progress`: by default, a bar on an interactive run of over a second.
-    - `threads`: by default, every core that the environment and the container allow. The result does not depend on it.
-    - `over`, `client`: split this plate among the workers of a Dask client.
-    - `device`: "cuda" runs the large arrays on a GPU.
-
     Ctrl-C ends the run and returns the best posterior so far.
+
+    Parameters
+    ----------
+    graph : FactorGraph
+    schedule : str or callable
+        "cyclic", "random", "residual" or "splash"; or a function of the `Engine` that yields one sweep's updates.
+    q : str
+        "auto" takes the richest q that is cheap for this graph. "mean-field" takes one factor for each variable and
+        element, but for `g.joint` and `g.chain`.
+    rule : str, optional
+        "vmp"; or "ep", also called "bp", on every factor that can take it. A factor's own `rule=` holds. By default
+        `q="auto"` chooses for each factor, and `q="mean-field"` means "vmp".
+    seed : int or numpy.random.Generator
+        For the starts, the moves and a random schedule.
+    init : Fit or dict, optional
+        An earlier fit to start from, or starting values (*plates, *shape) by name.
+    restarts : int, optional
+        The number of starts. By default, as many as it takes to find the best optimum more than once, within a
+        budget. A model with one optimum gets one start.
+    max_sweeps : int
+        For each start.
+    tol, param_tol : float
+        How near the fixed point a converged run is, in nats of ELBO and in posterior sds. `tol=0` runs all
+        `max_sweeps`, and by default makes no restarts or moves.
+    accelerate : bool
+        Whether to extrapolate between sweeps, and rotate factor models.
+    moves : bool, optional
+        Whether to split and merge a mixture's components. By default, wherever the run climbs the ELBO.
+    anneal : int
+        A number of tempered sweeps to make before each run.
+    callback : callable, optional
+        It is given the engine after each sweep, and may return True to stop.
+    progress : bool, optional
+        By default, a bar on an interactive run of over a second.
+    threads : int, optional
+        By default, every core that the environment and the container allow. The result does not depend on it.
+    over : str, optional
+        The plate to split among the workers of `client`.
+    client : distributed.Client, optional
+    device : str
+        "cpu", or "cuda" to run the large arrays on a GPU.
+
+    Returns
+    -------
+    Fit
+        `fit[name]` is a marginal, whose `mean` and `sd` are (*plates, *shape). `fit.approximation` says what q is.
+
+    Raises
+    ------
+    ModelError, DataError, NumericalError
+        For a graph or option that cannot be served, data of probability zero, and an update that is not finite.
+
+    Warns
+    -----
+    ConvergenceWarning
+        If the run reaches `max_sweeps`, oscillates or is interrupted. `fit.stop_reason` says which.
+
+    Examples
+    --------
+    >>> g = vmp.FactorGraph()
+    >>> mean = g.add("mean", vmp.Normal(0, sd=1))
+    >>> _ = g.add("y", vmp.Normal(mean, sd=1), g.plate("row", 3), observed=[1.0, 2.0, 5.0])
+    >>> fit = vmp.infer(g)
+    >>> print(fit.converged, fit["mean"].mean.round(3), fit["mean"].sd.round(3))
+    True 2.0 0.5
     """
     settings = Settings.checked(
         schedule, max_sweeps, tol, param_tol, accelerate, restarts, callback, progress, threads, moves, anneal
