@@ -41,15 +41,17 @@ def _against_through_time(clock, drift):
         lambda: vmp.infer(vmp.models.skill_rating(home, away, outcome, time, drift=drift, draw_probability=0.26))
     )
     theirs = Call(through_time)
-    seconds = in_turn(ours, theirs, repeats=1)
-    found, peer = (
-        ours.result["skill"].mean,
-        np.array([theirs.result[x] for x in ours.result.graph["appearance"].labels]),
-    )
-    gap = found[: len(peer)] - peer
-    assert ours.result.converged and np.corrcoef(found, peer)[0, 1] > 0.8, gap.std()
+    seconds = *in_turn(ours), theirs()  # the peer is plain Python, so it needs no warm-up
+    fit = ours.result
+    peer = np.array([theirs.result[x] for x in fit.graph["appearance"].labels])
+    _, times = np.unique([when for _, when in fit.graph["appearance"].labels], return_inverse=True)
+    gaps = fit["skill"].mean - peer
+    gaps -= (np.bincount(times, gaps) / np.bincount(times))[
+        times
+    ]  # in ten iterations the league's level does not settle
+    assert fit.converged and gaps.std() < 0.1, gaps.std()
     work = f"Skills through time, the Bundesliga's {len(home):,} games by {clock}: to convergence"
-    return Row(work, "trueskillthroughtime, 10 iterations", *seconds, required=30)
+    return Row(work, "trueskillthroughtime, 10 iterations", *seconds, required=30, goal=150)
 
 
 def case_seasons():

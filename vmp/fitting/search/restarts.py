@@ -213,8 +213,8 @@ def search(engine: Engine, settings: Settings) -> Fit:
     elif fit.stop_reason == "oscillating":
         warnings.warn(
             f"the messages oscillate: after {fit.sweeps} sweeps {searcher.best.run.stopping.restless!r} still swings "
-            'to and fro, and the fit is no fixed point. Pass rule="vmp", whose bound cannot fall; or yield '
-            "vmp.schedules.Together(block, step=0.1) from a schedule, to damp them further.",
+            'to and fro, and the fit is no fixed point. The posterior may have several modes. Pass rule="vmp", '
+            'whose bound cannot fall; or, for discrete variables, try schedule="residual".',
             ConvergenceWarning,
             stacklevel=3,
         )
