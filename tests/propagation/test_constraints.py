@@ -145,3 +145,14 @@ def test_two_references_to_one_element_are_refused_unless_joint():
         vmp.infer(g, q="mean-field")
     g.joint(skill)
     assert vmp.infer(g, q="mean-field")["skill"].mean[1] == pytest.approx(1.141, abs=1e-3)
+
+
+def test_a_start_that_breaks_the_constraint_does_no_harm():
+    assert vmp.infer(standard(lambda x: x > 0.5), init={"x": -3})["x"].mean == pytest.approx(1.141, abs=1e-3)
+
+
+def test_an_interval_alone_is_a_uniform_prior():
+    g = vmp.FactorGraph()
+    g.constrain("inside", vmp.between(g.variable("x", vmp.families.Gaussian()), 0, 1))
+    found = vmp.infer(g)["x"]
+    assert (found.mean, found.var) == pytest.approx((0.5, 1 / 12), abs=1e-4)

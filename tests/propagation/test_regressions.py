@@ -150,7 +150,7 @@ def test_an_ordinal_predicts_scores_and_is_saved(is_learned, tmp_path):
 @pytest.mark.parametrize("name", ["tobit", "waiting"])
 def test_a_censored_variable_predicts_what_would_be_seen(name, tmp_path):
     factor, y, log_likelihood = LIKELIHOODS[name]
-    vmp.infer(regression(factor, y, rule="ep")).save(tmp_path / "fit.vmp")
+    vmp.infer(regression(factor, y, rule="ep"), q="mean-field").save(tmp_path / "fit.vmp")
     fit, rng = vmp.load(tmp_path / "fit.vmp"), np.random.default_rng(0)
     eta = fit.sample(20_000, "w", seed=0) @ X.T
     seen = np.clip(rng.normal(eta, 0.8) if name == "tobit" else rng.exponential(np.exp(eta)), 0, 2)
@@ -204,3 +204,15 @@ def test_minibatches_and_streams_take_vmp(name):
 def test_faults_are_named(factor, message):
     with pytest.raises((vmp.ModelError, vmp.DataError), match=message):
         regression(factor, LEVELS)
+
+
+def test_censored_coordinates_with_a_gap():
+    g, seen = vmp.FactorGraph(), np.where(np.arange(60).reshape(30, 2) == 0, np.nan, X)
+    mean = g.add("mean", vmp.Normal(np.zeros(2), sd=3))
+    g.add("y", vmp.Censored(vmp.Normal(mean, sd=1), lower=0), g.plate("row", 30), observed=seen)
+
+    def log_joint(m):
+        logs = np.where(seen <= 0, special.log_ndtr(-m[:, None]), stats.norm.logpdf(seen, m[:, None]))
+        return prior(m) + np.nansum(logs, (1, 2))
+
+    assert np.less(errors(vmp.infer(g, rule="ep"), ["mean"], posterior(log_joint, [0, 0], 2**13)), 0.01).all()

@@ -123,6 +123,7 @@ class Inspector:
 
     def worst_factor(self) -> str:
         shares = {node.name: share(self._program, (node, None)) for node in self._program.graph.factors}
+        shares |= {node.name: stored.total(stored.corrections()) for node, stored in self._program.stored.items()}
         return min(shares, key=lambda name: shares[name] if math.isfinite(shares[name]) else -math.inf)
 
     def message(self, source: Any, target: Any) -> Message:

@@ -29,7 +29,7 @@ class Censored(Distribution):
     Parameters
     ----------
     distribution : Distribution
-        A `Normal`, which makes a Tobit model; an `Exponential`, with `upper` alone; or any other that defines
+        A `Normal`, for a Tobit model; a `LogNormal`; an `Exponential`, with `upper` alone; or any other that defines
         ``log_tail(self, x, side, **arguments)``: log P(X > x) where `side` is 1, log P(X < x) where it is -1, else 0.
     lower, upper : array_like or Expression, optional
         Known, and through `g.data` if they differ by row. Give one or both.
@@ -51,8 +51,8 @@ class Censored(Distribution):
     def __init__(self, distribution: Distribution, lower: Any = None, upper: Any = None) -> None:
         if not (isinstance(distribution, Distribution) and hasattr(distribution, "log_tail")):
             raise ModelError(
-                f"Censored takes a Normal, an Exponential, or a distribution of your own with a log_tail method, and "
-                f"{distribution!r} is none of them. For a skewed value, censor the Normal of its log."
+                f"Censored takes a Normal, a LogNormal, an Exponential, or a distribution with a log_tail method, and "
+                f"{distribution!r} is none of them."
             )
         if not (bounds := {port: x for port, x in (("lower", lower), ("upper", upper)) if x is not None}):
             raise ModelError("Censored needs lower, upper or both.")

@@ -97,7 +97,10 @@ def _by_coordinate(node: Data | Variable, values: Any) -> Table:
     """With its axes, and the coordinates of its value, in the model's order."""
     if isinstance(values, Codes):
         return Table(_recoded(values, _columns(node)))
-    table, rank = read(values), len(node.plates) + len(node.shape)
+    rank = len(node.plates) + len(node.shape)
+    if rank == 1 and isinstance(values, list) and set(map(type, values)) == {tuple}:  # labels, and no rows of a table
+        values = np.fromiter(values, dtype=object)
+    table = read(values)
     if table.ndim == len(node.dims) == rank - 1:  # the model took a single column as a table of one
         table = table.as_column()
     if not table.axes:

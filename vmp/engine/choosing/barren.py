@@ -59,7 +59,8 @@ def left_out(barren: list[Variable], graph: FactorGraph, inexact: set[Variable])
 
 
 def is_conjugate(density: FactorNode, graph: FactorGraph) -> bool:
-    terms = Expander((), graph.groups.scales).factor(density, childless=False)
+    dropped = () if density.out is None or density.out.missing is None else graph.dropped()
+    terms = Expander(dropped, graph.groups.scales).factor(density, childless=False)
     return not any(isinstance(atom, Function) for term in terms for atom in term.unknowns)
 
 

@@ -42,6 +42,7 @@ class StoredMessages(ABC):
     in_turn: ClassVar[bool] = False  # whether it has `advanced`. Its tables may hold log 0, so they are never mixed.
 
     tables: list[Changing]
+    forgets_start = False  # whether `init` serves only its receivers' neighbours, and they then take their messages
 
     # Choosing. `graph` is folded, and its groups are chosen.
 

@@ -1,5 +1,6 @@
 """Splitting a linear predictor into the parts that q keeps apart. Each gets a message of its own."""
 
+import math
 from collections import defaultdict
 from functools import cached_property
 from itertools import combinations_with_replacement
@@ -50,6 +51,7 @@ class Edge:
         self.qfactor, self.element, self._linear, count = qfactor, element, linear, len(linear)
         self._program = program
         self.across = tuple(axis for axis in looked_up_from(element) if axis not in rows)
+        self.count = math.prod(axis.size for axis in self.across)  # of parts, in one row
         self.axes = self.across + rows
         self.table = Changing(np.zeros((count, 1 + count, *(axis.size for axis in self.axes))), often=True)
         self._pairs = list(combinations_with_replacement(range(count), 2))

@@ -23,7 +23,7 @@ from ...kernels.tensors import Cell
 from . import ep_choice
 from .base import StoredMessages, Tables
 from .edges import Edge, split
-from .likelihoods import Tilt, Unsuited, likelihood_of
+from .likelihoods import ByThreshold, Tilt, Unsuited, likelihood_of
 
 if TYPE_CHECKING:
     from ..program import Program
@@ -72,6 +72,8 @@ class ExpectationPropagation(StoredMessages):
         own = tuple(map(Axis, likelihood.own))
         self._known, self._edges, self._held = split(program, likelihood.predictors, node.plates, own)
         self.tables = [edge.table for edge in self._edges]
+        # A threshold has one fixed point, and a starting value may be a cavity that it gives no probability.
+        self.forgets_start = isinstance(likelihood, ByThreshold)
         self._setbacks, self._restricted, self._checked = 0, False, False
         self._stiffness: dict[Any, float] = {}  # the precision that the other factors give a receiver's common level
 
@@ -114,7 +116,7 @@ class ExpectationPropagation(StoredMessages):
         for qfactor in self.receivers:
             own = [(x, c.spread.any((0, 1))) for x, c in zip(self._edges, cavities) if x.qfactor is qfactor]
             if len(own) > 1 or any(x.across and x.across != x.element for x, _ in own):
-                sources = [np.where(live, x.sources(), -1).reshape(-1, *self._likelihood.shape) for x, live in own]
+                sources = [np.where(live, x.sources(), -1).reshape(x.count, *self._likelihood.shape) for x, live in own]
                 ordered = np.sort(np.concatenate(sources), 0)
                 if (twice := ((ordered[1:] == ordered[:-1]) & (ordered[1:] >= 0)).any(0)).any():
                     raise ModelError(
@@ -237,8 +239,9 @@ class ExpectationPropagation(StoredMessages):
     # State
 
     def first(self) -> Tables | None:
-        """A density's sites start where they would be if all its other inputs were known."""
-        if not ep_choice.is_prior(self.node, self._likelihood.predictors):
+        """Where a Gaussian has no other prior, the sites start as they would be if all else were known."""
+        graph, read = self.program.graph, (x for qfactor in self.receivers for x in qfactor.variables)
+        if len(self._likelihood.predictors) > 1 or all(graph.densities(x) not in ([], [self.node]) for x in read):
             return None
         mean, _ = self._sum([])
         sites: Any = []

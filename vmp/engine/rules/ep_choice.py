@@ -12,7 +12,7 @@ import numpy as np
 
 from ...families import Gaussian
 from ...families.categorical import Discrete
-from ...graph.expressions import Expression, PlateSum
+from ...graph.expressions import PlateSum
 from ...graph.factor import traits_of
 from ...graph.factor_graph import FactorGraph
 from ...graph.groups import GAUSSIAN
@@ -22,11 +22,6 @@ from ..choosing.barren import is_conjugate
 _EVENTS = 10  # for each coefficient, from which VMP is as good
 _MOST_ROWS = 5000
 _MOST_OTHERS = 8  # latent coordinates that are not Gaussian; many precisions need the jumps that only an ELBO can judge
-
-
-def is_prior(node: FactorNode, predictors: tuple[Expression, ...]) -> bool:
-    """Whether the factor is the density of one of the Gaussians in its own predictor."""
-    return node.out is not None and node.out.observed is None and node.out in predictors[0].walk()
 
 
 def _gaussians(node: FactorNode, graph: FactorGraph) -> list[Variable]:
@@ -69,7 +64,7 @@ def advantage(node: FactorNode, graph: FactorGraph) -> str | None:
     out: Any = node.out
     if out is None or out.observed is None or not 0 < _size(out) <= _MOST_ROWS:
         return None
-    if not (read := set(_gaussians(node, graph))) or traits_of(node).gaussian:
+    if not (read := set(_gaussians(node, graph))) or traits_of(node).gaussian or not all(map(graph.densities, read)):
         return None
     dropped = graph.dropped()
     others = [x for x in graph.variables if not (x.complete or x in dropped or isinstance(x.family, Gaussian))]

@@ -109,7 +109,7 @@ def _skews(likelihood: ByQuadrature, posterior: Posterior) -> Iterator[tuple[flo
     if not all(x in posterior and x.observed is None for x in read):
         return
     fixed = [x for x in read if all(y.complete for density in graph.densities(x) for y in density.parents)]
-    fixed = [x for x in fixed if entries(x) <= _MOST_COEFFICIENTS and x not in graph.groups.chains]
+    fixed = [x for x in fixed if 0 < entries(x) <= _MOST_COEFFICIENTS and x not in graph.groups.chains]
     fixed = [x for x in fixed if not x.plates or entries(x) <= 20]  # more are a grouping, and no one of them matters
 
     def rows(values: dict[Variable, np.ndarray]) -> np.ndarray:

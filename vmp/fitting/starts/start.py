@@ -158,6 +158,8 @@ class Start:
             self.settle((v for v in free if not isinstance(v.family, Discrete)), _CLOSELY if gates else 1.0)
             for gate in gates:
                 self._mingle(gate)
+            stored = [engine.stored(block) for block in engine.blocks if block.factor and given]
+            self.update(x.variables[0] for rule in stored if rule.forgets_start for x in rule.receivers)
         engine.updates = 0
 
     def is_pooled(self, gate: Variable) -> bool:
