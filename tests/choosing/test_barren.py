@@ -87,3 +87,12 @@ def test_a_child_of_a_variable_with_gaps():
     for name, noise in ("x", 0), ("new", 0.25):
         assert_allclose(fit[name].mean, [1, 3 * variance, 2], atol=0.02)
         assert_allclose(fit[name].var, np.array([0, variance + 1, 0]) + noise, rtol=0.03)
+
+
+def test_a_predicted_state_is_the_likeliest_given_its_parents_states():
+    g = vmp.FactorGraph()
+    kind, first = g.plate("kind", 3), g.add("first", vmp.Categorical([0.4, 0.3, 0.3]))
+    chance = g.add("chance", vmp.Beta(g.data("a", [1, 99, 99], kind), g.data("b", [99, 1, 1], kind)), kind)
+    g.add("second", vmp.Bernoulli(chance[first]))
+    fit = vmp.infer(g)
+    assert fit["second"].mean > 0.5 and fit.most_probable() == {"first": 0, "second": 0}

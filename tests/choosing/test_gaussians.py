@@ -123,3 +123,27 @@ def test_a_black_box_joins_inputs_on_different_plates(with_grad):
     cov = np.linalg.inv(design.T @ design + np.eye(2) / 4)
     assert_allclose([fit["slope"].mean, fit["level"].mean], cov @ design.T @ y, atol=1e-4)
     assert_allclose([fit["slope"].var, fit["level"].var], cov.diagonal(), rtol=1e-3)
+
+
+def test_a_loop_far_from_zero_has_its_messages_and_its_shares_of_the_elbo():
+    g, ys = vmp.FactorGraph(), 1e9 + np.sin(np.arange(12))
+    x = g.add("x0", vmp.Normal(1e9, sd=3))
+    for t in range(1, 12):
+        x = g.add(f"x{t}", vmp.Normal(x, sd=0.5))
+        g.add(f"y{t}", vmp.Normal(x, sd=2), observed=ys[t])
+    fit = vmp.infer(g)
+    engine, own = fit.resume(), fit["x5"]
+    terms = engine.elbo_terms()
+    assert_allclose(sum(terms.values()), fit.elbo, rtol=1e-7)
+    assert_allclose(terms["p(y5)"], -0.5 * (np.log(8 * np.pi) + ((ys[5] - own.mean) ** 2 + own.var) / 4), rtol=1e-6)
+    assert_allclose(engine.message("x5", "p(y5)")["x"], own.mean, rtol=1e-14)
+    assert set(engine.message("p(x5)", "x5")) <= {"x", "square"}
+
+
+def test_copies_on_a_plate_with_counts_have_the_sd_of_repeated_rows():
+    g, counts = vmp.FactorGraph(), [2, 1, 3]
+    row, overall = g.plate("row", 3, counts=counts), g.add("overall", vmp.Normal(1, sd=2))
+    g.add("y", vmp.Normal(g.add("own", vmp.Normal(overall, sd=0.5), row), sd=1.3), row, [1.0, 2, -1])
+    prior = 4 + 0.25 * np.eye(6)
+    exact = np.linalg.inv(np.linalg.inv(prior) + np.eye(6) / 1.3**2)[0, 0]
+    assert_allclose(vmp.infer(g)["own"].var, exact, rtol=1e-4)

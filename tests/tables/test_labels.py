@@ -245,3 +245,49 @@ def test_an_unseen_symbol_can_be_marked_missing():
 def test_faults_are_named_in_the_callers_words(build, message):
     with pytest.raises((vmp.ModelError, vmp.DataError), match=message):
         build()
+
+
+def slope_of(x, y):
+    g = vmp.FactorGraph()
+    row, slope = g.plate("row", len(x)), g.add("slope", vmp.Normal(0, sd=100))
+    g.add("y", vmp.Normal(slope * g.data("x", x, row), sd=0.01), row, y)
+    return vmp.infer(g)["slope"].mean
+
+
+def test_the_default_index_is_not_read_by_position_against_its_own_numbers_in_another_order():
+    x = pd.Series([1.0, -2, 4, 0.5])
+    y = (2 * x).iloc[[2, 0, 3, 1]]
+    assert_allclose(slope_of(x, y.set_axis(y.index.astype(float))), 2, rtol=1e-6)
+    with pytest.raises(vmp.DataError, match="rows are not those"):
+        slope_of(x, y.set_axis(y.index.astype(str)))
+    assert_allclose(slope_of(x, (2 * x).set_axis(x.index.astype(str))), 2, rtol=1e-6)
+    fit = quick(models.ard_regression(X.set_axis([0, 1, 2], axis=1), Y))
+    with pytest.raises(vmp.DataError, match="columns are not those"):
+        fit.predict("y", {"X": pl.DataFrame({"2": [1.0], "1": [0.0], "0": [0.0]})})
+
+
+def test_the_levels_of_an_index_are_matched_by_name():
+    x = pd.Series([1.0, -2, 4, 0.5], pd.MultiIndex.from_product([[0, 1], [0, 1]], names=["site", "visit"]))
+    for y in (2 * x).swaplevel(), (2 * x).swaplevel().sort_index():
+        assert_allclose(slope_of(x, y), 2, rtol=1e-6)
+
+
+@pytest.mark.parametrize("table_first", [True, False])
+def test_a_look_up_by_number_is_refused_where_an_index_reorders_the_numbers(table_first):
+    def means(levels):
+        g = vmp.FactorGraph()
+        site, row = g.plate("site", 3), g.plate("row", 3)
+        level = g.add("level", vmp.Normal(0, sd=100), site)
+        steps = [
+            lambda: g.add("seen", vmp.Normal(level, sd=0.01), site, levels),
+            lambda: g.add("new", vmp.Normal(level[g.data("where", [0, 1, 2], row)], sd=1), row),
+        ]
+        for step in steps if table_first else steps[::-1]:
+            step()
+        return vmp.infer(g)["new"].mean
+
+    levels = pd.Series([30.0, 10, 20], [2, 0, 1])
+    with pytest.raises(vmp.DataError, match=r"'site' is looked up by position.*sort_index.*to_numpy"):
+        means(levels)
+    assert_allclose(means(levels.sort_index()), [10, 20, 30], rtol=1e-6)
+    assert_allclose(means(levels.to_numpy()), [30, 10, 20], rtol=1e-6)

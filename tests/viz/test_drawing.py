@@ -158,3 +158,32 @@ def test_graphs_with_next_to_nothing():
     assert texts(g.draw().svg) == []
     g.data("alone", np.zeros(0), plates=g.plate("none", 0))
     assert sorted(texts(g.draw().svg)) == ["alone", "none (0)"]
+
+
+def test_a_fit_shows_what_was_joined_predicted_and_conditioned_on():
+    g = vmp.FactorGraph()
+    school, spread = g.plate("school", 4), g.add("spread", vmp.HalfNormal(3))
+    mean = g.add("mean", vmp.Normal(0, sd=5))
+    g.add("y", vmp.Normal(g.add("own", vmp.Normal(mean, sd=spread), school), sd=1), school, [0.0, 1, 3, 2])
+    g.add("new", vmp.Normal(mean, sd=spread))
+    notes = {name: node.notes for name, node in vmp.infer(g).draw().diagram.nodes.items()}
+    assert [notes[name][0] for name in ("spread", "own", "new")] == ["conditioned on", "q(mean, own)", "predicted"]
+
+
+def test_a_network_shows_its_tree_and_the_names_of_its_states():
+    g = vmp.FactorGraph()
+    weather = g.add("the weather today", vmp.Table([0.2, 0.8], states=["dry", "wet"]))
+    g.add("the state of the road", vmp.Table([[0.9, 0.1], [0.3, 0.7]], weather, states=["safe", "slippery"]))
+    notes = vmp.infer(g).draw().diagram.nodes["the weather today"].notes
+    assert notes == ["junction tree", "P(wet) = 0.8", "P(dry) = 0.2"]
+
+
+def test_a_file_without_the_data_draws_though_a_prediction_needs_them(tmp_path):
+    g = vmp.FactorGraph()
+    row, rate = g.plate("row", 3), g.add("rate", vmp.Gamma(2, rate=1))
+    g.add("y", vmp.Poisson(rate), row, [1, 0, 4])
+    g.add("new", vmp.Poisson(rate * g.data("exposure", [1, 2, 3], row)), row)
+    vmp.infer(g).save(tmp_path / "fit.vmp", data=False)
+    fit = vmp.load(tmp_path / "fit.vmp")
+    assert fit.draw().diagram.nodes["new"].notes == ["predicted"]
+    assert "new" in fit.report(tmp_path / "report.html").read_text("utf-8")

@@ -14,7 +14,7 @@ from ..graph.polynomial import Mask, Moment, Polynomial, Term
 from ..kernels.tensors import Tensor
 from . import terms
 from .program import Program
-from .qfactors.base import QFactor
+from .qfactors.base import Key, QFactor
 from .qfactors.junction_tree import JunctionTreeQ
 
 Message = dict[str, np.ndarray]
@@ -64,7 +64,13 @@ def natural_parameters(program: Program, factor: Place, place: Place) -> Message
         own, others = ({key: x.read() for key, x in program.inboxes(qfactor, part).items()} for part in (sent, rest))
         return _at({"onehot": qfactor.sum_product(variable, own, others)}, position)
     inboxes = program.inboxes(qfactor, (pair for pair in sent if pair[0].variable is variable))
-    return _at({key[1]: np.broadcast_to(inbox.read(), inbox.shape) for key, inbox in inboxes.items()}, position)
+    own = {key[1]: inbox for key, inbox in inboxes.items() if _is_by_node(qfactor, key, position)}
+    return _at({name: np.broadcast_to(inbox.read(), inbox.shape) for name, inbox in own.items()}, position)
+
+
+def _is_by_node(qfactor: QFactor, key: Key, position: Any) -> bool:
+    """A joint's statistics of pairs do not lie along the plate that like nodes are folded onto."""
+    return position is None or qfactor.plates_of(key)[:1] == key[0].plates[:1]
 
 
 def _sent(program: Program, polynomial: Polynomial, qfactor: QFactor) -> list[tuple[Moment, Term]]:
@@ -76,7 +82,8 @@ def expected_statistics(program: Program, place: Place) -> Message:
     variable, position = place
     if qfactor := program.qfactor_of.get(variable):
         keys = [(variable, "onehot")] if isinstance(qfactor, JunctionTreeQ) else qfactor.inboxes
-        return _at({key[1]: qfactor.moment(key, ()) for key in keys if key[0] is variable}, position)
+        own = (key for key in keys if key[0] is variable and _is_by_node(qfactor, key, position))
+        return _at({key[1]: qfactor.moment(key, ()) for key in own}, position)
     values = variable.with_gaps
     wanted = {*variable.family.neutral, "outer"}
     return _at({name: of(values) for name, of in variable.family.statistics.items() if name in wanted}, position)
@@ -106,20 +113,21 @@ class Inspector:
 
     def __init__(self, batching: Batching, program: Program) -> None:
         self._batching, self._program = batching, program
-        self._plain: Program | None = None
+        self._plain: dict[bool, Program] = {}
 
-    def _as_written(self) -> Program:
-        """The same q with nothing collapsed and every origin at zero, as the user wrote the model."""
-        if self._plain is None:
-            self._plain = Program(self._batching.graph, {}, collapse=False, rules=self._program.rules)
-        self._plain.adopt(self._program)
-        return self._plain
+    def _as_written(self, centred: bool = False) -> Program:
+        """The same q with nothing collapsed. Messages are about zero, but sums need the origins for their digits."""
+        origins = self._program.origins if centred else {}
+        if (key := bool(origins)) not in self._plain:
+            self._plain[key] = Program(self._batching.graph, origins, collapse=False, rules=self._program.rules)
+        self._plain[key].adopt(self._program)
+        return self._plain[key]
 
     def share(self, node: Any) -> float:
         place = self._batching.place(node)
         if stored := self._program.stored.get(place.node):
             return stored.total(stored.expected_logs(), place.position)
-        return share(self._program if place.position is None else self._as_written(), place)
+        return share(self._program if place.position is None else self._as_written(centred=True), place)
 
     def worst_factor(self) -> str:
         shares = {node.name: share(self._program, (node, None)) for node in self._program.graph.factors}

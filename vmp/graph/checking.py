@@ -9,6 +9,7 @@ from ..errors import ModelError, about
 from .expand import Expander
 from .expressions import Indexed, Previous, common_plates
 from .factor import Distribution
+from .matching import require_in_order
 from .nodes import FactorNode, Named, Variable
 from .polynomial import Polynomial
 from .validate import check_structure, check_values
@@ -36,6 +37,7 @@ def checked(graph: "FactorGraph", node: FactorNode) -> FactorNode:
     fresh = not seen or any(v.missing is not None or v in graph.groups.scales for v in node.variables)
     if fresh:
         check_structure(node)
+    _note_numbered(node)
     if node.unloaded:
         return node
     check_values(node)
@@ -44,6 +46,14 @@ def checked(graph: "FactorGraph", node: FactorNode) -> FactorNode:
             raise ModelError("its log-density overflows float64. Use units in which its numbers are nearer 1.")
         graph._forms[node.form] = node.form
     return node
+
+
+def _note_numbered(node: FactorNode) -> None:
+    for part in (part for part in node.walk() if isinstance(part, Indexed)):
+        for plate, index in zip(part.used, part.children[1:]):
+            if plate.labels is None and not isinstance(index, Previous):
+                require_in_order(plate, plate.table_index or dict(getattr(node.out, "indexes", ())).get(plate))
+                vars(plate)["is_numbered"] = True
 
 
 def expanded(graph: "FactorGraph", node: FactorNode, scales: dict[Variable, Variable]) -> Polynomial:

@@ -86,6 +86,17 @@ class Labels:
         return self.are_integers and self.names == (None,) and np.array_equal(self.values, np.arange(len(self)))
 
     @cached_property
+    def are_shuffled(self) -> bool:
+        """Whether they are 0, 1, 2 and so on in another order, also as floats or as text."""
+        if self.values.dtype.kind not in "iufOU" or len(self.names) > 1 or len(self) < 2:
+            return False
+        try:
+            numbers, positions = self.values.astype(float), np.arange(len(self))
+        except (TypeError, ValueError, OverflowError):
+            return False
+        return not np.array_equal(numbers, positions) and np.array_equal(np.sort(numbers), positions)
+
+    @cached_property
     def are_distinct(self) -> bool:
         """Whether each is there, and tells its element from the others."""
         if self.values.dtype.kind in "iuMm":
@@ -93,7 +104,17 @@ class Labels:
             return bool((ordered[1:] > ordered[:-1]).all() and (ordered[-1:] == ordered[-1:]).all())
         return len(self.positions) == len(self) and None not in self.positions
 
+    def _with_levels_of(self, other: "Labels") -> "Labels":
+        """With its levels in the other's order, if both have the same names for theirs."""
+        names = set(self.names)
+        is_each_named = len(names) == len(self.names) == len(other.names)
+        if self.names == other.names or names != set(other.names) or not is_each_named:
+            return self
+        levels = [self.names.index(name) for name in other.names]
+        return replace(Labels.of(tuple(label[i] for i in levels) for label in self.values), names=other.names)
+
     def equals(self, other: "Labels") -> bool:
+        other = other._with_levels_of(self)
         if self.values is other.values or len(self) != len(other):
             return self.values is other.values
         if self.values.dtype == other.values.dtype and self.values.dtype.kind != "O":
@@ -102,7 +123,8 @@ class Labels:
 
     def find(self, other: "Labels") -> np.ndarray:
         """The position here of each of the other labels, or -1."""
-        return np.array([self.positions.get(key, -1) for key in keys_of(other.values)], dtype=np.intp)
+        keys = keys_of(other._with_levels_of(self).values)
+        return np.array([self.positions.get(key, -1) for key in keys], dtype=np.intp)
 
     def take(self, positions: np.ndarray) -> Self:
         return replace(self, values=self.values[positions], freq=None)
@@ -137,7 +159,7 @@ def order(given: Labels | None, wanted: Labels | None, what: str, whose: str, so
     """
     if given is None or wanted is None or given.equals(wanted):
         return None
-    if any(a.are_default and not b.are_integers for a, b in ((given, wanted), (wanted, given))):
+    if any(a.are_default and not (b.are_integers or b.are_shuffled) for a, b in ((given, wanted), (wanted, given))):
         return None
     if not (given.are_distinct and wanted.are_distinct):
         raise DataError(

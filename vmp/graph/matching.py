@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from .labels import Labels
+from ..errors import DataError
+from .labels import BY_POSITION, Labels, listed
 from .plates import Plate
 from .tables import Table
 from .timeline import require_regular
@@ -18,9 +19,20 @@ def onto(table: Table, plates: tuple[Plate, ...]) -> tuple[Table, tuple[tuple[Pl
         if labels is not None and len(labels) == plate.size and (had is None or had.are_default):
             if plate.labels is None and plate.is_time:
                 require_regular(labels, plate.starts)
+            if plate.is_numbered:
+                require_in_order(plate, labels)
             if (had is None or not labels.are_integers) and labels.values is not plate.labels:
                 indexes.append((plate, labels))
     return table, tuple(indexes)
+
+
+def require_in_order(plate: Plate, index: Labels | None) -> None:
+    """For a plate that is looked up by number, where a number could then mean a position or a label."""
+    if index is not None and index.are_shuffled:
+        raise DataError(
+            f"the plate {plate.name!r} is looked up by position, and a table on it has those numbers in another order "
+            f"as its index: {listed(index.values)}. To go by that index, pass .sort_index(); or, {BY_POSITION}."
+        )
 
 
 def on_plate(table: Table, axis: int, plate: Plate, some: bool = False) -> Table:

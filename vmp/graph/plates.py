@@ -70,6 +70,7 @@ class Plate(Sealed, Axis):
     table_index: Labels | None = None
     onward: Labels | None = None  # the times that come next, where a file has left out the rows' own
     is_time = False  # whether a chain runs along it
+    is_numbered = False  # whether a factor looks its elements up by position
     is_uneven = False  # whether its times may be at any distances, because a chain's step allows for them
 
     def __init__(self, size_or_labels: Any, counts: Any = None, lengths: Any = None, *, name: str = "") -> None:

@@ -10,6 +10,7 @@ from ..engine.response.linearization import Linearization
 from ..engine.response.plan import Target
 from ..engine.response.solve import Correction, end_to_end
 from ..errors import DataError, ModelError, NumericalError, about
+from ..families.categorical import Discrete
 from ..graph.absent import is_absent
 from ..graph.arrays import require_memory
 from ..graph.groups import AUTO
@@ -68,7 +69,8 @@ class Responder:
         self.planning = self._linearization.planning
 
     def target(self, marginal: Marginal) -> Target:
-        if counted := [plate.name for plate in marginal.plates if plate.counts is not None]:
+        counted = [plate.name for plate in marginal.plates if plate.counts is not None]
+        if counted and isinstance(marginal.family, Discrete):
             raise ModelError(
                 f"it lies on {counted[0]!r}, whose counts make each element several copies, so it has no one "
                 "response. Repeat the elements instead."

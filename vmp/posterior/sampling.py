@@ -12,6 +12,7 @@ from ..graph.expressions import Expression
 from ..graph.factor_graph import FactorGraph
 from ..graph.nodes import Named, Variable, sizes
 from ..options import generator, require_count
+from .prediction.conditional import conditional
 from .prediction.query import Query, require_room
 
 
@@ -71,7 +72,7 @@ def checked(query: Query, given: Any) -> Expression:
 
 def most_probable(fit: Any) -> dict[str, np.ndarray]:
     """The states of each latent discrete variable; see `Fit.most_probable`."""
-    found, by_posterior = {}, cache(lambda posterior: posterior.snapshot.most_probable())
+    found, by_posterior = dict[Variable, np.ndarray](), cache(lambda posterior: posterior.snapshot.most_probable())
     for variable in (fit.graph[name] for name in fit if isinstance(fit.graph[name].family, Discrete)):
         posterior = fit._posterior_of(variable.name)
         if variable in posterior:
@@ -79,9 +80,21 @@ def most_probable(fit: Any) -> dict[str, np.ndarray]:
             with np.errstate(all="ignore"):
                 best = by_posterior(posterior)[node][... if position is None else position]
         else:
-            best = fit[variable.name].probs.argmax(-1)
-        found[variable.name] = named_states(variable, best)
-    return found
+            best = _predicted_probs(fit, variable, found).argmax(-1)
+        found[variable] = best
+    return {variable.name: named_states(variable, best) for variable, best in found.items()}
+
+
+def _predicted_probs(fit: Any, variable: Variable, states: dict[Variable, np.ndarray]) -> np.ndarray:
+    """Given its discrete parents' states and the others' means, so that the states can all hold together."""
+    density, *later = fit.graph.densities(variable)
+    parents = [x for x in density.parents if not x.complete]
+    discrete = [x for x in parents if isinstance(x.family, Discrete)]
+    if later or not discrete or not all(x in states for x in discrete):
+        return fit[variable.name].probs
+    given = {x: np.asarray(states[x] if x in states else fit[x.name].mean)[None] for x in parents}
+    probs = conditional(density, given).probs
+    return np.broadcast_to(probs[0], (*sizes(variable.plates), *variable.shape, probs.shape[-1]))
 
 
 def named_states(variable: Variable, states: Any) -> Any:

@@ -1,16 +1,20 @@
 """From a graph or a fit to its diagram, with the lines of text beside each node."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ..errors import ModelError
+from ..errors import DataError, ModelError
 from ..families.categorical import Bernoulli, Categorical
 from ..fitting.fit import Fit
+from ..graph.absent import is_absent
 from ..graph.factor_graph import FactorGraph
+from ..graph.groups import DISCRETE, PREDICTIVE
 from ..graph.nodes import sizes
+from ..graph.plates import Plate
 from ..options import require_count
 from .diagram import Diagram, Node, neighbourhood, plate_form, unrolled
 from .folding import folded
@@ -45,15 +49,7 @@ def annotated(subject: FactorGraph | Fit, unroll: bool, around: Any, radius: int
     diagram = selected(graph, unroll, around, radius)
     if fold and not unroll:
         diagram = folded(diagram)
-    joints = {
-        chain: "joint q" if unroll else f"q joint along {short(chain.plates[-1].name, 20)}"
-        for chain in graph.groups.chains
-    }
-    groups = [group.variables for group in graph.groups.joints]
-    for count, joint in enumerate(groups, 1):
-        names = ", ".join(visible(variable.name) for variable in joint)
-        brief = f"joint q {count}" if len(groups) > 1 else "joint q"
-        joints |= dict.fromkeys(joint, f"q({names})" if len(joint) > 1 and len(names) <= 20 else brief)
+    joints, apart = _joints(graph, unroll), _apart(subject, graph)
     for node in diagram.nodes.values():
         if node.kind == "factor":
             node.notes += [node.form] if unroll or not node.source.steps else [node.form, _STEPS[node.source.steps]]
@@ -62,7 +58,9 @@ def annotated(subject: FactorGraph | Fit, unroll: bool, around: Any, radius: int
             node.notes.append(f"×{len(node.sources):,}{last}")
         elif 0 < node.seen < 1:
             node.notes.append(f"{number(100 - 100 * node.seen, 2)}% missing")
-        if node.source in joints:
+        if node.source.name in apart and node.seen < 1:
+            node.notes.append(apart[node.source.name])
+        elif node.source in joints:
             node.joint = True
             node.notes.append(joints[node.source])
         if isinstance(subject, Fit) and not node.seen:
@@ -70,11 +68,42 @@ def annotated(subject: FactorGraph | Fit, unroll: bool, around: Any, radius: int
     return diagram
 
 
+def _joints(graph: FactorGraph, unroll: bool) -> dict[Any, str]:
+    """The note of each variable whose q is joint. Groups of one kind are numbered."""
+    notes = {x: "joint q" if unroll else f"q joint along {short(x.plates[-1].name, 20)}" for x in graph.groups.chains}
+    kinds = defaultdict(list)
+    for group in graph.groups.joints:
+        kinds["junction tree" if group.kind == DISCRETE else "joint q"].append(group.variables)
+    for kind, groups in kinds.items():
+        for count, joint in enumerate(groups, 1):
+            names = ", ".join(visible(variable.name) for variable in joint)
+            brief = f"{kind} {count}" if len(groups) > 1 else kind
+            notes |= dict.fromkeys(joint, f"q({names})" if len(joint) > 1 and len(names) <= 20 else brief)
+    return notes
+
+
+def _apart(subject: FactorGraph | Fit, graph: FactorGraph) -> dict[str, str]:
+    """By name, the note of each variable that the sweeps did not update."""
+    notes = {x.name: "predicted" for x in graph.variables if graph.groups.kind_of(x) == PREDICTIVE}
+    mixture = subject.mixture if isinstance(subject, Fit) else None
+    return notes | dict.fromkeys(() if mixture is None else mixture.names, "conditioned on")
+
+
 def summarised(fit: Fit, node: Node) -> list[Any]:
     """A node's latent variables, unless their beliefs are too large to build for a picture."""
     latent = [x for x in node.sources if node.kind == "variable" and x.name in fit]
     size = sum(math.prod(sizes(x.plates) + x.shape) * getattr(x.family, "states", 1) for x in latent)
-    return [] if size > _LARGEST or node.source.name in getattr(fit, "deferred", ()) else latent
+    if size > _LARGEST or node.source.name in getattr(fit, "deferred", ()):
+        return []
+    return [x for x in latent if fit.graph.groups.kind_of(x) != PREDICTIVE or _can_predict(fit, x.name)]
+
+
+def _can_predict(fit: Fit, name: str) -> bool:
+    """A file without the data may lack what a predicted variable is read from."""
+    try:
+        return not any(map(is_absent, fit.graph.nodes.values())) or fit[name].mean is not None
+    except DataError:
+        return False
 
 
 def _posterior(fit: Fit, node: Node) -> list[str]:
@@ -89,7 +118,7 @@ def _posterior(fit: Fit, node: Node) -> list[str]:
     if isinstance(family, Categorical) and all(marginal.family == family for marginal in marginals):
         probs = np.concatenate([array.reshape(-1, family.states) for array in gathered("probs")])
         weights = np.concatenate([np.ravel(_copies(marginal.plates)[node.element or ()]) for marginal in marginals])
-        return _shares(weights @ probs / weights.sum(), len(probs) > 1) if weights.sum() else []
+        return _shares(weights @ probs / weights.sum(), len(probs) > 1, node.source.categories) if weights.sum() else []
     means, sds = (np.concatenate([array.ravel() for array in gathered(quantity)]) for quantity in ("mean", "sd"))
     if len(means) > _LISTED:
         return [f"means {_span(means)}", f"sds {_span(sds, 2)}"]
@@ -105,9 +134,10 @@ def _copies(plates: Sequence[Any]) -> np.ndarray:
     return copies
 
 
-def _shares(shares: np.ndarray, many: bool) -> list[str]:
+def _shares(shares: np.ndarray, many: bool, states: Plate | None) -> list[str]:
     largest = [state for state in np.argsort(-shares, kind="stable")[:4] if shares[state] >= 0.005]
-    lines = [f"{shares[k]:.0%} in state {k}" if many else f"P({k}) = {number(shares[k], 2)}" for k in largest]
+    named = [(k if states is None else short(str(states.index[k]), 20), shares[k]) for k in largest]
+    lines = [f"{share:.0%} in state {k}" if many else f"P({k}) = {number(share, 2)}" for k, share in named]
     return lines or [f"spread over {len(shares):,} states"]
 
 
