@@ -11,7 +11,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::vmp.ConvergenceWarning")
 def regression():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(300, 20))
-    return vmp.models.ard_regression(X, X[:, :4].sum(1) + rng.normal(size=300))
+    return vmp.models.ard_regression(
+        X, X[:, :4].sum(1) + rng.normal(size=300), priors={"relevance": vmp.Gamma(1e-6, rate=1e-7)}
+    )
 
 
 def groups_about_a_learned_mean():

@@ -4,7 +4,8 @@ import numpy as np
 
 from .. import families
 from ..errors import DataError
-from ..families.base import scipy_stats, with_ndim
+from ..families.base import Summary, scipy_stats, with_ndim
+from ..families.derived import GammaPoisson
 from ..graph.arrays import culprit
 from ..graph.evaluate import along, evaluate
 from ..graph.expressions import Expression
@@ -12,6 +13,7 @@ from ..graph.factor import Elementwise, Port
 from ..graph.functions import gammaln, log, log_factorial
 from ..graph.nodes import Variable
 from ..graph.rules import Nonlinear, Reads
+from ..graph.traits import Arguments
 from ..graph.validate import known_parts
 from ..kernels import links
 from .ports import LOCATION, SHAPE
@@ -81,3 +83,7 @@ class NegativeBinomial(Elementwise):
     def to_scipy(self, mean: np.ndarray, dispersion: np.ndarray) -> Any:
         """The distribution at known arguments."""
         return scipy_stats().nbinom(dispersion, dispersion / (dispersion + mean))
+
+    def at(self, family: families.Family, arguments: Arguments) -> Summary:
+        """As `Distribution.at`."""
+        return GammaPoisson(family, super().at(family, arguments).to_scipy())

@@ -54,6 +54,13 @@ class Poisson(_CountFamily):
         return PoissonBelief(self, natural["x"])
 
 
+def poisson_draws(rng: np.random.Generator, rate: np.ndarray, size: Shape) -> np.ndarray:
+    """A prior's tail may give a rate past NumPy's limit, where a count is its rate to nine digits."""
+    is_vast = np.asarray(rate > 1e18)
+    counts = np.asarray(rng.poisson(np.where(is_vast, 0.0, rate), size))
+    return np.where(is_vast, rate, counts) if is_vast.any() else counts
+
+
 class PoissonBelief(_CountBelief):
     @property
     def params(self) -> dict[str, Any]:
@@ -67,6 +74,9 @@ class PoissonBelief(_CountBelief):
 
     def log_normalizer(self) -> np.ndarray:
         return sum_last(self.mean, len(self.family.shape))
+
+    def draw(self, rng: np.random.Generator, size: Shape) -> np.ndarray:
+        return poisson_draws(rng, np.exp(np.minimum(self.logits, 700.0)), size)
 
     def to_scipy(self) -> Any:
         return scipy_stats().poisson(self.mean)

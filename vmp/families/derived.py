@@ -12,6 +12,7 @@ from ..errors import ModelError
 from ..kernels import special
 from .base import UNNAMED, Shape, Summary, scipy_stats
 from .categorical import DiscreteBelief
+from .counts import poisson_draws
 
 
 def central(draws: np.ndarray, level: float) -> tuple[np.ndarray, np.ndarray]:
@@ -81,6 +82,14 @@ class SciPyDistribution(Derived):
     def map(self, function: Callable[[np.ndarray], np.ndarray]) -> Self:
         params = {name: function(x) if np.ndim(x) else x for name, x in self.params.items()}
         return type(self)(self.family, self.frozen.dist(**params))
+
+
+class GammaPoisson(SciPyDistribution):
+    """A frozen `nbinom`, whose draws take a mean of any size."""
+
+    def draw(self, rng: np.random.Generator, size: Shape) -> np.ndarray:
+        shape, chance = self.params["n"], np.maximum(self.params["p"], 1e-300)
+        return poisson_draws(rng, rng.standard_gamma(shape, size) * (1 / chance - 1), size)
 
 
 @dataclass(eq=False)

@@ -76,5 +76,6 @@ def add_covariance(g: FactorGraph, priors: Priors, name: str, scale: np.ndarray,
     variable: Any = g.add(precision, HuangWand(scale))
     variable.columns, covariance = columns, np.linalg.inv(variable)
     sizes: Any = g.define(sd, np.sqrt(np.diagonal(covariance)), columns=columns)
-    g.define(correlation, covariance / np.outer(sizes, sizes), columns=columns)
+    unit = np.eye(len(scale))
+    g.define(correlation, unit + (1 - unit) * covariance / np.outer(sizes, sizes), columns=columns)
     return {"precision": variable}
