@@ -82,7 +82,7 @@ class Inputs:
         place = self._batching.place
 
         def is_read(node: Known, factor: FactorNode) -> bool:
-            if self._graph.groups.kind_of(factor.out) == PREDICTIVE:
+            if factor.out is not None and self._graph.groups.kind_of(factor.out) == PREDICTIVE:
                 return True  # it is not compiled at all
             folded = place(factor).node
             others = self._batching.members.get(folded, ())
