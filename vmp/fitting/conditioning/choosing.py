@@ -8,11 +8,11 @@ import numpy as np
 
 from ...engine.choosing.couplings import Couplings
 from ...errors import NumericalError
-from ...families import Gaussian
+from ...families import Correlation, Gamma, Gaussian
 from ...families.categorical import Discrete
 from ...graph.factor_graph import FactorGraph
 from ...graph.groups import GAUSSIAN
-from ...graph.nodes import Variable, sizes
+from ...graph.nodes import FactorNode, Variable, sizes
 from ...posterior.beliefs import Posterior, entries
 from ...posterior.conditioned.coordinates import Coordinates, coordinates_for
 from ..engine import Engine
@@ -89,6 +89,13 @@ def _multipliers(engine: Engine) -> list[Variable] | None:
     return list(found) if 0 < sum(map(entries, found)) <= 3 else None
 
 
+def has_local_scale(node: FactorNode, scale: Variable) -> bool:
+    """Whether a factor is the prior of three or more latent coordinates, each with its own entry of the scale."""
+    out = node.out
+    is_prior = out is not None and out.observed is None and isinstance(out.family, Gaussian) and not node.steps
+    return is_prior and isinstance(scale.family, Gamma) and not scale.complete and entries(scale) == entries(out) > 2
+
+
 def _is_sd(variable: Variable, graph: FactorGraph) -> bool:
     """Whether its log moves half as far as that of the precision that it sets."""
     arguments = (pair for node in graph.factors_of(variable) for pair in node.factor.arguments.items())
@@ -154,6 +161,7 @@ def continuous_choices(engine: Engine) -> tuple[list[Chosen], list[Chosen]] | No
         for variable in _free(engine)
         if (own := coordinates_for(variable)) and own.size <= MOST and not isinstance(variable.family, Gaussian)
         if (qfactor := engine.qfactor_of[variable]).heard or engine.is_stepped(qfactor)
+        if not any(has_local_scale(node, variable) for node in engine.folded.factors_of(variable))
     }
     chosen = [located(posterior, x, "it multiplies other Gaussians, which are joint given it") for x in multipliers]
     chosen = [x._replace(scales=1.5 * x.scales) for x in chosen]
@@ -161,7 +169,9 @@ def continuous_choices(engine: Engine) -> tuple[list[Chosen], list[Chosen]] | No
     for variable, informed in (_informed(engine, spreads) if spreads else {}).items():
         x = spreads[variable]
         logs = x.scales * (1 + _is_sd(variable, engine.graph))
-        width, error = (logs / informed).max(), max(1 / informed.min() - 1, logs.max() ** 2 / 2)
+        # A q that is not conjugate, or parts a matrix's correlations, may also have the wrong shape.
+        rough = engine.is_stepped(engine.qfactor_of[variable]) or isinstance(variable.family, Correlation)
+        width, error = (logs / informed).max(), max(1 / informed.min() - 1, rough * logs.max() ** 2 / 2)
         x = x._replace(scales=np.minimum(x.scales / np.sqrt(informed), 1.0))
         if width > _VAGUE[small] and error > _ERROR:
             doubtful.append((width, x._replace(reason="the data leave it uncertain, and other variables depend on it")))

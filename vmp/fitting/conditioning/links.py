@@ -12,7 +12,7 @@ from ...engine.rules.groups import GroupQuadrature, grouping_of
 from ...engine.rules.likelihoods import ByQuadrature, Unsuited, by_quadrature
 from ...engine.rules.scales import LocalScales
 from ...factors import Normal
-from ...families import Gamma, Gaussian
+from ...families import Gaussian
 from ...graph.evaluate import along, evaluate
 from ...graph.expressions import Apply, Indexed, Position
 from ...graph.factor_graph import FactorGraph
@@ -21,7 +21,7 @@ from ...graph.nodes import FactorNode, Variable, sizes
 from ...posterior.beliefs import Posterior, entries
 from ...posterior.conditioned.coordinates import Coordinates
 from ..engine import Engine
-from .choosing import SMALL, Chosen, work
+from .choosing import SMALL, Chosen, has_local_scale, work
 
 Rules = dict[str, tuple[str, str]]
 
@@ -77,12 +77,12 @@ def local_scales(engine: Engine) -> list[FactorNode]:
     """The Gaussian priors that may have a latent spread for each of so many coordinates that these could fit noise."""
     rows = sum(entries(x) for x in engine.folded.variables if x.observed is not None)
     priors = (x for x in engine.folded.factors if x.out is not None and x.out.observed is None)
-    many = (x for x in priors if entries(x.out) >= max(3, rows / _ROWS_EACH) and not x.factor.message_rule)
+    many = (x for x in priors if entries(x.out) >= rows / _ROWS_EACH and not x.factor.message_rule)
     return [
         node
         for node in many
         if engine.graph.rule is None and engine.graph.nodes.get(node.name) is node
-        if any(isinstance(x.family, Gamma) and entries(x) == entries(node.out) and not x.complete for x in node.parents)
+        if any(has_local_scale(node, x) for x in node.parents)
     ]
 
 
