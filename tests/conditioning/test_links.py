@@ -71,14 +71,22 @@ def test_heavy_tailed_noise_leaves_a_mean_its_whole_sd():
         assert abs(fit[name].mean - mean) < 0.03 * sd and abs(fit[name].sd / sd - 1) < 0.03
 
 
-@pytest.mark.parametrize("df", [None, 2])
-def test_noise_that_collapses_on_ties_is_refused_with_a_remedy_that_works(df):
+@pytest.mark.parametrize(("df", "digits"), [(None, 0), (2, 9)])
+def test_noise_that_collapses_on_ties_is_refused_with_a_remedy_that_works(df, digits):
     rng = np.random.default_rng(0)
-    x, y = rng.normal(size=200), (rng.random(200) < 0.2) * rng.integers(1, 12, 200)
+    y = (rng.random(200) < 0.2) * rng.uniform(1, 12, 200).round(digits)
+
+    def model(df):
+        g = vmp.FactorGraph()
+        mean, precision = g.add("mean", vmp.Normal(0, sd=10)), g.add("precision", vmp.Gamma(1e-6, rate=1e-6))
+        noise = vmp.StudentT(df or g.add("df", vmp.Gamma(2, rate=0.1)), mean, precision=precision)
+        g.add("y", noise, g.plate("row", 200), observed=y)
+        return g
+
     with pytest.raises(vmp.DataError, match=r"'y': \d+ of its 200 values are 0.*fixed df of \d+") as refusal:
-        vmp.infer(vmp.models.glm(x, y, "student", df=df))
+        vmp.infer(model(df))
     advised = int(str(refusal.value).split("df of ")[1].split()[0])
-    assert vmp.infer(vmp.models.glm(x, y, "student", df=advised))["weights"].sd > 1e-3
+    assert vmp.infer(model(advised))["mean"].sd > 1e-2
 
 
 @pytest.mark.parametrize(("rows", "features"), [(50, 100), (60, 50)])

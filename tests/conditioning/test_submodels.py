@@ -102,3 +102,12 @@ def test_a_change_point_is_exact():
     assert np.allclose(fit["change"].probs, exact)
     assert np.allclose(fit["rate"].mean, [exact @ ((1 + k) / (0.5 + n)) for k, n in sides])
     assert vmp.infer(g, q="mean-field").elbo < fit.elbo == pytest.approx(fit.log_evidence)
+
+
+def test_a_choice_above_a_counted_plate_is_exact():
+    g, counts, flips = vmp.FactorGraph(), np.array([7, 3]), np.array([[0.7, 0.3], [0.4, 0.6]])
+    row, state = g.plate("row", 2, counts=counts), g.plate("state", 2)
+    choice, table = g.add("choice", vmp.Bernoulli(0.5)), g.data("table", flips, state)
+    hidden = g.add("hidden", vmp.Categorical(table[choice]), row)
+    g.add("seen", vmp.Categorical(table[hidden]), row, observed=[0, 1])
+    assert np.allclose(vmp.infer(g)["choice"].probs, special.softmax(np.log(flips @ flips) @ counts))

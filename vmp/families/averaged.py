@@ -23,7 +23,7 @@ from .partly_observed import PartlyObserved
 from .wishart import Wishart
 
 SCORES = np.linspace(-4.5, 4.5, 181)  # the probits at which quantiles are tabulated
-_DRAWS = 4000  # behind an interval that has no distribution function
+_ENTRIES = 2**22  # of the draws behind an interval that has no distribution function
 
 
 class _Matched(Derived):
@@ -144,7 +144,8 @@ class Averaged(_Matched):
             whole = getattr(each := self.coordinates(), "is_whole", False)
             each.cdf(np.asarray(0.0 * np.nan_to_num(self.mean)))
         except (ModelError, AttributeError, ValueError, TypeError):
-            return central(self.draw(np.random.default_rng(0), (_DRAWS, *np.shape(self.mean))), level)
+            count = int(np.clip(_ENTRIES // max(np.size(self.mean), 1), 1000, 40_000))
+            return central(self.draw(np.random.default_rng(0), (count, *np.shape(self.mean))), level)
         heaviest = np.array(self.parts[int(self.weights.argmax())].interval(level), dtype=np.float64)
         with np.errstate(all="ignore"):
             lower, upper = (

@@ -76,4 +76,6 @@ def advantage(node: FactorNode, graph: FactorGraph) -> str | None:
         return None
     if not all(_is_together(other, graph) for variable in read for other in graph.factors_of(variable)):
         return None
+    if any(x in others for variable in read for density in graph.densities(variable) for x in density.parents):
+        return None  # VMP learns a spread in a fifth of the sweeps, and conditioning asks again once that is known
     return "few rows inform each coefficient"

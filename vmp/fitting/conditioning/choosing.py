@@ -11,7 +11,7 @@ from ...errors import NumericalError
 from ...families import Correlation, Gamma, Gaussian
 from ...families.categorical import Discrete
 from ...graph.factor_graph import FactorGraph
-from ...graph.groups import GAUSSIAN
+from ...graph.groups import DISCRETE, FACTORIZED, GAUSSIAN
 from ...graph.nodes import FactorNode, Variable, sizes
 from ...posterior.beliefs import Posterior, entries
 from ...posterior.conditioned.coordinates import Coordinates, coordinates_for
@@ -51,14 +51,17 @@ def _free(engine: Engine, *kinds: str) -> Iterator[Variable]:
 
 
 def global_choices(engine: Engine) -> list[Variable]:
-    """The discrete variables on no plate that q keeps apart from a continuous neighbour, if their states are few."""
+    """The discrete variables on no plate that q keeps apart from a neighbour, if their states are few."""
     declared = engine.graph.groups.declared()
-    continuous = {x.source for x in engine.qfactors if not isinstance(x.variables[0].family, Discrete)}
+    # No junction tree can take in a continuous variable, or the copies of a counted plate's element.
+    apart = {
+        x.source for x in engine.qfactors if x.counts is not None or not isinstance(x.variables[0].family, Discrete)
+    }
     found = [
         variable
-        for variable in _free(engine, "discrete")
+        for variable in _free(engine, DISCRETE, FACTORIZED)
         if isinstance(variable.family, Discrete) and not variable.plates and not declared.of(variable)
-        if not continuous.isdisjoint(engine.qfactor_of[variable].heard)
+        if not apart.isdisjoint(engine.qfactor_of[variable].heard)
     ]
     count = math.prod(x.family.states ** min(entries(x), 64) for x in found)  # type: ignore[attr-defined]
     return found if found and count <= max(_FEW_STATES, min(_MOST_STATES, 10 * SMALL // work(engine))) else []

@@ -69,9 +69,10 @@ class ConditionedFit(Fit):
         choices = [Choice(tuple(names), form, reason) for reason, names in own.items()]
         order = np.argsort(-mixture.weights)[: 1 if mixture.cloud else None]
         within = [mixture.parts[k].approximation for k in order]
-        for choice in (x for one in within for x in one.choices):
-            if not set(choice.variables) <= {name for x in choices for name in x.variables}:
-                choices.append(choice)
+        for choice in sorted((x for one in within for x in one.choices), key=lambda x: not x.reason):
+            listed = {name for x in choices for name in x.variables}
+            if rest := tuple(name for name in choice.variables if name not in listed):
+                choices.append(choice if choice.reason else choice._replace(variables=rest))
         return Approximation(self.graph.q, tuple(choices), tuple(dict.fromkeys(x for one in within for x in one.rules)))
 
     def most_probable(self) -> dict[str, np.ndarray]:

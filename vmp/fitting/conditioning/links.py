@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ...engine.choosing.barren import is_conjugate
-from ...engine.rules.ep import ExpectationPropagation
+from ...engine.rules.ep import ExpectationPropagation as EP
 from ...engine.rules.groups import GroupQuadrature, grouping_of
 from ...engine.rules.likelihoods import ByQuadrature, Unsuited, by_quadrature
 from ...engine.rules.scales import LocalScales
@@ -15,6 +14,7 @@ from ...factors import Normal
 from ...families import Gaussian
 from ...graph.evaluate import along, evaluate
 from ...graph.expressions import Apply, Indexed, Position
+from ...graph.factor import traits_of
 from ...graph.factor_graph import FactorGraph
 from ...graph.functions import total
 from ...graph.nodes import FactorNode, Variable, sizes
@@ -39,11 +39,11 @@ def linked(engine: Engine) -> list[FactorNode]:
     """The observed factors that are not conjugate, as the user wrote them."""
     nodes = (x for x in engine.folded.factors if engine.graph.nodes.get(x.name) is x)
     seen = (x for x in nodes if x.out is not None and x.out.observed is not None and not x.factor.needs_ep())
-    return [x for x in seen if _has_link(x) and not is_conjugate(x, engine.folded)]
+    return [x for x in seen if _has_link(x) and not traits_of(x).gaussian]
 
 
 def _has_link(node: FactorNode) -> bool:
-    """A quick look, which spares most factors an expansion."""
+    """Whether its log-density has a function of a latent Gaussian."""
     gaussians = {x for x in node.parents if isinstance(x.family, Gaussian) and not x.complete}
     functions = (x for x in node.log_density().walk() if isinstance(x, Apply)) if gaussians else ()
     return any(not gaussians.isdisjoint(x.walk()) for x in functions)
@@ -94,9 +94,10 @@ def finer_rules(engine: Engine, nodes: list[FactorNode], priors: list[FactorNode
     }
     for node in nodes if work(engine) <= SMALL and engine.graph.rule is None else ():
         # Student's t is fitted by Jensen's bound, which leaves its coefficients' sds too small by a share of 1 / df.
-        real = node.out is not None and isinstance(node.out.family, Gaussian) and node.factor.message_rule is None
-        if real and node.name not in known.rules and not ExpectationPropagation.obstacle(known[node.name], known):
-            rules[node.name] = ExpectationPropagation.name, "its noise is not Gaussian"
+        own, real = known[node.name], node.out is not None and isinstance(node.out.family, Gaussian)
+        if node.name not in known.rules | rules and not (node.factor.message_rule or EP.obstacle(own, known)):
+            reason = "its noise is not Gaussian" if real else EP.advantage(own, known)
+            rules |= {node.name: (EP.name, reason)} if reason else {}
     for node in (node for node in priors if not LocalScales.obstacle(known[node.name], known)):
         rules[node.name] = LocalScales.name, "its coordinates are many for the data, and each has its own spread"
     return rules

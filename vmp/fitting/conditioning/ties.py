@@ -10,7 +10,7 @@ from ...graph.nodes import FactorNode, sizes
 from ..fit import Fit
 from .refits import observing
 
-_SPIKE = 30.0  # a density, times the least gap between the observed values
+_SPIKE = 30.0  # a density, times the least gap between the observed values; or a third of it, times their sd
 
 
 def require_no_collapse(fit: Fit, node: FactorNode) -> None:
@@ -20,8 +20,8 @@ def require_no_collapse(fit: Fit, node: FactorNode) -> None:
     if out is None or out.shape or not (spreads and isinstance(out.family, Gaussian)):
         return
     seen = np.ones(out.observed.shape, bool) if out.missing is None else ~out.missing
-    distinct = np.unique(out.numbers[seen])
-    if not 1 < len(distinct) < seen.sum() or not all(x in fit._posterior and x.observed is None for x in latent):
+    values, counts = np.unique(out.numbers[seen], return_counts=True)
+    if not 1 < len(values) < seen.sum() or not all(x in fit._posterior and x.observed is None for x in latent):
         return
     means = {x: np.broadcast_to(fit._posterior.marginal(x).mean, sizes(x.plates) + x.shape) for x in latent}
     known = observing(fit.graph, {x.name: means[x] for x in spreads})
@@ -33,9 +33,11 @@ def require_no_collapse(fit: Fit, node: FactorNode) -> None:
     centres = evaluate(predictor, {x: mean[None] for x, mean in means.items()})
     with np.errstate(all="ignore"):
         centres = np.broadcast_to(along(centres, predictor.plates, node.plates), (1, *seen.shape))
-        sharp = seen & (likelihood.log_density(centres)[0] + np.log(np.diff(distinct).min()) > np.log(_SPIKE))
-    if 2 * len(np.unique(out.numbers[sharp])) < sharp.sum() < seen.sum():
-        values, counts = np.unique(out.numbers[seen], return_counts=True)
+        densities = np.exp(likelihood.log_density(centres)[0])[seen]
+    numbers = out.numbers[seen]
+    on_ties = numbers[densities * np.diff(values).min() > _SPIKE]
+    on_one = numbers[densities * numbers.std() > 3 * _SPIKE] == values[counts.argmax()]
+    if 2 * len(np.unique(on_ties)) < len(on_ties) < len(numbers) or 2 * on_one.sum() > len(on_one) > 2:
         raise DataError(
             f"{out.name!r}: {counts.max():,} of its {seen.sum():,} values are {values[counts.argmax()]:g}, and the "
             "noise has shrunk to nothing around such ties, with the other rows as outliers. Give the tails a fixed "
