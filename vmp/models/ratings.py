@@ -16,6 +16,7 @@ from ..graph.labels import Labels
 from ..graph.plates import Plate
 from ..graph.tables import Table, together
 from .inputs import column, distinct
+from .priors import Priors, with_priors
 
 _DAY = np.timedelta64(1, "D")
 
@@ -31,6 +32,7 @@ def skill_rating(
     performance_sd: float = 25 / 6,
     draw_probability: float | None = None,
     drift: float | None = None,
+    priors: Priors = None,
 ) -> FactorGraph:
     """TrueSkill (Herbrich et al., 2006), and with `time`, TrueSkill Through Time (Dangauthier et al., 2007).
 
@@ -54,6 +56,8 @@ def skill_rating(
     drift
         The sd of a skill's change in one unit of time, or in a day. By default a skill wanders by one
         `performance_sd` over a career of typical length.
+    priors
+        With no `time`, another prior for `skill`, as in `{"skill": vmp.Normal(0, sd=1)}`.
 
     Returns
     -------
@@ -98,7 +102,7 @@ def skill_rating(
     result = g.plate("result", [-1, 0, 1] if len(cutpoints) > 1 else [-1, 1])
     density = Ordinal(probits=(one - other) * ((size + rivals) ** -0.5 / performance_sd), cutpoints=cutpoints)
     g.add("outcome", density, game, observed=result.states(results), rule="ep").categories = result
-    return g
+    return with_priors(g, priors)
 
 
 def _listed(side: Any) -> Any:

@@ -136,7 +136,8 @@ class Marginal:
         """The lower and upper ends of each coordinate's central interval."""
         require_level(level)
         lower, upper = self.distribution.interval(level)
-        if isinstance(self.family, Gamma | PROPORTIONS) and np.any(closed := lower >= upper):
+        at_end = (upper < 1e-290) | isinstance(self.family, PROPORTIONS)  # and not at a censored variable's bound
+        if isinstance(self.family, Gamma | PROPORTIONS) and np.any(closed := (lower >= upper) & at_end):
             mean = self.distribution.mean  # with a tiny shape parameter, both quantiles round to an end of the support
             lower, upper = np.where(closed, np.fmin(lower, mean), lower), np.where(closed, np.fmax(upper, mean), upper)
         return _own(np.broadcast_to(lower, self.shape)), _own(np.broadcast_to(upper, self.shape))
