@@ -37,7 +37,7 @@ def random_walk(steps, variance):
 
 @pytest.mark.parametrize("schedule", ["cyclic", "random", "residual"])
 def test_a_nearly_critical_grid_leaves_its_saddle(schedule):
-    fit = vmp.infer(torus(12, 0.26), schedule, restarts=1)
+    fit = vmp.infer(torus(12, 0.26), schedule, q="mean-field", restarts=1)
     magnetisation = brentq(lambda m: np.tanh(4 * 0.26 * m) - m, 1e-6, 1)
     assert fit.converged
     np.testing.assert_allclose(np.abs(2 * fit["spin"].mean - 1), magnetisation, atol=2e-3)
