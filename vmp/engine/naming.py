@@ -8,7 +8,7 @@ import numpy as np
 
 from ..errors import ModelError
 from ..graph.batching import Batching
-from ..graph.groups import PREDICTIVE
+from ..graph.groups import AUTO, PREDICTIVE
 from ..graph.nodes import FactorNode, Variable
 from .blocks import Block, make_blocks
 from .program import Program
@@ -105,6 +105,8 @@ class Names:
         return self._graph[name]
 
     def is_predicted(self, node: Any) -> bool:
+        if isinstance(node, Variable) and node.missing is not None and self._graph.q == AUTO:
+            return node not in self.blocks_of  # its gaps were integrated out
         return self._graph.groups.kind_of(getattr(node, "out", node)) == PREDICTIVE
 
     def span(self, block: Any) -> Span:

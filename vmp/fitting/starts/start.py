@@ -147,8 +147,7 @@ class Start:
             self._seed_rates(given)
             self._perturb((v for v in self._fields if v not in given), 1.0 if attempt else 1e-3)
             for tree in (self._qfactor(v) for v in self.switches if v not in given and not self._follows(v, given)):
-                drawn = tree.draw(tree.belief, engine.rng, 1)
-                engine.assign(tree, sure_of(tree, {variable: states[0] for variable, states in drawn.items()}))
+                self._seed_switches(tree, attempt)
             for block in (x for x in engine.blocks if x.factor and {*given, *seeded}.intersection(x.factor.variables)):
                 engine.stored(block).follow()
             # Discrete variables go first if anything tells their states apart; else they wait for the schedule.
@@ -306,6 +305,16 @@ class Start:
             factors = blends.get(variable, engine.rng.gamma(*((1e3, 1e-3) if blends else (4.0, 0.25)), shape))
             engine.assign(qfactor, qfactor.near({variable: factors * qfactor.belief.mean}))
         self.update(v for v in rates if blends and v not in blends)
+
+    def _seed_switches(self, tree: QFactor, attempt: int) -> None:
+        """Every other start is soft: what starts switched off falls back to its prior, and may never be switched on."""
+        engine = self.engine
+        if attempt % 2:
+            drawn = tree.draw(tree.belief, engine.rng, 1)
+            return engine.assign(tree, sure_of(tree, {variable: states[0] for variable, states in drawn.items()}))
+        noise = {key: 0.1 * engine.rng.standard_normal(inbox.shape) for key, inbox in tree.inboxes.items()}
+        natural = tree.natural(tree.belief)
+        return engine.assign(tree, tree.propose({key: natural[key] + noise[key] for key in natural}))
 
     def _perturb(self, variables: Iterable[Variable], size: float) -> None:
         """Under an undirected factor with no field, the uniform belief is a saddle."""
