@@ -307,9 +307,9 @@ class Start:
         self.update(v for v in rates if blends and v not in blends)
 
     def _seed_switches(self, tree: QFactor, attempt: int) -> None:
-        """Every other start is soft: what starts switched off falls back to its prior, and may never be switched on."""
+        """Every other start is soft, since what is off at every element falls back to its prior, and stays off."""
         engine = self.engine
-        if attempt % 2:
+        if attempt % 2 or any(variable in self.graph.groups.chains for variable in tree.variables):
             drawn = tree.draw(tree.belief, engine.rng, 1)
             return engine.assign(tree, sure_of(tree, {variable: states[0] for variable, states in drawn.items()}))
         noise = {key: 0.1 * engine.rng.standard_normal(inbox.shape) for key, inbox in tree.inboxes.items()}
