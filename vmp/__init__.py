@@ -46,7 +46,7 @@ from .inference import infer
 from .io.bif import read_bif
 from .io.networks import from_networkx
 from .io.uai import read_uai
-from .posterior.diagnostics import compare
+from .posterior.comparison import compare
 from .posterior.marginal import Marginal
 from .posterior.sampling import sample_prior
 from .scale.stochastic import infer_stochastic

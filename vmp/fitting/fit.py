@@ -17,18 +17,23 @@ from ..graph.factor_graph import FactorGraph
 from ..graph.groups import AUTO, PREDICTIVE
 from ..graph.nodes import Variable
 from ..kernels.threads import using_threads
-from ..posterior import diagnostics, sampling
+from ..posterior import sampling
 from ..posterior.approximation import Approximation
 from ..posterior.beliefs import Posterior
 from ..posterior.correction.choosing import corrections_of
 from ..posterior.correction.marginals import CorrectedMarginal
 from ..posterior.correction.shifts import Corrections
+from ..posterior.export import to_arviz
 from ..posterior.expressions import marginal_of, predict_defined
+from ..posterior.loo.estimate import LeaveOneOut
 from ..posterior.marginal import Marginal
 from ..posterior.prediction.forecast import forecast
 from ..posterior.prediction.predict import predict
 from ..posterior.prediction.query import Query
 from ..posterior.prediction.score import score
+from ..posterior.trust.findings import findings_of
+from ..posterior.trust.psis import ImportanceCheck, psis
+from ..posterior.trust.verdicts import Check
 
 
 class Restart(NamedTuple):
@@ -53,7 +58,7 @@ class History:
 
 
 class Fit:
-    """A posterior, and how it was reached. `fit[name]` is a variable's marginal under q.
+    """A posterior, and how it was reached. `fit[name]` is a variable's `Marginal`.
 
     `elbo` is the bound in nats with every constant, `graph` is the model as it was when fitted,
     and `updates` counts element updates.
@@ -332,24 +337,147 @@ class Fit:
             Query(self.graph, self), [*self, *self.graph.definitions] if of is None else [], n, of, seed
         )
 
-    def psis(self, draws: int = 4000, seed: Any = 0) -> diagnostics.ImportanceCheck:
-        """How far to trust q, by Pareto-smoothed importance sampling. It needs ArviZ."""
-        return diagnostics.psis(self, draws, seed)
+    def check(self) -> Check:
+        """For each variable, whether to trust its posterior, and why.
 
-    def to_arviz(self, names: Any = None, draws: int = 1000, seed: Any = 0) -> Any:
-        """Joint draws of the latent variables, and the observed data, as an `InferenceData` labelled by plate."""
-        return diagnostics.to_arviz(self, names, draws, seed)
+        It reads q's structure, and measures q's errors by linear response, importance sampling and the asymmetry of
+        the exact density. It judges the approximation, and not whether the model suits the data.
+
+        Returns
+        -------
+        Check
+            By name, each variable's `verdict`, `reason` and whether it is `trusted`. It is true if all are.
+
+        Examples
+        --------
+        >>> g = vmp.FactorGraph()
+        >>> a, b = g.add("a", vmp.Normal(0, sd=3)), g.add("b", vmp.Normal(0, sd=3))
+        >>> _ = g.add("y", vmp.Normal(a + b, sd=1), observed=2.0)
+        >>> vmp.infer(g).check()["a"].verdict, vmp.infer(g, q="mean-field").check()["a"].verdict
+        ('exact', 'poor')
+        """
+        with using_threads():
+            return Check(findings_of(self))
+
+    def loo(
+        self, names: Any = None, *, over: Any = None, draws: int | None = None, refits: int | None = None, seed: Any = 0
+    ) -> LeaveOneOut:
+        """Each observation's log predictive density given all the others, by Pareto-smoothed importance sampling.
+
+        Variables of a row or of a small group, such as a mixture's assignments, are integrated out.
+
+        Parameters
+        ----------
+        names : str or Variable, or a list of them, optional
+            The observed variables, or a factor that stands for a likelihood. By default, all observed variables.
+            Those on the same plates are left out together.
+        over : str or Plate, optional
+            Leave out one element of this plate at a time, with all the rows that lie on it or look it up.
+        draws : int, optional
+            By default 100 to 10,000, as the size of the data allows.
+        refits : int, optional
+            How many times, at the most, to fit again without an observation whose weights are unreliable.
+            By default up to 20, as the size of the data allows.
+        seed : int or numpy.random.Generator
+
+        Returns
+        -------
+        LeaveOneOut
+            `pointwise` has the shape of the observations' plates. `elpd` is its sum, and `se` the sum's standard error.
+
+        Examples
+        --------
+        >>> g = vmp.FactorGraph()
+        >>> _ = g.add("y", vmp.Bernoulli(g.add("p", vmp.Beta(9, 9))), g.plate("toss", 3), observed=[1, 1, 0])
+        >>> np.exp(vmp.infer(g).loo().pointwise).round(2)
+        array([0.5 , 0.5 , 0.45])
+        """
+        from .leaving_out import leave_one_out
+
+        with using_threads():
+            return leave_one_out(self, names, over, draws, refits, seed)
+
+    def psis(self, draws: int = 4000, seed: Any = 0) -> ImportanceCheck:
+        """How well q stands in for the joint posterior, by Pareto-smoothed importance sampling.
+
+        It weighs q's own draws, before any correction by linear response. `check` judges each variable.
+
+        Parameters
+        ----------
+        draws : int
+            At least 100.
+        seed : int or numpy.random.Generator
+
+        Returns
+        -------
+        ImportanceCheck
+            The `verdict`, the Pareto shape `k`, `effective_draws`, and an estimate of the `log_evidence`.
+        """
+        return psis(self, draws, seed)
+
+    def to_arviz(
+        self,
+        names: Any = None,
+        draws: int = 1000,
+        seed: Any = 0,
+        *,
+        log_likelihood: bool | None = None,
+        posterior_predictive: bool | None = None,
+    ) -> Any:
+        """Joint draws and the observed data, labelled by plate, for ArviZ's `loo`, plots and summaries.
+
+        Parameters
+        ----------
+        names : str or Variable, or a list of them, optional
+            What the posterior group holds. By default, every latent variable and defined quantity.
+        draws : int
+        seed : int or numpy.random.Generator
+        log_likelihood, posterior_predictive : bool, optional
+            Whether to add those groups. By default each is added if it can be made, up to 16 million numbers.
+            In the log likelihood, a row's own variables are integrated out, as in `loo`.
+
+        Returns
+        -------
+        xarray.DataTree or arviz.InferenceData
+            The first under ArviZ 1. Arrays are (1, draws, *plates, *value), and a log likelihood has no value's axes.
+        """
+        return to_arviz(self, names, draws, seed, log_likelihood, posterior_predictive)
 
     def linear_response(self, name: Any, *others: Any) -> Any:
-        """The `.sd` and `.cov` of variables, corrected for the dependence that q leaves out."""
+        """The covariances of variables, with the dependence that q leaves out put back.
+
+        Parameters
+        ----------
+        name, *others : str or Variable
+            Latent variables.
+
+        Returns
+        -------
+        LinearResponse
+            For one variable, `mean`, `sd` and `cov` shaped as in `fit[name]`, and `matrix` (coordinates, coordinates).
+            For several, `response[name]` is one of them, and `between(a, b)` is the covariance of two.
+        """
         from ..posterior.linear_response import linear_response
 
         return linear_response(self, name, *others)
 
     def summary(self, *names: Any, level: float = 0.95, correct: bool | None = None) -> Any:
-        """A table of the named variables, or of all but the large ones, with central intervals of probability `level`.
+        """A table of means, sds and central intervals.
 
-        The sds are corrected by linear response where that is quick; `correct=True` waits, and False corrects none.
+        Parameters
+        ----------
+        *names : str or Variable
+            By default, all but the large variables.
+        level : float
+            The intervals' probability.
+        correct : bool, optional
+            By default, sds are corrected by linear response where that is quick; under `q="auto"` they are then those
+            of `fit[name]`. True waits up to a minute or two for the rest, and False shows q's own.
+
+        Returns
+        -------
+        Table
+            A row for each coordinate. It prints, shows as HTML in Jupyter, and has `to_pandas()`.
         """
         from ..posterior.summary import summarize
 
@@ -358,23 +486,51 @@ class Fit:
     def save(self, path: Any, **options: Any) -> None:
         """Writes the model and the posterior to one file, which `vmp.load` reads.
 
-        `data=False` leaves out the observed values and `g.data`; a list of names keeps just those.
+        Parameters
+        ----------
+        path : str or path
+            An earlier file there is replaced only when the new one is whole.
+        data : bool or list of str, default True
+            False leaves out the observed values, `g.data` and the rows' labels. A list of names keeps just those.
         """
         from .saving import save
 
         save(self, path, **options)
 
     def draw(self, path: Any = None, **options: Any) -> Any:
-        """A picture of the graph with its posteriors. The options are those of `vmp.viz.draw`."""
+        """A picture of the graph with its posteriors.
+
+        Parameters
+        ----------
+        path : str or path, optional
+            A file to write, whose suffix chooses the format.
+        **options
+            Those of `vmp.viz.draw`.
+
+        Returns
+        -------
+        Drawing
+        """
         from .. import viz
 
         return viz.draw(self, path, **options)
 
-    def report(self, path: Any) -> Any:
-        """Writes an HTML page about the model and the run."""
+    def report(self, path: Any, *, rows: bool = False) -> Any:
+        """Writes an HTML page about the model and the run.
+
+        Parameters
+        ----------
+        path : str or path
+        rows : bool
+            Whether to print the labels of the data's rows, and the numbers of the variables that lie on them.
+
+        Returns
+        -------
+        pathlib.Path
+        """
         from .. import viz
 
-        return viz.report(self, path)
+        return viz.report(self, path, rows=rows)
 
     def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> Any:
         from .. import viz

@@ -145,18 +145,18 @@ def _exact(query: Query, nodes: list[FactorNode], gate: Variable | None, element
 
 def log_factors(nodes: list[FactorNode], gate: Any, draws: Values, elements: Elements) -> np.ndarray:
     """(samples, elements): the factors' log at draws of their variables, with the gate summed out."""
-    parts = [elements.total(_log_factor(x, draws), x.plates) for x in nodes if gate not in x.variables]
+    parts = [elements.total(log_factor(x, draws), x.plates) for x in nodes if gate not in x.variables]
     if gate is not None:
         by_state = []
         for state in range(gate.family.states):
             values = {**draws, gate: np.full((1, *sizes(gate.plates)), state)}
-            own = (summed_to(_log_factor(x, values), x.plates, gate.plates) for x in nodes if gate in x.variables)
+            own = (summed_to(log_factor(x, values), x.plates, gate.plates) for x in nodes if gate in x.variables)
             by_state.append(sum(own, np.zeros((1, *sizes(gate.plates)))))
         parts.append(elements.total(log_sum(np.stack(by_state)), gate.plates))
     return sum(parts, np.zeros((1, elements.size)))
 
 
-def _log_factor(node: FactorNode, values: Values) -> np.ndarray:
+def log_factor(node: FactorNode, values: Values) -> np.ndarray:
     """(samples, *plates)."""
     out = node.out
     with np.errstate(all="ignore"):

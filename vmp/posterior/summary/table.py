@@ -46,7 +46,7 @@ class Table:
             count, mark = len(part.numbers), f"({marks.index(part.note) + 1})" if part.note else ""
             shown = np.arange(count) if count <= _SHOWN else np.r_[:_ENDS, count - _ENDS : count]
             pairs = zip(part.labels(shown), part.numbers[shown])
-            rows = [[_printable(label), *(_number(x, numbers[1]) for x in numbers), mark] for label, numbers in pairs]
+            rows = [[printable(label), *(_number(x, numbers[1]) for x in numbers), mark] for label, numbers in pairs]
             if count > _SHOWN:
                 rows.insert(_ENDS, [f"... {count - len(shown):,} more", *[""] * (len(COLUMNS) + 1)])
             cells += rows
@@ -62,7 +62,7 @@ class Table:
             lines.append(
                 f"Not listed: {', '.join(self.omitted[:8])}{more}. Name one: fit.summary({self.omitted[0]!r})."
             )
-        return [_printable(line) for line in lines]
+        return [printable(line) for line in lines]
 
     def __repr__(self) -> str:
         cells = self._cells()
@@ -95,7 +95,7 @@ def _number(value: float, sd: float) -> str:
     return f"{value:.{max(digits - 1 - lead, 0)}f}" if -5 < lead < max(digits, 6) else f"{value:.{digits - 1}e}"
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """A line break or a terminal's control code in a name is shown, and not obeyed."""
     return "".join(x if x.isprintable() or unicodedata.category(x) == "Zs" else ascii(x)[1:-1] for x in text)
 

@@ -1,0 +1,61 @@
+"""`fit.psis()`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...kernels import special
+from ...options import require_count
+from .findings import findings_of
+from .importance import log_ratios, weighed
+from .verdicts import DOUBTFUL, POOR
+
+_REPAIRABLE = 0.4  # sds; weights can make up for a smaller error
+
+
+@dataclass(frozen=True)
+class ImportanceCheck:
+    """q as a proposal for the exact posterior.
+
+    Attributes
+    ----------
+    k : float
+        The Pareto shape of the weights' tail.
+    effective_draws : float
+        What the smoothed weights are worth, out of `draws`.
+    log_evidence : float
+        An estimate of what the `elbo` bounds. Trust it only if the verdict is not "unreliable".
+    verdict : str
+        "good" for k under 0.5, "usable" under 0.7, and otherwise "unreliable"; but lower if there is an `objection`.
+    objection : str
+        What `fit.check()` finds wrong. Weights say nothing of the states and the tails that q never draws.
+    """
+
+    k: float
+    effective_draws: float
+    draws: int
+    log_evidence: float
+    elbo: float
+    verdict: str
+    objection: str = ""
+
+    def __repr__(self) -> str:
+        return (
+            f"Pareto k = {self.k:.2f}: q is {self.verdict} as a stand-in for the joint posterior\n"
+            f"  effective draws {self.effective_draws:,.0f} of {self.draws:,}\n"
+            f"  log evidence    {self.log_evidence:.6g} (the ELBO is {self.elbo:.6g})"
+        ) + f"\n  {self.objection}" * bool(self.objection)
+
+
+def psis(fit: Any, draws: int, seed: Any) -> ImportanceCheck:
+    require_count("draws", draws, 100)  # for the tail of the weights
+    ratios, _ = log_ratios(fit, draws, seed)
+    evidence, (weights, k) = float(special.softmax(ratios)[1][0] - np.log(draws)), weighed(ratios)
+    verdict, objection = "good" if k < 0.5 else "usable" if k < 0.7 else "unreliable", ""
+    findings = findings_of(fit) if verdict != "unreliable" else {}
+    if faults := {name: x for name, x in findings.items() if x.verdict in (DOUBTFUL, POOR)}:
+        name = max(faults, key=lambda name: faults[name].error)
+        verdict = "usable" if faults[name].error < _REPAIRABLE else "unreliable"
+        objection = f"{name}: {faults[name].reason}"
+    return ImportanceCheck(k, float(1 / (weights @ weights)), draws, evidence, fit.elbo, verdict, objection)
