@@ -11,6 +11,7 @@ from ...families.base import sum_last
 from ...graph.absent import is_absent
 from ...graph.axes import aligned
 from ...graph.evaluate import Values
+from ...graph.expressions import Opaque
 from ...graph.factor_graph import FactorGraph
 from ...graph.nodes import FactorNode, Variable, sizes
 from ...graph.plates import Plate
@@ -69,9 +70,9 @@ def _is_seen(node: FactorNode) -> np.ndarray:
 
 
 def observed_names(graph: FactorGraph) -> list[str]:
-    """The observed variables that have densities; or failing those, the factors on plates that are no densities."""
+    """The observed variables that have densities; or failing those, the black boxes on plates."""
     names = [x.name for x in graph.variables if x.observed is not None and graph.densities(x)]
-    return names or [node.name for node in graph.factors if node.out is None and node.plates]
+    return names or [node.name for node in graph.factors if node.plates and isinstance(node.log_density(), Opaque)]
 
 
 def require_data(fit: Any, purpose: str) -> None:
@@ -85,7 +86,7 @@ def units_of(graph: FactorGraph, names: list[str], over: Any = None) -> list[Uni
     """Variables on the same plates are left out together, a row at a time."""
     nodes = [node for name in names for node in _likelihood(graph, name)]
     if not nodes:
-        raise ModelError("the model observes nothing, so there is nothing to leave out.")
+        raise ModelError("the model observes nothing, so there is nothing to leave out. Name a factor that holds data.")
     if over is None:
         together: dict[Any, list[FactorNode]] = {}
         for node in nodes:

@@ -16,7 +16,7 @@ from ...graph.nodes import Variable
 from ...kernels import linalg
 from ..beliefs import entries
 from ..loo.units import require_data
-from ..prediction.query import Query
+from ..prediction.query import Query, multiplies_unknowns
 from ..sampling import variables_of
 from . import measures
 from .measures import largest
@@ -27,6 +27,7 @@ _SHARP, _VAGUE = 0.1, 0.25  # a positive variable's sd over its mean
 _ASYMMETRY, _ASYMMETRY_EACH = 0.03, 0.003  # in all, which a skew of 0.4 gives; and for each of many numbers
 _DIVERGENCE = 0.05  # for each number, where EP has matched the moments
 _POWERS = {"precision": -0.5, "scale": 1.0, "sd": 1.0}  # that turn an argument into a spread
+_CURVED = 3.0  # times q's sd, beyond which linear response is not relied on for a product
 _COLLAPSED = 1e-4  # of the observations' sd
 _FEW_CHOICES, _RIVAL, _PARTS = 10, 3.0, 4  # discrete elements; nats; states of a conditioned fit that are examined
 
@@ -139,9 +140,9 @@ class _Examination:
             return self._discrete_fault(qfactor)
         for variable in (x for x in self._members[qfactor] if x.name in self._sds):
             own, sd = self._fit[variable.name].uncorrected, self._sds[variable.name]
-            if np.any((_vagueness(variable, np.asarray(own.mean), sd) > _VAGUE) & (sd > (1 + _SD) * own.sd)):
-                if not self._is_confirmed(variable):
-                    return "the data leave it vague, and q is apart from the variables that it trades off with."
+            vague = (_vagueness(variable, np.asarray(own.mean), sd) > _VAGUE) & (sd > (1 + _SD) * own.sd)
+            if np.any(vague) and not self._is_confirmed(variable):
+                return "the data leave it vague, and q is apart from the variables that it trades off with."
         return self._nonlinear_fault(qfactor)
 
     def _discrete_fault(self, qfactor: Any) -> str | None:
@@ -220,6 +221,10 @@ class _Examination:
         if nonlinear and not stored and not isinstance(variable.family, Gaussian) and not self._is_sharp(qfactor):
             return Finding(UNCHECKED, "it is vague, and its family may not have the shape of its posterior.")
         if name in self._sds:
+            if self._is_multiplied(variable) and np.any(self._sds[name] > _CURVED * self._fit[name].uncorrected.sd):
+                return Finding(
+                    DOUBTFUL, "it trades off with what it multiplies, along a curve that no Gaussian follows."
+                )
             how = (
                 "its sd is that of linear response"
                 if name in self._fit._corrections.shifts
@@ -234,6 +239,10 @@ class _Examination:
             " To wait for it, use summary(correct=True).", ""
         )
         return Finding(DOUBTFUL if "optimum" in note or "saddle" in note else UNCHECKED, note)
+
+    def _is_multiplied(self, variable: Variable) -> bool:
+        parts = (part for node in self._fit.graph.factors_of(variable) for part in node.walk())
+        return any(multiplies_unknowns(part) and variable in part.walk() for part in parts)
 
     def _is_sharp(self, qfactor: Any) -> bool:
         if qfactor.gaussians or _is_discrete(qfactor):
