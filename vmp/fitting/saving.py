@@ -96,7 +96,16 @@ def _believed(fit: Fit, hidden: Collection[str]) -> list[str]:
 def load(path: Any, custom: Any = ()) -> Fit:
     """The fit that `fit.save(path)` wrote.
 
-    A file holds no code. `custom` gives the model's own factors, families and functions, as a list or by name.
+    Parameters
+    ----------
+    path : str or path
+    custom : list or dict, optional
+        The model's own factors, families and functions, as a list or by name. A file holds no code.
+
+    Returns
+    -------
+    Fit
+        It gives the answers that the saved one gave. If data was left out, it refuses those that need it.
     """
     return read(path, custom)[0]
 

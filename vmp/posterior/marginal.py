@@ -62,7 +62,24 @@ def _own(array: Any) -> Any:
 
 
 class Marginal:
-    """A distribution for each plate element. Arrays are (*plates, *value), and are the caller's to keep."""
+    """A distribution for each plate element, as `fit[name]` and `fit.predict` give. Arrays are the caller's to keep.
+
+    Attributes
+    ----------
+    name : str
+    plates : tuple of Plate
+    family : Family
+        That of the variable.
+    shape : tuple of int
+        (*plates, *value), which is the shape of `mean` and `sd`.
+
+    Examples
+    --------
+    >>> g = vmp.FactorGraph()
+    >>> _ = g.add("y", vmp.Normal(g.add("mean", vmp.Normal(0, sd=1)), sd=1), observed=3.0)
+    >>> np.round(vmp.infer(g)["mean"].interval(0.95), 2)
+    array([0.11, 2.89])
+    """
 
     def __init__(self, name: str, plates: tuple[Plate, ...], distribution: Summary, labelled: Any = None) -> None:
         """`labelled` is the model's variable, which may have names for its states or its coordinates."""
@@ -102,12 +119,12 @@ class Marginal:
 
     @property
     def cov(self) -> Any:
-        """(*plates, *value, *value)."""
+        """The covariance within each element, (*plates, *value, *value)."""
         return self._optional("cov")
 
     @property
     def probs(self) -> Any:
-        """(*plates, *value, states)."""
+        """Of a discrete variable: each state's probability, (*plates, *value, states)."""
         return self._optional("probs")
 
     @property
@@ -128,12 +145,25 @@ class Marginal:
 
     @property
     def params(self) -> dict[str, Any]:
-        """Keyed by the distribution's argument names."""
+        """The parameters, keyed by the distribution's argument names, each with the plates first.
+
+        A corrected Dirichlet or Wishart has q's own, since no member of its family has the corrected sds.
+        """
         params = {name: _own(value) for name, value in self.distribution.params.items()}
         return _GaussianParams(params, self) if isinstance(self.family, Gaussian) else params
 
     def interval(self, level: float = 0.95) -> tuple[Any, Any]:
-        """The lower and upper ends of each coordinate's central interval."""
+        """The lower and upper ends of each coordinate's central interval.
+
+        Parameters
+        ----------
+        level : float
+            Its probability.
+
+        Returns
+        -------
+        lower, upper : ndarray, shape (*plates, *value)
+        """
         require_level(level)
         lower, upper = self.distribution.interval(level)
         at_end = (upper < 1e-290) | isinstance(self.family, PROPORTIONS)  # and not at a censored variable's bound
@@ -143,15 +173,32 @@ class Marginal:
         return _own(np.broadcast_to(lower, self.shape)), _own(np.broadcast_to(upper, self.shape))
 
     def sample(self, n: int = 1, seed: Any = None) -> np.ndarray:
-        """(n, *plates, *value)."""
+        """Draws of this variable alone. `Fit.sample` draws several jointly.
+
+        Parameters
+        ----------
+        n : int
+        seed : int or numpy.random.Generator, optional
+
+        Returns
+        -------
+        ndarray, shape (n, *plates, *value)
+        """
         require_count("n", n, 0)
         require_memory(2 * n * math.prod(self.shape), f"a sample of {n:,}")
         return self.distribution.draw(generator(seed), (n, *self.shape))
 
     def log_density(self, values: Any) -> Any:
-        """The log density or probability of values (..., *plates, *value), as (..., *plates).
+        """The log density or probability of some values.
 
-        A plate may have length 1, for one value at all its elements. An entry that is NaN is integrated out.
+        Parameters
+        ----------
+        values : array_like, shape (..., *plates, *value)
+            A plate may have length 1, for one value at all its elements. An entry that is NaN is integrated out.
+
+        Returns
+        -------
+        ndarray, shape (..., *plates)
         """
         with about(self.name):
             values = as_numbers(self._matched(values))
@@ -178,7 +225,17 @@ class Marginal:
         return self.distribution.to_scipy()
 
     def to_pandas(self, quantity: str = "mean") -> Any:
-        """`mean`, `sd`, `var` or `probs`, indexed by the plates' labels: a Series, or a DataFrame for a vector."""
+        """One quantity, indexed by the plates' labels.
+
+        Parameters
+        ----------
+        quantity : {"mean", "sd", "var", "probs"}
+
+        Returns
+        -------
+        pandas.Series or pandas.DataFrame
+            A DataFrame has a column for each coordinate or state.
+        """
         import pandas as pd
 
         values = np.asarray(getattr(self, quantity))

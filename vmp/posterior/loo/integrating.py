@@ -108,7 +108,7 @@ class Groups:
             yield integrand
 
     def _values(self, coordinates: np.ndarray) -> tuple[Draws, Any]:
-        """The reals at some coordinates, which are unconstrained and in q's sds; and (samples, groups) logs of slopes."""
+        """The reals at some coordinates, which are unconstrained and in q's sds; and the log Jacobians."""
         values, log_jacobian, start = {}, 0.0, 0
         for x in self._reals:
             shape, marginal = (*sizes(x.plates), *x.shape), self._query.marginal(x)

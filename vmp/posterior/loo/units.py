@@ -22,7 +22,7 @@ _LEAST = -1e8  # stands for a log 0, which has to be subtracted again
 
 
 class Units:
-    """The elements of `plates`, each with its entries of the `nodes`; or with the rows that look it up, if `grouped`."""
+    """The elements of `plates`, each with its entries of the `nodes`; if `grouped`, with the rows that look it up."""
 
     def __init__(self, nodes: list[FactorNode], plates: tuple[Plate, ...], grouped: Elements | None = None) -> None:
         self.nodes, self.plates, self.grouped = nodes, plates, grouped

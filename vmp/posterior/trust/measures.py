@@ -15,7 +15,7 @@ from ..prediction.query import Batches, Query
 from ..prediction.score import Elements, log_factors
 from .importance import fitted_factors, log_ratios, weighed
 
-_WORK, _FEWEST, _MOST = 4e7, 100, 20_000  # numbers that draws may touch; and those draws
+_WORK, _FEWEST, _MOST = 1e7, 100, 10_000  # numbers that draws may touch; and those draws
 _KEPT = 500  # numbers of one variable whose draws are weighed
 
 
@@ -25,7 +25,7 @@ def _affordable_draws(fit: Any) -> int:
     states = max(
         (x.family.states for x in fit.graph.variables if isinstance(x.family, Discrete) and not x.complete), default=1
     )
-    return int(np.clip(_WORK / (size * states), _FEWEST, _MOST)) * (size * states * _FEWEST < 20 * _WORK)
+    return int(np.clip(_WORK / (size * states), _FEWEST, _MOST)) * (size * states * _FEWEST < 80 * _WORK)
 
 
 def largest(array: Any) -> float:
@@ -44,7 +44,7 @@ class Weighing(NamedTuple):
 
 def weighing(fit: Any, variables: list[Variable]) -> Weighing:
     kept = [x for x in variables if not isinstance(x.family, Discrete) and entries(x) <= _KEPT][:MOST_VARIABLES]
-    draws = min(_affordable_draws(fit), int(_WORK / 4 / max(1, sum(map(entries, kept)))))
+    draws = min(_affordable_draws(fit), int(_WORK / max(1, sum(map(entries, kept)))))
     try:
         with np.errstate(all="ignore"):
             ratios, values = log_ratios(fit, draws, 0, kept) if draws else (np.array([np.nan]), {})
