@@ -16,13 +16,16 @@ from .cases import case_plate, in_order
 from .text import MOST_AXES, MOST_ENTRIES, MOST_STATES, Source, numbers, shown, unsummed, whole
 
 _COMMENT = re.compile(r"#[^\n]*")
+# The preambles that aGrUM writes. In its tables the first variable changes fastest, against the format's rule.
+_AGRUM = re.compile(r"MARKOV\n\d+ # nbr Nodes\n|BAYES\n\d+\n(?:\d+ )++\n\d+\n(?:(?:\d+ )++  # [^\n]++\n)++\n")
 _AS_MARKOV = "To multiply the functions as they stand, change the first word to MARKOV."
 
 
 def read_uai(path: Any, cases: Any = None) -> FactorGraph:
     """A Bayesian or Markov network from a UAI file. Its variables are named "0", "1" and so on, and states by number.
 
-    Any fault is a `DataError` that gives its line.
+    Any fault is a `DataError` that gives its line. pyAgrum writes its tables in another order than the format's; its
+    files are known by the comments in their preamble, and read as it means them.
 
     Parameters
     ----------
@@ -44,7 +47,8 @@ def read_uai(path: Any, cases: Any = None) -> FactorGraph:
     >>> vmp.infer(vmp.read_uai("pair.uai"))["0"].probs
     array([0.4, 0.6])
     """
-    words = _Words(Source(path))
+    source = Source(path)
+    backwards, words = _AGRUM.match(source.text), _Words(source)
     if (kind := words.take().upper()) not in ("BAYES", "MARKOV"):
         words.fail(f"expected BAYES or MARKOV, and found {shown(words.last)}.")
     states = [
@@ -59,6 +63,8 @@ def read_uai(path: Any, cases: Any = None) -> FactorGraph:
         scopes.append([words.count("a variable", most=len(states) - 1) for _ in range(width)])
         if len(set(scopes[-1])) < width:
             words.fail("this function names a variable twice.")
+    if backwards:
+        scopes = [x[-2::-1] + x[-1:] if kind == "BAYES" else x[::-1] for x in scopes]
     tables = [words.table(tuple(states[x] for x in scope), kind == "BAYES") for scope in scopes]
     if words.take():
         words.fail(f"{shown(words.last)} follows the last table. Evidence goes to g.observe.")
