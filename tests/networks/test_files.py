@@ -128,7 +128,7 @@ def test_a_uai_file_is_a_bayesian_or_a_markov_network(tmp_path):
 
 
 def test_a_uai_file_of_pyagrum_has_its_first_variable_fastest(tmp_path):
-    markov = read(tmp_path, "MARKOV\n2 # nbr Nodes\n2 3 \n1 # nbr Factors \n2 0 1 \n\n6 # {0, 1}\n1 2 1 2 1 3", "uai")
+    markov = read(tmp_path, "MARKOV\n2 # nbr Nodes\n2 3 \n1 # nbr Factors \n2 1 0 \n\n6 # {0, 1}\n1 2 1 2 1 3", "uai")
     assert_allclose(vmp.infer(markov)["0"].probs, [0.3, 0.7])
     text = "BAYES\n3\n2 2 2 \n3\n1 0   # a\n1 1   # b\n3 0 1 2   # c\n\n\n2 0 1 2 1 0 8 1 0 .7 .3 .4 .6 0 1"
     for given, probs in ((text, [0.7, 0.3]), (re.sub("#.*", "", text), [0.4, 0.6])):

@@ -25,7 +25,7 @@ class Sealed:
         if self._sealed and name[0] != "_" and name not in _READ_AFRESH:
             raise AttributeError(
                 f"{name!r} cannot be set, because {self.__dict__.get('name') or 'a plate'!r} does not change once it "
-                "is made. Build the graph with the value that you want; new data for a fit goes to fit.predict."
+                "is made. Change the model with g.observe or g.replace; new data for a fit goes to fit.predict."
             )
         object.__setattr__(self, name, value)
 

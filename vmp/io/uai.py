@@ -16,7 +16,8 @@ from .cases import case_plate, in_order
 from .text import MOST_AXES, MOST_ENTRIES, MOST_STATES, Source, numbers, shown, unsummed, whole
 
 _COMMENT = re.compile(r"#[^\n]*")
-# The preambles that aGrUM writes. In its tables the first variable changes fastest, against the format's rule.
+# The preambles that aGrUM writes. In its tables the first variable changes fastest, against the format's rule;
+# and a Markov network's variables are in the order of their numbers, however its preamble lists them.
 _AGRUM = re.compile(r"MARKOV\n\d+ # nbr Nodes\n|BAYES\n\d+\n(?:\d+ )++\n\d+\n(?:(?:\d+ )++  # [^\n]++\n)++\n")
 _AS_MARKOV = "To multiply the functions as they stand, change the first word to MARKOV."
 
@@ -64,7 +65,7 @@ def read_uai(path: Any, cases: Any = None) -> FactorGraph:
         if len(set(scopes[-1])) < width:
             words.fail("this function names a variable twice.")
     if backwards:
-        scopes = [x[-2::-1] + x[-1:] if kind == "BAYES" else x[::-1] for x in scopes]
+        scopes = [x[-2::-1] + x[-1:] if kind == "BAYES" else sorted(x)[::-1] for x in scopes]
     tables = [words.table(tuple(states[x] for x in scope), kind == "BAYES") for scope in scopes]
     if words.take():
         words.fail(f"{shown(words.last)} follows the last table. Evidence goes to g.observe.")
