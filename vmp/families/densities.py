@@ -13,6 +13,7 @@ from ..kernels.special import LOG_2PI
 from .base import sum_last
 from .categorical import DiscreteBelief
 from .correlated import CorrelatedGaussian
+from .gamma import TiltedGammaBelief
 from .gaussian import DiagonalGaussian, FullGaussian
 from .partly_observed import PartlyObserved
 from .student import CorrelatedStudent, Student
@@ -42,6 +43,9 @@ def log_density(distribution: Any, values: np.ndarray) -> np.ndarray:
     if isinstance(distribution, DiagonalGaussian | Student):
         return _uncorrelated(distribution, values, missing)
     with np.errstate(all="ignore"):
+        if isinstance(distribution, TiltedGammaBelief):  # SciPy has none
+            logs = np.where(sum_last(~(values > 0), own), -np.inf, distribution.log_density(values))
+            return np.where(sum_last(missing, own), 0.0, logs)
         if distribution.family.support.ndim:
             inside = distribution.family.support.contains(np.where(missing, distribution.family.example, values))
             return np.where(sum_last(missing, own), 0.0, np.where(inside, distribution.log_density(values), -np.inf))
