@@ -280,10 +280,10 @@ def test_what_has_no_closed_form_is_refused_by_name():
     g, a, b, shape = model.g, model.normal("a"), model.normal("b"), model.gamma("shape")
     for distribution, words in [
         (vmp.Normal(0, precision=a), "vmp.exp of Gaussian"),
-        (vmp.Normal(a, precision=vmp.exp(a)), "function of itself"),
+        (vmp.Normal(a, precision=vmp.exp(a)), "function times it"),
         (vmp.Poisson(vmp.exp(shape)), "exponent"),
         (vmp.Poisson(vmp.exp(vmp.exp(a))), "inside a link"),
-        (vmp.Gamma(shape * model.gamma("other"), rate=1), "Gamma variable times known values"),
+        (vmp.Gamma(shape * model.gamma("other"), rate=1), "one positive variable times known values"),
     ]:
         with pytest.raises(vmp.ModelError, match=f"'y'.*{words}"):
             g.add("y", distribution, observed=1.0)

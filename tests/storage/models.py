@@ -239,10 +239,43 @@ def users_own(g):
     g.add("next", Wait(rate, per_hour=False))
 
 
+def spreads(g):
+    rng, row = np.random.default_rng(0), g.plate("row", 12)
+    overall, own = g.add("overall", vmp.HalfCauchy(1.5)), g.add("own", vmp.HalfNormal([2.0, 3.0]))
+    mean, noise = g.add("mean", vmp.Laplace(0.3, scale=overall)), g.add("noise", vmp.NoisePrior(2.0))
+    g.add("sizes", vmp.LogNormal(mean, sd=noise), row, rng.lognormal(size=12))
+    correlated = vmp.MultivariateNormal(0, sd=own, correlation=g.add("correlation", vmp.LKJ(2, 1.5)))
+    g.add("pairs", correlated, row, rng.normal(size=(12, 2)))
+    precision = g.add("precision", vmp.HuangWand([1.5, 2.5]))
+    g.add("others", vmp.MultivariateNormal(0, precision=precision), row, rng.normal(size=(12, 2)))
+    g.define("chance", vmp.expit(mean))
+
+
+def thresholds(g):
+    row, quality = g.plate("row", 4), g.add("quality", vmp.Normal(0.2, sd=2))
+    g.add("stars", vmp.Ordinal(logits=quality, cutpoints=[-1, 1]), row, [2, 1, 2, 0])
+    g.add("reading", vmp.Censored(vmp.Normal(quality, sd=1.5), lower=0.0), row, [0.0, 1.2, 0.4, 0.0])
+    g.constrain("positive", g.add("size", vmp.Normal(0.3, sd=1.2)) > 0)
+
+
+def logic(g):
+    rain, hose = g.add("rain", vmp.Table([0.8, 0.2], states=["no", "yes"])), g.add("hose", vmp.Bernoulli(0.3))
+    g.constrain("wet", (rain == "yes") | hose)
+
+
+def learned_field(g):
+    pair, coupling = g.plate("pair", 6), g.add("coupling", vmp.Normal(0.1, sd=1.5))
+    left = g.variable("left", vmp.families.Bernoulli(), pair, [0, 1, 1, 0, 1, 0])
+    right = g.variable("right", vmp.families.Bernoulli(), pair, [0, 1, 1, 0, 0, 0])
+    g.factor("alike", vmp.Potential(coupling * np.eye(2), left, right), pair)
+
+
 CUSTOM = [quartic, Waiting, Wait]
 MODELS = [regression, steep_regression, normal_gamma, mixture, gappy_mixture, collapsed, topics, poisson_factors]
 MODELS += [spike_and_slab, potts, counts, loop, hmm, state_space, joint_state_space, gappy_walk, mixed]
 MODELS += [mean_field_mixed, links, black_box, users_own]
+VERSION_1 = list(MODELS)  # those in the files of that version
+MODELS += [spreads, thresholds, logic, learned_field]
 
 
 def graph_of(model, **options):

@@ -66,7 +66,7 @@ def test_random_graphs(seed, path):
 
 
 def test_the_models_use_every_built_in_factor():
-    used = {type(node.factor) for model in MODELS for node in graph_of(model).factors}
+    used = {type(node.factor) for model in MODELS for node in unfinished(model).graph.factors}
     assert {kind for _, kind in inspect.getmembers(vmp.factors, inspect.isclass)} <= used
 
 

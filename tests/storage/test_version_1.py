@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from pytest import approx
 
 import vmp
-from tests.storage.models import CUSTOM, MODELS, quietly
+from tests.storage.models import CUSTOM, VERSION_1, quietly
 from tests.storage.test_round_trip import LABELS, Arm
 
 FOLDER = Path(__file__).with_name("version_1")
@@ -31,7 +31,7 @@ def ends(fit, name):
 
 def write():
     g = vmp.FactorGraph()
-    for model in MODELS:
+    for model in VERSION_1:
         model(Prefixed(g, f"{model.__name__}: "))
     for number, labels in enumerate(LABELS):
         g.plate(f"labels {number}", labels)

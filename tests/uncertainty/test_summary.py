@@ -48,7 +48,7 @@ def test_uncorrected_intervals_are_those_of_q(model):
 def test_every_model_has_a_summary(model):
     summary = quietly(graph_of(model)).summary()
     frame = summary.to_pandas()
-    assert all("discrete" in note or "predicted" in note for note in summary.notes.values())
+    assert all(any(x in note for x in ("discrete", "predicted", "stored")) for note in summary.notes.values())
     assert len(summary) == len(frame) > 0 and frame.index.is_unique and frame.index[0] in str(summary)
     assert (frame.lower <= frame.upper).all() and np.isfinite(frame.sd).all()
 
