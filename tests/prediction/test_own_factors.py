@@ -257,3 +257,36 @@ def test_a_factor_may_state_its_scipy_form_and_its_predictive():
 def test_a_built_in_factor_at_known_arguments(factor, mean):
     arguments = {port: argument.values[None] for port, argument in factor.arguments.items()}
     assert_allclose(factor.at(factor.family, arguments).mean[0], mean, rtol=1e-12)
+
+
+class OwnVector(extend.Distribution):
+    family = vmp.families.Gaussian((2,))
+    ports = {"centre": ports.LOCATION, "matrix": extend.Port(extend.domains.POSITIVE_DEFINITE)}
+
+    def log_density(self, x, centre, matrix):
+        squares = extend.quadratic_form(x - centre, extend.inverse(matrix))
+        return -0.5 * (extend.logdet(matrix) + 2 * LOG_2PI + squares)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda x: OwnNormal(centre=x, tau=np.array([np.inf, 4.0])),
+        lambda x: OwnVector(centre=x, matrix=np.diag([0, 0.25])),
+    ],
+)
+def test_a_copy_of_a_gaussian_takes_steps_with_no_noise(step):
+    g, y = vmp.FactorGraph(), np.array([1.0, 3, 2, 2.5])
+    time = g.plate("time", 4)
+    state = g.chain("state", vmp.Normal(np.zeros(2), sd=3), step, along=time)
+    g.add("y", vmp.Normal(state[..., 0] + state[..., 1], sd=0.7), time, y)
+    cov = 18 + 0.25 * np.minimum.outer(np.arange(4), np.arange(4)) + 0.49 * np.eye(4)
+    assert_allclose(vmp.infer(g).elbo, stats.multivariate_normal(cov=cov).logpdf(y), rtol=1e-9)
+
+
+def test_a_copy_of_a_gaussian_has_its_missing_coordinates_integrated_out():
+    g, noise = vmp.FactorGraph(), np.array([[2.0, 1.8], [1.8, 2.0]])
+    g.add("y", OwnVector(centre=g.add("mean", vmp.Normal(np.zeros(2), sd=3)), matrix=noise), observed=[1.5, np.nan])
+    fit = vmp.infer(g)
+    assert_allclose(fit.elbo, stats.norm(0, np.sqrt(11)).logpdf(1.5), rtol=1e-9)
+    assert_allclose([fit["y"].mean[1], fit["y"].var[1]], [1.8 * 1.5 / 11, 11 - 1.8**2 / 11], rtol=1e-9)

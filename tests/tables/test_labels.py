@@ -291,3 +291,35 @@ def test_a_look_up_by_number_is_refused_where_an_index_reorders_the_numbers(tabl
         means(levels)
     assert_allclose(means(levels.sort_index()), [10, 20, 30], rtol=1e-6)
     assert_allclose(means(levels.to_numpy()), [30, 10, 20], rtol=1e-6)
+
+
+def test_counts_and_a_table_with_their_index_in_another_order():
+    table = pd.DataFrame({"y": [1.0, 5, 9], "n": [10, 1, 1]}, ["a", "b", "c"])
+    g = vmp.FactorGraph()
+    row, mean = g.plate("row", 3, counts=table.n), g.add("mean", vmp.Normal(0, sd=1e4))
+    with pytest.raises(vmp.DataError, match="counts of the plate 'row', in another order"):
+        g.add("y", vmp.Normal(mean, sd=1), row, table.y.iloc[::-1])
+    g.add("y", vmp.Normal(mean, sd=1), row, table.y)
+    assert_allclose(vmp.infer(g)["mean"].mean, 2, rtol=1e-6)
+
+
+MEETINGS = {
+    "a product": lambda g, x, w, other: g.add("y", vmp.Normal(x @ g.data("v", other.iloc[0]), sd=1), "row"),
+    "a sum": lambda g, x, w, other: g.add("y", vmp.Normal((2 * x - g.data("z", other, "row")) @ w, sd=1), "row"),
+    "a density": lambda g, x, w, other: g.add("y", vmp.Normal(w + x, sd=1), "row", other),
+    "shared weights": lambda g, x, w, other: g.add("y", vmp.Normal(g.data("z", other, "row") @ w, sd=1), "row"),
+}
+
+
+@pytest.mark.parametrize("meeting", MEETINGS)
+def test_columns_that_meet_are_in_one_order(meeting):
+    def build(other):
+        g = vmp.FactorGraph()
+        x, w = g.data("x", X, g.plate("row", 40)), g.add("w", vmp.Normal(np.zeros(3), sd=1))
+        apart = g.data("apart", X.iloc[:, ::-1], "row") @ g.add("u", vmp.Normal(np.zeros(3), sd=1))
+        g.add("first", vmp.Normal(x @ w + apart, sd=1), "row", Y)
+        return MEETINGS[meeting](g, x, w, other)
+
+    assert build(X).name == "y"
+    with pytest.raises(vmp.DataError, match="they meet those of .* Give both one order"):
+        build(X.iloc[:, ::-1])

@@ -1,15 +1,12 @@
-from collections.abc import Callable
 from typing import Any
 
 from .. import families
 from ..errors import ModelError
-from ..families.domains import CORRELATION, POSITIVE, POSITIVE_DEFINITE, POSITIVE_SEMIDEFINITE
+from ..families.domains import CORRELATION, POSITIVE, POSITIVE_DEFINITE
 from ..graph.expressions import Expression
 from ..graph.factor import Distribution, Port, exactly_one
 from ..graph.functions import inverse, log, logdet, quadratic_form, total
 from ..kernels.special import LOG_2PI
-from .gaps import marginals_of
-from .noiseless import on_range
 from .ports import LOCATION
 
 
@@ -53,7 +50,6 @@ class MultivariateNormal(Distribution):
         ),
         "correlation": Port(CORRELATION, (families.Correlation,), "a known matrix or an LKJ variable"),
     }
-    chain_domains = {"cov": POSITIVE_SEMIDEFINITE}
 
     def __init__(
         self, mean: Any, *, cov: Any = None, precision: Any = None, sd: Any = None, correlation: Any = None
@@ -87,10 +83,3 @@ class MultivariateNormal(Distribution):
         if precision is None:
             precision = inverse(cov)
         return 0.5 * (logdet(precision) - x.shape[0] * LOG_2PI - quadratic_form(x - mean, precision))
-
-    def on_support(self) -> Callable[..., Expression] | None:
-        return on_range(self.arguments["cov"]) if "cov" in self.arguments else None
-
-    def marginals(self) -> Any:
-        is_plain = type(self).log_density is MultivariateNormal.log_density and "sd" not in self.arguments
-        return marginals_of(self) if is_plain else None

@@ -1,16 +1,12 @@
-from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from .. import families
-from ..families.domains import NOT_NEGATIVE, POSITIVE
 from ..graph.expressions import Expression
 from ..graph.factor import Elementwise, Threshold, exactly_one
 from ..graph.functions import log
 from ..graph.rules import Nonlinear, Reads
 from ..kernels.special import LOG_2PI
 from ..kernels.thresholds import expected_log_tail, log_tail
-from .noiseless import on_noisy_coordinates
 from .ports import LOCATION, RATE, SPREAD
 
 
@@ -38,7 +34,6 @@ class Normal(Elementwise):
 
     kind = families.Gaussian
     ports = {"mean": LOCATION, "sd": SPREAD, "variance": SPREAD, "precision": RATE}
-    chain_domains = {"sd": NOT_NEGATIVE, "variance": NOT_NEGATIVE, "precision": replace(POSITIVE, infinite=True)}
 
     def __init__(self, mean: Any, *, sd: Any = None, variance: Any = None, precision: Any = None) -> None:
         super().__init__(mean=mean, **exactly_one(self, sd=sd, variance=variance, precision=precision))
@@ -71,6 +66,3 @@ class Normal(Elementwise):
         if variance is None:
             variance = precision**-1 if sd is None else sd**2
         return Threshold(x - mean, 0, 0, variance=variance)
-
-    def on_support(self) -> Callable[..., Expression] | None:
-        return on_noisy_coordinates(self)

@@ -6,6 +6,7 @@ import textwrap
 from typing import TYPE_CHECKING, Any
 
 from ..errors import ModelError, about
+from .columns import has_columns, require_one_order
 from .expand import Expander
 from .expressions import Indexed, Previous, common_plates
 from .factor import Distribution
@@ -38,6 +39,10 @@ def checked(graph: "FactorGraph", node: FactorNode) -> FactorNode:
     if fresh:
         check_structure(node)
     _note_numbered(node)
+    if has_columns(node):
+        readers = (reversed(graph._factors.get(x, ())) for x in node.variables if x.shape)
+        latest = (next((x for x in own if x.name != node.name and has_columns(x)), None) for own in readers)
+        require_one_order(node, filter(None, latest))
     if node.unloaded:
         return node
     check_values(node)

@@ -18,6 +18,7 @@ from .axes import Axes, Axis, Gate, Lookup, aligned, looked_up_from, next_depth
 from .expectation import expected
 from .expressions import Add, Apply, Choice, Constant, Expression, Opaque, Pick, PlateSum, Product, Row
 from .functions import as_power, exp, log
+from .gaps import marginals_of
 from .nodes import FactorNode, Named, Variable
 from .nonlinear import Expand, OfMeans, applied, is_pointwise, of_known, of_latent, of_means, parted
 from .opaque import opaque_terms
@@ -75,7 +76,7 @@ class Expander:
     def _density(self, node: FactorNode) -> Expression:
         """Over the coordinates that are seen, if the others have left the model."""
         out = node.out
-        if out is None or out not in self.dropped or (marginals := node.factor.marginals()) is None:
+        if out is None or out not in self.dropped or (marginals := marginals_of(node)) is None:
             return node.log_density()
         is_partial = np.asarray(self._read(out, Variable.has_partial_values))
         return marginals.log_density(out, out.seen()) if is_partial else node.log_density()

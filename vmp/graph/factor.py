@@ -104,8 +104,6 @@ class Factor(ABC):
     is_observation: ClassVar[bool] = False  # whether it is a fact about its variables, and no part of their prior
     expands: ClassVar[bool] = True  # whether its log-density can be multiplied out
     message_rule: str | None = None  # as `rule=` gave it
-    # Wider domains, by port, that hold in a latent chain, whose states may have no noise in some directions.
-    chain_domains: ClassVar[Mapping[str, Domain]] = {}
 
     def __init_subclass__(cls) -> None:
         if "log_density" in vars(cls) and "threshold" not in vars(cls):  # the inherited one is of another function
@@ -120,10 +118,6 @@ class Factor(ABC):
     log_density: Callable[..., Expression]
     # Optional, and called alike: the same function as a `Threshold`, or None. EP otherwise integrates numerically.
     threshold: Callable[..., Threshold | None] = staticmethod(lambda *value, **arguments: None)
-
-    def on_support(self) -> Callable[..., Expression] | None:
-        """If some direction has no noise, the `log_density` over those that have; else None."""
-        return None
 
     def field(self) -> list[Expression]:
         """The discrete arguments that it must be normalised over, if its parameters are learned."""
@@ -141,10 +135,6 @@ class Factor(ABC):
         changed = copy(self)
         changed.message_rule = rule
         return changed
-
-    def marginals(self) -> Any:
-        """If any of a value's coordinates can be integrated out, an object like `factors.gaps.KnownCovariance`."""
-        return None
 
     def tabulated(self, out: Variable | None) -> Tabulated | None:
         """If it is a known table over whole discrete variables, that table; else None."""

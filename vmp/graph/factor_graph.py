@@ -14,6 +14,7 @@ from .constraints import constraint_of
 from .definitions import Definition, define
 from .expressions import Expression
 from .factor import Distribution, Factor
+from .gaps import marginals_of
 from .groups import AUTO, CHAIN, FACTORIZED, MEAN_FIELD, Group, Groups
 from .nodes import Data, FactorNode, Named, Variable
 from .plates import Plate
@@ -513,7 +514,7 @@ class FactorGraph:
         # A mean that is joint with its Wishart precision has no moments but those that the whole matrix scales.
         scales = (self.groups.scales.get(parent) for parent in density.parents)
         is_scaled = any(isinstance(getattr(scale, "family", None), Wishart) for scale in scales)
-        return self.q == AUTO and not is_scaled and density.factor.marginals() is not None
+        return self.q == AUTO and not is_scaled and marginals_of(density) is not None
 
     def without(self, variables: Collection[Variable]) -> Self:
         """The graph less some variables and their densities. No other factor may read them."""

@@ -19,11 +19,20 @@ def onto(table: Table, plates: tuple[Plate, ...]) -> tuple[Table, tuple[tuple[Pl
         if labels is not None and len(labels) == plate.size and (had is None or had.are_default):
             if plate.labels is None and plate.is_time:
                 require_regular(labels, plate.starts)
+            if had is None and plate.counted is not None and _reorders(labels, plate.counted):
+                raise DataError(
+                    f"its rows are those of the counts of the plate {plate.name!r}, in another order. "
+                    f"Give both one order; or, {BY_POSITION}."
+                )
             if plate.is_numbered:
                 require_in_order(plate, labels)
             if (had is None or not labels.are_integers) and labels.values is not plate.labels:
                 indexes.append((plate, labels))
     return table, tuple(indexes)
+
+
+def _reorders(given: Labels, other: Labels) -> bool:
+    return not given.equals(other) and given.are_distinct and bool((other.find(given) >= 0).all())
 
 
 def require_in_order(plate: Plate, index: Labels | None) -> None:

@@ -368,7 +368,9 @@ class FactorNode(Sealed):
     @cached_property
     def on_support(self) -> Callable[..., Expression] | None:
         """As its factor's. Only a chain's densities may lack noise."""
-        return self.factor.on_support() if self.steps else None
+        from .noiseless import on_support
+
+        return on_support(self) if self.steps else None
 
     def log_density(self) -> Expression:
         """Summed over the plates and over the value's own axes, this is the factor's log."""

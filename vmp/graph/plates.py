@@ -69,6 +69,7 @@ class Plate(Sealed, Axis):
 
     table_index: Labels | None = None
     onward: Labels | None = None  # the times that come next, where a file has left out the rows' own
+    counted: Labels | None = None  # the index of its counts, where it has no labels to match that to
     is_time = False  # whether a chain runs along it
     is_numbered = False  # whether a factor looks its elements up by position
     is_uneven = False  # whether its times may be at any distances, because a chain's step allows for them
@@ -120,6 +121,8 @@ class Plate(Sealed, Axis):
         beside = given is None or (self.table_index is not None and given.equals(self.table_index))
         if not beside and given is not None and self.labels is not None and (self._own.find(given) >= 0).all():
             table = table.matched(0, self._own, "its labels")
+        elif self.labels is None:
+            self.counted = given
         values = as_numbers(table)
         if values.shape != (self.size,):
             raise DataError(f"counts has shape {values.shape}, and the plate needs ({self.size},).")

@@ -10,7 +10,7 @@ import numpy as np
 from ..errors import ArgumentError, DataError, ModelError
 from ..families import Family
 from ..families.categorical import Discrete
-from ..families.domains import POSITIVE, REAL, Domain
+from ..families.domains import NOT_NEGATIVE, POSITIVE, POSITIVE_SEMIDEFINITE, REAL, Domain
 from .arrays import culprit, outside, require_memory
 from .evaluate import evaluate
 from .expressions import Apply, Choice, Constant, Expression, Pick, Position, Previous, Product, referent
@@ -38,7 +38,7 @@ def check_values(node: FactorNode) -> None:
     for name, argument in node.factor.arguments.items():
         domain, parts = node.factor.ports[name].domain, argument.walk()
         if node.steps and getattr(node.out, "observed", None) is None:
-            domain = node.factor.chain_domains.get(name, domain)
+            domain = _in_a_latent_chain(node, name) or domain
         for part in parts:
             if isinstance(part, Choice):
                 _check_indices(part)
@@ -48,6 +48,19 @@ def check_values(node: FactorNode) -> None:
             _check_known(name, argument, power, REAL)
         _check_known(name, argument, argument, domain)
     node.factor.check(node.out)
+
+
+def _in_a_latent_chain(density: FactorNode, port: str) -> Domain | None:
+    """The wider domain of a Gaussian's spread, since a chain's states may have no noise in some directions."""
+    factor: Any = density.factor
+    traits = factor.traits((density.out or factor).family)
+    if traits.spread is None or traits.spread[0] != port:
+        return None
+    if traits.correlated:
+        return POSITIVE_SEMIDEFINITE if traits.spread[1] == "cov" else None
+    if not traits.univariate:  # its coordinates cannot be left out one by one
+        return None
+    return replace(POSITIVE, infinite=True) if traits.spread[1] == "precision" else NOT_NEGATIVE
 
 
 def check_reading(expression: Expression) -> None:

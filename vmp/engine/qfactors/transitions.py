@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from ...errors import ModelError
-from ...factors.noiseless import noise_masks
 from ...families import Gaussian
 from ...families.base import with_ndim
 from ...families.categorical import Discrete
@@ -17,6 +16,7 @@ from ...graph.expressions import Add, Expression, Indexed, PlateSum, Previous, a
 from ...graph.factor import traits_of
 from ...graph.factor_graph import FactorGraph
 from ...graph.nodes import Data, FactorNode, Variable, sizes
+from ...graph.noiseless import noise_masks
 from ...graph.validate import is_unknown
 from ...kernels import linalg
 from ...kernels.roots import Root, square_root

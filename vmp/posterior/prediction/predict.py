@@ -22,6 +22,7 @@ from ...families.densities import given_seen
 from ...families.derived import Probabilities
 from ...families.mixture import Mixture, Part
 from ...families.spliced import ExactMarginals, Spliced, Taken
+from ...graph.gaps import KnownCovariance, marginals_of
 from ...graph.nodes import FactorNode, Variable, sizes
 from ...graph.tables import by_column
 from ...options import generator, require_count
@@ -153,7 +154,7 @@ def _from_parents(query: Query, node: FactorNode) -> Any:
     out: Any = node.out
     partial = out.has_partial_values() and not query.posterior_of(out)
     # If the parents' beliefs already hold what was seen, only the noise is conditioned on it.
-    if partial and query.has_learned_from(out) and hasattr(marginals := node.factor.marginals(), "given_seen"):
+    if partial and query.has_learned_from(out) and isinstance(marginals := marginals_of(node), KnownCovariance):
         node, partial = replace(node, factor=marginals.given_seen(Known(out.numbers, out.plates), out.seen())), False
     distribution = closed_form(query, node)
     if partial:

@@ -5,19 +5,21 @@ In each function, `both` is 1 where a matrix's row and column are both of coordi
 
 import operator
 from functools import reduce
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
 from ..families.base import identity
 from ..families.categorical import Discrete
-from ..graph.expressions import Expression, Product
-from ..graph.factor import Factor
-from ..graph.functions import inverse, log, logdet, quadratic_form, total
-from ..graph.nodes import Variable
-from ..graph.nonlinear import OfMeans
 from ..kernels import linalg
 from ..kernels.special import LOG_2PI
+from .expressions import Expression, Product
+from .functions import inverse, log, logdet, quadratic_form, total
+from .nodes import FactorNode, Variable
+from .nonlinear import OfMeans
+
+if TYPE_CHECKING:
+    from .factor import Factor
 
 
 def _inverted_block(cov: np.ndarray, both: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -46,43 +48,53 @@ def _outer(vector: Expression) -> Expression:
     return Product((vector, vector), ((0,), (1,)), (0, 1))
 
 
+class _Ports(NamedTuple):
+    """What a density calls its mean and its matrix, whose `kind` is "cov" or "precision"."""
+
+    mean: str
+    matrix: str
+    kind: str
+
+
 class KnownCovariance(NamedTuple):
     """The density `factor`, whose precision is the product of the scalars `scales` and the inverse of `cov`.
 
     `seen` is a known vector of zeros and ones in each method.
     """
 
-    factor: Factor
+    factor: "Factor"
+    ports: _Ports
     cov: Expression
     scales: tuple[Expression, ...]
 
     @classmethod
-    def of(cls, factor: Factor) -> Self | None:
+    def of(cls, factor: "Factor", ports: _Ports) -> Self | None:
         """None if the matrix is learned. A gate may choose among known ones."""
-        if "cov" in factor.arguments:
-            return cls(factor, factor.arguments["cov"], ())
-        matrix, scales = factor.arguments["precision"], list[Expression]()
+        matrix, scales = factor.arguments[ports.matrix], list[Expression]()
+        if ports.kind == "cov":
+            return cls(factor, ports, matrix, ())
         while _is_learned(matrix) and isinstance(matrix, Product) and matrix.elementwise and () in matrix.subscripts:
             scale, matrix = sorted(matrix.children, key=lambda child: len(child.shape))
             scales.append(scale)
-        return None if _is_learned(matrix) else cls(factor, inverse(matrix), tuple(scales))
+        return None if _is_learned(matrix) else cls(factor, ports, inverse(matrix), tuple(scales))
 
     def _of_seen(self, function: Any, seen: Expression, kept: int = 2) -> Expression:
         return OfMeans((self.cov, _outer(seen)), function.__name__.strip("_"), function, 2, kept)
 
     def log_density(self, x: Expression, seen: Expression) -> Expression:
         """Of the coordinates that are seen, with the others integrated out."""
-        squares = quadratic_form(x - self.factor.arguments["mean"], self._of_seen(_block_inverse, seen))
+        squares = quadratic_form(x - self.factor.arguments[self.ports.mean], self._of_seen(_block_inverse, seen))
         each = reduce(operator.add, map(log, self.scales), -LOG_2PI)
         scaled = reduce(operator.mul, self.scales, squares)
         return 0.5 * (total(seen) * each - self._of_seen(_block_logdet, seen, 0) - scaled)
 
-    def given_seen(self, x: Expression, seen: Expression) -> Factor:
+    def given_seen(self, x: Expression, seen: Expression) -> "Factor":
         """The density of the missing coordinates given the others, which keep their own distribution."""
-        mean, gain = self.factor.arguments["mean"], self._of_seen(_gain, seen)
+        mean, gain = self.factor.arguments[self.ports.mean], self._of_seen(_gain, seen)
         precision = reduce(operator.mul, self.scales, self._of_seen(_conditional_precision, seen))
         kept = (np.eye(x.shape[0]) - gain) @ (mean if mean.shape else mean * np.ones(x.shape))
-        return self.factor.with_arguments({"mean": kept + gain @ x, "precision": precision})
+        matrix = inverse(precision) if self.ports.kind == "cov" else precision
+        return self.factor.with_arguments({self.ports.mean: kept + gain @ x, self.ports.matrix: matrix})
 
 
 def _marginal_precision(precision: np.ndarray, missing: np.ndarray, both: np.ndarray) -> np.ndarray:
@@ -118,11 +130,21 @@ class LearnedCovariance(NamedTuple):
         return 0.5 * (logdet(precision) - total(seen) * LOG_2PI - quadratic_form(residual, marginal) - rest)
 
 
-def marginals_of(factor: Factor) -> KnownCovariance | LearnedCovariance | None:
-    """`Factor.marginals`. Under a gate, a learned matrix would be inverted for each row and state in each sweep."""
-    if known := KnownCovariance.of(factor):
+def marginals_of(density: FactorNode) -> KnownCovariance | LearnedCovariance | None:
+    """How a density's missing coordinates are integrated out, if it is a Gaussian vector's and they can be.
+
+    Under a gate, a learned matrix would be inverted for each row and state in each sweep.
+    """
+    factor: Any = density.factor
+    if density.out is None or not any(len(x.shape) == 2 for x in factor.arguments.values()):
+        return None
+    traits = factor.traits(density.out.family)
+    if not traits.correlated or traits.spread is None:
+        return None
+    ports = _Ports(traits.mean, *traits.spread)
+    if known := KnownCovariance.of(factor, ports):
         return known
-    mean, precision = factor.arguments["mean"], factor.arguments["precision"]
+    mean, precision = factor.arguments[ports.mean], factor.arguments[ports.matrix]
     latent = (x for x in (*mean.walk(), *precision.walk()) if isinstance(x, Variable) and not x.complete)
     return None if any(isinstance(x.family, Discrete) for x in latent) else LearnedCovariance(mean, precision)
 

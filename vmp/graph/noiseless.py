@@ -7,18 +7,27 @@ from typing import Any
 import numpy as np
 
 from ..errors import ModelError
-from ..graph.evaluate import evaluate, pinned
-from ..graph.expressions import Apply, Expression, Product
-from ..graph.factor import Factor
-from ..graph.functions import quadratic_form
-from ..graph.validate import is_unknown, known_parts
 from ..kernels.roots import is_singular, square_root
 from ..kernels.special import LOG_2PI
+from .evaluate import evaluate, pinned
+from .expressions import Apply, Expression, Product
+from .factor import Factor, traits_of
+from .functions import quadratic_form
+from .nodes import FactorNode
+from .validate import is_unknown, known_parts
 
 
-def spread_of(factor: Factor) -> tuple[str, Expression]:
-    """The name and the value of a Gaussian density's argument other than its mean."""
-    return next((port, value) for port, value in factor.arguments.items() if port != "mean")
+def on_support(density: FactorNode) -> Callable[..., Expression] | None:
+    """If a Gaussian has no noise in some direction, its `log_density` over those that have; else None."""
+    traits = traits_of(density)
+    if traits.mean is None or traits.spread is None:
+        return None
+    port, kind = traits.spread
+    if not traits.correlated:
+        return _on_noisy_coordinates(density.factor, port)
+    if kind != "cov" or not _is_singular(density.factor.arguments[port]):
+        return None
+    return lambda x, **arguments: _on_range(x, arguments[traits.mean], arguments[port])
 
 
 def _noisy(spreads: np.ndarray) -> np.ndarray:
@@ -45,13 +54,11 @@ def noise_masks(spread: Expression) -> tuple[Expression, list[Expression]]:
     return spread.with_children(*children), [mask for own in masks for mask in own]
 
 
-def on_noisy_coordinates(normal: Factor) -> Callable[..., Expression] | None:
-    """`Factor.on_support` of an elementwise Gaussian."""
-    port, spread = spread_of(normal)
-    safe, masks = noise_masks(spread)
+def _on_noisy_coordinates(normal: Factor, port: str) -> Callable[..., Expression] | None:
+    safe, masks = noise_masks(normal.arguments[port])
 
-    def log_density(x: Expression, mean: Any, **_: Any) -> Expression:
-        density = normal.log_density(x, mean, **{port: safe})
+    def log_density(x: Expression, **arguments: Any) -> Expression:
+        density = normal.log_density(x, **(arguments | {port: safe}))
         for mask in masks:
             density = density * mask
         return density
@@ -74,14 +81,13 @@ def _on_range(x: Expression, mean: Expression, cov: Expression) -> Expression:
     return -0.5 * quadratic_form(x - mean, precision) - Apply((cov,), "log_normalizer", _log_normalizer, 2)
 
 
-def on_range(cov: Expression) -> Callable[..., Expression] | None:
-    """`Factor.on_support` of a Gaussian vector."""
+def _is_singular(cov: Expression) -> bool:
     matrices = [part for part in known_parts(cov) if len(part.shape) == 2]
     if not pinned(cov, lambda: any(is_singular(evaluate(part)) for part in matrices)):
-        return None
+        return False
     if is_unknown(cov):
         raise ModelError(_CHOSEN.format(cov))
-    return _on_range
+    return True
 
 
 _CHOSEN = (
