@@ -64,8 +64,8 @@ def natural_parameters(program: Program, factor: Place, place: Place) -> Message
         own, others = ({key: x.read() for key, x in program.inboxes(qfactor, part).items()} for part in (sent, rest))
         return _at({"onehot": qfactor.sum_product(variable, own, others)}, position)
     inboxes = program.inboxes(qfactor, (pair for pair in sent if pair[0].variable is variable))
-    own = {key[1]: inbox for key, inbox in inboxes.items() if _is_by_node(qfactor, key, position)}
-    return _at({name: np.broadcast_to(inbox.read(), inbox.shape) for name, inbox in own.items()}, position)
+    kept = {key[1]: inbox for key, inbox in inboxes.items() if _is_by_node(qfactor, key, position)}
+    return _at({name: np.broadcast_to(inbox.read(), inbox.shape) for name, inbox in kept.items()}, position)
 
 
 def _is_by_node(qfactor: QFactor, key: Key, position: Any) -> bool:

@@ -23,7 +23,8 @@ def require_one_order(node: FactorNode, earlier: Iterable[FactorNode]) -> None:
             if table.columns != tables[0].columns and set(table.columns) == set(tables[0].columns):
                 raise DataError(
                     f"the columns of {table.name!r} are {listed(table.columns)}, and they meet those of "
-                    f"{tables[0].name!r}, which are {listed(tables[0].columns)}. Give both one order; or, {BY_POSITION}."
+                    f"{tables[0].name!r}, which are {listed(tables[0].columns)}. "
+                    f"Give both one order; or, {BY_POSITION}."
                 )
 
 

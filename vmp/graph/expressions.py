@@ -327,7 +327,18 @@ def as_expression(value: Any) -> Expression:
 
 
 def exp(expression: Any) -> Expression:
-    """The elementwise exponential."""
+    """The elementwise exponential.
+
+    Parameters
+    ----------
+    expression : array_like or Expression
+        Known values, or sums and products of Gaussian and discrete variables.
+
+    Returns
+    -------
+    Expression
+        Positive, with the same plates and shape. It may be a rate, a precision or an sd.
+    """
     return Apply((as_expression(expression),), "exp", np.exp)
 
 

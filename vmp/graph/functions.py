@@ -20,7 +20,19 @@ _softplus = partial(np.logaddexp, 0.0)
 
 
 def plate_sum(expression: Expression, over: Plate | str) -> Expression:
-    """The sum of an expression over one of its plates."""
+    """The sum of an expression over one of its plates.
+
+    Parameters
+    ----------
+    expression : Expression
+    over : Plate or str
+        One of its plates, which has no counts.
+
+    Returns
+    -------
+    Expression
+        Of the same shape, on the other plates.
+    """
     expression = as_expression(expression)
     name = over if isinstance(over, str) else None
     plate = next((plate for plate in expression.plates if plate is over or plate.name == name), None)

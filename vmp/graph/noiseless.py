@@ -20,14 +20,14 @@ from .validate import is_unknown, known_parts
 def on_support(density: FactorNode) -> Callable[..., Expression] | None:
     """If a Gaussian has no noise in some direction, its `log_density` over those that have; else None."""
     traits = traits_of(density)
-    if traits.mean is None or traits.spread is None:
+    if (mean := traits.mean) is None or traits.spread is None:
         return None
     port, kind = traits.spread
     if not traits.correlated:
         return _on_noisy_coordinates(density.factor, port)
     if kind != "cov" or not _is_singular(density.factor.arguments[port]):
         return None
-    return lambda x, **arguments: _on_range(x, arguments[traits.mean], arguments[port])
+    return lambda x, **arguments: _on_range(x, arguments[mean], arguments[port])
 
 
 def _noisy(spreads: np.ndarray) -> np.ndarray:

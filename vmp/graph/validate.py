@@ -53,7 +53,7 @@ def check_values(node: FactorNode) -> None:
 def _in_a_latent_chain(density: FactorNode, port: str) -> Domain | None:
     """The wider domain of a Gaussian's spread, since a chain's states may have no noise in some directions."""
     factor: Any = density.factor
-    traits = factor.traits((density.out or factor).family)
+    traits = factor.traits(factor.family if density.out is None else density.out.family)
     if traits.spread is None or traits.spread[0] != port:
         return None
     if traits.correlated:

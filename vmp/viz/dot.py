@@ -87,7 +87,18 @@ def clustered(diagram: Diagram, statement: Callable[[Node], str], style: Callabl
 def to_dot(
     subject: FactorGraph | Fit, *, unroll: bool = False, around: Any = None, radius: int = 1, fold: bool = True
 ) -> str:
-    """Graphviz source, with the options of `draw`. Clusters cannot cross, so a crossing plate is several."""
+    """Graphviz source. Clusters cannot cross, so a crossing plate is several.
+
+    Parameters
+    ----------
+    subject : FactorGraph or Fit
+    unroll, around, radius, fold
+        As for `draw`.
+
+    Returns
+    -------
+    str
+    """
     diagram = annotated(subject, unroll, around, radius, fold)
 
     def statement(node: Node) -> str:

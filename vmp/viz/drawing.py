@@ -61,10 +61,27 @@ def draw(
     fold: bool = True,
     dpi: float = 200,
 ) -> Picture:
-    """Draws a graph, or a fit with its posteriors, and writes it to a `path` that ends in .svg, .png or .pdf.
+    """Draws a graph, or a fit with its posteriors and what q keeps together.
 
-    `around` is a node or a list of them: only what lies within `radius` factors is drawn. `unroll` draws each
-    plate element. `fold` draws eight or more like nodes as one.
+    Parameters
+    ----------
+    subject : FactorGraph or Fit
+    path : str or path, optional
+        A .svg, .png or .pdf file to write.
+    around : node, name or a list of them, optional
+        Only what lies within `radius` factors of these is drawn.
+    radius : int
+    unroll : bool
+        Whether to draw each plate element.
+    fold : bool
+        Whether to draw eight or more like nodes as one.
+    dpi : float
+        The resolution of a PNG.
+
+    Returns
+    -------
+    Picture
+        It displays itself in Jupyter.
     """
     if path is not None:
         _require_format(_suffix(path))

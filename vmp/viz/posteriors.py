@@ -21,7 +21,21 @@ _MOST_CURVES, _MOST_ROWS, _MOST_POINTS, _MOST_CELLS = 8, 40, 2000, 20_000
 
 
 def plot_density(marginal: Marginal, ax: Any = None, *, elements: Any = None) -> Any:
-    """The density, or the probabilities, of each of the first eight coordinates, or of a NumPy index's `elements`."""
+    """The density, or the probabilities, of each of the first eight coordinates or of chosen ones.
+
+    Parameters
+    ----------
+    marginal : Marginal
+        Such as `fit[name]` or a prediction.
+    ax : matplotlib.axes.Axes, optional
+        By default, those of a new figure.
+    elements : optional
+        A NumPy index into (*plates, *value), which chooses the coordinates.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+    """
     chosen = Coordinates.chosen(marginal, elements, _MOST_CURVES)
     discrete = isinstance(marginal.family, Discrete | Poisson | Binomial | Multinomial)
     ax, peaks = axes(ax), []
@@ -82,9 +96,23 @@ def _evaluated(one: Coordinates, function: str, x: np.ndarray) -> np.ndarray:
 def plot_intervals(
     marginals: Marginal | Sequence[Marginal], ax: Any = None, *, level: float = 0.95, elements: Any = None
 ) -> Any:
-    """Means with central intervals, one row for each coordinate, or for each of a NumPy index's `elements`.
+    """Means with central intervals, one row for each coordinate.
 
     One posterior with over forty, such as a chain's, is drawn along its longest axis.
+
+    Parameters
+    ----------
+    marginals : Marginal or list of Marginal
+    ax : matplotlib.axes.Axes, optional
+        By default, those of a new figure.
+    level : float
+        The probability of each interval.
+    elements : optional
+        A NumPy index into (*plates, *value), which chooses the coordinates.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
     """
     listed: list[Any] = list(marginals) if isinstance(marginals, list | tuple) else [marginals]
     if not listed:
@@ -136,7 +164,17 @@ def _bands(marginal: Marginal, elements: Any, level: float, ax: Any, label: str)
 def plot_hinton(values: Any, ax: Any = None) -> Any:
     """A matrix as squares whose areas are its magnitudes: filled where positive, and hollow where negative.
 
-    Of a posterior, it shows the mean, or a categorical's probabilities. Axes before the last are stacked as rows.
+    Parameters
+    ----------
+    values : array_like or Marginal
+        (..., columns); the axes before the last are stacked as rows. Of a posterior, it shows the mean, or a
+        categorical's probabilities.
+    ax : matplotlib.axes.Axes, optional
+        By default, those of a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
     """
     plates: tuple[Plate, ...] = ()
     name = None
@@ -179,7 +217,19 @@ def _name_axis(axis: Any, size: int, plate: Any, longest: int, spacing: int) -> 
 
 
 def plot_posterior(marginal: Marginal, ax: Any = None) -> Any:
-    """Whichever of the other plots suits the posterior's family and shape."""
+    """Whichever of the other plots suits the posterior's family and shape.
+
+    Parameters
+    ----------
+    marginal : Marginal
+        Such as `fit[name]` or a prediction.
+    ax : matplotlib.axes.Axes, optional
+        By default, those of a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+    """
     require_marginal(marginal)
     shape, family = marginal.shape, marginal.family
     if isinstance(family, Categorical) and shape:

@@ -30,9 +30,22 @@ def _required_record(fit: Fit) -> Record:
 def plot_elbo(
     fits: Fit | Sequence[Fit] | Mapping[str, Fit], ax: Any = None, *, by: str = "sweep", gap: bool = False
 ) -> Any:
-    """The ELBO of one run or several, by "sweep", "update" or "time". A mapping names them.
+    """The ELBO of one run or several.
 
-    With `gap`, the distance under the best ELBO of any of them, on a log scale.
+    Parameters
+    ----------
+    fits : Fit, or a list or mapping of them
+        A mapping names them.
+    ax : matplotlib.axes.Axes, optional
+        By default, those of a new figure.
+    by : str
+        The horizontal axis: "sweep", "update" or "time".
+    gap : bool
+        Whether to show the distance under the best ELBO of any of them, on a log scale.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
     """
     if by not in _AXES:
         raise ModelError(f"by is one of {list(_AXES)}, and {by!r} is not.")
@@ -63,7 +76,21 @@ def plot_elbo(
 
 
 def plot_schedule(fit: Fit, ax: Any = None, *, sweeps: int = 12) -> Any:
-    """Which block was updated when, over the first `sweeps`. A bar's height is its share of the block's largest."""
+    """Which block was updated when. A bar's height is its share of the block's largest update.
+
+    Parameters
+    ----------
+    fit : Fit
+        From `vmp.infer`, after one sweep or more.
+    ax : matplotlib.axes.Axes, optional
+        By default, those of a new figure.
+    sweeps : int
+        How many to show, from the first.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+    """
     record = _required_record(fit)
     shown = record.sweep <= sweeps
     if not shown.any():
@@ -90,6 +117,17 @@ def plot_residuals(fit: Fit, ax: Any = None) -> Any:
     """Each block's residual by sweep: how far its belief moved, as a KL divergence. A plain update gains that ELBO.
 
     The colours of a coupled plate are one line. Of many blocks, those that settle last are shown.
+
+    Parameters
+    ----------
+    fit : Fit
+        From `vmp.infer`, after one sweep or more.
+    ax : matplotlib.axes.Axes, optional
+        By default, those of a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
     """
     record = _required_record(fit)
     kept = np.flatnonzero(np.isfinite(record.residuals).any(0))
