@@ -101,3 +101,12 @@ def test_the_page_refers_to_nothing_outside_itself(tmp_path):
 def test_a_posterior_with_no_run(tmp_path):
     page = vmp.Engine(faithful()).posterior().report(tmp_path / "report.html").read_text("utf-8")
     assert "no sweeps" in page and '"steps":[]' in page
+
+
+def test_the_picture_does_not_print_the_rows_through_a_variable_that_follows_them(tmp_path):
+    g = vmp.FactorGraph()
+    row = g.plate("row", 3)
+    g.add("y", vmp.Normal(g.add("truth", vmp.Normal(700, sd=1e4), row), sd=0.01), row, [731.41, 652.27, 689.53])
+    fit = vmp.infer(g)
+    assert "731.41" not in fit.report(tmp_path / "report.html").read_text("utf-8")
+    assert "731.41" in fit.report(tmp_path / "report.html", rows=True).read_text("utf-8")

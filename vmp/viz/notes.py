@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -44,7 +44,10 @@ def selected(graph: FactorGraph, unroll: bool, around: Any, radius: int) -> Diag
     return neighbourhood(diagram, {*elements, *(set(names) - set(elements.values()))}, radius)
 
 
-def annotated(subject: FactorGraph | Fit, unroll: bool, around: Any, radius: int, fold: bool) -> Diagram:
+def annotated(
+    subject: FactorGraph | Fit, unroll: bool, around: Any, radius: int, fold: bool, private: Collection[Plate] = ()
+) -> Diagram:
+    """The numbers of a continuous variable on a `private` plate are left out: under little noise, they are the data."""
     graph = graph_of(subject)
     diagram = selected(graph, unroll, around, radius)
     if fold and not unroll:
@@ -63,9 +66,14 @@ def annotated(subject: FactorGraph | Fit, unroll: bool, around: Any, radius: int
         elif node.source in joints:
             node.joint = True
             node.notes.append(joints[node.source])
-        if isinstance(subject, Fit) and not node.seen:
+        hidden = node.kind == "variable" and is_private(node, private)
+        if isinstance(subject, Fit) and not node.seen and not hidden:
             node.notes += _posterior(subject, node)
     return diagram
+
+
+def is_private(node: Node, private: Collection[Plate]) -> bool:
+    return not isinstance(node.source.family, Categorical) and any(plate in private for plate in node.source.plates)
 
 
 def _joints(graph: FactorGraph, unroll: bool) -> dict[Any, str]:

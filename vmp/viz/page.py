@@ -25,8 +25,8 @@ from ..graph.rows import holds_values, row_plates
 from ..posterior.marginal import Marginal
 from .coordinates import Coordinates
 from .diagram import Diagram, Node
-from .drawing import draw
-from .notes import summarised
+from .drawing import Picture
+from .notes import annotated, is_private, summarised
 from .posteriors import plot_intervals, plot_posterior
 from .runs import plot_elbo, plot_residuals, plot_schedule, record_of
 from .text import digits_for, extra, number, short, visible
@@ -53,9 +53,9 @@ def report(fit: Fit, path: str | os.PathLike[str], *, rows: bool = False) -> Pat
     """
     if not isinstance(fit, Fit):
         raise ModelError(f"a report is of a Fit, and was given {type(fit).__name__}. Run vmp.infer first.")
-    picture, record = draw(fit), record_of(fit)
-    nodes = list(picture.diagram.nodes.values())
     private = set() if rows else row_plates(fit.graph, filter(holds_values, fit.graph.nodes.values()))
+    picture, record = Picture(annotated(fit, False, None, 1, True, private)), record_of(fit)
+    nodes = list(picture.diagram.nodes.values())
     latent = [node for node in nodes if _latent(fit, node)]
     plots = {node: _posterior_figure(fit, node, private) for node in latent[:_MOST_PLOTS]}
     assets = files(__package__)
@@ -174,7 +174,7 @@ def _panel(fit: Fit, node: Node, position: int, private: set[Plate]) -> str:
 def _belief(fit: Fit, node: Node, private: set[Plate]) -> str:
     rows: list[list[str]] = []
     categorical = isinstance(node.source.family, Categorical)
-    if not categorical and not private.isdisjoint(node.source.plates):  # under little noise, these are the data
+    if is_private(node, private):
         return "<p>It has an element for each row of the data. To list them, use vmp.viz.report with rows=True.</p>"
     for variable in _latent(fit, node):
         if not len(chosen := Coordinates.chosen(_marginal(fit, variable, private), None, _MOST_ROWS - len(rows))):
