@@ -233,3 +233,16 @@ def test_a_long_binary_chain_is_exact_in_odds_or_in_logs(scale):
     np.testing.assert_allclose(fit["x"].mean, truth["x"].mean, atol=1e-8)
     assert fit.log_evidence == pytest.approx(truth.log_evidence, abs=1e-6)
     assert fit.resume().message("link table", "x")["onehot"].shape == (700, 4, 2)
+
+
+def test_draws_on_a_tree_are_exact_and_keep_its_zeros():
+    rng, states = np.random.default_rng(1), [2, 3, 2, 2, 3]
+    factors = random_factors(rng, states, [(4, 1, 2), (3, 2), (0, 3), (1,)], zeros=0.3)
+    logs, counts = log_joint(states, factors), np.zeros(states)
+    np.add.at(
+        counts,
+        tuple(x.astype(int) for x in vmp.infer(built(states, factors), **TIGHT).sample(20_000, seed=0).values()),
+        1,
+    )
+    probs = np.exp(logs - exact(logs)[1])
+    assert (np.abs(counts - 20_000 * probs) <= 4.5 * np.sqrt(20_000 * probs)).all()

@@ -36,6 +36,7 @@ def test_conditions_against_enumeration(condition, rule):
     for node, probs in zip(nodes, marginals):
         np.testing.assert_allclose(fit[node].probs, probs, atol=1e-9)
     assert fit.log_evidence == pytest.approx(evidence)
+    assert fit.sample(200, condition(*nodes), seed=0).all()
 
 
 @pytest.mark.parametrize("name", ["and_", "or_", "xor"])
@@ -76,7 +77,8 @@ def test_a_code_of_tables_is_not_called_impossible():
     rng = np.random.default_rng(0)
     even, flipped = np.where(np.indices((2,) * 6).sum(0) % 2, -np.inf, 0.0), rng.choice(96, 4, replace=False)
     channel = [((i,), np.log([1, 23] if i in flipped else [23, 1])) for i in range(96)]
-    fit = vmp.infer(built([2] * 96, channel + [(scope, even) for scope in regular_code(96, rng)]))
+    fit = vmp.infer(built([2] * 96, channel + [(sorted(scope), even) for scope in regular_code(96, rng)]))
+    assert len(fit.compiled_graph.factors) == 2
     assert max(fit[f"x{i}"].mean for i in range(96)) < 1e-6 and not any(fit.most_probable().values())
 
 
@@ -86,7 +88,9 @@ def test_max_product_breaks_the_ties_of_a_colouring():
     edges, g = np.array(nx.random_regular_graph(4, 300, seed=0).edges), vmp.FactorGraph()
     colour, edge = g.add("colour", vmp.Categorical(np.full(4, 0.25)), g.plate("node", 300)), g.plate("edge", 600)
     g.constrain("differ", colour[g.data("a", edges[:, 0], edge)] != colour[g.data("b", edges[:, 1], edge)], edge)
-    assert np.diff(vmp.infer(g).most_probable()["colour"][edges]).all()
+    fit = vmp.infer(g)
+    assert np.diff(fit.most_probable()["colour"][edges]).all()
+    assert (np.diff(fit.sample(20, "colour", seed=0)[:, edges]) == 0).mean() < 0.01  # a quarter, if drawn apart
 
 
 def test_named_states_gaps_and_a_learned_prior():

@@ -12,6 +12,8 @@ from .core import Core, State
 from .program import Program
 from .qfactors.base import Draws, QFactor
 from .response.linearization import Linearization
+from .rules.bp import BeliefPropagation, log_marginal
+from .rules.decimation import Decimation
 from .states import most_probable
 
 
@@ -59,6 +61,16 @@ class Snapshot:
     def most_probable(self) -> Draws:
         """The jointly most probable states of the discrete variables."""
         return most_probable(self._program, self.state)
+
+    @cached_property
+    def decimation(self) -> Decimation | None:
+        """What draws together the variables of belief propagation's factors, but for those in a chain or a tree."""
+        factors = [x for x in self._program.stored.values() if isinstance(x, BeliefPropagation)]
+        factors = [x for x in factors if all(q.elementwise for q in x.receivers) and x.node.name in self.state.messages]
+        owners = {variable: self.qfactor_of[variable] for factor in factors for variable in factor.variables}
+        logs = {variable: log_marginal(owner, self.belief(owner), variable) for variable, owner in owners.items()}
+        messages = {factor: self.state.messages[factor.node.name][0] for factor in factors if factor.size}
+        return Decimation(messages, logs) if messages else None
 
     def linearization(self, converged: bool) -> Linearization:
         return Linearization(self.batching.graph, self.state, converged, dict(self._program.rules))

@@ -12,7 +12,7 @@ from scipy import sparse
 from .expressions import Constant, Expression, Indexed, Position
 from .factor import Factor, Threshold
 from .factor_graph import FactorGraph
-from .groups import FACTORIZED, PREDICTIVE, Group, Groups
+from .groups import AUTO, FACTORIZED, PREDICTIVE, Group, Groups
 from .nodes import Data, FactorNode, Variable
 from .plates import Plate
 
@@ -150,7 +150,9 @@ class Batching:
         parts: dict[Variable, int] = defaultdict(int)  # a set of bits
         for node, kind in zip(factors, kinds):
             for position, variable in enumerate(node.variables):
-                parts[variable] |= 1 << bits.setdefault((kind, position), len(bits))
+                # The bits of a code lie in their checks in too many ways for those to be told apart.
+                is_tie = node.out is None and variable.is_discrete and (graph.q == AUTO or graph.rule in ("bp", "ep"))
+                parts[variable] |= 1 << bits.setdefault((-1, 0) if is_tie else (kind, position), len(bits))
         apart = {x for group in graph.groups if group.kind != FACTORIZED for x in group.variables}
         apart.update(v for node in factors if node.steps for v in node.variables)
         groups: dict[Hashable, list[Variable]] = defaultdict(list)

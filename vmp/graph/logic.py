@@ -10,7 +10,7 @@ from ..families import domains
 from ..families.categorical import Discrete
 from ..kernels import special
 from .evaluate import evaluate
-from .expressions import COMPARISONS, LOGIC, Apply, Choice, Constant, Expression, as_expression, referent
+from .expressions import COMPARISONS, LOGIC, Apply, Choice, Constant, Expression, Position, as_expression, referent
 from .factor import Factor, Port
 from .nodes import Variable
 from .validate import is_unknown
@@ -48,7 +48,7 @@ class Logic(Factor):
     @property
     def expands(self) -> bool:  # type: ignore[override]
         parts = _references(self.arguments["condition"])
-        return math.prod(map(_states, {repr(part): part for part in parts}.values())) <= _MOST_ENTRIES
+        return math.prod(map(_states, {_identity(part): part for part in parts}.values())) <= _MOST_ENTRIES
 
     def needs_ep(self) -> str | None:
         return None if self.expands else "Split it into shorter conditions, with a variable for each part."
@@ -109,6 +109,11 @@ def _references(expression: Expression) -> list[Expression]:
     return (
         [expression] if is_reference(expression) else [x for child in expression.children for x in _references(child)]
     )
+
+
+def _identity(reference: Expression) -> tuple[Any, ...]:
+    leaves = (part for part in reference.walk() if not part.children)
+    return tuple((int(leaf.values),) if isinstance(leaf, Position) else id(leaf) for leaf in leaves)
 
 
 def _states(expression: Expression) -> int:

@@ -34,6 +34,13 @@ class Potentials(NamedTuple):
     circuit: np.ndarray
     known: np.ndarray  # (values, factors)
 
+    def of(self, factors: np.ndarray) -> "Potentials":
+        """Those of some factors. A kernel that is given more factors than there are functions cycles through them."""
+        logs, scaled, peaks, depths = (x[factors] if len(x) > 1 else x for x in self[:4])
+        return Potentials(
+            logs, scaled, peaks, depths, self.circuit, plain(self.known[:, factors]) if len(self.known) else self.known
+        )
+
 
 def of_table(logs: np.ndarray) -> Potentials:
     logs = plain(np.where(logs < IMPOSSIBLE, -np.inf, logs))
@@ -217,6 +224,7 @@ def propagate(
     cavity, probs, old, new = np.empty(width), np.empty(width), np.empty(width), np.empty(width)
     at, before, work = starts[:-1].copy(), np.empty(slots), np.empty((2, len(potentials.circuit), 2))
     known, normalizers = np.empty(len(potentials.known)), np.full(len(factors), -np.inf)
+    functions = potentials.known.shape[1] if is_circuit else len(potentials.logs)
     for number, factor in enumerate(factors):
         offset = depth = 0.0
         for slot in range(slots):
@@ -231,10 +239,10 @@ def propagate(
             offset, depth = offset + high, depth + low - high
         if offset == -np.inf:
             continue
-        own = factor if len(potentials.logs) > 1 else 0
+        own = factor if factor < functions else factor % functions if functions > 1 else 0
         if is_circuit:
             for i in range(len(known)):
-                known[i] = potentials.known[i, factor]
+                known[i] = potentials.known[i, own]
             _by_circuit(potentials.circuit, known, starts, cavity, new, work, maximum)
         elif maximum or depth + potentials.depths[own] < _SAFE:
             _by_logs(potentials.logs[own], starts, cavity, new, at, before, maximum)

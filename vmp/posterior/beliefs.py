@@ -133,9 +133,18 @@ class Posterior:
         if self.draw_size(variables) < qfactor.weight:
             return self._draw_few(variables, n, noise)
         drawn = qfactor.draw(self.belief(variables[0]), rng, n, noise)
+        return self._unfolded(
+            {x: own + qfactor.origins[x] if x in qfactor.origins else own for x, own in drawn.items()}
+        )
+
+    def decimated(self, variable: Variable, n: int, rng: np.random.Generator) -> Draws:
+        """Joint draws of all the variables that belief propagation links, if this is one of them."""
+        linked = variable.is_discrete and self.snapshot.decimation
+        return self._unfolded(linked.draw(n, rng)) if linked and self._place(variable).node in linked.variables else {}
+
+    def _unfolded(self, drawn: Draws) -> Draws:
         unfolded: Draws = {}
         for node, values in drawn.items():
-            values = values + qfactor.origins[node] if node in qfactor.origins else values
             members = self.batching.members.get(node)
             unfolded |= dict(zip(members, values.swapaxes(0, 1))) if members else {node: values}
         return unfolded | {x: unfolded[own] for x, own in self._aliases.items() if own in unfolded}

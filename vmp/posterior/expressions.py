@@ -30,6 +30,7 @@ def _drawn(query: Query, expression: Expression) -> Marginal:
 def marginal_of(fit: Any, expression: Expression) -> Marginal:
     """Under the posterior."""
     query = Query(fit.graph, fit)
+    query.decimates = True
     return _drawn(query, checked(query, expression))
 
 

@@ -51,6 +51,7 @@ def sample(query: Query, names: list[str], n: int, of: Any, seed: Any) -> Any:
     several = isinstance(of, list | tuple)
     wanted = [checked(query, x) for x in (names if of is None else of if several else [of])]
     require_room(n, wanted)
+    query.decimates = True
     draws = query.draw([part for x in wanted for part in variables_of(x)], n, generator(seed))
     arrays = [np.array(np.broadcast_to(evaluate(x, draws), (n, *sizes(x.plates), *x.shape))) for x in wanted]
     return dict(zip(names, arrays)) if of is None else arrays if several else arrays[0]

@@ -231,6 +231,22 @@ class BeliefPropagation(StoredMessages):
             )
         return Pass(new, normalizers)
 
+    def resend(self, elements: np.ndarray, places: np.ndarray, beliefs: np.ndarray, messages: np.ndarray) -> np.ndarray:
+        """Some elements' new messages (states, elements, copies), for copies of the flat beliefs, which follow them."""
+        from ...kernels.belief_propagation import propagate
+
+        count, own = len(elements) * len(beliefs), np.ascontiguousarray(messages.swapaxes(1, 2))
+        places = (places[:, None, elements] + beliefs.shape[1] * np.arange(len(beliefs))[:, None]).reshape(-1, count)
+        arrays = (
+            np.ascontiguousarray(places),
+            beliefs.ravel(),
+            own.reshape(-1, count),
+            np.zeros((0, 0)),
+            np.arange(count),
+        )
+        propagate(self.potentials().of(elements), self._starts, *arrays, 1.0, True, False, _NO_GAINS)
+        return own.swapaxes(1, 2)
+
     def propose(self) -> Tables:
         return self.send(self.values(), self._places, self._beliefs()).tables
 

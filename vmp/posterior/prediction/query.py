@@ -45,6 +45,8 @@ class Query:
     `seed`. A query's meaning never changes: the methods `with_...` return another.
     """
 
+    decimates = False  # whether draws follow belief propagation's messages, and so have no density under q
+
     def __init__(
         self, graph: FactorGraph, fit: Any, data: Any = None, count: Any = None, seed: Any = 0, over: str | None = None
     ) -> None:
@@ -220,7 +222,10 @@ class Query:
         waiting = offsets(self.fit._corrections, shifted, n, noise) if shifted else {}
         for variable in (x for x in ancestry if x not in draws):
             own = noise if isinstance(variable.family, Gaussian) else rng
-            if variable in joints:
+            home = self.posterior_of(variable) if self.decimates and variable not in self._given else None
+            if isinstance(home, Posterior) and (linked := home.decimated(variable, n, rng)):
+                draws |= linked
+            elif variable in joints:
                 posterior, members = joints[variable]
                 draws |= posterior.draw(members, n, rng, noise)
             elif (distribution := plain.marginal(variable)) is not None:
