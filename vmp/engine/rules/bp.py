@@ -376,14 +376,16 @@ def _flat(arrays: list[np.ndarray]) -> np.ndarray:
 
 def marginal(qfactor: QFactor, variable: Variable) -> np.ndarray:
     """(*plates, *shape, states), under the present belief."""
-    return np.broadcast_to(qfactor.moment((variable, "onehot"), ()), _shape(variable))
+    return np.broadcast_to(np.asarray(qfactor.moment((variable, "onehot"), ())), _shape(variable))
 
 
 def log_marginal(qfactor: QFactor, belief: Any, variable: Variable) -> np.ndarray:
     """The same as logs, under any belief. Where it keeps logs of its own, they do not underflow."""
     if not qfactor.elementwise:
-        return np.broadcast_to(special.log(qfactor.expected(belief, (variable, "onehot"))), _shape(variable))
+        return np.broadcast_to(
+            special.log(np.asarray(qfactor.expected(belief, (variable, "onehot")))), _shape(variable)
+        )
     if variable.missing is None:
-        return np.broadcast_to(belief.log_probs, _shape(variable))
+        return np.broadcast_to(np.asarray(belief.log_probs), _shape(variable))
     seen = special.log(variable.family.statistics["onehot"](variable.observed))
-    return np.where(variable.missing[..., None], belief.log_probs, seen)
+    return np.where(variable.missing[..., None], np.asarray(belief.log_probs), seen)
