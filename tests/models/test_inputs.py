@@ -126,7 +126,7 @@ def test_a_weak_random_field_nearly_reaches_its_partition_function(kind):
         + sum(strength * table[state[a], state[b]] for a, b, strength in network.edges(data="strength"))
         for state in (dict(zip(network, states)) for states in itertools.product(range(3), repeat=4))
     ]
-    elbo = vmp.infer(models.markov_random_field(network, "bias", table, weight="strength")).elbo
+    elbo = vmp.infer(models.markov_random_field(network, "bias", table, weight="strength"), q="mean-field").elbo
     assert 0 < special.logsumexp(energies) - elbo < 0.02
 
 

@@ -30,7 +30,7 @@ def markov_random_field(network: Any, field: Any, coupling: Any = 1.0, *, weight
     Returns
     -------
     FactorGraph
-        With `state` (nodes,). Its ELBO bounds the log partition function.
+        With `state` (nodes,). A fit's `log_evidence` is the log partition function, or Bethe's estimate of it.
 
     Examples
     --------
