@@ -17,10 +17,15 @@ from pytest import approx
 from scipy import special
 
 import vmp
+from tests.conditioning.switch import unconditioned  # noqa: F401
 from tests.random_graphs import LAWS, LINKS, SIZES, STATES, TRIALS, RandomModel
 from vmp.engine.core import Core
 
-pytestmark = pytest.mark.filterwarnings("error", "ignore::vmp.ConvergenceWarning")
+# Conditioning is crossed with a few of these graphs in tests/conditioning.
+pytestmark = [
+    pytest.mark.filterwarnings("error", "ignore::vmp.ConvergenceWarning"),
+    pytest.mark.usefixtures("unconditioned"),
+]
 LINKED = 10_000
 _ONE_OF_EACH_LINK = (29, 31, 33, 34, 38, 41, 42, 43, 44, 115, 117, 121, 122, 125, 130, 205, 209)  # small graphs
 # 127 has a gate over vectors with dropped coordinates, and in 147 only missing entries are latent.

@@ -8,6 +8,7 @@ import pytest
 from pytest import approx
 
 import vmp
+from tests.conditioning.switch import unconditioned  # noqa: F401
 from tests.random_graphs import LAWS, RandomModel
 from vmp.engine.qfactors import implicit as collapsed
 from vmp.graph import batching
@@ -159,6 +160,7 @@ def test_collapsed_and_tiled_paths_equal_the_plain_path(seed, monkeypatch):
 
 
 @pytest.mark.parametrize("seed", SEEDS[1::2])
+@pytest.mark.usefixtures("unconditioned")
 def test_a_default_run_converges_and_reports_its_own_elbo(seed):
     model = model_for(seed)
     fit = vmp.infer(model.graph(), seed=seed)

@@ -14,7 +14,7 @@ def on_rows(distribution, observed, **priors):
     g = vmp.FactorGraph()
     parameters = [g.add(name, prior) for name, prior in priors.items()]
     g.add("y", distribution(*parameters), plates=g.plate("row", len(observed)), observed=observed)
-    return vmp.infer(g)
+    return vmp.infer(g, q="mean-field")
 
 
 def assert_same(prediction, frozen, values):

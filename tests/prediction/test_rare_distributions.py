@@ -16,7 +16,7 @@ def vectors(joint):
     g.add("y", vmp.Normal(mean, precision=noise), plates=g.plate("row", len(Y)), observed=Y)
     if joint:
         g.joint(mean, noise)
-    return vmp.infer(g)
+    return vmp.infer(g, q="mean-field")
 
 
 def test_coordinates_that_share_a_joint_precision_are_one_t():

@@ -17,7 +17,7 @@ def local_level(y, drift=None, noise=None, lengths=None, prior=1e-3):
     noise = g.add("noise", vmp.Gamma(prior, rate=prior)) if noise is None else noise
     level = g.chain("level", vmp.Normal(0, sd=1e4), lambda previous: vmp.Normal(previous, precision=drift), along=time)
     g.add("y", vmp.Normal(level, precision=noise), plates=time, observed=y)
-    return vmp.infer(g)
+    return vmp.infer(g, q="mean-field")
 
 
 def test_nile():

@@ -131,7 +131,7 @@ def test_a_learned_precision_gives_the_best_bound_with_the_gaps_joint_with_the_m
         g.add("precision", vmp.Wishart(4, scale=np.eye(3))),
     )
     g.add("y", vmp.MultivariateNormal(mu, precision=precision), g.plate("row", 25), observed=centre + y)
-    fit, y = vmp.infer(g, tol=1e-13), y[~np.isnan(y).all(1)]
+    fit, y = vmp.infer(g, tol=1e-13).first, y[~np.isnan(y).all(1)]
     assert (np.diff(fit.trace) > -1e-9).all() and fit.elbo > vmp.infer(g, q="mean-field").elbo + 0.1
     # Given the expected precision, the mean and the gaps have a dense Gaussian posterior.
     expected, rows, seen = fit["precision"].mean, len(y), ~np.isnan(y.ravel())
@@ -219,7 +219,7 @@ def test_a_covariate_with_gaps_leaves_the_coefficients_joint():
     row, mu, a, b = g.plate("row", 20), *(g.add(name, vmp.Normal(1, sd=3)) for name in ("mu", "a", "b"))
     x = g.add("x", vmp.Normal(mu, sd=1), row, observed=5 + with_gaps(rng, 20))
     g.add("y", vmp.Normal(a + b * x, sd=1), row, observed=rng.normal(size=20))
-    assert vmp.infer(g).approximation["a"].variables == ("a", "b")
+    assert vmp.infer(g).first.approximation["a"].variables == ("a", "b")
 
 
 def test_minibatches_and_streams_integrate_gaps_out():

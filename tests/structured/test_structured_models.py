@@ -33,7 +33,7 @@ def test_nile_reaches_the_variational_fixed_point(nile):
     drift, noise = (g.add(name, vmp.Gamma(1e-3, rate=1e-3)) for name in ("drift", "noise"))
     level = g.chain("level", vmp.Normal(0, sd=1e4), lambda previous: vmp.Normal(previous, precision=drift), year)
     g.add("flow", vmp.Normal(level, precision=noise), year, nile)
-    fit = vmp.infer(g)
+    fit = vmp.infer(g, q="mean-field")
     assert fit.converged
     np.testing.assert_allclose([1 / fit["noise"].mean, 1 / fit["drift"].mean], [15099.4, 1468.3], rtol=5e-4)
 

@@ -11,7 +11,7 @@ from scipy.special import ndtr, ndtri
 from ..errors import ModelError
 from ..kernels import linalg
 from ..kernels.special import LOG_2PI
-from .base import Shape, Summary, sum_last
+from .base import Belief, Shape, Summary, sum_last
 from .beta import Beta
 from .categorical import Discrete
 from .densities import full_gaussian, log_density
@@ -46,6 +46,9 @@ class _Matched(Derived):
             return family.belief({"log": mean * total, "log1m": (1 - mean) * total})
         if isinstance(family, Discrete):
             return Probabilities(family, self.probs)  # type: ignore[attr-defined]
+        return self._otherwise()
+
+    def _otherwise(self) -> Any:
         return super()
 
     @property
@@ -76,6 +79,14 @@ class Averaged(_Matched):
 
     def _average(self, quantity: Callable[[Any], Any]) -> Any:
         return sum(weight * quantity(part) for weight, part in zip(self.weights, self.parts))
+
+    def _otherwise(self) -> Any:
+        """Of a family with no such match, the member with the parts' average natural parameters."""
+        members = [part.matched() if isinstance(part, _Matched) else part for part in self.parts]
+        if not all(isinstance(member, Belief) for member in members):
+            return super()._otherwise()
+        each = [member.natural() for member in members]
+        return self.family.belief({key: sum(w * x[key] for w, x in zip(self.weights, each)) for key in each[0]})
 
     def map(self, function: Callable[[np.ndarray], np.ndarray]) -> Self:
         return replace(self, parts=[part.map(function) for part in self.parts], sampler=None)

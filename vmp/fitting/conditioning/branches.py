@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import ConvergenceWarning, DataError, ModelError
+from ...families.categorical import Discrete
 from ...families.mixture import log_sum
 from ...graph.conditions import outermost_gate, submodel
 from ...graph.factor_graph import FactorGraph
@@ -25,6 +26,7 @@ from .refits import observing
 Fitter = Callable[[FactorGraph, Any, Settings, float], Fit]
 
 _NEGLIGIBLE = 12.0  # nats under the best state
+_FEW = 4  # states, each of which can afford to be conditioned in its turn
 _MOST_SUBMODELS = 1024
 _STOPS = "interrupted", "callback", "max_sweeps"
 
@@ -50,10 +52,12 @@ def _each_state(gates: Sequence[Variable]) -> Iterator[dict[str, np.ndarray]]:
 
 def over_choices(first: Fit, gates: Sequence[Variable], settings: Settings, fitter: Fitter) -> Fit:
     """For a graph that `first` has fitted whole. Those runs are the library's own, like the refits at a point."""
-    own, fitted = replace(settings, schedule=Cyclic(), callback=None, progress=False), []
-    for state in _each_state(gates):
+    own, fitted = replace(settings, schedule=Cyclic(), callback=None, progress=False, anneal=0), []
+    states = list(_each_state(gates))
+    floor = first.log_evidence - _NEGLIGIBLE if len(states) <= _FEW else math.inf
+    for state in states:
         try:
-            part = fitter(observing(first.graph, state), None, own, first.log_evidence - _NEGLIGIBLE)
+            part = fitter(observing(first.graph, state), None, own, floor)
         except DataError:
             continue  # this state makes the data impossible
         if part.stop_reason == "interrupted":
@@ -86,6 +90,8 @@ def over_submodels(graph: FactorGraph, init: Any, settings: Settings, fitter: Fi
                 if stopped:  # the states that are left get their starts alone
                     warnings.simplefilter("ignore", ConvergenceWarning)
                 each = replace(_within(settings, graph), max_sweeps=0 if stopped else settings.max_sweeps)
+                tempered = any(isinstance(x.family, Discrete) and not x.complete for x in own.variables)
+                each = replace(each, anneal=settings.anneal * tempered)
                 part = fitter(own, _start(init, own, state), each, -math.inf)
         except DataError as error:
             faults.append(error)

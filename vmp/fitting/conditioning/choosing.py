@@ -20,6 +20,7 @@ from ..stopping import entangled
 
 SMALL = 30_000  # of `work`: a refit takes a few milliseconds at the most
 MOST = 7  # coordinates
+_BLOCK = 700  # what an update costs, however few its numbers
 _MOST_STATES, _FEW_STATES = 128, 4  # of all the global discrete variables together; and that a large model can pay for
 _VAGUE = {True: 0.04, False: 0.3}  # the sd of a log precision, in a small model and in a large one
 _ERROR = 0.05  # of an sd, by which q may be off
@@ -42,9 +43,9 @@ def work(engine: Engine) -> int:
 
 
 def _free(engine: Engine, *kinds: str) -> Iterator[Variable]:
-    """The latent variables that stand as the user wrote them, in no group but of these kinds."""
+    """The latent variables on no plate that stand as the user wrote them, in no group but of these kinds."""
     for variable in engine.qfactor_of:
-        plain = variable.observed is None and all(plate.counts is None for plate in variable.plates)
+        plain = variable.observed is None and not variable.plates
         loose = engine.graph.groups.kind_of(variable) in (None, *kinds) and variable not in engine.graph.groups.chains
         if plain and loose and engine.graph.nodes.get(variable.name) is variable and entries(variable):
             yield variable
@@ -60,11 +61,14 @@ def global_choices(engine: Engine) -> list[Variable]:
     found = [
         variable
         for variable in _free(engine, DISCRETE, FACTORIZED)
-        if isinstance(variable.family, Discrete) and not variable.plates and not declared.of(variable)
+        if isinstance(variable.family, Discrete) and not declared.of(variable)
         if not apart.isdisjoint(engine.qfactor_of[variable].heard)
     ]
     count = math.prod(x.family.states ** min(entries(x), 64) for x in found)  # type: ignore[attr-defined]
-    return found if found and count <= max(_FEW_STATES, min(_MOST_STATES, 10 * SMALL // work(engine))) else []
+    # Each state is a whole fit, whose cost follows its size, its number of blocks, and any other gate's restarts.
+    restarts = 8 if any(gate.plates for gate in engine.start.gates) else 1
+    cost = restarts * max(work(engine), _BLOCK * len(engine.blocks)) if found else 1
+    return found if count <= max(_FEW_STATES, min(_MOST_STATES, 10 * SMALL // cost)) else []
 
 
 def _multipliers(engine: Engine) -> list[Variable] | None:
@@ -75,9 +79,7 @@ def _multipliers(engine: Engine) -> list[Variable] | None:
     if not entangled(engine):
         return []
     gaussians = [x for x in engine.qfactor_of if isinstance(x.family, Gaussian)]
-    small = sorted(
-        (x for x in _free(engine, GAUSSIAN) if x in gaussians and entries(x) <= 3 and not x.plates), key=entries
-    )
+    small = sorted((x for x in _free(engine, GAUSSIAN) if x in gaussians and entries(x) <= 3), key=entries)
     if not small:
         return None
     found: dict[Variable, None] = {}

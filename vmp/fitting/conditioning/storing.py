@@ -61,5 +61,10 @@ def conditioned_fit(entry: dict[str, Any], values: Reader, custom: list[str]) ->
     first = fit_of(entry["first"], values, custom) if "first" in entry else parts[log_weights.argmax()]
     whole = ModelReader(values).graph(entry["whole"]) if "whole" in entry else first.graph
     mixture = FitMixture(whole, parts, log_weights, cloud, values.decode(entry["states"]))
+    for name in (name for name in mixture.names if name in whole):  # a damaged file is refused when it is loaded
+        if not np.isfinite(mixture.marginal(whole[name]).mean).all():
+            raise ValueError(f"the marginal of {name!r} is not a distribution")
+    if cloud and cloud.names != [part.name for part in cloud.space.parts if graph[part.name].complete]:
+        raise ValueError("its parts do not observe what it is conditioned on")
     evidence, elbo = (float(values.decode(entry[name])) for name in ("log_evidence", "elbo"))
     return ConditionedFit(first, mixture, values.decode(entry["reasons"]), evidence, elbo, entry["ended"])

@@ -10,6 +10,7 @@ import numpy as np
 from ...families.averaged import Averaged, averaged
 from ...families.derived import Probabilities
 from ...families.mixture import log_sum
+from ...families.partly_observed import PartlyObserved
 from ...graph.factor_graph import FactorGraph
 from ...graph.nodes import Variable
 from ...options import generator, require_count
@@ -30,6 +31,8 @@ class MixedMarginal(Marginal):
     def __init__(self, like: Any, distribution: Any, sampler: Sampler, labelled: Any, title: str = "") -> None:
         if isinstance(distribution, Averaged):
             distribution = replace(distribution, sampler=sampler)
+        elif isinstance(distribution, PartlyObserved) and isinstance(distribution.belief, Averaged):
+            distribution = replace(distribution, belief=replace(distribution.belief, sampler=sampler))
         super().__init__(like.name, like.plates, distribution, labelled)
         self._sampler, self._own_title = sampler, title
 
