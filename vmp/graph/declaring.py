@@ -66,7 +66,7 @@ def factorize(self: "FactorGraph", *variables: Variable | str) -> None:
     >>> a, b = (g.add(name, vmp.Normal(0, sd=1)) for name in "ab")
     >>> y = g.add("y", vmp.Normal(a + b, sd=1), observed=3.0)
     >>> g.factorize(a, b)
-    >>> print(vmp.infer(g)["a"].var.round(3))
+    >>> print(vmp.infer(g)["a"].uncorrected.var.round(3))
     0.5
     """
     members = tuple(dict.fromkeys(self._variable(variable) for variable in variables))
