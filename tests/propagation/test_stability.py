@@ -100,10 +100,11 @@ def test_a_steep_probit_is_a_truncation_by_default():
     assert (found.mean, found.var) == pytest.approx((1.141, 0.2685), abs=0.01)
 
 
-def test_a_learned_precision_is_mixed_with_the_messages():
+@pytest.mark.parametrize(("port", "prior"), [("precision", vmp.Gamma(0.1, rate=0.1)), ("sd", vmp.HalfNormal(2.0))])
+def test_a_learned_spread_is_mixed_with_the_messages(port, prior):
     g, rng = vmp.FactorGraph(), np.random.default_rng(0)
     group, row = g.plate("group", 60), g.plate("row", 180)
-    effect = g.add("effect", vmp.Normal(0, precision=g.add("tau", vmp.Gamma(0.1, rate=0.1))), group)
+    effect = g.add("effect", vmp.Normal(0, **{port: g.add("tau", prior)}), group)
     who = np.arange(180) % 60
     seen = rng.normal(0, 0.6, 60)[who] + rng.normal(size=180) > 0
     g.add("y", vmp.Bernoulli(probits=effect[g.data("who", who, row)]), row, observed=seen, rule="ep")

@@ -28,6 +28,10 @@ def is_signed(key: Key) -> bool:
     return isinstance(key[0].family, Beta | Dirichlet | Gamma)
 
 
+def log_size(parameters: np.ndarray) -> np.ndarray:
+    return np.log(np.maximum(np.abs(parameters), 1e-300))  # an unused statistic's are zero
+
+
 def _naturals(qfactors: list[QFactor]) -> Naturals:
     return {qfactor: qfactor.natural(qfactor.belief) for qfactor in qfactors}
 
@@ -141,7 +145,7 @@ class Anderson:
         self._last_start, self._plain = start, self._plain + 1
 
     def _log_sizes(self, point: np.ndarray) -> np.ndarray:
-        return np.log(np.maximum(np.abs(point[0][self._signed]), 1e-300))  # an unused statistic's are zero
+        return log_size(point[0][self._signed])
 
     def propose(self) -> Naturals | None:
         """None if there is nothing to go on, or no need."""

@@ -15,7 +15,7 @@ from ...engine.core import Core, State
 from ...engine.rules.damping import dot
 from ...errors import NumericalError
 from ...families.categorical import Discrete
-from .extrapolation import is_signed, shortest_mix
+from .extrapolation import is_signed, log_size, shortest_mix
 
 _MEMORY = 12  # steps
 _ROOM = 2**24  # entries of history
@@ -67,7 +67,7 @@ class Mixer:
             proposal = stored.shortcut(stored.proposal())
             targets += stored.moved(proposal, None, stored.damping.step)
             residuals += stored.standardized([new - old for new, old in zip(proposal, stored.values())])
-        targets += [np.log(np.abs(value)) if is_signed(key) else value for _, key, value in self._naturals()]
+        targets += [log_size(value) if is_signed(key) else value for _, key, value in self._naturals()]
         for qfactor in self._carried:
             old, new = (qfactor.marginal(x, qfactor.variables[0]) for x in (used[qfactor], qfactor.belief))
             shape = qfactor.shape + qfactor.variables[0].shape
