@@ -88,3 +88,12 @@ def test_a_fault_is_named_and_leaves_the_graph_as_it_was(table, observed, words)
     with pytest.raises((vmp.ModelError, vmp.DataError), match=words):
         g.add("new", table(g["rain"]), observed=observed)
     assert (g.nodes, g.variables) == before
+
+
+def test_names_serve_as_starts_and_as_values():
+    g = build(SPRINKLER, {"wet": "yes"})
+    g.define("both", g["rain"] * g["cloudy"])
+    fit = vmp.infer(g)
+    assert "both" in fit and "both" not in fit.most_probable()
+    assert_allclose(np.exp(fit["rain"].log_density(["yes", "no"])), [0.7079, 0.2921], atol=1e-4)
+    assert vmp.Engine(g, init={"rain": "no"}, q="mean-field").posterior()["rain"].probs[0] == 1

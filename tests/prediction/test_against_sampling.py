@@ -60,7 +60,7 @@ def test_latent_classes_take_answers_as_they_were_given():
     answers = 1 + np.random.default_rng(0).integers(3, size=(40, 4))
     fit, plain = (vmp.infer(models.latent_class(x, 2)) for x in (answers, answers - 1))
     assert_allclose(fit.score({"answer": [[1, 3, np.nan, 2]]}), plain.score({"answer": [[0, 2, np.nan, 1]]}))
-    with pytest.raises(vmp.DataError, match="'answer'.*0.*not a label"):
+    with pytest.raises(vmp.DataError, match="'answer'.*0.*not one of its states"):
         fit.predict("z", {"answer": [[1, 3, 0, 2]]})
 
 

@@ -69,10 +69,13 @@ class NetworkFit(Fit):
         return probs, special.log(probs), np.arange(0, self._observed.size, self._observed.shape[1]).reshape(shape)
 
     def __contains__(self, name: Any) -> bool:
+        return self._is_latent(name) or self.graph.defines(name)
+
+    def _is_latent(self, name: Any) -> bool:
         return isinstance(name, str) and isinstance(node := self.graph.nodes.get(name), Variable) and not node.complete
 
     def __getitem__(self, name: Any) -> Marginal:
-        if (key := getattr(name, "name", name)) not in self:
+        if not self._is_latent(key := getattr(name, "name", name)):
             return super().__getitem__(name)
         variable, number, (probs, logs, firsts) = self.graph.nodes[key], self._network.numbers[key], self._by_case
         span = self._network.spans[number]

@@ -13,6 +13,7 @@ from .factor import Distribution
 from .matching import require_in_order
 from .nodes import FactorNode, Named, Variable
 from .polynomial import Polynomial
+from .reading import is_dropped
 from .validate import check_structure, check_values
 
 if TYPE_CHECKING:
@@ -63,7 +64,7 @@ def _note_numbered(node: FactorNode) -> None:
 
 def expanded(graph: "FactorGraph", node: FactorNode, scales: dict[Variable, Variable]) -> Polynomial:
     """Expanding is what finds that a factor is not conjugate."""
-    dropped = [node.out] if node.out is not None and graph._is_dropped(node.out, node) else []
+    dropped = [node.out] if node.out is not None and is_dropped(graph, node.out, node) else []
     try:
         return Expander(dropped, scales).factor(node, graph.is_childless(node))
     except ModelError as error:  # which was found in the expansion, and so needs the user's own words

@@ -1,21 +1,19 @@
 """The factor graph: a model, built node by node and checked as it grows."""
 
-from collections.abc import Callable, Collection, Hashable, Sequence
-from copy import copy
+from collections.abc import Callable, Hashable, Sequence
 from itertools import islice
-from typing import Any, Self
+from typing import Any
 
 from ..errors import ModelError, UnknownName, about
-from ..families import Family, Wishart
-from . import declaring, describing, editing
+from ..families import Family
+from . import declaring, describing, editing, reading
 from .checking import checked, implied_by, require_distribution, step_density
 from .conditions import Condition, are_exclusive, describe, require_same
 from .constraints import constraint_of
 from .definitions import Definition, define
 from .expressions import Expression
 from .factor import Distribution, Factor
-from .gaps import marginals_of
-from .groups import AUTO, CHAIN, FACTORIZED, MEAN_FIELD, Group, Groups
+from .groups import CHAIN, FACTORIZED, MEAN_FIELD, Group, Groups
 from .nodes import Data, FactorNode, Named, Variable
 from .plates import Plate
 from .timeline import require_regular
@@ -54,6 +52,9 @@ class FactorGraph:
     copy, scope = editing.copy, editing.scope
     joint, factorize, when = declaring.joint, declaring.factorize, declaring.when
     define = define
+    factors_of, densities, current = reading.factors_of, reading.densities, reading.current
+    is_childless, dropped = reading.is_childless, reading.dropped
+    without, without_nodes = reading.without, reading.without_nodes
     to_networkx, to_dot, draw = describing.to_networkx, describing.to_dot, describing.draw
     __repr__, _repr_mimebundle_ = describing.listing, describing.mimebundle
 
@@ -427,16 +428,6 @@ class FactorGraph:
         """Whether it is a name that `define` gave."""
         return isinstance(name, str) and name in self.definitions
 
-    def current(self, expression: Expression) -> Expression:
-        """With this graph's version of each node that an edit has succeeded, here or in a copy."""
-
-        def version(part: Expression) -> Any:
-            if not isinstance(part, Named) or part.lineage is None:
-                return None
-            return own if getattr(own := self.nodes.get(part.name), "lineage", None) is part.lineage else None
-
-        return expression.rewritten(version)
-
     @property
     def changing(self) -> tuple[str, ...]:
         """The nodes that `observe` has set, and so may set again."""
@@ -451,87 +442,6 @@ class FactorGraph:
     def factors(self) -> list[FactorNode]:
         """In the order added."""
         return [node for node in self.nodes.values() if isinstance(node, FactorNode)]
-
-    def factors_of(self, variable: Variable | str) -> list[FactorNode]:
-        """The factors that read a variable, or are its density.
-
-        Parameters
-        ----------
-        variable
-            A variable of this graph, or its name.
-
-        Returns
-        -------
-        list of FactorNode
-            In the order added.
-
-        Examples
-        --------
-        >>> g = vmp.FactorGraph()
-        >>> y = g.add("y", vmp.Normal(g.add("mean", vmp.Normal(0, sd=1)), sd=1), observed=0.5)
-        >>> [node.name for node in g.factors_of("mean")]
-        ['p(mean)', 'p(y)']
-        """
-        return self._factors[self._variable(variable)]
-
-    def densities(self, variable: Variable | str) -> list[FactorNode]:
-        """The factors that a variable is the `out` of.
-
-        Parameters
-        ----------
-        variable
-            A variable of this graph, or its name.
-
-        Returns
-        -------
-        list of FactorNode
-            None, one, or a chain's two.
-
-        Examples
-        --------
-        >>> g = vmp.FactorGraph()
-        >>> y = g.add("y", vmp.Normal(g.add("mean", vmp.Normal(0, sd=1)), sd=1), observed=0.5)
-        >>> g.densities(y)
-        [p(y): Normal(mean=mean, sd=1)]
-        """
-        variable = self._variable(variable)
-        return [node for node in self._factors[variable] if node.out is variable]
-
-    def is_childless(self, density: FactorNode) -> bool:
-        """Whether no other factor reads the variable that this one is the density of."""
-        return density.out is not None and not density.steps and self._factors.get(density.out, []) in ([], [density])
-
-    def dropped(self) -> set[Variable]:
-        """The variables whose missing entries leave the model exactly, with no q."""
-        gapped = (variable for variable in self._factors if variable.missing is not None)
-        return {v for v in gapped for density in self.densities(v) if self._is_dropped(v, density)}
-
-    def _is_dropped(self, variable: Variable, density: FactorNode) -> bool:
-        if variable.missing is None or not self.is_childless(density):
-            return False
-        if density.log_density().shape == variable.shape or not variable.has_partial_values():
-            return True
-        # A mean that is joint with its Wishart precision has no moments but those that the whole matrix scales.
-        scales = (self.groups.scales.get(parent) for parent in density.parents)
-        is_scaled = any(isinstance(getattr(scale, "family", None), Wishart) for scale in scales)
-        return self.q == AUTO and not is_scaled and marginals_of(density) is not None
-
-    def without(self, variables: Collection[Variable]) -> Self:
-        """The graph less some variables and their densities. No other factor may read them."""
-        other = self.without_nodes()
-        for node in self.nodes.values():
-            if getattr(node, "out", node) not in variables:
-                other.put(node)
-        other.groups = self.groups.mapped(lambda node: None if node in variables else node)
-        return other
-
-    def without_nodes(self) -> Self:
-        """An empty graph with the same choices of q."""
-        other = type(self)()
-        other.groups, other.q, other.pairs = copy(self.groups), self.q, self.pairs
-        other.rule, other.rules, other.conditions = self.rule, self.rules, dict(self.conditions)
-        other.definitions = dict(self.definitions)
-        return other
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_forms": {}, "compiled": {}}

@@ -80,6 +80,7 @@ def future(graph: FactorGraph, time: Plate, steps: int, data: Any) -> tuple[Plat
 def starting_value(variable: Variable, values: Any) -> Table:
     """A value or the states' probabilities for a latent variable, matched to its plates, columns and categories."""
     table, rank = read(values), len(variable.plates) + len(variable.shape)
+    table = table if variable.categories is None else variable.by_position(table)
     if not table.axes:
         return table
     if table.ndim >= rank:

@@ -164,6 +164,11 @@ class Variable(Named):
         else:
             self._observe(as_array(observed))
 
+    def by_position(self, table: Table) -> Table:
+        """With positions in place of states that are given as text. Numbers stay as they are."""
+        text = table.values.dtype.kind in "UO" and any(isinstance(x, str) for x in table.values.flat)
+        return table.holding(self.categories.states(table.values)) if text and self.categories else table
+
     def in_state(self, state: Any) -> "Variable | None":
         """A quick way to the same variable, latent or in one named state. None for any other observation."""
         position = None

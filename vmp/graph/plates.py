@@ -225,12 +225,15 @@ class Plate(Sealed, Axis):
         [1.0, nan, 0.0]
         """
         array = as_array(labels)
-        remedy = "The model has no such state: replace it by None, to mark it missing, or fit to data that holds it."
         positions = self._search(array)
         if (unknown := positions < 0).any():
             others, inverse = _distinct(array[unknown])
             positions[unknown] = np.array([self._state(label) for label in others])[inverse]
-        self._found(array, remedy, np.where(positions == _GAP, 0, positions))
+        if (unknown := positions == -1).any():
+            raise DataError(
+                f"{keys_of(array[first(unknown) + (None,)])[0]!r}{at(first(unknown))} is not one of its states, "
+                f"{listed(self.index, 12)}. Give one of those, or None to mark it missing."
+            )
         return np.where(missing, np.nan, positions) if (missing := positions == _GAP).any() else positions
 
     def _state(self, label: Any) -> int:
@@ -243,8 +246,8 @@ class Plate(Sealed, Axis):
             names = [f"{label:.15g}", str(label)] if isinstance(label, numbers.Real) else []
         return next((self._own.positions[name] for name in names if name in self._own.positions), -1)
 
-    def _found(self, labels: np.ndarray, remedy: str, positions: np.ndarray | None = None) -> np.ndarray:
-        positions = self._search(labels) if positions is None else positions
+    def _found(self, labels: np.ndarray, remedy: str) -> np.ndarray:
+        positions = self._search(labels)
         if (unknown := positions < 0).any():
             position = first(unknown)
             have = f"0 to {self.size - 1}" if self.labels is None else listed(self.labels)

@@ -212,6 +212,8 @@ class Marginal:
     def _matched(self, values: Any) -> Table:
         """A table of one value for each element, in the order of the plates and of the variable's columns."""
         table, columns = read(values), getattr(self._labelled, "columns", ())
+        if getattr(self._labelled, "categories", None) is not None:
+            table = self._labelled.by_position(table)
         if not table.axes or table.ndim != len(self.shape):
             return table
         for axis, plate in enumerate(self.plates):
