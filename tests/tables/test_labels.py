@@ -209,7 +209,7 @@ def test_nothing_can_be_assigned_and_then_ignored():
     g = by_hand(X["dose"], Y)
     assignments = [("y", "observed"), ("y", "family"), ("x", "values"), ("row", "size"), ("p(y)", "factor"), ("y", "z")]
     for name, attribute in assignments:
-        with pytest.raises(AttributeError, match="Build the graph"):
+        with pytest.raises(AttributeError, match="g.observe or g.replace"):
             setattr(g[name], attribute, None)
     with pytest.raises(ValueError, match="read-only"):
         g["y"].observed[0] = 1.0
@@ -226,7 +226,7 @@ def test_a_mean_with_no_closed_form_is_named_and_its_remedy_works():
 
 def test_an_unseen_symbol_can_be_marked_missing():
     fit = quick(models.hmm(list("ACT" * 10), 3, emission="categorical"))
-    with pytest.raises(vmp.DataError, match="'G'.*replace it by None"):
+    with pytest.raises(vmp.DataError, match="'G'.*None to mark it missing"):
         fit.score({"x": list("ACG")})
     assert_allclose(fit.score({"x": ["A", "C", None]}), fit.score({"x": ["A", "C"]}), atol=0.5)
 
