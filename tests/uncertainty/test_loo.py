@@ -185,3 +185,14 @@ def test_arviz_finds_the_same_elpd_and_plots_replicates():
     assert "log_likelihood" not in fit.to_arviz(draws=5, log_likelihood=False)
     y[4] = np.nan
     assert grouped(who, y)[0].to_arviz(draws=5)["log_likelihood"]["y"].shape == (1, 5, 29)
+
+
+def test_a_factor_model_against_a_grid():
+    g, row, rng = with_rows(60)
+    y = rng.normal(size=60) * 3
+    scale, z = g.add("scale", vmp.Normal(3, sd=2)), g.add("z", vmp.Normal(0, sd=1), row)
+    g.add("y", vmp.Normal(scale * z, sd=1), row, observed=y)
+    g.factorize(scale, z)
+    grid = np.linspace(1, 7, 301)
+    exact = grid_loo(stats.norm.logpdf(y, 0, np.hypot(grid[:, None], 1)), stats.norm.logpdf(grid, 3, 2))
+    assert vmp.infer(g).loo().elpd == approx(exact.sum(), abs=0.25)

@@ -30,7 +30,7 @@ def leave_one_out(fit: Any, names: Any, over: Any, draws: int | None, refits: in
     if result.unreliable:
         warnings.warn(
             f"{result.unreliable:,} observations have a Pareto k over 0.7, so the elpd is too optimistic. "
-            "Raise refits= or draws=, or score held-out data with fit.score.",
+            "Hold them out, and use fit.score; or, if they are single elements of one variable, raise refits=.",
             ConvergenceWarning,
             stacklevel=3,
         )

@@ -10,7 +10,7 @@ from ..graph.evaluate import evaluate
 from ..graph.nodes import Variable, sizes
 from ..options import generator, require_count
 from .beliefs import Draws, entries
-from .loo.likelihood import WORK, Likelihood, query_for
+from .loo.likelihood import WORK, Likelihood, suited
 from .loo.units import observed_names, require_data, units_of
 from .marginal import coordinate_labels
 from .prediction.query import Query, parents_of, require_room
@@ -83,21 +83,22 @@ def _draws(
     if fit.graph.conditions or not names:
         return query.draw(variables, n, rng), *_of_submodels(fit, names, n, rng, likelihood, predictive)
     units = [own for name in names for own in units_of(fit.graph, [name])]
-    suited = query_for(fit, units)
-    readers = [Likelihood(suited, own) for own in units] if likelihood is not False else []
+    readers = [Likelihood(query, own) for own in units] if likelihood is not False else []
     readers = readers if likelihood or n * sum(reader.work for reader in readers) <= 10 * WORK else []
     outs = [x for name in names if isinstance(x := fit.graph[name], Variable)] if predictive is not False else []
     needed = [x for reader in readers for x in reader.variables]
-    needed += [x for out in outs for x in parents_of(suited.densities(out), out)]
-    corrected = suited._corrects == query._corrects or not fit._corrections.shifts
-    drawn = query.draw(variables + needed * corrected, n, rng)
-    given = drawn if corrected else suited.draw(needed, n, rng)
-    logs = {reader.units.names[0]: _by_observation(reader, reader(given, n)) for reader in readers}
+    needed += [x for out in outs for x in parents_of(query.densities(out), out)]
+    # Replicates read a row's own variables, so they are judged with none integrated out.
+    source = suited(query, [Likelihood(query, own, integrates=False) for own in units])
+    drawn = query.draw(variables + needed, n, rng)
+    given = drawn if source is query else source.draw(needed, n, rng)
+    scored = drawn if (source := suited(query, readers)) is query else source.draw(needed, n, rng)
+    logs = {reader.units.names[0]: _by_observation(reader, reader(scored, n)) for reader in readers}
     replicates = {}
     for out in outs:
         parents = {x: values for x, values in given.items() if x is not out}
         try:
-            replicates[out.name] = suited.simulate(out, parents, n, rng, keep_seen=False)
+            replicates[out.name] = query.simulate(out, parents, n, rng, keep_seen=False)
         except ModelError:
             if predictive:
                 raise

@@ -11,8 +11,8 @@ from ...graph.arrays import require_memory
 from ...graph.nodes import sizes
 from ...options import require_count
 from ..pareto import smoothed_weights
-from ..prediction.query import Batches
-from .likelihood import FEWEST, Likelihood, query_for
+from ..prediction.query import Batches, Query
+from .likelihood import FEWEST, Likelihood, suited
 from .units import Units
 
 UNRELIABLE = 0.7  # of the Pareto shape
@@ -85,8 +85,9 @@ class LeaveOneOut:
 def estimated(fit: Any, units: Units, draws: int | None, seed: Any) -> LeaveOneOut:
     if draws is not None:
         require_count("draws", draws, FEWEST)  # for the tail of the weights
-    likelihood = Likelihood(query_for(fit, [units]), units)
-    batches = Batches(query_for(fit, [units], draws or likelihood.draws, seed), units.nodes, likelihood.variables)
+    likelihood = Likelihood(Query(fit.graph, fit), units)
+    query = suited(Query(fit.graph, fit, None, draws or likelihood.draws, seed), [likelihood])
+    batches = Batches(query, units.nodes, likelihood.variables)
     require_memory(3 * batches.count * units.size, "leave-one-out")
     logs = np.concatenate([likelihood(values, size) for size, values in batches])
     fitted, pointwise = (sign * (logsumexp(sign * logs, 0) - math.log(len(logs))) for sign in (1, -1))

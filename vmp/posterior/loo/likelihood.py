@@ -1,7 +1,6 @@
 """The log density of each unit at draws of the posterior."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -14,24 +13,18 @@ from .units import Units
 
 WORK = 4e7  # numbers that are evaluated by default
 FEWEST, _MOST = 100, 10_000  # draws
+_TRIAL = 32  # draws
 _CHUNK = 2**19  # entries
-
-
-def query_for(fit: Any, units: list[Units], draws: int | None = None, seed: Any = 0) -> Query:
-    """Where unknowns multiply, linear response's Gaussian leaves the ridge that the data allow, so q's draws serve."""
-    query = Query(fit.graph, fit, None, draws, seed)
-    curved = any(multiplies_unknowns(part) for own in units for node in own.nodes for part in node.walk())
-    return query.uncorrected() if curved else query
 
 
 class Likelihood:
     """It reads draws of the `variables`, and evaluates about `work` numbers for each."""
 
-    def __init__(self, query: Query, units: Units) -> None:
+    def __init__(self, query: Query, units: Units, integrates: bool = True) -> None:
         self.units = units
         self._width = max(1, sum(math.prod(sizes(x.plates) + getattr(x.out, "shape", ())) for x in units.nodes))
         with np.errstate(all="ignore"):
-            self._groups = groups = own_variables(query, units, 20 * WORK / (FEWEST * self._width))
+            self._groups = groups = own_variables(query, units, integrates * 20 * WORK / (FEWEST * self._width))
         self.nodes = units.nodes + (groups.others if groups else [])
         gaps = [x.out for x in self.nodes if x.out is not None and (x.steps or x not in units.nodes)]
         read = dict.fromkeys(x for x in parents_of(self.nodes) + gaps if not x.complete)
@@ -51,3 +44,17 @@ class Likelihood:
                 part = {x: draws[x][rows] for x in self.variables}
                 logs[rows] = self._groups.logs(part) if self._groups else self.units.logs(part)
         return np.where(self.units.copies > 0, logs, 0.0)
+
+
+def suited(query: Query, readers: list[Likelihood]) -> Query:
+    """Uncorrected, if unknowns multiply and linear response's Gaussian leaves the curved ridge that the data allow.
+
+    A posterior's spread costs the likelihood up to half a nat for each number. Off the ridge, it costs more.
+    """
+    parts = (part for reader in readers for node in reader.units.nodes for part in node.walk())
+    variables = list(dict.fromkeys(x for reader in readers for x in reader.variables))
+    if not any(map(multiplies_unknowns, parts)) or not (shifted := list(filter(query.is_corrected, variables))):
+        return query
+    draws = (x.draw(variables, _TRIAL, np.random.default_rng(0)) for x in (query.uncorrected(), query))
+    plain, corrected = (sum(x(own, _TRIAL).mean(0) @ x.units.copies for x in readers) for own in draws)
+    return query if plain - corrected < sum(map(entries, shifted)) / 2 else query.uncorrected()

@@ -70,7 +70,11 @@ def _of_mixture(fit: Any) -> dict[str, Finding]:
         given = Finding(GOOD, f"it is exact given {', '.join(mixture.names)}, over which it is averaged.", 0.0)
         findings = {name: given if x.verdict == EXACT else x for name, x in findings.items()}
     own = Finding(GOOD, "the rest of the model was fitted again at each of its values.", 0.0)
-    own = Finding(DOUBTFUL, f"it is weighed by the fit of {faulty[0]!r}, which is in doubt.") if faulty else own
+    rough = [name for name, x in findings.items() if not x and isinstance(fit.graph[name].family, Gaussian)]
+    if faulty:
+        own = Finding(DOUBTFUL, f"it is weighed by the fit of {faulty[0]!r}, which is in doubt.")
+    elif rough := [name for name in rough if name not in fit.graph.definitions]:
+        own = Finding(UNCHECKED, f"it is weighed by the fit of {rough[0]!r}, which is unchecked.")
     return findings | dict.fromkeys(mixture.names, own)
 
 
