@@ -198,6 +198,8 @@ def graph_of(nodes: list[FactorNode]) -> FactorGraph:
     named: Any = dict.fromkeys(x for node in nodes for x in (*node.inputs, *node.variables))
     for node in (*dict.fromkeys(plate for x in (*named, *nodes) for plate in x.plates), *named, *nodes):
         if (other := graph.nodes.get(node.name)) is not None:  # a fitted node and its new counterpart share a name
-            graph.nodes[f"{node.name} {len(graph.nodes)}"] = other
+            graph.nodes[alias := f"{node.name} {len(graph.nodes)}"] = other
+            if isinstance(other, Variable):
+                graph._variables[alias] = graph._variables.pop(node.name)
         graph.put(node)
     return graph
