@@ -104,7 +104,8 @@ def _refitted(
         choose_q(graph, AUTO, lambda: Batching(graph))
     graph.rules = graph.rules | rules
     inner = Core(graph, None, list(_values(chosen)))
-    if entangled(inner):
+    # Values that were copied when a loop's nodes were folded cost a compile each: too dear for more than one walk.
+    if entangled(inner) or (sum(len(x.start) for x in chosen) > 1 and not inner.set_values(_values(chosen))):
         return fit
     inner.take_beliefs(engine)
     for block in (block for block in inner.blocks if block.factor and block.factor.name in rules):
