@@ -44,7 +44,7 @@ class FactorGraph:
         self.definitions: dict[str, Definition] = {}  # `g[name]` puts one on this graph's own nodes
         self._open: Condition = ()
         self._scope = ""
-        self._variables: dict[Hashable, Variable] = {}  # by name, so that a successor keeps its place
+        self._variables: dict[str, Variable] = {}
         self._factors: dict[Variable, list[FactorNode]] = {}
         self._forms: dict[Hashable, Any] = {}  # of the factors that have passed the checks
 
@@ -381,8 +381,7 @@ class FactorGraph:
         if getattr(node, "steps", None):
             vars(node.plates[-1])["is_time"] = True
         if isinstance(node, Variable):
-            namesake = self._variables.get(node.name, node) is not node  # which only a derived graph can hold
-            self._variables[node if namesake else node.name], self._factors[node] = node, []
+            self._variables[node.name], self._factors[node] = node, []
         elif isinstance(node, FactorNode):
             for variable in node.variables:
                 self._factors[variable].append(node)
