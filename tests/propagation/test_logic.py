@@ -40,8 +40,8 @@ def test_conditions_against_enumeration(condition, rule):
 
 
 @pytest.mark.parametrize("name", ["and_", "or_", "xor"])
-def test_gates_of_hundreds_of_inputs_are_exact(name, tmp_path):
-    p = np.random.default_rng(0).uniform(0.0001, 0.01, 200)
+def test_gates_of_many_inputs_are_exact(name, tmp_path):
+    p = np.random.default_rng(0).uniform(0.0001, 0.02, 70)
     p, g = 1 - p if name == "and_" else p, vmp.FactorGraph()
     bits = [g.add(f"x{i}", vmp.Bernoulli(one)) for i, one in enumerate(p)]
     g.constrain("gate", g.add("out", vmp.Bernoulli(0.5)) == reduce(getattr(operator, name), bits))

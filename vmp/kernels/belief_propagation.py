@@ -285,5 +285,5 @@ def add_messages(messages: np.ndarray, positions: np.ndarray, totals: np.ndarray
     """Adds one slot's messages (states, factors) to the `totals` (states, values) of the values that it reads."""
     for state in range(len(messages)):
         sent, own = messages[state], totals[state]
-        for factor in range(len(positions) * sent.any()):  # binary messages may be measured from the first state
+        for factor in range(len(positions)):
             own[positions[factor]] += sent[factor]

@@ -52,19 +52,14 @@ def sweep(
 
 
 @kernel
-def log_normalizers(
-    tables: np.ndarray, peaks: np.ndarray, ends: np.ndarray, probs: np.ndarray, odds: np.ndarray, logs: np.ndarray
-) -> np.ndarray:
-    """(factors,): the log of the sum of each table times its cavities. `peaks` are the logs of the tables' scales."""
+def log_normalizers(tables: np.ndarray, ends: np.ndarray, probs: np.ndarray, odds: np.ndarray) -> np.ndarray:
+    """(factors,): the log of the sum of each table times its cavities."""
     totals, stride = np.empty(ends.shape[1]), int(len(tables) > 1)
     for i in range(len(totals)):
         a, b, row = ends[0, i], ends[1, i], i * stride
         off, on = probs[0, b] * odds[1, i], probs[1, b]
-        totals[i] = probs[0, a] * odds[0, i] * (tables[row, 0] * off + tables[row, 1] * on)
-        totals[i] += probs[1, a] * (tables[row, 2] * off + tables[row, 3] * on)
-    to_a, to_b = logs[1], logs[3]
+        low, high = tables[row, 0] * off + tables[row, 1] * on, tables[row, 2] * off + tables[row, 3] * on
+        totals[i] = (probs[0, a] * odds[0, i] * low + probs[1, a] * high) / (odds[0, i] * odds[1, i])
     for i in range(len(totals)):
-        totals[i] = vector_log(totals[i]) - to_a[i] - to_b[i]
-    for i in range(len(totals)):
-        totals[i] += peaks[i * stride]
+        totals[i] = vector_log(totals[i])
     return totals

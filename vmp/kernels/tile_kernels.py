@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .compiled import kernel, plain, vector_exp
+from .compiled import kernel, plain, vector_exp, vector_log
 from .special import EXP_FLOOR
 
 _STRIP = 256  # rows, so that a strip's partial results stay in the first-level cache
@@ -46,6 +46,8 @@ def normalize(
 def _softmax(logits: np.ndarray, probs: np.ndarray, peaks: np.ndarray, totals: np.ndarray) -> None:
     for start in range(0, len(peaks), _STRIP):
         normalize(logits, probs, start, peaks[start : start + _STRIP], totals[start : start + _STRIP], -np.inf)
+    for n in range(len(peaks)):
+        peaks[n] += vector_log(totals[n]) if totals[n] >= 1 else np.nan
 
 
 def softmax(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -53,4 +55,4 @@ def softmax(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     by_state = plain(logits.T)
     probs, (peaks, totals) = np.empty_like(by_state), np.empty((2, len(logits)))
     _softmax(by_state, probs, peaks, totals)
-    return probs.T, (np.log(totals) + peaks)[:, None]
+    return probs.T, peaks[:, None]

@@ -41,9 +41,9 @@ class BinaryPairs:
     def knows(self, messages: np.ndarray) -> bool:
         return messages is self._messages
 
-    def log_normalizers(self, messages: np.ndarray, probs: np.ndarray) -> np.ndarray:
-        """For messages that it `knows`."""
+    def log_normalizers(self, probs: np.ndarray) -> np.ndarray:
+        """Under the messages that it made last."""
         from ...kernels.binary_pairs import log_normalizers
 
-        own = self.potentials
-        return log_normalizers(own.scaled, own.peaks, self._ends, probs, self._odds, messages.reshape(4, -1))
+        logs = log_normalizers(self.potentials.scaled, self._ends, probs, self._odds)
+        return np.add(logs, self.potentials.peaks, out=logs)

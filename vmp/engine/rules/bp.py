@@ -102,9 +102,10 @@ class BeliefPropagation(StoredMessages):
             from ...kernels.belief_propagation import add_messages
             from ...kernels.compiled import plain
 
+            first = int(self._pairs is not None and self._pairs.knows(table))  # whose messages are 0 at the state 0
             sums, table = np.zeros((states, math.prod(shape))), plain(table).reshape(-1, self.size)
             for start, own in zip(self._starts[slots], positions):
-                add_messages(table[start : start + states], own, sums)
+                add_messages(table[start + first : start + states], own, sums[first:])
             return sums.T.reshape(*shape, states)
 
         return Term(1 / self.size, (Table(derived(totals, self.tables[0]), axes), Moment(variable, "onehot", axes)))
@@ -316,8 +317,8 @@ class BeliefPropagation(StoredMessages):
     # The evidence
 
     def corrections(self) -> np.ndarray:
-        if (pairs := self._shortcut()) and pairs.knows(messages := self.tables[0].get()):
-            return pairs.log_normalizers(messages, self._binary_probs()).reshape(self.shape)
+        if (pairs := self._shortcut()) and pairs.knows(self.tables[0].get()):
+            return pairs.log_normalizers(self._binary_probs()).reshape(self.shape)
         logs = self.send(self.values(), self._places, self._beliefs()).normalizers
         if self._slots.learned:
             joints = np.moveaxis(self.tables[1].get().reshape(*self._states, self.size), -1, 0)
