@@ -96,3 +96,16 @@ def test_a_predicted_state_is_the_likeliest_given_its_parents_states():
     g.add("second", vmp.Bernoulli(chance[first]))
     fit = vmp.infer(g)
     assert fit["second"].mean > 0.5 and fit.most_probable() == {"first": 0, "second": 0}
+
+
+@pytest.mark.parametrize("q", ["auto", "mean-field"])
+def test_a_child_of_the_data_does_not_carry_it_into_a_file_without_data(q, tmp_path):
+    g, _, _ = sample_of_four()
+    g.add("again", vmp.Normal(g["y"], sd=1), "row")
+    fit = vmp.infer(g, q=q)
+    assert_allclose(fit["again"].mean, Y)
+    fit.save(tmp_path / "fit.vmp", data=False)
+    bare = vmp.load(tmp_path / "fit.vmp")
+    assert_allclose(bare["mean"].mean, fit["mean"].mean)
+    with pytest.raises(vmp.ModelError, match="left out"):
+        bare["again"]

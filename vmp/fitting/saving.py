@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..engine.choosing.barren import barren_variables
 from ..engine.core import Core, State
 from ..engine.qfactors.parameters import joint_pairs
 from ..engine.snapshot import Snapshot
@@ -244,7 +245,18 @@ def _needing_data(posterior: Posterior, left_out: set[str]) -> set[Any]:
     own |= {
         x for x in snapshot.qfactors if left_out and x.gaussians[1:] and any(v.missing is not None for v in x.variables)
     }
+    copies = {batching.place(variable).node for variable in _made_of(batching.original, left_out)}
+    own |= {qfactor for qfactor in snapshot.qfactors if copies.issuperset(qfactor.variables)}
     return own | {qfactor for qfactor in snapshot.qfactors if left_out and qfactor.implicit}
+
+
+def _made_of(graph: FactorGraph, left_out: set[str]) -> set[Variable]:
+    """The barren variables that descend from what is left out. Their means can be its values."""
+    found: set[Variable] = set()
+    for variable in barren_variables(graph) if left_out else ():
+        if any(x.name in left_out or x in found for node in graph.densities(variable) for x in node.inputs):
+            found.add(variable)
+    return found
 
 
 class FitWithoutData(Fit):

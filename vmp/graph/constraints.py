@@ -9,9 +9,10 @@ from ..families import Gaussian, domains
 from ..kernels.special import LOG_ZERO
 from .arrays import culprit
 from .evaluate import evaluate
-from .expressions import COMPARISONS, Apply, Expression, as_expression
+from .expressions import Apply, Expression, as_expression
 from .factor import Factor, Port, Threshold
 from .logic import Logic
+from .named_functions import COMPARISONS
 from .nodes import Variable
 from .rules import Nonlinear, Reads
 from .validate import is_unknown

@@ -8,7 +8,7 @@ import numbers
 import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property, reduce
+from functools import cache, cached_property
 from typing import Any, NoReturn
 
 import numpy as np
@@ -17,6 +17,7 @@ from scipy import special
 from ..errors import DataError, ModelError
 from ..families.base import Shape
 from .arrays import all_finite, as_numbers, frozen
+from .named_functions import COMPARISONS, LOGIC, function_named
 from .plates import Plate
 
 _NUMPY: dict[Any, Callable[..., "Expression"]] = {
@@ -60,51 +61,6 @@ def _square(matrix: "Expression") -> "Expression":
 
 def _diagonal(matrix: "Expression") -> "Expression":
     return Product((_square(matrix),), ((0, 0),), (0,))
-
-
-def function_named(name: str) -> Any:
-    """The function that a saved `Apply` stands for: a comparison, `inv`, or an elementwise one of NumPy or SciPy."""
-    found = vars(np).get(name) or vars(special).get(name)
-    is_elementwise = isinstance(found, np.ufunc) and found.nout == 1 and found.signature is None
-    return (COMPARISONS | LOGIC | {"inv": np.linalg.inv}).get(name, found if is_elementwise else None)
-
-
-def _greater(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    return 1.0 * (left > right)
-
-
-def _at_least(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    return 1.0 * (left >= right)
-
-
-def _between(value: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    return 1.0 * ((low < value) & (value < high))
-
-
-COMPARISONS: dict[str, Callable[..., np.ndarray]] = {"greater": _greater, "at_least": _at_least, "between": _between}
-
-
-def _all(*values: np.ndarray) -> np.ndarray:
-    return 1.0 * reduce(np.logical_and, values)
-
-
-def _any(*values: np.ndarray) -> np.ndarray:
-    return 1.0 * reduce(np.logical_or, values)
-
-
-def _odd(*values: np.ndarray) -> np.ndarray:
-    return 1.0 * reduce(np.logical_xor, values)
-
-
-def _not(value: np.ndarray) -> np.ndarray:
-    return 1.0 * (value == 0)
-
-
-def _equal(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    return 1.0 * (left == right)
-
-
-LOGIC: dict[str, Callable[..., np.ndarray]] = {"and": _all, "or": _any, "xor": _odd, "not": _not, "equal": _equal}
 
 
 class Expression:
@@ -196,10 +152,10 @@ class Expression:
     # A comparison is 1 where it holds, and 0 elsewhere.
 
     def __gt__(self, other: Any) -> "Expression":
-        return Apply((self, as_expression(other)), "greater", _greater)
+        return Apply((self, as_expression(other)), "greater", COMPARISONS["greater"])
 
     def __ge__(self, other: Any) -> "Expression":
-        return Apply((self, as_expression(other)), "at_least", _at_least)
+        return Apply((self, as_expression(other)), "at_least", COMPARISONS["at_least"])
 
     def __lt__(self, other: Any) -> "Expression":
         return as_expression(other).__gt__(self)
@@ -223,7 +179,7 @@ class Expression:
     __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
 
     def __invert__(self) -> "Expression":
-        return Apply((self,), "not", _not)
+        return Apply((self,), "not", LOGIC["not"])
 
     def __getitem__(self, key: Any) -> "Expression":
         keys = key if isinstance(key, tuple) else (key,)
@@ -283,7 +239,7 @@ class Expression:
             self._refuse()
         if isinstance(other, str) and (states := getattr(referent(self), "categories", None)) is not None:
             other = states.states(other)
-        return Apply((self, as_expression(other)), "equal", _equal)
+        return Apply((self, as_expression(other)), "equal", LOGIC["equal"])
 
     def __ne__(self, other: object) -> Any:
         equal = self.__eq__(other)
@@ -575,7 +531,7 @@ class Apply(Operation):
 class _Equal(Apply):
     """`a == b` for two expressions. A search of a list asks only for its truth, so the rest waits."""
 
-    name, function = "equal", staticmethod(_equal)  # type: ignore[assignment]
+    name, function = "equal", staticmethod(LOGIC["equal"])  # type: ignore[assignment]
     shape = cached_property(lambda self: common_shape(self.children))  # type: ignore[assignment]
     plates = cached_property(lambda self: common_plates(self.children))  # type: ignore[assignment]
 
@@ -590,7 +546,7 @@ class _Equal(Apply):
 
 
 class _Unequal(_Equal):
-    name, function = "not", staticmethod(_not)  # type: ignore[assignment]
+    name, function = "not", staticmethod(LOGIC["not"])  # type: ignore[assignment]
 
 
 @dataclass(eq=False, repr=False)

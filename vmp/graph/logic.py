@@ -10,8 +10,9 @@ from ..families import domains
 from ..families.categorical import Discrete
 from ..kernels import special
 from .evaluate import evaluate
-from .expressions import COMPARISONS, LOGIC, Apply, Choice, Constant, Expression, Position, as_expression, referent
+from .expressions import Apply, Choice, Constant, Expression, Position, as_expression, referent
 from .factor import Factor, Port
+from .named_functions import COMPARISONS, LOGIC
 from .nodes import Variable
 from .validate import is_unknown
 

@@ -27,12 +27,12 @@ from ..graph.expressions import (
     Previous,
     Product,
     Row,
-    function_named,
 )
 from ..graph.factor import Factor
 from ..graph.factor_graph import FactorGraph
 from ..graph.groups import CHAIN, Group
 from ..graph.labels import Labels
+from ..graph.named_functions import function_named
 from ..graph.nodes import Data, FactorNode, Named, Variable
 from ..graph.plates import Plate
 from ..graph.timeline import onward
