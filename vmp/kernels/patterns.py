@@ -69,6 +69,11 @@ class Pattern:
         """The size of the factors of the whole batch, fill included."""
         return self._count * self.size**2 if self._dense else self._sparse.stored_entries
 
+    @property
+    def cubic_work(self) -> float:
+        """Of factorising and inverting the dense blocks."""
+        return self._count * dense_work(self.size) if self._dense else dense_work(self._sparse.tail)
+
     def _matrices(self, values: np.ndarray) -> np.ndarray:
         summed = np.bincount(self._cells, values.ravel(), self._count * self.size**2)
         summed = summed.reshape(*self.batch, self.size, self.size)

@@ -52,6 +52,11 @@ class SparsePattern:
         """The size of a factor, fill included."""
         return len(self._layout.rows) + self._layout.tail**2
 
+    @property
+    def tail(self) -> int:
+        """The order of the dense block that is left when the sparse columns are eliminated."""
+        return self._layout.tail
+
     def factorize(self, values: np.ndarray) -> "SparseFactor":
         """The Cholesky factor of the matrix with these `values` (entries,)."""
         return SparseFactor(self, values)

@@ -10,6 +10,7 @@ from ..errors import DataError, ModelError
 from ..families import Binomial, Multinomial, Poisson, StickBreaking, Wishart
 from ..families.averaged import Tabulated
 from ..families.categorical import Categorical, Discrete
+from ..families.widened import Widened
 from ..graph.plates import Plate
 from ..posterior.marginal import Marginal
 from .axes import axes, legend, line, literal, marker, whole_ticks
@@ -74,7 +75,7 @@ def _masses(one: Coordinates) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _density(one: Coordinates) -> tuple[np.ndarray, np.ndarray]:
-    tabulated = isinstance(one.part.distribution, Tabulated)
+    tabulated = isinstance(one.part.distribution, Tabulated | Widened)
     if isinstance(one.part.family, Wishart | StickBreaking) and not tabulated:  # no coordinate has a closed form
         draws = one.pick(one.part.sample(20_000, seed=0))[:, 0]
         counts, edges = np.histogram(draws, 40, tuple(np.quantile(draws, [0.001, 0.999])))

@@ -235,6 +235,10 @@ class QFactor(ABC):
         other.belief = belief
         return other.moment(key, ())
 
+    def solving_work(self) -> float:
+        """About how many nanoseconds an update takes beyond those that follow the size of its messages."""
+        return 0.0
+
     def inflation(self, belief: Any) -> np.ndarray:
         """Each Gaussian coordinate's variance over its variance given the others: a floor on the condition number."""
         return np.ones(())

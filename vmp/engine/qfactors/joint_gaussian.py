@@ -366,6 +366,9 @@ class JointGaussianQ(QFactor):
 
     # Centring
 
+    def solving_work(self) -> float:
+        return self.pattern.cubic_work
+
     def inflation(self, belief: JointGaussian) -> np.ndarray:
         return (belief.precision * belief.covariance)[..., self.pattern.on_diagonal]
 

@@ -146,6 +146,7 @@ class Planning:
                     else qfactor.weight
                 )
                 work += 4 * (dimension(qfactor) + stored) + CALL * (not is_batched(qfactor))
+                work += 2 * qfactor.solving_work() / 10  # a central difference makes two updates
         return work
 
     def _complete(self, targets: list[Target]) -> Plan:

@@ -16,6 +16,7 @@ from ..prediction.score import Elements, log_factors
 from .importance import fitted_factors, log_ratios, weighed
 
 _WORK, _FEWEST, _MOST = 1e7, 100, 10_000  # numbers that draws may touch; and those draws
+_REACH = 1.15  # times q's sd; its draws cannot measure a posterior that is wider
 _KEPT = 500  # numbers of one variable whose draws are weighed
 
 
@@ -61,6 +62,8 @@ def weighing(fit: Any, variables: list[Variable]) -> Weighing:
     with np.errstate(all="ignore"):
         for variable, own in values.items():  # weighted less unweighted moments, in which most of the noise cancels
             shown, centred = fit[variable.name], own - own.mean(0)
+            if largest(shown.sd / shown.uncorrected.sd) > _REACH:
+                continue
             move = np.tensordot(weights, centred, 1)
             sd = shown.uncorrected.sd * np.sqrt(np.tensordot(weights, (centred - move) ** 2, 1) / centred.var(0))
             spread = (sd > 0) & (shown.sd > 0) & (np.abs(centred).max(0) < 10 * centred.std(0))  # no wild tail
