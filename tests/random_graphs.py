@@ -548,6 +548,8 @@ class RandomModel:
 
         A joint that was chosen gives its own log q. A predicted variable's log q cancels its density.
         """
+        fit = vmp.Fit(fit.resume())
+        fit._uncorrected = "the ELBO is that of q itself."
         groups = [group for group in fit.graph.groups.joints if group.reason]
         predicted = {name for x in fit.approximation.choices if "predictive" in x.form for name in x.variables}
         fitted = [node for node in self.unknown if node.name not in predicted]
