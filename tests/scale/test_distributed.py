@@ -4,6 +4,7 @@ import logging
 import os
 import pickle
 import signal
+import time
 import warnings
 
 import numpy as np
@@ -31,6 +32,14 @@ def client():
     cluster = distributed.LocalCluster(n_workers=2, threads_per_worker=1, **options)
     with cluster, distributed.Client(cluster, set_as_default=False) as client:
         yield client
+
+
+def await_both(client):
+    """Asks the scheduler: `wait_for_workers` reads the cluster's own list, which can miss a restarted worker."""
+    deadline = time.monotonic() + 60
+    while len(client.nthreads()) < 2:
+        assert time.monotonic() < deadline, "a killed worker was not restarted"
+        time.sleep(0.05)
 
 
 def assert_same(fit, local):
@@ -184,7 +193,7 @@ def test_what_a_cluster_cannot_do_is_said(client, monkeypatch):
 @pytest.mark.parametrize(("history", "accelerate"), [(2**27, False), (0, False), (2**27, True)])
 def test_a_killed_worker_changes_nothing(client, history, accelerate, monkeypatch):
     monkeypatch.setattr(remote, "_HISTORY", history)  # with none, beliefs are fetched and the replay is short
-    client.wait_for_workers(2)
+    await_both(client)
     graph, sweeps, options = models.lda(60), [], PLAIN | {"max_sweeps": 6, "accelerate": accelerate}
 
     def kill(engine):
@@ -212,7 +221,7 @@ def test_a_task_s_own_error_reaches_the_user(client):
 
 
 def test_shards_go_where_their_chunks_lie(client):
-    client.wait_for_workers(2)
+    await_both(client)
     homes, seen = sorted(client.nthreads(), reverse=True), []
     parts = [client.scatter(x, workers=[home]) for x, home in zip(np.split(models.points(200), 2), homes)]
     lazy = da.concatenate([da.from_delayed(part, (100, 2), float) for part in parts])
@@ -231,7 +240,7 @@ def test_a_paused_worker_s_shard_moves(client):
         if len(workers) == 1:
             client.run(set_status, name="paused", workers=workers)
 
-    client.wait_for_workers(2)
+    await_both(client)
     graph, workers = models.mixture(90), []
     try:
         fit = vmp.infer(graph, over="row", client=client, callback=pause, **PLAIN)
