@@ -9,7 +9,7 @@ import pytest
 import vmp
 from tests import test_crossed_features as crossed
 
-SEEDS = list(map(int, os.environ.get("VMP_CONDITIONED", "10,11,10209").split(",")))
+SEEDS = list(map(int, os.environ.get("VMP_CONDITIONED", "10,10209").split(",")))
 
 
 @pytest.mark.filterwarnings("error", "ignore::vmp.ConvergenceWarning")

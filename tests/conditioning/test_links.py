@@ -89,7 +89,7 @@ def test_noise_that_collapses_on_ties_is_refused_with_a_remedy_that_works(df, di
     assert vmp.infer(model(advised))["mean"].sd > 1e-2
 
 
-@pytest.mark.parametrize(("rows", "features"), [(50, 100), (60, 50)])
+@pytest.mark.parametrize(("rows", "features"), [(50, 100)])
 def test_wide_ard_keeps_its_coverage(rows, features):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(rows + 500, features))

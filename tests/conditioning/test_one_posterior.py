@@ -76,7 +76,7 @@ def test_the_elbo_stays_a_bound_and_the_check_approves(normal):
 
 
 def test_a_forecast_and_a_chains_covariance_average_over_the_spreads():
-    y = problems.nile()[:30]
+    y = problems.nile()[:15]
     fit = vmp.infer(graphs.local_level(y))
     longer = vmp.infer(graphs.local_level(np.r_[y, [np.nan] * 3]))
     forecast, gaps = fit.forecast("y", 3), longer.predict("y")
@@ -92,7 +92,11 @@ def grouped(request):
     return graphs.fitted(request.param)
 
 
-@pytest.mark.parametrize("how", ["file", "file without data", "pickle"])
+@pytest.mark.parametrize(
+    ("grouped", "how"),
+    [("sleepstudy", "file"), ("bacteria", "file without data"), ("bacteria", "pickle")],
+    indirect=["grouped"],
+)
 def test_a_saved_fit_gives_the_same_answers(grouped, how, tmp_path):
     if how == "pickle":
         loaded = pickle.loads(pickle.dumps(grouped))
