@@ -121,7 +121,7 @@ def _share_and_truth(model, distribution, observed, log_density, **options):
     fit = vmp.infer(model.g, restarts=1, rule="vmp", **options)
     fit = fit.first if fit.mixture else fit  # whose ELBO it is
     assert_climbed(fit)
-    totals = log_density(fit.sample(DRAWS, seed=0)).sum(1)
+    totals = log_density(vmp.Fit(fit.resume()).sample(DRAWS, seed=0)).sum(1)  # from q itself, uncorrected
     return fit.resume().elbo("p(y)"), totals.mean(), 4.5 * totals.std() / np.sqrt(DRAWS)
 
 

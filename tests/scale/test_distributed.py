@@ -23,7 +23,7 @@ from vmp.scale.distributed import coordinator as module  # noqa: E402
 from vmp.scale.distributed import remote  # noqa: E402
 
 pytestmark = [pytest.mark.filterwarnings("ignore::vmp.ConvergenceWarning"), pytest.mark.xdist_group("cluster")]
-PLAIN = {"tol": 0, "max_sweeps": 3, "restarts": 1, "accelerate": False}
+PLAIN = {"tol": 0, "max_sweeps": 3, "restarts": 1, "accelerate": False, "rule": "vmp"}  # a cluster has no other rule
 
 
 @pytest.fixture(scope="module")

@@ -90,7 +90,10 @@ def set_from_fit(engine: Core, fit: Fit) -> set[Variable]:
         return set(engine.qfactor_of)
     old = {variable.name: variable for variable in fit.compiled_graph.variables}
     pairs = {v: old[v.name] for v in engine.qfactor_of if v.name in old and _alike(v, old[v.name])}
-    if not pairs:
+    homes = ((variable, engine.batching.place(variable).node) for variable in engine.graph.variables)
+    unpaired = (v for v, home in homes if home in engine.qfactor_of and home not in pairs and v.observed is None)
+    refolded = [v.name for v in unpaired if v.name in fit and _alike(v, fit.graph[v.name])]  # they lend their means
+    if not pairs and not refolded:
         raise ModelError("init is a fit with no latent variable of the same name, family and plates as this graph's.")
     kinds = engine.folded.groups.kind_of, fit.compiled_graph.groups.kind_of
     in_trees = {v for v, w in pairs.items() if kinds[0](v) == kinds[1](w) == DISCRETE}  # which compare their gaps
@@ -98,7 +101,8 @@ def set_from_fit(engine: Core, fit: Fit) -> set[Variable]:
     origins = {v: fit.belief(w)[0].origins[w] for v, w in pairs.items() if w in fit.belief(w)[0].origins}
     if origins or engine.origins:
         engine.move_origins({v: np.zeros(v.shape) for v in pairs if v in engine.origins} | origins)
-    taken, means, same_data = set[Variable](), dict[str, np.ndarray](), _same_data(fit.graph, engine.graph)
+    means = {name: _typical(fit[name]) for name in refolded}
+    taken, same_data = set[Variable](), _same_data(fit.graph, engine.graph)
     for qfactor in engine.qfactors:
         if not any(variable in pairs for variable in qfactor.variables):
             continue
@@ -111,7 +115,11 @@ def set_from_fit(engine: Core, fit: Fit) -> set[Variable]:
             taken.update(qfactor.variables)
         else:
             means |= {v.name: _typical(fit[v.name]) for v in qfactor.variables if v in pairs and v.name in fit}
-    return taken | set_from_values(engine, means)
+    lent = set_from_values(engine, means)
+    for qfactor in dict.fromkeys(engine.qfactor_of[variable] for variable in lent):
+        if qfactor.correlated and not qfactor.heard:  # marginals lose what links them, and one update is exact
+            engine.assign(qfactor, qfactor.proposal())
+    return taken | lent
 
 
 def _same_data(old: FactorGraph, new: FactorGraph) -> bool:
