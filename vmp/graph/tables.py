@@ -114,7 +114,7 @@ def read(data: Any) -> Table:
     """
     if isinstance(data, Table):
         return data
-    if type(data) in (float, int) or (type(data) is np.ndarray and not data.dtype.names):
+    if type(data) in (float, int, np.float64) or (type(data) is np.ndarray and not data.dtype.names):
         return Table(np.asarray(data))
     if isinstance(data, Mapping) or (isinstance(data, np.ndarray) and data.dtype.names):
         return _from_columns(by_column(data) or {})

@@ -51,6 +51,9 @@ def declared_elements(graph: FactorGraph) -> Iterator[Group]:
 def join_gaussians(graph: FactorGraph) -> Iterator[Group]:
     """Groups for the Gaussians that are coupled, which take in the declared joints and chains among them."""
     free = dict.fromkeys(variable for variable in graph.variables if _can_join(variable, graph))
+    declared = graph.groups.of(next(iter(free))) if free else None
+    if declared and declared.kind == GAUSSIAN and not declared.shared and free.keys() <= set(declared.variables):
+        return  # all are joint already
     stiff = [x for x in free if graph.groups.kind_of(x) == CHAIN and is_stiff(x, graph, TOO_STIFF_TO_JOIN)]
     for chain in stiff:
         if any(x in free and x is not chain for node in graph.factors_of(chain) for x in node.variables):
@@ -111,6 +114,8 @@ class _Chooser:
     def groups(self) -> Iterator[Group]:
         waiting = [(members, False) for members in self._components(self._order)]
         for members, was_cut in waiting:  # which grows
+            if not was_cut and members == self._unit[members[0]] and not self._joint(members).across:
+                continue  # there is nothing to add to it
             kept = members if self._is_affordable(members) else self._cheap_part(members)
             if rest := dict.fromkeys(x for x in members if x not in kept):
                 waiting += [(part, True) for part in self._components(rest)]
