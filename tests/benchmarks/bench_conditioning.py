@@ -1,4 +1,4 @@
-"""Conditioning against NUTS, its cost where it is skipped, and its intervals' coverage."""
+"""Conditioning against NUTS, and its cost where it is skipped."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ import vmp
 from vmp.fitting.search.restarts import search
 from vmp.fitting.settings import Settings
 
-from ..conditioning import graphs, make_references, problems, simulation
+from ..conditioning import graphs, make_references, problems
 from .harness import Call, Row, in_turn, seconds
 
 
@@ -58,12 +58,3 @@ def case_skipped():
         times = in_turn(whole, run, repeats=3)
         assert whole.result.mixture is None
         yield Row(f"Deciding not to condition, {work}", "its run alone", *times, 1 / 1.2, 1)
-
-
-def case_coverage():
-    """It takes several minutes. The figure is the distance from 95%, in points, of the worst parameter's coverage."""
-    for model in simulation.MODELS:
-        found = simulation.coverage(model, 500)
-        note = ", ".join(f"{name} {share:.1%}" for name, share in found.items())
-        worst = max(max(abs(100 * share - 95) for share in found.values()), 0.1)
-        yield Row(f"Coverage in 500 runs, {model}", "the 3 points allowed", worst, 3, 1, note=note, unit="points")

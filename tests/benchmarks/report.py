@@ -18,9 +18,10 @@ PAGE = Path(__file__).parents[2] / "docs" / "benchmarks.md"
 CHART = PAGE.with_suffix(".svg")
 MARK = "<!-- Everything below is written by `python -m tests.benchmarks --write`. -->"
 PACKAGES = {"numpy", "scipy", "numba", "bayespy", "scikit-learn", "hmmlearn", "statsmodels", "gensim", "tomotopy"}
-PACKAGES |= {"numpyro", "cupy-cuda12x"}
+PACKAGES |= {"numpyro", "cupy-cuda12x", "pyagrum", "trueskillthroughtime"}
 # Other rows compare vmp with itself, with a limit, or with a floor such as pickle.
 PEERS = ("BayesPy", "scikit-learn", "hmmlearn", "statsmodels", "gensim", "tomotopy", "NumPyro")
+PEERS += ("pyAgrum", "trueskillthroughtime")
 
 
 def _figure(value):

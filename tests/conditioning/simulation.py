@@ -61,3 +61,8 @@ def coverage(model, runs, q="auto"):
             lower, upper = (np.ravel(end)[-1] for end in fit[name].interval(0.95))
             hits[name].append(lower < value < upper)
     return {name: float(np.mean(own)) for name, own in hits.items()}
+
+
+if __name__ == "__main__":  # it takes several minutes
+    for model in MODELS:
+        print(model, *(f"{name} {share:.1%}" for name, share in coverage(model, 500).items()), sep=", ")
