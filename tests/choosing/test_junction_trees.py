@@ -127,23 +127,36 @@ def switching(levels, steps):
     return levels @ (np.cumsum(rng.random((len(levels), steps)) < 0.05, 1) % 2) + rng.normal(0, 0.3, steps)
 
 
-def test_a_factorial_hmm_equals_the_hmm_over_its_joint_states():
-    from hmmlearn.hmm import GaussianHMM
+def textbook_hmm(y, means, transition):
+    """Forward-backward and Viterbi from a uniform start: the log evidence, the marginals and the best path."""
+    emitted, moves = stats.norm.logpdf(y[:, None], means, 0.3), np.log(transition)
 
+    def passes(total):
+        forward, backward = emitted - np.log(len(means)), np.zeros_like(emitted)
+        for t in range(1, len(y)):
+            forward[t] = emitted[t] + total(forward[t - 1] + moves.T, 1)
+            backward[-t - 1] = total(backward[-t] + emitted[-t] + moves, 1)
+        return forward + backward
+
+    sums = passes(special.logsumexp)
+    return special.logsumexp(sums[0]), special.softmax(sums, 1), passes(np.max).argmax(1)
+
+
+def test_a_factorial_hmm_equals_the_hmm_over_its_joint_states():
     levels, states = np.array([1, 1.5, 2.2]), np.array(list(itertools.product(range(2), repeat=3)))
-    y, peer = switching(levels, 300), GaussianHMM(8, "spherical", init_params="")
-    peer.n_features, peer.means_, peer.covars_ = 1, (states @ levels)[:, None], np.full(8, 0.09)
-    peer.startprob_, peer.transmat_ = np.full(8, 1 / 8), np.where(states[:, None] == states, 0.95, 0.05).prod(-1)
-    fit, (evidence, probs) = vmp.infer(factorial(y, levels, [290, 10])), peer.score_samples(y[:, None], [290, 10])
-    assert fit.elbo == approx(evidence, abs=1e-7)
+    y, means = switching(levels, 300), states @ levels
+    transition = np.where(states[:, None] == states, 0.95, 0.05).prod(-1)
+    evidences, probs, paths = zip(*(textbook_hmm(part, means, transition) for part in np.split(y, [290])))
+    fit, probs = vmp.infer(factorial(y, levels, [290, 10])), np.vstack(probs)
+    assert fit.elbo == approx(sum(evidences), abs=1e-7)
     assert_allclose(fit["on"].mean, states.T @ probs.T, atol=1e-8)
-    assert (fit.most_probable()["on"] == states[peer.predict(y[:, None], [290, 10])].T).all()
+    assert (fit.most_probable()["on"] == states[np.concatenate(paths)].T).all()
     assert_allclose(fit["on"].pairwise[:, 1:290].sum(-1), fit["on"].probs[:, :289], atol=1e-10)
     scores = fit.score({"y": y[:50], "time": vmp.Plate(50, lengths=[20, 30])})
-    assert_allclose(scores, [peer.score(y[:20, None]), peer.score(y[20:50, None])], atol=1e-8)
-    ahead = probs[[289, -1]] @ peer.transmat_
-    variances = ahead @ peer.means_**2 - (ahead @ peer.means_) ** 2 + 0.09
-    assert_allclose(fit.forecast("y", 1, draws=5000).var, variances.ravel(), rtol=0.15)
+    assert_allclose(scores, [textbook_hmm(part, means, transition)[0] for part in (y[:20], y[20:50])], atol=1e-8)
+    ahead = probs[[289, -1]] @ transition
+    variances = ahead @ means**2 - (ahead @ means) ** 2 + 0.09
+    assert_allclose(fit.forecast("y", 1, draws=5000).var, variances, rtol=0.15)
 
 
 def test_a_factorial_hmm_learns_its_levels():
