@@ -28,7 +28,7 @@ def _looped(size, chained):
         hidden = g.add(f"hidden {i}", vmp.Normal(parent, precision=precision))
         g.add(f"reading {i}", vmp.Normal(hidden, precision=4), observed=reading)
         parent = hidden if chained else parent
-    return plain_fit(g, 100)
+    return plain_fit(g, 100, q="mean-field")  # as the peer's
 
 
 def _bayespy_looped(size, chained):

@@ -8,7 +8,7 @@ from sklearn.metrics import adjusted_rand_score
 
 import vmp
 
-from ..inference import graphs
+from ..fitting import graphs
 from .bench_mixtures import SameModel
 from .harness import Call, Row, in_turn
 
@@ -61,7 +61,8 @@ def case_acceleration():
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", vmp.ConvergenceWarning)
             ours, plain = (
-                vmp.infer(graph, restarts=1, moves=False, accelerate=x, max_sweeps=10_000) for x in (True, False)
+                vmp.infer(graph, q="mean-field", restarts=1, moves=False, accelerate=x, max_sweeps=10_000)
+                for x in (True, False)
             )
         note = f"{ours.history.seconds[-1]:.2f} s against {plain.history.seconds[-1]:.2f} s."
         note += "" if plain.converged else " Plain ascent had not converged."

@@ -19,10 +19,10 @@ POINTS = 100_000
 def _mixture(dimensions, components, separation):
     graph = vmp.models.gaussian_mixture(blobs(POINTS, dimensions, components, separation), components)
     fit = vmp.infer(graph, restarts=1)
-    ratio = np.max(fit.linear_response("mean").sd / fit["mean"].sd)
+    ratio = np.max(fit.linear_response("mean").sd / fit["mean"].uncorrected.sd)
     response, summary, fitting = in_turn(
         lambda: seconds(lambda: fit.linear_response("weights", "mean", "precision").sd),
-        lambda: seconds(lambda: str(fit.summary())),
+        lambda: seconds(vmp.infer(graph, restarts=1).summary),  # a fit keeps its corrections
         lambda: seconds(lambda: vmp.infer(graph, restarts=1)),
         repeats=3,
     )
@@ -59,7 +59,7 @@ def case_sleepstudy():
     fit = vmp.infer(graph)
     ratio = float(np.ravel(fit.linear_response("weights").sd / vmp.infer(joint)["weights"].sd)[0])
     assert abs(ratio - 1) < 0.1
-    ours, theirs = in_turn(lambda: seconds(lambda: str(fit.summary())), lambda: seconds(lambda: vmp.infer(graph)))
+    ours, theirs = in_turn(lambda: seconds(vmp.infer(graph).summary), lambda: seconds(lambda: vmp.infer(graph)))
     yield Row(
         "Summary, mean-field sleepstudy",
         "its fit",

@@ -10,6 +10,8 @@ from pathlib import Path
 
 from threadpoolctl import threadpool_info
 
+import vmp
+
 from .harness import Row
 
 MATRIX = "matrix"  # the one case whose result is tables of cells, not rows
@@ -63,7 +65,8 @@ def machine():
     versions = {f"{x.name} {x.version}" for x in metadata.distributions() if x.name.lower() in PACKAGES}
     return (
         f"{named[1] if named else platform.machine()}, {os.cpu_count()} cores, {platform.system()}, "
-        f"{', '.join(sorted(blas))}. Python {platform.python_version()}, {', '.join(sorted(versions))}."
+        f"{', '.join(sorted(blas))}. vmp {vmp.__version__}, Python {platform.python_version()}, "
+        f"{', '.join(sorted(versions))}."
     )
 
 
