@@ -92,8 +92,12 @@ def test_a_release_that_folds_nodes_otherwise_reads_the_file(fewest, q, path, mo
 
 def test_a_release_that_stores_a_large_categorical_reads_the_file(path, monkeypatch):
     (fit := unfinished(models.collapsed)).save(path)
+    read = {name: (fit[name].mean, fit[name].var) for name in fit}  # a variance compiles, so before the change
     monkeypatch.setattr("vmp.engine.qfactors.implicit.LARGE", 10**9)
-    assert_same_beliefs(vmp.load(path), fit, fit)
+    loaded = vmp.load(path)
+    for name, (mean, var) in read.items():
+        assert_allclose(loaded[name].mean, mean, rtol=1e-12, atol=1e-12)
+        assert_allclose(loaded[name].var, var, rtol=1e-10, atol=1e-12)
 
 
 # Without the data
