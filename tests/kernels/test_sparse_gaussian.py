@@ -31,6 +31,8 @@ MATRICES = {
     "dense": lambda: mixed_model([np.zeros(30, int)], 9),
     "path": lambda: path(200),
     "grid": lambda: sparse.kronsum(path(20), path(20)),
+    "cube": lambda: sparse.kronsum(sparse.kronsum(path(9), path(9)), path(9)),
+    "wide blocks": lambda: sparse.kron(path(20), np.eye(40) + 0.1),
     "nested": lambda: nested(150, width=2),
     "crossed": lambda: mixed_model(np.random.default_rng(0).integers([300, 60], size=(900, 2)).T, 4),
 }
@@ -65,6 +67,13 @@ def test_nested_effects_make_no_fill_outside_a_small_tail():
     assert SparsePattern(matrix.row, matrix.col, size).stored_entries < (matrix.nnz + size) / 2 + 50**2
 
 
+def test_a_grid_with_a_hub_has_the_fill_of_a_good_ordering():
+    """George's nested dissection takes 7.75 n log2(side) entries, and a band n side."""
+    grid = sparse.kronsum(path(200), path(200))
+    matrix = sparse.coo_array(sparse.block_array([[[[1]], np.ones((1, 200**2))], [None, grid]]))
+    assert SparsePattern(matrix.row, matrix.col, 200**2 + 1).stored_entries < 7.75 * 200**2 * np.log2(200)
+
+
 @pytest.mark.parametrize("node", [0, 50])
 def test_indefinite_gives_nan(node):
     matrix = nested(100)
@@ -77,7 +86,7 @@ def test_indefinite_gives_nan(node):
 def test_elimination_leaves_the_rest_to_the_tail_once_fill_runs_away(monkeypatch):
     matrix = mixed_model(np.random.default_rng(0).integers(1500, size=(2, 9000)), 1)
     thorough = SparsePattern(matrix.row, matrix.col, matrix.shape[0])
-    monkeypatch.setattr("vmp.kernels.sparse_gaussian.MOST_FILL", 0)
+    monkeypatch.setattr("vmp.kernels.fill_reducing.MOST_FILL", 0)
     pattern = SparsePattern(matrix.row, matrix.col, matrix.shape[0])
     assert pattern.stored_entries > thorough.stored_entries
     linear = np.random.default_rng(1).normal(size=matrix.shape[0])

@@ -24,12 +24,15 @@ def sparse_work(rows: np.ndarray, columns: np.ndarray, blocks: np.ndarray, limit
 
     The count stops once it passes `limit`, and the ordering once it has itself taken ten times that.
     """
-    from .sparse_gaussian import elimination_rounds, links_of
+    from .fill_reducing import elimination_rounds, links_of
 
     work, ordering, tail = 0.0, 0.0, float(blocks.sum())
-    for nodes, remaining, neighbours, links in elimination_rounds(links_of(rows, columns, len(blocks))):
+    graph = links_of(rows, columns, len(blocks))
+    for nodes, remaining, neighbours, links in elimination_rounds(graph, limit / ENTRY_WORK):
         degrees = neighbours @ blocks[remaining].astype(float)
-        work += float(blocks[nodes] @ (degrees * (ENTRY_WORK + 3 * degrees)))
+        # A supernode's columns share one search for the entries that they update.
+        searches = np.append(degrees[:-1] - blocks[nodes[:-1]] != degrees[1:], True)[: len(nodes)]
+        work += float(degrees @ (blocks[nodes] * (ENTRY_WORK + 0.2 * degrees) + 2 * searches * degrees))
         ordering, tail = ordering + 30 * links, tail - blocks[nodes].sum()
         if work > limit or ordering > 10 * limit:
             return math.inf

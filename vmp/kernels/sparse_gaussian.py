@@ -1,10 +1,9 @@
 """Gaussians whose precision is sparse, with a pattern that is analysed once and factorised many times.
 
-Rounds of independent low-degree nodes are eliminated by sparse loops; what is left is dense enough for
+Low-degree nodes are eliminated by sparse loops, a supernode at a time; what is left is dense enough for
 LAPACK. Nested random effects eliminate without fill, and crossed ones leave the smaller factor as the tail.
 """
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,9 +12,9 @@ from scipy import sparse
 from scipy.linalg import lapack, solve_triangular
 
 from .compiled import reordered_kernel
+from .fill_reducing import elimination_rounds, links_of
 
-DENSE_RATIO = 6  # a node linked to more than one in this many of the rest is cheaper in the tail
-MOST_FILL = 2 * 10**7  # links; elimination that has made this many would leave nearly all the rest to the tail anyway
+_PANEL = 32  # columns, which stay in the cache while they update the later ones
 
 # Counting references to their arguments would cost these helpers five times their work.
 _options: dict[str, Any] = {"forceinline": True, "_nrt": False}
@@ -114,27 +113,6 @@ class SparseFactor:
         return vectors.take(self._pattern._rank, axis=1)
 
 
-def links_of(rows: np.ndarray, columns: np.ndarray, size: int) -> sparse.csr_array:
-    """The symmetric graph of some entries, with a full diagonal."""
-    links = sparse.csr_array((np.ones(len(rows), bool), (rows, columns)), shape=(size, size))
-    return links + links.T + sparse.eye_array(size, dtype=bool, format="csr")
-
-
-def elimination_rounds(graph: sparse.csr_array) -> Iterator[tuple[np.ndarray, np.ndarray, sparse.csr_array, int]]:
-    """Multiple minimum degree. Each round's nodes, all that remained, the links between the two, and all links."""
-    remaining, most = np.arange(graph.shape[0]), max(MOST_FILL, 10 * graph.nnz)
-    while graph.nnz < most:
-        limit = len(remaining) // DENSE_RATIO
-        chosen = _independent_minima(graph.indptr.astype(np.int64), graph.indices.astype(np.int64), limit)
-        if not chosen.any():
-            break
-        columns = graph[chosen]
-        yield remaining[chosen], remaining, columns, graph.nnz
-        cliques = columns[:, ~chosen]
-        graph = graph[~chosen][:, ~chosen] + cliques.T.tocsr() @ cliques
-        remaining = remaining[~chosen]
-
-
 def _analyze(graph: sparse.csr_array) -> tuple[np.ndarray, _Layout]:
     """The order of elimination and the factor's layout, for a symmetric graph with a full diagonal."""
     size = graph.shape[0]
@@ -151,22 +129,6 @@ def _analyze(graph: sparse.csr_array) -> tuple[np.ndarray, _Layout]:
     lower = sparse.csr_array((np.ones(len(rows), bool), rows, pointers), shape=(len(pointers) - 1, size))
     lower.sort_indices()
     return nodes, _Layout(pointers, lower.indices.astype(np.uint32), len(remaining))
-
-
-@reordered_kernel
-def _independent_minima(pointers: np.ndarray, neighbours: np.ndarray, limit: int) -> np.ndarray:
-    """Unlinked nodes whose degree is at most `limit` and that of any neighbour. One is always left."""
-    chosen = np.zeros(len(pointers) - 1, np.bool_)
-    for node in range(len(chosen) - 1, -1, -1):
-        degree = pointers[node + 1] - pointers[node]
-        free = degree <= limit and (node > 0 or not chosen[1:].all())
-        for p in range(pointers[node], pointers[node + 1]):
-            other = neighbours[p]
-            if not free:
-                break
-            free = not chosen[other] and pointers[other + 1] - pointers[other] >= degree
-        chosen[node] = free
-    return chosen
 
 
 @_helper
@@ -207,42 +169,98 @@ def _partners(pointers: np.ndarray, rows: np.ndarray, tail: int, p: int, end: in
             position += 1
 
 
+@_helper
+def _continues(pointers: np.ndarray, rows: np.ndarray, column: int) -> bool:
+    """Whether a column has the pattern of the one before it, less that one's diagonal: they are in one supernode."""
+    start = pointers[column]
+    before = pointers[column - 1] + 1
+    return start - before == pointers[column + 1] - start and rows[before] == column
+
+
+@_helper
+def _add(out: np.ndarray, at: int, weight: float, values: np.ndarray, start: int, length: int) -> None:
+    for i in range(length):
+        out[uint64(at + i)] += weight * values[uint64(start + i)]
+
+
+@_helper
+def _dot_and_add(row: np.ndarray, at: int, lower: np.ndarray, inverse: np.ndarray, p: int, length: int) -> None:
+    """Adds to a column of `inverse` the share of one row of a symmetric matrix times the same column of `lower`.
+
+    The row is given from its diagonal on, at `at`, and the columns from `p` on.
+    """
+    total = row[at] * lower[p]
+    for i in range(1, length):
+        total += row[uint64(at + i)] * lower[uint64(p + i)]
+    inverse[p] += total
+    _add(inverse, p + 1, lower[p], row, at + 1, length - 1)
+
+
 @reordered_kernel
 def _eliminate(pointers: np.ndarray, rows: np.ndarray, tail: int, lower: np.ndarray) -> None:
     """Factorise the sparse columns in place, which leaves their Schur complement in the tail."""
-    partners = np.empty(len(pointers) + tail, np.uint64)
-    for column in range(len(pointers) - 1):
+    partners, update = np.empty(len(pointers) + tail, np.uint64), np.empty(len(pointers) + tail)
+    head, first = len(pointers) - 1, 0
+    for column in range(head):
         diagonal, end = pointers[column], pointers[column + 1]
+        length = end - diagonal
+        if column > first:
+            update[:length] = 0.0
+            for earlier in range(first, column):
+                at = pointers[earlier + 1] - length
+                _add(update, 0, lower[at], lower, at, length)
+            _add(lower, diagonal, -1.0, update, 0, length)
         root = np.sqrt(lower[diagonal]) if lower[diagonal] > 0 else np.nan
         for p in range(diagonal, end):
             lower[uint64(p)] /= root
+        if column + 1 < min(head, first + _PANEL) and _continues(pointers, rows, column + 1):
+            continue
         for p in range(diagonal + 1, end):
             _partners(pointers, rows, tail, p, end, partners)
-            weight = lower[p]
-            for i in range(end - p):
-                lower[partners[i]] -= weight * lower[uint64(p + i)]
+            length, weight = end - p, lower[p]
+            if column == first:
+                for i in range(length):
+                    lower[partners[i]] -= weight * lower[uint64(p + i)]
+                continue
+            for i in range(length):
+                update[i] = weight * lower[uint64(p + i)]
+            for earlier in range(first, column):
+                at = pointers[earlier + 1] - length
+                _add(update, 0, lower[at], lower, at, length)
+            for i in range(length):
+                lower[partners[i]] -= update[i]
+        first = column + 1
 
 
 @reordered_kernel
 def _invert(pointers: np.ndarray, rows: np.ndarray, tail: int, lower: np.ndarray, inverse: np.ndarray) -> None:
     """Takahashi's recursion: extend the tail's inverse to the sparse columns, last to first."""
-    partners = np.empty(len(pointers) + tail, np.uint64)
-    for column in range(len(pointers) - 2, -1, -1):
-        diagonal, end = pointers[column], pointers[column + 1]
-        reciprocal, explained = 1 / lower[diagonal], 0.0
-        for p in range(diagonal + 1, end):
-            inverse[uint64(p)] = 0.0
-        for p in range(diagonal + 1, end):
+    partners, row = np.empty(len(pointers) + tail, np.uint64), np.empty(len(pointers) + tail)
+    inverse[: len(rows)] = 0.0
+    last = len(pointers) - 2
+    while last >= 0:
+        first, end = last, pointers[last + 1]
+        while first > max(0, last + 1 - _PANEL) and _continues(pointers, rows, first):
+            first -= 1
+        for p in range(pointers[last] + 1, end):
             _partners(pointers, rows, tail, p, end, partners)
-            weight = lower[p]
-            total = inverse[p] + inverse[partners[0]] * weight
-            for i in range(1, end - p):
-                entry = inverse[partners[i]]
-                total += entry * lower[uint64(p + i)]
-                inverse[uint64(p + i)] += entry * weight
-            inverse[p] = -total * reciprocal
-            explained += total * weight
-        inverse[diagonal] = (1 + explained) * reciprocal**2
+            for i in range(end - p):
+                row[i] = inverse[partners[i]]
+            for column in range(first, last + 1):
+                _dot_and_add(row, 0, lower, inverse, pointers[column + 1] - (end - p), end - p)
+        for column in range(last, first - 1, -1):
+            diagonal, end = pointers[column], pointers[column + 1]
+            reciprocal, explained = 1 / lower[diagonal], 0.0
+            for p in range(diagonal + 1, end):
+                explained += inverse[uint64(p)] * lower[uint64(p)]
+                inverse[uint64(p)] *= -reciprocal
+            inverse[diagonal] = (1 + explained) * reciprocal**2
+            if column > first:
+                for i in range(end - diagonal):
+                    row[i] = inverse[uint64(diagonal + i)]
+            for earlier in range(first, column):
+                _dot_and_add(row, 0, lower, inverse, pointers[earlier + 1] - (end - diagonal), end - diagonal)
+        last = first - 1
 
 
 @reordered_kernel

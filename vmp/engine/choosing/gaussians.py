@@ -30,7 +30,7 @@ Members = tuple[Variable, ...]
 # The work that one update may take, in about nanoseconds: a fixed part, and one for each entry of the largest factor.
 # A model with one optimum takes a few sweeps once it is joint. One with products or gates takes hundreds.
 # Elements that only EP's messages tie together lose little by staying apart.
-_BUDGET = {"few sweeps": (2e8, 200), "many sweeps": (3e6, 20), "by EP": (1e7, 100)}
+_BUDGET = {"few sweeps": (2e8, 500), "many sweeps": (3e6, 20), "by EP": (1e7, 100)}
 _MOST_BY_EP = 2000  # coordinates; the ordering of more would take longer than the fit
 _MOST_TRIALS = 16  # of adding one variable to a group that is too dear as a whole
 _ADDED = "factors add them together"
