@@ -29,8 +29,8 @@ def infer(
     init: Fit | Mapping[str, Any] | None = None,
     restarts: int | None = None,
     max_sweeps: int = 2000,
-    tol: float = 1e-4,
-    param_tol: float = 1e-3,
+    tol: float | None = None,
+    param_tol: float | None = None,
     accelerate: bool = True,
     moves: bool | None = None,
     anneal: int = 0,
@@ -65,9 +65,11 @@ def infer(
         budget. A model with one optimum gets one start.
     max_sweeps : int
         For each start.
-    tol, param_tol : float
-        How near the fixed point a converged run is, in nats of ELBO and in posterior sds. `tol=0` runs all
-        `max_sweeps`, and by default makes no restarts or moves.
+    tol, param_tol : float, optional
+        How near the fixed point a converged run is, in nats of ELBO and in posterior sds. If only one is given, the
+        other is 1e-4 nats or 1e-3 sds. With neither, a run stops once no answer can move by more than a few hundredths
+        of its sd, and does not wait for components that only drift. `tol=0` runs all `max_sweeps`, and by default
+        makes no restarts or moves.
     accelerate : bool
         Whether to extrapolate between sweeps, and rotate factor models.
     moves : bool, optional
@@ -114,7 +116,7 @@ def infer(
         schedule, max_sweeps, tol, param_tol, accelerate, restarts, callback, progress, threads, moves, anneal
     )
     plain = all(option is None for option in (rule, init, callback, over, client)) and schedule == "cyclic"
-    if plain and q == AUTO and device == "cpu" and tol and max_sweeps and (exact := fit_network(graph, threads)):
+    if plain and q == AUTO and device == "cpu" and tol != 0 and max_sweeps and (exact := fit_network(graph, threads)):
         return exact
     with using_device(device), using_threads(threads), checkpointing(callback) as finished:
         if client is not None:

@@ -16,9 +16,10 @@ SLOW = {"overlapping": graphs.overlapping, "crossed": graphs.crossed, "low rank"
 @pytest.mark.parametrize("name", SLOW)
 def test_acceleration_saves_sweeps_and_never_lowers_the_elbo(name):
     graph = SLOW[name]()
-    fast = vmp.infer(graph, restarts=1, moves=False, q="mean-field")
+    options = {"restarts": 1, "moves": False, "q": "mean-field", "tol": 1e-4}
+    fast = vmp.infer(graph, **options)
     with pytest.warns(vmp.ConvergenceWarning):
-        plain = vmp.infer(graph, restarts=1, moves=False, accelerate=False, max_sweeps=5 * fast.sweeps, q="mean-field")
+        plain = vmp.infer(graph, accelerate=False, max_sweeps=5 * fast.sweeps, **options)
     assert fast.converged and fast.elbo >= plain.elbo - 1e-9
     assert np.diff(fast.trace).min() > -1e-9
 
@@ -27,7 +28,7 @@ def test_acceleration_saves_sweeps_and_never_lowers_the_elbo(name):
 def test_converged_means_near_the_fixed_point(accelerate):
     graph = graphs.crossed(1500)
     fit, exact = (
-        vmp.infer(graph, accelerate=accelerate, q="mean-field"),
+        vmp.infer(graph, accelerate=accelerate, tol=1e-4, q="mean-field"),
         vmp.infer(graph, tol=1e-10, param_tol=1e-8, q="mean-field"),
     )
     assert fit.converged and exact.elbo - fit.elbo < 1e-4
@@ -119,10 +120,10 @@ def test_topics_start_as_well_as_from_the_truth(seed):
 
 def test_momentum_takes_a_large_topic_model_to_its_fixed_point():
     graph, _ = planted_topics(400, 3000, 12, 80)
-    fit = vmp.infer(graph)
+    fit = vmp.infer(graph, tol=1e-4)
     with pytest.warns(vmp.ConvergenceWarning):
         later = vmp.infer(graph, init=fit, tol=0, max_sweeps=100, accelerate=False)
-        plain = vmp.infer(graph, max_sweeps=2 * fit.sweeps, accelerate=False)
+        plain = vmp.infer(graph, max_sweeps=2 * fit.sweeps, accelerate=False, tol=1e-4)
     assert fit.converged and np.diff(fit.trace).min() > -1e-7 and not plain.converged
     assert later.elbo - fit.elbo < 1e-4
     assert np.max(np.abs(later["topics"].mean - fit["topics"].mean) / later["topics"].sd) < 2e-3

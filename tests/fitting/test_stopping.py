@@ -6,6 +6,8 @@ from scipy.optimize import brentq
 
 import vmp
 
+from . import graphs
+
 pytestmark = pytest.mark.filterwarnings("ignore::vmp.ConvergenceWarning")
 
 
@@ -87,3 +89,33 @@ def test_a_chain_starts_from_a_first_state_that_is_vague_beyond_rounding():
         return vmp.infer(g)["precision"].mean
 
     assert drift(1e10) == pytest.approx(drift(1e3), rel=1e-3)
+
+
+def correlated_pair(rows):
+    """Mean-field means are exact here, and plain sweeps close 2% of the gap."""
+    g, y = vmp.FactorGraph(), np.random.default_rng(0).normal(3, 1, rows)
+    row = g.plate("row", rows)
+    a, b = g.add("a", vmp.Normal(0, sd=1), row), g.add("b", vmp.Normal(1, sd=1), row)
+    g.add("y", vmp.Normal(a + b, sd=0.1), row, observed=y)
+    return g, (y - 1) / 2.01
+
+
+def test_a_slow_run_stops_within_a_small_part_of_an_sd():
+    g, exact = correlated_pair(2000)
+    default, close = (vmp.infer(g, q="mean-field", accelerate=False, **x) for x in ({}, {"param_tol": 1e-3}))
+    assert default.converged and default.sweeps < 0.8 * close.sweeps
+    for fit, limit in ((default, 0.03), (close, 1e-3)):
+        assert np.max(np.abs(fit["a"].mean - exact) / fit["a"].sd) < limit
+
+
+def test_cheap_digits_are_taken():
+    g, exact = correlated_pair(5)
+    fit = vmp.infer(g, q="mean-field")
+    assert np.max(np.abs(fit["a"].mean - exact) / fit["a"].sd) < 1e-3
+
+
+def test_overlapping_components_are_not_waited_for():
+    g, options = graphs.overlapping(), {"restarts": 1, "moves": False, "accelerate": False}
+    default, close = vmp.infer(g, **options), vmp.infer(g, tol=1e-4, **options)
+    assert default.converged and default.sweeps < 0.8 * close.sweeps
+    assert default.elbo == pytest.approx(close.elbo, abs=2e-4 * len(default["z"].probs))

@@ -101,7 +101,7 @@ class Fit:
 
     @property
     def converged(self) -> bool:
-        """Whether the run ended within `tol` and `param_tol` of a fixed point."""
+        """Whether the run ended near a fixed point: within `tol` and `param_tol`, if they were given."""
         return self.stop_reason == "converged"
 
     @property

@@ -27,7 +27,7 @@ class Run:
     def __init__(self, engine: Engine, settings: Settings, cold: bool = False) -> None:
         """`cold` says that the run begins at the library's own start."""
         self.engine, self.settings, self.history = engine, settings, History()
-        self.stopping = Stopping(engine, settings.tol, settings.param_tol, cold)
+        self.stopping = Stopping(engine, settings, cold, settings.statistical and engine.start.has_many_optima)
         self.recorder = self.history.recording = Recorder()
         self._began, self._updates = time.perf_counter(), 0
         self._unfinished: Iterator[Any] | None = None

@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from .. import schedules
@@ -26,14 +26,16 @@ class Settings:
     threads: int | None = None
     moves: bool | None = None
     anneal: int = 0
+    statistical: bool = False  # whether a run may stop short of the tolerances, once no answer can move much
 
     @classmethod
-    def checked(cls, schedule: Any, *options: Any) -> Self:
+    def checked(cls, schedule: Any, max_sweeps: Any, tol: Any, param_tol: Any, *options: Any) -> Self:
         schedule = _NAMED.get(schedule, schedule) if isinstance(schedule, str) else schedule
         schedule = schedule() if schedule in _NAMED.values() else schedule
         if not callable(schedule):
             raise ModelError(f"schedule is one of {list(_NAMED)} or a callable, and {schedule!r} is not.")
-        settings = cls(schedule, *options)
+        tolerances = 1e-4 if tol is None else tol, 1e-3 if param_tol is None else param_tol
+        settings = replace(cls(schedule, max_sweeps, *tolerances, *options), statistical=tol is param_tol is None)
         require_count("max_sweeps", settings.max_sweeps, 0)
         require_count("anneal", settings.anneal, 0)
         for name in ("restarts", "threads"):

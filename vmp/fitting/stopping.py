@@ -3,12 +3,19 @@
 A small step proves little: at a rate of 0.999 a thousand more like it remain. So the steps still
 to come are added up, from the rate at which the recent ones shrank. A slow drift can still hide
 behind steps that die out quickly, so a long run must then also stay where it is for a while.
+
+By default a run need only be near in the statistical sense. An ELBO that is g nats short puts every linear function of
+the variables within sqrt(2 g) of its true posterior sd, whatever q is. Further digits are taken where they are cheap.
 """
 
 import math
+from functools import cached_property
 from typing import Any
 
 from ..engine.core import Core
+from ..families.categorical import Discrete
+from ..graph.nodes import sizes
+from .settings import Settings
 
 _WINDOW = 5
 _STILL = 1e-10  # sds; a smaller move is rounding error
@@ -19,6 +26,14 @@ _SHORT = 40  # sweeps; a longer run stays put for a share of the rest
 _STAY = 0.15
 _WATCH = 80  # sweeps, over which a run that climbs no objective is watched for going round
 _FALLS = 12
+
+# Statistical stopping
+_NEAR = 0.03  # sds that any one answer may have to go
+_TYPICAL = 0.02  # sds that the average coordinate may have to go
+_LEAST = 0.04**2 / 2  # nats
+_SPARE_WORK = 400_000  # that further digits are worth
+_SPARE_SWEEPS = {False: 100, True: 12}  # and the most sweeps; fewer where components are interchangeable
+_PATIENCE = 15  # sweeps; a run is not drifting if it is under twice as long, or would arrive within them
 
 
 def remaining(steps: list[float]) -> float:
@@ -41,11 +56,21 @@ def entangled(engine: Core) -> tuple[str, str] | None:
     return min(((a.name, b.name) for a, b in pairs if a is not b), default=None)
 
 
-class Stopping:
-    """`tol` is in nats, and `param_tol` in posterior sds. `cold` says that no start was given."""
+def work(engine: Core) -> int:
+    """About how many numbers a sweep touches."""
+    rows = sum(math.prod(sizes(node.plates)) for node in engine.folded.factors)
+    return rows + sum(math.prod(box.shape) for x in engine.qfactors for box in x.inboxes.values())
 
-    def __init__(self, engine: Core, tol: float, param_tol: float, cold: bool) -> None:
-        self.engine, self.tol, self.param_tol = engine, tol, param_tol
+
+class Stopping:
+    """`cold` says that no start was given, and `symmetric` that the model has many optima."""
+
+    def __init__(self, engine: Core, settings: Settings, cold: bool, symmetric: bool = False) -> None:
+        self.engine, self.tol, self.param_tol = engine, settings.tol, settings.param_tol
+        # Among discrete variables alone, sweeps may reach the exact answer, and nothing rotates.
+        continuous = any(not isinstance(x.variables[0].family, Discrete) for x in engine.qfactors)
+        self._statistical, self._symmetric = settings.statistical and continuous, symmetric
+        self._enough = max(_LEAST, _TYPICAL**2 / 2 * sum(qfactor.weight for qfactor in engine.qfactors))  # nats
         self._coupled = sum(block.size for block in engine.blocks if block.elements is not None) if cold else 0
         self._largest_gain, self._fewest = 0.0, _FEWEST if entangled(engine) else 0
         self.unsettled: str | None = None  # a block that the schedule is leaving behind
@@ -67,20 +92,31 @@ class Stopping:
         self._before: Any = self.engine.state() if self.tol else None  # it would keep the first beliefs alive
         self._gains: list[float] = []
         self._moves: list[float] = []
+        self._changes_before: list[float] = []
         self._last_changes: list[float] = []
         self._anchor: Any = None
         self._orbit: list[Any] = []  # the states at the start of this spell, and after the last sweep
         self._sweeps, self._path, self._last_path = 0, 0.0, math.inf
         self._falls = 0  # sweeps in a row, each of which lost more than the last
-        self._arrival: Any = None  # the state in which the run first seemed near, and its sweep
+        self._arrivals: dict[
+            float, Any
+        ] = {}  # by tolerance, the state in which the run first seemed near, and its sweep
+        self._deadline = math.inf  # the sweep after which no more digits are sought
 
     @property
     def resolution(self) -> float:
         """`param_tol`, or less while a young run on a coupled plate has hardly moved: it may be beside a saddle."""
+        return self.param_tol * self._trust()
+
+    def _trust(self) -> float:
         if not self._coupled:
-            return self.param_tol
+            return 1.0
         typical_move = math.sqrt(2 * self._largest_gain / self._coupled)
-        return self.param_tol * min(max(10 * typical_move, (len(self._gains) / 1000) ** 2, 1e-3), 1.0)
+        return min(max(10 * typical_move, (len(self._gains) / 1000) ** 2, 1e-3), 1.0)
+
+    @cached_property
+    def _spare_sweeps(self) -> int:
+        return min(_SPARE_SWEEPS[self._symmetric], _SPARE_WORK // max(work(self.engine), 1))
 
     def _changes(self, old: Any, new: Any) -> list[float]:
         """Each q-factor's move."""
@@ -102,19 +138,52 @@ class Stopping:
         self._gains.append(gain)
         self._largest_gain = max(self._largest_gain, gain if gain < math.inf else 0.0)
         noise = self.engine.rounding() if gain < 1e-9 * abs(elbo) + self.tol else 0.0
-        if gain > max(self.tol, noise):
-            self._moves, self._anchor, self._arrival = [], None, None
+        # Damping makes a long way look short, so a damped climb is held to the fixed point.
+        loosely = self._statistical and (self.climbs or not self.engine.monotone)
+        if gain > max(self.tol, noise, self._enough if loosely and not self._symmetric else 0.0):
+            self._moves, self._anchor, self._arrivals = [], None, {}
+        else:
+            self._changes_before, self._last_changes = self._last_changes, self._changes(before, self._before)
+            self._moves.append(max(self._last_changes, default=0.0))
+            settled = self._moves[-1] <= _STILL or (gain <= noise and self._only_jitters())
+            if gain <= max(self.tol, noise) and (settled or self._is_near(self.tol, self.param_tol, slowness, noise)):
+                return self._no_block_is_left(self.tol, self.param_tol, noise)
+        if not loosely or gain > self._enough:
             return False
-        earlier, self._last_changes = self._last_changes, self._changes(before, self._before)
-        move = max(self._last_changes, default=0.0)
-        self._moves.append(move)
-        if move <= _STILL or (gain <= noise and self._only_jitters()):
-            return self._no_block_is_left(noise)
-        elbo_near = gain <= noise or remaining(self._gains) <= self.tol
+        if self._symmetric:
+            enough = self._trust() == 1 and self._only_drifts()
+        else:
+            enough = self._is_near(self._enough, _NEAR, slowness, noise)
+        if not enough:
+            return False
+        self._deadline = min(self._deadline, len(self._gains) + self._spare_sweeps)
+        each = math.inf if self._symmetric else _NEAR
+        return len(self._gains) >= self._deadline and self._no_block_is_left(self._enough, each, noise)
+
+    def _is_near(self, tol: float, param_tol: float, slowness: float, noise: float) -> bool:
+        """Whether the steps still to come add up to less than `tol` nats, and `param_tol` sds."""
+        if self._gains[-1] > noise and remaining(self._gains) > tol:
+            return False
         # A q-factor that creeps at a steady pace has its own rate, however quickly the larger moves of others shrink.
-        creeping = (remaining([a, b]) for a, b in zip(earlier, self._last_changes) if abs(b - a) < 0.01 * (b - _CREEP))
-        params_near = max(move * slowness, remaining(self._moves), *creeping) <= self.resolution
-        return elbo_near and params_near and self._has_stayed() and self._no_block_is_left(noise)
+        pairs = zip(self._changes_before, self._last_changes)
+        creeping = (remaining([a, b]) for a, b in pairs if abs(b - a) < 0.01 * (b - _CREEP))
+        distance = max(self._moves[-1] * slowness, remaining(self._moves), *creeping)
+        return distance <= param_tol * self._trust() and self._has_stayed(param_tol)
+
+    def _only_drifts(self) -> bool:
+        """Whether what remains changes no answer; or else changes predictions little, and would take long.
+
+        Components may turn, swap elements or empty for thousands of sweeps, so only the ELBO is read. Jumps make its
+        gains uneven, so they are summed over spans.
+        """
+        span = max(len(self._gains) // 6, 2)
+        if len(self._gains) <= 2 * span:
+            return False
+        recent, before = sum(self._gains[-span:]), sum(self._gains[-2 * span : -span])
+        ahead = recent * min(max(recent / (before - recent), 1.0) if recent < before else math.inf, 6.0)
+        if ahead <= _LEAST or ahead > self._enough or len(self._gains) < 2 * _PATIENCE:
+            return ahead <= _LEAST
+        return recent >= before * (_LEAST / ahead) ** (span / max(_PATIENCE, len(self._gains) / 2))
 
     def oscillates(self) -> bool:
         """Call after each sweep. Whether the beliefs keep moving as far as before, and get nowhere.
@@ -145,11 +214,11 @@ class Stopping:
         near = self._elbo - elbo <= 2 * self.tol + self.engine.rounding()
         return near and self._distance(state, self._before) <= 2 * self.param_tol
 
-    def _has_stayed(self) -> bool:
-        sweeps = len(self._gains)
-        if self._arrival is None or self._distance(self._arrival[0], self._before) > self.param_tol:
-            self._arrival = self._before, sweeps
-        return sweeps >= self._fewest and sweeps - self._arrival[1] >= int(_STAY * (self._arrival[1] - _SHORT))
+    def _has_stayed(self, param_tol: float) -> bool:
+        sweeps, arrival = len(self._gains), self._arrivals.get(param_tol)
+        if arrival is None or self._distance(arrival[0], self._before) > param_tol:
+            self._arrivals[param_tol] = arrival = self._before, sweeps
+        return sweeps >= self._fewest and sweeps - arrival[1] >= int(_STAY * (arrival[1] - _SHORT))
 
     def _only_jitters(self) -> bool:
         """Whether the last moves led nowhere, as rounding errors do."""
@@ -163,14 +232,14 @@ class Stopping:
         small = self.climbs or path < self.param_tol  # an oscillation leads nowhere too
         return small and self._distance(state, self._before) < 0.3 * path < math.inf
 
-    def _no_block_is_left(self, noise: float) -> bool:
+    def _no_block_is_left(self, tol: float, param_tol: float, noise: float) -> bool:
         """The schedule may have skipped a block. A gain of d^2 / 2 nats is a move of about d sds."""
         for block in self.engine.blocks:
             gain = self.engine.residual(block)
-            if gain > max(self.tol, noise) or (
-                gain > max(self.param_tol**2 / 2, noise)
+            if gain > max(tol, noise) or (
+                gain > max(param_tol**2 / 2, noise)
                 and (block.factor or self.engine.qfactor(block).resolves_elements)
-                and len(self.engine.pending(block, max(self.param_tol**2 / 2, noise))[0])
+                and len(self.engine.pending(block, max(param_tol**2 / 2, noise))[0])
             ):
                 self.unsettled = block.name
                 return False

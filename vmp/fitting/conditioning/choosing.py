@@ -12,11 +12,11 @@ from ...families import Correlation, Gamma, Gaussian
 from ...families.categorical import Discrete
 from ...graph.factor_graph import FactorGraph
 from ...graph.groups import DISCRETE, FACTORIZED, GAUSSIAN
-from ...graph.nodes import FactorNode, Variable, sizes
+from ...graph.nodes import FactorNode, Variable
 from ...posterior.beliefs import Posterior, entries
 from ...posterior.conditioned.coordinates import Coordinates, coordinates_for
 from ..engine import Engine
-from ..stopping import entangled
+from ..stopping import entangled, work
 
 SMALL = 30_000  # of `work`: a refit takes a few milliseconds at the most
 MOST = 7  # coordinates
@@ -34,12 +34,6 @@ class Chosen(NamedTuple):
     start: np.ndarray
     scales: np.ndarray
     reason: str
-
-
-def work(engine: Engine) -> int:
-    """About how many numbers a sweep touches."""
-    rows = sum(math.prod(sizes(node.plates)) for node in engine.folded.factors)
-    return rows + sum(math.prod(box.shape) for x in engine.qfactors for box in x.inboxes.values())
 
 
 def _free(engine: Engine, *kinds: str) -> Iterator[Variable]:

@@ -24,10 +24,10 @@ from ..engine import Engine
 from ..fit import Fit, History
 from ..search.restarts import search
 from ..settings import Settings
-from ..stopping import entangled
+from ..stopping import entangled, work
 from . import links
 from .branches import over_choices, over_submodels
-from .choosing import MOST, SMALL, Chosen, continuous_choices, global_choices, has_one_optimum, located, work
+from .choosing import MOST, SMALL, Chosen, continuous_choices, global_choices, has_one_optimum, located
 from .design import integrate
 from .fit import ConditionedFit
 from .refits import Circling, PointFit, Points, Refits, converge, observing

@@ -21,7 +21,8 @@ from ...graph.nodes import FactorNode, Variable, sizes
 from ...posterior.beliefs import Posterior, entries
 from ...posterior.conditioned.coordinates import Coordinates
 from ..engine import Engine
-from .choosing import SMALL, Chosen, has_local_scale, work
+from ..stopping import work
+from .choosing import SMALL, Chosen, has_local_scale
 
 Rules = dict[str, tuple[str, str]]
 
