@@ -176,6 +176,8 @@ class Stopping:
         Components may turn, swap elements or empty for thousands of sweeps, so only the ELBO is read. Jumps make its
         gains uneven, so they are summed over spans.
         """
+        if 2 < len(self._gains) < 5 and self._gains[-1] <= self._gains[1]:  # the start may have been the answer
+            return sum(self._gains[1:]) <= self._enough / 100
         span = max(len(self._gains) // 6, 2)
         if len(self._gains) <= 2 * span:
             return False
