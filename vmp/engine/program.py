@@ -19,6 +19,7 @@ from . import terms
 from .checks import require_room
 from .contractions import Contractions
 from .held import Held, held_origins, with_held
+from .merging import with_rows_merged
 from .qfactors.base import Inbox, Key, Messages, QFactor
 from .qfactors.implicit import ImplicitCategoricalQ, can_be_implicit
 from .qfactors.kinds import qfactor_for
@@ -61,7 +62,7 @@ class Program(Contractions):
         self.terms: dict[Owner, Polynomial] = {}
         for owner in list[Owner]([*graph.factors, *latent]):
             with about(owner.name):
-                self.terms[owner] = terms.counted(self.element_terms(owner), owner.plates)
+                self.terms[owner] = list(map(with_rows_merged, terms.counted(self.element_terms(owner), owner.plates)))
         if gammas := set(read_as_gammas(term for polynomial in self.terms.values() for term in polynomial)):
             self.terms = {owner: under_gammas(polynomial, gammas) for owner, polynomial in self.terms.items()}
         for qfactor in (x for x in dict.fromkeys(self.qfactor_of.values()) if x.correlated):

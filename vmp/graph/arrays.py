@@ -10,6 +10,7 @@ from scipy import sparse
 
 from ..errors import DataError
 from ..families.domains import Domain
+from ..kernels.designs import densified
 from ..kernels.memory import require_memory as require_memory
 from .labels import is_missing
 from .tables import is_unloaded as is_unloaded
@@ -54,10 +55,16 @@ def as_array(values: Any) -> np.ndarray:
     if type(values) is np.ndarray:
         return values
     values = read(values).values
-    if sparse.issparse(values):
-        require_memory(math.prod(values.shape), f"a dense copy of this {values.shape} sparse array")
-        return values.toarray()
-    return np.asarray(values)
+    return densified(values) if sparse.issparse(values) else np.asarray(values)
+
+
+def as_matrix(values: Any) -> sparse.csr_array:
+    """A float64 copy of a sparse matrix, in which each row's columns are sorted and distinct."""
+    if values.dtype.kind not in "biuf":
+        raise DataError(f"the values are {values.dtype}, not real numbers. Convert or encode them first.")
+    matrix = sparse.csr_array(values.astype(np.float64, copy=True))
+    matrix.sum_duplicates()
+    return matrix
 
 
 def as_numbers(values: Any) -> np.ndarray:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
+from .arrays import as_array
 from .expressions import Constant, Expression, Indexed, Position
 from .factor import Factor, Threshold
 from .factor_graph import FactorGraph
@@ -207,7 +208,9 @@ class Batching:
             elif leaf is first.out:
                 leaves[leaf] = self.place(leaf).node
             elif leaf.plates[:1] == first.plates[:1]:
-                values = np.concatenate([data.values for data in column])
+                parts = [data.values for data in column]
+                stays_sparse = all(map(sparse.issparse, parts))
+                values = sparse.vstack(parts) if stays_sparse else np.concatenate(list(map(as_array, parts)))
                 leaves[leaf] = Data(plates[0].name, values, (plates[0], *leaf.plates[1:]))
             else:
                 each = self._fold_leaves(column, plate)
@@ -228,7 +231,7 @@ class Batching:
             return Indexed((home, _Indices(home.name, positions, (plate,))), home.plates[:1])
         if all(leaf is first for leaf in leaves):
             return first
-        values = np.array([leaf.values for leaf in leaves])
+        values = np.array([x.numbers if sparse.issparse(x.values) else x.values for x in leaves])
         if isinstance(first, Constant) and (values == values[0]).all():
             return first
         return (_Indices if isinstance(first, Position) else Data)(plate.name, values, (plate, *first.plates))

@@ -37,6 +37,10 @@ def evaluate(expression: Expression, values: Values = MappingProxyType({})) -> n
             return evaluate(inner, values).sum(1 + inner.plates.index(expression.over))
         case Choice():
             return _choose(expression, evaluate(expression.children[0], values), values)
+        case Product(children=(left, right), subscripts=((1,), (1, *_))) if _holds_design(left) and not right.plates:
+            return _times(left, evaluate(right, values), values)
+        case Product(children=(left, right), subscripts=((1,), (1,))) if _holds_design(right) and not left.plates:
+            return _times(right, evaluate(left, values), values)
     arrays = [along(evaluate(child, values), child.plates, expression.plates) for child in expression.children]
     if isinstance(expression, Product):
         pairs: list[Any] = [part for array, own in zip(arrays, expression.subscripts) for part in (array, [..., *own])]
@@ -47,6 +51,24 @@ def evaluate(expression: Expression, values: Values = MappingProxyType({})) -> n
         return sum(arrays[1:], arrays[0])
     assert isinstance(expression, Apply)
     return expression.function(*arrays)
+
+
+def _holds_design(vector: Expression) -> bool:
+    parts = vector.children if isinstance(vector, Add) else (vector,)
+    return len(vector.plates) == 1 and any(isinstance(part, Data) and part.is_sparse for part in parts)
+
+
+def _times(vector: Expression, table: np.ndarray, values: Values) -> np.ndarray:
+    """`vector @ table`, for a table (samples, D, ...), with no dense copy of the sparse data that the vector adds."""
+    flat, total = table.reshape(*table.shape[:2], -1), np.zeros(())
+    for part in vector.children if isinstance(vector, Add) else (vector,):
+        if isinstance(part, Data) and part.is_sparse:
+            product = part.matrix @ flat.swapaxes(0, 1).reshape(flat.shape[1], -1)
+            total = total + product.reshape(len(product), *flat.shape[::2]).swapaxes(0, 1)
+        else:
+            rows = with_ndim(along(evaluate(part, values), part.plates, vector.plates), 3)
+            total = total + np.broadcast_to(rows, (*rows.shape[:2], flat.shape[1])) @ flat
+    return total.reshape(*total.shape[:2], *table.shape[2:])
 
 
 def pinned(expression: Expression, reading: Callable[[], Any]) -> np.ndarray:

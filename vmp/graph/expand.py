@@ -1,5 +1,6 @@
 """Expanding an expression into a polynomial in its variables' statistics."""
 
+import operator
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cache, partial, reduce
 from typing import Any
@@ -13,17 +14,17 @@ from ..families.categorical import Discrete
 from ..families.gamma import GEOMETRIC, Gamma
 from ..families.powers import power_name
 from ..kernels import links, special
-from ..kernels.changing import Changing, derived
-from .axes import Axes, Axis, Gate, Lookup, aligned, looked_up_from, next_depth
+from ..kernels.changing import Changing, current, derived
+from .axes import Axes, Axis, Chosen, Gate, Lookup, aligned, looked_up_from, next_depth
 from .expectation import expected
 from .expressions import Add, Apply, Choice, Constant, Expression, Opaque, Pick, PlateSum, Product, Row
 from .functions import as_power, exp, log
 from .gaps import marginals_of
-from .nodes import FactorNode, Named, Variable
+from .nodes import Data, FactorNode, Named, Variable
 from .nonlinear import Expand, OfMeans, applied, is_pointwise, of_known, of_latent, of_means, parted
 from .opaque import opaque_terms
 from .plates import Plate
-from .polynomial import Link, Moment, Polynomial, Rule, Table, alone, constant, product, summed
+from .polynomial import Link, Moment, Polynomial, Rule, Table, Term, alone, constant, product, summed
 from .rules import Nonlinear, Reads
 from .scaled import scaled
 
@@ -157,6 +158,8 @@ class Expander:
     def _node(self, node: Any, axes: Axes) -> Polynomial:
         if node is self._sparse:
             return _entries(node.observed.data, node, axes)[0]
+        if isinstance(node, Data) and node.is_sparse and (terms := self._design(node, axes)):
+            return terms
         if not self._is_latent(node):
             return self._table(self._read(node, _numbers), axes)
         if isinstance(node.family, Discrete):
@@ -167,6 +170,16 @@ class Expander:
         if (origin := self.origins.get(node)) is not None:
             terms += self._table(origin, axes[len(axes) - origin.ndim :])
         return terms
+
+    def _design(self, node: Data, axes: Axes) -> Polynomial:
+        """Sparse data as a sparse table; nothing, if it is indexed other than by looking up its rows."""
+        (rows, columns), matrix = axes, self._read(node, _matrix)
+        if isinstance(rows, Lookup) and len(rows.source) == 1:
+            if (key := (id(matrix), (rows,))) not in self._gathered:
+                self._gathered[key] = matrix, Table(derived(operator.getitem, matrix, rows.table), rows.source)
+            matrix, (rows,) = self._gathered[key][1]
+        plain = rows is not columns and not any(isinstance(axis, Chosen) for axis in (rows, columns))
+        return alone(Table(matrix, (rows, columns))) if plain else []
 
     def _statistic(self, function: Apply, scope: Scope, own: Axes) -> Polynomial:
         """A sufficient statistic of a latent variable, or a function of known values."""
@@ -270,6 +283,10 @@ def _numbers(node: Any) -> np.ndarray:
     return node.numbers
 
 
+def _matrix(node: Data) -> Any:
+    return node.matrix
+
+
 def _codes(node: Any, target: Plate | int) -> np.ndarray:
     return node.codes(target)
 
@@ -307,8 +324,17 @@ def _numbered(states: int) -> np.ndarray:
 
 def _collected(terms: Polynomial, depth: int) -> Polynomial:
     """Adds up the known terms before they are multiplied: x - origin is exact where x x - 2 x origin is not."""
-    known, rest = parted(terms, is_pointwise, depth)
+    known, rest = parted(terms, lambda term, _: is_pointwise(term, depth) and not _is_near_design(term), depth)
     return terms if len(known) < 2 else applied(_SUM, [known], depth) + rest
+
+
+def _is_near_design(term: Term) -> bool:
+    """Whether it holds a sparse table, which centring would fill, with no column so far from zero as to need it."""
+    for atom in term.atoms:
+        if isinstance(atom, Table) and sparse.issparse(matrix := current(atom.values)):
+            sums, squares = (np.bincount(matrix.indices, x) for x in (matrix.data, matrix.data**2))
+            return bool((sums**2 <= 0.9999 * matrix.shape[0] * squares).all())
+    return False
 
 
 def _stays_sparse(out: Variable | None, density: Expression) -> bool:

@@ -1,5 +1,6 @@
 """The nodes of a factor graph: data, variables and factors."""
 
+import math
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
 from dataclasses import dataclass, fields, replace
@@ -25,6 +26,9 @@ from .tables import Table, left_lazy, read, refuse_categories
 
 if TYPE_CHECKING:
     from .factor import Factor
+
+_SPARSE_RATIO = 4  # entries for each stored one; BLAS is quicker on a fuller table
+_SMALL_DESIGN, _LARGE_DESIGN = 2**15, 2**18  # entries that repay loading Numba; and looking for the zeros too
 
 
 def sizes(plates: tuple[Plate, ...]) -> Shape:
@@ -68,7 +72,7 @@ class Named(Sealed, Expression):
 
 
 class Data(Named):
-    """A known input: numbers, or labels to look up by. `values` is (*plates, *shape)."""
+    """A known input: numbers, or labels to look up by. `values` is (*plates, *shape), or a CSR matrix."""
 
     finite = False
     categorical: tuple[Any, ...] = ()  # as a `Table`'s
@@ -81,7 +85,8 @@ class Data(Named):
             self.categorical = table.categorical
         values = table.values
         lazy = bool(plates) and arrays.is_unloaded(values)
-        array = values if lazy else as_array(values)
+        stays_sparse = bool(plates) and sparse.issparse(values) and values.ndim == 2
+        array: Any = values if lazy else arrays.as_matrix(values) if stays_sparse else as_array(values)
         if array.shape[: len(plates)] != sizes(plates):
             raise DataError(
                 f"it has shape {array.shape}, which must start with {sizes(plates)} "
@@ -91,6 +96,13 @@ class Data(Named):
         self._codes: dict[Plate | int, np.ndarray] = {}
         if lazy:
             self._leave_unloaded(array, lambda rows, own: Data(name, rows, own))
+            return
+        if stays_sparse:
+            self.finite = arrays.all_finite(array.data)
+            if not self.finite:
+                (entry,), entries = first(~np.isfinite(array.data)), array.tocoo()
+                position = (int(entries.row[entry]), int(entries.col[entry]))
+                raise DataError(f"{show(array.data[entry])}{at(position)} is not finite. Correct it, or drop that row.")
             return
         kind = array.dtype.kind
         self.values = frozen({"f": as_numbers, "i": arrays.compact}.get(kind, np.array)(array))
@@ -108,9 +120,30 @@ class Data(Named):
         self.require_numbers()
         with about(self.name):
             if self.values.dtype == np.float64:
-                return self.values
+                return frozen(as_array(self.values)) if sparse.issparse(self.values) else self.values
             axes = (None,) * (self.values.ndim - 1) + (Labels.of(self.columns),) if self.columns else ()
             return frozen(as_numbers(Table(self.values, axes)))
+
+    @cached_property
+    def is_sparse(self) -> bool:
+        """Whether products with it are quicker through its `matrix`. A dense table of indicators is sparse too."""
+        values, size = self.values, math.prod(self.values.shape)
+        if sparse.issparse(values):
+            return size > max(_SMALL_DESIGN, _SPARSE_RATIO * values.nnz)
+        is_table = isinstance(values, np.ndarray) and len(self.plates) == len(self.shape) == 1 and not self.unloaded
+        if not (is_table and self.finite and not self.changing and size > _LARGE_DESIGN):
+            return False
+        sample = values[:: max(len(values) // 256, 1)]
+        return sample.size > 2 * _SPARSE_RATIO * np.count_nonzero(sample)
+
+    @cached_property
+    def matrix(self) -> sparse.csr_array:
+        if sparse.issparse(self.values):
+            return self.values
+        self.require_numbers()
+        (height, width), places = self.values.shape, np.flatnonzero(self.values != 0)
+        pointers = np.searchsorted(places, width * np.arange(height + 1))
+        return sparse.csr_array((self.values.ravel()[places], places % width, pointers), (height, width), float)
 
     def require_numbers(self) -> None:
         if self.categorical:
@@ -122,7 +155,7 @@ class Data(Named):
         if target not in self._codes:
             plate = target if isinstance(target, Plate) else Plate(target, name="coordinates")
             with about(self.name):
-                self._codes[target] = frozen(plate.locate(self.values, copy=False))
+                self._codes[target] = frozen(plate.locate(as_array(self.values), copy=False))
         return self._codes[target]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -192,8 +225,7 @@ class Variable(Named):
 
     def _observe_sparse(self, observed: Any) -> None:
         self._require_shape(observed.shape)
-        table = sparse.csr_array(observed.astype(np.float64, copy=True))
-        table.sum_duplicates()
+        table = arrays.as_matrix(observed)
         table.eliminate_zeros()
         self.observed = entries = table.tocoo()
         frozen(entries.data)

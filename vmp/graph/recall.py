@@ -9,6 +9,7 @@ import numpy as np
 from ..errors import DataError
 from ..families import Gaussian
 from ..families.categorical import Discrete
+from .arrays import as_array
 from .expressions import Add, Choice, Expression, Indexed, Previous, referent
 from .factor_graph import FactorGraph
 from .groups import PREDICTIVE
@@ -75,7 +76,7 @@ class Recalling(Rebound):
 
     def _named_node(self, old: Data | Variable) -> Data | Variable:
         if isinstance(old, Data) and (known := self.known(old)) is not None and known.all():
-            return Data(old.name, self.take(old, np.asarray(old.values)), self._plates(old.plates))
+            return Data(old.name, self.take(old, as_array(old.values)), self._plates(old.plates))
         return super()._named_node(old)
 
     def _read(self, old: Expression) -> Expression:

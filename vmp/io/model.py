@@ -104,7 +104,8 @@ class ModelWriter:
             plates["categories"] = categories.name
             plates |= {} if categories in self._written else self.values.each({"states": categories.labels})
         if isinstance(node, Data):
-            values = {"shape": list(node.shape)} if absent else {"values": np.asarray(node.values)}
+            values: Any = {"shape": list(node.shape)} if absent else {"values": node.values}
+            values = {"values": np.asarray(node.values)} if node.unloaded and not absent else values
             setting = {"setting": True} if node.is_setting else {}
             return {"data": node.name} | plates | self.values.each(values) | setting
         if isinstance(node, Variable):

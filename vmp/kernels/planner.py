@@ -7,9 +7,11 @@ from itertools import combinations
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from scipy import sparse
 
 from . import dense, device
-from .changing import Changing
+from .changing import Changing, current
+from .designs import Design, without_designs
 from .gathered import row_dots, weighted_scatter
 from .lookups import Codes, Entries, SparseProduct
 from .ordering import Sketch, Tree, best_order, members, stays_sparse
@@ -94,6 +96,9 @@ class Planner:
 
     def constant(self, values: np.ndarray | Changing) -> Input:
         """The tensor of a known array."""
+        if sparse.issparse(current(values)):
+            sources = self._sources(values) if isinstance(values, Changing) else ()
+            return self.once(id(values), lambda: Design(values.shape, partial(current, values), sources))
         if isinstance(values, Changing):
             return self.once(
                 values, lambda: Input(values.shape, lambda: device.placed(values.get()), self._sources(values))
@@ -163,6 +168,8 @@ class Planner:
         """The product of the operands, summed over every axis not in `keep`."""
         if not operands:
             return Operand(self.constant(_ONE), ())
+        if any(isinstance(operand.tensor, Design) for operand in operands):
+            operands = without_designs(self, sorted(operands, key=self.rank), keep)
         operands = sorted(operands, key=self.rank)
         operands = chosen = [_oriented(operand, operands, keep) for operand in operands]
         least, tree = self._order(operands, keep) if len(operands) > 1 else (0.0, 1)

@@ -62,7 +62,7 @@ def _values_with(node: Data | Variable, plate: Plate, new: list[Any], given: Pla
     shape = (*node.values.shape[:axis], given.size, *node.values.shape[axis + 1 :])
     if values.shape != shape:
         raise DataError(f"it has shape {values.shape}, and the given {plate.name!r} needs {shape}.")
-    return np.concatenate([node.values, values.take(given.locate(new), axis)], axis)
+    return np.concatenate([as_array(node.values), values.take(given.locate(new), axis)], axis)
 
 
 def _unknown(plate: Plate, labels: list[Any]) -> list[Any]:

@@ -13,6 +13,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from ...families.base import Summary
 from ...families.categorical import Discrete, DiscreteBelief
@@ -20,6 +21,7 @@ from ...graph.axes import unique
 from ...graph.nodes import Variable
 from ...graph.polynomial import Atom, Link, Moment, Table, Term
 from ...kernels import special
+from ...kernels.changing import current
 from ...kernels.planner import Operand, Planner
 from ...kernels.tensors import Cell
 from .base import Inbox, Key, Messages, Parameters, QFactor, unsure, where
@@ -55,6 +57,8 @@ def can_be_implicit(variable: Variable, terms: Iterable[Term]) -> bool:
         if local:
             if any(isinstance(atom, Link) and atom.axes[-1] is plate for atom in term.atoms):
                 return False  # other rows look its elements up, and its tables would be as long as those
+            if any(isinstance(atom, Table) and sparse.issparse(current(atom.values)) for atom in term.atoms):
+                return False  # its passes read dense features
             beside = [atom for atom in term.atoms if plate in atom.axes and not Term(1.0, (atom,)).known]
             if len(local) > 1 or len(beside) != 1 or beside[0] is not local[0] or local[0].element != (plate,):
                 return False

@@ -1,0 +1,109 @@
+"""Taking a link's expectation once for each distinct row, where categorical covariates make many rows equal."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from ..graph.axes import Axes, Axis, Chosen, Lookup, with_sources
+from ..graph.polynomial import Atom, Function, Table, Term
+from ..kernels.changing import Changing
+from .terms import nested
+
+FEWEST_ROWS = 2**14
+_SAMPLE = 8  # times the root of the number of rows; if half are repeats, such a sample holds 32 pairs or more
+
+
+class _Kept(Exception):
+    """The rows cannot be told equal: they have latent variables, or values that may be replaced."""
+
+
+def with_rows_merged(term: Term) -> Term:
+    """A term with the same value. If it sums a function over rows of which half or more are repeats, it counts them."""
+    batch = (axis for atom in term.atoms if isinstance(atom, Function) for axis in atom.batch)
+    rows = max((axis for axis in batch if not isinstance(axis, Chosen)), key=lambda axis: axis.size, default=None)
+    if rows is None or rows.size < FEWEST_ROWS or term.known:
+        return term
+    places = [i for i, x in enumerate(term.atoms) if type(x) is Table and x.axes == (rows,)]
+    weights, rest = Term(1.0, tuple(term.atoms[i] for i in places)), term.without(*places)
+    try:
+        factors = list(_arrays(weights, rows))
+        arrays = list({id(array): array for array in _arrays(rest, rows)}.values())
+    except _Kept:
+        return term
+    count = min(int(_SAMPLE * math.sqrt(rows.size)), rows.size)
+    sample = np.sort(np.random.default_rng(0).choice(rows.size, count, replace=False))
+    if not arrays or not _distinct([x[sample] for x in arrays], count - 12):
+        return term
+    if not (found := _distinct(arrays, rows.size // 2)):
+        return term
+    groups, firsts = found
+    counts = np.bincount(groups, math.prod(factors) if factors else None).astype(float)
+    merged = Axis(len(firsts))
+    return _Merger(rows, merged, firsts).term(rest).times(Table(counts, (merged,)))
+
+
+def _arrays(term: Term, rows: Axis) -> Iterator[Any]:
+    """All that a term reads of each row, with the rows first."""
+    for atom in (atom for inner in nested([term]) for atom in inner.atoms):
+        for axis in (axis for axis in atom.axes if rows in with_sources(axis.source)):
+            if not isinstance(axis, Lookup) or axis.source != (rows,) or isinstance(axis.table, Changing):
+                raise _Kept
+            yield axis.table
+        if isinstance(atom, Function):
+            if atom.layouts:
+                raise _Kept
+        elif rows in atom.axes:
+            if not isinstance(atom, Table) or isinstance(atom.values, Changing) or rows in atom.axes[1:]:
+                raise _Kept
+            yield atom.values
+
+
+def _distinct(arrays: list[Any], most: int) -> tuple[np.ndarray, np.ndarray] | None:
+    """Each row's group of equal rows, and each group's first row; None if there are more groups than `most`."""
+    from ..kernels.design_loops import refine
+
+    groups = np.zeros(arrays[0].shape[0], np.int32)
+    for array in arrays:
+        if sparse.issparse(array):
+            parts = array.indptr, array.indices, array.data
+        else:
+            parts = np.arange(len(array) + 1) * array[0].size, (), np.ravel(array)
+        pointers, columns, values = (np.ascontiguousarray(x, kind).view() for x, kind in zip(parts, ("i8", "i4", "f8")))
+        pointers.flags.writeable = columns.flags.writeable = values.flags.writeable = False  # one signature for Numba
+        if not len(firsts := refine(groups, pointers, columns, values.view(np.uint64), most)):
+            return None
+    return groups, firsts
+
+
+class _Merger:
+    """Puts terms on the `merged` axis, whose elements are the `firsts` of the rows."""
+
+    def __init__(self, rows: Axis, merged: Axis, firsts: np.ndarray) -> None:
+        self._rows, self._merged, self._firsts, self._taken = rows, merged, firsts, dict[int, Any]()
+
+    def _take(self, array: Any) -> Any:
+        if id(array) not in self._taken:
+            self._taken[id(array)] = array[self._firsts]
+        return self._taken[id(array)]
+
+    def _axes(self, axes: Axes) -> Axes:
+        def moved(axis: Axis) -> Axis:
+            if isinstance(axis, Lookup) and axis.source == (self._rows,):
+                return Lookup(self._take(axis.table), (self._merged,), axis.size)
+            return self._merged if axis is self._rows else axis
+
+        return tuple(map(moved, axes))
+
+    def _atom(self, atom: Atom) -> Atom:
+        if isinstance(atom, Function):
+            inputs = tuple(list(map(self.term, terms)) for terms in atom.inputs)
+            return atom._replace(inputs=inputs, batch=self._axes(atom.batch))
+        if isinstance(atom, Table) and self._rows in atom.axes:
+            atom = atom._replace(values=self._take(atom.values))
+        return atom._replace(axes=self._axes(atom.axes))
+
+    def term(self, term: Term) -> Term:
+        return Term(term.coefficient, tuple(map(self._atom, term.atoms)))
