@@ -3,6 +3,7 @@
 from . import families, models, schedules, viz
 from .errors import ConvergenceWarning, DataError, ModelError, NumericalError
 from .factors import (
+    ICAR,
     LKJ,
     Bernoulli,
     Beta,
@@ -14,6 +15,7 @@ from .factors import (
     Dirichlet,
     Exponential,
     Gamma,
+    GaussianField,
     HalfCauchy,
     HalfNormal,
     HuangWand,
@@ -29,6 +31,7 @@ from .factors import (
     Ordinal,
     Poisson,
     Potential,
+    RandomWalk,
     StickBreaking,
     StudentT,
     Table,
@@ -79,9 +82,11 @@ __all__ = [
     "Dirichlet",
     "Exponential",
     "Gamma",
+    "GaussianField",
     "HalfCauchy",
     "HalfNormal",
     "HuangWand",
+    "ICAR",
     "LKJ",
     "Laplace",
     "LogNormal",
@@ -95,6 +100,7 @@ __all__ = [
     "Ordinal",
     "Poisson",
     "Potential",
+    "RandomWalk",
     "StickBreaking",
     "StudentT",
     "Table",

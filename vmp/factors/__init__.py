@@ -12,9 +12,11 @@ from .censored import Censored
 from .dirichlet import Dirichlet
 from .exponential import Exponential
 from .gamma import Gamma
+from .gaussian_field import GaussianField
 from .half_cauchy import HalfCauchy
 from .half_normal import HalfNormal
 from .huang_wand import HuangWand
+from .icar import ICAR
 from .laplace import Laplace
 from .lkj import LKJ
 from .log_normal import LogNormal
@@ -26,6 +28,7 @@ from .normal import Normal
 from .ordinal import Ordinal
 from .poisson import Poisson
 from .potential import Potential
+from .random_walk import RandomWalk
 from .stick_breaking import StickBreaking
 from .student_t import StudentT
 from .table import Table
@@ -42,9 +45,11 @@ __all__ = [
     "Dirichlet",
     "Exponential",
     "Gamma",
+    "GaussianField",
     "HalfCauchy",
     "HalfNormal",
     "HuangWand",
+    "ICAR",
     "LKJ",
     "Laplace",
     "LogNormal",
@@ -58,6 +63,7 @@ __all__ = [
     "Ordinal",
     "Poisson",
     "Potential",
+    "RandomWalk",
     "StickBreaking",
     "StudentT",
     "Table",

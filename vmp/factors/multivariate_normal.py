@@ -1,13 +1,58 @@
 from typing import Any
 
+import numpy as np
+
 from .. import families
-from ..errors import ModelError
-from ..families.domains import CORRELATION, POSITIVE, POSITIVE_DEFINITE
-from ..graph.expressions import Expression
-from ..graph.factor import Distribution, Port, exactly_one
-from ..graph.functions import inverse, log, logdet, quadratic_form, total
+from ..errors import DataError, ModelError
+from ..families.base import Summary
+from ..families.domains import CORRELATION, POSITIVE, POSITIVE_DEFINITE, POSITIVE_SEMIDEFINITE
+from ..graph.evaluate import evaluate
+from ..graph.expressions import Constant, Expression, Indexed, Product
+from ..graph.factor import IMPROPER, Distribution, Port, exactly_one
+from ..graph.functions import inverse, log, logdet, quadratic_form, statistic, total
+from ..graph.nodes import Variable
+from ..graph.traits import Arguments
+from ..kernels.intrinsic import rank_and_logdet
 from ..kernels.special import LOG_2PI
 from .ports import LOCATION
+
+
+def _known_matrix(precision: Expression) -> Expression | None:
+    """The known matrices that it scales or chooses among. A variable's value is never singular."""
+    while True:
+        if isinstance(precision, Product) and precision.elementwise and () in precision.subscripts:
+            precision = max(precision.children, key=lambda child: len(child.shape))
+        elif isinstance(precision, Indexed):
+            precision = precision.children[0]
+        else:
+            return None if any(isinstance(x, Variable) for x in precision.walk()) else precision
+
+
+def _rank(matrices: np.ndarray) -> np.ndarray:
+    return rank_and_logdet(matrices)[0]
+
+
+def _generalized_logdet(matrices: np.ndarray) -> np.ndarray:
+    return rank_and_logdet(matrices)[1]
+
+
+def _rank_and_logdet(precision: Expression) -> tuple[Any, Any]:
+    if (known := _known_matrix(precision)) is None:
+        return precision.shape[0], logdet(precision)
+    if isinstance(precision, Constant):
+        rank, volume = rank_and_logdet(precision.values)
+        return float(rank), float(volume)
+    if precision is known:
+        return statistic("rank", _rank, known, core=2), statistic("logdet", _generalized_logdet, known, core=2)
+    if isinstance(precision, Indexed):
+        table, *indices = precision.children
+        rank, volume = _rank_and_logdet(table)
+        return rank if np.isscalar(rank) else precision.with_children(rank, *indices), precision.with_children(
+            volume, *indices
+        )
+    scalar, inner = sorted(precision.children, key=lambda child: len(child.shape))
+    rank, volume = _rank_and_logdet(inner)
+    return rank, rank * logdet(scalar * np.ones((1, 1))) + volume
 
 
 class MultivariateNormal(Distribution):
@@ -21,7 +66,9 @@ class MultivariateNormal(Distribution):
         A known covariance. In a latent chain it may be singular. Give this, `precision`, or `sd` and
         `correlation`.
     precision : array_like or Expression, shape (D, D), optional
-        Its inverse: known or a Wishart variable, times any known numbers and scalar positive variables.
+        Its inverse: known or a Wishart variable, times any known numbers and scalar positive variables. A known
+        one may be singular, as a spline's penalty is. The density is then flat along its null space, and has its rank
+        and its generalised determinant. For a large sparse one, use `GaussianField`.
     sd : array_like or Expression, shape (D,) or scalar, optional
         Each coordinate's: known values, positive variables, and their products.
     correlation : array_like or Expression, shape (D, D), optional
@@ -40,7 +87,7 @@ class MultivariateNormal(Distribution):
         "mean": LOCATION,
         "cov": Port(POSITIVE_DEFINITE, accepts="known values only; to learn it, give precision= a Wishart variable"),
         "precision": Port(
-            POSITIVE_DEFINITE,
+            POSITIVE_SEMIDEFINITE,
             (families.Wishart, families.Gamma),
             "a known matrix or a Wishart variable, times any known numbers and scalar positive variables",
             arithmetic=True,
@@ -82,4 +129,20 @@ class MultivariateNormal(Distribution):
             return -0.5 * (volume + x.shape[0] * LOG_2PI + quadratic_form((x - mean) / sd, inverse(correlation)))
         if precision is None:
             precision = inverse(cov)
-        return 0.5 * (logdet(precision) - x.shape[0] * LOG_2PI - quadratic_form(x - mean, precision))
+        rank, volume = _rank_and_logdet(precision) if cov is None else (x.shape[0], logdet(precision))
+        return 0.5 * (volume - rank * LOG_2PI - quadratic_form(x - mean, precision))
+
+    def is_proper(self) -> bool:
+        """As `Distribution.is_proper`."""
+        known = _known_matrix(self.arguments["precision"]) if "precision" in self.arguments else None
+        return known is None or bool((_rank(evaluate(known)) == known.shape[0]).all())
+
+    def check(self, out: Variable | None) -> None:
+        if out is not None and out.has_partial_values() and not self.is_proper():
+            raise DataError("under a singular precision it cannot have gaps. Observe it through a child.")
+
+    def at(self, family: families.Family, arguments: Arguments) -> Summary:
+        """As `Distribution.at`."""
+        if not self.is_proper():
+            raise ModelError(IMPROPER)
+        return super().at(family, arguments)

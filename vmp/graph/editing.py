@@ -115,7 +115,7 @@ def replace(self: "FactorGraph", name: Variable | FactorNode | str, factor: Fact
 
 def _replace_density(graph: "FactorGraph", old: FactorNode, out: Variable, factor: Any) -> None:
     density = step_density(factor, out) if old.steps == "later" else factor
-    density = graph._placed(density, out.name, old.steps)
+    density = graph._placed(density, out.name, old.steps, out.plates)
     family, categories = density.family, density.categories(out.name)
     elementwise = type(family) is type(out.family) and out.shape and not family.shape
     renamed = categories is not None and not (out.categories and out.categories.shown.equals(categories.shown))

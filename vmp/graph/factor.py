@@ -16,6 +16,7 @@ from ..families.densities import full_gaussian
 from ..families.derived import SciPyDistribution
 from ..families.domains import Domain
 from ..families.numerical import Numerical
+from ..kernels.subspaces import Subspace
 from .expressions import Expression, as_expression, common_shape
 from .nodes import FactorNode, Variable
 from .plates import Plate
@@ -56,6 +57,7 @@ class Port:
 
 
 VMP = "vmp"
+IMPROPER = "its prior is flat in some direction, so nothing can be drawn or predicted from that alone."
 _RULES = (VMP, "ep", "bp")
 
 
@@ -103,6 +105,7 @@ class Factor(ABC):
     undirected: ClassVar[bool] = True
     is_observation: ClassVar[bool] = False  # whether it is a fact about its variables, and no part of their prior
     expands: ClassVar[bool] = True  # whether its log-density can be multiplied out
+    ties_elements: ClassVar[bool] = False  # whether it is one density of all the elements of its last plate
     message_rule: str | None = None  # as `rule=` gave it
 
     def __init_subclass__(cls) -> None:
@@ -186,6 +189,18 @@ class Distribution(Factor):
     def placed(self, graph: Any, name: str) -> Self:
         """As the density of the variable `name`, once it has added to the graph any parameters of its own."""
         return self
+
+    def along(self, plate: Plate) -> Self:
+        """If it `ties_elements`: as the density of those of this plate."""
+        return self
+
+    def subspace(self) -> Subspace | None:
+        """If it `ties_elements`: the linear functions of them that are exactly zero, if any."""
+        return None
+
+    def is_proper(self) -> bool:
+        """Whether it integrates to 1. A Gaussian with a singular precision is flat in some direction, and does not."""
+        return True
 
     def categories(self, name: str) -> Plate | None:
         """The names that it gives to the states of the variable `name`, if any."""
@@ -348,6 +363,11 @@ def traits_of(density: FactorNode) -> Traits:
     """Those of a distribution that is placed in a graph."""
     assert isinstance(density.factor, Distribution) and density.out is not None
     return density.factor.traits(density.out.family)
+
+
+def subspace_of(densities: Iterable[FactorNode]) -> Subspace | None:
+    """What a variable's densities confine it to, if anything."""
+    return next((x.factor.subspace() for x in densities if isinstance(x.factor, Distribution)), None)
 
 
 @dataclass(frozen=True)

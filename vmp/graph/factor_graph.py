@@ -195,7 +195,7 @@ class FactorGraph:
                 raise ModelError(f"its plates must be those of {out.name!r}: {[p.name for p in out.plates]}.")
             if densities := [x for x in self.densities(out) if not self._is_elsewhere(x)]:
                 raise ModelError(f"{out.name!r} already has the density {densities[0].name!r}.")
-            factor = self._placed(factor, out.name)
+            factor = self._placed(factor, out.name, plates=out.plates)
             node = checked(self, FactorNode(name, factor, out.plates, out))
             out.categories = out.categories or factor.categories(out.name)
             return [self.put(x) for x in (node, *implied_by(self, node))][0]
@@ -234,12 +234,12 @@ class FactorGraph:
         name = self._scoped(name)
         if self._open and name in self.nodes and (same := self._in_other_submodels(name)) is not None:
             with about(name):
-                distribution = self._placed(distribution, f"{name} | {describe(self._open)}")
+                distribution = self._placed(distribution, f"{name} | {describe(self._open)}", plates=same.plates)
                 require_same(same, _variable_of(distribution, name, self._plates(plates), observed))
             self._factor(f"p({name} | {describe(self._open)})", distribution, (), same, rule)
             return same
         with self._adding(name, density := f"p({name})"):
-            distribution = self._placed(distribution, name)
+            distribution = self._placed(distribution, name, plates=self._plates(plates))
             variable = _variable_of(distribution, name, self._plates(plates), observed)
             node = checked(self, FactorNode(density, distribution.with_rule(rule), variable.plates, variable))
             implied = implied_by(self, node)
@@ -350,11 +350,17 @@ class FactorGraph:
     def _scoped(self, name: str) -> str:
         return self._scope + name if self._scope and name and isinstance(name, str) else name
 
-    def _placed(self, distribution: Any, name: str, steps: str | None = None) -> Distribution:
+    def _placed(self, distribution: Any, name: str, steps: str | None = None, plates: Any = ()) -> Distribution:
         """The density of a variable, which owns any nodes that the distribution adds for itself."""
+        if require_distribution(distribution).ties_elements:
+            if steps or not plates or plates[-1].counts is not None:
+                raise ModelError(
+                    "a field lies along a plate with no counts, and is no chain's step. Use g.add(plates=)."
+                )
+            distribution = distribution.along(plates[-1])
         scope, self._scope, count = self._scope, "", len(self.nodes)
         try:
-            placed = require_distribution(distribution).placed(self, f"{name}_first" if steps == "first" else name)
+            placed = distribution.placed(self, f"{name}_first" if steps == "first" else name)
         finally:
             self._scope = scope
         for node in islice(reversed(self.nodes.values()), len(self.nodes) - count):

@@ -135,6 +135,11 @@ class Rebound:
         return self._read(index)
 
     def _factor(self, old: FactorNode) -> FactorNode:
+        if old.factor.ties_elements and old.plates[-1] in self.new_plates:
+            raise DataError(
+                f"{old.name!r} ties together the elements of {old.plates[-1].name!r}, which therefore cannot be split "
+                "or take new ones. Fit with all of them on that plate, even those that have no data."
+            )
         arguments = {port: self._read(argument) for port, argument in old.factor.arguments.items()}
         out = None if old.out is None else self[old.out]
         same = all(arguments[port] is argument for port, argument in old.factor.arguments.items())

@@ -124,7 +124,7 @@ class Traits:
         """Whether it is a density of each coordinate alone, which can then be integrated numerically."""
         shape, arguments = self.family.shape, self._factor.arguments
         if self.family.support.ndim or not shape:
-            return not shape
+            return not (shape or self._factor.ties_elements)
         density = self._factor.log_density(Variable("x", self.family, (self._batch,)), **arguments)
         return density.shape == shape and all(argument.shape in ((), shape) for argument in arguments.values())
 
@@ -158,6 +158,8 @@ class Traits:
     def _coefficients(self) -> dict[str, list[tuple[Term, Axes]]] | None:
         """The terms that multiply each statistic, with its axes; None if the density is not of that form."""
         family, plates = self.family, (self._batch,)
+        if self._factor.ties_elements:
+            return None
         try:
             terms = Expander().factor(FactorNode("", self._factor, plates, Variable("x", family, plates)), False)
         except (ModelError, DataError):

@@ -10,7 +10,7 @@ import numpy as np
 from ..errors import ArgumentError, DataError, ModelError
 from ..families import Family
 from ..families.categorical import Discrete
-from ..families.domains import NOT_NEGATIVE, POSITIVE, POSITIVE_SEMIDEFINITE, REAL, Domain
+from ..families.domains import NOT_NEGATIVE, POSITIVE, POSITIVE_DEFINITE, POSITIVE_SEMIDEFINITE, REAL, Domain
 from .arrays import culprit, outside, require_memory
 from .evaluate import evaluate
 from .expressions import Apply, Choice, Constant, Expression, Pick, Position, Previous, Product, referent
@@ -37,6 +37,8 @@ def check_values(node: FactorNode) -> None:
         _check_density(node.factor.family, node.out)
     for name, argument in node.factor.arguments.items():
         domain, parts = node.factor.ports[name].domain, argument.walk()
+        if node.steps and domain is POSITIVE_SEMIDEFINITE:  # a chain cannot be flat
+            domain = POSITIVE_DEFINITE
         if node.steps and getattr(node.out, "observed", None) is None:
             domain = _in_a_latent_chain(node, name) or domain
         for part in parts:

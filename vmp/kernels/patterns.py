@@ -46,6 +46,9 @@ class Pattern:
     vectors are (*batch, size). A matrix that is not positive definite gives NaN.
     """
 
+    subspace: Any = None  # see `kernels.subspaces`
+    through: Any = None
+
     def __init__(self, rows: np.ndarray, columns: np.ndarray, size: int, batch: tuple[int, ...]) -> None:
         self.rows, self.columns, self.size, self.batch = rows, columns, size, batch
         self.on_diagonal = rows == columns
@@ -83,12 +86,13 @@ class Pattern:
         return 0.5 * (summed + summed.mT)
 
     def moments(self, values: np.ndarray, linear: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The inverse times `linear`, the inverse at the entries, and the log determinant."""
+        """The inverse times `linear` (..., *batch, size), the inverse at the entries, and the log determinant."""
         if self._dense:
             inverse, logdet = linalg.invert(self._matrices(values))
             return linalg.apply(inverse, linear), inverse.ravel()[self._cells].reshape(values.shape), logdet
         factor = self._sparse.factorize(values.ravel())
-        solution, logdet = factor.solve(linear.ravel()), factor.log_pivots.reshape(linear.shape).sum(-1)
+        solution = factor.solve(linear.reshape(-1, self._count * self.size))
+        logdet = factor.log_pivots.reshape(*self.batch, self.size).sum(-1)
         return solution.reshape(linear.shape), factor.selected_inverse().reshape(values.shape), np.asarray(logdet)
 
     def noise(self, values: np.ndarray, rng: np.random.Generator, samples: int) -> np.ndarray:

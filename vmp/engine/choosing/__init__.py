@@ -11,6 +11,7 @@ from ...graph.groups import AUTO, MEAN_FIELD, PREDICTIVE, Group
 from ...graph.nodes import Variable
 from .barren import barren_variables, inexact_among, left_out
 from .discrete import declared_nodes, join_discrete
+from .fields import confined_fields
 from .gaussians import declared_elements, join_gaussians
 
 # Each reads the folded graph, with the groups so far, and gives further groups with their reasons.
@@ -35,7 +36,7 @@ def choose_groups(graph: FactorGraph, q: str, fold: Callable[[], Batching]) -> B
         if out:
             graph.groups.add(Group(PREDICTIVE, tuple(out), reason="nothing that is observed depends on them"))
         batching = fold()
-        for chooser in [declared_elements, declared_nodes, *CHOOSERS * (q == AUTO)]:
+        for chooser in [declared_elements, confined_fields, declared_nodes, *CHOOSERS * (q == AUTO)]:
             for group in list(chooser(batching.graph)):
                 batching.add_group(group)
         if not (found := inexact_among([variable for variable in barren if variable not in out], graph)):

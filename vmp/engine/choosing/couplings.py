@@ -64,7 +64,7 @@ class Couplings:
         references = sum(part in self._gaussians for part in (*parts, node.out) if isinstance(part, Variable))
         if node.out in self._graph.groups.chains:
             references -= sum(type(x) is Indexed and x.children[0] is node.out and _is_previous(x) for x in parts)
-        return references > 1 or any(isinstance(part, PlateSum) for part in parts)
+        return references > 1 or node.factor.ties_elements or any(isinstance(part, PlateSum) for part in parts)
 
     def _note_pairs(self, term: Term, node: FactorNode) -> None:
         moments = [atom for atom in term.atoms if isinstance(atom, Moment)]

@@ -9,6 +9,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from ...errors import ModelError, about
 from ...families.base import Shape
@@ -16,6 +17,7 @@ from ...families.correlated import CorrelatedGaussian
 from ...families.gaussian_chain import GaussianPath
 from ...graph.arrays import require_memory
 from ...graph.axes import Axes, Axis, Lookup, aligned, looked_up_from
+from ...graph.factor import subspace_of
 from ...graph.factor_graph import FactorGraph
 from ...graph.groups import Group
 from ...graph.nodes import Variable, sizes
@@ -23,6 +25,7 @@ from ...graph.plates import Plate
 from ...graph.polynomial import Function, Moment, Polynomial, Term
 from ...kernels.patterns import Pattern
 from ...kernels.special import LOG_2PI
+from ...kernels.subspaces import ConstrainedPattern, Subspace
 from ..terms import nested
 from .base import Draws, Inbox, Key, Messages, Parameters, QFactor, along, flat_positions, parted_by_element
 
@@ -57,7 +60,11 @@ class JointGaussianQ(QFactor):
 
     @classmethod
     def for_group(cls, group: Group, graph: FactorGraph) -> QFactor:
-        return cls(group, [member for member in group.variables if member in graph.groups.chains])
+        qfactor = cls(group, [member for member in group.variables if member in graph.groups.chains])
+        for member in group.variables:
+            if found := subspace_of(graph.densities(member)):
+                qfactor._confine(member, found)
+        return qfactor
 
     def __init__(self, group: Group, chains: Collection[Variable]) -> None:
         members, times = group.variables, {chain.plates[-1] for chain in chains}
@@ -79,6 +86,21 @@ class JointGaussianQ(QFactor):
         self._pairs: dict[tuple[Variable, Variable], np.ndarray] = {}  # sorted codes of pairs of elements
         self._entries: dict[Key, _Span] = {}
         self._lookups: dict[tuple[Any, ...], Axis] = {}
+        self._subspace: Subspace | None = None
+        self._dimensions = self._width
+
+    def _confine(self, member: Variable, own: Subspace) -> None:
+        """Holds a member to a subspace of its last plate, at each element of its other plates."""
+        size, start = member.plates[-1].size, self._coordinates[member].place.start
+        copies = self._counts[member] // size
+        placing = sparse.eye_array(copies * size, self._width, k=start)
+        basis = sparse.kron(sparse.eye_array(copies), own.basis, "csr") @ placing
+        pins = (start + size * np.arange(copies)[:, None] + own.pins).ravel()
+        if self._subspace is not None:
+            basis, pins = sparse.vstack([self._subspace.basis, basis], "csr"), np.r_[self._subspace.pins, pins]
+        with about(member.name):
+            require_memory(12 * len(pins) * self.size * self._width, "its constraints")
+        self._subspace, self._dimensions = Subspace(basis, pins), self._width - basis.shape[0]
 
     # Compiling
 
@@ -197,6 +219,9 @@ class JointGaussianQ(QFactor):
             columns.append(grid[1].ravel())
             self._entries[key] = _Span(slice(count, count := count + grid[0].size), axes, a.shape + b.shape)
         self.pattern = Pattern(np.concatenate(rows), np.concatenate(columns), self._width, self.shape)
+        if self._subspace is not None:
+            zero = self._stacked({member: -self.origins[member] for member in self.variables if member in self.origins})
+            self.pattern = ConstrainedPattern(self.pattern, self._subspace, zero)
         wanted = {(v, statistic): span for v, span in self._coordinates.items() for statistic in ("x", "square")}
         for variable, statistic in set(inboxes) - {*wanted, *self._entries}:
             raise ModelError(f"{variable.name!r}: its factors leave a term in {statistic}, which a joint cannot take.")
@@ -277,7 +302,7 @@ class JointGaussianQ(QFactor):
         return moment.sum(over) if over else moment
 
     def entropies(self, belief: JointGaussian) -> np.ndarray:
-        return 0.5 * (self._width * (LOG_2PI + 1) - belief.logdet)
+        return 0.5 * (self._dimensions * (LOG_2PI + 1) - belief.logdet)
 
     def divergences(self, old: JointGaussian, new: JointGaussian) -> np.ndarray:
         distance = self.pattern.quadratic(new.precision, old.location - new.location)
@@ -311,7 +336,7 @@ class JointGaussianQ(QFactor):
         """(samples,): log q of what `draw` gives, summed over the elements."""
         gaps = self._stacked(values, values[self.variables[0]].shape[:1]) - belief.location
         distances = np.array([self.pattern.quadratic(belief.precision, gap).sum() for gap in gaps])
-        return 0.5 * (belief.logdet.sum() - belief.location.size * LOG_2PI - distances)
+        return 0.5 * (belief.logdet.sum() - self.size * self._dimensions * LOG_2PI - distances)
 
     def covariance(self, belief: JointGaussian, a: Variable, b: Variable) -> np.ndarray:
         """(*a.plates, *a.shape, *b.plates, *b.shape)."""
@@ -330,6 +355,9 @@ class JointGaussianQ(QFactor):
     def conditional_entropies(self, belief: JointGaussian) -> Iterator[tuple[Variable, np.ndarray]]:
         """For each member (*plates,), by the chain rule: they add up to the entropy of any independent part."""
         entropies = 0.5 * (LOG_2PI + 1 - self.pattern.log_pivots(belief.precision))
+        if self._subspace is not None:
+            pins = self._subspace.pins
+            entropies[..., pins] -= 0.5 * (LOG_2PI + 1) * (self._width - self._dimensions) / len(pins)
         for member, span in self._coordinates.items():
             yield member, self._view(entropies, span).sum(tuple(range(-len(member.shape), 0)))
 

@@ -13,15 +13,16 @@ from ...graph.groups import Group
 from ...graph.nodes import Variable
 from ...kernels.patterns import Pattern
 from ...kernels.special import LOG_2PI
+from ...kernels.subspaces import ConstrainedPattern
 from .base import Draws, Inbox, Key, QFactor
 from .joint_gaussian import JointGaussian, JointGaussianQ
 
 
-class _Conditioned(Pattern):
+class _Conditioned(ConstrainedPattern):
     """Solves with the identity in place of the rows and columns that are not `free`, and gives those no spread."""
 
     def __init__(self, pattern: Pattern, free: np.ndarray, known: np.ndarray) -> None:
-        super().__init__(pattern.rows, pattern.columns, pattern.size, pattern.batch)
+        super().__init__(pattern, pattern.subspace, pattern.through)
         self.free, self._known = free, known * ~free
         self._kept = free.take(self.rows, -1) & free.take(self.columns, -1)
         self._unit = self.on_diagonal / np.bincount(self.rows[self.on_diagonal])[self.rows]

@@ -23,6 +23,7 @@ from ...graph.validate import is_unknown
 from ..fit import Fit
 from . import bilinear
 from .gates import Features, covariates, gate_features, row_blends, selections, states_of
+from .improper import is_flat, require_pinned, start_flat
 from .warm_start import set_from_fit, set_from_values
 from .windows import chain_labels
 
@@ -186,6 +187,8 @@ class Start:
     def take_prior(self, variable: Variable) -> None:
         members = self._qfactor(variable).variables
         densities = [node for member in members for node in self.graph.densities(member)]
+        if any(map(is_flat, densities)):
+            return start_flat(self.engine, variable, densities)
         typical = densities[0].factor.typical() if len(members) == len(densities) == 1 else None  # type: ignore
         if typical is not None and not is_unknown(typical):
             qfactor, value = self._qfactor(variable), along(evaluate(typical), typical.plates, variable.plates)[0]
@@ -245,6 +248,7 @@ class Start:
                 elif all(map(self.graph.densities, qfactor.variables)):
                     self.take_prior(variable)
                     engine.sharpen(variable)
+        require_pinned(engine)
         self._priors = engine.state()
         return None
 
