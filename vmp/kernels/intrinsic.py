@@ -22,6 +22,7 @@ def _is_null(eigenvalues: np.ndarray, order: int, largest: Any) -> np.ndarray:
 
 def rank_and_logdet(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Of semidefinite (..., D, D): the number of eigenvalues that are not zero, and the log of their product."""
+    matrices = matrices * np.sign(linalg.diagonal(matrices).sum(-1))[..., None, None]  # a negative scalar may follow
     order, diagonal = matrices.shape[-1], linalg.diagonal(matrices)
     inverse, logdet = linalg.invert(matrices)
     if np.all(linalg.diagonal(inverse) * diagonal < 1e9):
