@@ -35,7 +35,10 @@ from .factors import (
     StickBreaking,
     StudentT,
     Table,
+    Truncated,
+    Weibull,
     Wishart,
+    ZeroInflated,
 )
 from .fitting.checkpoints import checkpoint
 from .fitting.engine import Engine
@@ -104,7 +107,10 @@ __all__ = [
     "StickBreaking",
     "StudentT",
     "Table",
+    "Truncated",
+    "Weibull",
     "Wishart",
+    "ZeroInflated",
     # Fitting
     "infer",
     "infer_stochastic",

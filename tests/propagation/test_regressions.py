@@ -198,7 +198,6 @@ def test_minibatches_and_streams_take_vmp(name):
         (lambda g, f: vmp.Censored(vmp.Normal(f, sd=1)), "needs lower"),
         (lambda g, f: vmp.Censored(vmp.Normal(f, sd=1), lower=1, upper=0), "must be over"),
         (lambda g, f: vmp.Censored(vmp.Poisson(vmp.exp(f)), upper=2), "takes a Normal"),
-        (lambda g, f: vmp.Censored(vmp.Exponential(vmp.exp(f)), lower=2), "cannot have the bound lower"),
     ],
 )
 def test_faults_are_named(factor, message):

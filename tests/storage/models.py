@@ -258,6 +258,16 @@ def thresholds(g):
     g.constrain("positive", g.add("size", vmp.Normal(0.3, sd=1.2)) > 0)
 
 
+def observations(g):
+    row, level = g.plate("row", 4), g.add("level", vmp.Normal(0.2, sd=0.5))
+    shape, died = g.add("shape", vmp.Gamma(30, rate=20)), g.data("died", [1, 0, 1, 1], row)
+    life = vmp.Truncated(vmp.Weibull(shape, scale=vmp.exp(level)), lower=0.1)
+    g.add("life", vmp.Censored(life, upper=3.0, event=died), row, [0.5, 1.2, 3.0, 0.8])
+    g.add("wear", vmp.Weibull(2.0, scale=vmp.exp(level)), row, [0.5, 1.2, 2.0, 0.8])
+    g.add("part", vmp.Truncated(vmp.Beta(logits=level, precision=shape), upper=0.9), row, [0.5, 0.2, 0.7, 0.8])
+    g.add("visits", vmp.ZeroInflated(vmp.Poisson(vmp.exp(level)), p=0.2), row, [0, 2, 0, 1])
+
+
 def logic(g):
     rain, hose = g.add("rain", vmp.Table([0.8, 0.2], states=["no", "yes"])), g.add("hose", vmp.Bernoulli(0.3))
     g.constrain("wet", (rain == "yes") | hose)
@@ -275,7 +285,7 @@ MODELS = [regression, steep_regression, normal_gamma, mixture, gappy_mixture, co
 MODELS += [spike_and_slab, potts, counts, loop, hmm, state_space, joint_state_space, gappy_walk, mixed]
 MODELS += [mean_field_mixed, links, black_box, users_own]
 VERSION_1 = list(MODELS)  # those in the files of that version
-MODELS += [spreads, thresholds, logic, learned_field]
+MODELS += [spreads, thresholds, observations, logic, learned_field]
 
 
 def graph_of(model, **options):

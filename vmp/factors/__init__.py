@@ -32,7 +32,10 @@ from .random_walk import RandomWalk
 from .stick_breaking import StickBreaking
 from .student_t import StudentT
 from .table import Table
+from .truncated import Truncated
+from .weibull import Weibull
 from .wishart import Wishart
+from .zero_inflated import ZeroInflated
 
 __all__ = [
     "Bernoulli",
@@ -67,5 +70,8 @@ __all__ = [
     "StickBreaking",
     "StudentT",
     "Table",
+    "Truncated",
+    "Weibull",
     "Wishart",
+    "ZeroInflated",
 ]

@@ -1,43 +1,72 @@
-from collections.abc import Hashable, Mapping
+from copy import copy
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ..errors import ArgumentError, ModelError
-from ..families import domains
-from ..families.base import Family, Summary, with_ndim
+from ..errors import DataError, ModelError
+from ..families import Beta, Gaussian, domains
+from ..families.base import Family, Summary
 from ..families.clipped import Clipped
 from ..graph.arrays import culprit
-from ..graph.evaluate import evaluate
 from ..graph.expressions import Apply, Expression, as_expression
 from ..graph.factor import Distribution, Port, Threshold
 from ..graph.nodes import Variable
 from ..graph.traits import Arguments
+from ..kernels.laws import recorded_ends
+from .continuous import Continuous, finite_end
+from .truncated import Truncated
+from .wrapping import BOUND, NO_BOUNDS, Wrapping, beside, require_continuous, require_ordered
 
-_BOUND = Port(replace(domains.REAL, contains=lambda values: ~np.isnan(values), infinite=True))
-_NONE = {"lower": -np.inf, "upper": np.inf}
+_DEFAULTS = NO_BOUNDS | {"event": 1.0, "until": -np.inf}
+_EVENT = domains.Domain("1 for a value that was seen or 0 for one that was censored", lambda x: (x == 0) | (x == 1))
 
 
-def _side(values: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
-    return 1.0 * (values >= upper) - (values <= lower)
+def _end(position: int, *recorded: np.ndarray) -> np.ndarray:
+    return recorded_ends(*recorded)[position]
 
 
-class Censored(Distribution):
-    """A distribution whose values are seen only between bounds. A value at or past a bound means "beyond it".
+_ENDS = partial(_end, 0), partial(_end, 1)
+
+
+def _is_censored(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    return 1.0 * (low < high)
+
+
+def _if_seen(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    return np.where(low < high, Continuous.inside, low)
+
+
+def _width(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    return np.where(np.isfinite(high - low), high - low, 0.0)
+
+
+def _is_finite(end: np.ndarray) -> np.ndarray:
+    return 1.0 * np.isfinite(end)
+
+
+class Censored(Wrapping):
+    """A distribution some of whose values are known only to lie beyond a bound, or in an interval.
 
     Parameters
     ----------
     distribution : Distribution
-        A `Normal`, for a Tobit model; a `LogNormal`; an `Exponential`, with `upper` alone; or any other that defines
-        ``log_tail(self, x, side, **arguments)``: log P(X > x) where `side` is 1, log P(X < x) where it is -1, else 0.
+        A `Normal`, `StudentT`, `Gamma`, `LogNormal`, `Beta`, `Weibull` or `Exponential`, which may be `Truncated`.
     lower, upper : array_like or Expression, optional
-        Known, and through `g.data` if they differ by row. Give one or both.
+        The limits of what can be seen. A value at or past one means "beyond it". Predictions and samples are of what
+        would be seen, so they are clipped to the limits.
+    event : array_like or Expression, optional
+        As survival data is held: 1 where the value was seen, and 0 where the true one is larger.
+    until : array_like or Expression, optional
+        The true value lies between the observed one and this, which is equal where it was seen. An interval with no
+        upper end has an `event` of 0, and its `until` is not read.
 
     Notes
     -----
-    The variable is observed, perhaps with gaps. Its predictions and samples are of what would be seen, so they are
-    clipped to the bounds, and a value at a bound is scored by its probability.
+    All four are known, and go through `g.data` if they differ by row. Give at least one. `event` and `until` only
+    say how the observations were recorded, so predictions neither need nor follow them.
+    The variable is observed, perhaps with gaps. A censored value is scored by its probability.
 
     Examples
     --------
@@ -48,61 +77,64 @@ class Censored(Distribution):
     -0.8
     """
 
-    def __init__(self, distribution: Distribution, lower: Any = None, upper: Any = None) -> None:
-        if not (isinstance(distribution, Distribution) and hasattr(distribution, "log_tail")):
-            raise ModelError(
-                f"Censored takes a Normal, a LogNormal, an Exponential, or a distribution with a log_tail method, and "
-                f"{distribution!r} is none of them."
-            )
-        if not (bounds := {port: x for port, x in (("lower", lower), ("upper", upper)) if x is not None}):
-            raise ModelError("Censored needs lower, upper or both.")
-        for port in (port for port in bounds if port not in getattr(distribution, "tails", _NONE)):
-            raise ModelError(f"a censored {type(distribution).__name__} cannot have the bound {port}. Leave it out.")
-        super().__init__(**distribution.arguments, **bounds)
-        self._inner: Any = distribution.with_arguments({})
+    own_ports = {"lower": BOUND, "upper": BOUND, "event": Port(_EVENT), "until": BOUND}
+    records = ("event", "until")
 
-    @property
-    def distribution(self) -> Any:
-        """The one that is censored."""
-        return self._inner.with_arguments({port: x for port, x in self.arguments.items() if port not in _NONE})
-
-    @property
-    def ports(self) -> Mapping[str, Port]:  # type: ignore[override]
-        return {**self._inner.ports, **dict.fromkeys(_NONE, _BOUND)}
-
-    @property
-    def options(self) -> list[Hashable]:
-        kind: Any = type(self._inner)
-        return [kind, *self._inner.options, self.message_rule]
+    def __init__(
+        self, distribution: Distribution, lower: Any = None, upper: Any = None, *, event: Any = None, until: Any = None
+    ) -> None:
+        require_continuous("Censored", distribution, (Truncated,))
+        if all(x is None for x in (lower, upper, event, until)):
+            raise ModelError("Censored needs lower, upper, event or until.")
+        super().__init__(distribution, lower=lower, upper=upper, event=event, until=until)
 
     @property
     def family(self) -> Family:
-        family = self.distribution.family
-        return family if family.shape == self.shape else replace(family, shape=self.shape)
+        """A proportion that is censored may be recorded as 0 or 1."""
+        return Gaussian(family.shape) if isinstance(family := super().family, Beta) else family
 
     def check(self, out: Variable | None) -> None:
-        self.distribution.check(out)
-        if "lower" in self.arguments and "upper" in self.arguments:
-            widths = evaluate(self.arguments["upper"] - self.arguments["lower"])[0]
-            if (bad := ~(widths > 0)).any():
-                raise ArgumentError(f"upper must be over lower, and their difference is {culprit(widths, bad)}.")
+        require_ordered(self.arguments)
+        self.distribution.check(out if out is None or out.observed is None else self._seen(out))
 
-    def _seen(self, x: Expression, arguments: dict[str, Any]) -> tuple[Expression, Expression]:
-        """The clipped value; and -1 at the lower bound, 1 at the upper and else 0. The bounds leave `arguments`."""
-        operands = (x, *(as_expression(arguments.pop(port, none)) for port, none in _NONE.items()))
-        return Apply(operands, "clip", np.clip), Apply(operands, "censoring", _side)
+    def _seen(self, out: Variable) -> Variable:
+        """With its censored values, which are checked here, as gaps: they need have no density."""
+        recorded = [beside(out, as_expression(self.arguments.get(*default))) for default in _DEFAULTS.items()]
+        values, (low, high) = out.with_gaps, recorded_ends(out.with_gaps, *recorded)
+        if "until" in self.arguments and (bad := (recorded[-1] < values) & (recorded[-2] != 0)).any():
+            raise DataError(f"in observed, {culprit(values, bad)} is over until, which is its interval's upper end.")
+        least, most = (beside(out, as_expression(x)) for x in self.distribution.support(self._others(self.arguments)))
+        if (bad := (low < high) & ((high <= least) | (low >= most))).any():
+            raise DataError(
+                f"in observed, {culprit(values, bad)} is censored to an interval of probability zero. Move its limit "
+                "to the nearest value that could have been told from it."
+            )
+        seen = copy(out)
+        numbers = np.where(low == high, out.numbers, Continuous.inside)
+        vars(seen).update(observed=numbers, numbers=numbers, missing=low != high)
+        return seen
+
+    def _ends(self, x: Expression, arguments: dict[str, Any]) -> tuple[Expression, Expression]:
+        operands = (x, *(as_expression(arguments.get(*default)) for default in _DEFAULTS.items()))
+        return Apply(operands, "lower_end", _ENDS[0]), Apply(operands, "upper_end", _ENDS[1])
 
     def log_density(self, x: Expression, **arguments: Any) -> Expression:
-        (seen, side), inner = self._seen(x, arguments), self.distribution
-        return (1 - side * side) * inner.log_density(seen, **arguments) + inner.log_tail(seen, side, **arguments)
+        ends, inner, others = self._ends(x, arguments), self.distribution, self._others(arguments)
+        censored = Apply(ends, "is_censored", _is_censored)
+        if "lower" in arguments or "until" in arguments:
+            beyond = inner.log_probability(ends, others, where=censored)
+        else:
+            beyond = inner.log_survival(ends[0], censored, **others)
+        return inner.log_density_where(Apply(ends, "if_seen", _if_seen), 1 - censored, **others) + beyond
 
     def threshold(self, x: Expression, **arguments: Any) -> Threshold | None:
-        seen, side = self._seen(x, arguments)
-        form = self.distribution.threshold(seen, **arguments)
-        return form and form._replace(above=1 - side, below=1 + side)
+        low, high = ends = self._ends(x, arguments)
+        if form := self.distribution.threshold(Apply(ends, "finite_end", finite_end), **self._others(arguments)):
+            above, below = (Apply((end,), "is_finite", _is_finite) for end in (high, low))
+            return form._replace(low=-Apply(ends, "width", _width), above=above, below=below)
+        return None
 
     def at(self, family: Family, arguments: Arguments) -> Summary:
         """As `Distribution.at`."""
-        ndim = max(x.ndim - len(self.arguments[port].shape) for port, x in arguments.items()) + len(family.shape)
-        inner = self.distribution.at(family, {port: x for port, x in arguments.items() if port not in _NONE})
-        return Clipped(family, inner, *(with_ndim(np.asarray(arguments.get(*bound)), ndim) for bound in _NONE.items()))
+        inner = self.distribution.at(replace(self.distribution.family, shape=family.shape), self._others(arguments))
+        return Clipped(family, inner, *self._aligned(family, arguments, _DEFAULTS))

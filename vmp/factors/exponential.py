@@ -2,12 +2,13 @@ from typing import Any
 
 from .. import families
 from ..graph.expressions import Expression
-from ..graph.factor import Elementwise
 from ..graph.functions import log
+from ..kernels import laws
+from .continuous import Continuous
 from .ports import RATE
 
 
-class Exponential(Elementwise):
+class Exponential(Continuous):
     """A positive number with mean `1 / rate`, elementwise over any shape.
 
     Parameters
@@ -25,7 +26,6 @@ class Exponential(Elementwise):
 
     kind = families.Gamma
     ports = {"rate": RATE}
-    tails = ("upper",)  # the bounds that `Censored` may give it
 
     def __init__(self, rate: Any) -> None:
         super().__init__(rate=rate)
@@ -33,6 +33,9 @@ class Exponential(Elementwise):
     def log_density(self, x: Expression, rate: Expression) -> Expression:
         return log(rate) - rate * x
 
-    def log_tail(self, x: Expression, side: Expression, rate: Expression) -> Expression:
-        """For `Censored`."""
-        return -(side * x) * rate
+    def law(self, rate: Expression) -> tuple[Any, ...]:
+        return laws.EXPONENTIAL, -log(rate)
+
+    def log_survival(self, x: Expression, where: Expression, **arguments: Any) -> Expression:
+        """It stays conjugate."""
+        return -(where * x) * arguments["rate"]

@@ -1,16 +1,14 @@
 from typing import Any
 
 from .. import families
-from ..errors import DataError
-from ..graph.arrays import outside
 from ..graph.expressions import Expression
-from ..graph.factor import Elementwise
 from ..graph.functions import gammaln, log
-from ..graph.nodes import Variable
-from .ports import KNOWN_POSITIVE, RATE, SHAPE
+from ..kernels import laws
+from .continuous import Continuous
+from .ports import RATE, SHAPE
 
 
-class Gamma(Elementwise):
+class Gamma(Continuous):
     """A positive number with mean `shape / rate`, elementwise over any shape: the prior of a precision or a rate.
 
     Parameters
@@ -28,20 +26,19 @@ class Gamma(Elementwise):
     0.5
     """
 
-    kind = families.Gamma
+    kind, seen = families.Gamma, families.domains.POSITIVE
     ports = {"shape": SHAPE, "rate": RATE}
     start: float | None = None  # if set, its variable starts at this over the rate, and not at the prior
 
     def __init__(self, shape: Any, *, rate: Any) -> None:
         super().__init__(shape=shape, rate=rate)
 
-    def check(self, out: Variable | None) -> None:
-        if out is not None and out.observed is not None and (fault := outside(KNOWN_POSITIVE.domain, out.observed)):
-            raise DataError(f"in observed, {fault}.")
-
     def typical(self) -> Expression | None:
         """As `Distribution.typical`."""
         return None if self.start is None else self.start / self.arguments["rate"]
+
+    def law(self, shape: Expression, rate: Expression) -> tuple[Any, ...]:
+        return laws.LOG_GAMMA, log(shape) - log(rate), log(shape)
 
     def log_density(self, x: Expression, shape: Expression, rate: Expression) -> Expression:
         # Not (shape - 1) * log(x), which would round a tiny shape away.

@@ -38,7 +38,7 @@ class NegativeBinomial(Elementwise):
     Parameters
     ----------
     mean : array_like or Expression
-        Known values, `vmp.exp` of Gaussian variables, and their products.
+        Known values, positive or Bernoulli variables, `vmp.exp` of Gaussian ones, and their products.
     dispersion : array_like or Expression
         Positive: known, or a Gamma variable times known values. A large one gives the Poisson distribution.
 
@@ -54,7 +54,8 @@ class NegativeBinomial(Elementwise):
     ports = {
         "mean": Port(
             families.domains.NOT_NEGATIVE,
-            accepts="known values, vmp.exp of Gaussian variables, and their products",
+            (families.Gamma, families.Bernoulli),
+            "known values, positive or Bernoulli variables, vmp.exp of Gaussian ones, and their products",
             arithmetic=True,
             exponent=LOCATION,
         ),

@@ -2,15 +2,15 @@ from typing import Any
 
 from .. import families
 from ..graph.expressions import Expression
-from ..graph.factor import Elementwise, Threshold, exactly_one
+from ..graph.factor import Threshold, exactly_one
 from ..graph.functions import log
-from ..graph.rules import Nonlinear, Reads
+from ..kernels import laws
 from ..kernels.special import LOG_2PI
-from ..kernels.thresholds import expected_log_tail, log_tail
+from .continuous import Continuous, log_sd
 from .ports import LOCATION, RATE, SPREAD
 
 
-class Normal(Elementwise):
+class Normal(Continuous):
     """A Gaussian, elementwise over any shape.
 
     Parameters
@@ -45,20 +45,8 @@ class Normal(Elementwise):
             precision = (variance if sd is None else sd**2) ** -1
         return 0.5 * (log(precision) - LOG_2PI - precision * (x - mean) ** 2)
 
-    def log_tail(
-        self,
-        x: Expression,
-        side: Expression,
-        mean: Expression,
-        sd: Any = None,
-        variance: Any = None,
-        precision: Any = None,
-    ) -> Expression:
-        """For `Censored`."""
-        if precision is None:
-            precision = (variance if sd is None else sd**2) ** -1
-        reads = Reads.GAUSSIAN, Reads.VALUE, Reads.GAMMA
-        return Nonlinear((mean - x, side, precision), "log_tail", log_tail, kernel=expected_log_tail, reads=reads)
+    def law(self, mean: Expression, **spread: Expression) -> tuple[Any, ...]:
+        return laws.NORMAL, mean, log_sd(**spread)
 
     def threshold(
         self, x: Expression, mean: Expression, sd: Any = None, variance: Any = None, precision: Any = None

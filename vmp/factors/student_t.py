@@ -6,9 +6,11 @@ from scipy.special import poch
 from .. import families
 from ..families.base import scipy_stats
 from ..graph.expressions import Expression
-from ..graph.factor import Elementwise, exactly_one
+from ..graph.factor import exactly_one
 from ..graph.functions import log
 from ..graph.rules import Nonlinear, Reads
+from ..kernels import laws
+from .continuous import Continuous, log_sd
 from .ports import LOCATION, RATE, SHAPE, SPREAD
 
 
@@ -22,7 +24,7 @@ def _tail_bound(square: np.ndarray, df: np.ndarray) -> tuple[np.ndarray, np.ndar
     return _tail(square, df), -0.5 * (df + 1) / (df + np.maximum(square, 0.0))
 
 
-class StudentT(Elementwise):
+class StudentT(Continuous):
     """Student's t, elementwise over any shape: noise that allows for outliers.
 
     Parameters
@@ -57,6 +59,9 @@ class StudentT(Elementwise):
             precision = (scale**2) ** -1
         square, reads = precision * (x - mean) ** 2, (Reads.MEAN, Reads.GAMMA)
         return 0.5 * log(precision) + Nonlinear((square, df), "student", _tail, kernel=_tail_bound, reads=reads)
+
+    def law(self, df: Expression, mean: Expression, scale: Any = None, precision: Any = None) -> tuple[Any, ...]:
+        return laws.STUDENT, mean, log_sd(scale, precision=precision), log(df)
 
     def to_scipy(self, df: np.ndarray, mean: np.ndarray, scale: Any = None, precision: Any = None) -> Any:
         """The distribution at known arguments."""

@@ -1,7 +1,8 @@
 """Distributions that are read and drawn, and are never a q: named predictive ones, and plain draws."""
 
+from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -48,6 +49,33 @@ class Derived(Summary):
 
     def to_scipy(self) -> Any:
         raise ModelError(UNNAMED)
+
+
+@dataclass(eq=False)
+class Altered(Derived):
+    """Made from the distribution `inner` and the arrays of its further fields. It is its own `coordinates()`."""
+
+    inner: Any
+
+    @abstractmethod
+    def ppf(self, levels: Any) -> np.ndarray: ...
+
+    def map(self, function: Callable[[np.ndarray], np.ndarray]) -> Self:
+        return replace(self, **{k: x.map(function) if k == "inner" else function(x) for k, x in self.arrays().items()})
+
+    @cached_property
+    def frozen(self) -> Any:
+        return self.inner.coordinates()
+
+    @property
+    def dist(self) -> Any:
+        return self.frozen.dist
+
+    def coordinates(self) -> Self:
+        return self
+
+    def interval(self, level: float) -> tuple[np.ndarray, np.ndarray]:
+        return self.ppf((1 - level) / 2), self.ppf((1 + level) / 2)
 
 
 @dataclass(eq=False)

@@ -27,6 +27,7 @@ from .plates import Plate
 from .polynomial import Link, Moment, Polynomial, Rule, Table, Term, alone, constant, product, summed
 from .rules import Nonlinear, Reads
 from .scaled import scaled
+from .smooth import Smooth, of_predictors
 
 Scope = Mapping[Plate, Axis]
 _SUM = Rule(identity)
@@ -101,6 +102,8 @@ class Expander:
                 return summed(self.expand(expression.children[0], {**scope, expression.over: axis}, own), (axis,))
             case OfMeans():
                 return of_means(expression, self._within(scope), own)
+            case Smooth() if self._reads_latent(expression):
+                return of_predictors(expression, self._within(scope), own)
             case Nonlinear() if self._reads_latent(expression):
                 return of_latent(expression, expression.kernel, expression.reads, self._within(scope), own)
             case Apply(name="exp") if self._reads_latent(expression):

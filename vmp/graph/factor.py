@@ -106,6 +106,7 @@ class Factor(ABC):
     is_observation: ClassVar[bool] = False  # whether it is a fact about its variables, and no part of their prior
     expands: ClassVar[bool] = True  # whether its log-density can be multiplied out
     ties_elements: ClassVar[bool] = False  # whether it is one density of all the elements of its last plate
+    records: ClassVar[tuple[str, ...]] = ()  # ports that say how its variable was observed, and go where it is not
     message_rule: str | None = None  # as `rule=` gave it
 
     def __init_subclass__(cls) -> None:

@@ -69,7 +69,7 @@ def of_latent(function: Apply, kernel: Kernel, reads: tuple[Reads, ...], expand:
     core = tuple(map(Axis, function.children[0].shape * 2)) if function.core else ()
     for child, kind in zip(function.children, reads):
         terms = expand(child, own + core[:1])
-        known, latent = parted(terms, _is_settled, depth)
+        known, latent = parted(terms, is_settled, depth)
         if kind is Reads.VALUE and latent:
             raise ModelError(f"{child} must be known here: observed, or missing with no children.")
         kinds.append(Reads.VALUE if kind is Reads.GAMMA and not latent else kind)
@@ -79,7 +79,7 @@ def of_latent(function: Apply, kernel: Kernel, reads: tuple[Reads, ...], expand:
         if any(isinstance(atom, Function) for term in latent for atom in term.unknowns):
             raise ModelError(f"{child} must be made of sums and products alone, as it stands inside a link.")
         # Expanded again, so that the axes summed inside the two copies are distinct.
-        _, copy = parted(expand(child, own + core[1:]), _is_settled, depth)
+        _, copy = parted(expand(child, own + core[1:]), is_settled, depth)
         spread = gamma_terms.variance(latent, copy) if kind is Reads.GAMMA else product(latent, copy)
         inputs += [known, latent, spread]
     return applied(rule_of(kernel, tuple(kinds)), inputs, depth, core, len(core))
@@ -94,14 +94,14 @@ def _outer_axes(axes: Iterable[Axis], depth: int) -> Iterator[Axis]:
             yield axis
 
 
-def _is_settled(term: Term, depth: int) -> bool:
+def is_settled(term: Term, depth: int) -> bool:
     """Whether a term is known once the open gates are."""
     return term.known and not any(isinstance(axis, Gate) and axis.depth > depth for axis in term.axes)
 
 
 def is_pointwise(term: Term, depth: int) -> bool:
     """Whether it is settled, and is not the entries of a sparse array."""
-    return not term.atoms or (_is_settled(term, depth) and not any(isinstance(atom, Link) for atom in term.atoms))
+    return not term.atoms or (is_settled(term, depth) and not any(isinstance(atom, Link) for atom in term.atoms))
 
 
 def parted(terms: Polynomial, test: Callable[[Term, int], bool], depth: int) -> tuple[Polynomial, Polynomial]:

@@ -140,9 +140,10 @@ class Rebound:
                 f"{old.name!r} ties together the elements of {old.plates[-1].name!r}, which therefore cannot be split "
                 "or take new ones. Fit with all of them on that plate, even those that have no data."
             )
-        arguments = {port: self._read(argument) for port, argument in old.factor.arguments.items()}
         out = None if old.out is None else self[old.out]
-        same = all(arguments[port] is argument for port, argument in old.factor.arguments.items())
+        idle = old.factor.records if out is not old.out and out.observed is None else ()
+        arguments = {port: self._read(x) for port, x in old.factor.arguments.items() if port not in idle}
+        same = all(arguments.get(port) is argument for port, argument in old.factor.arguments.items())
         if same and out is old.out and not self.is_new(old):
             return old
         return FactorNode(old.name, old.factor.with_arguments(arguments), self._plates(old.plates), out, old.steps)

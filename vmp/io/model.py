@@ -146,7 +146,7 @@ class ModelWriter:
             options = {name: value for name, value in named.items() if name in parameters}
         inner = getattr(factor, "distribution", None) if "class" in entry else None  # one that it wraps
         entry |= {} if inner is None else {"distribution": self._factor(inner)}
-        own = (port for port in factor.arguments if inner is None or port not in inner.arguments)
+        own = (port for port in factor.arguments if port in getattr(factor, "own_ports", factor.arguments))
         arguments = {port: self._expression(factor.arguments[port]) for port in own}
         return entry | {"arguments": arguments, "options": self.values.each(options)}
 

@@ -6,7 +6,7 @@ left to NumPy, which vectorises them.
 
 import numpy as np
 
-from .compiled import kernel, plain
+from .compiled import inlined, kernel, plain, vector_log
 from .threads import parallel_map, split
 
 _SHIFT = 8
@@ -25,6 +25,27 @@ def _recurrence(x: np.ndarray, shifted: np.ndarray, ratio: np.ndarray) -> None:
         ratio[n] = product
 
 
+@inlined
+def _stirling(r: float) -> float:
+    """What Stirling's series adds to log-gamma, at the reciprocal of its argument."""
+    s = r * r
+    tail = 1 / 1188 - s * (691 / 360360 - s * (1 / 156 - s * 3617 / 122400))
+    return 0.9189385332046728 + r * (1 / 12 - s * (1 / 360 - s * (1 / 1260 - s * (1 / 1680 - s * tail))))
+
+
+@kernel
+def gammaln_many(x: np.ndarray) -> np.ndarray:
+    """Log-gamma alone, of a vector."""
+    result = np.empty(x.size)
+    for n in range(x.size):
+        y = x[n] + _SHIFT
+        r, product = 1.0 / y, 1.0
+        for j in range(_SHIFT):
+            product *= (x[n] + j) * r
+        result[n] = (x[n] - 0.5) * vector_log(y) - y + _stirling(r) - vector_log(product)
+    return result
+
+
 @kernel
 def _series(x: np.ndarray, log_shifted: np.ndarray, log_ratio: np.ndarray) -> None:
     """Overwrites the two logarithms with digamma and log-gamma."""
@@ -38,11 +59,9 @@ def _series(x: np.ndarray, log_shifted: np.ndarray, log_ratio: np.ndarray) -> No
         s = r * r
         psi = 1 / 132 - s * (691 / 32760 - s * (1 / 12 - s * 3617 / 8160))
         psi = s * (1 / 12 - s * (1 / 120 - s * (1 / 252 - s * (1 / 240 - s * psi))))
-        gamma = 1 / 1188 - s * (691 / 360360 - s * (1 / 156 - s * 3617 / 122400))
-        gamma = r * (1 / 12 - s * (1 / 360 - s * (1 / 1260 - s * (1 / 1680 - s * gamma))))
         log_y = log_shifted[n]
         log_shifted[n] = log_y - 0.5 * r - psi - slope / product
-        log_ratio[n] = (x[n] - 0.5) * log_y - y + 0.9189385332046728 + gamma - log_ratio[n]
+        log_ratio[n] = (x[n] - 0.5) * log_y - y + _stirling(r) - log_ratio[n]
 
 
 def digamma_and_gammaln_many(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

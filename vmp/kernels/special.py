@@ -49,6 +49,15 @@ def digamma_and_gammaln(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return digamma_and_gammaln_many(values)
 
 
+def gammaln(values: np.ndarray) -> np.ndarray:
+    """Of positive values."""
+    if not device.repays_compiling(values, 64 * values.size):
+        return special.gammaln(values)
+    from .gamma_functions import gammaln_many
+
+    return gammaln_many(np.ascontiguousarray(values).ravel()).reshape(values.shape)
+
+
 def softmax(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Probabilities (..., K) and log normalisers (..., 1). On the host, no probability is under 1e-218."""
     peak = logits.max(-1, keepdims=True)

@@ -8,7 +8,6 @@ from functools import cache, partial
 from typing import Any
 
 import numpy as np
-from scipy.special import log_ndtr
 
 from . import links
 from .special import LOG_2PI
@@ -88,21 +87,6 @@ def expected_log_logistic(gaussian: links.Moments, low: np.ndarray, high: np.nda
         value, by_mean = value - counts * part, by_mean - counts * sign * slopes[0]
         by_variance = by_variance - counts * slopes[1]
     return value, (by_mean, by_variance)
-
-
-def log_tail(gap: np.ndarray, side: np.ndarray, precision: np.ndarray) -> np.ndarray:
-    """log P(side (gap + e) > 0) for Gaussian noise e, where `side` is 1 or -1; and 0 where it is 0."""
-    return abs(side) * log_ndtr(side * gap * np.sqrt(precision))
-
-
-def expected_log_tail(gap: links.Moments, side: np.ndarray, precision: np.ndarray) -> tuple[np.ndarray, links.Moments]:
-    """Its expectation, which is integrated only where a side is given."""
-    mean, variance, side, precision = np.broadcast_arrays(*gap, side, precision)
-    result, rows = np.zeros((3, *mean.shape)), side != 0
-    root = np.sqrt(precision[rows])
-    value, slopes = links.log_probit((mean[rows] * root, variance[rows] * root**2), 1.0 * (side[rows] > 0))
-    result[:, rows] = value, slopes[0] * root, slopes[1] * root**2
-    return result[0], (result[1], result[2])
 
 
 def expected_log(

@@ -1,0 +1,98 @@
+from typing import Any
+
+import numpy as np
+from scipy.special import expit
+
+from ..errors import ArgumentError, ModelError
+from ..families.base import Family, Summary
+from ..families.inflated import Inflated
+from ..graph.arrays import culprit
+from ..graph.evaluate import evaluate
+from ..graph.expressions import Apply, Expression
+from ..graph.factor import Distribution, exactly_one
+from ..graph.functions import log, log1m, softplus
+from ..graph.nodes import Variable
+from ..graph.smooth import smooth
+from ..graph.traits import Arguments
+from ..graph.validate import is_unknown
+from ..kernels import special
+from ..kernels.smooth import Curve
+from .negative_binomial import NegativeBinomial
+from .poisson import Poisson
+from .ports import LOCATION, PROBABILITY
+from .wrapping import Wrapping
+
+
+def _is_zero(counts: np.ndarray) -> np.ndarray:
+    return 1.0 * (counts == 0)
+
+
+def _either(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """`np.logaddexp`, in operations that vectorise."""
+    return np.maximum(first, second) + np.log1p(np.exp(np.maximum(-np.abs(first - second), special.EXP_FLOOR)))
+
+
+def _poisson_zero(log_rate: np.ndarray, logits: np.ndarray) -> np.ndarray:
+    return _either(logits, -np.exp(np.minimum(log_rate, 200.0)))
+
+
+def _negative_binomial_zero(log_mean: np.ndarray, log_dispersion: np.ndarray, logits: np.ndarray) -> np.ndarray:
+    return _either(logits, -np.exp(log_dispersion) * _either(np.zeros(()), log_mean - log_dispersion))
+
+
+# log(odds of an extra zero + the count's own chance of zero), of the logs of the count's arguments and the log odds
+_ZEROS = {Poisson: Curve(_poisson_zero, 2), NegativeBinomial: Curve(_negative_binomial_zero, 3)}
+
+
+class ZeroInflated(Wrapping):
+    """A count that is zero with some probability, and otherwise comes from another distribution (Lambert, 1992).
+
+    Parameters
+    ----------
+    distribution : Distribution
+        A `Poisson` or a `NegativeBinomial`, whose arguments are products.
+    p : array_like or Expression, optional
+        The probability of an extra zero: known and under 1, or a Beta variable. Give this or `logits`.
+    logits : array_like or Expression, optional
+        Its log odds: known values and Gaussian variables, in sums and products.
+
+    Notes
+    -----
+    Which zeros are extra is summed out, so q can keep the two predictors joint. The variable is observed, perhaps
+    with gaps.
+
+    Examples
+    --------
+    >>> g = vmp.FactorGraph()
+    >>> share = g.add("share", vmp.Beta(1, 1))
+    >>> _ = g.add("y", vmp.ZeroInflated(vmp.Poisson(20), p=share), g.plate("row", 3), observed=[0, 18, 25])
+    >>> print(vmp.infer(g)["share"].mean.round(2))
+    0.4
+    """
+
+    own_ports = {"p": PROBABILITY, "logits": LOCATION}
+
+    def __init__(self, distribution: Distribution, p: Any = None, *, logits: Any = None) -> None:
+        if type(distribution) not in _ZEROS:
+            raise ModelError(f"ZeroInflated takes a Poisson or a NegativeBinomial, and {distribution!r} is neither.")
+        super().__init__(distribution, **exactly_one(self, p=p, logits=logits))
+
+    def check(self, out: Variable | None) -> None:
+        self.distribution.check(out)
+        if "p" in self.arguments and not is_unknown(p := self.arguments["p"]):
+            values = evaluate(p)[0]
+            if (bad := values >= 1).any():
+                raise ArgumentError(f"in p, {culprit(values, bad)} is not under 1.")
+
+    def log_density(self, x: Expression, p: Any = None, logits: Any = None, **arguments: Any) -> Expression:
+        odds, counted = (logits, -softplus(logits)) if p is None else (log(p) - log1m(p), log1m(p))
+        inner, is_zero = self.distribution, Apply((x,), "is_zero", _is_zero)
+        logs = (log(arguments[port]) for port in inner.ports)
+        zeros = smooth("zero_inflated", _ZEROS[type(inner)], *logs, odds, where=is_zero)
+        return counted + zeros + (1 - is_zero) * inner.log_density(x, **arguments)
+
+    def at(self, family: Family, arguments: Arguments) -> Summary:
+        """As `Distribution.at`."""
+        p, logits = self._aligned(family, arguments, {"p": 0.0, "logits": 0.0})
+        inner = self.distribution.at(family, self._others(arguments))
+        return Inflated(family, inner, p if "p" in arguments else expit(logits))
