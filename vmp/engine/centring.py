@@ -37,6 +37,7 @@ class Centring:
             variable for qfactor in program.qfactors for variable in qfactor.gaussians if variable not in fixed
         )
         self._limits = {v: _LOAD_PER_ENTRY * scale * self._entries(v) for v in gaussians}
+        self._sizes = {v: math.prod(sizes(v.plates) + v.shape) for v in self._limits}
         self._strain = dict.fromkeys(self._limits, 1.0)  # an upper bound on load / limit
         self._scaled = {
             qfactor: [
@@ -45,6 +46,7 @@ class Centring:
             for qfactor in program.qfactors
             if isinstance(qfactor.variables[0].family, Gamma | Wishart) and qfactor.at_hand
         }
+        self._powers = {x: [s for _, s in x.inboxes if is_further(s) and power_of(s)] for x in self._scaled}
 
     def _entries(self, variable: Variable) -> float:
         total = 1.0
@@ -74,7 +76,7 @@ class Centring:
     def _after_growth(self, qfactor: QFactor, proposal: Any, gaussians: list[Variable]) -> Origins:
         """A precision that grows raises the load of the Gaussians that it scales."""
         new, old = proposal.mean, qfactor.belief.mean
-        if powers := [statistic for _, statistic in qfactor.inboxes if is_further(statistic) and power_of(statistic)]:
+        if powers := self._powers[qfactor]:
             new, old = (
                 np.array(np.broadcast_arrays(*map(x.expect, ["x", *powers]))) for x in (proposal, qfactor.belief)
             )
@@ -101,8 +103,7 @@ class Centring:
         deviation, curvature = qfactor.deviation(belief, variable), qfactor.curvature(belief, messages, variable)
         curvature = np.abs(curvature)  # far from its origin, a joint precision can round to a negative one
         load = curvature * deviation * deviation
-        shape = sizes(variable.plates) + variable.shape
-        strain = float(load.sum()) * (math.prod(shape) // max(load.size, 1)) / self._limits[variable]
+        strain = float(load.sum()) * (self._sizes[variable] // max(load.size, 1)) / self._limits[variable]
         self._strain[variable] = strain
         if not force and qfactor.inflation(belief).max(initial=0.0) > _CONDITION:
             raise NumericalError(SINGULAR.format(variable.name))
@@ -112,7 +113,7 @@ class Centring:
             raise NumericalError(SINGULAR.format(variable.name))
         if not deviation.any():
             return {}
-        self._strain[variable] = 1.0
+        self._strain[variable], shape = 1.0, sizes(variable.plates) + variable.shape
         mean = np.broadcast_to(self._program.origins.get(variable, 0.0) + deviation, shape)
         if self._is_gated(qfactor, variable) and not force:
             # One origin for all the components keeps the data's features free of the component axis.

@@ -71,6 +71,8 @@ class Layout:
 
     def total(self, array: np.ndarray) -> np.ndarray:
         """The sum along time, which keeps that axis."""
+        if array.shape[self.time] == 1:
+            return array
         rows = array.reshape(*array.shape[: self.time + 1], math.prod(array.shape[self.time + 1 :]))
         return (np.ones(rows.shape[-2]) @ rows).reshape(*array.shape[: self.time], 1, *array.shape[self.time + 1 :])
 

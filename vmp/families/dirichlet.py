@@ -36,13 +36,14 @@ class DirichletBelief(Belief):
 
     @cached_property
     def _total(self) -> np.ndarray:
-        return (self.concentration @ np.ones(self.family.size))[..., None]  # several times faster than a sum
+        return linalg.sum_rows(self.concentration)[..., None]
 
     @cached_property
     def _moment_and_normalizer(self) -> tuple[np.ndarray, np.ndarray]:
         logs, log_gammas = special.digamma_and_gammaln(self.concentration)
-        logs -= digamma(self._total)
-        normalizer = log_gammas @ np.ones(self.family.size) - gammaln(self._total[..., 0])
+        total = linalg.sum_rows(self.concentration)
+        logs -= digamma(total)[..., None]
+        normalizer = linalg.sum_rows(log_gammas) - gammaln(total)
         return logs, normalizer if self.concentration.min(initial=1.0) > 0 else normalizer * np.nan
 
     @property

@@ -5,6 +5,7 @@ Their statistics are the precision's own, and the Gaussian's multiplied by the p
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -135,12 +136,15 @@ class NormalWishart:
     def _mahalanobis(self, vectors: np.ndarray) -> np.ndarray:
         return self.precision.df * np.einsum("...i,...ij,...j->...", vectors, self.precision.scale, vectors)
 
+    @cached_property
+    def _moments(self) -> Natural:
+        mean = self.precision.mean
+        linear = (mean @ self.location[..., None])[..., 0]
+        quadratic = linalg.sum_rows(linear * self.location) + self.location.shape[-1] / self.strength
+        return {"x": mean, SCALED + "x": linear, SCALED + "outer": quadratic}
+
     def expect(self, statistic: str) -> np.ndarray:
-        if statistic == SCALED + "x":
-            return np.einsum("...,...ij,...j->...i", self.precision.df, self.precision.scale, self.location)
-        if statistic == SCALED + "outer":
-            return self._mahalanobis(self.location) + self.location.shape[-1] / self.strength
-        return self.precision.expect(statistic)
+        return self.precision.expected_logdet if statistic == "logdet" else self._moments[statistic]
 
     def entropy_over_base(self) -> np.ndarray:
         inner = self.location.shape[-1] * (LOG_2PI + 1 - np.log(self.strength)) - self.precision.expected_logdet

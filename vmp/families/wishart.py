@@ -1,6 +1,7 @@
 """The Wishart family."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,11 @@ from .domains import POSITIVE_DEFINITE
 
 _LOG_2 = float(np.log(2))
 _LOG_PI = float(np.log(np.pi))
+
+
+@cache
+def _half_steps(order: int) -> np.ndarray:
+    return 0.5 * np.arange(order)
 
 
 @dataclass(frozen=True)
@@ -39,12 +45,13 @@ class Wishart(Family):
     def from_scatter(self, df: np.ndarray, scatter: np.ndarray) -> "WishartBelief":
         """From degrees of freedom (...) and the inverse of the scale (..., D, D)."""
         scale, logdet = linalg.invert(scatter)
-        halves = 0.5 * (df[..., None] - np.arange(self.order))
+        half = 0.5 * df
+        halves = half[..., None] - _half_steps(self.order)
         halves[halves <= 0] = np.nan
         log_volume = self.order * _LOG_2 - logdet
         constant = 0.25 * self.order * (self.order - 1) * _LOG_PI
-        normalizer = 0.5 * df * log_volume + gammaln(halves).sum(-1) + constant
-        return WishartBelief(self, df, scale, scatter, digamma(halves).sum(-1) + log_volume, normalizer)
+        normalizer = half * log_volume + linalg.sum_rows(gammaln(halves)) + constant
+        return WishartBelief(self, df, scale, scatter, linalg.sum_rows(digamma(halves)) + log_volume, normalizer)
 
 
 @dataclass(eq=False)
@@ -78,7 +85,7 @@ class WishartBelief(Belief):
 
     def entropy_over_base(self) -> np.ndarray:
         order = self.family.order
-        return self.normalizer + 0.5 * (order * self.df - (self.df - (order + 1)) * self.expected_logdet)
+        return self.normalizer + 0.5 * (order * self.df - (self.df - (order + 1.0)) * self.expected_logdet)
 
     def draw(self, rng: np.random.Generator, size: Shape) -> np.ndarray:
         order = self.family.order  # Bartlett's decomposition

@@ -32,7 +32,7 @@ _SMALL_DESIGN, _LARGE_DESIGN = 2**15, 2**18  # entries that repay loading Numba;
 
 
 def sizes(plates: tuple[Plate, ...]) -> Shape:
-    return tuple(plate.size for plate in plates)
+    return tuple([plate.size for plate in plates])
 
 
 class Named(Sealed, Expression):

@@ -32,7 +32,8 @@ inlined = njit(inline="always")  # it takes its caller's options
 
 def plain(array: np.ndarray) -> np.ndarray:
     """Numba would otherwise compile once for each layout and flag."""
-    return np.require(array, np.float64, ["C", "W"])
+    array = np.asarray(array, np.float64, "C")
+    return array if array.flags.writeable else array.copy()
 
 
 def read_only(array: np.ndarray) -> np.ndarray:

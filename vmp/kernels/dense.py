@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from operator import call, itemgetter, methodcaller
 from string import ascii_letters
 from typing import Any
 
@@ -21,7 +22,9 @@ def aligner(labels: Labels, out: Labels) -> Function:
     order = tuple(labels.index(label) for label in out if label in labels)
     index = tuple(slice(None) if label in labels else None for label in out)
     if order == tuple(range(len(order))):
-        return lambda array: array[index]
+        return itemgetter(index)
+    if len(order) == len(out):
+        return methodcaller("transpose", order)
     return lambda array: array.transpose(order)[index]
 
 
@@ -29,22 +32,29 @@ def pointwise(function: Function, subscripts: Sequence[Labels], order: Labels) -
     if all(labels == order for labels in subscripts):
         return function
     aligners = [aligner(labels, order) for labels in subscripts]
-    return lambda *arrays: function(*[align(x) for x, align in zip(arrays, aligners)])
+    if len(aligners) == 2:
+        left, right = aligners
+        return lambda a, b: function(left(a), right(b))
+    return lambda *arrays: function(*map(call, aligners, arrays))
 
 
 def weighted_sum(weights: Sequence[float], subscripts: Sequence[Labels], out: Labels) -> Function:
     """Give the inputs with the fewest axes first, so that they are added while still small."""
     if not out:
         vector = np.array(weights)
-        return lambda *scalars: vector.dot([float(scalar) for scalar in scalars])
-    steps = [(weight, None if own == out else aligner(own, out)) for weight, own in zip(weights, subscripts)]
+        return lambda *scalars: vector.dot([*map(float, scalars)])
+    whole = any(len(own) == len(out) for own in subscripts)  # then broadcasting supplies the others' leading axes
+    plain = [out[len(out) - len(own) :] if whole else out for own in subscripts]
+    steps = [(w, None if own == x else aligner(own, out)) for w, own, x in zip(weights, subscripts, plain)]
 
     def add(*arrays: np.ndarray) -> np.ndarray:
         total: Any = None
         for array, (weight, align) in zip(arrays, steps):
             part = array if align is None else align(array)
-            part = part if weight == 1 else weight * part
-            total = part if total is None else total + part
+            if total is None:
+                total = part if weight == 1 else weight * part
+            else:
+                total = total + part if weight == 1 else total - part if weight == -1 else total + weight * part
         return total
 
     return add

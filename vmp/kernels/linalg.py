@@ -2,7 +2,7 @@
 
 import math
 from contextlib import suppress
-from functools import cache
+from functools import lru_cache
 
 import numpy as np
 from scipy.linalg import lapack
@@ -10,13 +10,28 @@ from scipy.linalg import lapack
 from . import device
 
 _CALL = 2048  # work, in elementwise operations, that NumPy spends on each matrix however small it is
+_FEW = 4096  # entries
 _WIDE = 24  # from this order on, LAPACK's time dwarfs a Python loop's
 
 
-@cache
-def _blocks(count: int, order: int) -> np.ndarray:
-    """The flat positions of the blocks of a block-diagonal matrix."""
-    return np.flatnonzero(np.kron(np.eye(count), np.ones((order, order))))
+@lru_cache(maxsize=64)
+def _bands(count: int, order: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For a block-diagonal matrix in LAPACK's band storage: each entry's flat position in the blocks, whether it has
+    one, and an identity for each block."""
+    column, below = np.indices((order, order))
+    inside = column + below < order
+    positions = order * order * np.arange(count)[:, None, None] + np.where(inside, (column + below) * order + column, 0)
+    return positions.reshape(-1, order), np.tile(inside * 1.0, (count, 1)), np.tile(np.eye(order), count).T
+
+
+def _invert_few(matrices: np.ndarray, count: int, order: int) -> tuple[np.ndarray, np.ndarray] | None:
+    """As one band matrix, in two calls. None unless all are positive definite."""
+    positions, inside, identities = _bands(count, order)
+    root, failed = lapack.dpbtrf((matrices.take(positions) * inside).T, 1, order, 1)
+    if failed or not math.isfinite(root[0, -1]):  # a NaN spreads down the band
+        return None
+    halves = lapack.dtbtrs(root, identities, "L")[0].reshape(matrices.shape)
+    return halves.mT @ halves, 2 * np.add.reduce(np.log(root[0]).reshape(matrices.shape[:-1]), -1)
 
 
 def _invert_one(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
@@ -33,11 +48,9 @@ def invert(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     *batch, order, _ = matrices.shape
     count = math.prod(batch)
     many = count * _CALL >= device.COMPILED
-    if 1 < count * order <= _WIDE:  # so few that one call on a block-diagonal matrix is quickest
-        blocks, whole = _blocks(count, order), np.zeros((count * order) ** 2)
-        whole[blocks] = np.asarray(matrices).ravel()
-        if found := _invert_one(whole.reshape(count * order, -1)):
-            return found[0].take(blocks).reshape(matrices.shape), np.add.reduce(found[1].reshape(*batch, order), -1)
+    if 0 < count * order * order <= _FEW and order < _WIDE and not many:
+        if found := _invert_few(np.asarray(matrices), count, order):
+            return found
     elif order < _WIDE and device.repays_compiling(matrices, count * _CALL):
         from .batched_inverse import invert_many
 
@@ -63,6 +76,17 @@ def apply(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
         product = matrices.reshape(height, width) @ vectors.reshape(-1, width).T
         return product.T.reshape(*vectors.shape[:-1], height)
     return np.einsum("...ij,...j->...i", matrices, vectors)
+
+
+@lru_cache(maxsize=64)
+def _ones(size: int) -> np.ndarray:
+    return np.ones(size)
+
+
+def sum_rows(rows: np.ndarray) -> np.ndarray:
+    """(..., D) to (...), several times faster than `sum`."""
+    size = rows.shape[-1]
+    return rows @ (_ones(size) if size <= _FEW else np.ones(size))
 
 
 def outer(vectors: np.ndarray) -> np.ndarray:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from functools import cached_property
+from operator import call
 from typing import Any
 
 import numpy as np
@@ -121,7 +122,8 @@ class Operation(Cell):
         if len(inputs) == 2:
             left, right = inputs[0].get, inputs[1].get
             return lambda: function(left(), right())
-        return lambda: function(*[tensor.get() for tensor in inputs])
+        getters = [tensor.get for tensor in inputs]
+        return lambda: function(*map(call, getters))
 
     def _absorb_inputs(self) -> None:
         """A large input that nothing else reads is made a tile at a time, and never leaves the cache."""

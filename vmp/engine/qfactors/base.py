@@ -36,6 +36,7 @@ Key = tuple[Variable, str]  # a statistic of a variable
 Messages = dict[Key, np.ndarray]
 Draws = dict[Variable, np.ndarray]
 Parameters = dict[str, np.ndarray]
+_FEW = 32  # numbers that Python adds sooner than NumPy
 _UNSURE = -20.0  # a log probability
 
 
@@ -381,7 +382,10 @@ class QFactor(ABC):
     def total(self, per_element: np.ndarray) -> float:
         """The sum over the elements and their copies."""
         per_element = self.counted(per_element)
-        total = per_element.sum() if per_element.ndim else per_element
+        if per_element.ndim == 1 and len(per_element) <= _FEW:
+            total = sum(per_element.tolist())
+        else:
+            total = per_element.sum() if per_element.ndim else per_element
         return float(total) * (self.size // per_element.size) if self.size else 0.0
 
     def entropy_of(self, belief: Any) -> float:

@@ -76,14 +76,16 @@ class ScaledGaussianQ(QFactor):
         return array.squeeze(self._shared) if self._shared else array
 
     def natural(self, belief: ScaledGaussian) -> Messages:
-        natural = dict(belief.natural())
-        own = {(self.precision, name): self._own(natural.pop(name)) for name in self.precision.family.neutral}
-        return own | {(self.gaussian, name): value for name, value in natural.items()}
+        natural = belief.natural().items()
+        own = {(self.precision, name): self._own(value) for name, value in natural if not name.startswith(SCALED)}
+        return own | {(self.gaussian, name): value for name, value in natural if name.startswith(SCALED)}
 
     def moment(self, key: Key, over: tuple[int, ...]) -> np.ndarray:
         variable, statistic = key
         moment = self.belief.expect(statistic)
-        return plate_total(self._own(moment) if variable is self.precision else moment, sizes(variable.plates), over)
+        if variable is self.precision:
+            return plate_total(self._own(moment), self.shape, over)
+        return plate_total(moment, self._copies[: len(variable.plates)], over)
 
     def _by_element(self, array: np.ndarray) -> np.ndarray:
         """From an array with the Gaussian's axes, to the sum for each element of the q-factor."""

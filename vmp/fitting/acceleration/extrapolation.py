@@ -7,6 +7,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import lapack
 
 from ...engine.qfactors.base import Key, Messages, QFactor
 from ...families import Beta, Dirichlet, Gamma
@@ -59,7 +60,7 @@ def extrapolation(qfactors: list[QFactor]) -> "Anderson | Momentum":
 def shortest_mix(gram: np.ndarray) -> np.ndarray:
     """The weights, which add up to 1, of the shortest mix of some steps. `gram` holds their inner products."""
     scale = 1 / np.sqrt(np.maximum(gram.diagonal(), 1e-300))
-    values, vectors = np.linalg.eigh(gram * scale * scale[:, None])
+    values, vectors, _ = lapack.dsyev(gram * scale * scale[:, None])
     weights = scale * (vectors @ (scale @ vectors / (np.abs(values) + 1e-10)))
     return weights / weights.sum()
 
@@ -120,13 +121,13 @@ class Anderson:
         self._reach, self.length = _FIRST_REACH, 0.0  # the longest jump to try, and the last one tried
         self._plain = 0  # steps since the last jump that was kept
         self._start: np.ndarray | None = None  # of the coming sweep
-        self._last_start = np.empty(0)
+        self._own: dict[Key, tuple[int, ...]] = {}  # the beliefs' shapes, where they share parameters along a plate
 
     def _point(self) -> np.ndarray:
         point, naturals = device.empty((2, self._slots[-1].where.stop)), _naturals(self._qfactors)
         for qfactor, key, shape, where in self._slots:
-            point[0, where].reshape(shape)[...] = naturals[qfactor][key]
-            point[1, where].reshape(shape)[...] = qfactor.moment(key, ())
+            both, natural = point[:, where].reshape(2, *shape), naturals[qfactor][key]
+            both[0], both[1], self._own[key] = natural, qfactor.moment(key, ()), natural.shape
         return point
 
     def observe(self) -> None:
@@ -142,7 +143,7 @@ class Anderson:
         naturals, moments = self._steps[:, :count]
         products = 0.5 * (naturals @ moments[last] + moments @ naturals[last])
         self._gram[last, :count] = self._gram[:count, last] = products
-        self._last_start, self._plain = start, self._plain + 1
+        self._plain += 1
 
     def _log_sizes(self, point: np.ndarray) -> np.ndarray:
         return log_size(point[0][self._signed])
@@ -158,31 +159,29 @@ class Anderson:
         mix = shortest_mix(self._gram[:count, :count])
         mix[last] -= 1
         jump, dual = mix @ self._ends[:, :count]
-        length = np.sqrt(abs(jump @ dual) / squared)
-        end = self._ends[0, last]
-        if jump @ self._steps[1, last] > 0:
-            self.length = min(length, self._reach)
-            share = self.length / length
-            proposal, logs = end + share * jump, share * (mix @ self._logs[:count])
-        else:
-            # The fixed point lies behind: a saddle, which the run is leaving. Go on the same way, but faster.
-            self.length = self._reach
-            proposal = end + self.length * self._steps[0, last]
-            logs = self.length * (self._logs[last] - self._log_sizes(self._last_start))
-        proposal[self._signed] = end[self._signed] * np.exp(np.clip(logs, -5.0, 5.0))
+        if not jump @ self._steps[1, last] > 0:
+            # The fixed point lies behind: a saddle, which the run is leaving. Make the last whole move again. Its
+            # plain step alone would be a worse guide, being mostly a recoil from the jump before it.
+            mix = np.zeros(count)
+            mix[last], mix[last - 1] = 1.0, -1.0
+            jump, dual = self._ends[:, last] - self._ends[:, (last - 1) % count]
+        length = math.sqrt(abs(jump @ dual) / squared)
+        self.length = min(length, self._reach)
+        share, end = self.length / length if length else 0.0, self._ends[0, last]
+        proposal, logs = end + share * jump, share * (mix @ self._logs[:count])
+        proposal[self._signed] = end[self._signed] * np.exp(np.minimum(np.maximum(logs, -5.0), 5.0))
         return self._unflattened(proposal)
 
     def _unflattened(self, flat: np.ndarray) -> Naturals:
-        naturals = {qfactor: dict(messages) for qfactor, messages in _naturals(self._qfactors).items()}
+        naturals: Naturals = {qfactor: {} for qfactor in self._qfactors}
         for qfactor, key, shape, where in self._slots:  # what a belief shares along a plate stays shared
-            naturals[qfactor][key] = flat[where].reshape(shape)[
-                tuple(slice(size) for size in naturals[qfactor][key].shape)
-            ]
+            whole, own = flat[where].reshape(shape), self._own[key]
+            naturals[qfactor][key] = whole if own == shape else whole[tuple(map(slice, own))]
         return naturals
 
     def report(self, accepted: bool) -> None:
         if not accepted:
-            self._reach = max(self.length / _GROWTH, 0.5)
+            self._reach = max(self.length / 2, 0.5)
             return
         self._start, self._plain = self._point(), 0
         self._reach *= _GROWTH if self.length >= self._reach else 1.0

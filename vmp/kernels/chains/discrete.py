@@ -124,8 +124,11 @@ def _exponentiate(potentials: np.ndarray, fixed: tuple[int, ...] = ()) -> tuple[
     """The floored exponentials of each item on the first axis, scaled to peak at one, and the log peaks."""
     columns = plain(potentials.reshape(len(potentials), -1).T)
     rows, peaks = np.empty(columns.shape[::-1]), np.empty(len(potentials))
-    tiles = split(len(rows), rows.size // TILE)
-    parallel_map(lambda tile: _exponentiate_tile(fixed, columns, tile.start, rows[tile], peaks[tile]), tiles)
+    if rows.size < 2 * TILE:
+        _exponentiate_tile(fixed, columns, 0, rows, peaks)
+    else:
+        tiles = split(len(rows), rows.size // TILE)
+        parallel_map(lambda tile: _exponentiate_tile(fixed, columns, tile.start, rows[tile], peaks[tile]), tiles)
     return rows.reshape(potentials.shape), peaks
 
 

@@ -15,7 +15,8 @@ def unrolled(size: int, most: int) -> tuple[int, ...]:
 
 def group_sequences(starts: np.ndarray, steps: int) -> list[slice]:
     """Runs of whole sequences with about this many steps each."""
-    length = starts[-1]
+    if (length := int(starts[-1])) < 2 * steps:
+        return [slice(0, len(starts) - 1)]
     cuts = np.searchsorted(starts, [part.start for part in split(length, length // max(steps, 1))])
     bounds = sorted({*cuts.tolist(), len(starts) - 1})
     return [slice(*bound) for bound in zip(bounds, bounds[1:])]
