@@ -80,6 +80,30 @@ class Taken(Combined):
 
 
 @dataclass(eq=False)
+class Picked(Combined):
+    """The coordinates of a vector at a position or a list of them. `sample(n, rng)` draws whole vectors."""
+
+    distribution: Any
+    positions: Any
+    sample: Callable[[int, np.random.Generator], np.ndarray]
+
+    def combine(self, read: Callable[[Any], Any]) -> np.ndarray:
+        return read(self.distribution)[..., self.positions]
+
+    @property
+    def cov(self) -> np.ndarray:
+        return self.distribution.cov[self.positions][..., self.positions]
+
+    def draw(self, rng: np.random.Generator, size: Shape) -> np.ndarray:
+        return self.sample(size[0], rng)[..., self.positions]
+
+    def log_density_of_seen(self, values: np.ndarray) -> np.ndarray:
+        whole = np.full(values.shape[: values.ndim - len(self.family.shape)] + self.distribution.family.shape, np.nan)
+        whole[..., self.positions] = values
+        return log_density(self.distribution, whole)
+
+
+@dataclass(eq=False)
 class ExactMarginals(Combined):
     """A vector whose coordinates have closed forms, though their joint distribution is `sampled`."""
 

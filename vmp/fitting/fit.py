@@ -12,6 +12,7 @@ from ..engine.core import Core
 from ..errors import UnknownName
 from ..families.categorical import Discrete
 from ..families.partly_observed import PartlyObserved
+from ..graph.design import ROWS, question
 from ..graph.expressions import Expression
 from ..graph.factor_graph import FactorGraph
 from ..graph.groups import AUTO, PREDICTIVE
@@ -213,7 +214,9 @@ class Fit:
         with using_threads():
             return sampling.most_probable(self)
 
-    def predict(self, name: Any, data: Any = None, *, draws: int | None = None, seed: Any = 0) -> Marginal:
+    def predict(
+        self, name: Any, data: Any = None, *, groups: Any = True, draws: int | None = None, seed: Any = 0
+    ) -> Marginal:
         """The posterior predictive distribution of a variable, for new elements or for the fitted ones.
 
         It allows for the uncertainty of the parameters and for observation noise.
@@ -225,6 +228,9 @@ class Fit:
             Arrays (*plates, *value) by the name of a `g.data` or of an observed variable, with NaN for what is not
             known; and a `vmp.Plate` by the name of any plate with new elements. Those elements learn from the
             observations given. With no data, the answer is for the fitted elements, missing ones included.
+            A model made from a formula takes a table, and does not read the response that it predicts.
+        groups : bool or list of str
+            For a model made from a formula: the groupings whose effects count. The others' are zero.
         draws : int, optional
             How many draws of the parents an answer with no closed form averages over. By default 1,000 to 40,000.
         seed : int or numpy.random.Generator
@@ -244,10 +250,13 @@ class Fit:
         >>> new.mean, new.var
         (array([0., 4.]), array([1., 2.]))
         """
+        return self._predict(*question(self.graph, name, data, groups), draws, seed)
+
+    def _predict(self, name: Any, data: Any, draws: int | None, seed: Any) -> Marginal:
         with using_threads():
             return (predict_defined if self.graph.defines(name) else predict)(self, name, data, draws, seed)
 
-    def score(self, data: Any, over: Any = None, *, draws: int | None = None, seed: Any = 0) -> Any:
+    def score(self, data: Any, over: Any = None, *, groups: Any = True, draws: int | None = None, seed: Any = 0) -> Any:
         """The log predictive density of each new element.
 
         Parameters
@@ -255,7 +264,10 @@ class Fit:
         data : mapping
             As for `predict`, with the observations to score. An entry that is NaN is integrated out.
         over : str or Plate, optional
-            The plate whose elements are scored, each with the rows that look it up. By default, the outermost new one.
+            The plate whose elements are scored, each with the rows that look it up. By default, the outermost new one;
+            or the rows, for a model made from a formula.
+        groups : bool or list of str
+            For a model made from a formula: the groupings whose effects count. The others' are zero.
         draws : int, optional
             How many draws of the parents an answer with no closed form averages over. By default 1,000 to 40,000.
         seed : int or numpy.random.Generator
@@ -274,6 +286,10 @@ class Fit:
         >>> np.exp(vmp.infer(g).score({"y": [1, 0]}))
         array([0.6, 0.4])
         """
+        data = question(self.graph, None, data, groups)[1]
+        return self._score(data, ROWS if over is None and self.graph.design else over, draws, seed)
+
+    def _score(self, data: Any, over: Any, draws: int | None, seed: Any) -> Any:
         with using_threads():
             return score(self, data, over, draws, seed)
 

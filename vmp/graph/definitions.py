@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from ..errors import ModelError
 from ..families import Family, Gaussian
 from .expressions import Add, Expression, Indexed, PlateSum, as_expression
@@ -53,6 +55,20 @@ class Definition(Add):
 
     def __repr__(self) -> str:
         return self.name
+
+
+@dataclass(eq=False, repr=False)
+class Coordinates(Definition):
+    """One coordinate of a vector variable, or several. A fit reads them from its marginal, with no draws."""
+
+    positions: Any = 0
+
+    @classmethod
+    def of(cls, name: str, vector: Any, positions: int | tuple[int, ...]) -> "Coordinates":
+        if isinstance(positions, int):
+            return cls((vector[..., positions],), name, positions=positions)
+        chosen = 1.0 * np.equal.outer(positions, np.arange(vector.shape[0]))
+        return cls((chosen @ vector,), name, tuple(vector.columns[x] for x in positions), positions=list(positions))
 
 
 def define(

@@ -11,6 +11,7 @@ from .checking import checked, implied_by, require_distribution, step_density
 from .conditions import Condition, are_exclusive, describe, require_same
 from .constraints import constraint_of
 from .definitions import Definition, define
+from .design import Design
 from .expressions import Expression
 from .factor import Distribution, Factor
 from .groups import CHAIN, FACTORIZED, MEAN_FIELD, Group, Groups
@@ -42,6 +43,7 @@ class FactorGraph:
         self._given: dict[str, None] = {}  # the names that `observe` has set
         self._declared: tuple[list[Group], int] | None = None  # before `observe` cut them, and how many then stood
         self.definitions: dict[str, Definition] = {}  # `g[name]` puts one on this graph's own nodes
+        self.design: Design | None = None  # how a table's columns become its data, if a formula built it
         self._open: Condition = ()
         self._scope = ""
         self._variables: dict[str, Variable] = {}
@@ -418,7 +420,7 @@ class FactorGraph:
     def __getitem__(self, name: str) -> Any:
         if not isinstance(name, str) or (node := self._find(name)) is None:
             raise UnknownName(f"the graph has no node or plate {name!r}.")
-        return node.within(self) if type(node) is Definition else node
+        return node.within(self) if isinstance(node, Definition) else node
 
     def __contains__(self, name: object) -> bool:
         return isinstance(name, str) and self._find(name) is not None
@@ -428,11 +430,14 @@ class FactorGraph:
         scope = self._scope
         while scope and scope + name not in self.nodes and scope + name not in self.definitions:
             scope = scope[: scope.rfind("/", 0, -1) + 1]
-        return self.nodes.get(scope + name, self.definitions.get(scope + name))
+        found = self.nodes.get(scope + name, self.definitions.get(scope + name))
+        return self.design.find(name, self) if found is None and self.design else found
 
     def defines(self, name: object) -> bool:
-        """Whether it is a name that `define` gave."""
-        return isinstance(name, str) and name in self.definitions
+        """Whether it is a name that `define` gave, or that of a formula's term."""
+        if not isinstance(name, str) or name in self.nodes:
+            return False
+        return name in self.definitions or bool(self.design and self.design.find(name, self) is not None)
 
     @property
     def changing(self) -> tuple[str, ...]:

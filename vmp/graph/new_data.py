@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from ..errors import DataError, about
+from .design import Zero
 from .factor_graph import FactorGraph
 from .labels import BY_POSITION, Labels, listed, order
 from .matching import on_plate, onto
@@ -53,7 +54,7 @@ def matched(graph: FactorGraph, data: Any, over: str | None = None, renew: bool 
         raise DataError(f"new data maps names to arrays, such as {{'x': values}}, and is not a {type(data).__name__}.")
     tables: _Tables = {}
     for name, values in entries.items():
-        if isinstance(node := graph.nodes.get(name), Data | Variable) and values is not None:
+        if isinstance(node := graph.nodes.get(name), Data | Variable) and values is not None and values is not Zero:
             with about(name):
                 tables[node] = _by_coordinate(node, values)
     ranked = {node: table for node, table in tables.items() if table.ndim == len(node.plates) + len(node.shape)}

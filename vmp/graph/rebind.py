@@ -9,10 +9,11 @@ from scipy import sparse
 
 from ..errors import DataError, about
 from .arrays import as_array, frozen
+from .design import Zero
 from .expressions import Expression, Indexed, PlateSum, Position, Previous, referent
 from .factor_graph import FactorGraph
 from .groups import CHAIN, Group, Groups
-from .nodes import Data, FactorNode, Variable
+from .nodes import Data, FactorNode, Variable, sizes
 from .plates import Plate
 from .validate import check_values
 
@@ -46,15 +47,19 @@ class Rebound:
         self.original = original
         self.new_plates: dict[Plate, Plate] = {}
         self.given: dict[Data | Variable, Any] = {}
+        self.zeroed: list[Data | Variable] = []
         for name in data.keys():  # noqa: SIM118 (a DataFrame will do)
             node = self._replaceable(name)
             if isinstance(node, Plate):
                 self.new_plates[node] = _named(data[name], name)
+            elif data[name] is Zero:
+                self.zeroed.append(node)
             else:
                 self.given[node] = data[name]
         if renew:
             self._renew_plates(over)
         self._made: dict[Any, Any] = dict(self.new_plates)
+        self._made |= {x: Data(x.name, np.zeros(sizes(x.plates) + x.shape), x.plates) for x in self.zeroed}
 
     def _replaceable(self, name: Any) -> Plate | Data | Variable:
         node = self.original.nodes.get(name)
@@ -177,7 +182,7 @@ class Rebound:
         others = (group for group in original.groups.mapped(latent) if group.kind != CHAIN)
         graph.groups = Groups([*(Group(CHAIN, (chain,)) for chain in chains if not chain.complete), *others])
         graph.q, graph.conditions = original.q, dict(original.conditions)
-        graph.definitions = dict(original.definitions)
+        graph.definitions, graph.design = dict(original.definitions), original.design
 
 
 def _named(given: Any, name: str) -> Plate:

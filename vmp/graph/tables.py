@@ -144,6 +144,36 @@ def by_column(data: Any) -> dict[Any, Any] | None:
     return {name: frame[name].to_native() for name in frame.columns} if hasattr(frame, "columns") else None
 
 
+def categories_of(column: Any) -> tuple[np.ndarray, np.ndarray, bool, bool] | None:
+    """A column of categories or of text, coded by its own library, which is far quicker than a loop over its labels.
+
+    Returns each row's code or -1, the labels, whether its type declares them, and whether it declares an order of
+    size. None for any other column.
+    """
+    if _is(column, "pandas", "Series", "Index", "Categorical") and column.dtype.kind == "O":
+        if column.dtype == "category":
+            own = getattr(column, "array", column)
+            return own.codes, np.asarray(own.categories), True, bool(own.ordered)
+        codes, labels = column.factorize()
+        return codes, np.asarray(labels, dtype=object), False, False
+    if _is(column, "polars", "Series"):
+        pl = sys.modules["polars"]
+        if not (is_enum := column.dtype == pl.Enum) and column.dtype not in (pl.String, pl.Categorical):
+            return None
+        kind = column.dtype if is_enum else pl.Enum(column.unique().drop_nulls().cast(pl.String).sort())
+        codes = column.cast(kind).to_physical().cast(pl.Int32).fill_null(-1)
+        return codes.to_numpy(), kind.categories.to_numpy(), column.dtype != pl.String, is_enum
+    if _is(column, "pyarrow", "Array", "ChunkedArray"):
+        pa = sys.modules["pyarrow"]
+        if not (declared := pa.types.is_dictionary(column.type)) and "string" not in str(column.type):
+            return None
+        own = column.dictionary_encode()
+        own = own.combine_chunks() if isinstance(own, pa.ChunkedArray) else own
+        codes = own.indices.cast(pa.int32()).fill_null(-1).to_numpy()
+        return codes, own.dictionary.to_numpy(zero_copy_only=False), declared, bool(own.type.ordered)
+    return None
+
+
 def together(tables: Mapping[str, Any], axes: Mapping[str, int] | None = None) -> tuple[Any, dict[str, Table]]:
     """The rows that some tables share, as `g.plate` takes them, and the tables with their rows in that order.
 

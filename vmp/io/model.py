@@ -15,6 +15,7 @@ from ..errors import ModelError, about
 from ..graph.absent import AbsentData, AbsentVariable, is_absent
 from ..graph.arrays import frozen
 from ..graph.definitions import Definition
+from ..graph.design import Design
 from ..graph.expressions import (
     Add,
     Apply,
@@ -71,7 +72,17 @@ class ModelWriter:
             "definitions": [self._definition(graph[name]) for name in graph.definitions],
             "rules": {"asked": graph.rule, "chosen": graph.rules},
             "groups": [self._group(x) for x in graph.groups if self._is_needed(x, graph)],
-        }
+        } | ({} if graph.design is None else {"design": self._design(graph.design, graph)})
+
+    def _design(self, design: Design, graph: FactorGraph) -> dict[str, Any]:
+        self.values.context = design.formula
+        entry = self.values.each({name: x for name, x in vars(design).items() if name != "quantities"})
+        whole = (
+            x
+            for x in design.quantities.values()
+            if all(y.name in graph.nodes for y in x.walk() if isinstance(y, Named))
+        )
+        return entry | {"quantities": [self._definition(x.within(graph)) for x in whole]}
 
     def _definition(self, defined: Definition) -> dict[str, Any]:
         self.values.context = defined.name
@@ -194,9 +205,10 @@ class ModelReader:
         graph.q = entry["q"]
         for name, condition in entry.get("conditions", {}).items():
             graph.conditions[graph[name].name] = tuple((graph[gate].name, int(state)) for gate, state in condition)
-        for x in entry.get("definitions", ()):
-            expression, columns = self._expression(x["expression"]), self.values.decode(x["columns"])
-            graph.definitions[x["name"]] = Definition((expression,), x["name"], tuple(columns), bool(x["summary"]))
+        graph.definitions = self._definitions(entry.get("definitions", ()))
+        if design := entry.get("design"):
+            parts = self.values.each({name: x for name, x in design.items() if name != "quantities"})
+            graph.design = Design.stated(parts, self._definitions(design["quantities"]))
         if rules := entry.get("rules"):
             graph.rule, graph.rules = rules["asked"], {name: (x, why) for name, (x, why) in rules["chosen"].items()}
         for group in entry["groups"]:
@@ -204,6 +216,13 @@ class ModelReader:
             variables, across, *folds = map(self._nodes, [group["variables"], group["across"], *group.get("folds", ())])
             graph.groups.add(Group(kind, variables, across, group["reason"], tuple(folds)))
         return graph
+
+    def _definitions(self, entries: Any) -> dict[str, Definition]:
+        found = {}
+        for x in entries:
+            expression, columns = self._expression(x["expression"]), self.values.decode(x["columns"])
+            found[x["name"]] = Definition((expression,), x["name"], tuple(columns), bool(x["summary"]))
+        return found
 
     def _nodes(self, names: list[str]) -> tuple[Any, ...]:
         return tuple(self._graph[name] for name in names)

@@ -1,5 +1,6 @@
 """Ready-made models. Each function returns an ordinary graph, with priors in the data's own units."""
 
+from .ard import ard_regression
 from .bayesian_networks import bayesian_network
 from .factorization import factor_analysis, matrix_factorization, pca, poisson_factorization
 from .glm import glm, irt, softmax_regression
@@ -7,7 +8,7 @@ from .mixed import linear_mixed_model
 from .mixtures import dawid_skene, dirichlet_process_mixture, gaussian_mixture, latent_class
 from .networks import markov_random_field, stochastic_block_model
 from .ratings import skill_rating
-from .regression import ard_regression
+from .regression import regression
 from .sequences import hmm, linear_dynamical_system, local_level, switching_linear_dynamical_system
 from .topics import lda, lda_data
 
@@ -31,6 +32,7 @@ __all__ = [
     "matrix_factorization",
     "pca",
     "poisson_factorization",
+    "regression",
     "skill_rating",
     "softmax_regression",
     "stochastic_block_model",

@@ -2,33 +2,21 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from ..errors import DataError, ModelError, about
-from ..factors import Bernoulli, Binomial, Categorical, Gamma, NegativeBinomial, NoisePrior, Normal, Poisson, StudentT
+from ..factors import Bernoulli, Categorical, Normal
 from ..graph.arrays import as_numbers, require_memory
-from ..graph.factor import Distribution
 from ..graph.factor_graph import FactorGraph
-from ..graph.functions import exp
 from ..graph.tables import Table, read, together
+from .effects import Predictor, add_intercept, on_rows
 from .inputs import categories, column, name_columns, row_data, table
-from .mixed import WIDE, add_intercept, fixed_effects, on_rows, random_effects
-from .priors import Priors, add_spread, with_priors
-from .scaling import units
+from .priors import Priors, with_priors
+from .responses import FAMILIES, REACH, require_few_ties
 
-_REACH = 2.5  # the prior sd of the effect of one sd of a covariate, on a link's scale
-# The options that each family takes.
-_FAMILIES = {
-    "logistic": ("trials",),
-    "probit": (),
-    "poisson": ("exposure",),
-    "negative_binomial": ("exposure",),
-    "gamma": (),
-    "student": ("df",),
-}
+_FAMILIES = "logistic", "probit", "poisson", "negative_binomial", "gamma", "student"
 
 
 def glm(
@@ -87,7 +75,7 @@ def glm(
     if family not in _FAMILIES:
         raise ModelError(f"family is one of {list(_FAMILIES)}, and {family!r} is not.")
     for name, value in {"trials": trials, "exposure": exposure, "df": df}.items():
-        if value is not None and name not in _FAMILIES[family]:
+        if value is not None and name not in FAMILIES[family].options:
             raise ModelError(f"the family {family!r} takes no {name}.")
     if family in ("logistic", "probit") and trials is None:  # 0 and 1 are the names of its two states
         with about("y"):
@@ -95,71 +83,23 @@ def glm(
     g, given, groups, slopes = on_rows(
         {"X": X, "y": column("y", y), "trials": trials, "exposure": exposure}, groups, slopes
     )
-    row, response = g["row"], given["y"].values
-    trials, exposure = (_per_row(g, name, given.get(name)) for name in ("trials", "exposure"))
-    centre, scale = _link_units(family, response, exposure)
-    reach = (WIDE if family == "student" else _REACH) if prior_sd is None else prior_sd
-    mean, effects, _ = fixed_effects(g, given.get("X"), centre, reach * scale)
-    spread = _robust_sd(response, scale) if family == "student" else 2.0 if family == "logistic" else 1.0
-    deviations, random = random_effects(g, groups, slopes, spread, priors)
-    predictor = sum(deviations, mean)
-
-    likelihood: Distribution
-    if family == "logistic":
-        likelihood = Bernoulli(logits=predictor) if trials is None else Binomial(trials, logits=predictor)
-    elif family == "probit":
-        likelihood = Bernoulli(probits=predictor)
-    elif family == "gamma":
-        shape = g.add("shape", Gamma(0.5, rate=1e-3))
-        likelihood = Gamma(shape, rate=shape * exp(-predictor))
-    elif family == "student":
-        _require_few_ties(response, df if isinstance(df, Real) else 1.0)
-        tails = g.add("df", Gamma(2, rate=0.1)) if df is None else df
-        noise = add_spread(g, priors, "noise_sd", "noise", NoisePrior(spread))
-        likelihood = StudentT(tails, predictor, scale=noise.get("sd"), precision=noise.get("precision"))
-    else:
-        rate = exp(predictor) if exposure is None else exposure * exp(predictor)
-        if family == "poisson":
-            likelihood = Poisson(rate)
-        else:
-            likelihood = NegativeBinomial(rate, dispersion=g.add("dispersion", Gamma(0.5, rate=1e-3)))
-    g.add("y", likelihood, plates=row, observed=response)
-    g.joint(*effects, *random)
+    kind, response, predictor = FAMILIES[family], given["y"].values, Predictor(g, priors)
+    options = {name: _per_row(g, name, given[name]) for name in ("trials", "exposure") if name in given}
+    if family == "student":
+        require_few_ties(response, options.setdefault("df", df))
+    exposure = as_numbers(given["exposure"]) if "exposure" in given else None
+    columns = predictor.add_covariates(given.get("X"), *kind.location(response, prior_sd, exposure))
+    predictor.add_groups(groups, slopes, spread := kind.spread(response, columns))
+    g.add("y", kind.likelihood(predictor, spread, **options), plates="row", observed=response)
+    g.joint(*predictor.effects)
     return with_priors(g, priors)
 
 
-def _per_row(g: FactorGraph, name: str, given: Table | None) -> Any:
-    return None if given is None else row_data(g, name, given) if given.ndim else given.values
+def _per_row(g: FactorGraph, name: str, given: Table) -> Any:
+    return row_data(g, name, given) if given.ndim else given.values
 
 
-def _require_few_ties(response: np.ndarray, df: Any) -> None:
-    """With enough equal values, Student's t does best to fit those exactly and call all the others outliers."""
-    values, counts = np.unique(response[np.isfinite(response)], return_counts=True)
-    if len(values) > 1 and counts.max() > max(abs(df) / (abs(df) + 1) * counts.sum(), 10):
-        raise DataError(
-            f"'y' is exactly {values[counts.argmax()]:g} in {counts.max() / counts.sum():.0%} of its rows, so the "
-            'scale of Student\'s t would shrink to zero. Use "poisson" or "negative_binomial" for counts, '
-            "vmp.Censored for values at a limit, or linear_mixed_model(X, y, {}) for least squares."
-        )
-
-
-def _robust_sd(response: np.ndarray, otherwise: Any) -> Any:
-    """From the median absolute deviation, which a few wild values do not move."""
-    seen = response[np.isfinite(response)]
-    return (1.4826 * np.median(np.abs(seen - np.median(seen))) if len(seen) else 0.0) or otherwise
-
-
-def _link_units(family: str, response: np.ndarray, exposure: Any) -> tuple[Any, Any]:
-    """Where the linear predictor lies, and its natural unit."""
-    data = units(response)
-    if family == "student":
-        return data
-    typical = 1.0 if exposure is None else units(as_numbers(getattr(exposure, "numbers", exposure)).ravel()).centre
-    is_log = family not in ("logistic", "probit") and data.centre > 0 and typical > 0
-    return np.log(data.centre / typical) if is_log else 0.0, 1.0
-
-
-def softmax_regression(X: Any, y: Any, *, prior_sd: float = _REACH, priors: Priors = None) -> FactorGraph:
+def softmax_regression(X: Any, y: Any, *, prior_sd: float = REACH, priors: Priors = None) -> FactorGraph:
     """Multinomial logistic regression.
 
     Parameters

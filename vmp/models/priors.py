@@ -13,7 +13,7 @@ from ..graph.factor_graph import FactorGraph
 Priors = Mapping[str, Distribution] | None
 
 
-def _checked(priors: Priors) -> Mapping[str, Distribution]:
+def checked(priors: Priors) -> Mapping[str, Distribution]:
     if priors is not None and not (
         isinstance(priors, Mapping) and all(isinstance(x, Distribution) for x in priors.values())
     ):
@@ -23,7 +23,7 @@ def _checked(priors: Priors) -> Mapping[str, Distribution]:
 
 def with_priors(g: FactorGraph, priors: Priors) -> FactorGraph:
     """The finished model, with the caller's priors in place of its own."""
-    for name, prior in _checked(priors).items():
+    for name, prior in checked(priors).items():
         free = [x.name for x in g.variables if x.observed is None and len(g.densities(x)) == 1]
         if name not in free:
             raise ModelError(f"priors names {name!r}, which is none of this model's {[*free, *g.definitions]}.")
@@ -42,14 +42,14 @@ def weak_precision(scale: Any, floor: float = 1e-3) -> Gamma:
 
 def _is_named(priors: Priors, precision: str, *others: str) -> bool | None:
     """Whether the caller's prior is on the precision, or on the other form; None if there is none."""
-    given = [name for name in (precision, *others) if name in _checked(priors)]
+    given = [name for name in (precision, *others) if name in checked(priors)]
     if precision in given and given[1:]:
         raise ModelError(f"priors names both {given[0]!r} and {given[1]!r}, and each fixes the other. Drop one.")
     return precision in given if given else None
 
 
 def add_spread(
-    g: FactorGraph, priors: Priors, sd: str, precision: str, default: Distribution, plates: Any = ()
+    g: FactorGraph, priors: Priors, sd: str, precision: str, default: Distribution, plates: Any = (), columns: Any = ()
 ) -> dict[str, Any]:
     """Adds a spread under two names, and returns it as a keyword of `Normal`.
 
@@ -57,10 +57,14 @@ def add_spread(
     precision's, and any other is the sd's.
     """
     named = _is_named(priors, precision, sd)
-    if isinstance(default, Gamma) if named is None else named:
-        g.define(sd, (variable := g.add(precision, default, plates)) ** -0.5)
+    is_precision = isinstance(default, Gamma) if named is None else named
+    variable = g.add(precision if is_precision else sd, default, plates)
+    if columns:
+        variable.columns = columns
+    if is_precision:
+        g.define(sd, variable**-0.5, columns=columns)
         return {"precision": variable}
-    g.define(precision, (variable := g.add(sd, default, plates)) ** -2, summary=False)
+    g.define(precision, variable**-2, columns=columns, summary=False)
     return {"sd": variable}
 
 

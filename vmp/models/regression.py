@@ -1,66 +1,206 @@
-"""Linear regression that learns which features matter."""
+"""A regression from a formula and a table."""
 
+import re
 from typing import Any
 
 import numpy as np
+from scipy import special
 
-from ..factors import NoisePrior, Normal
+from .. import factors as distributions
+from ..errors import DataError, ModelError, about
+from ..graph.design import ROWS, Design
+from ..graph.design.columns import Columns
+from ..graph.design.transforms import Evaluator
+from ..graph.factor import Distribution
 from ..graph.factor_graph import FactorGraph
-from ..graph.tables import together
-from .inputs import name_columns, numeric, table
-from .priors import Priors, add_spread, weak_precision, with_priors
-from .scaling import units
+from .effects import Predictor
+from .formulas.factors import Factors
+from .formulas.outcomes import Outcome, options_of
+from .formulas.syntax import Syntax
+from .formulas.terms import TermBuilder
+from .priors import Priors, checked, with_priors
+from .responses import FAMILIES, REACH, Family, require_few_ties
 
-_NEAR = 10.0  # sds from zero; centring only after the product then costs two digits
+_OTHER_NAMES = {
+    "normal": "gaussian",
+    "studentt": "student",
+    "bernoulli": "logistic",
+    "binomial": "logistic",
+    "negbinomial": "negative_binomial",
+    "zeroinflatednegbinomial": "zero_inflated_negative_binomial",
+    "cumulative": "ordinal",
+}
 
 
-def ard_regression(X: Any, y: Any, *, priors: Priors = None) -> FactorGraph:
-    """Linear regression with automatic relevance determination, which shrinks away the features that explain nothing.
+def regression(
+    formula: str,
+    table: Any,
+    family: str = "gaussian",
+    *,
+    weights: Any = None,
+    offset: Any = None,
+    exposure: Any = None,
+    trials: Any = None,
+    censored: Any = None,
+    event: Any = None,
+    until: Any = None,
+    truncated: Any = None,
+    zero: str | None = None,
+    df: float | None = None,
+    missing: str = "raise",
+    prior_sd: float | None = None,
+    priors: Priors = None,
+) -> FactorGraph:
+    """A generalised additive mixed model, from a formula in the style of lme4 and brms.
 
     Parameters
     ----------
-    X : (rows, features)
-        Without a column of ones. Gaps are inferred. New rows go in under the same name.
-    y : (rows,)
-        With NaN where missing.
+    formula
+        Such as `"y ~ dose * sex + s(age) + (1 + dose | clinic)"`. The page on regression has the language.
+    table
+        Of pandas, Polars or PyArrow, or a dict of columns. A column of text or of categories is a factor.
+    family
+        "gaussian", "student"; "logistic", "probit"; "poisson", "negative_binomial", "zero_inflated_poisson",
+        "zero_inflated_negative_binomial"; "gamma", "lognormal", "weibull", "exponential"; "beta"; "ordinal" or
+        "ordinal_probit".
+    weights
+        How many rows each row stands for. Like the next seven, it is a column's name, an expression such as
+        `"log(years)"`, a number, or a value for each row.
+    offset
+        It is added to the linear predictor.
+    exposure
+        For counts: it multiplies the mean.
+    trials
+        For "logistic": the response counts successes out of these.
+    censored : (lower, upper)
+        The limits of a continuous response, with None for no limit. A value at or past one means "beyond it".
+    event
+        1 where a continuous response was seen, and 0 where it is only known to exceed its value.
+    until
+        A continuous response lies between its value and this one.
+    truncated : (lower, upper)
+        Rows whose continuous response lay outside these are not in the table at all.
+    zero
+        For a zero-inflated family, the formula of the log odds of an extra zero, such as `"~ age"`. By default `"~ 1"`.
+    df
+        For "student": fixed degrees of freedom. By default they are learned, as `df`.
+    missing : {"raise", "drop"}
+        What to do with rows that lack a value. With "raise", a missing response is allowed, and is predicted.
+    prior_sd
+        The prior sd of the effect of one sd of a covariate: by default 10 sds of a real response, or 2.5 on a link's
+        scale.
     priors : dict, optional
-        From a variable's name to a distribution, in place of the default.
+        From a variable's name to a distribution, or from a term's name to a `Normal`, in place of the default.
 
     Returns
     -------
     FactorGraph
-        With `weights` (features,), their prior precisions `relevance`, the response `level` at the average row of
-        `X`, and `noise_sd`, whose precision is `noise`.
+        With `intercept`, and `weights`, whose coordinates are named after the terms; `fit["dose"]` reads one term's.
+        Each grouping has `clinic_effect`, `clinic_sd`, and with slopes `clinic_correlation`. The response keeps its
+        name, and also answers to "y". `fit.predict` and `fit.score` take a table.
 
     Examples
     --------
     >>> rng = np.random.default_rng(0)
-    >>> X = rng.normal(size=(200, 3))
-    >>> fit = vmp.infer(vmp.models.ard_regression(X, 2 * X[:, 0] + 0.1 * rng.normal(size=200)))
-    >>> np.abs(fit["weights"].mean).round(1).tolist()
-    [2.0, 0.0, 0.0]
+    >>> dose, sex = rng.normal(size=500), rng.choice(["f", "m"], 500)
+    >>> table = {"dose": dose, "sex": sex, "y": 2 * dose + (sex == "m") + 0.1 * rng.normal(size=500)}
+    >>> fit = vmp.infer(vmp.models.regression("y ~ dose + sex", table))
+    >>> print(fit["dose"].mean.round(1), fit["sex[T.m]"].mean.round(1))
+    2.0 1.0
+    >>> fit.predict("y", {"dose": [1.0], "sex": ["m"]}).mean.round(1)
+    array([3.])
     """
-    rows, given = together({"X": table("X", X, ("row", "feature")), "y": numeric("y", y)})
-    X, y, values = given["X"], given["y"], given["X"].values
-    inputs, output = units(values), units(y.values.ravel())
-    g = FactorGraph()
-    row = g.plate("row", rows)
-    g.plate("feature", X.elements(1))  # only names the coordinates: one vector keeps the weights' full covariance
-    features: Any
-    if has_gaps := np.isnan(values.min(initial=0.0)):
-        features = g.add("X", Normal(inputs.centre, sd=inputs.scale), plates=row, observed=X)
-    else:
-        features = g.data("X", X, plates=row)
+    family, priors = _family_named(family), dict(checked(priors))
+    kind, syntax = FAMILIES[family], Syntax(columns := Columns(table))
+    response, calls, right = syntax.sides(formula)
+    given = {"weights": weights, "offset": offset, "exposure": exposure, "trials": trials}
+    given |= {"censored": censored, "event": event, "until": until, "truncated": truncated}
+    response, options = options_of(syntax, response, calls, given)
+    for name in [*options, *(name for name, x in {"zero": zero, "df": df}.items() if x is not None)]:
+        if name not in ("weights", "offset", *kind.options):
+            takers = [other for other, x in FAMILIES.items() if name in x.options]
+            raise ModelError(f"the family {family!r} takes no {name}, which is for {takers}.")
+    if zero is not None and not (isinstance(zero, str) and re.fullmatch(r"\s*~?[^~]*[^~\s][^~]*", zero)):
+        raise ModelError(f'zero is a formula with no response, such as "~ age", and {zero!r} is not.')
+    terms, zero_terms = syntax.terms(right), syntax.terms(syntax.marked(zero or "1").replace("~", ""))
+    _load(columns, syntax, response, options, missing)
 
-    fair_share = output.scale / inputs.scale / np.sqrt(values.shape[1])  # the weights, if all features matter alike
-    relevance = g.add("relevance", weak_precision(fair_share))
-    weights = g.add("weights", Normal(0, precision=relevance))
-    name_columns(features, relevance, weights)
-    level = g.add("level", Normal(output.centre, sd=10 * output.scale))
-    noise = add_spread(g, priors, "noise_sd", "noise", NoisePrior(output.scale))
-    if not has_gaps and (np.abs(inputs.centre) < _NEAR * inputs.scale).all():
-        effect = features @ weights - inputs.centre @ weights  # the same, without a centred copy of X
-    else:
-        effect = (features - inputs.centre) @ weights
-    g.add("y", Normal(level + effect, **noise), plates=row, observed=y)
+    factors, design, g = Factors(syntax, Evaluator(columns)), Design(formula), FactorGraph()
+    is_binary = family in ("logistic", "probit") and "trials" not in options
+    outcome = Outcome(
+        factors,
+        design,
+        response,
+        options,
+        "ordinal" if "cutpoints" in kind.options else "binary" if is_binary else None,
+    )
+    design.counts = factors.numbers(options["weights"])[0] if "weights" in options else None
+    with about("weights"):
+        g.plate(ROWS, columns.rows, outcome.numbers("weights"))
+
+    builder = TermBuilder(predictor := Predictor(g, priors), factors, design, terms)
+    builder.offsets += [factors.numbers(options["offset"])[0]] if "offset" in options else []
+    centre, reach = kind.location(outcome.values, prior_sd, outcome.numbers("exposure"), builder.offset)
+    matrix = builder.add_fixed(centre, reach, priors, "cutpoints" in kind.options)
+    builder.add_others(spread := kind.spread(outcome.values, matrix, builder.offset))
+
+    own = {name: outcome.data(g, name, options[name]) for name in ("trials", "exposure", "se") if name in options}
+    if family == "student":
+        if not options.keys() & {"censored", "event", "cens", "until"}:
+            require_few_ties(outcome.values, df, outcome.name)
+        own["df"] = df
+    if "cutpoints" in kind.options:
+        own["cutpoints"] = _add_cutpoints(predictor, kind, outcome, centre, reach)
+    if "zero" in kind.options:
+        inflation = TermBuilder(Predictor(g, priors), factors, design, zero_terms, "zero_")
+        inflation.add_fixed(0.0, prior_sd or REACH, priors)
+        inflation.add_others(2.0)
+        own["zero"] = inflation.predictor.value
+    _observe(g, design, outcome, _limited(kind.likelihood(predictor, spread, **own), g, outcome))
+    g.design = design
     return with_priors(g, priors)
+
+
+def _family_named(family: Any) -> str:
+    """Whatever its case and punctuation."""
+    names = {name.replace("_", ""): name for name in FAMILIES} | _OTHER_NAMES
+    if (found := names.get(re.sub(r"[\W_]", "", str(family).lower()))) is None:
+        raise ModelError(f"family is one of {list(FAMILIES)}, and {family!r} is not.")
+    return found
+
+
+def _load(columns: Columns, syntax: Syntax, response: Any, options: dict[str, Any], missing: str) -> None:
+    if missing not in ("raise", "drop"):
+        raise ModelError(f'missing is "raise" or "drop", and {missing!r} is not.')
+    columns.load(syntax.used)
+    ends = syntax.columns_of(options["until"]) if {"cens", "until"} <= options.keys() else ()  # of intervals alone
+    needed = [x for x in syntax.used if x not in ends]
+    if missing == "drop":
+        columns.drop_gaps(needed)
+    if not len(columns) and syntax.used:
+        raise DataError("the table has no complete row." if missing == "drop" else "the table has no rows.")
+    remedy = 'Fill them in, or pass missing="drop" to leave those rows out.'
+    columns.require_complete((x for x in needed if x not in syntax.columns_of(response)), remedy)
+
+
+def _add_cutpoints(predictor: Predictor, kind: Family, outcome: Outcome, centre: Any, reach: Any) -> Any:
+    """Their prior is about those that make the levels equally likely at the average row."""
+    labels = outcome.levels.index.tolist()
+    even = (special.logit if kind.link == "logit" else special.ndtri)(np.arange(1, len(labels)) / len(labels))
+    cutpoints = predictor.g.add("cutpoints", distributions.Normal(even - centre + predictor.average, sd=2 * reach))
+    cutpoints.columns = tuple(f"{low}|{high}" for low, high in zip(labels, labels[1:]))
+    return cutpoints
+
+
+def _limited(likelihood: Distribution, g: FactorGraph, outcome: Outcome) -> Distribution:
+    if bounds := outcome.bounds(g, "truncated"):
+        likelihood = distributions.Truncated(likelihood, **bounds)
+    return distributions.Censored(likelihood, **how) if (how := outcome.censoring(g)) else likelihood
+
+
+def _observe(g: FactorGraph, design: Design, outcome: Outcome, likelihood: Distribution) -> None:
+    design.response = "y" if outcome.name in g else outcome.name
+    design.outcomes[design.response] = outcome.recipe
+    variable = g.add(design.response, likelihood, ROWS, observed=outcome.values)
+    if outcome.levels is not None:
+        variable.categories = outcome.levels

@@ -3,7 +3,9 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 
+FAR = 1e4  # sds from zero; beyond that, rounding blurs an intercept at zero with a covariate's effect
 _BLOCK = 1 << 16  # entries read at a time, so that no copy of the data is made
 
 
@@ -19,6 +21,8 @@ def units(values: Any) -> Units:
 
     A column that does not vary has the scale 1, and one with no entries also has the centre 0.
     """
+    if sparse.issparse(values):
+        return _sparse_units(sparse.csr_array(values))
     flat = values.reshape(len(values), int(np.prod(values.shape[1:])))
     # Measured from one of its own entries, a column far from zero keeps its digits, and a constant one is zero.
     lazy = not isinstance(flat, np.ndarray)  # a Dask array, which is read a chunk at a time
@@ -38,6 +42,30 @@ def units(values: Any) -> Units:
         mean, mean_square = np.array([total, squares]) / np.maximum(count, 1)
         scale = np.sqrt(np.where(mean_square > mean**2, mean_square - mean**2, 1.0))
     return Units((origin + mean).reshape(values.shape[1:]), scale.reshape(values.shape[1:]))
+
+
+def _sparse_units(values: sparse.csr_array) -> Units:
+    (rows, width), columns = values.shape, values.indices
+    centre = np.bincount(columns, values.data, width) / max(rows, 1)
+    zeros = rows - np.bincount(columns, minlength=width)
+    variance = (np.bincount(columns, (values.data - centre[columns]) ** 2, width) + zeros * centre**2) / max(rows, 1)
+    return Units(centre, np.sqrt(np.where(variance > 1e-28 * centre**2, variance, 1.0)))
+
+
+def unexplained(columns: Any, response: np.ndarray) -> np.ndarray:
+    """The sd of the least-squares residuals of some thousands of rows; that of the response if too few show it."""
+    rows, width = np.flatnonzero(np.isfinite(response)), 0 if columns is None else columns.shape[1]
+    if not len(rows) > 2 * (width + 1) > 2:
+        return units(response).scale
+    if len(rows) > (enough := 5000 + 10 * width):
+        rows = np.sort(np.random.default_rng(0).choice(rows, enough, replace=False))
+    columns, response = columns[rows], response[rows] - units(response[rows]).centre
+    centre, scale = units(columns := columns if sparse.issparse(columns) else np.asarray(columns))
+    if not sparse.issparse(columns):
+        columns, centre = columns - centre, 0 * centre
+    gram = (columns.T @ columns / len(rows) - np.outer(centre, centre)) / np.outer(scale, scale)
+    weights = np.linalg.solve(gram + 1e-10 * np.eye(width), response @ columns / len(rows) / scale) / scale
+    return units(response - columns @ weights).scale
 
 
 def cluster_spread(values: np.ndarray, data: Units, clusters: int) -> float:

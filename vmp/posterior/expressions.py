@@ -7,7 +7,8 @@ import numpy as np
 
 from ..families import Gaussian
 from ..families.derived import Empirical
-from ..graph.definitions import Definition
+from ..families.spliced import Picked
+from ..graph.definitions import Coordinates, Definition
 from ..graph.evaluate import evaluate
 from ..graph.expressions import Expression
 from ..graph.nodes import sizes
@@ -29,6 +30,10 @@ def _drawn(query: Query, expression: Expression) -> Marginal:
 
 def marginal_of(fit: Any, expression: Expression) -> Marginal:
     """Under the posterior."""
+    if isinstance(expression, Coordinates):
+        whole = fit[expression.variables[0]]
+        picked = Picked(expression.family, whole.distribution, expression.positions, whole.sample)
+        return Marginal(expression.name, (), picked, expression)
     query = Query(fit.graph, fit)
     query.decimates = True
     return _drawn(query, checked(query, expression))

@@ -86,7 +86,7 @@ class ConditionedFit(Fit):
 
         return MixedCovariance.of(self, marginals_of(self, (name, *others)))
 
-    def predict(self, name: Any, data: Any = None, *, draws: int | None = None, seed: Any = 0) -> Marginal:
+    def _predict(self, name: Any, data: Any, draws: int | None, seed: Any) -> Marginal:
         if getattr(name, "name", name) in self.mixture.names:
             return self[name]
         name, known = getattr(name, "name", name), self.mixture.known_to
@@ -98,5 +98,5 @@ class ConditionedFit(Fit):
 
         return self.mixture.predictive(name, ask, draws, seed)
 
-    def score(self, data: Any, over: Any = None, *, draws: int | None = None, seed: Any = 0) -> Any:
+    def _score(self, data: Any, over: Any, draws: int | None, seed: Any) -> Any:
         return self.mixture.score(data, over, draws, seed)

@@ -103,7 +103,7 @@ class Query:
     @cached_property
     def cache(self) -> dict[Any, Any]:
         """A store that the fit shares among queries that differ in nothing but their new plates' sizes and values."""
-        if (rebound := self.rebound).fitted:
+        if (rebound := self.rebound).fitted or rebound.zeroed:
             return {}
         given = tuple((old, not isinstance(old, Variable) or rebound[old].complete) for old in rebound.given)
         return self.fit._posterior_of(None).cache.setdefault((given, *rebound.new_plates), {})

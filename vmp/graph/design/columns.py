@@ -1,0 +1,159 @@
+"""The columns that a formula reads, from any table: numbers as arrays, and labels as codes."""
+
+import difflib
+import numbers
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from typing import Any, Self
+
+import numpy as np
+
+from ...errors import DataError, about
+from ..arrays import gaps
+from ..labels import Labels, listed
+from ..tables import Table, by_column, categories_of, read, together
+
+
+@dataclass(eq=False)
+class Coded:
+    """Each row's position among `levels`, or -1 if it has none. `declared` says that its type is categorical."""
+
+    codes: np.ndarray
+    levels: np.ndarray
+    declared: bool = False
+    ordered: bool = False
+
+    @property
+    def labels(self) -> np.ndarray:
+        return self.levels[self.codes]
+
+    def among(self, levels: np.ndarray, positions: np.ndarray) -> Self:
+        """With other levels, given each of its own's position there."""
+        same = np.array_equal(positions, np.arange(len(positions)))
+        codes = self.codes if same else np.append(positions, -1).astype(np.int32).take(self.codes)
+        return replace(self, codes=codes, levels=levels)
+
+    def used(self) -> Self:
+        """Without the levels that no row has."""
+        present = np.zeros(len(self.levels) + 1, bool)
+        present[self.codes] = True
+        return self.among(self.levels[present[:-1]], np.cumsum(present[:-1]) - 1)
+
+
+Column = np.ndarray | Coded
+
+
+def coded(column: Column) -> Coded:
+    """Any column as labels. Those with no declared order are sorted."""
+    if isinstance(column, Coded):
+        return column
+    if column.dtype.kind in "iu" and len(column) and int(column.max()) - int(low := column.min()) < 4 * len(column):
+        steps = np.subtract(column, low, dtype=np.int64 if column.itemsize < 8 else None).astype(np.int32)
+        return Coded(steps, np.arange(int(low), int(column.max()) + 1, dtype=column.dtype)).used()
+    if column.dtype.kind == "O":
+        places: dict[Any, int] = {}
+        codes = np.array([places.setdefault(x, len(places)) for x in column.tolist()], np.int32)
+        return _sorted(Coded(codes, np.fromiter(places, object, len(places))))
+    levels, codes = np.unique(column, return_inverse=True)
+    if levels.dtype.kind == "f" and (levels == levels.round()).all() and (np.abs(levels) < 2**53).all():
+        levels = levels.astype(np.int64)  # a gap, since dropped, makes floats of a column of whole numbers
+    return _sorted(Coded(codes.astype(np.int32), levels.astype(object) if levels.dtype.kind in "UST" else levels))
+
+
+def _sorted(column: Coded) -> Coded:
+    levels, positions = column.levels, np.full(len(column.levels), -1)
+    order: Any = np.flatnonzero(~gaps(levels))
+    if levels.dtype.kind == "O":
+        keys = [("" if isinstance(x, numbers.Real) else str(type(x)), x) for x in levels]
+        order = sorted(order, key=keys.__getitem__)
+    positions[order] = np.arange(len(order))
+    return column.among(levels[order], positions)
+
+
+def _read(series: Any) -> Column:
+    if (found := categories_of(series)) is not None:
+        column = Coded(*found)
+        column = column if column.declared else _sorted(column)
+    elif (values := np.asarray(read(series).values)).ndim != 1:
+        raise DataError(f"it has shape {values.shape}, and a column has one value for each row.")
+    elif values.dtype.kind in "OUST":
+        column = coded(values)
+    else:
+        return values
+    if column.declared or not all(isinstance(x, numbers.Real | Decimal | np.bool_) for x in column.levels):
+        return column
+    is_whole = all(isinstance(x, numbers.Integral) for x in column.levels) and (column.codes >= 0).all()
+    return np.array(column.levels.tolist() if is_whole else [*map(float, column.levels), np.nan])[column.codes]
+
+
+class Columns:
+    """A table's columns by the text of their names. `load` reads those that are needed, and sets `rows`."""
+
+    def __init__(self, table: Any) -> None:
+        if (found := by_column(table)) is None:
+            raise DataError(
+                f"a formula reads a table with named columns, such as a DataFrame or a dict of arrays, and a "
+                f"{type(table).__name__} is not one."
+            )
+        self.given = {str(name): column for name, column in found.items()}
+        self.rows: Labels | int = 0
+        self._read: dict[str, Column] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.given
+
+    def __getitem__(self, name: str) -> Column:
+        return self._read[name]
+
+    def __len__(self) -> int:
+        return self.rows if isinstance(self.rows, int) else len(self.rows)
+
+    def lacks(self, name: str) -> DataError:
+        near = difflib.get_close_matches(name, self.given, 1)
+        hint = f"Is it {near[0]!r}?" if near else f"Its columns are {listed(list(self.given), 12)}."
+        return DataError(f"the table has no column {name!r}. {hint}")
+
+    def load(self, names: Iterable[str]) -> None:
+        for name in dict.fromkeys(names):
+            if name not in self:
+                raise self.lacks(name)
+            with about(name):
+                self._read[name] = _read(self.given[name])
+        given = {name: self.given[name] for name in list(self._read) or list(self.given)[:1]}
+        if len(set(lengths := [len(column) for column in given.values()])) > 1:
+            raise DataError(f"the columns differ in length: {dict(zip(given, lengths))}.")
+        indexes = {name: x.index for name, x in given.items() if hasattr(getattr(x, "index", None), "equals")}
+        if not indexes:
+            self.rows = lengths[0] if lengths else 0
+        elif all(index.equals(first) for first in list(indexes.values())[:1] for index in indexes.values()):
+            self.rows = Labels.of(next(iter(indexes.values())))
+        else:  # a dict of series, which are matched by their indexes
+            axes = {name: (Labels.of(index),) for name, index in indexes.items()}
+            self.rows, order = together({x: Table(np.arange(lengths[0]), axes.get(x, ())) for x in given})
+            self._read = {name: _take(column, order[name].values) for name, column in self._read.items()}
+
+    def gaps(self, name: str) -> np.ndarray:
+        return column.codes < 0 if isinstance(column := self[name], Coded) else gaps(column)
+
+    def require_complete(self, names: Iterable[str], remedy: str) -> None:
+        for name in names:
+            if (missing := self.gaps(name)).any():
+                raise DataError(f"{name!r} is missing in {self.where(missing)}. {remedy}")
+
+    def where(self, marked: np.ndarray) -> str:
+        """Some rows, in words."""
+        first = int(marked.argmax())
+        label = "" if isinstance(self.rows, int) or self.rows.are_default else listed(self.rows.values[first:][:1])
+        return f"{marked.sum():,} of {len(self):,} rows, first at position {first}" + (label and f", index {label}")
+
+    def drop_gaps(self, names: Iterable[str]) -> None:
+        """The rows that stay keep their labels, or else take their old positions as labels."""
+        if (missing := np.any([self.gaps(name) for name in names], axis=0)).any():
+            kept = np.flatnonzero(~missing)
+            self.rows = Labels(kept) if isinstance(self.rows, int) else self.rows.take(kept)
+            self._read = {name: _take(column, kept) for name, column in self._read.items()}
+
+
+def _take(column: Column, rows: np.ndarray) -> Column:
+    return replace(column, codes=column.codes[rows]) if isinstance(column, Coded) else column[rows]

@@ -1,0 +1,1 @@
+"""From a formula's text to the recipes of its terms."""
