@@ -60,7 +60,7 @@ def matched(graph: FactorGraph, data: Any, over: str | None = None, renew: bool 
     ranked = {node: table for node, table in tables.items() if table.ndim == len(node.plates) + len(node.shape)}
     if any(table.axes or len(node.plates) > 1 for node, table in ranked.items()):
         given = {graph.nodes.get(name): x.changed(name=name) for name, x in entries.items() if isinstance(x, Plate)}
-        entries |= _by_plate(ranked, given, _renewed(graph, ranked, given, over) if renew else set())
+        entries |= _by_plate(graph, ranked, given, _renewed(graph, ranked, given, over) if renew else set())
     for node, table in (tables | ranked).items():
         entries[node.name] = Table(table.values, categorical=table.categorical) if table.categorical else table.values
     return entries
@@ -135,7 +135,7 @@ def _recoded(codes: Codes, fitted: Labels | None) -> np.ndarray:
     )
 
 
-def _by_plate(tables: _Tables, given: dict[Any, Plate], renewed: set[Plate]) -> dict[str, Plate]:
+def _by_plate(graph: FactorGraph, tables: _Tables, given: dict[Any, Plate], renewed: set[Plate]) -> dict[str, Plate]:
     """Puts the tables in the order of their plates, and returns the new plates."""
     users: dict[Plate, dict[Data | Variable, int]] = defaultdict(dict)
     for node in tables:
@@ -145,9 +145,10 @@ def _by_plate(tables: _Tables, given: dict[Any, Plate], renewed: set[Plate]) -> 
     for old, axes in users.items():
         plate = given.get(old, None if old in renewed else old)
         if plate is not None and (plate is old or plate.naming is not None):
+            renewable = plate is old and _can_be_new(graph, tables, old)
             for node, axis in axes.items():
                 with about(node.name):
-                    tables[node] = _on_known(tables[node], axis, plate, isinstance(node, Variable), plate is old)
+                    tables[node] = _on_known(tables[node], axis, plate, isinstance(node, Variable), renewable)
         else:
             rows, ordered = together({x.name: tables[x] for x in axes}, {x.name: axis for x, axis in axes.items()})
             tables |= {node: ordered[node.name] for node in axes}
@@ -161,12 +162,17 @@ def _by_plate(tables: _Tables, given: dict[Any, Plate], renewed: set[Plate]) -> 
     return plates
 
 
-def _on_known(table: Table, axis: int, plate: Plate, some: bool, fitted: bool) -> Table:
+def _can_be_new(graph: FactorGraph, tables: _Tables, plate: Plate) -> bool:
+    """Not if it carries other `g.data`, such as the priors that a ready-made model sets for each column."""
+    return not any(isinstance(x, Data) and plate in x.plates and x not in tables for x in graph.nodes.values())
+
+
+def _on_known(table: Table, axis: int, plate: Plate, some: bool, renewable: bool) -> Table:
     try:
         return on_plate(table, axis, plate, some)
     except DataError as error:
         labels = table.labels(axis)
-        if fitted and some and labels is not None and (plate.shown.find(labels) < 0).any():
+        if renewable and some and labels is not None and (plate.shown.find(labels) < 0).any():
             error.args = (f"{error} If these are new elements, add {plate.name!r}: vmp.Plate(labels) to the data.",)
         raise
 
@@ -190,10 +196,11 @@ def _renewed(graph: FactorGraph, tables: _Tables, given: dict[Any, Plate], over:
             renewed.add(lead)
         for plate in (plate for plate in resized if lead in renewed and not plate.is_time):
             if lost := [x.name for x in graph.variables if plate in x.plates and lead not in x.plates]:
+                or_new = f"; or, if these are new, add {plate.name!r}: vmp.Plate(size)"
                 raise DataError(
                     f"{node.name!r}: it has {table.shape[node.plates.index(plate)]} elements along {plate.name!r}, "
                     f"and nothing says which of the {plate.size} that {lost[0]!r} was fitted for they are. Give all of "
-                    f"those, with NaN where missing; or, if these are new, add {plate.name!r}: vmp.Plate(size)."
+                    f"those, with NaN where missing{or_new * _can_be_new(graph, tables, plate)}."
                 )
     return renewed
 
