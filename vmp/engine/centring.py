@@ -29,6 +29,11 @@ SINGULAR = (
 Origins = dict[Variable, np.ndarray]
 
 
+def _require_regular(qfactor: QFactor, belief: Any, variable: Variable) -> None:
+    if qfactor.inflation(belief).max(initial=0.0) > _CONDITION:
+        raise NumericalError(SINGULAR.format(variable.name))
+
+
 class Centring:
     def __init__(self, program: Program, scale: float = 1.0, fixed: Collection[Variable] = ()) -> None:
         """For a minibatch, `scale` is what its messages are multiplied by. Another engine centres those `fixed`."""
@@ -58,9 +63,10 @@ class Centring:
     def moves(self, qfactor: QFactor, proposal: Any, messages: Messages) -> Origins:
         """The new origins that are needed before `proposal` can be trusted."""
         origins: Origins = {}
-        for variable in qfactor.gaussians:
-            if variable in self._limits:
-                origins |= self._move(qfactor, proposal, messages, variable)
+        if own := [variable for variable in qfactor.gaussians if variable in self._limits]:
+            _require_regular(qfactor, proposal, own[0])
+        for variable in own:
+            origins |= self._move(qfactor, proposal, messages, variable)
         if gaussians := self._scaled.get(qfactor):
             origins |= self._after_growth(qfactor, proposal, gaussians)
         return origins
@@ -93,6 +99,8 @@ class Centring:
             qfactor.commit(proposal)
             for variable in suspects:
                 other = self._program.qfactor_of[variable]
+                if proper:
+                    _require_regular(other, other.belief, variable)
                 origins |= self._move(other, other.belief, other.messages(), variable, force=not proper)
             qfactor.commit(current)
         return origins
@@ -101,12 +109,14 @@ class Centring:
         self, qfactor: QFactor, belief: Any, messages: Messages, variable: Variable, force: bool = False
     ) -> Origins:
         deviation, curvature = qfactor.deviation(belief, variable), qfactor.curvature(belief, messages, variable)
-        curvature = np.abs(curvature)  # far from its origin, a joint precision can round to a negative one
+        curvature = abs(curvature)  # far from its origin, a joint precision can round to a negative one
         load = curvature * deviation * deviation
-        strain = float(load.sum()) * (self._sizes[variable] // max(load.size, 1)) / self._limits[variable]
+        strain = (
+            float(load.sum() if load.ndim else load)
+            * (self._sizes[variable] // max(load.size, 1))
+            / self._limits[variable]
+        )
         self._strain[variable] = strain
-        if not force and qfactor.inflation(belief).max(initial=0.0) > _CONDITION:
-            raise NumericalError(SINGULAR.format(variable.name))
         if strain <= 1 and not force:
             return {}
         if not np.isfinite(deviation).all():

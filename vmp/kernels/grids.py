@@ -24,18 +24,19 @@ class Densities:
 
     def __init__(self, curves: Sequence[Curve], weights: np.ndarray) -> None:
         self.curves, self.weights = curves, weights
+        self._terms = [term for term, used in zip(zip(curves, weights.T[..., None]), weights.any(0).tolist()) if used]
 
     def parts(self) -> Iterator[tuple[slice, "Densities"]]:
-        for start in range(0, max(len(self.weights), 1), _CHUNK):
+        if len(self.weights) <= _CHUNK:
+            yield slice(None), self
+            return
+        for start in range(0, len(self.weights), _CHUNK):
             yield (rows := slice(start, start + _CHUNK)), Densities(self.curves, self.weights[rows])
 
     def logs(self, points: np.ndarray) -> np.ndarray:
         """Not normalised, at points (n, m)."""
-        total = np.zeros(points.shape)
-        for curve, weight in zip(self.curves, self.weights.T):
-            if weight.any():
-                total += weight[:, None] * curve(points)
-        return total
+        parts = [weight * curve(points) for curve, weight in self._terms]
+        return sum(parts[1:], parts[0]) if parts else np.zeros(points.shape)
 
     def ends(self) -> tuple[np.ndarray, np.ndarray]:
         """Where each has died out; NaN if it is improper."""
@@ -63,7 +64,7 @@ class Densities:
     def _zoomed(self, low: np.ndarray, width: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The ends, by zooming in on the top. NaN if that lies at the limit."""
         count = 65 if len(self.weights) < 32 else 17
-        steps = np.linspace(0, 1, count)
+        steps = np.arange(count) / (count - 1)
         for _ in range(_ROUNDS):
             points = low[:, None] + width[:, None] * steps
             logs = self.logs(points)
@@ -97,9 +98,9 @@ class Densities:
             low, high = part.ends()
             points, logs, normalizer = part.grid(low, high)
             shares = np.exp(logs)
-            means = [np.einsum("nm,nm->n", shares, x) for x in (points, logs, *(f(points) for f in self.curves))]
+            means = np.vecdot(shares, np.array([points, logs, *(curve(points) for curve in self.curves)]))
             entropy = np.log((high - low) / points.shape[1]) - means[1]
-            sd = np.sqrt(np.einsum("nm,nm->n", shares, (points - means[0][:, None]) ** 2))
+            sd = np.sqrt(np.vecdot(shares, (points - means[0][:, None]) ** 2))
             found[rows] = np.array([*means[2:], low, high, normalizer, entropy, sd]).T
         return found
 

@@ -4,9 +4,9 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -26,6 +26,7 @@ from ...graph.polynomial import Function, Moment, Polynomial, Term
 from ...kernels.patterns import Pattern
 from ...kernels.special import LOG_2PI
 from ...kernels.subspaces import ConstrainedPattern, Subspace
+from ...kernels.tensors import SMALL
 from ..terms import nested
 from .base import Draws, Inbox, Key, Messages, Parameters, QFactor, along, flat_positions, parted_by_element
 
@@ -43,12 +44,17 @@ class JointGaussian:
     logdet: np.ndarray
 
 
-class _Span(NamedTuple):
+@dataclass(frozen=True)
+class _Span:
     """Where a statistic lies among the coordinates or entries. `axes` are its plates, and `own` its own shape."""
 
     place: slice
     axes: Axes
     own: Shape
+
+    @cached_property
+    def shape(self) -> Shape:
+        return (*(axis.size for axis in self.axes), *self.own)
 
 
 class JointGaussianQ(QFactor):
@@ -88,6 +94,7 @@ class JointGaussianQ(QFactor):
         self._lookups: dict[tuple[Any, ...], Axis] = {}
         self._subspace: Subspace | None = None
         self._dimensions = self._width
+        self._second: tuple[Any, Any] = None, None
 
     def _confine(self, member: Variable, own: Subspace) -> None:
         """Holds a member to a subspace of its last plate, at each element of its other plates."""
@@ -226,7 +233,7 @@ class JointGaussianQ(QFactor):
         for variable, statistic in set(inboxes) - {*wanted, *self._entries}:
             raise ModelError(f"{variable.name!r}: its factors leave a term in {statistic}, which a joint cannot take.")
         for key, span in (wanted | self._entries).items():
-            inboxes.setdefault(key, Inbox(None, tuple(axis.size for axis in span.axes) + span.own, len(span.axes)))
+            inboxes.setdefault(key, Inbox(None, span.shape, len(span.axes)))
         super().connect(inboxes)
 
     def _positions(self, member: Variable, elements: np.ndarray) -> np.ndarray:
@@ -238,6 +245,8 @@ class JointGaussianQ(QFactor):
 
     def _view(self, array: np.ndarray, span: _Span) -> np.ndarray:
         """A view of a belief's array, with a statistic's axes. Any axes before the shared plates stay first."""
+        if not self.plates:
+            return array[..., span.place].reshape(array.shape[:-1] + span.shape)
         order = self.plates + tuple(axis for axis in span.axes if axis not in self.plates)
         lead = tuple(range(array.ndim - len(self.plates) - 1))
         shape = (*array.shape[: len(lead)], *(axis.size for axis in order), *span.own)
@@ -264,16 +273,17 @@ class JointGaussianQ(QFactor):
         return precision
 
     def propose(self, messages: Messages) -> JointGaussian:
-        stored = self.pattern.stored_entries
-        with about(self.name):
-            require_memory(4 * stored, "one q over all of these, which leaving one out would avoid,")
+        if (stored := self.pattern.stored_entries) > SMALL:
+            with about(self.name):
+                require_memory(4 * stored, "one q over all of these, which leaving one out would avoid,")
         linear, precision = self._stacked({v: messages[v, "x"] for v in self.variables}), self._precision(messages)
         return JointGaussian(linear, precision, *self.pattern.moments(precision, linear))
 
     def natural(self, belief: JointGaussian) -> Messages:
-        linear = {(member, "x"): self._view(belief.linear, span) for member, span in self._coordinates.items()}
-        quadratic = {key: -0.5 * self._view(belief.precision, span) for key, span in self._entries.items()}
-        return self.silence() | linear | quadratic
+        halves = -0.5 * belief.precision
+        known = {(member, "x"): self._view(belief.linear, span) for member, span in self._coordinates.items()}
+        known |= {key: self._view(halves, span) for key, span in self._entries.items()}
+        return {key: known[key] if key in known else inbox.zeros() for key, inbox in self.inboxes.items()}
 
     def neutral(self) -> JointGaussian:
         identity = np.zeros((*self.shape, len(self.pattern.rows)))
@@ -293,13 +303,22 @@ class JointGaussianQ(QFactor):
 
     def moment(self, key: Key, over: tuple[int, ...]) -> np.ndarray:
         variable, statistic = key
-        if not statistic.endswith(" pair"):
+        if statistic == "x":
+            moment = self.deviation(self.belief, variable)
+        elif key in self._entries:
+            moment = self._view(self._second_moments(self.belief), self._entries[key])
+        else:
             return self._marginal(self.belief, variable).expect_total(statistic, sizes(variable.plates), over)
-        span, location = self._entries[key], self.belief.location
-        outer = location.take(self.pattern.rows[span.place], -1) * location.take(self.pattern.columns[span.place], -1)
-        outer += self.belief.covariance[..., span.place]
-        moment = self._view(outer, span._replace(place=slice(None)))
         return moment.sum(over) if over else moment
+
+    def _second_moments(self, belief: JointGaussian) -> np.ndarray:
+        """At all the entries. They are kept for the last belief only, since a run holds several."""
+        known, outer = self._second
+        if known is not belief:
+            outer = belief.location.take(self.pattern.rows, -1) * belief.location.take(self.pattern.columns, -1)
+            outer += belief.covariance
+            self._second = belief, outer
+        return outer
 
     def entropies(self, belief: JointGaussian) -> np.ndarray:
         return 0.5 * (self._dimensions * (LOG_2PI + 1) - belief.logdet)

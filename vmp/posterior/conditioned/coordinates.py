@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 
@@ -97,13 +98,13 @@ class Precisions(Coordinates):
         return np.hstack([logs, self._correlations.of(covariance)])
 
     def values(self, coordinates: np.ndarray) -> np.ndarray:
-        logs, angles = np.hsplit(coordinates, [self._variances])
+        logs, angles = coordinates[:, : self._variances], coordinates[:, self._variances :]
         roots = np.exp(-0.5 * logs).reshape(len(logs), *self.shape[:-1])
         inverse = np.linalg.inv(self._correlations.values(angles))
         return 0.5 * (inverse + inverse.mT) * roots[..., :, None] * roots[..., None, :]
 
     def log_jacobian(self, coordinates: np.ndarray) -> np.ndarray:
-        logs, angles = np.hsplit(coordinates, [self._variances])
+        logs, angles = coordinates[:, : self._variances], coordinates[:, self._variances :]
         logdet = -2 * log_cosh(angles).sum(1)  # of the correlations
         return self._correlations.log_jacobian(angles) - (self._order + 1) * (logdet + 0.5 * logs.sum(1))
 
@@ -123,10 +124,11 @@ class Space:
     """The coordinates of several variables, end to end."""
 
     def __init__(self, parts: Sequence[Coordinates]) -> None:
-        self.parts, self._cuts = parts, np.cumsum([part.size for part in parts])[:-1]
+        ends = list(accumulate((part.size for part in parts), initial=0))
+        self.parts, self._spans = parts, list(map(slice, ends, ends[1:]))
 
     def values(self, coordinates: np.ndarray) -> dict[str, np.ndarray]:
-        return {x.name: x.values(own) for x, own in zip(self.parts, np.hsplit(coordinates, self._cuts))}
+        return {x.name: x.values(coordinates[:, own]) for x, own in zip(self.parts, self._spans)}
 
     def log_jacobian(self, coordinates: np.ndarray) -> np.ndarray:
-        return np.sum([x.log_jacobian(own) for x, own in zip(self.parts, np.hsplit(coordinates, self._cuts))], 0)
+        return sum((x.log_jacobian(coordinates[:, own]) for x, own in zip(self.parts, self._spans)), np.zeros(1))
