@@ -31,7 +31,8 @@ def rows(request, monkeypatch):
 def test_the_trace_matches_the_cpus(graph, rows, monkeypatch):
     monkeypatch.setattr(device, "_on_host", lambda function, *_: pytest.fail(f"{function} left the card"))
     graph = graph(rows)
-    for options in ({"accelerate": False}, {"schedule": "residual"}):
+    rule = "vmp" if "topics" in graph else None  # the collapsed rule is not for a card
+    for options in ({"accelerate": False, "rule": rule}, {"schedule": "residual", "rule": rule}):
         cpu, gpu = (vmp.infer(graph, tol=0, max_sweeps=4, device=where, **options) for where in ("cpu", "cuda"))
         np.testing.assert_allclose(gpu.trace, cpu.trace, rtol=1e-9)
     for name in cpu:

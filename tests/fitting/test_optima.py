@@ -120,10 +120,10 @@ def test_topics_start_as_well_as_from_the_truth(seed):
 
 def test_momentum_takes_a_large_topic_model_to_its_fixed_point():
     graph, _ = planted_topics(400, 3000, 12, 80)
-    fit = vmp.infer(graph, tol=1e-4)
+    fit = vmp.infer(graph, rule="vmp", tol=1e-4)
     with pytest.warns(vmp.ConvergenceWarning):
-        later = vmp.infer(graph, init=fit, tol=0, max_sweeps=100, accelerate=False)
-        plain = vmp.infer(graph, max_sweeps=2 * fit.sweeps, accelerate=False, tol=1e-4)
+        later = vmp.infer(graph, rule="vmp", init=fit, tol=0, max_sweeps=100, accelerate=False)
+        plain = vmp.infer(graph, rule="vmp", max_sweeps=2 * fit.sweeps, accelerate=False, tol=1e-4)
     assert fit.converged and np.diff(fit.trace).min() > -1e-7 and not plain.converged
     assert later.elbo - fit.elbo < 1e-4
     assert np.max(np.abs(later["topics"].mean - fit["topics"].mean) / later["topics"].sd) < 2e-3

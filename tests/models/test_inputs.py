@@ -79,7 +79,8 @@ def test_awkward_tables_give_a_finite_rising_elbo(name, data):
 @pytest.mark.parametrize("counts", [COUNTS[:1], 0 * COUNTS, np.pad(COUNTS, 1)], ids=["one", "zero", "padded"])
 def test_awkward_counts(model, counts):
     fit = short_fit(model(counts, 3))
-    assert -np.inf < fit.elbo < 1e-9 and np.diff(fit.trace).min() > -1e-6
+    assert -np.inf < fit.elbo < 1e-9 and np.isfinite(fit.trace).all()
+    assert fit.approximation.rules or np.diff(fit.trace).min() > -1e-6  # stored messages climb no bound
 
 
 @pytest.mark.parametrize("model", [models.lda, models.poisson_factorization])

@@ -105,7 +105,7 @@ def topics():
     rng = np.random.default_rng(4)
     words = rng.dirichlet(np.full(60, 0.1), 4)
     counts = np.array([rng.multinomial(150, mix @ words) for mix in rng.dirichlet(np.full(4, 0.3), 90)])
-    return vmp.infer(vmp.models.lda(counts[:80], 4), restarts=1), counts
+    return vmp.infer(vmp.models.lda(counts[:80], 4), q="mean-field", restarts=1), counts
 
 
 def test_one_document_scores_as_many_copies_do(topics):
@@ -128,7 +128,7 @@ def test_the_kernel_for_groups_agrees_with_plain_sweeps(topics, monkeypatch):
     data["token"] = vmp.Plate(len(shuffled), data["token"].counts[shuffled])
     fast = fit.predict("proportions", data).mean, fit.score(data)
     monkeypatch.setattr(Admixture, "among", lambda *_: None)
-    fit = vmp.Engine(fit.graph, init=fit).posterior()  # which has kept nothing
+    fit = vmp.Engine(fit.graph, init=fit, q="mean-field").posterior()  # which has kept nothing
     assert_allclose(fit.predict("proportions", data).mean, fast[0], atol=1e-4)
     assert_allclose(fit.score(data), fast[1], rtol=1e-8)
 

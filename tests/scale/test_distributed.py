@@ -104,7 +104,7 @@ def test_local_beliefs_are_accelerated_as_in_a_local_run(model, client):
 def test_large_local_beliefs_stay_on_the_workers_and_still_climb(model, client, monkeypatch):
     monkeypatch.setattr(module, "_MIRRORED", 0)
     graph = model(24)
-    best = vmp.infer(graph, restarts=1)
+    best = vmp.infer(graph, restarts=1, rule="vmp")
     fit = vmp.infer(graph, over=OVER[model], client=client, **PLAIN | {"accelerate": True, "max_sweeps": 10})
     assert (np.diff(fit.trace) > -1e-9).all() and fit.elbo == pytest.approx(best.elbo, rel=0.01)
     assert fit.resume().elbo() == pytest.approx(fit.elbo, rel=1e-9)

@@ -123,7 +123,7 @@ def test_over_the_budget_every_read_is_qs(monkeypatch):
 
 @pytest.mark.parametrize("model", [models.gappy_mixture, models.topics, models.poisson_factors, models.hmm])
 def test_samples_have_the_sds_of_the_marginals(model):
-    fit = quietly(graph_of(model))
+    fit = quietly(graph_of(model), rule="vmp")
     assert fit._corrections.shifts
     for name in fit._corrections.shifts:
         own = fit[name]

@@ -31,6 +31,7 @@ from .residuals import Residuals
 from .rules import passing
 from .rules.base import StoredMessages, Tables
 from .rules.kinds import choose_rules, rules_of
+from .rules.topic_model import free_concentrations
 from .stepping import ROUNDING, Stepper
 
 if TYPE_CHECKING:
@@ -81,6 +82,7 @@ class Core:
         self.updates = 0  # of elements, so far
 
     def _build(self, graph: FactorGraph, q: str | None) -> None:
+        free_concentrations(graph, q, self._rule)
         self.graph, graph.is_fitted = graph, True
         graph.rule = graph.rule if q is None else self._rule
         self.batching = self._folded() if q is None else choose_q(self.graph, q, self._folded)
@@ -417,6 +419,11 @@ class Core:
     def monotone(self) -> bool:
         """Whether no update can lower `log_evidence()`. Extrapolation and moves are judged by it only if so."""
         return all(rule.monotone for rule in self._rules.values())
+
+    def has_settled(self, before: State, gain: float) -> bool:
+        """Whether a rule lets a run stop, after a sweep from `before` that changed the objective by `gain` nats."""
+        moved = (x for x in self.program.stored.values() if x.tables and x.node.name in before.messages)
+        return any(x.has_settled(before.messages[x.node.name], gain) for x in moved)
 
     def _compiled_elbo(self) -> float:
         if not math.isfinite(value := (self.shard or self.program).elbo()):

@@ -11,6 +11,7 @@ from scipy import sparse
 from ..errors import ModelError
 from ..graph.arrays import at, first, require_memory
 from ..graph.axes import Axes, aligned, looked_up_from
+from ..graph.nodes import sizes
 from ..graph.polynomial import Function, Mask, Moment, Term
 from .program import Owner, Program
 from .qfactors.base import QFactor, flat_positions
@@ -102,5 +103,7 @@ def influence(program: Program, sender: QFactor, receiver: QFactor) -> sparse.cs
 
 def incidence(program: Program, stored: StoredMessages, qfactor: QFactor) -> sparse.csr_array | None:
     """(a factor's elements, a q-factor's): where its stored messages go. None means that all may go to all."""
+    if stored.shape != sizes(stored.node.plates):  # they move as one
+        return None
     moments = (moment for owner, moment, _ in program.incoming[qfactor] if owner is stored.node)
     return _shared_rows(((stored.node.plates, qfactor.element(x)) for x in moments), (stored.size, qfactor.size))

@@ -146,9 +146,9 @@ class Inspector:
                 'To see the textbook message, pass q="mean-field".'
             )
         own, place = self._batching.place(factor), self._batching.place(variable)
-        if source is factor:
-            return natural_parameters(self._as_written(), own, place)
         stored = self._program.stored.get(own.node)
+        if source is factor:
+            return (stored and stored.sent(place.node)) or natural_parameters(self._as_written(), own, place)
         if stored and (probs := stored.cavity(place.node, own.position)) is not None:
             return _at({"onehot": probs}, place.position)
         return expected_statistics(self._as_written(), place)

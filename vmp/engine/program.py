@@ -88,7 +88,7 @@ class Program(Contractions):
     def _make_implicit(self, latent: list[Variable]) -> None:
         for variable in latent:
             owners = self.graph.factors_of(variable)
-            if any(owner in self.stored for owner in owners):
+            if any(owner in self.stored and not self.stored[owner].allows_implicit for owner in owners):
                 continue
             touching = (term for owner in owners for term in self.terms[owner])
             if type(self.qfactor_of[variable]) is MeanFieldQ and can_be_implicit(variable, touching):

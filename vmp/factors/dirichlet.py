@@ -24,6 +24,8 @@ class Dirichlet(Distribution):
     """
 
     ports = {"concentration": SHAPE}
+    # If set, the concentration is only a default, and the collapsed rule learns a variable of this name and shape.
+    learned_as: tuple[str, tuple[int, ...]] | None = None
 
     def __init__(self, concentration: Any) -> None:
         super().__init__(concentration=concentration)

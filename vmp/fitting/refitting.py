@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from ..engine.core import Core, State
 from ..engine.inputs import given_values, layout
+from ..engine.rules.topic_model import free_concentrations
 from ..families.categorical import Discrete
 from ..graph.factor_graph import FactorGraph
 from ..graph.groups import AUTO
@@ -104,6 +105,7 @@ def _restart(engine: Engine, seed: Any, init: Any) -> None:
 def _as_fitted(graph: FactorGraph, compiled: FactorGraph) -> FactorGraph:
     """The user's nodes, which never change, with the choices that were made on the engine's own."""
     fitted = graph.without(())
+    free_concentrations(fitted, compiled.q, compiled.rule)
     fitted.groups = compiled.groups.mapped(lambda node: graph.nodes.get(node.name))
     fitted.q, fitted.rule, fitted.rules, fitted.is_fitted = compiled.q, compiled.rule, compiled.rules, True
     return fitted

@@ -136,6 +136,8 @@ class Stopping:
         gain, self._elbo = max(elbo - self._elbo, 0.0) if self.climbs else abs(elbo - self._elbo), elbo
         before, self._before = self._before, self.engine.state()
         self._gains.append(gain)
+        if self._statistical and not self.is_relaxed and self.engine.has_settled(before, gain):
+            return True
         self._largest_gain = max(self._largest_gain, gain if gain < math.inf else 0.0)
         noise = self.engine.rounding() if gain < 1e-9 * abs(elbo) + self.tol else 0.0
         # Damping makes a long way look short, so a damped climb is held to the fixed point.

@@ -27,7 +27,8 @@ def lda(
     topics
         Their number.
     alpha, eta
-        The prior concentrations of `proportions` and of `topics`. Both default to 1 / topics.
+        The prior concentrations of `proportions` and of `topics`. By default `vmp.infer` learns them, as the variables
+        `alpha` (topics,) and `eta` of the fit. Where it takes the textbook rule, both default to 1 / topics.
     priors : dict, optional
         From a variable's name to a distribution, in place of the default.
 
@@ -50,14 +51,20 @@ def lda(
     token = g.plate("token", entries.nnz, counts=entries.data)  # a word's repeats in one document are one element
     document = g.data("document", documents.index[entries.row], plates=token)
 
-    alpha, eta = (1 / topics if value is None else value for value in (alpha, eta))
-    proportions = g.add("proportions", Dirichlet(np.full(topics, alpha)), plates=documents)
-    words = g.add("topics", Dirichlet(np.full(entries.shape[1], eta)), plates=topic)
+    proportions = g.add("proportions", _prior(alpha, topics, topics, "alpha", (topics,)), plates=documents)
+    words = g.add("topics", _prior(eta, entries.shape[1], topics, "eta", ()), plates=topic)
     z = g.add("z", Categorical(proportions[document]), plates=token)
     word = g.add("word", Categorical(words[z]), plates=token, observed=entries.col)
     if (vocabulary := counts.labels(1)) is not None:
         word.columns = words.columns = tuple(vocabulary.values.tolist())
     return with_priors(g, priors)
+
+
+def _prior(value: float | None, size: int, topics: int, name: str, shape: tuple[int, ...]) -> Dirichlet:
+    prior = Dirichlet(np.full(size, 1 / topics if value is None else value))
+    if value is None:
+        prior.learned_as = name, shape
+    return prior
 
 
 def lda_data(counts: Any) -> dict[str, Any]:

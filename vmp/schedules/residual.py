@@ -74,7 +74,7 @@ def _by_block(engine: Any, blocks: list[Any]) -> Iterator[Any]:
 def _by_message(engine: Any, blocks: list[Any]) -> Iterator[Any]:
     """A round costs as much to choose as a whole update does, so a sweep has a fixed number of them."""
     most = -(-sum(block.size for block in blocks) // _ROUNDS)
-    for _ in range(_ROUNDS):
+    for _ in range(min(_ROUNDS, sum(block.size for block in blocks))):
         pending = [engine.pending(block, engine.negligible) for block in blocks]
         gains = np.concatenate([own for _, own in pending])
         if not len(gains):

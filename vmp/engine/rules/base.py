@@ -40,6 +40,7 @@ class StoredMessages(ABC):
     monotone: ClassVar[bool] = False  # whether no update can lower the objective
     needed: ClassVar[str] = "no Gaussian belief gives it a finite expected log"  # why a factor may have no other rule
     in_turn: ClassVar[bool] = False  # whether it has `advanced`. Its tables may hold log 0, so they are never mixed.
+    allows_implicit: ClassVar[bool] = False  # whether it can do without the probabilities of a large local gate
 
     tables: list[Changing]
     forgets_start = False  # whether `init` serves only its receivers' neighbours, and they then take their messages
@@ -137,12 +138,23 @@ class StoredMessages(ABC):
         """Proposed tables, moved on along a direction known to be slow, for a run that accelerates."""
         return tables
 
+    def has_settled(self, before: Tables, gain: float) -> bool:
+        """For a rule that serves a whole graph: whether a run with no given tolerances may stop short of a fixed point.
+
+        The last sweep began at the tables `before`, and changed the objective by `gain` nats.
+        """
+        return False
+
     def follow(self) -> None:  # noqa: B027
         """Called once a start has set the beliefs of some receivers, for a rule that does not read them."""
 
     def advanced(self, elements: np.ndarray | None, step: float | None) -> Tables:
         """The tables after an update in which each element sees those before it. With no `step`, it damps itself."""
         raise NotImplementedError
+
+    def sent(self, variable: Variable) -> dict[str, np.ndarray] | None:
+        """The message to a variable, by statistic, if the surrogate has it among another factor's terms."""
+        return None
 
     def cavity(self, variable: Variable, position: Any = None) -> np.ndarray | None:
         """A discrete variable's probabilities without the messages to it, if that is what the factor reads."""

@@ -8,6 +8,7 @@ from ...graph.groups import AUTO
 from ...graph.nodes import FactorNode
 from .base import StoredMessages
 from .bp import BeliefPropagation
+from .collapsed import CollapsedTopics
 from .ep import ExpectationPropagation
 from .groups import GroupQuadrature
 from .normalizer import LaplaceNormalizer
@@ -22,6 +23,7 @@ RULES: list[type[StoredMessages]] = [
     BeliefPropagation,
     GroupQuadrature,
     LocalScales,
+    CollapsedTopics,
 ]
 
 

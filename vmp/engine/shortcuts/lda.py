@@ -58,6 +58,21 @@ def fit_documents(
     return weights.family.belief({"log": fitted}), settled
 
 
+def fold_in(
+    weights: Variable, groups: Data, seen: Variable, prior: np.ndarray, topics: np.ndarray, tol: float, max_sweeps: int
+) -> tuple[Any, np.ndarray, bool]:
+    """As `fit_documents`, by the collapsed rule and from the mean `topics` (words, K); with each document's score."""
+    from ...kernels import collapsed
+
+    documents, counts, size = groups.codes(weights.plates[0]), seen.plates[0].counts, weights.plates[0].size
+    order = np.argsort(documents * np.int64(len(topics)) + seen.codes(0), kind="stable")  # whatever the columns' order
+    counts = np.ones(len(documents)) if counts is None else counts
+    corpus = collapsed.Corpus.of(documents[order], seen.codes(0)[order], counts[order], size)
+    prior = np.broadcast_to(prior, (size, *weights.shape))
+    fitted, scores, settled = collapsed.fit_documents(corpus, prior, topics, tol, max_sweeps)
+    return weights.family.belief({"log": fitted}), scores, settled
+
+
 def are_possible(logs: np.ndarray) -> bool:
     """Whether each category has some state that shows it. If not, the general updates say which data is impossible."""
     return bool(logs.max(0).min() > special.IMPOSSIBLE)

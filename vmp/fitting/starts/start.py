@@ -263,7 +263,9 @@ class Start:
                 mean = np.broadcast_to(mean, sizes(variable.plates) + variable.shape)
                 if any(variable in node.parents for node in self.graph.densities(gate)) and variable.shape:
                     mean = np.sort(mean, -1).round(12)  # the rows of a sticky transition differ only in their order
-                if (mean != mean.take([0], variable.plates.index(plate))).any():
+                if (
+                    abs(mean - mean.take([0], variable.plates.index(plate))) > 1e-14 * abs(mean)
+                ).any():  # past rounding
                     return False
         return True
 

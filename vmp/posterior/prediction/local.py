@@ -1,22 +1,14 @@
 """Conditioning on new data: beliefs for the variables of new elements, with everything that was fitted held at q."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
-
-from ...engine.local import MAX_SWEEPS, STILL
-from ...engine.shortcuts.lda import Admixture, are_possible, fit_documents
 from ...families.categorical import Discrete
 from ...graph.factor import traits_of
 from ...graph.nodes import FactorNode, Variable
-from ...graph.validate import is_unknown
-from ...kernels import special
 from .classifier import Classifier
-from .conditional import known_distribution
+from .documents import Documents
 from .gates import is_gate
-from .local_fit import local_fit, warn_unless
+from .local_fit import local_fit
 from .query import Query
 
 
@@ -89,36 +81,3 @@ def _is_exact_chain(query: Query, chain: Variable) -> bool:
     if query.model[chain.name] not in query.model.groups.chains or query.ancestry(query.parents(chain)):
         return False
     return isinstance(chain.family, Discrete) or all(traits_of(node).gaussian for node in query.densities(chain))
-
-
-@dataclass
-class Documents:
-    """The weights `name` of new documents, by LDA's per-document step, with no engine.
-
-    `prior` holds their concentrations, and `logs` the topics' expected logs. They are `reusable` if neither is new.
-    """
-
-    name: str
-    groups: str
-    seen: str
-    prior: np.ndarray
-    logs: np.ndarray
-    reusable: bool
-
-    @classmethod
-    def of(cls, query: Query, nodes: list[FactorNode], free: list[Variable], target: Variable) -> "Documents | None":
-        found = Admixture.among(nodes, free)
-        if found is None or found.weights is not target or query.is_new(table := found.table):
-            return None
-        posterior = is_unknown(table) and query.posterior_of(table)
-        logs = posterior.moment(table, "log") if posterior else special.log(table.numbers)
-        if any(map(is_unknown, found.prior.inputs)) or not are_possible(logs):
-            return None
-        prior, reusable = known_distribution(found.prior, {}), not any(map(query.is_new, found.prior.inputs))
-        return cls(target.name, found.groups.name, found.seen.name, prior.concentration, logs, reusable)
-
-    def marginal(self, query: Query) -> Any:
-        weights, groups, seen = (query.rebound[query.model[name]] for name in (self.name, self.groups, self.seen))
-        belief, settled = fit_documents(weights, groups, seen, self.prior, self.logs, STILL, MAX_SWEEPS)
-        warn_unless(settled)
-        return belief

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ...engine.pointwise import Share
+from ...engine.rules.collapsed import is_collapsed
 from ...errors import DataError, ModelError
 from ...families.densities import log_density
 from ...families.mixture import log_sum
@@ -19,6 +20,7 @@ from ...kernels.special import IMPOSSIBLE
 from .classifier import Classifier, are_independent, summed_to
 from .closed_form import log_predictive
 from .conditional import conditional, value_of
+from .documents import Documents
 from .gates import lone_gate
 from .local import evidence, with_priors
 from .local_fit import local_fit
@@ -54,6 +56,9 @@ def _scores(query: Query, over: str | None) -> np.ndarray:
     if own and gate is None:
         if shared := [variable.name for variable in unknown if variable not in own]:
             raise ModelError(f"elements of {over!r} share the new variable {shared[0]!r}. Score over a plate of that.")
+        for weights in (x for x in own if x.plates == (elements.plate,) and is_collapsed(query.model)):
+            if (documents := Documents.of(query, nodes, own, weights)) and documents.collapsed:
+                return documents.fitted(query)[1]
         return _bound(query, nodes, elements)
     if (scores := _exact(query, nodes, gate, elements, over)) is None:
         scores = _sampled(query, nodes, gate, elements)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ...engine.rules.collapsed import is_collapsed
 from ...errors import DataError, ModelError
 from ...families import Gamma, Gaussian, Wishart
 from ...families.categorical import Discrete
@@ -194,6 +195,8 @@ class _Examination:
 
     def _own(self, qfactor: Any, variable: Variable) -> Finding:
         name, stored = variable.name, qfactor in self._snapshot.receivers
+        if stored and is_collapsed(self._fit.graph):
+            return Finding(UNCHECKED, "the collapsed rule matches expected counts, and leaves out their spread.")
         if isinstance(variable.family, Discrete):
             if stored:
                 return Finding(
