@@ -1,4 +1,4 @@
-"""Latent Dirichlet allocation, against scikit-learn, gensim and tomotopy."""
+"""Latent Dirichlet allocation, against scikit-learn and gensim."""
 
 import resource
 from pathlib import Path
@@ -25,10 +25,10 @@ def _sweep(documents, words, topics, length):
     graph, peer = vmp.models.lda(counts, topics), _one_pass(topics).fit(counts)
     # Its private step, since `fit` would add the start and a perplexity to the peer's time.
     peer_sweep = Call(lambda: peer._em_step(counts, total_samples=documents, batch_update=True))
-    times = in_turn(lambda: sweep_seconds(graph, 4), peer_sweep, repeats=2)
+    times = in_turn(lambda: sweep_seconds(graph, 4, q="mean-field"), peer_sweep, repeats=2)
 
     # The peer forgets the documents between passes, so the paths differ. From our posterior, it finds our ELBO.
-    engine = vmp.Engine(graph)
+    engine = vmp.Engine(graph, q="mean-field")
     engine.update("z")
     peer.components_, proportions = (engine.posterior()[x].params["concentration"] for x in ("topics", "proportions"))
     np.testing.assert_allclose(engine.elbo(), peer._approx_bound(counts, proportions, sub_sampling=False), rtol=1e-9)
@@ -88,45 +88,21 @@ def _gensim(counts, topics):
         yield seconds(lambda: model.update(documents)), model.inference(documents)[0], model.get_topics()
 
 
-def _tomotopy(counts, topics):
-    """Yields the time of each 10 Gibbs sweeps, and the estimates after them."""
-    import tomotopy
-
-    model = tomotopy.LDAModel(k=topics, alpha=1 / topics, eta=1 / topics, seed=0)  # our priors; it tunes alpha
-    for row in counts.toarray():
-        model.add_doc(np.repeat(np.arange(len(row)), row).astype(str).tolist())
-    while True:
-        spent = seconds(lambda: model.train(10))
-        words = np.full((topics, counts.shape[1]), 1e-12)
-        words[:, [int(word) for word in model.used_vocabs]] = [model.get_topic_word_dist(k) for k in range(topics)]
-        yield spent, np.array([document.get_topic_dist() for document in model.docs]), words
-
-
-def _our_call(counts, unseen, **options):
-    call = Call(lambda: vmp.infer(vmp.models.lda(counts, 20), **options))
-    plain_fit(vmp.models.lda(counts, 20), 2)
-    return call(), _perplexity(unseen, call.result["proportions"].mean, call.result["topics"].mean)
-
-
 def case_default_call():
+    """The race with tomotopy is among the real data's."""
     counts, unseen = _wikipedia()
-    work = f"LDA of {counts.sum():,} tokens of Wikipedia, K 20"
-    calls = {"default call": _our_call(counts, unseen), "20 sweeps": _our_call(counts, unseen, max_sweeps=20)}
-
-    ours, score = calls["default call"]
+    work = f"LDA of {counts.sum():,} tokens of Wikipedia, K 20, default call"
+    call = Call(lambda: vmp.infer(vmp.models.lda(counts, 20)))
     peer = Call(lambda: LatentDirichletAllocation(20, random_state=0).fit(counts))
-    theirs = peer()
+    ours, theirs = in_turn(call, peer, repeats=1)
+    score = _perplexity(unseen, call.result["proportions"].mean, call.result["topics"].mean)
     other = _perplexity(unseen, peer.result.transform(counts), peer.result.components_)
     note = f"Held-out perplexity {score:,.0f} against {other:,.0f}."
-    yield Row(f"{work}, default call", "scikit-learn", ours, theirs, 5, 20, note, as_good=score <= other)
+    yield Row(work, "scikit-learn", ours, theirs, 5, 20, note, as_good=score <= other)
 
-    for name, steps in (("gensim", _gensim(counts, 20)), ("tomotopy", _tomotopy(counts, 20))):
-        path = [(0.0, np.inf)]
-        while path[-1][0] < PATIENCE:
-            spent, *estimates = next(steps)
-            path.append((path[-1][0] + spent, _perplexity(unseen, *estimates)))
-        best = f"Its best in {PATIENCE:g} s is {min(other for _, other in path):,.0f}."
-        for label, (ours, score) in calls.items():
-            theirs, other = next((point for point in path if point[1] <= score), path[-1])
-            note = f"{'Its time to' if other <= score else 'It did not'} match our perplexity of {score:,.0f}. {best}"
-            yield Row(f"{work}, {label}", name, ours, theirs, goal=2, note=note, peer_finished=other <= score)
+    steps, theirs, other = _gensim(counts, 20), 0.0, np.inf
+    while theirs < PATIENCE and other > score:
+        spent, *estimates = next(steps)
+        theirs, other = theirs + spent, _perplexity(unseen, *estimates)
+    note = f"{'Its time to' if other <= score else 'It did not'} match our perplexity of {score:,.0f}."
+    yield Row(work, "gensim", ours, theirs, goal=2, note=note, peer_finished=other <= score)

@@ -24,7 +24,7 @@ def main(names):
         sizes, options = SIZES[name]
         for rows in sizes:
             graph = graphs.ALL[name](rows, **options)
-            cpu, gpu = (sweep_seconds(graph, 5, device=device) for device in ("cpu", "cuda"))
+            cpu, gpu = (sweep_seconds(graph, 5, device=device, rule="vmp") for device in ("cpu", "cuda"))
             print(f"| {name} | {rows:,} | {1e3 * cpu:.3g} | {1e3 * gpu:.3g} | {cpu / gpu:.2g} |", flush=True)
 
 

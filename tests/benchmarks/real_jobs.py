@@ -3,6 +3,8 @@
 A score is the log density at the fitted parameters, which for vmp are posterior means.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 from scipy import special, stats
@@ -223,3 +225,40 @@ def series(name, values, season=None):
     ours = _ours(build, lambda fit: [np.square(_means(*spreads)(fit))])
     rival = Side("statsmodels", lambda: UnobservedComponents(y, **parts).fit(disp=False), lambda fit: [fit.params])
     return race(f"{'Local level' if season is None else 'Trend and season'}, {name}, {len(y):,}", ours, rival, score)
+
+
+def topic_model(name, texts, topics, **vectorizing):
+    """A tenth of the tokens are held out of their documents. tomotopy makes 500 iterations, with its defaults."""
+    import tomotopy
+    from scipy import sparse
+    from sklearn.feature_extraction.text import CountVectorizer
+
+    whole = sparse.csr_array(CountVectorizer(stop_words="english", **{"min_df": 2} | vectorizing).fit_transform(texts))
+    unseen = whole.copy()
+    unseen.data = np.random.default_rng(0).binomial(whole.data, 0.1)
+    counts = whole - unseen
+    rows, columns = counts.sum(1) > 0, counts.sum(0) > 0  # tomotopy has no estimate for the others
+    counts, unseen = counts[rows][:, columns], unseen[rows][:, columns].tocoo()
+    tokens = np.split(np.repeat(counts.indices, counts.data).astype(str), counts.sum(1).cumsum()[:-1])
+    documents = [words.tolist() for words in tokens]
+
+    def score(proportions, words):
+        chances = np.einsum("nk,kn->n", proportions[unseen.row], words[:, unseen.col])
+        return np.repeat(np.log(chances + 1e-300), unseen.data)
+
+    def gibbs():
+        model = tomotopy.LDAModel(k=topics, seed=0)
+        for document in documents:
+            model.add_doc(document)
+        model.train(500)
+        return model
+
+    def estimates(model):
+        words = np.zeros((topics, counts.shape[1]))
+        words[:, [int(word) for word in model.used_vocabs]] = [model.get_topic_word_dist(k) for k in range(topics)]
+        return np.array([document.get_topic_dist() for document in model.docs]), words
+
+    work = f"LDA, {name}, {counts.shape[0]:,} documents, {counts.sum():,} tokens, K {topics}"
+    ours = _ours(lambda: vmp.models.lda(counts, topics), _means("proportions", "topics"))
+    row = race(work, ours, Side("tomotopy", gibbs, estimates), score, show=lambda logs: f"{np.exp(-logs.mean()):,.0f}")
+    return replace(row, required=4, goal=15, note=f"perplexity {row.note}")
