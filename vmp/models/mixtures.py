@@ -9,9 +9,10 @@ from ..factors import Categorical, Dirichlet, Gamma, MultivariateNormal, Normal,
 from ..graph.arrays import require_memory
 from ..graph.factor_graph import FactorGraph
 from ..graph.tables import together
+from ..kernels import linalg
+from .clusters import guess_from_neighbours, guess_from_spread
 from .inputs import categories, distinct, label_table, name_columns, require_size, row_data, table
 from .priors import Priors, with_priors
-from .scaling import cluster_spread, units
 
 Covariance = Literal["full", "diagonal"]
 
@@ -38,8 +39,8 @@ def gaussian_mixture(
     concentration
         Of the weights' Dirichlet prior. A small one empties the components that the data does not need.
     spread
-        A weak guess at a component's sd, as a fraction of the whole data's. By default it is read from near
-        neighbours.
+        A weak guess at a component's sd, as a fraction of the whole data's. By default the guess is a whole
+        covariance, which is read from near neighbours.
     priors : dict, optional
         From a variable's name to a distribution, in place of the default.
 
@@ -84,8 +85,8 @@ def dirichlet_process_mixture(
     concentration
         Of the process. A larger one expects more components.
     spread
-        A weak guess at a component's sd, as a fraction of the whole data's. By default it is read from near
-        neighbours.
+        A weak guess at a component's sd, as a fraction of the whole data's. By default the guess is a whole
+        covariance, which is read from near neighbours.
     priors : dict, optional
         From a variable's name to a distribution, in place of the default.
 
@@ -122,24 +123,22 @@ def gaussian_components(
     g: FactorGraph, component: Any, values: np.ndarray, covariance: Covariance, spread: float | None = None
 ) -> Any:
     """Adds a joint `mean` and `precision` on a plate. Returns a function from a choice of one to its Gaussian."""
-    if covariance == "full":
+    if covariance not in ("full", "diagonal"):
+        raise ModelError(f'covariance is "full" or "diagonal", and {covariance!r} is neither.')
+    if full := covariance == "full":
         what = f'a full covariance of {values.shape[1]:,} columns, unlike a "diagonal" one,'
         require_memory(8 * len(component) * values.shape[1] ** 2, what)
-    data, size = units(values), values.shape[1]
-    spread = cluster_spread(values, data, len(component)) if spread is None else spread
-    if not spread > 0:
+    if spread is not None and not spread > 0:
         raise ModelError(f"spread must be positive, and is {spread!r}.")
-    variance = (spread * data.scale) ** 2
-    gaussian: Any
-    if covariance == "full":
-        gaussian = MultivariateNormal
-        precision = g.add("precision", Wishart(size, np.diag(2 / (size * variance))), plates=component)
-    elif covariance == "diagonal":
-        gaussian = Normal
-        precision = g.add("precision", Gamma(1.0, rate=variance / 2), plates=component)
-    else:
-        raise ModelError(f'covariance is "full" or "diagonal", and {covariance!r} is neither.')
-    mean = g.add("mean", gaussian(data.centre, precision=spread**2 * precision), plates=component)
+    guess = (
+        guess_from_neighbours(values, len(component), full)
+        if spread is None
+        else guess_from_spread(values, spread, full)
+    )
+    gaussian: Any = MultivariateNormal if full else Normal
+    prior = Wishart(values.shape[1], linalg.invert(guess.scatter)[0]) if full else Gamma(1.0, rate=guess.scatter / 2)
+    precision = g.add("precision", prior, plates=component)
+    mean = g.add("mean", gaussian(guess.centre, precision=guess.strength * precision), plates=component)
     g.joint(mean, precision)
     return lambda z: gaussian(mean[z], precision=precision[z])
 

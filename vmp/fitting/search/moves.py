@@ -4,9 +4,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from enum import IntEnum
+from functools import partial
+from itertools import combinations, islice
 
 import numpy as np
 
+from ...engine.core import IMPOSSIBLE
 from ...errors import NumericalError
 from ...families.categorical import Discrete
 from ...graph.nodes import Variable, sizes
@@ -17,7 +20,14 @@ from ..settings import Settings
 from ..starts.gates import Features, states_of
 from .reassigning import followers, reassign
 from .regrouping import ROUGH, THOROUGH, Grouping, Move, Rigour
-from .tuning import MOST_STATES_MERGED_IN_PAIRS, MOST_STATES_TO_MOVE, SAME_OPTIMUM, SHAKEN_SHARES, TRIAL_SWEEPS
+from .tuning import (
+    MOST_STATES_MERGED_IN_PAIRS,
+    MOST_STATES_TO_MOVE,
+    MOST_SWAPS,
+    SAME_OPTIMUM,
+    SHAKEN_SHARES,
+    TRIAL_SWEEPS,
+)
 
 
 class Doubt(IntEnum):
@@ -128,6 +138,34 @@ class Mover:
                     worked = self._try(gate, np.where(chosen, swapped, labels), states)
                     failed, improved = 0 if worked else failed + 1, improved or worked
         return improved
+
+    def relabel(self) -> bool:
+        """Where the states' priors differ, the same clusters may fit better under other labels."""
+        engine, improved = self.engine, False
+        with np.errstate(all="ignore"):
+            for gate in (x for x in engine.start.gates if x.missing is None and not self._is_exchangeable(x)):
+                states = np.arange(states_of(gate))
+                sizes = np.bincount(self._drawn(gate, median=True).ravel(), minlength=len(states))
+                by_size = np.argsort(-sizes, kind="stable")
+                orders = [np.argsort(by_size)]
+                for a, b in islice(combinations(by_size, 2), MOST_SWAPS):
+                    orders.append(np.where(states == a, b, np.where(states == b, a, states)))
+                for order in (order for order in orders if (order != states).any()):
+                    improved |= self._try(gate, order[self._drawn(gate, median=True)], states.tolist())
+        return improved
+
+    def _is_exchangeable(self, gate: Variable) -> bool:
+        labels, states, elbos = self._drawn(gate, median=True), states_of(gate), []
+
+        def measure(shift: int) -> bool:
+            self._apply(gate, (labels + shift) % states, list(range(states)))
+            self.engine.start.settle(self._readers(gate))
+            elbos.append(self.engine.elbo())
+            return False
+
+        for shift in (0, 1):
+            self._kept(partial(measure, shift))
+        return len(elbos) < 2 or IMPOSSIBLE < min(elbos) > max(elbos) - SAME_OPTIMUM
 
     def _drawn(self, gate: Variable, median: bool = False) -> np.ndarray:
         shape = sizes(gate.plates) + gate.shape

@@ -7,26 +7,33 @@ from dataclasses import dataclass
 from ...engine.core import IMPOSSIBLE, State
 from ...engine.states import are_coupled, discrete_qfactors, possible_states, sure_of
 from ...errors import ConvergenceWarning, ModelError
+from ...factors import BlackBox
+from ...families import Gaussian
 from ..engine import Engine
 from ..fit import Fit, Restart
 from ..progress import Progress
 from ..run import Run
 from ..settings import Settings
+from ..starts.dispersal import disperse
 from ..stopping import entangled
 from .annealing import anneal
 from .moves import Doubt, Mover
 from .regrouping import FINE, ROUGH, THOROUGH
+from .side_by_side import Exploration, explore
 from .tuning import (
     CHEAP_BLOCKS,
     CHEAP_NUMBERS,
     CHEAP_PRODUCTS,
+    FEW_INPUTS,
     POLISHING_ROUNDS,
     SAME_OPTIMUM,
     SETTLED_PACE,
+    STARTS_OF_BLACK_BOX,
     STARTS_OF_CHEAP_MIXTURE,
     STARTS_OF_DEAR_MIXTURE,
     STARTS_OF_OTHER_CHEAP_MODEL,
     SWEEPS_BEFORE_MOVES,
+    TRIAL_SWEEPS,
 )
 
 
@@ -44,6 +51,13 @@ def _is_cheap(engine: Engine) -> bool:
     )
 
 
+def _black_box_inputs(engine: Engine) -> int:
+    """How many latent numbers are read by densities that may be of any shape."""
+    boxes = (node for node in engine.folded.factors if isinstance(node.factor, BlackBox))
+    inputs = {x for node in boxes for x in node.variables if x in engine.qfactor_of}
+    return sum(x.weight for x in {engine.qfactor_of[x] for x in inputs if isinstance(x.family, Gaussian)})
+
+
 @dataclass
 class _Ending:
     run: Run
@@ -57,6 +71,7 @@ class _Search:
         self.engine, self.settings, self.progress = engine, settings, Progress(settings.progress)
         self.endings: list[_Ending] = []
         self.run: Run | None = None
+        self.explored: Exploration | None = None
         moves = settings.tol > 0 if settings.moves is None else settings.moves
         self.moves, self.doubt = moves and engine.monotone and bool(engine.start.gates), Doubt.USUAL
         if settings.moves and not engine.monotone:
@@ -67,9 +82,11 @@ class _Search:
         """The most starts, and how many that reach the best optimum are enough."""
         settings, start = self.settings, self.engine.start
         if settings.restarts is not None:
-            return (settings.restarts if start.has_many_optima else 1), settings.restarts
-        if settings.tol == 0 or start.was_given or not start.has_many_optima:
+            return settings.restarts, settings.restarts
+        if settings.tol == 0 or start.was_given:
             return 1, 1
+        if not start.has_many_optima:
+            return STARTS_OF_BLACK_BOX if self.cheap and 0 < _black_box_inputs(self.engine) <= FEW_INPUTS else (1, 1)
         topics = any(map(start.is_pooled, start.gates))
         if (start.gates or start.switches) and not topics:  # no two starts of a topic model end alike, and each is long
             return STARTS_OF_CHEAP_MIXTURE if self.cheap else STARTS_OF_DEAR_MIXTURE
@@ -110,18 +127,32 @@ class _Search:
     def best(self) -> _Ending:
         return max(self.endings, key=lambda ending: ending.elbo + SAME_OPTIMUM * (ending.reason == "converged"))
 
+    def _side_by_side(self) -> bool:
+        """Where the model allows, its starts and moves are made all at once, and the run goes on from the best."""
+        engine, settings = self.engine, self.settings
+        if self._budget()[0] == 1 or engine.start.was_given or settings.anneal or settings.max_sweeps < TRIAL_SWEEPS:
+            return False
+        if (found := explore(engine, settings.restarts, self.moves, settings.max_sweeps)) is None:
+            return False
+        self.explored, self.moves = found, self.moves and not found.thorough
+        run = Run(engine, settings)
+        self.endings.append(self._end(run, self._finish(run)))
+        return True
+
     def _restarts(self) -> None:
         most, enough = self._budget()
         for attempt in range(most):
             if attempt:
                 self.run = None
                 self.engine.start.begin(attempt=attempt)
+                if not self.engine.start.has_many_optima or _black_box_inputs(self.engine):
+                    disperse(self.engine)
             if self.settings.anneal:
                 anneal(self.engine, self.settings.anneal)
             run = Run(self.engine, self.settings, cold=not self.engine.start.was_given)
             self.endings.append(self._end(run, self._finish(run, self.best.elbo if attempt else -math.inf)))
             hits = sum(ending.elbo >= self.best.elbo - SAME_OPTIMUM for ending in self.endings)
-            sure = self.settings.restarts is None and self._is_sure()
+            sure = self.settings.restarts is None and self.engine.start.has_many_optima and self._is_sure()
             if hits >= enough or sure or self.endings[-1].reason == "callback":
                 break
 
@@ -140,15 +171,20 @@ class _Search:
         return len(self.endings) > self.doubt and all(x.elbo >= self.best.elbo - SAME_OPTIMUM for x in self.endings)
 
     def _polish(self) -> None:
-        """Where sweeps are cheap and the best optimum is in doubt, the best run tries every move."""
+        """Where sweeps are cheap and the best optimum is in doubt, the best run tries every move.
+
+        It tries other labels in any case, since starts that agree may all have named the clusters alike.
+        """
         best = self.best
         stopped = self.endings[-1].reason == "callback" or len(best.run.history.trace) >= self.settings.max_sweeps
-        if self.moves and self.cheap and not stopped and not self._is_sure():
+        if self.moves and self.cheap and not stopped:
             self.engine.restore(best.state)
             self.run = best.run
             improved, mover = False, Mover(self.engine, self.settings, patient=True)
+            labelled = not self.engine.start.was_given and not best.run.holds_a_block
             for _ in range(POLISHING_ROUNDS):
-                if not mover.improve(THOROUGH, failures=8) | mover.shake(failures=3):
+                moved = not self._is_sure() and mover.improve(THOROUGH, failures=8) | mover.shake(failures=3)
+                if not (labelled and mover.relabel()) | moved:
                     break
                 improved = True
             if improved:
@@ -157,9 +193,10 @@ class _Search:
 
     def fit(self) -> Fit:
         try:
-            self._restarts()
-            self._escape_zeros()
-            self._polish()
+            if not self._side_by_side():
+                self._restarts()
+                self._escape_zeros()
+                self._polish()
             stop = "callback" if self.endings[-1].reason == "callback" else self.best.reason
         except KeyboardInterrupt:
             stop = "interrupted"
@@ -187,14 +224,21 @@ class _Search:
         return remedy
 
     def _table(self) -> tuple[Restart, ...]:
+        starts, alike = [Restart(x.elbo, len(x.run.history.trace), x.reason) for x in self.endings], SAME_OPTIMUM
+        if self.explored is not None:
+            alike = self.explored.margin
+            for behind, sweeps, settled in self.explored.outcomes[1:]:
+                reason = "repeated" if behind < alike else "converged" if settled else "dropped"
+                starts.append(Restart(starts[0].elbo - behind, sweeps, reason))
         optima: list[float] = []
-        for elbo in sorted((ending.elbo for ending in self.endings if ending.reason == "converged"), reverse=True):
-            if not optima or elbo < optima[-1] - SAME_OPTIMUM:
+        for elbo in sorted((x.elbo for x in starts if x.stop_reason == "converged"), reverse=True):
+            if not optima or elbo < optima[-1] - alike:
                 optima.append(elbo)
-        ranks = [sum(optimum - SAME_OPTIMUM > ending.elbo for optimum in optima) for ending in self.endings]
         return tuple(
-            Restart(x.elbo, len(x.run.history.trace), x.reason, rank if x.reason in ("converged", "repeated") else None)
-            for x, rank in zip(self.endings, ranks)
+            x._replace(optimum=sum(optimum - alike > x.elbo for optimum in optima))
+            if x.stop_reason in ("converged", "repeated")
+            else x
+            for x in starts
         )
 
 

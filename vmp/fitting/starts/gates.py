@@ -17,10 +17,11 @@ from ...graph.expressions import Expression, Indexed, Pick, Previous, referent
 from ...graph.factor_graph import FactorGraph
 from ...graph.nodes import Data, FactorNode, Variable, sizes
 from ...graph.validate import is_unknown
-from .clustering import draw_by_group, embedded, embedded_counts, k_means, shares
+from .clustering import draw_by_group, embedded, embedded_counts, k_means, nearest, shares
 
 _DENSE_COLUMNS = 64
 _AXES = 12
+_WILD = 3  # a column's sd over that of all but its ends
 
 
 @dataclass
@@ -31,6 +32,7 @@ class Features:
     measured: bool  # real measurements, not an embedding of categories
     groups: np.ndarray | None = None
     weights: np.ndarray | None = None
+    labels: np.ndarray | None = None  # of the groups, where those are already chosen
 
     @cached_property
     def compact(self) -> np.ndarray:
@@ -50,6 +52,8 @@ class Features:
 
     def cluster(self, states: int, rng: np.random.Generator) -> np.ndarray:
         """Labels for the gate's elements."""
+        if self.labels is not None:
+            return self.labels[self.groups]
         if self.groups is not None:
             return draw_by_group(shares(self.rows, states, rng), self.groups, rng)
         labels = k_means(self.rows, states, rng, self.weights).astype(np.int32)
@@ -120,6 +124,12 @@ def _standardised(columns: np.ndarray) -> np.ndarray:
     if not complete:
         centred[~seen] = 0
     spread = np.sqrt(np.einsum("nc,nc->c", centred, centred) / count)
+    some = np.sort(centred[:: 1 + len(centred) // 500], 0)
+    usual = some[len(some) // 50 : len(some) - len(some) // 50 - 1]
+    if len(usual) > 8 and (wild := (spread > _WILD * (width := usual.std(0))) & (width > 0)).any():
+        # A few wild values must not squeeze the rest of their column to a point.
+        centred -= np.where(wild, usual.mean(0), 0) * seen
+        spread = np.where(wild, width, spread)
     centred /= np.where(spread > 0, spread, 1)
     return centred
 
@@ -163,8 +173,8 @@ def gate_features(
 ) -> Features | None:
     """None if no data hangs on the gate. `seeded` holds the states (1, *plates) of gates that index this one."""
     graph, qfactor_of, size = engine.folded, engine.qfactor_of, _size(gate)
-    if topics := _pooled(graph, gate, rng):
-        return topics
+    if grouped := _paired(engine, gate, seeded, rng) or _pooled(graph, gate, rng):
+        return grouped
     dense, by_context = [], dict[FactorNode, Any]()
     for node in graph.factors_of(gate):
         done = set()
@@ -199,14 +209,40 @@ def gate_features(
     return _combined(gate, dense, list(by_context.values()), rng)
 
 
+def _paired(
+    engine: Core, gate: Variable, seeded: Mapping[Variable, np.ndarray], rng: np.random.Generator
+) -> Features | None:
+    """Where two gates choose together for the ends of a link, each from its node's shares: the nodes' links."""
+    graph = engine.folded
+    for node in (x for x in graph.factors_of(gate) if x.plates == gate.plates):
+        if (out := node.out) is None or out is gate or out.observed is None:
+            continue
+        gates = (x for x in node.variables if x in engine.qfactor_of and any(selections(node, x)))
+        ends = {x: found for x in gates if x.plates == gate.plates and (found := _groups(x, graph.densities(x)))}
+        if len(ends) == 2 and gate in ends:
+            (parent, own), (other, (across, far)) = ends.pop(gate), ends.popitem()
+            values, labels = _evidence(engine, out), np.zeros(_size(parent), np.intp)
+            sides = [(own, far), (far, own)][: 1 + (across is parent)]
+            tables = [_tabulated(values, out, rows, columns, _size(parent)) for rows, columns in sides]
+            rows = embedded(sparse.hstack(tables, format="csr"), states_of(gate), rng)
+            labels[:] = k_means(rows, states_of(gate), rng)
+            if across is parent and other in seeded:  # a node has one label, at whichever end it is
+                labels[far] = seeded[other].ravel()
+                known, unseen = np.unique(far), np.setdiff1d(own, far)
+                labels[unseen] = labels[known[nearest(rows[unseen], rows[known])]]
+            return Features(rows, False, own, labels=labels)
+    return None
+
+
 def _pooled(graph: FactorGraph, gate: Variable, rng: np.random.Generator) -> Features | None:
     """Where each element holds one category, which says little: the categories of the groups that they fall in."""
     nodes = [node for node in graph.factors_of(gate) if node.out is not gate]
     out = nodes[0].out if len(nodes) == 1 else None
     if out is None or not isinstance(out.family, Categorical) or out.observed is None or out.plates != gate.plates:
         return None
-    if (groups := _groups(gate, graph.densities(gate))) is None:
+    if (found := _groups(gate, graph.densities(gate))) is None:
         return None
+    groups = found[1]
     counts = gate.plates[0].counts if len(gate.plates) == 1 else None
     counts = np.ones(len(groups)) if counts is None else counts
     counts = counts if out.missing is None else counts * ~out.missing.ravel()
@@ -267,8 +303,8 @@ def _combined(
     )
 
 
-def _groups(gate: Variable, densities: list[FactorNode]) -> np.ndarray | None:
-    """The element of its own parent that each of the gate's elements reads, where that varies."""
+def _groups(gate: Variable, densities: list[FactorNode]) -> tuple[Variable, np.ndarray] | None:
+    """The gate's parent, and the element of it that each of the gate's elements reads, where that varies."""
     for node in densities:
         for argument in node.factor.arguments.values():
             parent = referent(argument)
@@ -277,5 +313,6 @@ def _groups(gate: Variable, densities: list[FactorNode]) -> np.ndarray | None:
                 if latent == {parent} and not any(isinstance(x, Pick) for x in argument.walk()):
                     numbers = _numbering(parent).astype(np.int32)[(...,) + (None,) * len(parent.shape)]
                     read = evaluate(argument, {parent: numbers})[(...,) + (0,) * len(parent.shape)]
-                    return np.broadcast_to(along(read, argument.plates, node.plates)[0], sizes(node.plates)).ravel()
+                    read = along(read, argument.plates, node.plates)[0]
+                    return parent, np.broadcast_to(read, sizes(node.plates)).ravel()
     return None

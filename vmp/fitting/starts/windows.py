@@ -10,20 +10,22 @@ import numpy as np
 
 from .gates import Features
 
-_WIDTHS = (1, 15, 5, 1, 41)  # of the window at each start, in turn
+_WIDTHS = (1, 15, 1, 5, 41)  # of the window at each start, in turn
 _ALL_LAGS = 6  # with more columns than this, each is paired only with its own past
 
 
 def chain_labels(features: Features, length: int, states: int, attempt: int, rng: np.random.Generator) -> np.ndarray:
     """The flat labels for one start, of chains with `length` steps each."""
-    width = _WIDTHS[attempt % len(_WIDTHS)]
+    width, chains = _WIDTHS[attempt % len(_WIDTHS)], len(features.rows) // length
+    if attempt % 4 == 2:  # a chain that cannot return needs its spells in the order of its states
+        return np.tile(np.sort(rng.integers(length, size=states - 1)).searchsorted(np.arange(length)), chains)
     if 1 < width < length / 4:
-        features = replace(features, rows=_windowed(features.rows, length, width))
+        features = replace(features, rows=windowed(features.rows, length, width))
     # A state with far fewer steps than its row of transitions has entries never learns that row, and stays put.
     return features.cluster(states if attempt % 2 else min(states, max(2, 2 * len(features.rows) // states)), rng)
 
 
-def _windowed(rows: np.ndarray, length: int, width: int) -> np.ndarray:
+def windowed(rows: np.ndarray, length: int, width: int) -> np.ndarray:
     """From centred features (chains * length, columns): local averages of their levels, spreads and lag products.
 
     Each column is scaled by how far it varies beyond what independent steps would give.

@@ -1,0 +1,103 @@
+"""An evolutionary search among a gate's optima, with the trials side by side.
+
+Each start founds a line. A place that falls free goes to a mutation of one of the best lines, which takes that line
+over if it climbs higher. A trial ends as soon as its pace shows that it will not.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...engine.replicas.sweeping import Replica, Replicas
+from . import tuning as T
+from .mutations import Mutator
+
+
+@dataclass(eq=False)
+class Line:
+    """The `best` that has come of one start, whether that has `settled`, and the `sweeps` of its longest trial."""
+
+    best: Any = None
+    elbo: float = -np.inf
+    sweeps: int = 0
+    settled: bool = False
+
+
+class Population:
+    """`margin` is the least gain that matters, in nats. `leaders` are the best few `lines` that differ."""
+
+    def __init__(self, replicas: Replicas, mutator: Mutator, margin: float, rng: np.random.Generator) -> None:
+        self._replicas, self._mutator, self._margin, self._rng = replicas, mutator, margin, rng
+        self.lines: list[Line] = []
+        self.leaders: list[Line] = []
+        self._owners: list[Line | None] = [None] * replicas.count  # of the trial in each place
+        self._ages, self._history = np.zeros(replicas.count, int), np.full((2, replicas.count), -np.inf)
+        self._failures, self._record = 0, -np.inf  # the mutations since the best ELBO last rose by much, and that ELBO
+        self.sweeps = 0
+
+    def adopt(self, parents: list[Replica]) -> None:
+        """Founds lines with those of a search on another sample, one for each place."""
+        self._replicas.load(parents)
+        self.lines = [Line() for _ in parents]
+        self._owners = list(self.lines)
+
+    def _rank(self) -> None:
+        self.leaders = []
+        for line in sorted((x for x in self.lines if x.best), key=lambda line: -line.elbo):
+            if not self.leaders or line.elbo < self.leaders[-1].elbo - T.ALIKE * self._margin:
+                self.leaders.append(line)
+                if len(self.leaders) == T.LEADERS:
+                    break
+
+    def _mutation(self) -> tuple[Line, np.ndarray]:
+        rng = self._rng
+        line = self.leaders[(rng.geometric(T.FAVOUR) - 1) % len(self.leaders)]
+        others = [x for x in (self.lines if rng.random() < 0.5 else self.leaders) if x.best and x is not line]
+        return line, self._mutator.mutated(line.best, others[rng.integers(len(others))].best if others else None)
+
+    def _is_done(self, patience: float) -> bool:
+        """The more lines have come to the best optimum by themselves, the fewer mutations must fail."""
+        agreeing = sum(line.elbo > self.leaders[0].elbo - self._margin for line in self.lines)
+        return self._failures >= patience * T.AGREEMENT ** (agreeing - 1)
+
+    def _review(self, longest: int) -> None:
+        """After a sweep: records the trials that lead their lines, and ends those that are over."""
+        elbos, margin = self._replicas.elbos, self._margin
+        paces, self._history = np.abs(elbos - self._history[0]) / 2, np.array([self._history[1], elbos])
+        self._ages += 1
+        bar = self.leaders[-1].elbo if len(self.leaders) == T.LEADERS else -np.inf
+        for place, (age, elbo, pace) in enumerate(zip(self._ages.tolist(), elbos.tolist(), paces.tolist())):
+            if (line := self._owners[place]) is None or age < T.YOUNG:
+                continue
+            if leads := elbo > line.elbo:
+                line.best, line.elbo, line.sweeps = self._replicas[place], elbo, max(line.sweeps, age)
+                line.settled = pace < T.SETTLED * margin
+                if elbo > self._record + T.NEWS * margin:
+                    self._record, self._failures = elbo, 0
+            target = bar if leads else max(bar, line.elbo + margin)
+            if (leads and line.settled) or not elbo + T.HORIZON * pace > target or age >= longest:
+                self._owners[place] = None
+        self._rank()
+
+    @np.errstate(all="ignore")
+    def evolve(self, starts: Iterator[np.ndarray], patience: float, most_sweeps: int) -> None:
+        """Makes all the `starts`, and mutations until `patience` of them in a row fail or `most_sweeps` are made."""
+        while True:
+            mutates = bool(self.leaders) and self.sweeps < most_sweeps and not self._is_done(patience)
+            new = {}
+            for place in (i for i, owner in enumerate(self._owners) if owner is None):
+                if (probs := next(starts, None)) is not None:
+                    self.lines.append(line := Line())
+                elif mutates:
+                    line, probs = self._mutation()
+                    self._failures += 1
+                else:
+                    break
+                self._owners[place], self._ages[place], new[place] = line, 0, (line.best, probs)
+            if not any(self._owners):
+                return
+            self._replicas.sweep(new)
+            self.sweeps += 1
+            self._review(min(most_sweeps, T.LONGEST if mutates else T.LAST))

@@ -1,0 +1,130 @@
+"""The search of a mixture or a hidden Markov model: many starts and moves at once, on a sample if the data is large."""
+
+import math
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from ...engine.replicas.passes import Sample
+from ...engine.replicas.sweeping import Form, Replicas, hand_over, share_origins, suits
+from ...graph.plates import Plate
+from ..engine import Engine
+from . import tuning as T
+from .mutations import Mutator
+from .population import Population
+
+
+class Outcome(NamedTuple):
+    """What came of one start: the nats by which it is `behind` the best, as far as its sample shows."""
+
+    behind: float
+    sweeps: int
+    settled: bool
+
+
+class Exploration(NamedTuple):
+    """The `outcomes`, the best first, and the `margin` within which they are one. A `thorough` one needs no moves."""
+
+    outcomes: list[Outcome]
+    margin: float
+    thorough: bool
+
+
+def _counts(plate: Plate) -> np.ndarray:
+    return np.ones(plate.size) if plate.counts is None else plate.counts
+
+
+def _stretches(plate: Plate, size: int, rng: np.random.Generator) -> Sample:
+    """Evenly spread runs of a chain's steps, each as a sequence of its own."""
+    count = max(size // T.STRETCH, 1)
+    firsts = (np.arange(count) + rng.random()) * (plate.size / count - T.STRETCH / count)
+    rows = np.unique(np.add.outer(firsts.astype(np.intp), np.arange(T.STRETCH)).clip(max=plate.size - 1))
+    breaks = (np.diff(rows, prepend=-2) > 1) | np.isin(rows, plate.starts)
+    return Sample(rows, np.ones(len(rows)), np.flatnonzero(breaks))
+
+
+def _weighted_rows(plate: Plate, remoteness: np.ndarray, size: int, rng: np.random.Generator) -> Sample:
+    """Half the sample goes to rows by their squared distance from the centre, so that rare ones are in it.
+
+    This is a lightweight coreset (Bachem, Lucic and Krause, 2018). At full weight a few rows would pass for a cluster.
+    """
+    counts = _counts(plate)
+    chances = counts * (1 + remoteness / (counts @ remoteness / counts.sum() + 1e-300))
+    chances = np.minimum(size * chances / chances.sum(), 1)
+    rows = np.flatnonzero(rng.random(plate.size) < chances)
+    return Sample(rows, counts[rows] / chances[rows] * min(T.HEAVIEST * size / plate.size, 1))
+
+
+def _remoteness(rows: np.ndarray) -> np.ndarray:
+    """Squared Mahalanobis distances (N,), by the covariance of some of the rows."""
+    some = rows[:: 1 + len(rows) // 4000]
+    variances, axes = np.linalg.eigh(np.atleast_2d(np.cov(some.T)))
+    white = rows @ (axes / np.sqrt(np.maximum(variances, 1e-10 * variances[-1] + 1e-300)))
+    return np.minimum(np.einsum("nd,nd->n", white, white), T.REMOTEST * rows.shape[1])
+
+
+class _Explorer:
+    def __init__(self, form: Form, rows: np.ndarray) -> None:
+        self.form, self.rows, self.rng, self.plate = form, rows, form.engine.rng, form.gate.plates[0]
+        self.labels = form.engine.qfactor_of[form.gate].states_at(form.gate, np.full(self.plate.size, 0.5))
+
+    def population(self, size: int, places: int) -> tuple[Population, Mutator, Sample, float]:
+        """On about `size` elements. The last result is the elements that each unit of its weight stands for."""
+        form, plate = self.form, self.plate
+        if size >= plate.size:
+            sample = Sample(np.arange(plate.size), _counts(plate), plate.starts[:-1])
+        elif form.is_chain:
+            sample = _stretches(plate, size, self.rng)
+        else:
+            sample = _weighted_rows(plate, _remoteness(self.rows), size, self.rng)
+        replicas, weight = Replicas(form, places, sample), sample.weights.sum()
+        swaps = not replicas.are_exchangeable(1.0 * (self.labels[sample.rows] == np.arange(form.states)[:, None]))
+        mutator = Mutator(self.rows[sample.rows], replicas.data, form.states, form.is_chain, swaps, self.rng)
+        return Population(replicas, mutator, _margin(weight), self.rng), mutator, sample, _counts(plate).sum() / weight
+
+
+def _margin(elements: float) -> float:
+    return max(T.LEAST_MARGIN, T.MARGIN * elements)
+
+
+def _sample_size(form: Form) -> int | None:
+    """The elements that the search can afford to look at; None if those are too few to tell the clusters by."""
+    size, states = form.gate.plates[0].size, form.states
+    each = states * (form.width / 16 + 3) + form.is_chain * (20 + states**2)  # nanoseconds, roughly
+    wanted = max(T.SAMPLE, T.ROWS_FOR_A_STATE * states, math.isqrt(T.SAMPLE * size) // T.THINNING)
+    wanted = size if size < 1.5 * wanted else min(wanted, T.LARGEST_SAMPLE)
+    return wanted if wanted * each + T.PARAMETER_WORK * states * form.width < T.MOST_WORK else None
+
+
+def explore(engine: Engine, starts: int | None, moves: bool, most_sweeps: int) -> Exploration | None:
+    """Takes a started engine to the best optimum that is found. None, and no change, if the model does not suit."""
+    if len(engine.start.gates) != 1:
+        return None
+    (gate,) = engine.start.gates
+    if not suits(engine, gate) or (features := engine.start.features_of(gate)) is None or features.groups is not None:
+        return None
+    share_origins(engine)
+    if (form := Form.of(engine, gate)) is None or (size := _sample_size(form)) is None:
+        return None
+    explorer, length = _Explorer(form, features.compact), gate.plates[0].size
+    first, mutator, sample, scale = explorer.population(size, T.PLACES)
+    count = starts or T.STARTS
+    patience = moves * T.PATIENCE * min(form.states, T.THOROUGH_STATES) * max(count / T.STARTS, 1)
+    last, most_sweeps = first, min(most_sweeps, T.MOST_SWEEPS * math.ceil(count / T.STARTS))
+    try:
+        others = (mutator.start() for _ in range(count - 1))
+        first.evolve(chain([mutator.sure_of(explorer.labels[sample.rows])], others), patience, most_sweeps)
+        if size < length and first.leaders:
+            last = explorer.population(T.GROWTH * size, len(first.leaders))[0]
+            last.adopt([line.best for line in first.leaders])
+            last.evolve(iter(()), T.LATE_PATIENCE * patience, min(most_sweeps, T.LATE_SWEEPS))
+    finally:  # also after Ctrl-C
+        if leaders := last.leaders or first.leaders:
+            hand_over(form, leaders[0].best)
+    if not leaders:
+        return None
+    lines = sorted(first.lines, key=lambda line: -line.elbo)
+    outcomes = [Outcome(scale * (lines[0].elbo - line.elbo), line.sweeps, line.settled) for line in lines]
+    thorough = size >= length and form.states <= T.THOROUGH_STATES
+    return Exploration(outcomes, T.ALIKE * scale * _margin(sample.weights.sum()), thorough)

@@ -1,0 +1,82 @@
+"""The default prior of a mixture's Gaussians, from a first guess at one cluster's shape.
+
+It is read from the differences between near neighbours in a fixed sample. So it follows the correlations within
+clusters, and is not moved by the distances between them, nor by a wild value.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .scaling import units
+
+_WILD = 0.01  # the share of a column, at each end, that does not set its scale
+_LEAST = 1e-5  # of a variance, under which no direction is guessed to fall
+_NARROWEST = 1e-3  # the most by which a column's tight places shrink its variance
+
+
+class Guess(NamedTuple):
+    """A component's precision has the inverse scale `scatter`, (D, D) or (D,); its mean, `strength` rows' pull."""
+
+    centre: np.ndarray
+    scatter: np.ndarray
+    strength: float
+
+
+def guess_from_spread(values: np.ndarray, spread: float, full: bool) -> Guess:
+    """Where a cluster's sd is that share of each column's."""
+    centre, scale = units(values)
+    halves = (spread * scale) ** 2 / 2
+    return Guess(centre, np.diag(len(halves) * halves) if full else 2 * halves, spread**2)
+
+
+def _neighbours(points: np.ndarray, rank: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each point, the neighbour of this rank and its squared distance; and those that are as near (n, n)."""
+    from scipy.spatial.distance import cdist
+
+    squares = cdist(points, points, "sqeuclidean")
+    squares[squares == 0] = 1e300  # a point itself, and its duplicates
+    reach = np.partition(squares, rank)[:, rank, None]
+    return (squares == reach).argmax(1), reach[:, 0], 1.0 * (squares <= reach)
+
+
+def guess_from_neighbours(values: np.ndarray, clusters: int, full: bool) -> Guess:
+    """From `values` (rows, D), by each row's neighbour that would lie halfway across its cluster."""
+    (rows, order), rng = values.shape, np.random.default_rng(0)
+    size = min(rows, int(np.clip(8 * clusters, 200, 1000)))
+    sample = np.array(values[np.sort(rng.choice(rows, size, replace=False))], float)
+    seen = np.isfinite(sample)
+    if size < 3:
+        return guess_from_spread(values, 1.0, full)
+    ordered, counts, columns = np.sort(np.where(seen, sample, np.nan), 0), seen.sum(0), np.arange(order)
+    wild = np.ceil(_WILD * counts).astype(int) * (counts > 10)
+    sample = sample.clip(ordered[wild, columns], ordered[counts - 1 - wild, columns])
+    centre, scale = units(sample)
+    if (flat := ~(np.fmax.reduce(sample) > np.fmin.reduce(sample))).any():  # they may vary outside the sample
+        centre[flat], scale[flat] = units(values[:, np.flatnonzero(flat)])
+    points = np.where(seen, (sample - centre) / scale, 0.0)
+
+    def whitened() -> np.ndarray:
+        return points @ np.linalg.inv(np.linalg.cholesky(within)).T if full else points / np.sqrt(within)
+
+    within, floor = np.eye(order) if full else np.ones(order), None
+    for _ in range(2):  # the second time, nearness is measured in the first guess
+        partners, reach, near = _neighbours(whitened(), size // (2 * clusters))
+        both = seen & seen[partners]
+        steps = (points - points[partners]) * both * np.sqrt(np.minimum(2 * np.median(reach) / reach, 1))[:, None]
+        steps /= np.sqrt(2 * np.maximum(both.sum(0), 1))
+        variances = np.vecdot(steps, steps, axis=0)
+        floor = np.where(variances > 0, _LEAST * variances, np.where(flat, 1.0, _LEAST)) if floor is None else floor
+        unsure = min(order / size, 1.0) ** 3  # few rows say little of many correlations
+        within = (1 - unsure) * steps.T @ steps + np.diag(unsure * variances + floor) if full else variances + floor
+
+    # A skewed column, or one with many ties, is far tighter in some clusters than in the average one.
+    near /= near.sum(1, keepdims=True)
+    local = np.maximum(near @ points**2 - 2 * points * (near @ points) + points**2, 0) + 1e-12
+    tightness = np.sqrt(np.clip(5 * np.sort(local, 0)[size // 5] / local.mean(0), _NARROWEST, 1))
+    within = within * (np.outer(tightness, tightness) if full else tightness**2)
+    # A broad prior steadies clusters that have few rows for their parameters, and only blurs the others.
+    parameters = clusters * ((order + 1) * (order + 2) / 2 if full else 2 * order + 1)
+    weight = float(np.clip(4 * parameters / rows, 0.05, 0.5))
+    strength = min(2 * weight / max(np.square(whitened()).mean(), 1e-300), 1.0)
+    return Guess(centre, weight * within * ((order + 1) * np.outer(scale, scale) if full else 2 * scale**2), strength)
