@@ -63,6 +63,7 @@ def suits(engine: Core, gate: Variable) -> bool:
     return (
         not (engine.shard or engine.program.stored or device.is_on() or gate.shape or gate.missing is not None)
         and (len(gate.plates) == 1 and own.variables == (gate,) and own.weight > 1)
+        and (own.counts is None or own.counts.sum() > 1)
         and (not own.correlated or (own.time is not None and own.time.counts is None))
         and not any(x.source in x.heard or isinstance(x.variables[0].family, Discrete) for x in others)
         and all(x.batches for x in others)
@@ -85,6 +86,8 @@ class Form:
         if self.is_chain:
             self.shapes |= {(gate, name): (self.states,) * (1 + i) for i, name in enumerate(_LINKS)}
         shapes = self.shapes | {key: x.shape for qfactor in self.qfactors for key, x in qfactor.inboxes.items()}
+        # A statistic with no message, such as a base measure, is only in terms that cancel.
+        polynomial = [term for term in polynomial if all(x[:2] in shapes for x in term.moments())]
         incoming: dict[Key, list[Any]] = {key: [] for key in shapes}
         for moment, rest in terms.messages(polynomial):
             incoming[moment.variable, moment.statistic].append((rest, moment.axes))

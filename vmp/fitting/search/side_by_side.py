@@ -78,10 +78,10 @@ class _Explorer:
             sample = _stretches(plate, size, self.rng)
         else:
             sample = _weighted_rows(plate, _remoteness(self.rows), size, self.rng)
-        replicas, weight = Replicas(form, places, sample), sample.weights.sum()
+        replicas, weight = Replicas(form, places, sample), float(sample.weights.sum())
         swaps = not replicas.are_exchangeable(1.0 * (self.labels[sample.rows] == np.arange(form.states)[:, None]))
         mutator = Mutator(self.rows[sample.rows], replicas.data, form.states, form.is_chain, swaps, self.rng)
-        return Population(replicas, mutator, _margin(weight), self.rng), mutator, sample, _counts(plate).sum() / weight
+        return Population(replicas, mutator, _margin(weight), self.rng), mutator, sample, float(_counts(plate).sum()) / weight
 
 
 def _margin(elements: float) -> float:
@@ -127,4 +127,4 @@ def explore(engine: Engine, starts: int | None, moves: bool, most_sweeps: int) -
     lines = sorted(first.lines, key=lambda line: -line.elbo)
     outcomes = [Outcome(scale * (lines[0].elbo - line.elbo), line.sweeps, line.settled) for line in lines]
     thorough = size >= length and form.states <= T.THOROUGH_STATES
-    return Exploration(outcomes, T.ALIKE * scale * _margin(sample.weights.sum()), thorough)
+    return Exploration(outcomes, T.ALIKE * scale * _margin(float(sample.weights.sum())), thorough)
