@@ -75,12 +75,13 @@ def test_real_data_does_as_well_as_ten_starts_of_scikit_learn(load):
     assert vmp.infer(graph).elbo >= best - 1e-3
 
 
-def test_restarts_are_listed_and_skipped_where_the_optimum_is_unique():
-    assert len(vmp.infer(graphs.crossed(300), restarts=5).restarts) == 1
+def test_restarts_are_all_made_and_listed():
+    assert len(vmp.infer(graphs.crossed(300)).restarts) == 1
+    assert [start.optimum for start in vmp.infer(graphs.crossed(300), restarts=3).restarts] == [0, 0, 0]
     fit = vmp.infer(vmp.models.gaussian_mixture(datasets.load_wine().data, 5), restarts=6, moves=False)
     assert len(fit.restarts) == 6 and fit.elbo == pytest.approx(max(start.elbo for start in fit.restarts))
-    assert {start.stop_reason for start in fit.restarts} == {"converged", "dropped"}
-    assert all((start.optimum == 0) == (start.elbo > fit.elbo - 0.05) for start in fit.restarts)
+    assert fit.restarts[0].stop_reason == "converged" and len({round(start.elbo) for start in fit.restarts}) > 3
+    assert all((start.optimum == 0) == (start.elbo > fit.elbo - 0.1) for start in fit.restarts)
 
 
 def test_the_same_seed_gives_the_same_fit():
@@ -131,8 +132,8 @@ def test_momentum_takes_a_large_topic_model_to_its_fixed_point():
 
 def test_one_start_is_trusted_only_where_the_clusters_look_like_the_model():
     X, _ = graphs.separated(4, 2, 1200, 0)
-    assert len(vmp.infer(vmp.models.gaussian_mixture(X, 12)).restarts) == 1
-    fit = vmp.infer(vmp.models.gaussian_mixture(X, 12, covariance="diagonal"))
+    assert len(vmp.infer(vmp.models.gaussian_mixture(X, 12), anneal=1).restarts) == 1
+    fit = vmp.infer(vmp.models.gaussian_mixture(X, 12, covariance="diagonal"), anneal=1)
     assert [start.optimum for start in fit.restarts] == [0, 0]
 
 
