@@ -64,10 +64,7 @@ class Mutator:
             rows = self._view()
             centres = rows[rng.integers(size, size=states if rng.random() < 0.6 else rng.integers(2, states + 1))]
             labels = (rows @ centres.T - 0.5 * np.vecdot(centres, centres)).argmax(1)
-        return self.sure_of(labels)
-
-    def sure_of(self, labels: np.ndarray) -> np.ndarray:
-        return 1.0 * (labels == np.arange(self._states)[:, None])
+        return 1.0 * (labels == np.arange(states)[:, None])
 
     def mutated(self, parent: Replica, other: Replica | None) -> np.ndarray:
         """`other` is an optimum to cross it with."""

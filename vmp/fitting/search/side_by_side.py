@@ -64,28 +64,23 @@ def _remoteness(rows: np.ndarray) -> np.ndarray:
     return np.minimum(np.einsum("nd,nd->n", white, white), T.REMOTEST * rows.shape[1])
 
 
-class _Explorer:
-    def __init__(self, form: Form, rows: np.ndarray) -> None:
-        self.form, self.rows, self.rng, self.plate = form, rows, form.engine.rng, form.gate.plates[0]
-        self.labels = form.engine.qfactor_of[form.gate].states_at(form.gate, np.full(self.plate.size, 0.5))
+class _Stage:
+    """A `population` on about `size` elements, each unit of whose weight stands for `scale` of them."""
 
-    def population(self, size: int, places: int) -> tuple[Population, Mutator, Sample, float]:
-        """On about `size` elements. The last result is the elements that each unit of its weight stands for."""
-        form, plate = self.form, self.plate
+    def __init__(self, form: Form, rows: np.ndarray, labels: np.ndarray, size: int, places: int) -> None:
+        plate, rng = form.gate.plates[0], form.engine.rng
         if size >= plate.size:
             sample = Sample(np.arange(plate.size), _counts(plate), plate.starts[:-1])
         elif form.is_chain:
-            sample = _stretches(plate, size, self.rng)
+            sample = _stretches(plate, size, rng)
         else:
-            sample = _weighted_rows(plate, _remoteness(self.rows), size, self.rng)
+            sample = _weighted_rows(plate, _remoteness(rows), size, rng)
         replicas, weight = Replicas(form, places, sample), float(sample.weights.sum())
-        swaps = not replicas.are_exchangeable(1.0 * (self.labels[sample.rows] == np.arange(form.states)[:, None]))
-        mutator = Mutator(self.rows[sample.rows], replicas.data, form.states, form.is_chain, swaps, self.rng)
-        return Population(replicas, mutator, _margin(weight), self.rng), mutator, sample, float(_counts(plate).sum()) / weight
-
-
-def _margin(elements: float) -> float:
-    return max(T.LEAST_MARGIN, T.MARGIN * elements)
+        self.margin, self.scale = max(T.LEAST_MARGIN, T.MARGIN * weight), float(_counts(plate).sum()) / weight
+        self.given = 1.0 * (labels[sample.rows] == np.arange(form.states)[:, None])
+        swaps = not replicas.are_exchangeable(self.given)
+        self.mutator = Mutator(rows[sample.rows], replicas.data, form.states, form.is_chain, swaps, rng)
+        self.population = Population(replicas, self.mutator, self.margin, rng)
 
 
 def _sample_size(form: Form) -> int | None:
@@ -107,16 +102,16 @@ def explore(engine: Engine, starts: int | None, moves: bool, most_sweeps: int) -
     share_origins(engine)
     if (form := Form.of(engine, gate)) is None or (size := _sample_size(form)) is None:
         return None
-    explorer, length = _Explorer(form, features.compact), gate.plates[0].size
-    first, mutator, sample, scale = explorer.population(size, T.PLACES)
-    count = starts or T.STARTS
+    length, count = gate.plates[0].size, starts or T.STARTS
+    labels = engine.qfactor_of[gate].states_at(gate, np.full(length, 0.5))
+    stage = _Stage(form, features.compact, labels, size, T.PLACES)
+    first = last = stage.population
     patience = moves * T.PATIENCE * min(form.states, T.THOROUGH_STATES) * max(count / T.STARTS, 1)
-    last, most_sweeps = first, min(most_sweeps, T.MOST_SWEEPS * math.ceil(count / T.STARTS))
+    most_sweeps = min(most_sweeps, T.MOST_SWEEPS * math.ceil(count / T.STARTS))
     try:
-        others = (mutator.start() for _ in range(count - 1))
-        first.evolve(chain([mutator.sure_of(explorer.labels[sample.rows])], others), patience, most_sweeps)
+        first.evolve(chain([stage.given], (stage.mutator.start() for _ in range(count - 1))), patience, most_sweeps)
         if size < length and first.leaders:
-            last = explorer.population(T.GROWTH * size, len(first.leaders))[0]
+            last = _Stage(form, features.compact, labels, T.GROWTH * size, len(first.leaders)).population
             last.adopt([line.best for line in first.leaders])
             last.evolve(iter(()), T.LATE_PATIENCE * patience, min(most_sweeps, T.LATE_SWEEPS))
     finally:  # also after Ctrl-C
@@ -125,6 +120,6 @@ def explore(engine: Engine, starts: int | None, moves: bool, most_sweeps: int) -
     if not leaders:
         return None
     lines = sorted(first.lines, key=lambda line: -line.elbo)
-    outcomes = [Outcome(scale * (lines[0].elbo - line.elbo), line.sweeps, line.settled) for line in lines]
+    outcomes = [Outcome(stage.scale * (lines[0].elbo - line.elbo), line.sweeps, line.settled) for line in lines]
     thorough = size >= length and form.states <= T.THOROUGH_STATES
-    return Exploration(outcomes, T.ALIKE * scale * _margin(float(sample.weights.sum())), thorough)
+    return Exploration(outcomes, T.ALIKE * stage.scale * stage.margin, thorough)
