@@ -158,11 +158,20 @@ class Core:
 
         An earlier `state()` can be restored only if nothing was compiled, and no q-factor's own observations changed.
         """
-        kept = self._inputs.replace(values, self.program, self._rebuild)
+        return self._set(values, afresh=True)
+
+    def move_to(self, values: Mapping[str, Any]) -> bool:
+        """A quicker `set_values`, for a driver's own values of variables. One that a factor forbids fails an update."""
+        return self._set(values, afresh=False)
+
+    def _set(self, values: Mapping[str, Any], afresh: bool) -> bool:
+        kept = self._inputs.replace(values, self.program, self._rebuild, check=afresh)
         self._inspector = Inspector(self.batching, self.program)
         self.tracker.forget()
-        for stored in self.program.stored.values():
-            stored.reread()
+        for node, stored in self.program.stored.items():
+            if afresh or any(variable.name in values for variable in node.variables):
+                stored.reread()
+            stored.damping.skip()
         return kept
 
     def _rebuild(self, changed: Iterable[Known]) -> None:

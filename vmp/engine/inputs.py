@@ -81,21 +81,27 @@ class Inputs:
         """Those whose values were copied when like nodes were folded."""
         place = self._batching.place
 
-        def is_read(node: Known, factor: FactorNode) -> bool:
-            if factor.out is not None and self._graph.groups.kind_of(factor.out) == PREDICTIVE:
-                return True  # it is not compiled at all
-            folded = place(factor).node
+        def is_read(node: Known, folded: FactorNode) -> bool:
             others = self._batching.members.get(folded, ())
             return folded.name in self._batching.graph and node in folded.leaves and _same_places(node, others)
 
-        return {node for node, factors in self._readers.items() if not all(is_read(node, x) for x in factors)}
+        def compiled(factors: list[FactorNode]) -> set[FactorNode]:
+            kind_of = self._graph.groups.kind_of
+            return {place(x).node for x in factors if x.out is None or kind_of(x.out) != PREDICTIVE}
 
-    def replace(self, values: Mapping[str, Any], program: Program, rebuild: Callable[[Iterable[Known]], None]) -> bool:
-        """Takes new values, or none if they are refused. Returns whether the program serves them with no `rebuild`."""
+        return {node for node, own in self._readers.items() if not all(is_read(node, x) for x in compiled(own))}
+
+    def replace(
+        self, values: Mapping[str, Any], program: Program, rebuild: Callable[[Iterable[Known]], None], check: bool
+    ) -> bool:
+        """Takes new values, or none if they are refused. Returns whether the program serves them with no `rebuild`.
+
+        `check` says whether the factors that read them check their arguments.
+        """
         new = self._checked(values)
         self._swap(new)
         try:
-            self._check(new)
+            self._check(new if check else ())
             owners = (program.qfactor_of.get(x) for x in new if isinstance(x, Variable) and x.missing is not None)
             kept = self._still_serve(new) and all(qfactor.reobserve() for qfactor in set(owners) if qfactor)
             if not kept:

@@ -1,7 +1,7 @@
 """Building tensors from named axes, so that equal work is shared and nothing is built only to be summed."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from functools import partial
 from itertools import combinations
 from typing import Any, NamedTuple, TypeVar
@@ -16,7 +16,7 @@ from .gathered import row_dots, weighted_scatter
 from .lookups import Codes, Entries, SparseProduct
 from .ordering import Sketch, Tree, best_order, members, stays_sparse
 from .stacking import stacked_sum
-from .tensors import SMALL, Input, Labels, Operation, Source
+from .tensors import SMALL, Cell, Input, Labels, Operation, Source
 
 Names = tuple[Hashable, ...]
 Built = TypeVar("Built")
@@ -54,6 +54,10 @@ def _oriented(operand: Operand, operands: list[Operand], keep: Names) -> Operand
         return operand
     met = [*(axis for other in operands if other is not operand for axis in other.axes), *keep, *operand.axes]
     return Operand(operand.tensor, (*operand.axes[:-2], *sorted(operand.axes[-2:], key=met.index)))
+
+
+def _is_short(operand: Operand) -> bool:
+    return math.prod(operand.tensor.shape) < 2 * _PACK_ROWS
 
 
 def _exact_sum(parts: list[float]) -> float:
@@ -172,6 +176,8 @@ class Planner:
             operands = without_designs(self, sorted(operands, key=self.rank), keep)
         operands = sorted(operands, key=self.rank)
         operands = chosen = [_oriented(operand, operands, keep) for operand in operands]
+        if len(operands) < 3 and all(isinstance(x.tensor, Cell) and _is_short(x) for x in operands):
+            return self._plainly(operands, keep)
         least, tree = self._order(operands, keep) if len(operands) > 1 else (0.0, 1)
         for a, b in combinations(range(len(operands)), 2):
             if packed := self._packed(operands[a], operands[b]):
@@ -182,6 +188,12 @@ class Planner:
                 if cost < least:
                     least, tree, chosen = cost, order, option
         return self._dense(*self._build(tree, chosen, keep)[1])
+
+    def _plainly(self, operands: list[Operand], keep: Names) -> Operand:
+        """One or two short dense operands, which leave no order to choose."""
+        needed = {*keep, *(set(operands[0].axes) & set(operands[1].axes) if len(operands) > 1 else ())}
+        sides = [self._dense([x], tuple([axis for axis in x.axes if axis in needed])) for x in operands]
+        return self._dense_product(sides[0], sides[1], keep) if len(sides) > 1 else sides[0]
 
     def _order(self, operands: list[Operand], keep: Names) -> tuple[float, Tree]:
         numbers, subscripts = _numbered(*(operand.axes for operand in operands))
@@ -260,8 +272,11 @@ class Planner:
         if any(counts):
             (parts, axes), other = (left, right) if counts[0] >= counts[1] else (right, left)
             return self._sparse_product(parts, axes, self._dense(*other), needed)
-        a, b = sorted((self._dense(*left), self._dense(*right)), key=self.rank)
-        axes = tuple(axis for axis in dict.fromkeys(a.axes + b.axes) if axis in needed)
+        return self._dense_product(self._dense(*left), self._dense(*right), needed)
+
+    def _dense_product(self, a: Operand, b: Operand, needed: Container[Hashable]) -> Operand:
+        a, b = (a, b) if self.rank(a) <= self.rank(b) else (b, a)
+        axes = tuple([axis for axis in dict.fromkeys(a.axes + b.axes) if axis in needed])
         _, (first, second, out) = _numbered(a.axes, b.axes, axes)
 
         def make() -> Operation:
