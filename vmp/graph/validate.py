@@ -100,7 +100,8 @@ def known_parts(expression: Expression) -> Iterator[Expression]:
     if not is_unknown(expression):
         yield expression
     elif expression.exponent is None:
-        for child in expression.read:
+        is_power = isinstance(expression, Apply) and expression.name == "power"  # whose exponent may have any sign
+        for child in expression.read[: 1 if is_power else None]:
             yield from known_parts(child)
 
 

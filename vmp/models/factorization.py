@@ -77,14 +77,17 @@ def _linear_factors(X: Any, rank: int, priors: Priors, by_column: bool) -> Facto
     g = FactorGraph()
     row, column = g.plate("row", X.elements(0)), g.plate("column", X.elements(1))
     centre = g.data("centre", data.centre, plates=column)
+    floor = 1e-3
     if by_column:
         scale: Any = g.data("scale", data.scale, plates=column)
         noise = add_spread(g, priors, "noise_sd", "noise", weak_precision(scale, floor=0.03), column)
     else:
         scale = units((X.values - data.centre).ravel()).scale
-        noise = add_spread(g, priors, "noise_sd", "noise", weak_precision(scale))
+        # The noise, and a component, may be as small as the narrowest column calls for.
+        floor *= min(data.scale[data.scale != 1].min(initial=np.inf) / scale, 1.0)
+        noise = add_spread(g, priors, "noise_sd", "noise", weak_precision(scale, floor))
 
-    relevance = g.add("relevance", weak_precision(np.ones(rank)))
+    relevance = g.add("relevance", weak_precision(np.ones(rank), floor))
     loadings = g.add("loadings", Normal(0, precision=relevance / scale**2), plates=column)
     mean = g.add("mean", Normal(centre, sd=scale), plates=column)
     scores = g.add("scores", Normal(np.zeros(rank), sd=1), plates=row)
@@ -113,8 +116,8 @@ def matrix_factorization(
     Returns
     -------
     FactorGraph
-        With `taste` (users, rank), `traits` (items, rank), `user_bias`, `item_bias`, `mean`, `noise_sd` and its
-        precision `noise`.
+        With `taste` (users, rank), `traits` (items, rank), `user_bias`, `item_bias`, `mean`, and a typical user's
+        `noise_sd` and its precision `noise`. Each user's `consistency`, which is about 1, multiplies that precision.
 
     Examples
     --------
@@ -146,7 +149,10 @@ def matrix_factorization(
     user_bias, item_bias = effect("user_bias", users, data.scale), effect("item_bias", items, data.scale)
     taste = g.add("taste", Normal(np.zeros(rank), sd=1), plates=users)
     traits = effect("traits", items, np.full(rank, data.scale))
-    noise = add_spread(g, priors, "noise_sd", "noise", weak_precision(data.scale))
+    ((port, spread),) = add_spread(g, priors, "noise_sd", "noise", weak_precision(data.scale)).items()
+    # With one noise for all, components are spent on the few users who rate erratically, and predict worse.
+    consistency = g.add("consistency", Gamma(4.0, rate=4.0), plates=users)
+    noise = {port: spread * (consistency if port == "precision" else consistency**-0.5)[who]}
     expected = mean + user_bias[who] + item_bias[what] + taste[who] @ traits[what]
     g.add("rating", Normal(expected, **noise), plates=pair, observed=rating)
     return with_priors(g, priors)

@@ -6,12 +6,6 @@ from collections.abc import Collection
 from ...families import Gaussian
 from ...graph.factor_graph import FactorGraph
 from ...graph.nodes import Variable
-from ..products import Products
-
-
-def is_pca(products: Products) -> bool:
-    """Whether each product factorises a complete table. Its start then ends at the table's leading subspace."""
-    return all(x.out is not None and x.out.complete and len(x.plates) > 1 for x in products.values())
 
 
 def is_gaussian_mixture(graph: FactorGraph, gate: Variable, chosen: Collection[Variable], order: int) -> bool:

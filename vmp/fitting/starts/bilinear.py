@@ -65,6 +65,21 @@ def _start_linked(engine: Core, variables: tuple[Variable, ...], rng: np.random.
         engine.update(block)
 
 
+def settle_without(start: Any, sides: Collection[Variable], given: Collection[Variable] = ()) -> list[Variable]:
+    """Updates all but the sides and their priors, with the products at their prior means. Returns what it updated.
+
+    The noise then takes the data's whole variance, and so its units.
+    """
+    priors = {parent for side in sides for density in start.graph.densities(side) for parent in density.parents}
+    others = [
+        v for v in start.latent if not (v in given or v in sides or v in priors or isinstance(v.family, Discrete))
+    ]
+    for variable in sides:
+        _narrow(start.engine, variable, 1e12)
+    start.settle(others)
+    return others
+
+
 def start_products(start: Any, found: Products, given: set[Variable]) -> set[Variable]:
     """Starts those products that have no given side, through a `Start`. Returns the sides of the conjugate ones."""
     engine, plain = start.engine, Products()
@@ -77,12 +92,7 @@ def start_products(start: Any, found: Products, given: set[Variable]) -> set[Var
         return set()
     members = dict.fromkeys(variable for key in plain for variable in key)
     priors = {parent for v in members for density in start.graph.densities(v) for parent in density.parents}
-    free = [v for v in start.latent if v not in given and not isinstance(v.family, Discrete)]
-    others = [v for v in free if v not in members and v not in priors]
-    # With the products at their prior means, the noise takes the data's whole variance, and so its units.
-    for variable in members:
-        _narrow(engine, variable, 1e12)
-    start.settle(others)
+    others = settle_without(start, members, given)
     for variable in members:
         start.take_prior(variable)
     for key, node in plain.items():
@@ -99,5 +109,5 @@ def start_products(start: Any, found: Products, given: set[Variable]) -> set[Var
                 start.update([variable])
                 _narrow(engine, variable)
         start.update([*(key[-1] for key in pairs), *others])
-    start.update(v for v in free if v in priors)
+    start.update(v for v in start.latent if v in priors and v not in given and not isinstance(v.family, Discrete))
     return set(members)

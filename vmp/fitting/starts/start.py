@@ -10,7 +10,7 @@ import numpy as np
 from ...engine.checks import parents_first
 from ...engine.products import products_of, summed_rates
 from ...engine.qfactors.base import QFactor
-from ...engine.shortcuts.one_start import is_gaussian_mixture, is_pca
+from ...engine.shortcuts.one_start import is_gaussian_mixture
 from ...engine.states import sure_of
 from ...errors import NumericalError
 from ...families import Dirichlet, Gaussian
@@ -24,6 +24,7 @@ from ..fit import Fit
 from . import bilinear
 from .gates import Features, covariates, gate_features, row_blends, selections, states_of
 from .improper import is_flat, require_pinned, start_flat
+from .low_rank import Solved, start_low_rank
 from .warm_start import set_from_fit, set_from_values
 from .windows import chain_labels
 
@@ -40,6 +41,7 @@ class Start:
         self.latent = [v for v in parents_first(self.graph) if v in engine.qfactor_of]
         self.features: dict[Variable, Features | None] = {}
         self._priors: Any = None
+        self._solved: Solved | None = None
         self.was_given = False
 
     def _qfactor(self, variable: Variable) -> QFactor:
@@ -102,8 +104,14 @@ class Start:
 
     @property
     def is_spectral(self) -> bool:
-        """Whether all that is random is the start of a complete table's factors, which ends at its leading subspace."""
-        return not (self.gates or self._rates or self._fields or self.switches) and is_pca(self._products)
+        """Whether the start has made its own search among a factor model's optima, so that one is enough."""
+        return self._solved is not None and self._solved.has_searched
+
+    def _solves(self, attempt: int) -> bool:
+        """Whether a solver for the usual factor models has set every belief."""
+        is_plain = not any(isinstance(variable.family, Discrete) for variable in self.latent)
+        self._solved = start_low_rank(self, self._products, attempt) if is_plain else None
+        return self._solved is not None
 
     def parameters(self, gate: Variable) -> int:
         """How many numbers its states choose among, all told."""
@@ -132,6 +140,9 @@ class Start:
         with np.errstate(all="ignore"):
             self._take_priors()
             self.was_given |= init is not None
+            if init is None and self._solves(attempt):
+                engine.updates = 0
+                return
             given = (
                 set()
                 if init is None

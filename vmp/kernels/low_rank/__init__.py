@@ -1,0 +1,1 @@
+"""Solvers for the two usual shapes of factor model, whose answers start a run."""
