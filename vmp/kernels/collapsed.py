@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import digamma
 
-from .compiled import inlined, kernel, reordered_kernel, vector_log
+from .compiled import inlined, kernel, read_only, reordered_kernel, vector_log
 from .simd import (
     LANES,
     add,
@@ -46,9 +46,10 @@ class Corpus(NamedTuple):
 
     @classmethod
     def of(cls, documents: np.ndarray, words: np.ndarray, counts: np.ndarray, size: int) -> "Corpus":
-        documents, words = (np.require(codes, np.int32, ["C", "W"]) for codes in (documents, words))
+        documents, words = (np.ascontiguousarray(codes, np.int32).view() for codes in (documents, words))
+        documents.flags.writeable = words.flags.writeable = False  # one layout to compile for, and no copy
         starts = documents.searchsorted(np.arange(size + 1, dtype=np.int32))
-        return cls(documents, words, np.require(counts, float, ["C", "W"]), starts)
+        return cls(documents, words, read_only(counts), starts)
 
 
 def padded(table: np.ndarray) -> np.ndarray:
@@ -149,8 +150,11 @@ def _in_turn(
                     store(seen, k, load(totals, k))
             wait -= 1
             d, w, own, less = documents[n] * width, words[n] * width, n * width, splat(-min(counts[n], 1.0))
-            lanes = splat(0.0)
+            lanes, ahead = splat(0.0), min(n + _AHEAD, size - 1)
             for k in range(0, width, LANES):
+                prefetch(shares, ahead * width + k)
+                prefetch(by_document, documents[ahead] * width + k)
+                prefetch(by_word, words[ahead] * width + k)
                 removed = multiply(load(shares, own + k), less)
                 left = _without(by_document, d + k, removed, alpha, d * each_document + k)
                 right = _without(by_word, w + k, removed, eta, w * each_word + k)

@@ -6,7 +6,7 @@ Here a token hears the counts of all the others. Those counts are the stored mes
 
 import math
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -30,12 +30,28 @@ _GAIN, _MOVED = 0.01, 0.05  # a settled sweep: its nats for each token, and the 
 _MANY = 2000  # tokens
 
 
+class Stored(NamedTuple):
+    """The rule's tables, or their values."""
+
+    proportions: Any  # (documents, K): the expected counts and the prior, which are the Dirichlet's belief
+    topics: Any  # (K, words): the same
+    held: Any  # (H, K): the held-out tokens' shares of the topics
+    alpha: Any  # the value of what is learned in the prior of the proportions, or 1
+    eta: Any
+    to_alpha: Any  # (2, *alpha's shape): what the held-out tokens add to its Gamma's shape and rate
+    to_eta: Any
+    log_evidence: Any  # 0 before the first sweep
+    shares: Any  # (*tokens, K) in a small corpus, and else empty
+
+    def side(self, i: int) -> tuple[Any, Any, Any]:
+        return (self.topics, self.eta, self.to_eta) if i else (self.proportions, self.alpha, self.to_alpha)
+
+
 class CollapsedTopics(StoredMessages):
     """It serves the model's four factors. That of the words holds the tables and has the one block, of one element.
 
-    `tables` are the counts by document, by word and of the held-out tokens; the two concentrations' values, and the
-    messages to them; the log evidence; and, in a small corpus, the tokens' shares of the topics. A larger corpus
-    keeps those only as a cache, and its gate is told what a further token of that word and document would be.
+    Only a small corpus has its tokens' shares among the tables. A larger one keeps them as a cache, if at all, and its
+    gate is told what a further token of that word and document would be.
     """
 
     name, title, options = "collapsed", "the collapsed zero-order rule (CVB0)", ("ep", "bp")
@@ -65,17 +81,22 @@ class CollapsedTopics(StoredMessages):
             return
         from .counting import held_size
 
-        documents, (topics, words) = self._sides[0].variable.plates[0].size, self._shapes[1]
-        held = held_size(self._tokens[2]) if any(side.learns for side in self._sides) else 0
+        topics = self._shapes[1][0]
+        held = held_size(self._tokens[2], topics) if any(side.learns for side in self._sides) else 0
         values = [getattr(side.learned, "shape", ()) for side in self._sides]
         self._is_small = math.prod(sizes(node.plates)) * topics < LARGE
-        shapes = [(documents, topics), (words, topics), (held, topics), *values, *((2, *x) for x in values), ()]
-        shapes += [(*sizes(node.plates), topics)] * self._is_small
-        self.tables = [Changing(np.full(x, 1.0) if i in (3, 4) else np.zeros(x), True) for i, x in enumerate(shapes)]
+        shares = (*sizes(node.plates), topics) if self._is_small else (0,)
+        shapes = [*self._shapes, (held, topics), *values, *((2, *x) for x in values), (), shares]
+        self.tables = [Changing(np.broadcast_to(0.0, shape), often=True) for shape in shapes]
+        self.commit(self._unswept([0.0, 0.0], [np.ones(shape) for shape in values]))
 
     @property
     def _leader(self) -> "CollapsedTopics":
         return self.program.stored[self._model.emission]  # type: ignore[return-value]
+
+    @property
+    def _now(self) -> Stored:
+        return Stored(*self._leader.values())
 
     @property
     def _shapes(self) -> list[tuple[int, ...]]:
@@ -90,7 +111,7 @@ class CollapsedTopics(StoredMessages):
         from .counting import Counter
 
         shape = self._shapes[0][0], self._shapes[1][1]
-        counter = Counter(*self._tokens, shape, self.tables[2].shape[0])
+        counter = Counter(*self._tokens, shape, len(self._now.held))
         del self._tokens
         return counter
 
@@ -110,33 +131,20 @@ class CollapsedTopics(StoredMessages):
 
     # The surrogate
 
-    @cached_property
-    def _concentrations(self) -> list[Any]:
-        """The Dirichlets' beliefs."""
-        documents, topics = self._sides
-        return [
-            derived(lambda counts, value: counts + documents.concentration(value), self.tables[0], self.tables[3]),
-            derived(
-                lambda counts, value: np.add(counts.T, topics.concentration(value), order="C"), *self.tables[1::3][:2]
-            ),
-        ]
-
     def terms(self) -> Polynomial:
-        leader, node = self._leader, self.node
+        leader, node, tables = self._leader, self.node, Stored(*self._leader.tables)
         for i, side in enumerate(self._sides):
             if node is side.prior:
                 own = (Axis(side.variable.shape[0]),)
                 logs = Moment(side.variable, "log", node.plates + own)
-                counted = [Term(1.0, (Table(leader._concentrations[i], logs.axes), logs)), Term(-1.0, (logs,))]
-                return summed(counted, own) + (
-                    self._to_concentration(side, leader.tables[5 + i]) if side.learns else []
-                )
+                counted = [Term(1.0, (Table(tables[i], logs.axes), logs)), Term(-1.0, (logs,))]
+                return summed(counted, own) + (self._to_concentration(side, tables.side(i)[2]) if side.learns else [])
         if leader._is_small:
             states = Moment(self._model.gate, "onehot", (*node.plates, Axis(self._shapes[0][1])))
-            logs = Table(derived(_logs, leader.tables[-1]), states.axes)
+            logs = Table(derived(_logs, tables.shares), states.axes)
             return summed([Term(1.0, (logs, states))], states.own) if leader is self else []
         i = int(leader is self)
-        table, variable = derived(_log_means, leader._concentrations[i]), self._sides[i].variable
+        table, variable = derived(_log_means, tables[i]), self._sides[i].variable
 
         def known(atom: Any) -> Any:
             return Table(table, atom.axes) if isinstance(atom, Moment) and atom.variable is variable else atom
@@ -151,12 +159,11 @@ class CollapsedTopics(StoredMessages):
         return summed(both, own)
 
     def sent(self, variable: Variable) -> dict[str, np.ndarray] | None:
-        tables = self._leader.values()
         for i, side in enumerate(self._sides):
             if variable is side.variable:
-                counts = tables[1].T if i else tables[0]
-                prior = side.concentration(tables[3 + i]) - 1 + np.zeros(counts.shape)
-                return {"log": prior if self.node is side.prior else counts.copy()}
+                whole, value, _ = self._now.side(i)
+                prior = np.broadcast_to(side.concentration(value), whole.shape)
+                return {"log": prior - 1 if self.node is side.prior else whole - prior}
         return None
 
     # The objective
@@ -183,10 +190,10 @@ class CollapsedTopics(StoredMessages):
     def corrections(self) -> np.ndarray:
         if not self.tables:
             return np.zeros(())
-        if not self.tables[7].get():  # no sweep has been made, so the ELBO is all that is known
+        if not self._now.log_evidence:  # no sweep has been made, so the ELBO is all that is known
             return np.array(sum(x.expected_logs() for x in self.program.stored.values()) - self._surrogates())
         energy, qfactors = self._replaced
-        return np.array(self.tables[7].get() - energy.get() - sum(qfactor.entropy() for qfactor in qfactors))
+        return np.array(self._now.log_evidence - energy.get() - sum(qfactor.entropy() for qfactor in qfactors))
 
     def _surrogates(self) -> float:
         return sum(self.program.tensor(self.program.terms[node]).tensor.get() for node in self.program.stored)
@@ -195,7 +202,14 @@ class CollapsedTopics(StoredMessages):
         """Some rare word is always changing its topic, so the average token decides."""
         tokens = self._counter.lengths.sum()
         tokens *= min(tokens / _MANY, 1.0) ** 2  # a small corpus goes on, since its sweeps are cheap
-        return gain <= _GAIN * tokens and np.abs(self.tables[0].get() - before[0]).sum() / 2 <= _MOVED * tokens
+        return gain <= _GAIN * tokens and self._moved_since(Stored(*before)) <= _MOVED * tokens
+
+    def _moved_since(self, before: Stored) -> float:
+        """How many tokens have changed their topics, as far as their documents show."""
+        now, prior = self._now, self._sides[0].concentration
+        change = now.proportions - before.proportions
+        change -= prior(now.alpha) - prior(before.alpha)
+        return np.abs(change, out=change).sum() / 2
 
     # Updating
 
@@ -220,57 +234,65 @@ class CollapsedTopics(StoredMessages):
             found.append({key[1]: x for key, x in self.program.inboxes(qfactor, heard).items()})  # type: ignore
         return found
 
+    def _unswept(self, counts: list[Any], values: list[np.ndarray]) -> Tables:
+        """The tables of a start, from counts (documents, K) and (K, words)."""
+        whole = (own + side.concentration(x) for own, side, x in zip(counts, self._sides, values))
+        proportions, topics = map(np.broadcast_to, whole, self._shapes)
+        empty = Stored(*(np.broadcast_to(0.0, table.shape) for table in self.tables))
+        return list(empty._replace(proportions=proportions, topics=topics, alpha=values[0], eta=values[1]))
+
     def first(self) -> Tables | None:
         if not self.tables:
             return None
-        tables = [np.zeros(table.shape) for table in self.tables]
-        tables[3:5] = [np.asarray(x["log"].read() / -x["x"].read() if x else 1.0) for x in self._hyperpriors]
-        return tables
+        means = [np.asarray(x["log"].read() / -x["x"].read() if x else 1.0) for x in self._hyperpriors]
+        return self._unswept([0.0, 0.0], means)
 
     def follow(self) -> None:
         """The counts come from the Dirichlets' means if the start has set one of those, and else from the gate."""
-        program, tables = self.program, self.values()
-        owners = [program.qfactor_of[side.variable] for side in self._sides]
-        gate, (documents, topics), words = program.qfactor_of[self._model.gate], *self._shapes[:1], self._shapes[1][1]
-        if any(x.belief is not x.proposal() and not _agree(x.belief, x.proposal()) for x in owners):
-            means = [np.broadcast_to(x.belief.mean, shape) for x, shape in zip(owners, self._shapes)]
-            lengths = self._counter.lengths
-            counts = [lengths[:, None] * means[0], np.multiply(means[1].T, lengths @ means[0], order="C")]
-        elif tables[0].any():
+        now, counter, variable = self._now, self._counter, self._model.gate
+        beliefs = [self.program.qfactor_of[side.variable].belief for side in self._sides]
+        gate, topics = self.program.qfactor_of[variable], len(now.topics)
+        if not all(_agree(belief.concentration, own) for belief, own in zip(beliefs, now)):
+            means = [np.broadcast_to(belief.mean, shape) for belief, shape in zip(beliefs, self._shapes)]
+            counts = [counter.lengths[:, None] * means[0], means[1].T * (counter.lengths @ means[0])]
+        elif now.log_evidence:
             return
         elif (labels := getattr(gate.belief, "labels", None)) is not None:
-            counts = self._counter.counted(labels, (documents, words, topics))
+            counts = counter.counted(labels, topics)
         else:
-            probs = np.broadcast_to(gate.marginal(gate.belief, self._model.gate).probs, (*gate.shape, topics))  # type: ignore
-            counts = self._counter.counted(probs.reshape(-1, topics), (documents, words, topics))
-        self.commit([*counts, np.zeros_like(tables[2]), *tables[3:7], *map(np.zeros_like, tables[7:])])
+            marginal: Any = gate.marginal(gate.belief, variable)
+            counts = counter.counted(np.broadcast_to(marginal.probs, (*gate.shape, topics)).reshape(-1, topics), topics)
+        self.commit(self._unswept([counts[0], np.ascontiguousarray(counts[1].T)], [now.alpha, now.eta]))
 
-    def _shares(self, tables: Tables) -> np.ndarray | None:
+    def _shares(self, tables: Stored) -> np.ndarray | None:
         """In the counter's order, if they are at hand."""
         if self._is_small:
-            return tables[-1].reshape(-1, tables[0].shape[1])[self._counter.order] if tables[-1].any() else None
-        return next((shares for first, shares in self._cache if first is tables[0]), None)
+            return tables.shares.reshape(-1, len(tables.topics))[self._counter.order] if tables.log_evidence else None
+        return next((shares for first, shares in self._cache if first is tables.proportions), None)
 
     def _remember(self, tables: Tables, shares: np.ndarray | None) -> Tables:
-        self._cache = [x for x in self._cache if x[0] is self.tables[0].get()] + [(tables[0], shares)]
+        self._cache = [x for x in self._cache if x[0] is self._now.proportions] + [(tables[0], shares)]
         return tables
 
-    def propose(self) -> Tables:
-        from .counting import Counts
+    def commit(self, tables: Tables) -> None:
+        super().commit(tables)
+        self._cache = [x for x in self._cache if tables and x[0] is tables[0]]
 
-        old, counter = self.values(), self._counter
-        new = counter.sweep(Counts(*old[:3]), self._shares(old), self._prior(0), self._prior(1))
-        evidence = old[7] if abs(new.log_evidence - old[7]) < new.rounding else np.array(new.log_evidence)
-        tables = [*new.counts, *new.values, *new.messages, evidence]
+    def propose(self) -> Tables:
+        old, counter = self._now, self._counter
+        used = [side.concentration(old.side(i)[1]) for i, side in enumerate(self._sides)]
+        new = counter.sweep(old[:2], used, old.held, self._shares(old), self._prior(0), self._prior(1))
+        evidence = old.log_evidence if abs(new.log_evidence - old.log_evidence) < new.rounding else new.log_evidence
+        tables = [*new.beliefs, new.held, *new.values, *new.messages, np.asarray(evidence)]
         if not self._is_small:
-            return self._remember(tables, new.shares)
-        shares = np.empty((len(new.shares), old[0].shape[1]))
-        shares[counter.order] = new.shares[:, : shares.shape[1]]
-        return [*tables, shares.reshape(old[-1].shape)]
+            return self._remember([*tables, old.shares], new.shares)
+        shares = np.empty((len(new.shares), len(old.topics)))
+        shares[counter.order] = new.shares[:, : len(old.topics)]
+        return [*tables, shares.reshape(old.shares.shape)]
 
     def moved(self, target: Tables, elements: np.ndarray | None, step: float) -> Tables:
-        old, new = self._shares(self.values()), self._shares(target)
-        if step == 1 or not self.tables[7].get() or (old is None) != (new is None):  # a start has no shares to damp
+        old, new = self._shares(self._now), self._shares(Stored(*target))
+        if step == 1 or not self._now.log_evidence or (old is None) != (new is None):  # a start has no shares to damp
             return target
         tables = [np.asarray(own + step * (other - own)) for other, own in zip(target, self.values())]
         return tables if self._is_small or old is None else self._remember(tables, old + step * (new - old))
@@ -278,12 +300,8 @@ class CollapsedTopics(StoredMessages):
     def advanced(self, elements: np.ndarray | None, step: float | None) -> Tables:
         return self.moved(self.proposal(), None, step or 1.0)
 
-    def steps(self) -> Tables:
-        return self.standardized([new - old for new, old in zip(self.proposal()[:2], self.values())])
-
     def standardized(self, change: Tables) -> Tables:
-        documents, topics = (table.get() for table in self._concentrations)
-        return [change[0] / np.sqrt(documents + np.abs(change[0])), change[1] / np.sqrt(topics.T + np.abs(change[1]))]
+        return [own / np.sqrt(whole + np.abs(own)) for own, whole in zip(change[:2], self._now)]
 
 
 def is_collapsed(graph: FactorGraph) -> bool:
@@ -300,5 +318,5 @@ def _log_means(concentration: np.ndarray) -> np.ndarray:
     return np.log(means, out=means)
 
 
-def _agree(a: Any, b: Any) -> bool:
-    return np.allclose(a.concentration, b.concentration, rtol=1e-9, atol=0)
+def _agree(a: np.ndarray, b: np.ndarray) -> bool:
+    return np.array_equal(a, b) or np.allclose(a, b, rtol=1e-9, atol=0)

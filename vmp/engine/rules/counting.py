@@ -13,10 +13,11 @@ from scipy.special import gammaln
 
 from ...kernels import collapsed
 from ...kernels.collapsed import Corpus, padded
+from ...kernels.compiled import read_only
 
 STORED = 2**22  # shares; a larger corpus rebuilds them in each pass
 _ROUNDS, _PASSES, _STEPS = 2, 5, 3  # a sweep's rounds, each of some passes and then some steps of the concentrations
-_ENOUGH, _MOST = 2000, 20_000  # tokens to hold out
+_ENOUGH, _MOST = 2000, 2**18  # tokens to hold out, and their shares
 
 
 class Prior(NamedTuple):
@@ -35,16 +36,9 @@ class Prior(NamedTuple):
         return self._replace(value=np.asarray((self.shape + message[0]) / (self.rate + message[1]))), message
 
 
-class Counts(NamedTuple):
-    """Expected counts (documents, K) and (words, K), and the part (H, K) of them that is the held-out tokens'."""
-
-    by_document: np.ndarray
-    by_word: np.ndarray
-    held: np.ndarray
-
-
 class Swept(NamedTuple):
-    counts: Counts
+    beliefs: list[np.ndarray]
+    held: np.ndarray
     shares: np.ndarray | None
     values: list[np.ndarray]  # of the concentrations
     messages: list[np.ndarray]  # to them: the held-out tokens that are drawn from each prior, and their exposure
@@ -52,10 +46,10 @@ class Swept(NamedTuple):
     rounding: float  # of that
 
 
-def held_size(counts: np.ndarray) -> int:
+def held_size(counts: np.ndarray, topics: int) -> int:
     """A tenth of a small corpus, and a fiftieth of a larger one."""
     tokens = counts.sum()
-    return int(min(tokens / 10, max(_ENOUGH, tokens / 50), _MOST))
+    return int(min(tokens / 10, max(_ENOUGH, min(tokens / 50, _MOST / topics))))
 
 
 class Counter:
@@ -65,35 +59,38 @@ class Counter:
         self.order = np.argsort(documents, kind="stable") if (documents[1:] < documents[:-1]).any() else slice(None)
         self.whole = self.heard = Corpus.of(documents[self.order], words[self.order], counts[self.order], shape[0])
         counts, self._chosen = self.whole.counts, np.zeros(0, np.intp)
-        self.lengths = np.bincount(self.whole.documents, counts, shape[0])
+        self._shape, self.lengths = shape, np.bincount(self.whole.documents, counts, shape[0])
         if held:  # one from each equal run of tokens
             ends, places = counts.cumsum(), np.arange(held) + np.random.default_rng(0).random(held)
             self._chosen = ends.searchsorted(places * (ends[-1] / held), "right").clip(max=len(ends) - 1)
         self._documents, self._words = self.whole.documents[self._chosen], self.whole.words[self._chosen]
         self._copies = np.minimum(counts[self._chosen] / np.bincount(self._chosen)[self._chosen], 1.0)
         if held:
-            self.heard = self.whole._replace(counts=counts.copy())
-            np.subtract.at(self.heard.counts, self._chosen, self._copies)
-            self.heard.counts[self._chosen] = self.heard.counts[self._chosen].clip(0)
+            np.subtract.at(counts := counts.copy(), self._chosen, self._copies)
+            self.heard = self.whole._replace(counts=read_only(counts.clip(0, out=counts)))
         self._owners = []  # the rows of each table that the held-out tokens lie in, and what adds them up
         for codes in self._documents, self._words:
             rows, places = np.unique(codes, return_inverse=True)
             self._owners.append((rows, sparse.csr_array((self._copies, (places, np.arange(held))), (len(rows), held))))
 
-    def counted(self, labels: np.ndarray, shape: tuple[int, int, int]) -> list[np.ndarray]:
+    def counted(self, labels: np.ndarray, topics: int) -> list[np.ndarray]:
         """The counts (documents, K) and (words, K) of tokens with these labels (N,), or probabilities (N, K)."""
-        labels, (*rows, topics), corpus = labels[self.order], shape, self.whole
-        pairs = zip(corpus[:2], rows)
+        labels, corpus = labels[self.order], self.whole
+        pairs = zip(corpus[:2], self._shape)
         if labels.ndim == 1:
             return [
                 np.bincount(x * np.intp(topics) + labels, corpus.counts, n * topics).reshape(n, -1) for x, n in pairs
             ]
         return [sparse.csc_array((corpus.counts, x, np.arange(len(x) + 1)), (n, len(x))) @ labels for x, n in pairs]
 
-    def sweep(self, counts: Counts, shares: np.ndarray | None, alpha: Prior, eta: Prior) -> Swept:
-        """Several passes. `shares` (N, padded K) are those that gave the counts, if they are at hand."""
-        topics = counts.by_word.shape[1]
-        tables, held = [padded(counts.by_document), padded(counts.by_word)], counts.held
+    def sweep(self, beliefs: Any, used: Any, held: np.ndarray, shares: Any, alpha: Prior, eta: Prior) -> Swept:
+        """Several passes, from the Dirichlets' `beliefs` (documents, K) and (K, words), which hold the priors `used`.
+
+        `held` (H, K) are the held-out tokens' shares in them, and `shares` (N, K or more) all the tokens', or None.
+        """
+        topics, tables = len(beliefs[1]), [padded(beliefs[0]), padded(beliefs[1].T)]
+        tables[0][:, :topics] -= used[0]
+        tables[1][:, :topics] -= used[1].T
         self._add(tables, -held)
         stores = len(self.whole.words) * tables[0].shape[1] <= STORED
         fresh = shares is None
@@ -115,8 +112,10 @@ class Counter:
         totals, mass = _totals(tables[1], unseen), priors[0].sum(1)
         evidence, error = collapsed.log_evidence(self.whole, shares, *tables, *priors, totals)
         evidence += (gammaln(mass) - gammaln(mass + self.lengths)).sum() + (gammaln(unseen) - gammaln(totals)).sum()
-        new = Counts(*(np.maximum(table[:, :topics], 0.0) for table in tables), held)  # type: ignore[call-arg]
-        return Swept(new, shares if stores else None, [alpha.value, eta.value], messages, evidence, error)
+        new = [np.maximum(tables.pop(0)[:, :topics], 0.0), np.maximum(tables.pop()[:, :topics].T, 0.0, order="C")]
+        for belief, prior in zip(new, (alpha, eta)):
+            belief += prior.base * prior.value
+        return Swept(new, held, shares if stores else None, [alpha.value, eta.value], messages, evidence, error)
 
     def _add(self, tables: list[np.ndarray], held: np.ndarray) -> None:
         for table, (rows, adder) in zip(tables, self._owners) if len(held) else ():

@@ -11,7 +11,7 @@ from ...graph.expressions import Indexed, Pick, Previous, referent
 from ...graph.factor import VMP, traits_of
 from ...graph.factor_graph import FactorGraph
 from ...graph.groups import AUTO, PREDICTIVE
-from ...graph.nodes import FactorNode, Variable, sizes
+from ...graph.nodes import Data, FactorNode, Variable, sizes
 from ...kernels import device
 
 _LEAST = 1e-6  # a smaller concentration is lost in the rounding of counts less a token's share
@@ -112,11 +112,16 @@ class TopicModel(NamedTuple):
     def tokens(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each flat token's document, word and count."""
         plates, proportions, read = self.gate.plates, self.documents.variable, _probabilities(self.choice)
-        numbers = np.arange(proportions.plates[0].size, dtype=np.int32)[None, :, None]
-        documents = along(evaluate(read, {proportions: numbers})[..., 0], read.plates, plates)[0]
+        if isinstance(read, Indexed) and read.children[0] is proportions and isinstance(read.children[1], Data):
+            documents = read.children[1].codes(proportions.plates[0])[None]  # with no copy
+        else:
+            numbers = np.arange(proportions.plates[0].size, dtype=np.int32)[None, :, None]
+            documents = evaluate(read, {proportions: numbers})[..., 0]
+        documents = along(documents, read.plates, plates)[0]
         counts = np.ones(())
         for plate in (plate for plate in plates if plate.counts is not None):
-            counts = counts * along(np.asarray(plate.counts)[None], (plate,), plates)[0]
+            own = along(np.asarray(plate.counts)[None], (plate,), plates)[0]
+            counts = counts * own if counts.ndim else own
         words = self.emission.out.codes(0)  # type: ignore[union-attr]
         return tuple(np.broadcast_to(x, sizes(plates)).ravel() for x in (documents, words, counts))  # type: ignore
 
