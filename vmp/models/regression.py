@@ -46,6 +46,7 @@ def regression(
     until: Any = None,
     truncated: Any = None,
     zero: str | None = None,
+    noise: str | None = None,
     df: float | None = None,
     missing: str = "raise",
     prior_sd: float | None = None,
@@ -82,6 +83,8 @@ def regression(
         Rows whose continuous response lay outside these are not in the table at all.
     zero
         For a zero-inflated family, the formula of the log odds of an extra zero, such as `"~ age"`. By default `"~ 1"`.
+    noise
+        For "gaussian", "student" and "lognormal": the formula of the log of the noise's sd, in place of `noise_sd`.
     df
         For "student": fixed degrees of freedom. By default they are learned, as `df`.
     missing : {"raise", "drop"}
@@ -116,13 +119,15 @@ def regression(
     given = {"weights": weights, "offset": offset, "exposure": exposure, "trials": trials}
     given |= {"censored": censored, "event": event, "until": until, "truncated": truncated}
     response, options = options_of(syntax, response, calls, given)
-    for name in [*options, *(name for name, x in {"zero": zero, "df": df}.items() if x is not None)]:
+    for name in [*options, *(name for name, x in {"zero": zero, "noise": noise, "df": df}.items() if x is not None)]:
         if name not in ("weights", "offset", *kind.options):
             takers = [other for other, x in FAMILIES.items() if name in x.options]
             raise ModelError(f"the family {family!r} takes no {name}, which is for {takers}.")
-    if zero is not None and not (isinstance(zero, str) and re.fullmatch(r"\s*~?[^~]*[^~\s][^~]*", zero)):
-        raise ModelError(f'zero is a formula with no response, such as "~ age", and {zero!r} is not.')
-    terms, zero_terms = syntax.terms(right), syntax.terms(syntax.marked(zero or "1").replace("~", ""))
+    if noise is not None and "se" in options:
+        raise ModelError("se() gives the noise's sd, so noise= cannot give it too.")
+    others = {"zero": "1" if zero is None and "zero" in kind.options else zero, "noise": noise}
+    terms = syntax.terms(right)
+    others_terms = {name: syntax.right_side(name, text) for name, text in others.items() if text is not None}
     _load(columns, syntax, response, options, missing)
 
     factors, design, g = Factors(syntax, Evaluator(columns)), Design(formula), FactorGraph()
@@ -151,11 +156,11 @@ def regression(
         own["df"] = df
     if "cutpoints" in kind.options:
         own["cutpoints"] = _add_cutpoints(predictor, kind, outcome, centre, reach)
-    if "zero" in kind.options:
-        inflation = TermBuilder(Predictor(g, priors), factors, design, zero_terms, "zero_")
-        inflation.add_fixed(0.0, prior_sd or REACH, priors)
-        inflation.add_others(2.0)
-        own["zero"] = inflation.predictor.value
+    for name, its_terms in others_terms.items():
+        other = TermBuilder(Predictor(g, priors), factors, design, its_terms, f"{name}_")
+        other.add_fixed(np.log(spread) if name == "noise" else 0.0, REACH, priors)
+        other.add_others(1.0 if name == "noise" else 2.0)
+        own[name] = other.predictor.value
     _observe(g, design, outcome, _limited(kind.likelihood(predictor, spread, **own), g, outcome))
     g.design = design
     return with_priors(g, priors)

@@ -74,7 +74,9 @@ def require_few_ties(response: np.ndarray, df: Any, name: str = "y") -> None:
         )
 
 
-def _noise(predictor: Predictor, spread: Any) -> dict[str, Any]:
+def _noise(predictor: Predictor, spread: Any, log_sd: Any) -> dict[str, Any]:
+    if log_sd is not None:
+        return {"sd": exp(log_sd)}
     return add_spread(predictor.g, predictor.priors, "noise_sd", "noise", NoisePrior(spread))
 
 
@@ -86,18 +88,18 @@ def _rate(predictor: Predictor, exposure: Any) -> Any:
     return exp(predictor.value) if exposure is None else exposure * exp(predictor.value)
 
 
-def _gaussian(predictor: Predictor, spread: Any, se: Any = None) -> Distribution:
-    return Normal(predictor.value, **(_noise(predictor, spread) if se is None else {"sd": se}))
+def _gaussian(predictor: Predictor, spread: Any, se: Any = None, noise: Any = None) -> Distribution:
+    return Normal(predictor.value, **(_noise(predictor, spread, noise) if se is None else {"sd": se}))
 
 
-def _student(predictor: Predictor, spread: Any, df: Any = None) -> Distribution:
+def _student(predictor: Predictor, spread: Any, df: Any = None, noise: Any = None) -> Distribution:
     tails = predictor.g.add("df", Gamma(2, rate=0.1)) if df is None else df
-    noise = _noise(predictor, spread)
+    noise = _noise(predictor, spread, noise)
     return StudentT(tails, predictor.value, scale=noise.get("sd"), precision=noise.get("precision"))
 
 
-def _log_normal(predictor: Predictor, spread: Any) -> Distribution:
-    noise = _noise(predictor, spread)
+def _log_normal(predictor: Predictor, spread: Any, noise: Any = None) -> Distribution:
+    noise = _noise(predictor, spread, noise)
     return LogNormal(predictor.value, sd=noise["sd"] if "sd" in noise else noise["precision"] ** -0.5)
 
 
@@ -151,8 +153,8 @@ def _ordinal(port: str) -> Callable[..., Distribution]:
 _LIMITS = "censored", "event", "until", "cens", "truncated"  # which any continuous response takes
 
 FAMILIES = {
-    "gaussian": Family("identity", _gaussian, ("se", *_LIMITS)),
-    "student": Family("robust", _student, ("df", *_LIMITS)),
+    "gaussian": Family("identity", _gaussian, ("se", "noise", *_LIMITS)),
+    "student": Family("robust", _student, ("df", "noise", *_LIMITS)),
     "logistic": Family("logit", _logistic, ("trials",)),
     "probit": Family("probit", _probit),
     "poisson": Family("log", _poisson, ("exposure",)),
@@ -161,7 +163,7 @@ FAMILIES = {
     "zero_inflated_negative_binomial": Family("log", _inflated(_negative_binomial), ("exposure", "zero")),
     "gamma": Family("log", _gamma, _LIMITS),
     "exponential": Family("log", _exponential, _LIMITS),
-    "lognormal": Family("log of values", _log_normal, _LIMITS),
+    "lognormal": Family("log of values", _log_normal, ("noise", *_LIMITS)),
     "weibull": Family("log", _weibull, _LIMITS),
     "beta": Family("logit", _beta, _LIMITS),
     "ordinal": Family("logit", _ordinal("logits"), ("cutpoints",)),

@@ -9,7 +9,7 @@ from functools import reduce
 from typing import Any
 
 import numpy as np
-from scipy import sparse
+from scipy import sparse, special
 
 from ...errors import DataError
 from ..labels import Labels, listed
@@ -90,6 +90,16 @@ def _piecewise(run: Evaluator, recipe: Recipe, breaks: np.ndarray, coefficients:
     from scipy.interpolate import PPoly
 
     return PPoly(coefficients, breaks, "periodic" if periodic else True)(run.numbers(recipe))
+
+
+def thin_plates(points: np.ndarray, knots: np.ndarray) -> np.ndarray:
+    """(rows, knots + 3) for points (rows, 2): r² log r from each knot, and then a plane."""
+    squares = np.square(points[:, :1] - knots[:, 0]) + np.square(points[:, 1:] - knots[:, 1])
+    return np.hstack([special.xlogy(squares / 2, squares), np.ones((len(points), 1)), points])
+
+
+def _surface(run: Evaluator, first: Recipe, second: Recipe, knots: np.ndarray, coefficients: np.ndarray) -> np.ndarray:
+    return thin_plates(np.stack([run.numbers(first), run.numbers(second)], 1), knots) @ coefficients
 
 
 def _labels(run: Evaluator, recipe: Recipe) -> Coded:
@@ -174,6 +184,7 @@ STEPS: dict[str, Callable[..., Any]] = {
     "is in": _is_in,
     "where": _where,
     "piecewise": _piecewise,
+    "surface": _surface,
     "labels": _labels,
     "factor": _factor,
     "states": _states,

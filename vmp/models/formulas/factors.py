@@ -121,6 +121,10 @@ class Factors:
     def numbers(self, node: ast.expr) -> tuple[Recipe, np.ndarray]:
         return (recipe := ["finite", self.recipe(node), self.syntax.label(node)]), self.run(recipe)
 
+    def standardised(self, recipe: Recipe) -> Recipe:
+        centre, scale = (float(_STATISTICS[name](self.run.numbers(recipe))) for name in ("mean", "sd"))
+        return apply("divide", apply("subtract", recipe, centre), scale or 1.0)
+
     def constant(self, node: Any) -> Any:
         """A number, a string or a list of them. An argument's default is one already."""
         if not isinstance(node, ast.AST):
@@ -237,7 +241,7 @@ class Factors:
         return apply("subtract", recipe := self.recipe(x), float(np.nanmean(self.run.numbers(recipe))))
 
     def _call_scale(self, x: Any) -> Recipe:
-        return apply("divide", recipe := self._call_center(x), float(_STATISTICS["sd"](self.run(recipe))) or 1.0)
+        return self.standardised(self.recipe(x))
 
     def _basis(self, x: Any, make: Callable[..., splines.Piecewise], *options: Any) -> Numeric:
         recipe, values = self.numbers(x)

@@ -1,4 +1,4 @@
-"""Bases of one covariate, each as a piecewise polynomial that the fitted values of that covariate fix."""
+"""Bases that the fitted values of their covariates fix. Those of one covariate are piecewise polynomials."""
 
 import math
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import DataError, ModelError
+from ...graph.design.transforms import thin_plates
 from ...options import require_count
 
 Piecewise = tuple[np.ndarray, np.ndarray, bool]  # breaks, coefficients (powers, pieces, functions), whether periodic
@@ -97,3 +98,24 @@ def penalised(x: np.ndarray, size: int, period: Any = None) -> Piecewise:
     rows, lines = basis(sample), np.vander((knots[: len(unit)] - knots[0]) / np.ptp(knots), len(unit) - rank)
     rough -= lines @ np.linalg.lstsq(rows @ lines, rows @ rough)[0]
     return breaks, coefficients @ rough / np.sqrt(np.square(rows @ rough).sum(1).mean()), periodic
+
+
+def penalised_surface(points: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """As `penalised`, for standardised points (rows, 2): the knots of a thin plate spline, and its coefficients."""
+    require_count("k", size, 4)
+    points = points[np.lexsort(points.T)]
+    sample = points[np.linspace(0, len(points) - 1, min(len(points), _SAMPLE)).astype(int)]
+    # Cells about points that lie far apart. A knot is a cell's mean, so the knots cover the data and do not repeat it.
+    distances, cells = np.full(len(sample), np.inf), np.zeros(len(sample), int)
+    for cell in range(size):
+        own = np.square(sample - sample[distances.argmax()]).sum(1)
+        cells, distances = np.where(own < distances, cell, cells), np.minimum(own, distances)
+    knots = np.array([sample[cells == cell].mean(0) for cell in np.unique(cells)])
+    energy, planes = np.split(thin_plates(knots, knots), [len(knots)], 1)
+    if len(knots) < 4 or np.linalg.matrix_rank(planes, 1e-8) < 3:
+        raise DataError("it needs four distinct points that do not lie on one line. Use a simpler term.")
+    free = np.linalg.svd(planes)[0][:, 3:]
+    values, vectors = np.linalg.eigh(free.T @ energy @ free)
+    rough, rows = free @ vectors / np.sqrt(np.maximum(values, 1e-12 * values[-1])), thin_plates(sample, knots)
+    rough = np.vstack([rough, -np.linalg.lstsq(rows[:, -3:], rows[:, :-3] @ rough)[0]])
+    return knots, rough / np.sqrt(np.square(rows @ rough).sum(1).mean())

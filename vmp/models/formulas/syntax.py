@@ -100,6 +100,12 @@ class Syntax:
         calls = [self.tree(x) for addition in additions for x in _split(addition, "+")]
         return self.tree(response), calls, right[0]
 
+    def right_side(self, option: str, formula: Any) -> Terms:
+        text = self.marked(formula).strip().removeprefix("~") if isinstance(formula, str) else ""
+        if "~" in text or not text.strip():
+            raise ModelError(f'{option} is a formula with no response, such as "~ age", and {formula!r} is not.')
+        return self.terms(text)
+
     def terms(self, text: str) -> Terms:
         """Of marked text. A dot stands for every column that is not the response, an option or a grouping."""
         text = self._without_groups(text)

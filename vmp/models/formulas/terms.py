@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,11 @@ from ...factors import Normal
 from ...graph.definitions import Definition
 from ...graph.design import ROWS, Design, Grouping, compact
 from ...graph.design.transforms import Recipe
+from ...graph.evaluate import evaluate
 from ...graph.expressions import Constant, as_expression
 from ..effects import Predictor, add_levels
 from . import splines
-from .factors import Categorical, Factors
+from .factors import Categorical, Factors, apply
 from .matrices import Matrix
 from .syntax import GroupTerm, Term, Terms, function_of
 
@@ -62,21 +64,30 @@ class TermBuilder:
             self._smooths.append(smooth := self._factors.call(self._smooth, nodes[0]))
             self._fixed = {frozenset(x): x for x in smooth.lines} | self._fixed
 
-    def _smooth(self, x: Any, *, k: Any = 20, by: Any = None, bs: Any = "cr", period: Any = None) -> Smooth:
-        factors, label = self._factors, self._syntax.label
-        (recipe, values), kind, period = factors.numbers(x), factors.constant(bs), factors.constant(period)
-        if kind not in ("cr", "tp", "cc"):  # in one dimension, a thin plate spline is a natural cubic one
-            raise ModelError('bs is "cr" or "tp" for a cubic spline, or "cc" for a cyclic one.')
-        period = float(np.ptp(values)) if kind == "cc" and period is None else period
-        basis = ["piecewise", recipe, *splines.penalised(values, factors.constant(k), period)]
-        lines: list[Term] = [] if period else [(ast.unparse(x),)]
+    def _smooth(
+        self, x: Any, z: Any = None, *, k: Any = None, by: Any = None, bs: Any = "tp", period: Any = None
+    ) -> Smooth:
+        factors, covariates = self._factors, [x] if z is None else [x, z]
+        kind, size, period = map(factors.constant, (bs, k, period))
+        if kind not in ("tp", "cr", "cc") or (z is not None and (kind != "tp" or period is not None)):
+            raise ModelError('bs is "tp"; or, for one covariate, "cr", which is the same, or "cc" for a cyclic smooth.')
+        if z is None:
+            recipe, values = factors.numbers(x)
+            period = float(np.ptp(values)) if kind == "cc" and period is None else period
+            basis = ["piecewise", recipe, *splines.penalised(values, 20 if size is None else size, period)]
+        else:
+            axes = [factors.standardised(factors.numbers(each)[0]) for each in covariates]
+            points = np.stack(list(map(self._run, axes)), 1)
+            basis = ["surface", *axes, *splines.penalised_surface(points, 50 if size is None else size)]
+        lines: list[Term] = [] if period else [(ast.unparse(each),) for each in covariates]
+        name = ", ".join(map(self._syntax.label, covariates))
         if by is None:
-            return Smooth(f"s({label(x)})", basis, lines, None)
-        name, lines = f"s({label(x)}, by={label(by)})", [(ast.unparse(by), *line) for line in ((), *lines)]
+            return Smooth(f"s({name})", basis, lines, None)
+        name, lines = f"s({name}, by={self._syntax.label(by)})", [(ast.unparse(by), *x) for x in ((), *lines)]
         if isinstance(factor := factors[ast.unparse(by)], Categorical):
             return Smooth(name, basis, lines, factor)
-        size = float(np.sqrt(np.mean(factors.numbers(by)[1] ** 2))) or 1.0
-        return Smooth(name, ["product", [*basis[:3], basis[3] / size, basis[4]], factor.recipe], lines, None)
+        recipe, values = factors.numbers(by)
+        return Smooth(name, ["product", basis, apply("divide", recipe, np.sqrt(np.mean(values**2)) or 1)], lines, None)
 
     def _data(self, name: str, recipe: Recipe, columns: Any = ()) -> Any:
         self._design.inputs[name] = recipe
@@ -129,10 +140,7 @@ class TermBuilder:
             for count, term in enumerate(terms, 1):
                 self._add_group(grouping, term, count, scale)
         if self.offsets:
-            total = self.offsets[0]
-            for other in self.offsets[1:]:
-                total = ["apply", "add", total, other]
-            predictor.parts.append(self._data(f"{prefix}offset", total))
+            predictor.parts.append(self._data(f"{prefix}offset", reduce(partial(apply, "add"), self.offsets)))
         self.name_quantity("linear_predictor", predictor.value)
 
     def name_quantity(self, name: str, expression: Any) -> None:
@@ -186,7 +194,7 @@ def _prior(sds: np.ndarray, places: Mapping[str, Any], priors: dict[str, Any]) -
         if prior.family.shape not in ((), own.shape):
             raise ModelError(f"the prior of {name!r} has the shape {prior.family.shape}, and needs {own.shape}.")
         for port, x in prior.arguments.items():
-            values = getattr(x, "values")  # noqa: B009
+            values = evaluate(x)[0]
             if port != "mean" and not (values > 0).all():
                 raise ModelError(f"the prior of {name!r} needs a positive {port}.")
             (means if port == "mean" else sds)[own] = values ** {"variance": 0.5, "precision": -0.5}.get(port, 1)
