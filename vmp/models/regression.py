@@ -7,7 +7,7 @@ import numpy as np
 from scipy import special
 
 from .. import factors as distributions
-from ..errors import DataError, ModelError, about
+from ..errors import DataError, ModelError
 from ..graph.design import ROWS, Design
 from ..graph.design.columns import Columns
 from ..graph.design.transforms import Evaluator
@@ -139,9 +139,7 @@ def regression(
         options,
         "ordinal" if "cutpoints" in kind.options else "binary" if is_binary else None,
     )
-    design.counts = factors.numbers(options["weights"])[0] if "weights" in options else None
-    with about("weights"):
-        g.plate(ROWS, columns.rows, outcome.numbers("weights"))
+    g.plate(ROWS, columns.rows, outcome.weights())
 
     builder = TermBuilder(predictor := Predictor(g, priors), factors, design, terms)
     builder.offsets += [factors.numbers(options["offset"])[0]] if "offset" in options else []

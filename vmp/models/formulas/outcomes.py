@@ -63,10 +63,15 @@ def _argument(syntax: Syntax, name: str, value: Any, is_bound: bool = False) -> 
     if not isinstance(value, str):
         if not hasattr(value, "__len__"):
             raise ModelError(f"{name} is a column's name, a number, or a value for each row, and {value!r} is not.")
+        name = str(value.name) if _is_column(value, syntax.columns.given) else name  # type: ignore[attr-defined]
         while name in syntax.columns and not np.array_equal(syntax.columns.given[name], value):
             name += "_"
         syntax.columns.given[name], value = value, name
     return syntax.tree(syntax.mark("column", value) if value in syntax.columns else syntax.marked(value))
+
+
+def _is_column(values: Any, table: Mapping[str, Any]) -> bool:
+    return (name := str(getattr(values, "name", None))) in table and np.array_equal(table[name], values)
 
 
 class Outcome:
@@ -115,6 +120,14 @@ class Outcome:
 
     def numbers(self, option: str) -> np.ndarray | None:
         return self._factors.numbers(self.options[option])[1] if option in self.options else None
+
+    def weights(self) -> np.ndarray | None:
+        if (values := self.numbers("weights")) is not None:
+            if (values < 0).any():
+                rows = self._factors.run.columns.where(values < 0)
+                raise DataError(f"the weights are negative in {rows}. A weight is how many rows a row stands for.")
+            self._design.counts = self._factors.numbers(self.options["weights"])[0]
+        return values
 
     def data(self, g: FactorGraph, name: str, node: Any, finite: bool = True) -> Any:
         """A known value: a number, or the data `name`, which new tables give too."""

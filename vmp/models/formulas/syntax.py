@@ -18,7 +18,8 @@ _TOKEN = re.compile(
     r"""|(?<![\w.])(?P<word>\.?[^\W\d][\w.]*+)(?P<after>\s*(?:\(|=(?!=)))?"""
 )
 _MARK = re.compile(r"\b_v\d+\b")
-_R_WORDS = {"TRUE": "True", "FALSE": "False", "Inf": "inf", "as.factor": "factor"}
+_R_WORDS = {"TRUE": "True", "FALSE": "False", "Inf": "inf", "as.factor": "factor", "pmax": "maximum", "pmin": "minimum"}
+_METHODS = {"mean": "mean", "median": "median", "min": "min", "max": "max", "std": "sd"}  # of a pandas series
 _LOGIC = {"|": " or ", "||": " or ", "&": " and ", "&&": " and ", "!": " not "}
 
 
@@ -68,6 +69,9 @@ class Syntax:
                 return self.mark("column", match["quoted"] if match["quote"] else match["ticked"])
             if word in self.columns and not match["after"]:
                 return self.mark("column", word)
+            column, _, method = word.rpartition(".")
+            if column in self.columns and method in _METHODS and match["after"] == "(":
+                return f"{_METHODS[method]}({self.mark('column', column)}"
             return _R_WORDS.get(word, word) + (match["after"] or "").strip()
 
         return _TOKEN.sub(replaced, " ".join(text.splitlines())).replace("^", "**")

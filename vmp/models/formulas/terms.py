@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import ModelError, about
+from ...errors import ModelError
 from ...factors import Normal
 from ...graph.definitions import Definition
 from ...graph.design import ROWS, Design, Grouping, compact
@@ -62,7 +62,7 @@ class TermBuilder:
             self.offsets.append(self._factors.call(lambda x: self._factors.numbers(x)[0], nodes[0]))
         else:
             self._smooths.append(smooth := self._factors.call(self._smooth, nodes[0]))
-            self._fixed = {frozenset(x): x for x in smooth.lines} | self._fixed
+            self._fixed |= {frozenset(x): x for x in smooth.lines if frozenset(x) not in self._fixed}
 
     def _smooth(
         self, x: Any, z: Any = None, *, k: Any = None, by: Any = None, bs: Any = "tp", period: Any = None
@@ -171,8 +171,7 @@ class TermBuilder:
         name = self._prefix + label + (f"_{count}" if count > 1 else "")
         if name.removeprefix(self._prefix) == "noise":
             raise ModelError("a grouping cannot be called 'noise', because noise_sd is the response's. Rename it.")
-        with about(label):
-            recipe = ["combined", *(["labels", self._factors.recipe(self._syntax.tree(x))] for x in grouping)]
+        recipe = ["combined", *(["labels", self._factors.recipe(self._syntax.tree(x))] for x in grouping)]
         own = Grouping(label, f"{name}_label", f"{name}_levels", f"{name}_effect")
         self._design.inputs[own.labels] = recipe
         self._design.groupings.append(own)
