@@ -158,6 +158,10 @@ class Data(Named):
                 self._codes[target] = frozen(plate.locate(as_array(self.values), copy=False))
         return self._codes[target]
 
+    def locate(self, target: Plate, codes: np.ndarray) -> None:
+        """Takes its positions in a plate from a caller that has found them already."""
+        self._codes[target] = frozen(codes.astype(np.int32))
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_codes": {}}
 

@@ -116,8 +116,9 @@ class Predictor:
 def add_levels(g: FactorGraph, plate: str, name: str, labels: Any) -> Any:
     """Adds a plate of the labels that occur, and returns the data `name`, which looks each row's up."""
     column = labels if isinstance(labels, Coded) else coded(np.asarray(labels).ravel())
-    g.plate(plate, column.levels)
-    return row_data(g, name, column.labels if column is labels else labels)
+    levels, who = g.plate(plate, column.levels), row_data(g, name, column.labels if column is labels else labels)
+    who.locate(levels, column.codes.reshape(who.values.shape))
+    return who
 
 
 def add_intercept(g: FactorGraph, data: Any, shape: tuple[int, ...] = ()) -> tuple[Any, Units, Any]:

@@ -103,6 +103,8 @@ class Stream:
 
     def _checked(self, batch: Mapping[str, Any]) -> Split:
         before = Split(self._state.fit.graph, self.over)
+        if (design := before.graph.design) is not None:
+            batch = design.new_data(before.graph, batch, outcomes=True, fits=True)
         graph, data = grown(before, with_states(before.graph, batch, self.over))
         needed = [node.name for node in before.arrays]
         for name in (name for name in data if name in graph and name not in {*needed, *before.names}):

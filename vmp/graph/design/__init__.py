@@ -49,6 +49,7 @@ class Design:
     counts: Recipe | None = None  # the rows' weights
     groupings: list[Grouping] = field(default_factory=list)
     terms: dict[str, tuple[str, int | tuple[int, ...]]] = field(default_factory=dict)  # a vector, and positions in it
+    details: list[str] = field(default_factory=list)  # effects that a summary lists only when they are named
     quantities: dict[str, Definition] = field(default_factory=dict)  # too large to list unless they are asked for
 
     @classmethod

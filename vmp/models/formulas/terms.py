@@ -139,6 +139,7 @@ class TermBuilder:
         for grouping, terms in self._by_grouping().items():
             for count, term in enumerate(terms, 1):
                 self._add_group(grouping, term, count, scale)
+        self._design.details += [x.name for x in predictor.effects if x.name.endswith("_effect")]
         if self.offsets:
             predictor.parts.append(self._data(f"{prefix}offset", reduce(partial(apply, "add"), self.offsets)))
         self.name_quantity("linear_predictor", predictor.value)

@@ -51,6 +51,8 @@ def summarize(fit: Any, *names: Any, level: float = 0.95, correct: bool | None =
     ]
     corrected = bool(sds) or any(name in fit._corrections.shifts for name in shown)
     bound = f"; ELBO {fit.elbo:.10g}" if "elbo" in vars(fit) else ""  # else it would cost a pass over the data
+    if bound and fit.elbo == -math.inf:
+        bound = f"; log evidence {fit.log_evidence:.10g}"
     if len(fit.restarts) > 1:
         best = max(1, sum(start.optimum == 0 for start in fit.restarts))
         bound += f", reached by {best} of {len(fit.restarts)} starts"
@@ -68,5 +70,6 @@ def _default_names(fit: Any) -> tuple[tuple[str, ...], list[str]]:
     """Those listed, and those left out."""
     variables = [fit.graph[name] for name in (*fit, *(name for name, x in fit.graph.definitions.items() if x.summary))]
     small = [x for x in variables if _rows(x) <= (_MOST_STATES if isinstance(x.family, Discrete) else MOST_ROWS)]
+    small = [x for x in small if x.name not in getattr(fit.graph.design, "details", ())]
     listed = dict.fromkeys(x.name for x in small[:MOST_VARIABLES] or sorted(variables, key=_rows)[:1])
     return tuple(listed), [variable.name for variable in variables if variable.name not in listed]
