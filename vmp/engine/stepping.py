@@ -10,10 +10,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from scipy.special import gammaincinv
 
 from ..errors import NumericalError
 from ..families import Gamma
 from ..families.categorical import Discrete
+from ..graph.nodes import FactorNode, Variable, sizes
 from ..graph.polynomial import Function, Moment, Rule, Term
 from ..kernels.tensors import Tensor
 from .centring import SINGULAR
@@ -26,6 +28,7 @@ _SHARP_SHAPE = 10.0
 _OVERFLOW = 1e200  # nats; a link has reached its ceiling
 _ENOUGH = 0.6  # of the gain that a conjugate factor would have given; under this, shorter steps are tried too
 ROUNDING = 8 * math.ulp(1.0)
+_WALL, _STEEP = 1.2, 1000.0  # times that gain, and nats for each coordinate; over both, longer steps are tried
 _NEAR = 0.05  # nats of divergence
 _LENGTHS = [1.0, 0.5, 0.25, *(0.25 * 0.3**i for i in range(1, 12)), *(10.0**-i for i in range(8, 40, 2))]
 
@@ -49,6 +52,7 @@ class _Search:
         self._old, self._entropy = qfactor.belief, qfactor.entropy()
         self._noise = noise + ROUNDING * abs(self._entropy)
         self.best, self.most = qfactor.belief, -self._noise
+        self._promised = math.inf
 
     def _try(self, trial: Any) -> tuple[float, float]:
         """What a belief gains, and how far away it is in nats."""
@@ -76,11 +80,18 @@ class _Search:
         last = -math.inf
         for length in lengths:
             gain, distance = self._try(path(length))
-            promised = distance / length  # what a conjugate factor would have given
+            self._promised = promised = distance / length  # what a conjugate factor would have given
             if gain + self._noise >= enough * promised or promised <= self._noise or last >= max(gain, 0.0):
                 return length == 1
             last = gain
         return False
+
+    def beyond(self, path: Callable[[float], Any]) -> None:
+        """Doubles a whole step while that helps, if it gained as Newton's does down an exponential: one unit a step."""
+        if self.most > max(_WALL * self._promised, _STEEP * self._qfactor.weight):
+            for length in 2.0 ** np.arange(1, 12):
+                if self.most >= self._try(path(length))[0]:
+                    break
 
 
 class Stepper:
@@ -133,8 +144,19 @@ class Stepper:
         elif qfactor.gaussians:
             qfactor.commit(qfactor.tempered(qfactor.natural(qfactor.belief), _SHARP))
         elif isinstance(variable.family, Gamma):
-            natural = qfactor.natural(qfactor.belief)
-            qfactor.commit(qfactor.tempered(natural, np.maximum(_SHARP_SHAPE / natural[variable, "log"], 1.0)))
+            self._sharpen_positive(qfactor, variable)
+
+    def _sharpen_positive(self, qfactor: QFactor, variable: Variable) -> None:
+        """It starts as sharp as a share of its rows would make it, since a wide belief needs many nodes for each."""
+        nodes = {owner for owner, _, _ in self._program.incoming[qfactor] if isinstance(owner, FactorNode)}
+        rows = max((math.prod(sizes(node.plates)) for node in nodes), default=0) / max(qfactor.size, 1)
+        natural = qfactor.natural(qfactor.belief)
+        shape, rate = natural[variable, "log"], -natural[variable, "x"]
+        ports = (x.factor.ports[port] for x in nodes for port, given in x.factor.arguments.items() if given is variable)
+        if (starts := [port.start for port in ports if port.start]) and len(natural) == 2:
+            least, most = gammaincinv(shape, 0.01), np.maximum(gammaincinv(shape, 0.99), shape)
+            natural[variable, "x"] = -shape * rate / np.clip(max(starts) * rate, least, most)
+        qfactor.commit(qfactor.tempered(natural, np.maximum(max(_SHARP_SHAPE, rows / 10) / shape, 1.0)))
 
     def _narrow_while_it_pays(self, qfactor: QFactor) -> None:
         """A black box is known only by its values, which a point would not tell apart."""
@@ -173,6 +195,8 @@ class Stepper:
             if search.best is old:
                 natural = qfactor.natural(old)
                 full = search.along(lambda x: proposal if x == 1 else qfactor.propose(mixed(natural, messages, x)))
+                if full and qfactor.gaussians and search.best is not old:
+                    search.beyond(lambda x: _moved(qfactor, proposal, old, 1 - x))
                 at_hand = not messages.keys().isdisjoint(qfactor.inboxes)  # and not on a cluster's workers
                 if at_hand and not full and search.best is not old and search.most < 1 + 0.01 * qfactor.size:
                     qfactor.commit(search.best)
@@ -200,8 +224,12 @@ class Stepper:
 
 def _toward(qfactor: QFactor, old: Any, messages: Messages, length: float) -> Any:
     """The mean and the covariance that lie `length` of the way from a point at the old mean to the proposal."""
-    belief = qfactor.tempered(messages, 1 / length)
+    return _moved(qfactor, qfactor.tempered(messages, 1 / length), old, 1 - length)
+
+
+def _moved(qfactor: QFactor, belief: Any, old: Any, share: float) -> Any:
+    """With its mean moved by a share of the way to the old one."""
     for variable in qfactor.gaussians:
         back = qfactor.deviation(old, variable) - qfactor.deviation(belief, variable)
-        belief = qfactor.shifted(belief, variable, (1 - length) * back)
+        belief = qfactor.shifted(belief, variable, share * back)
     return belief

@@ -8,9 +8,7 @@ from ..graph.smooth import smooth
 from ..graph.validate import is_unknown
 from ..kernels import laws
 from .continuous import Continuous
-from .ports import LOCATION, RATE, SHAPE
-
-_DENSITY = laws.curve(laws.BETA, True)._replace(unit=None)  # its tails bend within an sd, and its density does not
+from .ports import LOCATION, POWER, SHAPE
 
 
 class Beta(Continuous):
@@ -37,7 +35,7 @@ class Beta(Continuous):
     """
 
     kind, seen = families.Beta, families.domains.PROPORTION
-    ports = {"a": SHAPE, "b": SHAPE, "logits": LOCATION, "precision": RATE}
+    ports = {"a": SHAPE, "b": SHAPE, "logits": LOCATION, "precision": POWER}
 
     def __init__(self, a: Any = None, b: Any = None, *, logits: Any = None, precision: Any = None) -> None:
         given = {port: x for port, x in zip(self.ports, (a, b, logits, precision)) if x is not None}
@@ -53,6 +51,6 @@ class Beta(Continuous):
     ) -> Expression:
         if logits is not None:
             if is_unknown(logits) or is_unknown(precision):
-                return smooth("Beta", _DENSITY, logits, log(precision), x)
+                return smooth("Beta", laws.BETA_DENSITY, logits, log(precision), log(x), log1m(x))
             a, b = precision * expit(logits), precision * expit(-logits)
         return gammaln(a + b) - gammaln(a) - gammaln(b) + a * log(x) - log(x) + b * log1m(x) - log1m(x)

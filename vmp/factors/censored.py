@@ -15,7 +15,7 @@ from ..graph.factor import Distribution, Port, Threshold
 from ..graph.nodes import Variable
 from ..graph.traits import Arguments
 from ..kernels.laws import recorded_ends
-from .continuous import Continuous, finite_end
+from .continuous import Continuous, censored_within, finite_end
 from .truncated import Truncated
 from .wrapping import BOUND, NO_BOUNDS, Wrapping, beside, require_continuous, require_ordered
 
@@ -32,10 +32,6 @@ _ENDS = partial(_end, 0), partial(_end, 1)
 
 def _is_censored(low: np.ndarray, high: np.ndarray) -> np.ndarray:
     return 1.0 * (low < high)
-
-
-def _if_seen(low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    return np.where(low < high, Continuous.inside, low)
 
 
 def _width(low: np.ndarray, high: np.ndarray) -> np.ndarray:
@@ -104,11 +100,14 @@ class Censored(Wrapping):
         if "until" in self.arguments and (bad := (recorded[-1] < values) & (recorded[-2] != 0)).any():
             raise DataError(f"in observed, {culprit(values, bad)} is over until, which is its interval's upper end.")
         least, most = (beside(out, as_expression(x)) for x in self.distribution.support(self._others(self.arguments)))
+        floor = -np.inf if isinstance(self.distribution.family, Gaussian) else 0.0
         if (bad := (low < high) & ((high <= least) | (low >= most))).any():
             raise DataError(
                 f"in observed, {culprit(values, bad)} is censored to an interval of probability zero. Move its limit "
                 "to the nearest value that could have been told from it."
             )
+        if "lower" not in self.arguments and (bad := (low < high) & (values < floor)).any():
+            raise DataError(f"in observed, {culprit(values, bad)} is under {floor:g}, which no value can be.")
         seen = copy(out)
         numbers = np.where(low == high, out.numbers, Continuous.inside)
         vars(seen).update(observed=numbers, numbers=numbers, missing=low != high)
@@ -122,10 +121,8 @@ class Censored(Wrapping):
         ends, inner, others = self._ends(x, arguments), self.distribution, self._others(arguments)
         censored = Apply(ends, "is_censored", _is_censored)
         if "lower" in arguments or "until" in arguments:
-            beyond = inner.log_probability(ends, others, where=censored)
-        else:
-            beyond = inner.log_survival(ends[0], censored, **others)
-        return inner.log_density_where(Apply(ends, "if_seen", _if_seen), 1 - censored, **others) + beyond
+            return censored_within(inner, ends, censored, others)
+        return inner.right_censored(ends[0], censored, **others)
 
     def threshold(self, x: Expression, **arguments: Any) -> Threshold | None:
         low, high = ends = self._ends(x, arguments)

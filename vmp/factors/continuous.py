@@ -57,12 +57,23 @@ class Continuous(Elementwise):
         elif self.kind is Gaussian:  # measured from the data, which may be far larger than its spread
             origin = Apply((points[0], points[len(ends) - 1]), "finite_end", finite_end)
             first, points = first - origin, [Apply((x, origin), "subtract", np.subtract) for x in points]
-        logs = smooth(type(self).__name__, laws.curve(law, len(ends) == 1), first, *others, *points, where=where)
+        curve = laws.survival(law) if ends[-1] is np.inf else laws.curve(law, len(ends) == 1)
+        logs = smooth(type(self).__name__, curve, first, *others, *points, where=where)
         return logs - where * log(ends[0]) if self.kind is Gamma and len(ends) == 1 else logs
 
-    def log_survival(self, x: Expression, where: Expression, **arguments: Any) -> Expression:
-        """log P(X > x), where `where` is 1."""
-        return self.log_probability((x, np.inf), arguments, where=where)
+    def right_censored(self, x: Expression, censored: Expression, **arguments: Any) -> Expression:
+        """log P(X > x) where `censored` is 1, and the log density elsewhere."""
+        return censored_within(self, (x, np.inf), censored, arguments)
+
+
+def _if_seen(values: np.ndarray, censored: np.ndarray) -> np.ndarray:
+    return np.where(censored != 0, Continuous.inside, values)
+
+
+def censored_within(factor: Any, ends: tuple[Any, Any], censored: Expression, arguments: dict[str, Any]) -> Expression:
+    """The log probability between the ends where `censored` is 1, and elsewhere the log density at the first."""
+    density = factor.log_density_where(Apply((ends[0], censored), "if_seen", _if_seen), 1 - censored, **arguments)
+    return density + factor.log_probability(ends, arguments, where=censored)
 
 
 def log_sd(sd: Any = None, variance: Any = None, precision: Any = None) -> Expression:

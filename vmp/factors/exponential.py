@@ -36,6 +36,6 @@ class Exponential(Continuous):
     def law(self, rate: Expression) -> tuple[Any, ...]:
         return laws.EXPONENTIAL, -log(rate)
 
-    def log_survival(self, x: Expression, where: Expression, **arguments: Any) -> Expression:
+    def right_censored(self, x: Expression, censored: Expression, **arguments: Any) -> Expression:
         """It stays conjugate."""
-        return -(where * x) * arguments["rate"]
+        return (1 - censored) * log(arguments["rate"]) - arguments["rate"] * x

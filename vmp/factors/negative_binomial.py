@@ -1,3 +1,5 @@
+import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,17 +13,28 @@ from ..graph.evaluate import along, evaluate
 from ..graph.expressions import Expression
 from ..graph.factor import Elementwise, Port
 from ..graph.functions import gammaln, log, log_factorial
-from ..graph.nodes import Variable
+from ..graph.nodes import Variable, sizes
 from ..graph.rules import Nonlinear, Reads
+from ..graph.smooth import smooth
 from ..graph.traits import Arguments
 from ..graph.validate import known_parts
 from ..kernels import links
+from ..kernels.smooth import Curve
+from ..kernels.special import log_add
 from .ports import LOCATION, SHAPE
 
 
 def _powers(log_mean: np.ndarray, counts: np.ndarray, dispersion: np.ndarray) -> np.ndarray:
     odds = log_mean - np.log(dispersion)
-    return counts * odds - (counts + dispersion) * np.logaddexp(0.0, odds)
+    return counts * odds - (counts + dispersion) * log_add(np.zeros(()), odds)
+
+
+def _powers_of_logs(log_mean: np.ndarray, log_dispersion: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    return _powers(log_mean, counts, np.exp(np.minimum(log_dispersion, 200.0)))
+
+
+_POWERS = Curve(_powers_of_logs, 2, jet="negative_binomial")
+_MANY = 4096  # rows; they leave the log of a dispersion that they share as good as Gaussian
 
 
 def _expected_powers(log_mean: links.Moments, counts: np.ndarray, dispersion: np.ndarray) -> tuple[Any, ...]:
@@ -59,7 +72,7 @@ class NegativeBinomial(Elementwise):
             arithmetic=True,
             exponent=LOCATION,
         ),
-        "dispersion": SHAPE,
+        "dispersion": replace(SHAPE, start=1.0),
     }
 
     def __init__(self, mean: Any, *, dispersion: Any) -> None:
@@ -77,8 +90,11 @@ class NegativeBinomial(Elementwise):
                     )
 
     def log_density(self, x: Expression, mean: Expression, dispersion: Expression) -> Expression:
-        reads = (Reads.GAUSSIAN, Reads.VALUE, Reads.GAMMA)
-        powers = Nonlinear((log(mean), x, dispersion), "negative_binomial", _powers, 0, 0, _expected_powers, reads)
+        if isinstance(dispersion, Variable) and not dispersion.plates and math.prod(sizes(x.plates)) >= _MANY:
+            powers = smooth("negative_binomial", _POWERS, log(mean), log(dispersion), x)
+        else:
+            reads = (Reads.GAUSSIAN, Reads.VALUE, Reads.GAMMA)
+            powers = Nonlinear((log(mean), x, dispersion), "negative_binomial", _powers, 0, 0, _expected_powers, reads)
         return powers + gammaln(x + dispersion) - gammaln(dispersion) - log_factorial(x)
 
     def to_scipy(self, mean: np.ndarray, dispersion: np.ndarray) -> Any:

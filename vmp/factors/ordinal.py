@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from .. import families
-from ..errors import ArgumentError, ModelError
+from ..errors import ArgumentError
 from ..families.base import Family, Summary
 from ..families.derived import Probabilities
 from ..graph.arrays import at, first
@@ -15,9 +15,11 @@ from ..graph.expressions import Expression, Indexed, as_expression
 from ..graph.factor import Distribution, Factor, Port, Threshold, exactly_one
 from ..graph.nodes import Variable
 from ..graph.rules import Nonlinear, Reads
+from ..graph.smooth import smooth
 from ..graph.traits import Arguments
 from ..graph.validate import is_unknown
 from ..kernels import thresholds
+from ..kernels.smooth import Curve
 from ..kernels.special import LOG_ZERO
 from .ports import LOCATION
 
@@ -34,13 +36,29 @@ def _log_level(link: str, offset: np.ndarray, half: np.ndarray, above: np.ndarra
 
 
 def _expected_level(link: str, offset: Any, half: Any, above: np.ndarray, below: np.ndarray) -> Any:
-    if isinstance(half, tuple):
-        raise ModelError("learned cutpoints have no finite expected log under a Gaussian, so this answer needs EP.")
     expected = thresholds.expected_log_logistic if link == "logits" else thresholds.expected_log_normal
     return expected(offset, *_ends(half, above, below))
 
 
 _FUNCTIONS = {link: (partial(_log_level, link), partial(_expected_level, link)) for link in _LOGS}
+
+
+def _learned_level(link: str, half: np.ndarray, offset: np.ndarray, above: np.ndarray, below: np.ndarray) -> Any:
+    """A Gaussian lets cutpoints cross, so a level that closes has a steep wall in place of log 0."""
+    past = np.minimum(half / thresholds.NARROWEST - 1, 0.0) * (above * below)
+    half = np.where(above * below > 0, np.maximum(half, thresholds.NARROWEST), 0.0)
+    return _LOGS[link](offset, *_ends(half, above, below)) + past * (1 - 0.5 * past)
+
+
+def _half_unit(half: np.ndarray, _: np.ndarray) -> np.ndarray:
+    return np.where(np.abs(half) < 1e-12, 1.0, np.clip(half, thresholds.NARROWEST, 1.0))  # an outer level has none
+
+
+_LEARNED = {
+    link: Curve(partial(_learned_level, link), 2, _half_unit, "ordered_logit" if link == "logits" else None)
+    for link in _LOGS
+}
+_MANY_ROWS, _MANY_EACH = 1000, 20  # from these on, in all and in each inner level, VMP is as good as EP
 
 
 class Ordinal(Distribution):
@@ -52,7 +70,7 @@ class Ordinal(Distribution):
         The predictor: known values and Gaussian variables, in sums and products. F is the logistic function for
         `logits`, and the standard normal's distribution function for `probits`. Give one.
     cutpoints : array_like or Expression, shape (K - 1,)
-        Known and increasing; or a Gaussian vector, which is learned by EP and kept in order. Learned cutpoints take
+        Known and increasing; or a Gaussian vector, which is learned and kept in order. Learned cutpoints take
         the place of an intercept.
 
     Examples
@@ -100,16 +118,23 @@ class Ordinal(Distribution):
     def log_density(self, x: Expression, cutpoints: Expression, logits: Any = None, probits: Any = None) -> Expression:
         link, predictor = ("probits", probits) if logits is None else ("logits", logits)
         (low, high, *sides), (function, kernel) = self._level(x, cutpoints), _FUNCTIONS[link]
-        reads = Reads.GAUSSIAN, Reads.GAUSSIAN if is_unknown(cutpoints) else Reads.VALUE, Reads.VALUE, Reads.VALUE
-        children = predictor - 0.5 * (low + high), 0.5 * (high - low), *sides
-        return Nonlinear(children, "log_level", function, kernel=kernel, reads=reads)
+        offset, half = predictor - 0.5 * (low + high), 0.5 * (high - low)
+        if is_unknown(cutpoints):
+            return smooth("log_level", _LEARNED[link], half, offset, *sides)
+        reads = Reads.GAUSSIAN, Reads.VALUE, Reads.VALUE, Reads.VALUE
+        return Nonlinear((offset, half, *sides), "log_level", function, kernel=kernel, reads=reads)
 
     def threshold(self, x: Expression, cutpoints: Expression, logits: Any = None, probits: Any = None) -> Threshold:
         low, high, above, below = self._level(x, cutpoints)
         return Threshold(probits if logits is None else logits, low, high, above, below, 1 if logits is None else None)
 
-    def needs_ep(self) -> str | None:
-        return "VMP takes an Ordinal only with known cutpoints." if is_unknown(self.arguments["cutpoints"]) else None
+    def prefers_ep(self, out: Variable) -> str | None:
+        if out.observed is None or out.unloaded or not is_unknown(cutpoints := self.arguments["cutpoints"]):
+            return None
+        seen = out.with_gaps
+        counts = np.bincount(seen[~np.isnan(seen)].astype(np.intp), minlength=cutpoints.shape[0] + 1)
+        is_many = counts.sum() >= _MANY_ROWS and (counts[1:-1] >= _MANY_EACH).all() and not cutpoints.plates
+        return None if is_many else "few rows keep its cutpoints apart"
 
     def implied(self, out: Variable) -> Iterator[tuple[str, Factor]]:
         """An observed level keeps its two cutpoints in order. Those of a level that may be empty would cross."""

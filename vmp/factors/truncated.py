@@ -12,6 +12,7 @@ from ..graph.factor import Distribution
 from ..graph.functions import log
 from ..graph.nodes import Variable
 from ..graph.traits import Arguments
+from .continuous import censored_within
 from .wrapping import BOUND, NO_BOUNDS, Wrapping, beside, require_continuous, require_ordered
 
 
@@ -89,9 +90,9 @@ class Truncated(Wrapping):
         ends = tuple(Apply((as_expression(end), *bounds), "clip", np.clip) for end in ends)
         return self.distribution.log_probability(ends, self._others(arguments), bounds, where)
 
-    def log_survival(self, x: Expression, where: Expression, **arguments: Any) -> Expression:
-        """As `Continuous.log_survival`."""
-        return self.log_probability((x, np.inf), arguments, where)
+    def right_censored(self, x: Expression, censored: Expression, **arguments: Any) -> Expression:
+        """As `Continuous.right_censored`."""
+        return censored_within(self, (x, np.inf), censored, arguments)
 
     def at(self, family: Family, arguments: Arguments) -> Summary:
         """As `Distribution.at`."""

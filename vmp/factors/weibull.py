@@ -4,11 +4,12 @@ import numpy as np
 
 from .. import families
 from ..families.base import scipy_stats
-from ..graph.expressions import Expression
+from ..graph.expressions import Expression, as_expression
 from ..graph.functions import log
+from ..graph.smooth import smooth
 from ..kernels import laws
 from .continuous import Continuous
-from .ports import RATE
+from .ports import POWER, RATE
 
 
 class Weibull(Continuous):
@@ -34,7 +35,7 @@ class Weibull(Continuous):
     """
 
     kind, seen = families.Gamma, families.domains.POSITIVE
-    ports = {"shape": RATE, "scale": RATE}
+    ports = {"shape": POWER, "scale": RATE}
 
     def __init__(self, shape: Any, *, scale: Any) -> None:
         super().__init__(shape=shape, scale=scale)
@@ -43,10 +44,11 @@ class Weibull(Continuous):
         return laws.EXTREME, log(scale), -log(shape)
 
     def log_density(self, x: Expression, **arguments: Any) -> Expression:
-        return self.log_probability((x,), arguments)
+        return self.right_censored(x, as_expression(0.0), **arguments)
 
-    def log_density_where(self, x: Expression, where: Expression, **arguments: Any) -> Expression:
-        return self.log_probability((x,), arguments, where=where)
+    def right_censored(self, x: Expression, censored: Expression, **arguments: Any) -> Expression:
+        predictors = self.law(**arguments)[1:]
+        return smooth("Weibull", laws.WEIBULL_DENSITY, *predictors, log(x), censored) - (1 - censored) * log(x)
 
     def to_scipy(self, shape: np.ndarray, scale: np.ndarray) -> Any:
         """The distribution at known arguments."""

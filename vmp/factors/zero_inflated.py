@@ -10,13 +10,13 @@ from ..graph.arrays import culprit
 from ..graph.evaluate import evaluate
 from ..graph.expressions import Apply, Expression
 from ..graph.factor import Distribution, exactly_one
-from ..graph.functions import log, log1m, softplus
+from ..graph.functions import log, log1m, log_factorial, softplus
 from ..graph.nodes import Variable
 from ..graph.smooth import smooth
 from ..graph.traits import Arguments
 from ..graph.validate import is_unknown
-from ..kernels import special
 from ..kernels.smooth import Curve
+from ..kernels.special import log_add
 from .negative_binomial import NegativeBinomial
 from .poisson import Poisson
 from .ports import LOCATION, PROBABILITY
@@ -27,19 +27,20 @@ def _is_zero(counts: np.ndarray) -> np.ndarray:
     return 1.0 * (counts == 0)
 
 
-def _either(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """`np.logaddexp`, in operations that vectorise."""
-    return np.maximum(first, second) + np.log1p(np.exp(np.maximum(-np.abs(first - second), special.EXP_FLOOR)))
-
-
 def _poisson_zero(log_rate: np.ndarray, logits: np.ndarray) -> np.ndarray:
-    return _either(logits, -np.exp(np.minimum(log_rate, 200.0)))
+    return log_add(logits, -np.exp(np.minimum(log_rate, 200.0)))
 
 
 def _negative_binomial_zero(log_mean: np.ndarray, log_dispersion: np.ndarray, logits: np.ndarray) -> np.ndarray:
-    return _either(logits, -np.exp(log_dispersion) * _either(np.zeros(()), log_mean - log_dispersion))
+    return log_add(logits, -np.exp(log_dispersion) * log_add(np.zeros(()), log_mean - log_dispersion))
 
 
+def _poisson(log_rate: np.ndarray, logits: np.ndarray, x: np.ndarray) -> np.ndarray:
+    counted = x * log_rate - np.exp(np.minimum(log_rate, 200.0))
+    return np.where(x > 0, counted, log_add(logits, counted)) - log_add(np.zeros(()), logits)
+
+
+_POISSON = Curve(_poisson, 2, jet="zero_inflated_poisson")  # all but log x!, so that each predictor is read once
 # log(odds of an extra zero + the count's own chance of zero), of the logs of the count's arguments and the log odds
 _ZEROS = {Poisson: Curve(_poisson_zero, 2), NegativeBinomial: Curve(_negative_binomial_zero, 3)}
 
@@ -85,6 +86,8 @@ class ZeroInflated(Wrapping):
                 raise ArgumentError(f"in p, {culprit(values, bad)} is not under 1.")
 
     def log_density(self, x: Expression, p: Any = None, logits: Any = None, **arguments: Any) -> Expression:
+        if p is None and "rate" in arguments:
+            return smooth("ZeroInflated", _POISSON, log(arguments["rate"]), logits, x) - log_factorial(x)
         odds, counted = (logits, -softplus(logits)) if p is None else (log(p) - log1m(p), log1m(p))
         inner, is_zero = self.distribution, Apply((x,), "is_zero", _is_zero)
         logs = (log(arguments[port]) for port in inner.ports)

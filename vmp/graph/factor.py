@@ -41,6 +41,8 @@ class Port:
         What may stand inside `vmp.exp`.
     scales : tuple of Family classes
         Further families, whose variables may only multiply a latent one of the `parents`, as in `mean + sd * z`.
+    start : float, optional
+        For an argument with no units, such as a shape: where a positive variable starts, if its prior allows that.
 
     Examples
     --------
@@ -54,6 +56,7 @@ class Port:
     arithmetic: bool = False
     exponent: "Port | None" = None
     scales: tuple[type[Family], ...] = ()
+    start: float | None = None
 
 
 VMP = "vmp"
@@ -129,6 +132,10 @@ class Factor(ABC):
 
     def needs_ep(self) -> str | None:
         """If it has no VMP message, a sentence that says what to write in its place; else None."""
+        return None
+
+    def prefers_ep(self, out: Variable) -> str | None:
+        """If its VMP message would be a poor one for these observations, a clause that says why; else None."""
         return None
 
     def with_rule(self, rule: str | None) -> Self:

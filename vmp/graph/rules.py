@@ -37,6 +37,15 @@ class Nonlinear(Apply):
     reads: tuple[Reads, ...] = ()
 
 
+def _as_few_counts(values: np.ndarray) -> np.ndarray | None:
+    """As indices, if they are whole numbers that repeat so often that a table of them all is the smaller."""
+    if not (
+        isinstance(values, np.ndarray) and values.size > 64 and 0 <= values.min() <= values.max() < values.size / 4
+    ):
+        return None
+    return counts if ((counts := values.astype(np.intp)) == values).all() else None
+
+
 def _elementwise(kernel: Kernel, reads: tuple[Reads, ...], *inputs: np.ndarray) -> list[np.ndarray]:
     """The value, and its derivative by each latent input.
 
@@ -45,6 +54,9 @@ def _elementwise(kernel: Kernel, reads: tuple[Reads, ...], *inputs: np.ndarray) 
     """
     if reads[-1] is Reads.GAMMA:
         *others, known, mean, variance = inputs
+        if not others and mean.size == variance.size == 1 and (counts := _as_few_counts(known)) is not None:
+            table = _elementwise(kernel, reads, np.arange(counts.max() + 1.0), mean.ravel(), variance.ravel())
+            return [part.take(counts) for part in table]
         at = partial(_elementwise, kernel, (*reads[:-1], Reads.VALUE), *others)
         averages, slopes = gamma_moments.average(lambda values: at(known + values), mean, variance)
         return averages + slopes

@@ -26,6 +26,13 @@ def _recurrence(x: np.ndarray, shifted: np.ndarray, ratio: np.ndarray) -> None:
 
 
 @inlined
+def _psi(s: float) -> float:
+    """What the series takes from digamma, at the square of its argument's reciprocal."""
+    tail = 1 / 132 - s * (691 / 32760 - s * (1 / 12 - s * 3617 / 8160))
+    return s * (1 / 12 - s * (1 / 120 - s * (1 / 252 - s * (1 / 240 - s * tail))))
+
+
+@inlined
 def _stirling(r: float) -> float:
     """What Stirling's series adds to log-gamma, at the reciprocal of its argument."""
     s = r * r
@@ -33,16 +40,29 @@ def _stirling(r: float) -> float:
     return 0.9189385332046728 + r * (1 / 12 - s * (1 / 360 - s * (1 / 1260 - s * (1 / 1680 - s * tail))))
 
 
+@inlined
+def log_gamma_jet(x: float) -> tuple[float, float, float]:
+    """Log-gamma, digamma and trigamma."""
+    y = x + _SHIFT
+    r, product, slope, bend = 1.0 / y, 1.0, 0.0, 0.0
+    for j in range(_SHIFT):
+        factor = (x + j) * r
+        product, slope, bend = product * factor, slope * factor + product * r, bend * factor + 2 * slope * r
+    log_y, inverse, s = vector_log(y), 1 / product, r * r
+    trigamma = r + s * (0.5 + r * (1 / 6 - s * (1 / 30 - s * (1 / 42 - s * (1 / 30 - s * 5 / 66)))))
+    return (
+        (x - 0.5) * log_y - y + _stirling(r) - vector_log(product),
+        log_y - 0.5 * r - _psi(s) - slope * inverse,
+        trigamma + (slope * inverse) ** 2 - bend * inverse,
+    )
+
+
 @kernel
 def gammaln_many(x: np.ndarray) -> np.ndarray:
     """Log-gamma alone, of a vector."""
     result = np.empty(x.size)
     for n in range(x.size):
-        y = x[n] + _SHIFT
-        r, product = 1.0 / y, 1.0
-        for j in range(_SHIFT):
-            product *= (x[n] + j) * r
-        result[n] = (x[n] - 0.5) * vector_log(y) - y + _stirling(r) - vector_log(product)
+        result[n] = log_gamma_jet(x[n])[0]
     return result
 
 
@@ -56,11 +76,8 @@ def _series(x: np.ndarray, log_shifted: np.ndarray, log_ratio: np.ndarray) -> No
         for j in range(_SHIFT):
             slope = slope * ((x[n] + j) * r) + product * r
             product *= (x[n] + j) * r
-        s = r * r
-        psi = 1 / 132 - s * (691 / 32760 - s * (1 / 12 - s * 3617 / 8160))
-        psi = s * (1 / 12 - s * (1 / 120 - s * (1 / 252 - s * (1 / 240 - s * psi))))
         log_y = log_shifted[n]
-        log_shifted[n] = log_y - 0.5 * r - psi - slope / product
+        log_shifted[n] = log_y - 0.5 * r - _psi(r * r) - slope / product
         log_ratio[n] = (x[n] - 0.5) * log_y - y + _stirling(r) - log_ratio[n]
 
 

@@ -46,10 +46,14 @@ def _normal_tail(x: np.ndarray, upper: bool, mean: np.ndarray, log_sd: np.ndarra
     return special.log_ndtr((mean - x if upper else x - mean) * _exp(-log_sd))
 
 
+def _weibull(location: np.ndarray, log_sd: np.ndarray, x: np.ndarray, censored: Any) -> np.ndarray:
+    score = (x - location) * _exp(-log_sd)
+    return (1 - censored) * (score - log_sd) - _exp(score)
+
+
 def _extreme(x: np.ndarray, location: np.ndarray, log_sd: np.ndarray) -> np.ndarray:
     """The smallest extreme value distribution, which is that of a Weibull's log."""
-    score = (x - location) * _exp(-log_sd)
-    return score - _exp(score) - log_sd
+    return _weibull(location, log_sd, x, 0)
 
 
 def _extreme_tail(x: np.ndarray, upper: bool, location: np.ndarray, log_sd: np.ndarray) -> np.ndarray:
@@ -100,7 +104,11 @@ def _counts(logits: np.ndarray, log_precision: np.ndarray) -> tuple[np.ndarray, 
 
 
 def _beta(x: np.ndarray, logits: np.ndarray, log_precision: np.ndarray) -> np.ndarray:
-    (a, b), first, second = _counts(logits, log_precision), np.log(x), np.log1p(-x)
+    return _beta_of_logs(logits, log_precision, np.log(x), np.log1p(-x))
+
+
+def _beta_of_logs(logits: np.ndarray, log_precision: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    a, b = _counts(logits, log_precision)
     return a * first + b * second - gammaln(a) - gammaln(b) + (gammaln(_exp(log_precision)) - (first + second))
 
 
@@ -121,6 +129,9 @@ EXPONENTIAL = Law(1, *(partial(function, log_sd=np.zeros(1)) for function in EXT
 LOG_GAMMA = Law(2, _log_gamma, _log_gamma_tail, lambda _, log_shape: np.minimum(_exp(-0.5 * log_shape), 1.0))
 BETA = Law(2, _beta, _beta_tail, lambda _, log_precision: np.minimum(4 * _exp(-0.5 * log_precision), 1.0))
 BETA_BY_COUNTS = Law(2, *(partial(_by_counts, function) for function in BETA[1:]))
+
+WEIBULL_DENSITY = Curve(_weibull, 2, _log_sd_unit, "weibull")  # at log x, and at whether X is only known to exceed x
+BETA_DENSITY = Curve(_beta_of_logs, 2, jet="beta")  # at log x and log(1 - x)
 
 
 def log_difference(low: tuple[Any, Any], high: tuple[Any, Any]) -> np.ndarray:
@@ -148,6 +159,11 @@ def _log_probability(law: Law, of_point: bool, *arrays: np.ndarray) -> np.ndarra
 def curve(law: Law, of_point: bool) -> Curve:
     """Of the parameters; then a point, or an interval's two ends; and then, if it is truncated, its two bounds."""
     return Curve(partial(_log_probability, law, of_point), law.parameters, law.unit)
+
+
+def survival(law: Law) -> Curve:
+    """`curve`, for an interval with no upper end."""
+    return curve(law, False)._replace(jet="normal_survival" if law is NORMAL else None)
 
 
 def recorded_ends(values: Any, lower: Any, upper: Any, event: Any, until: Any) -> tuple[np.ndarray, np.ndarray]:

@@ -6,34 +6,39 @@ takes three or four nodes a predictor. The derivatives come from the same values
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, reduce
 from itertools import combinations_with_replacement, product
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from . import device
 from .links import hermite
 from .special import LOG_ZERO
 
 Pair = tuple[int, int]  # of predictors, the later one first
 
-_SDS = np.array([0.02, 0.12, 0.25, 0.5, 1.0, 2.0, 4.0])  # up to each, in units, this many nodes give seven digits
+_SDS = np.array([0.04, 0.15, 0.25, 0.5, 1.0, 2.0, 4.0])  # up to each, in units, this many nodes give seven digits
 _NODES = (3, 4, 6, 10, 16, 41, 81, 161)
 _HERMITE = 16  # nodes; longer rules are trapezoids, which resolve a bend that is much narrower than the Gaussian
 _MOST = 4000  # nodes in all
 _LEAST = 1e-4  # units; over a shorter step, a second difference is mostly rounding
+_NARROW = 0.15  # units; up to this sd, a jet gives five digits or more
 _CHUNK = 2**15  # evaluations that fit the cache
+_ZERO = np.zeros(1)
 
 
 class Curve(NamedTuple):
     """`function(*predictors, *known)`, elementwise on arrays that broadcast.
 
-    It bends over a distance of about 1 in each predictor; or, in the first, of `unit(*predictors)`.
+    It bends over a distance of about 1 in each predictor; or, in the first, of `unit(*predictors)`. `jet` names a
+    kernel of `jets.py` that is the same function.
     """
 
     function: Callable[..., np.ndarray]
     predictors: int
     unit: Callable[..., np.ndarray] | None = None
+    jet: str | None = None
 
     def __call__(self, *arrays: np.ndarray) -> np.ndarray:
         with np.errstate(all="ignore"):
@@ -57,12 +62,26 @@ def _at(array: np.ndarray, rows: Any) -> np.ndarray:
     return array if len(array) == 1 else array[rows]
 
 
+class _Rows:
+    """Each array has `size` entries, or one. The `spreads` are the `moving` predictors' variances, in their `units`."""
+
+    def __init__(self, curve: Curve, means: list[Any], cov: Mapping[Pair, Any], known: list[Any], size: int) -> None:
+        self.means, self.cov, self.known, self.size = means, cov, known, size
+        self.moving = [i for i in range(len(means)) if (i, i) in cov]
+        self.units = [curve.unit(*means) if curve.unit and i == 0 else 1.0 for i in self.moving]
+        self.spreads = [cov[i, i] * unit**-2 for i, unit in zip(self.moving, self.units)]
+
+    def at(self, curve: Curve, rows: np.ndarray) -> "_Rows":
+        means, known = ([_at(x, rows) for x in arrays] for arrays in (self.means, self.known))
+        return _Rows(curve, means, {pair: _at(x, rows) for pair, x in self.cov.items()}, known, len(rows))
+
+
 def _groups(tiers: list[np.ndarray], size: int) -> Iterator[tuple[tuple[int, ...], Any]]:
     """Rows that take one rule, a cache's worth at a time."""
     most = [int(x.max()) for x in tiers]
     nodes, fewest = (math.prod(_NODES[x] for x in ends) for ends in (most, [int(x.min()) for x in tiers]))
     found: list[tuple[Any, Any]] = [(most, None)]
-    if size * nodes > _CHUNK and nodes > 1.5 * fewest:
+    if size * nodes > _CHUNK and nodes > fewest:
         shape = (len(_NODES),) * len(tiers)
         codes = np.ravel_multi_index(np.broadcast_arrays(*tiers), shape)
         found = [(np.unravel_index(x, shape), np.flatnonzero(codes == x)) for x in np.flatnonzero(np.bincount(codes))]
@@ -108,33 +127,52 @@ def _concave(hessian: np.ndarray, rows: np.ndarray) -> None:
         )
 
 
-def _expected(
-    curve: Curve, means: list[np.ndarray], cov: Mapping[Pair, np.ndarray], known: list[np.ndarray], size: int
-) -> np.ndarray:
-    moving = [i for i in range(len(means)) if (i, i) in cov]
-    units = [curve.unit(*means) if curve.unit and i == 0 else 1.0 for i in moving]
-    cov = {(moving.index(i), moving.index(j)): x for (i, j), x in cov.items()}
-    (root, raised), order = _root(cov, units), len(moving)
-    spreads = [cov[i, i] / (unit * unit) for i, unit in enumerate(units)]
-    result = np.empty((1 + order + order * order, size))
-    for counts, rows in _groups([np.searchsorted(_SDS**2, x) for x in spreads], size):
-        (nodes, weights), points = _rule(counts), [_at(mean, rows) for mean in means]
+def _by_values(curve: Curve, rows: _Rows) -> np.ndarray:
+    moving, order = rows.moving, len(rows.moving)
+    root, raised = _root({(moving.index(i), moving.index(j)): x for (i, j), x in rows.cov.items()}, rows.units)
+    result = np.empty((1 + order + order * order, rows.size))
+    for counts, part in _groups([np.searchsorted(_SDS**2, x) for x in rows.spreads], rows.size):
+        (nodes, weights), points = _rule(counts), [_at(mean, part) for mean in rows.means]
         for (i, j), entry in root.items():
-            points[moving[i]] = points[moving[i]] + _at(entry, rows) * nodes[j]
-        values = curve(*points, *(_at(x, rows) for x in known))
+            points[moving[i]] = points[moving[i]] + _at(entry, part) * nodes[j]
+        values = curve(*points, *(_at(x, part) for x in rows.known))
         values = np.broadcast_to(values, (*counts, values.shape[-1])).reshape(weights.shape[1], -1)
         middle = values[len(values) // 2]  # taken out, so that a constant has no derivative however large it is
         sums = weights @ (values - middle)
         sums[0] += middle
-        result[:, rows] = sums
-    hessian = result[1 + order :].reshape(order, order, size)
-    for part in (result[1 : 1 + order], hessian, hessian.swapaxes(0, 1)):
-        _unwhitened(root, part)
+        result[:, part] = sums
+    hessian = result[1 + order :].reshape(order, order, rows.size)
+    for derivatives in (result[1 : 1 + order], hessian, hessian.swapaxes(0, 1)):
+        _unwhitened(root, derivatives)
     for i in (i for i in range(order) if raised[i].any()):
         result[0] -= 0.5 * raised[i] * hessian[i, i]
-    for spread in spreads:
+    return result
+
+
+def _by_jets(curve: Curve, rows: _Rows) -> np.ndarray:
+    """The rows that are too wide for a jet go by values."""
+    is_wide = reduce(np.maximum, rows.spreads) > _NARROW**2
+    if is_wide.all():
+        return _by_values(curve, rows)
+    from . import jets
+    from .compiled import read_only
+
+    covariances = (rows.cov.get(pair, _ZERO) for pair in ((0, 0), (1, 0), (1, 1)))
+    arrays = (*rows.means, *covariances, *(*rows.known, _ZERO)[:2])
+    result = getattr(jets, str(curve.jet))(tuple(map(read_only, arrays)), rows.size)
+    if len(rows.moving) == 1:
+        result = result[[0, 1, 3] if rows.moving == [0] else [0, 2, 6]]
+    if is_wide.any():
+        result[:, wide] = _by_values(curve, rows.at(curve, wide := np.flatnonzero(is_wide)))
+    return result
+
+
+def _expected(curve: Curve, rows: _Rows) -> np.ndarray:
+    is_fused = curve.jet and device.repays_compiling(rows.means[0], 256 * rows.size)
+    result, order = (_by_jets if is_fused else _by_values)(curve, rows), len(rows.moving)
+    for spread in rows.spreads:
         if (is_point := spread < _LEAST**3).any():
-            _concave(hessian, is_point)
+            _concave(result[1 + order :].reshape(order, order, rows.size), is_point)
     return result
 
 
@@ -147,22 +185,18 @@ def expected(
     """
     shape = np.broadcast_shapes(*(x.shape for x in (*means, *cov.values(), *known, where)))
     size, order = math.prod(shape), sum(i == j for i, j in cov)
-    rows = None if where.all() else np.flatnonzero(np.broadcast_to(np.asarray(where), shape))
 
     def flat(array: Any) -> np.ndarray:
         array = np.asarray(array)  # on the host
-        if array.size == 1:
-            return array.reshape(1)
-        array = np.broadcast_to(array, shape).ravel()
-        return array if rows is None else array.take(rows)
+        return array.reshape(-1) if array.size in (1, size) else np.broadcast_to(array, shape).ravel()
 
-    count, result = size if rows is None else len(rows), np.zeros((1 + order + order * order, size))
-    if count:
-        with np.errstate(all="ignore"):
-            found = _expected(curve, [*map(flat, means)], {x: flat(cov[x]) for x in cov}, [*map(flat, known)], count)
-        if rows is None:
-            result = found
-        for whole, part in zip(result, found) if rows is not None else ():
-            whole[rows] = part
-    value, gradient, hessian = np.split(result, [1, 1 + order])
+    with np.errstate(all="ignore"):
+        rows = _Rows(curve, [*map(flat, means)], {pair: flat(cov[pair]) for pair in cov}, [*map(flat, known)], size)
+        if size and where.all():
+            result = _expected(curve, rows)
+        else:
+            result, chosen = np.zeros((1 + order + order * order, size)), np.flatnonzero(flat(where))
+            for whole, part in zip(result, _expected(curve, rows.at(curve, chosen))) if size and len(chosen) else ():
+                whole[chosen] = part
+    value, gradient, hessian = result[0], result[1 : 1 + order], result[1 + order :]
     return value.reshape(shape), gradient.reshape(order, *shape), hessian.reshape(order, order, *shape)

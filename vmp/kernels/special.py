@@ -22,6 +22,11 @@ def log1m(values: np.ndarray) -> np.ndarray:
         return np.maximum(np.log1p(-values), LOG_ZERO)
 
 
+def log_add(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """`np.logaddexp` of finite values, in operations that vectorise."""
+    return np.maximum(first, second) + np.log1p(np.exp(np.maximum(-np.abs(first - second), EXP_FLOOR)))
+
+
 def log_factorial(values: np.ndarray) -> np.ndarray:
     return special.gammaln(values + 1.0)
 

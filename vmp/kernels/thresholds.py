@@ -13,6 +13,7 @@ from . import links
 from .special import LOG_2PI
 from .tilted import Tilted, hermite_count, interval, legendre, mixed, quadrature, truncated
 
+NARROWEST = 1e-4  # half the width of an ordinal level; under this, its log goes on as a parabola for VMP to climb
 _NARROW = 2.0  # sds of a cavity, up to which Gauss-Hermite resolves a logistic curve
 _TAIL = -20.0  # the log probability under which the scale mixture's tails are too light
 
