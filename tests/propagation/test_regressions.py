@@ -185,8 +185,8 @@ def test_minibatches_and_streams_take_vmp(name):
     for fit in (vmp.infer_stochastic(whole.graph, over="row", batch_size=15), stream.posterior()):
         assert fit.approximation["p(y)"].form == "VMP"
         assert (abs(fit["w"].mean - whole["w"].mean) < 0.5 * whole["w"].sd).all()
-    with pytest.raises(vmp.ModelError, match="p\\(y\\).*streams.*known cutpoints"):
-        vmp.Stream(regression(learned("probits"), LEVELS), over="row")
+    with pytest.raises(vmp.ModelError, match="p\\(y\\).*streams"):
+        vmp.Stream(regression(learned("probits"), LEVELS, rule="ep"), over="row")
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from scipy.special import gammaincinv
 from ..errors import NumericalError
 from ..families import Gamma
 from ..families.categorical import Discrete
+from ..families.powers import is_further
 from ..graph.nodes import FactorNode, Variable, sizes
 from ..graph.polynomial import Function, Moment, Rule, Term
 from ..kernels.tensors import Tensor
@@ -135,27 +136,39 @@ class Stepper:
     def sharpen(self, qfactor: QFactor) -> None:
         """Narrows a belief about its mean. Under a vague one, E[exp(x)] overflows and gradients say little."""
         variable = qfactor.variables[0]
+        if qfactor in self.qfactors and isinstance(variable.family, Gamma):
+            self._move_to_start(qfactor, variable)
         if qfactor.elementwise and (tamed := qfactor.belief.tamed()):
             qfactor.commit(qfactor.propose({(variable, name): value for name, value in tamed.items()}))
-        elif qfactor not in self.qfactors:
+        if qfactor not in self.qfactors:
             return
-        elif self._is_estimated(qfactor):
+        if self._is_estimated(qfactor):
             self._narrow_while_it_pays(qfactor)
         elif qfactor.gaussians:
             qfactor.commit(qfactor.tempered(qfactor.natural(qfactor.belief), _SHARP))
         elif isinstance(variable.family, Gamma):
             self._sharpen_positive(qfactor, variable)
 
-    def _sharpen_positive(self, qfactor: QFactor, variable: Variable) -> None:
-        """It starts as sharp as a share of its rows would make it, since a wide belief needs many nodes for each."""
-        nodes = {owner for owner, _, _ in self._program.incoming[qfactor] if isinstance(owner, FactorNode)}
-        rows = max((math.prod(sizes(node.plates)) for node in nodes), default=0) / max(qfactor.size, 1)
-        natural = qfactor.natural(qfactor.belief)
-        shape, rate = natural[variable, "log"], -natural[variable, "x"]
-        ports = (x.factor.ports[port] for x in nodes for port, given in x.factor.arguments.items() if given is variable)
-        if (starts := [port.start for port in ports if port.start]) and len(natural) == 2:
+    def _factors(self, qfactor: QFactor) -> set[FactorNode]:
+        return {owner for owner, _, _ in self._program.incoming[qfactor] if isinstance(owner, FactorNode)}
+
+    def _move_to_start(self, qfactor: QFactor, variable: Variable) -> None:
+        """A vague Gamma prior's mean may be a shape in the hundreds, at which the data are all but impossible."""
+        ports = (
+            x.factor.ports[k] for x in self._factors(qfactor) for k, v in x.factor.arguments.items() if v is variable
+        )
+        starts, natural = [port.start for port in ports if port.start], qfactor.natural(qfactor.belief)
+        if starts and not any(x.any() for (_, statistic), x in natural.items() if is_further(statistic)):
+            shape, rate = natural[variable, "log"], -natural[variable, "x"]
             least, most = gammaincinv(shape, 0.01), np.maximum(gammaincinv(shape, 0.99), shape)
             natural[variable, "x"] = -shape * rate / np.clip(max(starts) * rate, least, most)
+            qfactor.commit(qfactor.propose(natural))
+
+    def _sharpen_positive(self, qfactor: QFactor, variable: Variable) -> None:
+        """It starts as sharp as a share of its rows would make it, since a wide belief needs many nodes for each."""
+        rows = max((math.prod(sizes(x.plates)) for x in self._factors(qfactor)), default=0) / max(qfactor.size, 1)
+        natural, belief = qfactor.natural(qfactor.belief), qfactor.belief
+        shape = natural[variable, "log"] if len(natural) == 2 else belief.log_sd**-2
         qfactor.commit(qfactor.tempered(natural, np.maximum(max(_SHARP_SHAPE, rows / 10) / shape, 1.0)))
 
     def _narrow_while_it_pays(self, qfactor: QFactor) -> None:

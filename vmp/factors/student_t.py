@@ -4,11 +4,13 @@ import numpy as np
 from scipy.special import poch
 
 from .. import families
-from ..families.base import scipy_stats
+from ..families.base import Summary, scipy_stats
+from ..families.derived import Centred
 from ..graph.expressions import Expression
 from ..graph.factor import exactly_one
 from ..graph.functions import log
 from ..graph.rules import Nonlinear, Reads
+from ..graph.traits import Arguments
 from ..kernels import laws
 from .continuous import Continuous, log_sd
 from .ports import LOCATION, RATE, SHAPE, SPREAD
@@ -66,3 +68,7 @@ class StudentT(Continuous):
     def to_scipy(self, df: np.ndarray, mean: np.ndarray, scale: Any = None, precision: Any = None) -> Any:
         """The distribution at known arguments."""
         return scipy_stats().t(df, mean, precision**-0.5 if scale is None else scale)
+
+    def at(self, family: families.Family, arguments: Arguments) -> Summary:
+        """As `Distribution.at`."""
+        return Centred(family, super().at(family, arguments).to_scipy())

@@ -112,6 +112,14 @@ class SciPyDistribution(Derived):
         return type(self)(self.family, self.frozen.dist(**params))
 
 
+class Centred(SciPyDistribution):
+    """A symmetric one, whose centre stands for its mean even where its tails are too heavy to have one."""
+
+    @property
+    def mean(self) -> np.ndarray:
+        return np.broadcast_arrays(self.params["loc"], *self.params.values())[0]
+
+
 class GammaPoisson(SciPyDistribution):
     """A frozen `nbinom`, whose draws take a mean of any size."""
 

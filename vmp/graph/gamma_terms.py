@@ -74,7 +74,7 @@ def read_as_gammas(terms: Iterable[Term]) -> Iterator[Variable]:
     """The positive variables whose q has to be a Gamma, because a function's expectation rests on that."""
     for atom in (atom for term in terms for atom in term.atoms if isinstance(atom, Function)):
         inside = [term for polynomial in atom.inputs for term in polynomial]
-        if atom.layouts or atom.rule is VARIANCE or atom.rule is X_LOG_X or atom.rule.of_gammas:
+        if atom.layouts or atom.rule is VARIANCE or atom.rule is X_LOG_X:
             yield from (x.variable for term in inside for x in term.moments() if isinstance(x.variable.family, Gamma))
         else:
             yield from read_as_gammas(inside)

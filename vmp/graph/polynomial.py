@@ -67,8 +67,7 @@ class Rule:
     """A function of arrays, and its derivative with respect to each: needed only of latent inputs.
 
     `curved` are the inputs in which its tangent is not a lower bound, so that a full step may lower the ELBO.
-    A value that is only an estimate has an `error`. A `dear` one is stored, however large it is. One that is
-    `of_gammas` holds only while the q of each positive variable that it reads is a Gamma.
+    A value that is only an estimate has an `error`. A `dear` one is stored, however large it is.
     """
 
     value: Callable[..., np.ndarray] | Part
@@ -76,7 +75,6 @@ class Rule:
     curved: tuple[int, ...] = ()
     error: Part | None = None
     dear: bool = False
-    of_gammas: bool = False
 
     @staticmethod
     def together(

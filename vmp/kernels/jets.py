@@ -1,6 +1,6 @@
 """The commonest curves of two predictors, each fused with its quadrature into one loop that vectorises along the rows.
 
-A *jet* is a function's value with its first and second derivatives. Given those, four nodes integrate a narrow Gaussian.
+A *jet* is a function's value with its first and second derivatives. With it, four nodes integrate a narrow Gaussian.
 A kernel takes two means, three covariances and two known values, each of length `size` or 1. It returns (7, size): the
 expectations of the value, the gradient and the Hessian.
 """

@@ -27,6 +27,7 @@ _ITERATIONS = 5  # that a solve takes if q is good; it is stopped when its budge
 _CAUTION = 4  # it may well take this many times more
 _MOST_ENTRIES = 2**25  # in one array
 _SLIGHT = 2e7
+_MANY_ROWS, _ENOUGH = 4096, 2e-4  # under a link; and the share of a variance that a solve may then leave
 
 
 class Target(NamedTuple):
@@ -45,7 +46,8 @@ class Target(NamedTuple):
 class Plan(NamedTuple):
     """`kept` are the statistics solved for, and `seeds` those that the first basis spans: all, if it is `complete`.
 
-    Of a q-factor in `live`, only the marked elements respond to anything.
+    Of a q-factor in `live`, only the marked elements respond to anything. The solve may end once the next block
+    promises less than `enough` of each variance.
     """
 
     kept: dict[QFactor, list[Key]]
@@ -55,6 +57,7 @@ class Plan(NamedTuple):
     per_direction: float
     work: float
     live: dict[QFactor, np.ndarray]
+    enough: float = 0.0
 
 
 def changing(qfactor: QFactor) -> list[Key]:
@@ -106,6 +109,11 @@ class Planning:
             if (complete := self._complete(targets)).work <= _SLIGHT:
                 return complete
             grown = self._grown(targets)
+        if (
+            self._has_long_link
+        ):  # its predictors are so narrow that the means, which are the first block, say nearly all
+            grown = grown._replace(work=grown.work * 2 / _ITERATIONS, enough=_ENOUGH)
+            return min(complete, grown, key=lambda plan: plan.work)
         return complete if complete.work <= min(_CAUTION * grown.work, max(budget, grown.work)) else grown
 
     def _eliminated(self, kept: set[QFactor]) -> list[QFactor]:
@@ -128,6 +136,13 @@ class Planning:
         contractions = sum(max(math.prod(x.shape), x.work / 8) for x in seen if isinstance(x, Operation))
         atoms = (atom for terms in self._program.incoming.values() for *_, rest in terms for atom in rest.atoms)
         return contractions + max((_differencing(x) for x in atoms if isinstance(x, Function)), default=0)
+
+    @cached_property
+    def _has_long_link(self) -> bool:
+        """Whether a link reads many rows for each latent coordinate."""
+        atoms = (atom for terms in self._program.terms.values() for term in terms for atom in term.atoms)
+        rows = (math.prod(axis.size for axis in x.batch) for x in atoms if isinstance(x, Function) and x.rule.curved)
+        return max(rows, default=0) >= max(_MANY_ROWS, 50 * sum(x.weight for x in self._program.qfactors))
 
     @cached_property
     def _passes(self) -> float:

@@ -228,5 +228,7 @@ def solve(system: System, variances: np.ndarray, flat: float, budget: float) -> 
         link = (block.moments * system.weights) @ messages.T @ vectors
         back = (link / values) @ vectors.T  # how much of the last conjugate directions the next ones hold
         means, lost = (link / values) @ along, (link / values) @ link.T
+        if ((means**2).sum(0) < system.plan.enough * variances).all():
+            break
         gram = np.eye(len(link)) + (back if gram is None else back @ gram) @ back.T
     return Correction(added, own, doubt)
