@@ -6,6 +6,7 @@ from typing import Any
 from .errors import ModelError
 from .fitting.checkpoints import checkpointing
 from .fitting.conditioning.driver import Driver
+from .fitting.conditioning.filtered import fit_filtered
 from .fitting.engine import Engine
 from .fitting.fit import Fit, on_host
 from .fitting.network import fit_network
@@ -116,9 +117,12 @@ def infer(
         schedule, max_sweeps, tol, param_tol, accelerate, restarts, callback, progress, threads, moves, anneal
     )
     plain = all(option is None for option in (rule, init, callback, over, client)) and schedule == "cyclic"
-    if plain and q == AUTO and device == "cpu" and tol != 0 and max_sweeps and (exact := fit_network(graph, threads)):
+    plain = plain and q == AUTO and device == "cpu" and tol != 0 and max_sweeps > 0
+    if plain and (exact := fit_network(graph, threads)):
         return exact
     with using_device(device), using_threads(threads), checkpointing(callback) as finished:
+        if plain and (filtered := fit_filtered(graph, seed)):
+            return filtered
         if client is not None:
             if device != "cpu":
                 raise ModelError("a run uses either a cluster or a GPU. Leave out client or device.")

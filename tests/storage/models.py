@@ -280,12 +280,21 @@ def learned_field(g):
     g.factor("alike", vmp.Potential(coupling * np.eye(2), left, right), pair)
 
 
+def fields(g):
+    site, sd = g.plate("site", 6), g.add("sd", vmp.HalfNormal(1.0))
+    priors = vmp.RandomWalk(2, sd=sd), vmp.ICAR(np.eye(6, k=2) + np.eye(6, k=-2), sd=sd, scale=True)
+    priors += (vmp.GaussianField(np.eye(6) + 0.1, precision=2.0),)
+    mean = sum(g.add(f"field {i}", prior, site) for i, prior in enumerate(priors))
+    g.add("y", vmp.Normal(mean, sd=0.5), site, _rng().normal(size=6))
+    g.add("next", vmp.Normal(g.add("ar", vmp.Stationary(1))[..., 0], sd=0.3), observed=0.4)
+
+
 CUSTOM = [quartic, Waiting, Wait]
 MODELS = [regression, steep_regression, normal_gamma, mixture, gappy_mixture, collapsed, topics, poisson_factors]
 MODELS += [spike_and_slab, potts, counts, loop, hmm, state_space, joint_state_space, gappy_walk, mixed]
 MODELS += [mean_field_mixed, links, black_box, users_own]
 VERSION_1 = list(MODELS)  # those in the files of that version
-MODELS += [spreads, thresholds, observations, logic, learned_field]
+MODELS += [spreads, thresholds, observations, logic, learned_field, fields]
 
 
 def graph_of(model, **options):

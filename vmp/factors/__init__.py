@@ -29,6 +29,7 @@ from .ordinal import Ordinal
 from .poisson import Poisson
 from .potential import Potential
 from .random_walk import RandomWalk
+from .stationary import Stationary
 from .stick_breaking import StickBreaking
 from .student_t import StudentT
 from .table import Table
@@ -67,6 +68,7 @@ __all__ = [
     "Poisson",
     "Potential",
     "RandomWalk",
+    "Stationary",
     "StickBreaking",
     "StudentT",
     "Table",

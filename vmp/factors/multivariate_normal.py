@@ -47,9 +47,8 @@ def _rank_and_logdet(precision: Expression) -> tuple[Any, Any]:
     if isinstance(precision, Indexed):
         table, *indices = precision.children
         rank, volume = _rank_and_logdet(table)
-        return rank if np.isscalar(rank) else precision.with_children(rank, *indices), precision.with_children(
-            volume, *indices
-        )
+        rank = rank if np.isscalar(rank) else precision.with_children(rank, *indices)
+        return rank, precision.with_children(volume, *indices)
     scalar, inner = sorted(precision.children, key=lambda child: len(child.shape))
     rank, volume = _rank_and_logdet(inner)
     return rank, rank * logdet(scalar * np.ones((1, 1))) + volume

@@ -12,7 +12,8 @@ from .gaussian_field import GaussianField
 _LONGEST = 10_000  # steps of order 2, whose precision's condition number is their fourth power
 
 
-def _differences(length: int, order: int, cyclic: bool) -> Any:
+def differences(length: int, order: int, cyclic: bool) -> Any:
+    """The sparse matrix that takes them."""
     steps = np.arange(length if cyclic else length - order)
     weights = np.repeat([-1.0, 1.0] if order == 1 else [1.0, -2.0, 1.0], len(steps))
     columns = (steps + np.arange(order + 1)[:, None]).ravel() % length
@@ -74,7 +75,7 @@ class RandomWalk(GaussianField):
                 f"a walk of order 2 over more than {_LONGEST:,} elements is beyond float64. Use "
                 "vmp.models.add_spline, or vmp.models.structural_time_series."
             )
-        steps = sparse.block_diag([_differences(length, self.order, self.cyclic) for length in lengths], "csr")
+        steps = sparse.block_diag([differences(length, self.order, self.cyclic) for length in lengths], "csr")
         free = np.vander(np.arange(plate.size) - np.repeat(plate.starts[:-1] + lengths / 2, lengths), 2, True)
         self._set(sparse.csr_array(steps.T @ steps), free[:, : 1 if self.cyclic else self.order])
 

@@ -18,7 +18,7 @@ from ..kernels.changing import Changing, current, derived
 from .axes import Axes, Axis, Chosen, Gate, Lookup, aligned, looked_up_from, next_depth
 from .expectation import expected
 from .expressions import Add, Apply, Choice, Constant, Expression, Opaque, Pick, PlateSum, Product, Row
-from .functions import as_power, exp, log
+from .functions import as_power, exp, log, placed_scalars
 from .gaps import marginals_of
 from .nodes import Data, FactorNode, Named, Variable
 from .nonlinear import Expand, OfMeans, applied, is_pointwise, of_known, of_latent, of_means, parted
@@ -146,6 +146,9 @@ class Expander:
             return self.expand(base.with_children(base.children[0] ** power, *base.children[1:]), scope, own)
         if isinstance(base, Product) and base.elementwise:
             return self.expand(base.with_children(*(child**power for child in base.children)), scope, own)
+        if (placed := placed_scalars(base)) and sum(vector for vector, _ in placed).all():
+            terms = (scalar**power * np.power(x, power, where=x != 0, out=0 * x) for x, scalar in placed)
+            return self.expand(Add(tuple(terms)), scope, own)
         return of_known(whole, self._within(scope), own)
 
     # Leaves

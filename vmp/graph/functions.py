@@ -111,6 +111,20 @@ def as_power(expression: Expression) -> tuple[Expression, float] | None:
     return (base, float(power.values)) if isinstance(power, Constant) and not power.shape else None
 
 
+def placed_scalars(expression: Expression) -> list[tuple[np.ndarray, Expression]] | None:
+    """If it is a sum of known vectors times scalars, of which no two reach one coordinate: each vector and scalar."""
+    if not (isinstance(expression, Add) and expression.shape and expression.children[1:]):
+        return None
+    found = []
+    for term in expression.children:
+        factors = term.children if isinstance(term, Product) and term.elementwise else (term, as_expression(1.0))
+        vector, scalar, *more = sorted(factors, key=lambda x: not x.shape)
+        if more or scalar.shape or not (isinstance(vector, Constant) and vector.shape):
+            return None
+        found.append((vector.values, scalar))
+    return found if np.max(sum(vector != 0 for vector, _ in found)) <= 1 else None
+
+
 def _log(expression: Expression, of_known: Callable[[np.ndarray], np.ndarray]) -> Expression:
     if expression.exponent is not None:
         return expression.exponent
@@ -121,6 +135,9 @@ def _log(expression: Expression, of_known: Callable[[np.ndarray], np.ndarray]) -
         return reduce(operator.add, [_log(child, _log_magnitude) for child in expression.children])
     if (found := as_power(expression)) and any(hasattr(leaf, "family") for leaf in found[0].operands()):
         return found[1] * _log(found[0], _log_magnitude)
+    if (placed := placed_scalars(expression)) and sum(vector for vector, _ in placed).all():
+        known = as_expression(of_known(sum(vector for vector, _ in placed)))
+        return sum((as_expression(vector != 0) * _log(scalar, of_known) for vector, scalar in placed), known)
     if isinstance(expression, Choice):
         return _before_indices(partial(_log, of_known=of_known), expression)
     return statistic("log", of_known, expression)

@@ -10,9 +10,9 @@ from ..errors import ModelError
 from ..kernels.roots import is_singular, square_root
 from ..kernels.special import LOG_2PI
 from .evaluate import evaluate, pinned
-from .expressions import Apply, Expression, Product
+from .expressions import Apply, Expression, Product, as_expression
 from .factor import Factor, traits_of
-from .functions import quadratic_form
+from .functions import placed_scalars, quadratic_form
 from .nodes import FactorNode
 from .validate import is_unknown, known_parts
 
@@ -48,6 +48,9 @@ def noise_masks(spread: Expression) -> tuple[Expression, list[Expression]]:
         return spread, []
     if not is_unknown(spread):
         return Apply((spread,), "or_one", _or_one), [Apply((spread,), "noisy", _noisy)]
+    if placed := placed_scalars(spread):
+        silent = sum(vector for vector, _ in placed) == 0
+        return (spread + silent, [as_expression(~silent)]) if silent.any() else (spread, [])
     if not (isinstance(spread, Product) and spread.elementwise):
         raise ModelError(_CHOSEN.format(spread))
     children, masks = zip(*map(noise_masks, spread.children))

@@ -79,7 +79,7 @@ def hmm(
     X = X if emission == "categorical" else numeric("X", X)
     if X.ndim not in (1, 2 - (emission == "categorical")) or 0 in X.shape[1:]:
         raise DataError(f"'X' has shape {X.shape}, and needs (steps,), or (steps, columns) of numbers.")
-    time, regime = _time(g, "X", X, lengths), g.plate("regime", states)
+    time, regime = time_plate(g, "X", X, lengths), g.plate("regime", states)
     state = _regimes(g, "state", regime, time, stickiness)
     if emission == "categorical":
         category = g.plate("category", categories("X", X))
@@ -98,11 +98,18 @@ def hmm(
     return with_priors(g, priors)
 
 
-def _time(g: FactorGraph, name: str, series: Table, lengths: Any) -> Any:
+def time_plate(g: FactorGraph, name: str, series: Table, lengths: Any) -> Any:
     time = g.plate("time", series.elements(0), lengths=lengths)
     with about(name):
         require_regular(time.naming, time.starts)
     return time
+
+
+def step_scale(series: np.ndarray) -> float:
+    """The root mean square of its steps. No sd of its noise or of its drift can be much over this."""
+    scale = float(units(series).scale)
+    steps = np.diff(series[np.isfinite(series)]) / scale
+    return scale * (np.sqrt(np.mean(steps**2)) if steps.any() else 1.0)
 
 
 def _regimes(g: FactorGraph, name: str, regime: Any, time: Any, stickiness: float) -> Any:
@@ -143,9 +150,8 @@ def local_level(y: Any, *, lengths: Any = None, priors: Priors = None) -> Factor
     y = column("y", y)
     data = units(y.values)
     g = FactorGraph()
-    time = _time(g, "y", y, lengths)
-    steps = np.diff(y.values[np.isfinite(y.values)]) / data.scale
-    scale = data.scale * (np.sqrt(np.mean(steps**2)) if steps.any() else 1.0)  # neither sd can be much over this
+    time = time_plate(g, "y", y, lengths)
+    scale = step_scale(y.values)
     drift = add_spread(g, priors, "drift_sd", "drift", Exponential(1 / scale))
     noise = add_spread(g, priors, "noise_sd", "noise", NoisePrior(scale))
     first = Normal(data.centre, sd=10 * data.scale)
@@ -262,7 +268,7 @@ def _outputs(Y: Any, dimensions: int, lengths: Any) -> tuple[FactorGraph, Any, T
     Y = table("Y", Y, ("time", "output"))
     g = FactorGraph()
     g.plate("output", Y.elements(1))
-    return g, _time(g, "Y", Y, lengths), Y
+    return g, time_plate(g, "Y", Y, lengths), Y
 
 
 def _emit(g: FactorGraph, state: Any, series: Table, priors: Priors) -> None:

@@ -1,6 +1,6 @@
-"""The distribution of an expression, named or not, from seeded draws of its variables."""
+"""The distribution of an expression, named or not: exact if it is linear in Gaussians, or else from draws."""
 
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -12,20 +12,30 @@ from ..graph.definitions import Coordinates, Definition
 from ..graph.evaluate import evaluate
 from ..graph.expressions import Expression
 from ..graph.nodes import sizes
+from .affine import affine_distribution
+from .conditioned.mixture import MixedMarginal
 from .marginal import Marginal
 from .prediction.local import conditioned
 from .prediction.query import Batches, Query
 from .sampling import checked, variables_of
 
 
-def _drawn(query: Query, expression: Expression) -> Marginal:
+def _distribution(query: Query, expression: Expression) -> Marginal:
+    labelled = expression if isinstance(expression, Definition) else None
+    if (exact := affine_distribution(query, expression)) is not None:
+        own = Marginal(repr(expression), expression.plates, exact, labelled)
+        return MixedMarginal(own, own.distribution, partial(_draws, query, expression), labelled, own._title())
     shape, batches = (
         (*sizes(expression.plates), *expression.shape),
         Batches(query, [expression], variables_of(expression)),
     )
     draws = np.concatenate([np.broadcast_to(evaluate(expression, x), (size, *shape)) for size, x in batches])
-    labelled = expression if isinstance(expression, Definition) else None
     return Marginal(repr(expression), expression.plates, Empirical(Gaussian(expression.shape), draws), labelled)
+
+
+def _draws(query: Query, expression: Expression, n: int, rng: np.random.Generator) -> np.ndarray:
+    values = evaluate(expression, query.draw(variables_of(expression), n, rng))
+    return np.array(np.broadcast_to(values, (n, *sizes(expression.plates), *expression.shape)))
 
 
 def marginal_of(fit: Any, expression: Expression) -> Marginal:
@@ -36,12 +46,15 @@ def marginal_of(fit: Any, expression: Expression) -> Marginal:
         return Marginal(expression.name, (), picked, expression)
     query = Query(fit.graph, fit)
     query.decimates = True
-    return _drawn(query, checked(query, expression))
+    return _distribution(query, checked(query, expression))
 
 
 def predict_defined(fit: Any, name: str, data: Any, draws: int | None, seed: Any) -> Marginal:
     """On new data, from which the new elements' variables learn."""
-    query = Query(fit.graph, fit, data, draws, seed)
-    expression = query.rebound[fit.graph[name]]
+    return defined_in(Query(fit.graph, fit, data, draws, seed), name)
+
+
+def defined_in(query: Query, name: str) -> Marginal:
+    expression = query.rebound[query.model[name]]
     free = [x for x in variables_of(expression) if query.is_free(x)]
-    return _drawn(reduce(lambda q, x: q if q.has_belief(x) else conditioned(q, x), free, query), expression)
+    return _distribution(reduce(lambda q, x: q if q.has_belief(x) else conditioned(q, x), free, query), expression)

@@ -46,7 +46,7 @@ def _parents_at(expression: Expression, value: Callable[[Variable], Any]) -> dic
     return {x: np.broadcast_to(value(x), (1, *sizes(x.plates), *x.shape)) for x in latent}
 
 
-def _affine(
+def affine_map(
     expression: Expression, chain: Variable, node: FactorNode, shape: tuple[int, ...], value: Callable[[Variable], Any]
 ) -> tuple[np.ndarray, np.ndarray]:
     """The matrix (*plates, size, D) and the offset (*plates, size) that map a state to an expression's value."""
@@ -181,7 +181,7 @@ class Step:
     # The mean
 
     def _affine(self, value: Callable[[Variable], Any]) -> tuple[np.ndarray, np.ndarray]:
-        return _affine(self.mean, self.chain, self.node, self.chain.shape, value)
+        return affine_map(self.mean, self.chain, self.node, self.chain.shape, value)
 
     def affine(self) -> tuple[np.ndarray, np.ndarray]:
         """`move` and `offset`. What is learned of them is left out: that acts through the shocks."""
@@ -291,7 +291,7 @@ def _information(chain: Variable, graph: FactorGraph) -> np.ndarray:
                 shape, variances = out.shape, Step(node).variances()
             elif isinstance(out.family, Gaussian) and port == (traits_of(node).mean or "mean"):
                 variances = np.full(1, np.inf if out.observed is None else np.var(out.observed) or np.inf)
-            loadings = _affine(argument, chain, node, shape, lambda x: 1 - isinstance(x.family, Discrete))[0]
+            loadings = affine_map(argument, chain, node, shape, lambda x: 1 - isinstance(x.family, Discrete))[0]
             rows = loadings / np.sqrt(variances)[..., None]
             total += rows.reshape(-1, size).T @ rows.reshape(-1, size) / max(math.prod(rows.shape[:-2]), 1)
     return total

@@ -9,6 +9,7 @@ import numpy as np
 
 from ...engine.core import IMPOSSIBLE, Core, State
 from ...errors import DataError, ModelError, NumericalError
+from ...families import Gaussian
 from ...graph.factor_graph import FactorGraph
 from ...graph.rebind import Rebound
 from ...io.posterior import Stated
@@ -133,7 +134,15 @@ class Points:
 
     @cached_property
     def posteriors(self) -> list[Posterior]:
-        return posteriors_of(self.graph, vars(self)["_beliefs"])
+        each = vars(self)["_beliefs"]
+        steps = (node for name in self.values for node in self.graph.factors_of(name) if node.steps)
+        if any(isinstance(x.family, Gaussian) and x.name in self.values for node in steps for x in node.parents):
+            # A chain's belief may be stated in terms of its transitions, which then differ from point to point.
+            return [posteriors_of(self.graph_at(k), [beliefs])[0] for k, beliefs in enumerate(each)]
+        return posteriors_of(self.graph, each)
+
+    def graph_at(self, position: int) -> FactorGraph:
+        return observing(self.graph, {name: x[position] for name, x in self.values.items()})
 
 
 class PointFit(Fit):
@@ -147,7 +156,7 @@ class PointFit(Fit):
 
     @cached_property
     def graph(self) -> FactorGraph:  # type: ignore[override]
-        return observing(self.points.graph, {name: x[self._position] for name, x in self.points.values.items()})
+        return self.points.graph_at(self._position)
 
     @cached_property
     def _posterior(self) -> Posterior:

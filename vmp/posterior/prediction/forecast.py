@@ -25,6 +25,7 @@ from ...graph.nodes import Data, FactorNode, Variable, sizes
 from ...graph.plates import Plate
 from ...graph.tables import read
 from ...options import require_count
+from ..expressions import defined_in
 from ..marginal import Marginal
 from .conditional import Known
 from .local import conditioned
@@ -32,27 +33,32 @@ from .predict import Prediction, predictive, suited
 from .query import Query
 
 
-class Forecast(Prediction):
+class Forecast(Marginal):
     """Along time, it holds the steps of the first sequence, then those of the second, and so on."""
 
-    def __init__(self, query: Query, target: Variable, distribution: Any, time: Plate, ahead: Plate) -> None:
-        super().__init__(query, target, distribution)
-        self._axis, self._later = target.plates.index(time), np.delete(np.arange(time.size), time.starts[:-1])
+    def __init__(self, whole: Marginal, time: Plate, ahead: Plate) -> None:
+        self._axis, self._later = whole.plates.index(time), np.delete(np.arange(time.size), time.starts[:-1])
+        self._whole, distribution = whole, whole.distribution
         if isinstance(distribution, Belief | Student) and not hasattr(distribution, "pairwise"):
-            distribution = self.distribution.map(lambda array: array.take(self._later, self._axis))
+            distribution = distribution.map(lambda array: array.take(self._later, self._axis))
         else:
-            distribution = Taken(target.family, distribution, sizes(target.plates), self._axis, self._later)
-        plates = tuple(ahead if x is time else x for x in target.plates)
-        Marginal.__init__(self, target.name, plates, distribution, self._labelled)
+            distribution = Taken(whole.family, distribution, sizes(whole.plates), self._axis, self._later)
+        super().__init__(
+            whole.name, tuple(ahead if x is time else x for x in whole.plates), distribution, whole._labelled
+        )
 
     def sample(self, n: int = 1, seed: Any = None) -> np.ndarray:
         """Whole paths, (n, *plates, *value)."""
-        return super().sample(n, seed).take(self._later, 1 + self._axis)
+        return self._whole.sample(n, seed).take(self._later, 1 + self._axis)
+
+    def _title(self) -> str:
+        return f"predictive({self.name})"
 
 
 def forecast(fit: Any, name: Any, steps: int, data: Any, draws: int | None, seed: Any) -> Forecast:
     require_count("steps", steps)
-    graph, old = fit.graph, Query(fit.graph, fit).variable(name)
+    graph = fit.graph
+    old = graph[name] if graph.defines(name) else Query(graph, fit).variable(name)
     firsts = [node for node in graph.factors if node.steps == "first" and node.plates[-1] in old.plates]
     if len({node.plates[-1] for node in firsts}) != 1:
         raise ModelError(
@@ -74,9 +80,11 @@ def forecast(fit: Any, name: Any, steps: int, data: Any, draws: int | None, seed
         for node in firsts
         if (chain := query.rebound[node.out]).observed is None
     )
-    target = query.variable(name)
-    query = suited(conditioned(query.with_factors(starts), target), target)
-    return Forecast(query, target, predictive(query, target), query.rebound[time], ahead)
+    query = query.with_factors(starts)
+    if graph.defines(name):
+        return Forecast(defined_in(query, name), query.rebound[time], ahead)
+    query = suited(conditioned(query, target := query.variable(name)), target)
+    return Forecast(Prediction(query, target, predictive(query, target)), query.rebound[time], ahead)
 
 
 def _extended(graph: Any, time: Plate, steps: int, data: Any) -> dict[str, Any]:

@@ -1,0 +1,126 @@
+"""Structural time series against statsmodels' filter and smoother, and against stored MCMC runs."""
+
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from statsmodels.tsa.statespace.structural import UnobservedComponents
+
+import vmp
+from vmp.engine.shortcuts.filtering import StateSpaceModel
+from vmp.models import structural_time_series
+from vmp.models.sequences import step_scale
+
+from .problems import SERIES
+
+SDS = {"noise_sd": 0.05, "level_sd": 0.02, "trend_sd": 0.002, "season_sd": 0.01, "ar_sd": 0.03}
+
+
+def twin(y, X, season):
+    """The same model in statsmodels, with the same first state, less the data's mean."""
+    model = UnobservedComponents(
+        y - y.mean(), "local linear trend", autoregressive=2, exog=X - X.mean(), mle_regression=False, **season
+    )
+    sds = np.full(model.k_states, 10 * y.std(ddof=0))
+    sds[1], sds[-4:-2], sds[-2:] = 10 * step_scale(y.to_numpy()), 3 * SDS["ar_sd"], sds[0] / X.std(ddof=0)
+    model.ssm.initialize_known(np.zeros(len(sds)), np.diag(sds**2))
+    model.loglikelihood_burn = 0
+    return model
+
+
+@pytest.mark.parametrize("harmonics", [None, 4])
+def test_at_known_parameters_it_is_the_kalman_smoother(harmonics):
+    given = SERIES["seat belts"]()
+    y, X, future = given["y"][:-6], given["X"][:-6], given["X"][-6:]
+    season = {"freq_seasonal": [{"period": 12, "harmonics": 4}]} if harmonics else {"seasonal": 12}
+    truth = twin(y, X, season).smooth([*np.square(list(SDS.values())), 0.9, -0.3])
+    g, values = structural_time_series(y, seasons={12: harmonics}, ar=2, X=X), SDS | {"ar": [0.9, -0.3]}
+    joint = StateSpaceModel.of(g).log_joint({name: np.array([x]) for name, x in values.items()})
+    for name, value in values.items():
+        g.observe(name, value)
+    fit, prior = vmp.infer(g), sum(vmp.Engine(g).elbo(f"p({name})") for name in values)
+    assert_allclose([fit.elbo, joint[0]], truth.llf + prior, atol=1e-5)
+    parts = {"trend": truth.trend, "season": truth.freq_seasonal[0] if harmonics else truth.seasonal}
+    for name, part in (parts | {"autoregression": truth.autoregressive}).items():
+        assert_allclose(fit[name].mean, part.smoothed, atol=1e-6)
+    assert_allclose(fit["trend"].var[20:], truth.trend.smoothed_cov[20:], rtol=1e-4)
+    assert_allclose(fit["weights"].to_pandas()[X.columns].iloc[0], truth.smoothed_state[-2:, -1], atol=1e-6)
+    total = sum(fit[name].to_pandas() for name in ("level", "season", "autoregression", "regression"))
+    pd.testing.assert_series_equal(total, fit["signal"].to_pandas(), check_names=False)
+    ahead, expected = (
+        fit.forecast("y", 6, {"X": future.iloc[::-1, ::-1]}),
+        truth.get_forecast(6, exog=future - X.mean()),
+    )
+    assert_allclose([ahead.mean - y.mean(), ahead.sd], [expected.predicted_mean, expected.se_mean], atol=1e-6)
+
+
+def test_a_filter_that_has_settled_gives_the_same_likelihood():
+    y = np.random.default_rng(0).normal(size=900).cumsum()
+    y[[400, 401, 700]] = np.nan
+    g = structural_time_series(y, ar=1)
+    values = {"level_sd": 1.0, "trend_sd": 0.3, "ar_sd": 0.5, "noise_sd": 0.4, "ar": [0.5]}
+    joint = StateSpaceModel.of(g).log_joint({name: np.array([x]) for name, x in values.items()})
+    for name, value in values.items():
+        g.observe(name, value)
+    assert joint[0] == pytest.approx(vmp.infer(g).elbo, abs=1e-5)
+
+
+def test_dated_forecasts_survive_a_file(tmp_path):
+    given = SERIES["seat belts"]()
+    y, X = given["y"][:60], given["X"][["PetrolPrice"]]
+    fit = vmp.infer(structural_time_series(y, seasons=[4], ar=1, X=X[:60]))
+    expected = fit.forecast("y", 3, {"X": X[60:63]})
+    assert expected.to_pandas().index.equals(X.index[60:63]) and fit["level"].to_pandas().index.equals(y.index)
+    for data in True, False:
+        fit.save(tmp_path / "fit.vmp", data=data)
+        loaded = vmp.load(tmp_path / "fit.vmp")
+        found = loaded.forecast("y", 3, {"X": X[60:63]})
+        pd.testing.assert_series_equal(found.to_pandas("sd"), expected.to_pandas("sd"))
+        assert_allclose(found.mean, expected.mean)
+        assert_allclose(loaded["weights"].sd, fit["weights"].sd)
+    slope = fit.forecast("trend", 3)
+    assert_allclose(slope.mean, fit["trend"].mean[-1])
+    assert_allclose(fit["level"].sample(4000, seed=0).std(0), fit["level"].sd, rtol=0.1)
+    assert slope.sample(5).shape == (5, 3) and fit.elbo < fit.log_evidence and "level_sd" in fit.graph.to_dot()
+
+
+def test_units_and_offsets_change_nothing():
+    y = SERIES["air"]()["y"].to_numpy()
+    plain, moved = (vmp.infer(structural_time_series(a + b * y, seasons=[12])) for a, b in [(0, 1), (1e9, 1e3)])
+    assert_allclose(moved["level_sd"].mean / 1e3, plain["level_sd"].mean, rtol=0.02)
+    assert_allclose((moved["level"].mean - 1e9) / 1e3, plain["level"].mean, atol=2e-3)
+
+
+def test_several_long_seasons_are_told_apart():
+    rng, day = np.random.default_rng(0), np.arange(700)
+    week, month = np.array([2.0, 1, 0, 0, -1, -3, 1])[day % 7], np.sin(2 * np.pi * day / 30.4) ** 3
+    g = structural_time_series(week + month + 0.3 * rng.normal(size=700), False, {30.4: 3, 7: None})
+    fit = vmp.infer(g)
+    assert_allclose(fit["season_7"].mean, week, atol=0.15)
+    assert_allclose(fit["season_30.4"].mean, month, atol=0.15)
+    assert fit["noise_sd"].mean == pytest.approx(0.3, abs=0.03)
+
+
+def test_coordinate_ascent_climbs_the_same_graph():
+    g = structural_time_series(SERIES["air"]()["y"][:48], seasons=[4], ar=1)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", vmp.ConvergenceWarning)
+        fit = vmp.infer(g, q="mean-field", max_sweeps=30)
+    assert (np.diff(fit.trace) > -1e-8).all() and 0 < vmp.infer(g).log_evidence - fit.elbo < 30
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"seasons": [1]}, "periods of 2"),
+        ({"seasons": {12: 7}}, "6 harmonics"),
+        ({"ar": -1}, "ar"),
+        ({"X": np.ones(3)}, "'X' has shape"),
+        ({"X": [1.0, np.nan, 2, 3]}, "missing"),
+    ],
+)
+def test_faults_are_named(options, message):
+    with pytest.raises((vmp.ModelError, vmp.DataError), match=message):
+        structural_time_series([1.0, 2, 4, 3], **options)

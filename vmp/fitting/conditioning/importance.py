@@ -1,0 +1,166 @@
+"""Integrating a density of a few coordinates whose values are cheap in batches, by adaptive importance sampling.
+
+Each round fits a mixture of Gaussians to the weighted draws so far, and draws from it (Cappe and others, 2008). Until
+the weights are even enough they are tempered, which leads from a wide start to the mass, and finds several modes.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from ...errors import NumericalError
+from ...kernels.special import LOG_2PI, softmax
+
+_POWERS = np.linspace(-1, 1, 11) + 1e-6  # of Box and Cox's transform
+_KEPT = 0.12  # of a batch: the effective size that tempering leaves
+_WIDE = 0.12, 2.0  # the share and the width of a Gaussian that guards the mixture's tails
+_MOST_ROUNDS, _MOST_COMPONENTS = 60, 6
+
+
+class Sample(NamedTuple):
+    """`points` (M, d) with their `masses`, the log integral after each round, and whether the weights settled."""
+
+    points: np.ndarray
+    masses: np.ndarray
+    log_totals: list[float]
+    settled: bool
+
+
+def _effective(masses: np.ndarray) -> float:
+    return float(1 / (masses @ masses))
+
+
+def _log_sum(logs: np.ndarray) -> np.ndarray:
+    """Along the first axis."""
+    peak = np.maximum(logs.max(0), -1e300)
+    return peak + np.log(np.exp(logs - peak).sum(0))
+
+
+class _Proposal:
+    """A mixture of Gaussians in coordinates that are rid of their skew, as the log of a spread near zero has."""
+
+    def __init__(self, points: np.ndarray, masses: np.ndarray, skewed: np.ndarray, rng: np.random.Generator) -> None:
+        effective, size = _effective(masses), points.shape[1]
+        heavy = masses > 1e-3 / len(masses)
+        points, masses = points[heavy], masses[heavy] / masses[heavy].sum()
+        self._centre = masses @ points
+        trials = np.expm1(np.minimum(_POWERS[:, None, None] * (points - self._centre), 50)) / _POWERS[:, None, None]
+        spreads = masses @ trials**2 - (masses @ trials) ** 2
+        self._powers = np.where(skewed, _POWERS[spreads.argmin(0)], 1e-9)  # the likeliest under a Gaussian
+        warped = self._warped(points)
+        mean = masses @ warped
+        whole = (warped - mean).T @ ((warped - mean) * masses[:, None])
+        whole += np.diag(whole.diagonal() / effective + 1e-14)
+        count = int(np.clip(effective / (6 * size + 6), 1, _MOST_COMPONENTS))
+        shares, means, covariances = np.full(count, 1 / count), warped[rng.choice(len(masses), count, p=masses)], whole
+        self._set(shares, means if count > 1 else mean[None], np.tile(whole, (count, 1, 1)))
+        for _ in range(6 * (count > 1)):  # EM, with a prior that keeps a light component wide
+            logs = self._components(warped)
+            owned = np.exp(logs - _log_sum(logs)) * masses
+            shares = owned.sum(1) + 1e-12
+            means = owned @ warped / shares[:, None]
+            gaps, prior = warped - means[:, None], (size + 2) / effective
+            covariances = (gaps.mT @ (gaps * owned[..., None]) + prior * whole) / (shares + prior)[:, None, None]
+            self._set(shares, means, covariances)
+        share, width = _WIDE
+        covariances = np.reshape(covariances, (count, size, size)) * (1.15 + size / effective)
+        self._set(
+            np.r_[(1 - share) * shares, share], np.r_[self._means, [mean]], np.r_[covariances, [width**2 * whole]]
+        )
+
+    def _set(self, shares: np.ndarray, means: np.ndarray, covariances: np.ndarray) -> None:
+        self._shares, self._means, self._roots = shares / shares.sum(), means, np.linalg.cholesky(covariances)
+        self._whiteners = np.linalg.inv(self._roots).mT
+        volumes = np.log(self._roots.diagonal(0, 1, 2)).sum(1) + 0.5 * means.shape[1] * LOG_2PI
+        self._heights = np.log(self._shares) - volumes
+
+    def _warped(self, points: np.ndarray) -> np.ndarray:
+        return np.expm1(np.minimum(self._powers * (points - self._centre), 50)) / self._powers
+
+    def _components(self, warped: np.ndarray) -> np.ndarray:
+        scores = (warped - self._means[:, None]) @ self._whiteners
+        return self._heights[:, None] - 0.5 * np.einsum("knd,knd->kn", scores, scores)
+
+    def log_density(self, points: np.ndarray) -> np.ndarray:
+        return _log_sum(self._components(self._warped(points))) + (points - self._centre) @ self._powers
+
+    def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Those of `count` draws, in mirrored pairs, that lie within the transform's range."""
+        which = np.searchsorted(np.cumsum(self._shares)[:-1], (np.arange(count // 2) + rng.random()) / (count // 2))
+        moves = np.einsum("nij,nj->ni", self._roots[which], rng.standard_normal((len(which), len(self._centre))))
+        scaled = self._powers * np.r_[self._means[which] + moves, self._means[which] - moves]
+        return self._centre + np.log1p(scaled[(scaled > -1).all(1)]) / self._powers
+
+
+class _Round(NamedTuple):
+    """The `points` that so many `draws` gave, their log densities, and what is `known` of each proposal's there."""
+
+    proposal: _Proposal
+    draws: int
+    points: np.ndarray
+    logs: np.ndarray
+    known: dict[_Proposal, np.ndarray]
+
+    def weights(self, rounds: list["_Round"]) -> np.ndarray:
+        """Their logs, as if the points came from the mixture of all those rounds' proposals."""
+        for other in (x for x in rounds if x.proposal not in self.known):
+            self.known[other.proposal] = other.proposal.log_density(self.points) + math.log(other.draws)
+        return self.logs - _log_sum(np.array([self.known[x.proposal] for x in rounds]))
+
+
+def _tempered(logs: np.ndarray, wanted: float) -> tuple[np.ndarray, float]:
+    """Masses with at least that effective size, and the power of the weights that gives them."""
+    logs, low, high = logs - logs.max(), -30.0, 0.0
+    for _ in range(12 * (_effective(softmax(logs)[0]) < wanted)):
+        middle = 0.5 * (low + high)
+        low, high = (middle, high) if _effective(softmax(math.exp(middle) * logs)[0]) >= wanted else (low, middle)
+    return softmax(math.exp(high) * logs)[0], math.exp(high)
+
+
+def sample(
+    log_density: Callable[[np.ndarray], np.ndarray],
+    start: np.ndarray,
+    widths: np.ndarray,
+    skewed: np.ndarray,
+    batch: int,
+    rng: np.random.Generator,
+) -> Sample:
+    """`log_density` maps (n, d) to (n,). The search begins within a few `widths` (d,) of `start` (d,).
+
+    `skewed` (d,) marks the logs of positive numbers. The effective size in the end is about three times `batch`.
+    """
+    points = start + widths * (normals := rng.standard_normal((2 * batch, len(start))))
+    weights = log_density(points) + 0.5 * (normals**2 + LOG_2PI).sum(1) + np.log(widths).sum() - math.log(2 * batch)
+    rounds, totals = list[_Round](), list[float]()
+    for _ in range(_MOST_ROUNDS):
+        if np.isfinite(weights).sum() <= len(start):
+            raise NumericalError("the likelihood is not finite at the parameters that were tried.")
+        totals.append(float(_log_sum(weights)))
+        masses, power = _tempered(weights, min(_KEPT * batch + len(start), 0.5 * np.isfinite(weights).sum()))
+        if power == 1 and (_effective(masses) > 3 * batch or len(masses) > 16 * batch):
+            break
+        proposal, count = _Proposal(points, masses, skewed, rng), batch * (1 + (_effective(masses) > batch / 2))
+        new = proposal.draw(count, rng)
+        rounds = [*rounds[-1 if power < 1 else 0 :], _Round(proposal, count, new, log_density(new), {})]
+        points = np.concatenate([x.points for x in rounds])
+        weights = np.concatenate([x.weights(rounds) for x in rounds])
+    masses = softmax(weights)[0]
+    settled = _effective(masses) > batch / 4
+    masses = np.minimum(masses, 1 / math.sqrt(len(masses)))  # so that no one draw holds much (Ionides, 2008)
+    return Sample(points[masses > 1e-10], masses[masses > 1e-10] / masses.sum(), totals, settled)
+
+
+def representatives(values: np.ndarray, masses: np.ndarray, count: int) -> np.ndarray:
+    """The positions of `count` of `values` (M, d) whose plain average has about the moments of them all."""
+    scores = values - masses @ values
+    scores = np.clip(scores / np.sqrt(masses @ scores**2 + 1e-300), -5, 5)
+    pairs = np.triu_indices(scores.shape[1], 1)
+    features = np.c_[2 * scores, scores**2, 0.5 * scores[:, pairs[0]] * scores[:, pairs[1]]]
+    candidates = np.searchsorted(np.cumsum(masses)[:-1], np.arange(0.5, 600) / 600)
+    gaps = features[candidates] - masses @ features
+    chosen, lengths = np.arange(count) * len(gaps) // count, (gaps**2).sum(1)
+    for k in np.tile(np.arange(count), 3):  # each in turn gives way to the best in its place
+        chosen[k] = np.argmin(lengths + 2 * gaps @ (gaps[chosen].sum(0) - gaps[chosen[k]]))
+    return candidates[chosen]
