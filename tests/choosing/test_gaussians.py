@@ -91,13 +91,19 @@ def test_a_factor_model_keeps_its_sides_apart():
     assert not vmp.Engine(vmp.models.pca(X, 2)).graph.groups.joints
 
 
-def test_crossed_effects_too_dear_to_join_keep_the_intercept_with_one_grouping():
+def test_crossed_effects_too_dear_to_factorise_are_joint_by_iteration():
     rng, g = np.random.default_rng(0), vmp.FactorGraph()
     row, mean = g.plate("row", 60_000), g.add("intercept", vmp.Normal(0, sd=10))
     for name, levels in ("user", 6000), ("item", 5000):
         effect = g.add(name, vmp.Normal(0, sd=1), g.plate(f"{name}s", levels))
         mean = mean + effect[g.data(f"which {name}", rng.integers(levels, size=60_000), row)]
     g.add("y", vmp.Normal(mean, sd=1), row, rng.normal(size=60_000))
+    approximation = vmp.Engine(g).posterior().approximation
+    assert approximation["intercept"].variables == ("intercept", "user", "item")
+    assert "low-rank covariance for item" in approximation["user"].form
+
+    # Among products a run takes hundreds of sweeps, and the intercept stays with one grouping.
+    g.add("z", vmp.Normal(g.add("a", vmp.Normal(0, sd=1)) * g.add("b", vmp.Normal(0, sd=1)), sd=1), observed=1.0)
     approximation = vmp.Engine(g).posterior().approximation
     assert approximation["intercept"].variables == ("intercept", "item")
     assert approximation["user"].form == "mean-field" and "too dense" in approximation["user"].reason

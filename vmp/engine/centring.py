@@ -101,6 +101,9 @@ class Centring:
                 other = self._program.qfactor_of[variable]
                 if proper:
                     _require_regular(other, other.belief, variable)
+                if not other.deviation(other.belief, variable).any():  # as at the start; its messages would cost a pass
+                    self._strain[variable] = 0.0
+                    continue
                 origins |= self._move(other, other.belief, other.messages(), variable, force=not proper)
             qfactor.commit(current)
         return origins

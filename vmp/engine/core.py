@@ -251,7 +251,8 @@ class Core:
 
     def energy(self, qfactor: QFactor) -> tuple[float, float]:
         """The terms of the ELBO that hold a q-factor, less its entropy; and their rounding error."""
-        return (self.shard or self.stepper).energy(qfactor)
+        energy, rounding = (self.shard or self.stepper).energy(qfactor)
+        return energy, rounding + qfactor.slack
 
     def sharpen(self, variable: Variable) -> None:
         """Narrows a belief that was set to its prior, if a non-conjugate factor reads it."""

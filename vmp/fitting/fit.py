@@ -113,7 +113,7 @@ class Fit:
     @property
     def approximation(self) -> Approximation:
         """What q made exact, joined or left apart, and why. Print it."""
-        return Approximation.of(self.graph)
+        return Approximation.of(self.graph, lambda variable: self._posterior.qfactor(variable).caveat)
 
     def resume(self) -> Core:
         """A new engine that holds this posterior."""

@@ -187,6 +187,25 @@ def runs(offsets: np.ndarray, index: np.ndarray) -> tuple[np.ndarray, np.ndarray
     return np.arange(len(owners)) + (starts + lengths - lengths.cumsum())[owners], owners
 
 
+def distinct(codes: np.ndarray) -> np.ndarray:
+    """`np.unique` of integers, whose hashing is many times slower than this sort."""
+    codes = np.sort(codes)
+    return codes[np.append(True, codes[1:] != codes[:-1])[: len(codes)]]
+
+
+def positions_among(rising: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    """`np.searchsorted` for codes that are all among the `rising`, without its leaps through memory."""
+    if len(rising) < _FEW // 10 or codes.size < _FEW:
+        return np.asarray(np.searchsorted(rising, codes))
+    if rising[-1] < 8 * codes.size:
+        table = np.zeros(rising[-1] + 1, np.intp)
+        table[rising] = np.arange(len(rising))
+        return table[codes]
+    order, found = np.argsort(codes, None), np.empty(codes.size, np.intp)
+    found[order] = np.searchsorted(rising, codes.ravel()[order])
+    return found.reshape(codes.shape)
+
+
 def _gather(rows: Any, table: np.ndarray) -> np.ndarray:
     if isinstance(rows, device.Resident):  # NumPy's own method would bring the rows to the host
         return rows.call(rows.library.arrays.take, (table, rows, 0), {})

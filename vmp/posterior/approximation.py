@@ -1,7 +1,7 @@
 """`fit.approximation`: what q keeps together and what it leaves apart, in words."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -9,6 +9,7 @@ from ..engine.choosing.discrete import LOOPY
 from ..engine.rules.kinds import RULES
 from ..graph.factor_graph import FactorGraph
 from ..graph.groups import CHAIN, DISCRETE, FACTORIZED, GAUSSIAN, PREDICTIVE, SCALED, Group
+from ..graph.nodes import Variable
 
 _MOST_NAMES, _MOST_LINES = 6, 12
 _FORMS = {
@@ -61,8 +62,8 @@ class Approximation:
     rules: tuple[Choice, ...] = ()
 
     @classmethod
-    def of(cls, graph: FactorGraph) -> Self:
-        return cls(graph.q, tuple(_choices(graph)), tuple(_rules(graph)))
+    def of(cls, graph: FactorGraph, caveat: Callable[[Variable], str]) -> Self:
+        return cls(graph.q, tuple(_choices(graph, caveat)), tuple(_rules(graph)))
 
     def __getitem__(self, name: str) -> Choice:
         """The choice that holds a variable, or a factor with stored messages."""
@@ -76,12 +77,13 @@ class Approximation:
         return "\n".join([f'q="{self.q}"', *lines])
 
 
-def _choices(graph: FactorGraph) -> Iterator[Choice]:
+def _choices(graph: FactorGraph, caveat: Callable[[Variable], str]) -> Iterator[Choice]:
     groups, dropped = graph.groups, graph.dropped()
     latent = dict.fromkeys(x for x in graph.variables if not x.complete and x not in dropped)
     for group in groups.deciding:
         if names := tuple(x.name for x in group.variables if x in latent and groups.of(x) is group):
-            yield Choice(names, _form(group, graph), group.reason or "the model declares it")
+            parts = _form(group, graph), caveat(graph[names[0]]) if group.kind == GAUSSIAN else ""
+            yield Choice(names, ", ".join(filter(None, parts)), group.reason or "the model declares it")
     if rest := [variable for variable in latent if groups.of(variable) is None]:
         each = "each variable and plate element" if any(x.plates for x in rest) else "each variable"
         yield Choice(tuple(variable.name for variable in rest), f"mean-field, with one q for {each}", "")

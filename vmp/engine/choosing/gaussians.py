@@ -19,8 +19,10 @@ from ...graph.factor_graph import FactorGraph
 from ...graph.groups import CHAIN, FACTORIZED, GAUSSIAN, Group
 from ...graph.nodes import Variable, sizes
 from ...graph.plates import Plate
+from ...kernels.crossed import crossed_work
 from ...kernels.patterns import ENTRY_WORK, dense_work, sparse_work
 from ..qfactors.base import along, flat_positions
+from ..qfactors.crossed_gaussian import hubs_if_crossed
 from ..qfactors.joint_with_gaps import is_leaf_with_gaps
 from ..qfactors.transitions import TOO_STIFF_TO_JOIN, is_stiff
 from .couplings import Coupling, Couplings
@@ -200,6 +202,10 @@ class _Chooser:
         own = widths[largest] * (1 + (largest in self._graph.groups.chains))
         arrow = (total - others) * (own + others) * (ENTRY_WORK + 3 * (own + others)) + dense_work(others)
         if arrow <= budget and not any(a.variable is b.variable is largest for a, b, *_ in couplings):
+            return True
+        coupled = {a.variable for a, b, *_ in couplings if a.variable is b.variable}
+        hubs = hubs_if_crossed(group, self._graph, coupled)
+        if hubs is not None and largest not in coupled and crossed_work(self._couplings.entries, hubs) <= budget:
             return True
         ends = np.cumsum(list(counts.values()))
         starts = {member: int(end) - counts[member] for member, end in zip(members, ends)}

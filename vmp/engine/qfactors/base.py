@@ -100,6 +100,8 @@ class QFactor(ABC):
     implicit = False  # whether its belief is not stored, but follows from its neighbours' and the data
     batches = False  # whether `propose` and `moment` also take arrays with further leading axes
     at_hand = True  # whether its beliefs are in this process
+    caveat = ""  # in words, how its beliefs are restricted beyond what its group says
+    slack = 0.0  # nats of the ELBO that a proposal may lose, where that restriction makes it inexact
     time: Plate | None = None  # if it is one Markov chain, the plate that it runs along
 
     @classmethod

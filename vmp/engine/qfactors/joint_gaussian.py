@@ -23,6 +23,7 @@ from ...graph.groups import Group
 from ...graph.nodes import Variable, sizes
 from ...graph.plates import Plate
 from ...graph.polynomial import Function, Moment, Polynomial, Term
+from ...kernels.lookups import distinct, positions_among
 from ...kernels.patterns import Pattern
 from ...kernels.special import LOG_2PI
 from ...kernels.subspaces import ConstrainedPattern, Subspace
@@ -173,7 +174,7 @@ class JointGaussianQ(QFactor):
         for chain in self._chains:
             codes[chain, chain]["steps"] = self._steps(chain)
         order = sorted(codes, key=lambda pair: tuple(map(self.variables.index, pair)))
-        self._pairs = {pair: np.unique(np.concatenate(list(codes[pair].values()))) for pair in order}
+        self._pairs = {pair: distinct(np.concatenate(list(codes[pair].values()))) for pair in order}
 
     def absorb(self, term: Term) -> Term:
         products = list(self._products(term))
@@ -191,7 +192,7 @@ class JointGaussianQ(QFactor):
             if len(order) == 1 and order[0] not in self.element(a) and np.array_equal(codes, pairs):
                 self._lookups[key] = order[0]
             else:
-                self._lookups[key] = Lookup(np.asarray(np.searchsorted(pairs, codes)), order, len(pairs))
+                self._lookups[key] = Lookup(positions_among(pairs, codes), order, len(pairs))
         return self._lookups[key]
 
     def pairs(self, key: Key) -> tuple[np.ndarray, np.ndarray] | None:

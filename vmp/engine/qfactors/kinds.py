@@ -8,6 +8,7 @@ from ...graph.groups import CHAIN, DISCRETE, FACTORIZED, GAUSSIAN, SCALED, Group
 from ...graph.nodes import Variable, sizes
 from .base import QFactor
 from .chains import ChainQ
+from .crossed_gaussian import CrossedGaussianQ, hubs_if_crossed
 from .joint_gaussian import JointGaussianQ
 from .joint_with_gaps import JointWithGapsQ
 from .junction_tree import JunctionTreeQ
@@ -31,6 +32,8 @@ def qfactor_for(variable: Variable, graph: FactorGraph) -> QFactor:
         kind: Any = KINDS.get(group.kind, group.kind)
         if kind is JointGaussianQ and any(member.missing is not None for member in group.variables):
             kind = JointWithGapsQ
+        elif kind is JointGaussianQ and hubs_if_crossed(group, graph) is not None:
+            kind = CrossedGaussianQ
         if not (isinstance(kind, type) and issubclass(kind, QFactor)):
             raise ModelError(f"joint({', '.join(group.names)}): kind is a subclass of QFactor, and {kind!r} is not.")
         return kind.for_group(group, graph)

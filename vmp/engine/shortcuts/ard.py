@@ -1,7 +1,8 @@
 """MacKay's fixed-point update for automatic relevance determination (MacKay, 1992), for any learned prior precision."""
 
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections import defaultdict
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from ...graph.factor import traits_of
 from ...graph.nodes import Variable, sizes
 from ..core import Core, State
 from ..program import Program
-from ..qfactors.base import QFactor
+from ..qfactors.base import Messages, QFactor
 from .sides import Side
 
 _NEWTON_STEPS = 4
@@ -39,7 +40,8 @@ class ARDUpdate:
         """From the precision's axes to the Gaussian's."""
         return np.expand_dims(np.broadcast_to(array, self._shapes[1]), self._shared)
 
-    def apply(self, engine: Core, before: State) -> None:
+    def move_precision(self, engine: Core, before: State) -> Messages:
+        """Returns the change in what the Gaussian's prior says to it, unless that one leads."""
         qfactor, variable, parent = self._side.qfactor, self._side.variable, self._parent
         prior, q, plain = self._side.prior(), qfactor.marginal(qfactor.belief, variable), parent.proposal()
         natural, now = parent.natural(plain), parent.belief.expect(statistic := self._key[1])
@@ -52,10 +54,22 @@ class ARDUpdate:
         shape = rate * plain.expect(statistic)  # of the Gamma with that rate and mean
         growth = _growth(self._spread(shape), self._spread(rate * used), shares, squares, self._shared)
         engine.assign(parent, parent.propose(natural | {self._key: -shape / (used * growth.reshape(self._shapes[1]))}))
-        if not self._leads:
+        return {} if self._leads else {key: new - prior[key] for key, new in self._side.prior().items()}
+
+
+class ARDUpdates(NamedTuple):
+    """Those of one q-factor's Gaussians, which then follow their precisions in one solve."""
+
+    qfactor: QFactor
+    updates: list[ARDUpdate]
+
+    def apply(self, engine: Core, before: State) -> None:
+        qfactor, changes = self.qfactor, [update.move_precision(engine, before) for update in self.updates]
+        if any(changes):
             natural = qfactor.natural(qfactor.belief)
-            moved = {key: natural.get(key, 0.0) + (new - prior[key]) for key, new in self._side.prior().items()}
-            engine.assign(qfactor, qfactor.propose(natural | moved))
+            for change in changes:
+                natural = natural | {key: natural.get(key, 0.0) + part for key, part in change.items()}
+            engine.assign(qfactor, qfactor.propose(natural))
 
 
 def _growth(shape: Any, rate: Any, shares: np.ndarray, squares: np.ndarray, over: tuple[int, ...]) -> np.ndarray:
@@ -78,8 +92,9 @@ def _growth(shape: Any, rate: Any, shares: np.ndarray, squares: np.ndarray, over
     return np.asarray(growth)
 
 
-def ard_updates(program: Program, leaders: Collection[QFactor]) -> Iterator[ARDUpdate]:
+def ard_updates(program: Program, leaders: Collection[QFactor]) -> list[ARDUpdates]:
     """One for each Gaussian whose spread is known values times a positive variable, on some of its own plates."""
+    found: dict[QFactor, list[ARDUpdate]] = defaultdict(list)
     for node in program.graph.factors:
         variable: Any = node.out
         if variable not in program.qfactor_of or not any(isinstance(x.family, Gamma) for x in node.parents):
@@ -108,4 +123,5 @@ def ard_updates(program: Program, leaders: Collection[QFactor]) -> Iterator[ARDU
             and not any(isinstance(part, Indexed | Pick) for part in argument.walk())
             and qfactor not in map(program.qfactor_of.get, node.parents)
         ):
-            yield ARDUpdate(program, variable, precision, power, qfactor in leaders)
+            found[qfactor].append(ARDUpdate(program, variable, precision, power, qfactor in leaders))
+    return [ARDUpdates(*own) for own in found.items()]

@@ -8,12 +8,12 @@ from collections.abc import Collection
 
 from ..core import Core
 from ..qfactors.base import QFactor
-from .ard import ARDUpdate, ard_updates
+from .ard import ARDUpdates, ard_updates
 from .basis import BasisChange, basis_changes
 from .rotation import Rotation, rotations
 
 
-def expansions(engine: Core, leaders: Collection[QFactor]) -> list[ARDUpdate | Rotation | BasisChange]:
+def expansions(engine: Core, leaders: Collection[QFactor]) -> list[ARDUpdates | Rotation | BasisChange]:
     """All that suit an engine's present q-factors, in the order in which to apply them."""
     program = engine.program
     return [*ard_updates(program, leaders), *rotations(program, leaders), *basis_changes(program)]
