@@ -151,7 +151,9 @@ class Fit:
         if name not in self:
             observed = isinstance(self.graph.nodes.get(name), Variable)
             state = "is observed, so it has no posterior" if observed else "is not a variable"
-            raise UnknownName(f"{name!r} {state}. The latent variables are {list(self)[:20]}.")
+            terms = self.graph["weights"].columns if self.graph.design and "weights" in self else ()
+            also = f" The coefficients are {list(terms[:20])}." if terms else ""
+            raise UnknownName(f"{name!r} {state}. The latent variables are {list(self)[:20]}.{also}")
         variable = self.graph[name]
         if self._is_predicted(variable):
             return self._predictive(variable)

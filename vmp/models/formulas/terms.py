@@ -111,7 +111,7 @@ class TermBuilder:
         places: dict[str, Any] = {column: k for k, column in enumerate(matrix.names)}
         places = {self._syntax.label(term): tuple(own) for term, own in matrix.positions.items() if own} | places
         places = {prefix + label: own for label, own in places.items()}
-        places = {compact(label): own for label, own in places.items()} | places
+        places = {x: own for label, own in places.items() for x in (compact(label), label.replace("[T.", "["))} | places
         prior = _prior((reach if intercept else np.hypot(reach, 3 * centre)) / inputs.scale, places, priors)
         self.predictor.add_fixed(name, centre, reach, data, inputs.centre, prior, vector := f"{prefix}weights")
         (weights := self._g[vector]).columns = data.columns
@@ -187,8 +187,8 @@ class TermBuilder:
 def _prior(sds: np.ndarray, places: Mapping[str, Any], priors: dict[str, Any]) -> Normal:
     """Of the weights. A term or a column that `priors` names takes that Normal."""
     means = np.zeros(len(sds))
-    for name in [name for name in priors if isinstance(name, str) and compact(name) in places]:
-        prior, own = priors.pop(name), np.array(places.get(name, places[compact(name)]))
+    for name in [name for name in priors if isinstance(name, str) and places.keys() & {name, compact(name)}]:
+        prior, own = priors.pop(name), np.array(places[name if name in places else compact(name)])
         if not (isinstance(prior, Normal) and all(type(x) is Constant for x in prior.arguments.values())):
             raise ModelError(f"the prior of the term {name!r} must be a vmp.Normal of known numbers.")
         if prior.family.shape not in ((), own.shape):
