@@ -15,6 +15,12 @@ from .base import NARROW, Belief, Family, Natural, Shape, Statistics, each, iden
 from .domains import REAL
 
 
+def _has_room(new: Any, other: Any) -> bool:
+    """Whether to add to a new array in place. A large one takes longer to allocate than to fill."""
+    is_large = type(new) is type(other) is np.ndarray and new.size > 2**16 and new.dtype == other.dtype
+    return is_large and np.broadcast_shapes(new.shape, other.shape) == new.shape
+
+
 @dataclass(frozen=True)
 class Gaussian(Family):
     """Statistics: "x"; "square", elementwise; and "outer", of shape (*shape, *shape)."""
@@ -57,7 +63,11 @@ class Gaussian(Family):
             quadratic = self.flat(natural["outer"], 2)
             parts.append(np.negative(summed := quadratic + quadratic.mT, out=summed))
         if "square" in natural:
-            parts.append(self.flat(natural["square"])[..., None] * (-2 * np.eye(self.size)))
+            square = self.flat(natural["square"])
+            if parts and _has_room(parts[0], square[..., None]):
+                np.einsum("...ii->...i", parts[0])[...] -= 2 * square
+            else:
+                parts.append(square[..., None] * (-2 * np.eye(self.size)))
         return sum(parts[1:], parts[0])
 
     def curvature(self, natural: Natural) -> np.ndarray:
@@ -101,7 +111,8 @@ class GaussianBelief(Belief):
         if statistic == "x":
             return self.location
         spread = self.var if statistic == "square" else self.cov
-        return self.family.statistics[statistic](self.location) + spread
+        squares = self.family.statistics[statistic](self.location)
+        return np.add(squares, spread, out=squares) if _has_room(squares, spread) else squares + spread
 
     def expect_total(self, statistic: str, plates: Shape, over: tuple[int, ...]) -> np.ndarray:
         if statistic != "outer" or not over or len(over) < len(plates):

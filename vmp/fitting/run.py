@@ -28,6 +28,8 @@ class Run:
         """`cold` says that the run begins at the library's own start."""
         self.engine, self.settings, self.history = engine, settings, History()
         self.stopping = Stopping(engine, settings, cold, settings.statistical and engine.start.has_many_optima)
+        # The ELBO that a solver's start reached. Such a start has already waited for the slow directions.
+        self._solved = engine.log_evidence() if cold and settings.statistical and engine.start.is_solved else -math.inf
         self.recorder = self.history.recording = Recorder()
         self._began, self._updates = time.perf_counter(), 0
         self._unfinished: Iterator[Any] | None = None
@@ -163,6 +165,8 @@ class Run:
         if settings.callback is not None and settings.callback(self.engine) in (True,):
             return "callback"
         slowness = self._accelerator.slowness if self._accelerator else 1.0
+        if len(history.trace) == 1 and self._complete and self.stopping.confirms(history.trace[0] - self._solved):
+            return "converged"
         if self.stopping.is_met(history.trace[-1], slowness) and self._is_confirmed():
             return "converged"
         if self.stopping.oscillates():

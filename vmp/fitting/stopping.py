@@ -162,6 +162,10 @@ class Stopping:
         each = math.inf if self._symmetric else _NEAR
         return len(self._gains) >= self._deadline and self._no_block_is_left(self._enough, each, noise)
 
+    def confirms(self, gain: float) -> bool:
+        """Whether a whole sweep from a solver's answer gained so little that it was the answer."""
+        return gain <= self._enough / 1000
+
     def _is_near(self, tol: float, param_tol: float, slowness: float, noise: float) -> bool:
         """Whether the steps still to come add up to less than `tol` nats, and `param_tol` sds."""
         if self._gains[-1] > noise and remaining(self._gains) > tol:

@@ -14,30 +14,29 @@ def invert_many(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Inverses (N, D, D) and log-determinants (N,) of symmetric `matrices` (N, D, D).
 
     Only lower triangles are read. A matrix that is not positive definite gives NaN. The inverses are
-    laid out batch-last, which is also the fastest layout for the input.
+    laid out as the matrices are; batch-last is the faster.
     """
     count, size, _ = matrices.shape
-    if matrices.flags.c_contiguous:
+    if matrices.flags.c_contiguous or count == 1:
         entry_step, matrix_step = 1, size * size
     else:
         matrices, entry_step, matrix_step = matrices.transpose(1, 2, 0), count, 1
     source = read_only(matrices).reshape(-1)
-    inverse = np.empty((size, size, count))
+    inverse = np.empty(matrices.shape)
 
     def invert(part: slice) -> np.ndarray:
-        pivots = _sweep(source, entry_step, matrix_step, part.start, part.stop, inverse)
+        pivots = _sweep(source, entry_step, matrix_step, part.start, part.stop, size, inverse.reshape(-1))
         return np.log(pivots, out=pivots).sum(axis=0)
 
     parts = split(count, min(count * (size + 3) ** 3 // WORK_PER_PART, count // STRIP))
-    return inverse.transpose(2, 0, 1), np.concatenate(parallel_map(invert, parts))
+    return inverse if entry_step == 1 else inverse.transpose(2, 0, 1), np.concatenate(parallel_map(invert, parts))
 
 
 @kernel
 def _sweep(
-    source: np.ndarray, entry_step: int, matrix_step: int, begin: int, end: int, inverse: np.ndarray
+    source: np.ndarray, entry_step: int, matrix_step: int, begin: int, end: int, size: int, inverse: np.ndarray
 ) -> np.ndarray:
-    """Fill `inverse[:, :, begin:end]` by symmetric Gauss-Jordan sweeps, and return the pivots."""
-    size = len(inverse)
+    """Fill the flat `inverse` from matrix `begin` to `end` by symmetric Gauss-Jordan sweeps, and return the pivots."""
     pivots = np.empty((size, end - begin))
     # One buffer, aligned to cache lines: the packed lower triangles, a column, and that column scaled.
     column = size * (size + 1) // 2
@@ -72,11 +71,16 @@ def _sweep(
                     entry = _packed(i, j)
                     for n in range(STRIP):
                         work[entry, n] -= work[scaled + i, n] * work[column + j, n]
-        for i in range(size):
+        for n in range(width if entry_step == 1 else 0):
+            for i in range(size):
+                first = (start + n) * matrix_step + i * size
+                for j in range(size):
+                    inverse[uint64(first + j)] = -work[_packed(i, j), n]
+        for i in range(0 if entry_step == 1 else size):
             for j in range(size):
-                entry = _packed(i, j)
+                entry, first = _packed(i, j), (i * size + j) * entry_step + start
                 for n in range(width):
-                    inverse[i, j, uint64(start + n)] = -work[entry, n]
+                    inverse[uint64(first + n)] = -work[entry, n]
     return pivots
 
 

@@ -74,6 +74,15 @@ def _set_near(engine: Core, values: dict[Variable, Any]) -> None:
         engine.assign(qfactor, qfactor.near({x: np.broadcast_to(own[x], sizes(x.plates) + x.shape) for x in own}))
 
 
+def _set_positive(engine: Core, variable: Variable, mean: Any) -> None:
+    """A Gamma belief gets the shape of its next update, which no other belief changes."""
+    qfactor = engine.qfactor_of[variable]
+    if len(qfactor.inboxes) > 2:
+        return _set_near(engine, {variable: mean})
+    shape = qfactor.inboxes[variable, "log"].read()
+    return engine.assign(qfactor, qfactor.propose({(variable, "log"): shape, (variable, "x"): -shape / mean}))
+
+
 def _is_even(values: np.ndarray, axis: int | None = None) -> bool:
     return bool((values.max(axis) <= values.min(axis) * (1 + 1e-9)).all())
 
@@ -232,9 +241,11 @@ def _start_ratings(start: Any, found: LowRank, attempt: int) -> set[Variable] | 
     variances = dict(zip(("noise", "user_bias", "item_bias", "taste"), np.exp(point.log_variances)))
     variances |= {"weight": np.exp(-point.log_weight), "traits": np.exp(point.log_traits.diagonal())}
     means = {"mean": point.mean + centre, "user_bias": point.bias, "item_bias": solved.items[:, -1]}
-    _set_near(engine, dict(spreads.values(**variances)) | {variable: means[name] for name, variable in roles.items()})
+    wider = (0, 0), (0, rank - point.taste.shape[1])
+    _set_near(engine, {roles[name]: means[name] for name in roles} | {traits: np.pad(solved.items[:, :-1], wider)})
+    for variable, value in (positive := dict(spreads.values(**variances))).items():
+        _set_positive(engine, variable, value)
     precision = ratings.bordered(np.linalg.inv(point.covariance), np.exp(-point.log_off), rank)
-    _set_vectors(engine, taste, np.pad(point.taste, ((0, 0), (0, rank - point.taste.shape[1]))), precision)
-    done = [traits, *roles.values(), *(variable for variable, _, _ in spreads.behind.values())]
-    start.update(done)
-    return {taste, *done}
+    _set_vectors(engine, taste, np.pad(point.taste, wider), precision)
+    start.update([*roles.values(), traits])  # the dear update comes last, so that the first sweep finds it made
+    return {taste, traits, *roles.values(), *positive}

@@ -107,6 +107,11 @@ class Start:
         """Whether the start has made its own search among a factor model's optima, so that one is enough."""
         return self._solved is not None and self._solved.has_searched
 
+    @property
+    def is_solved(self) -> bool:
+        """Whether a solver made the last start, and ran until it converged."""
+        return self._solved is not None
+
     def _solves(self, attempt: int) -> bool:
         """Whether a solver for the usual factor models has set every belief."""
         is_plain = not any(isinstance(variable.family, Discrete) for variable in self.latent)
