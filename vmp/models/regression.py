@@ -47,6 +47,7 @@ def regression(
     truncated: Any = None,
     zero: str | None = None,
     noise: str | None = None,
+    network: Any = None,
     df: float | None = None,
     missing: str = "raise",
     prior_sd: float | None = None,
@@ -85,6 +86,8 @@ def regression(
         For a zero-inflated family, the formula of the log odds of an extra zero, such as `"~ age"`. By default `"~ 1"`.
     noise
         For "gaussian", "student" and "lognormal": the formula of the log of the noise's sd, in place of `noise_sd`.
+    network : networkx.Graph
+        For the terms `bym2(area)` and `icar(area)`: which areas are neighbours. Its nodes are their labels.
     df
         For "student": fixed degrees of freedom. By default they are learned, as `df`.
     missing : {"raise", "drop"}
@@ -145,7 +148,7 @@ def regression(
     builder.offsets += [factors.numbers(options["offset"])[0]] if "offset" in options else []
     centre, reach = kind.location(outcome.values, prior_sd, outcome.numbers("exposure"), builder.offset)
     matrix = builder.add_fixed(centre, reach, priors, "cutpoints" in kind.options)
-    builder.add_others(spread := kind.spread(outcome.values, matrix, builder.offset))
+    builder.add_others(spread := kind.spread(outcome.values, matrix, builder.offset), network)
 
     own = {name: outcome.data(g, name, options[name]) for name in ("trials", "exposure", "se") if name in options}
     if family == "student":
@@ -157,9 +160,11 @@ def regression(
     for name, its_terms in others_terms.items():
         other = TermBuilder(Predictor(g, priors), factors, design, its_terms, f"{name}_")
         other.add_fixed(np.log(spread) if name == "noise" else 0.0, REACH, priors)
-        other.add_others(1.0 if name == "noise" else 2.0)
+        other.add_others(1.0 if name == "noise" else 2.0, network)
         own[name] = other.predictor.value
     _observe(g, design, outcome, _limited(kind.likelihood(predictor, spread, **own), g, outcome))
+    if network is not None and not any(name.endswith("_area") for name in design.inputs):
+        raise ModelError("no term reads the network. Add bym2(area) or icar(area) to the formula.")
     g.design = design
     return with_priors(g, priors)
 

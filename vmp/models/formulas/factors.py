@@ -199,8 +199,8 @@ class Factors:
         known = [x.removeprefix("_call_") for x in vars(Factors) if x.startswith("_call_")]
         raise ModelError(
             f"{self.syntax.label(node)} cannot be computed here. A formula runs no code: it knows {', '.join(known)}, "
-            f"{', '.join(_STATISTICS)}, and NumPy's elementwise functions, such as log(x); and s and offset as terms "
-            "of their own. Make anything else a column first."
+            f"{', '.join(_STATISTICS)}, and NumPy's elementwise functions, such as log(x); and, as terms of their "
+            "own, s, offset, bym2 and icar. Make anything else a column first."
         )
 
     def _call_I(self, x: Any) -> Recipe:

@@ -8,18 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import ModelError
-from ...factors import Normal
+from ...errors import DataError, ModelError
+from ...factors import ICAR, Exponential, Normal
 from ...graph.definitions import Definition
 from ...graph.design import ROWS, Design, Grouping, compact
 from ...graph.design.transforms import Recipe
 from ...graph.evaluate import evaluate
 from ...graph.expressions import Constant, as_expression
+from ...graph.labels import Labels, listed
 from ..effects import Predictor, add_levels
+from ..fields import add_bym2
 from . import splines
 from .factors import Categorical, Factors, apply
 from .matrices import Matrix
 from .syntax import GroupTerm, Term, Terms, function_of
+
+AREAL = "bym2", "icar"
 
 
 @dataclass
@@ -46,6 +50,7 @@ class TermBuilder:
         self._g, self._syntax, self._run = predictor.g, factors.syntax, factors.run
         self.offsets: list[Recipe] = []
         self._smooths: list[Smooth] = []
+        self._areal: list[tuple[str, ast.expr]] = []
         self._fixed: dict[frozenset[str], Term] = {}
         self._shares: dict[str, Any] = {}  # of each smooth's lines in the predictor
         for term in terms.fixed:
@@ -53,13 +58,15 @@ class TermBuilder:
 
     def _sort(self, term: Term) -> None:
         nodes = [self._syntax.tree(code) for code in term]
-        if (kind := next((x for x in map(function_of, nodes) if x in ("s", "offset")), None)) is None:
+        if (kind := next((x for x in map(function_of, nodes) if x in ("s", "offset", *AREAL)), None)) is None:
             self._fixed.setdefault(frozenset(term), term)
         elif len(term) > 1:
-            remedy = "Write s(x, by=z)" if kind == "s" else "Put the product inside it"
+            remedy = "Write s(x, by=z)" if kind == "s" else "Give it a term of its own"
             raise ModelError(f"{self._syntax.label(term)}: {kind}() cannot be in an interaction. {remedy}.")
         elif kind == "offset":
             self.offsets.append(self._factors.call(lambda x: self._factors.numbers(x)[0], nodes[0]))
+        elif kind in AREAL:
+            self._areal.append((kind, self._factors.call(lambda area: area, nodes[0])))
         else:
             self._smooths.append(smooth := self._factors.call(self._smooth, nodes[0]))
             self._fixed |= {frozenset(x): x for x in smooth.lines if frozenset(x) not in self._fixed}
@@ -124,8 +131,8 @@ class TermBuilder:
             self._shares[smooth.name] = data @ chosen - inputs.centre @ chosen
         return self._run(recipe)
 
-    def add_others(self, scale: Any) -> None:
-        """The smooths, the group terms and the offset. `scale` is that of the priors of their sds."""
+    def add_others(self, scale: Any, network: Any) -> None:
+        """The smooths, the areal and group terms, and the offset. `scale` is that of the priors of their sds."""
         g, predictor, prefix = self._g, self.predictor, self._prefix
         for smooth in self._smooths:
             name, who = prefix + smooth.name, None
@@ -136,13 +143,33 @@ class TermBuilder:
                 who = add_levels(g, f"{name}_levels", f"{name}_label", self._run(smooth.by.recipe))
             predictor.add_smooth(name, self._data(f"{name}_basis", smooth.basis), scale, who)
             self.name_quantity(smooth.name, predictor.parts[-1] + self._shares.get(smooth.name, 0.0))
+        for kind, node in self._areal:
+            self._add_areal(kind, node, scale, network)
         for grouping, terms in self._by_grouping().items():
             for count, term in enumerate(terms, 1):
                 self._add_group(grouping, term, count, scale)
-        self._design.details += [x.name for x in predictor.effects if x.name.endswith("_effect")]
+        self._design.details += [x.name for x in predictor.effects if x.name.endswith(("_effect", "_field"))]
         if self.offsets:
             predictor.parts.append(self._data(f"{prefix}offset", reduce(partial(apply, "add"), self.offsets)))
         self.name_quantity("linear_predictor", predictor.value)
+
+    def _add_areal(self, kind: str, node: ast.expr, scale: Any, network: Any) -> None:
+        g, label = self._g, self._syntax.label(node)
+        if not hasattr(network, "edges"):
+            raise ModelError(f"{kind}({label}) needs network=, a NetworkX graph whose nodes are the areas' labels.")
+        areas, name = Labels.of(network.nodes), self._prefix + label
+        present = self._factors.categorical(recipe := self._factors.recipe(node), label).levels
+        if (absent := areas.find(Labels(present)) < 0).any():
+            raise DataError(f"the network has no node for {listed(present[absent])} of {label!r}. Add those to it.")
+        recipe = self._design.inputs[f"{name}_area"] = self._factors.categorical(recipe, label, areas.values).recipe
+        where = add_levels(g, plate := f"{name}_areas", f"{name}_area", self._run(recipe))
+        if kind == "bym2":
+            effects = [add_bym2(g, name, network, plate, float(scale)), g[f"{name}_field"]]
+        else:
+            sd = g.add(f"{name}_field_sd", Exponential(1 / scale))
+            effects = [g.add(f"{name}_field", ICAR(network, sd=sd, scale=True), plate)]
+        self.predictor.effects += effects
+        self.predictor.parts.append(effects[0][where])
 
     def name_quantity(self, name: str, expression: Any) -> None:
         name = self._prefix + name
