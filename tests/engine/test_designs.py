@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import statsmodels.api as sm
-from scipy import sparse
+from scipy import optimize, sparse, special
 
 import vmp
 from vmp.kernels import designs
@@ -129,3 +129,22 @@ def test_repeated_rows_are_counted_and_give_the_maximum_likelihood_fit(kind):
     np.testing.assert_allclose(np.r_[fit["w"].sd, fit["b"].sd], peer.bse, rtol=0.01)
     terms = vmp.Engine(g).program.terms[g["p(y)"]]
     assert [axis.size for term in terms for atom in term.unknowns for axis in getattr(atom, "batch", ())] == [120]
+
+
+def test_a_level_with_one_row_reaches_its_far_optimum_in_a_few_sweeps():
+    """Its Gaussian is the one that maximises a one-row ELBO, found by quadrature."""
+    rng, rows, g = np.random.default_rng(0), 5000, vmp.FactorGraph()
+    design = np.c_[np.arange(rows) == 0, rng.normal(size=rows) * (np.arange(rows) > 0)]
+    y = np.append(0, rng.random(rows - 1) < special.expit(design[1:, 1]))
+    logits = g.data("X", design, g.plate("row", rows)) @ g.add("w", vmp.Normal(np.zeros(2), sd=100))
+    g.add("y", vmp.Bernoulli(logits=logits), "row", y)
+    fit, z = vmp.infer(g, q="mean-field"), np.linspace(-8, 8, 4001)
+
+    def loss(point):
+        mean, sd = point
+        expected = np.average(np.logaddexp(0, mean + sd * z), weights=np.exp(-0.5 * z * z))
+        return expected + (mean**2 + sd**2) / 2e4 - np.log(sd)
+
+    best = optimize.minimize(loss, [-50, 20], method="Nelder-Mead").x
+    assert len(fit.trace) <= 8
+    np.testing.assert_allclose([fit["w"].mean[0], fit["w"].sd[0]], best, rtol=0.01)

@@ -78,3 +78,12 @@ def test_the_softmax_bound_is_a_bound_with_the_right_gradient(spread):
 
     numeric = optimize.approx_fprime(np.append(mean, root), bound, 1e-6)
     np.testing.assert_allclose(np.append(by_mean, 2 * by_cov @ root), numeric, atol=1e-4)
+
+
+def test_the_series_for_narrow_logits_agrees_with_a_long_quadrature():
+    rng, (nodes, weights) = np.random.default_rng(0), links.hermite(40)
+    means, sds = rng.normal(0, 3, 500), rng.uniform(0, 0.25, 500)
+    value, slopes = links.softplus((np.tile(means, 100), np.tile(sds**2, 100)))
+    points = means + sds * nodes[:, None]
+    curves = np.logaddexp(0, points), special.expit(points), 0.5 * special.expit(points) * special.expit(-points)
+    np.testing.assert_allclose(np.array([value, *slopes])[:, :500], weights @ np.array(curves), rtol=0, atol=1e-9)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -33,6 +33,7 @@ from .rules.base import StoredMessages, Tables
 from .rules.kinds import choose_rules, rules_of
 from .rules.topic_model import free_concentrations
 from .stepping import ROUNDING, Stepper
+from .stragglers import Stragglers
 
 if TYPE_CHECKING:
     from .shard import Shard
@@ -104,6 +105,7 @@ class Core:
         self.program = Program(self.batching.graph, origins, held=self._held, rules=self._rules)
         self.centring = self.shard.attach(self) if self.shard else Centring(self.program)
         self.stepper = Stepper(self.program, self.remote.error if self.remote else None)
+        self.stragglers = cache(partial(Stragglers, self.program, self.stepper))
         self.tracker = Residuals(self.program, None if self.shard else self.centring, self.stepper.qfactors)
         self._inspector = Inspector(self.batching, self.program)
         self._inputs = Inputs(self.batching, self.changing)

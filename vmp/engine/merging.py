@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from ..graph.axes import Axes, Axis, Chosen, Lookup, with_sources
-from ..graph.polynomial import Atom, Function, Table, Term
+from ..graph.polynomial import Atom, Function, Link, Table, Term
 from ..kernels.changing import Changing
 from .terms import nested
 
@@ -45,6 +45,18 @@ def with_rows_merged(term: Term) -> Term:
     return _Merger(rows, merged, firsts).term(rest).times(Table(counts, (merged,)))
 
 
+def is_of_known_rows(term: Term, rows: Axis) -> bool:
+    try:
+        return bool(list(_arrays(term, rows)))
+    except _Kept:
+        return False
+
+
+def on_rows(term: Term, rows: Axis, chosen: np.ndarray) -> Term:
+    """The share of some rows in a term that `is_of_known_rows`."""
+    return _Merger(rows, Axis(len(chosen)), chosen).term(term)
+
+
 def _arrays(term: Term, rows: Axis) -> Iterator[Any]:
     """All that a term reads of each row, with the rows first."""
     for atom in (atom for inner in nested([term]) for atom in inner.atoms):
@@ -55,7 +67,7 @@ def _arrays(term: Term, rows: Axis) -> Iterator[Any]:
         if isinstance(atom, Function):
             if atom.layouts:
                 raise _Kept
-        elif rows in atom.axes:
+        elif rows in atom.axes and not (isinstance(atom, Link) and isinstance(atom.axes[-1], Lookup)):
             if not isinstance(atom, Table) or isinstance(atom.values, Changing) or rows in atom.axes[1:]:
                 raise _Kept
             yield atom.values
@@ -103,6 +115,8 @@ class _Merger:
             return atom._replace(inputs=inputs, batch=self._axes(atom.batch))
         if isinstance(atom, Table) and self._rows in atom.axes:
             atom = atom._replace(values=self._take(atom.values))
+        elif isinstance(atom, Link) and self._rows in atom.axes:
+            atom = atom._replace(table=self._take(atom.table))
         return atom._replace(axes=self._axes(atom.axes))
 
     def term(self, term: Term) -> Term:

@@ -12,7 +12,7 @@ import numpy as np
 
 from .qfactors.base import Messages, QFactor
 
-_PROBE = 1e-6  # sds
+_PROBE = 1e-6  # sds, at the least
 _DIRECTIONS = 16
 _ROOM = 2**21  # entries of natural parameters, over all the directions
 _LEFT = 0.05  # a new direction's curvature, under which the space is complete
@@ -35,9 +35,13 @@ class _Layout:
         return {key: flat[:, start:stop].reshape(shape) for (key, shape), start, stop in spans}
 
 
-def newton_steps(qfactor: QFactor, elements: np.ndarray | None) -> Callable[[float], Messages]:
-    """The best natural parameters within some sds, by the local quadratic. The q-factor is left at a nearby belief."""
+def newton_steps(qfactor: QFactor, elements: np.ndarray | None, rounding: float) -> Callable[[float], Messages]:
+    """The best natural parameters within some sds, by the local quadratic. The q-factor is left at a nearby belief.
+
+    A probe must be long enough to stand out of the `rounding` error of its terms, which is in nats.
+    """
     layout = _Layout(qfactor)
+    reach = min(max(_PROBE, 10 * math.sqrt(rounding / layout.count)), 1e-3)
 
     def moments() -> np.ndarray:
         return layout.flat({key: qfactor.moment(key, ()) for key in layout.shapes})
@@ -57,17 +61,17 @@ def newton_steps(qfactor: QFactor, elements: np.ndarray | None) -> Callable[[flo
     )
     while count < most:
         shift, length = probe(step)
-        if not (live := live & (length > (_LEFT * _PROBE if count else 1e-12))).any():
+        if not (live := live & (length > (_LEFT * reach if count else 1e-12))).any():
             break
-        if (live & (np.abs(np.log(length / _PROBE)) > 4)).any():  # too long to be linear, or too short to be exact
-            step = step * np.where(live, _PROBE / length, 0.0)[:, None]
+        if (live & (np.abs(np.log(length / reach)) > 4)).any():  # too long to be linear, or too short to be exact
+            step = step * np.where(live, reach / length, 0.0)[:, None]
             shift, length = probe(step)
         fall = messages - layout.flat(qfactor.messages()) + step  # the gradient's
         scaled = (np.where(live[:, None], x / length[:, None], 0.0) for x in (step, shift, fall))
         steps[count], shifts[count], fall = scaled
         count += 1
         curvature[:, :count, count - 1] = overlaps = np.einsum("dep,ep->ed", shifts[:count], fall)
-        step = _PROBE * (fall - np.einsum("ed,dep->ep", overlaps, steps[:count]))
+        step = reach * (fall - np.einsum("ed,dep->ep", overlaps, steps[:count]))
     values, vectors = np.linalg.eigh(np.nan_to_num(curvature[:, :count, :count]), UPLO="U")
     slopes = np.einsum("edc,ed->ec", vectors, np.nan_to_num(np.einsum("dep,ep->ed", shifts[:count], gradient)))
 

@@ -211,10 +211,11 @@ class Stepper:
                 if full and qfactor.gaussians and search.best is not old:
                     search.beyond(lambda x: _moved(qfactor, proposal, old, 1 - x))
                 at_hand = not messages.keys().isdisjoint(qfactor.inboxes)  # and not on a cluster's workers
-                if at_hand and not full and search.best is not old and search.most < 1 + 0.01 * qfactor.size:
+                rounding = ROUNDING * abs(search.before)
+                if at_hand and not full and 100 * rounding < search.most < 1 + 0.01 * qfactor.size:
                     qfactor.commit(search.best)
                     search = _Search(qfactor, elements, energy, self.error(qfactor))
-                    within = newton_steps(qfactor, elements)
+                    within = newton_steps(qfactor, elements, rounding)
                     search.along(lambda x: qfactor.propose(within(x)), _LENGTHS[:7], enough=0.0)
         finally:
             qfactor.commit(search.best)

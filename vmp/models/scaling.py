@@ -46,9 +46,12 @@ def units(values: Any) -> Units:
 
 def _sparse_units(values: sparse.csr_array) -> Units:
     (rows, width), columns = values.shape, values.indices
-    centre = np.bincount(columns, values.data, width) / max(rows, 1)
-    zeros = rows - np.bincount(columns, minlength=width)
-    variance = (np.bincount(columns, (values.data - centre[columns]) ** 2, width) + zeros * centre**2) / max(rows, 1)
+    shares = np.full(rows, 1 / max(rows, 1))
+    centre = shares @ values
+    variance = shares @ sparse.csr_array((values.data**2, columns, values.indptr), values.shape) - centre**2
+    if (variance < 1e-4 * centre**2).any():  # a column far from zero has lost its digits
+        centre, zeros = np.bincount(columns, values.data, width) / rows, rows - np.bincount(columns, minlength=width)
+        variance = (np.bincount(columns, (values.data - centre[columns]) ** 2, width) + zeros * centre**2) / rows
     return Units(centre, np.sqrt(np.where(variance > 1e-28 * centre**2, variance, 1.0)))
 
 

@@ -140,7 +140,14 @@ def _combined(run: Evaluator, *recipes: Recipe) -> Coded:
 
 def _contrasts(run: Evaluator, recipe: Recipe, coding: Any) -> sparse.csr_array:
     """Each row's own row of `coding`, which is (levels, columns)."""
-    return sparse.csr_array(coding)[run(recipe).codes]
+    table, codes = sparse.csr_array(coding), run(recipe).codes
+    if not table.shape[1] or np.diff(table.indptr).max(initial=0) > 1:
+        return table[codes]
+    # A reference level keeps a stored zero, since rows of one length are quicker to join and to multiply.
+    columns, values = np.zeros(table.shape[0], np.int32), np.zeros(table.shape[0])
+    columns[filled := np.diff(table.indptr) > 0], values[filled] = table.indices, table.data
+    entries = values.take(codes), columns.take(codes), np.arange(len(codes) + 1, dtype=np.int32)
+    return sparse.csr_array(entries, (len(codes), table.shape[1]))
 
 
 def _as_sparse(block: Block) -> sparse.csr_array:

@@ -20,6 +20,7 @@ Curve = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray, np.ndarray]]  # a f
 _SDS = np.array([1e-8, 0.004, 0.05, 0.2, 0.5, 1.0, 5.0, 50.0, 1e4])
 _NODES = (1, 2, 3, 6, 12, 26, 48, 96, 192, 384)
 _HERMITE = 6
+_SERIES = 0.17  # the sd up to which a series gives as many, for the cost of one node
 _TRACE = 1e-4
 _REACH = 7.5  # sds
 _CHUNK = 2**14  # evaluations that fit the cache
@@ -114,7 +115,21 @@ def absolute(gaussian: Moments) -> tuple[np.ndarray, Moments]:
 
 def softplus(logit: Moments) -> tuple[np.ndarray, Moments]:
     """log(1 + exp(logit))."""
-    return integrate(_softplus, logit)
+    mean, variance = np.broadcast_arrays(*logit)
+    if not device.repays_compiling(mean, 4 * mean.size * (3 + _OVERHEAD)):
+        return integrate(_softplus, logit)
+    if 2 * len(wide := np.flatnonzero(variance > _SERIES**2)) > mean.size:
+        return integrate(_softplus, logit)
+    from ..compiled import read_only
+    from .softplus_quadrature import series
+
+    means, variances = read_only(mean).ravel(), read_only(variance).ravel()
+    result = series(means, variances)
+    result[2] *= 0.5
+    if len(wide):
+        result[0, wide], (result[1, wide], result[2, wide]) = integrate(_softplus, (means[wide], variances[wide]))
+    value, by_mean, by_variance = result.reshape(3, *mean.shape)
+    return value, (by_mean, by_variance)
 
 
 def log_probit(probit: Moments, outcome: np.ndarray) -> tuple[np.ndarray, Moments]:

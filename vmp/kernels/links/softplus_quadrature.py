@@ -1,4 +1,4 @@
-"""The two rules of `links` for the softplus, each fused into one loop that vectorises along the elements.
+"""The rules of `links` for the softplus, each fused into one loop that vectorises along the elements.
 
 Each returns (3, N): the expectations of the softplus and of its first two derivatives.
 """
@@ -25,6 +25,24 @@ def _curve(x: float) -> tuple[float, float, float]:
     log = 2 * z * (1 + s * (1 / 3 + s * (1 / 5 + s * (1 / 7 + s * (1 / 9 + s * tail)))))
     log += 0.0 if near else 0.34657359027997264
     return (x + log if x > 0 else log), (larger if x > 0 else small * larger), small * larger * larger
+
+
+@kernel
+def series(mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
+    """Taylor's, to the fourth power of the variance. Each derivative is a polynomial in the second, which is u."""
+    result = np.empty((3, len(mean)))
+    values, slopes, bends = result[0], result[1], result[2]
+    for n in range(len(mean)):
+        value, slope, u = _curve(mean[n])
+        h = 0.5 * variance[n]
+        fourth, sixth, eighth = 1 - 6 * u, 1 + u * (120 * u - 30), 1 + u * (u * (1680 - 5040 * u) - 126)
+        tenth = 1 + u * (u * (17640 + u * (362880 * u - 151200)) - 510)
+        fifth, seventh, ninth = 1 - 12 * u, 1 + u * (360 * u - 60), 1 + u * (u * (5040 - 20160 * u) - 252)
+        h2, h3, h4 = h * h * 0.5, h * h * h * (1 / 6), h * h * h * h * (1 / 24)
+        values[n] = value + u * (h + h2 * fourth + h3 * sixth + h4 * eighth)
+        slopes[n] = slope + u * (1 - 2 * slope) * (h + h2 * fifth + h3 * seventh + h4 * ninth)
+        bends[n] = u * (1 + h * fourth + h2 * sixth + h3 * eighth + h4 * tenth)
+    return result
 
 
 @kernel
