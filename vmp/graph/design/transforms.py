@@ -180,7 +180,7 @@ def _matrix(run: Evaluator, is_sparse: bool, *recipes: Recipe) -> Block:
     blocks = list(map(run, recipes))
     if is_sparse:
         return sparse.hstack(list(map(_as_sparse, blocks)), format="csr")
-    return np.hstack([x.toarray() if sparse.issparse(x) else x for x in blocks])
+    return np.vstack([(x.toarray() if sparse.issparse(x) else x).T for x in blocks]).T  # each column is one copy
 
 
 STEPS: dict[str, Callable[..., Any]] = {

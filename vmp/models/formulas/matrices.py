@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import combinations, product
 from typing import Any
 
@@ -28,9 +29,14 @@ class Block:
     recipe: Recipe
     names: list[str]
 
-    @property
+    @cached_property
     def numeric(self) -> list[Numeric]:
         return [x for x in self.widths if isinstance(x, Numeric)]
+
+    @cached_property
+    def sources(self) -> set[str]:
+        """The table's columns that its numbers come from."""
+        return {name for factor in self.numeric for name in columns_in(factor.recipe)}
 
 
 class Matrix:
@@ -52,8 +58,8 @@ class Matrix:
 
     def _within_reach(self, factor: Numeric | Categorical) -> Numeric | Categorical:
         if isinstance(factor, Numeric) and self._intercept and self._run(factor.recipe).ndim == 1:
-            centre, scale = units(values := self._run(factor.recipe))
-            if abs(centre) > FAR * scale and np.ptp(values):
+            low, high = (values := self._run(factor.recipe)).min(), values.max()
+            if low * high > 0 and low < high and abs(centre := values.mean()) > FAR * values.std():
                 self.shifted = True
                 return Numeric(factor.label, apply("subtract", factor.recipe, float(centre)))
         return factor
@@ -101,8 +107,9 @@ class Matrix:
 
     def _unexplained(self, block: Block, siblings: list[Block]) -> np.ndarray:
         """For each product of a block's numeric factors; or for the constant, if it has none."""
-        sources = _sources(block)
-        others = [x for x in siblings if x is not block and x.numeric and (not sources or sources & _sources(x))]
+        others = [
+            x for x in siblings if x is not block and x.numeric and (not block.numeric or block.sources & x.sources)
+        ]
         if not block.numeric and not others:
             return np.ones(1)
         own, *rest = (self._numbers(x) for x in (block, *others))
@@ -120,10 +127,6 @@ class Matrix:
         if not block.numeric:
             return np.ones((len(self._run.columns), 1))
         return self._run(block.recipe if not block.coded else ["product", *(x.recipe for x in block.numeric)])
-
-
-def _sources(block: Block) -> set[str]:
-    return {name for factor in block.numeric for name in columns_in(factor.recipe)}
 
 
 def _codings(factors: list[Numeric | Categorical], spanned: set[Any]) -> list[dict[Categorical, bool]]:
