@@ -3,7 +3,10 @@
 `python -m tests.benchmarks.bench_fields` prints the table of schedules.
 """
 
+import os
+import subprocess
 import warnings
+from pathlib import Path
 
 import numpy as np
 
@@ -21,7 +24,12 @@ def _grid(side, strength, seed):
 def case_sweep():
     g = _grid(200, 0.5, 0)
     (seconds,) = in_turn(lambda: sweep_seconds(g, 30, rule="bp"), repeats=3)
-    yield Row("Loopy BP, 200 × 200 binary grid: a sweep and the Bethe evidence", "limit", seconds, 3.2e-3, required=1)
+    work = "Loopy BP, 200 × 200 binary grid: a sweep and the Bethe evidence"
+    if python := os.environ.get("PGMAX_PYTHON"):
+        theirs = float(subprocess.check_output([python, "-I", Path(__file__).with_name("pgmax_sweep.py")]))
+        yield Row(work, "PGMax", seconds, theirs, 2, 5, "Its sweep gives no evidence.")
+    else:
+        yield Row(work, "limit", seconds, 3.2e-3, required=1)
 
 
 SCHEDULES = {

@@ -117,3 +117,31 @@ def test_what_cannot_be_learned_is_refused():
     )
     with pytest.raises(vmp.ModelError, match="'gated' reads 'z'"):
         vmp.infer(g)
+
+
+def near_the_transition(coupling, side):
+    """A draw from an Ising grid, by Gibbs sampling. It orders at a coupling of 0.44, and Bethe's does at 0.35."""
+    rng, black = np.random.default_rng(0), np.add.outer(range(side), range(side)) % 2
+    spins = rng.choice(SPINS, (side, side))
+    for turn in range(1000):
+        around = np.pad(spins, 1)
+        pull = around[:-2, 1:-1] + around[2:, 1:-1] + around[1:-1, :-2] + around[1:-1, 2:]
+        spins = np.where(black == turn % 2, np.sign(2 * coupling * pull + rng.logistic(size=pull.shape)), spins)
+    return 1.0 * (spins.reshape(1, -1) > 0)
+
+
+def test_a_wide_field_near_its_transition_gives_the_planted_weights(tmp_path):
+    fit = vmp.infer(ising(grid_edges(20), near_the_transition(0.44, 20)), rule="bp")
+    assert fit.converged and "pseudo-likelihood" in fit.approximation["1/Z"].reason
+    assert abs(fit["J"].mean - 0.44) < 2 * fit["J"].sd < 0.15 and abs(fit["h"].mean) < 2 * fit["h"].sd
+    assert -400 * np.log(2) < fit.log_evidence < 0
+    fit.save(tmp_path / "field.vmp")
+    assert vmp.load(tmp_path / "field.vmp").approximation == fit.approximation
+
+
+def test_a_field_with_gaps_past_its_transition_sums_its_phases():
+    observed = near_the_transition(0.5, 14)
+    observed[:, ::7] = np.nan
+    fit = vmp.infer(ising(grid_edges(14), observed), rule="bp")
+    assert fit.converged and "summed" in fit.approximation["1/Z"].reason
+    assert abs(fit["J"].mean - 0.5) < 0.1 and abs(fit["h"].mean) < 0.1

@@ -1,99 +1,36 @@
 """Learning the weights of an undirected model: Laplace's approximation to its -log Z(weights).
 
-A second engine holds the field with nothing observed. Its evidence is log Z: exact by a junction tree where that is
-small, and otherwise Bethe's. The message that it would send the weights is the gradient, and the Hessian is the change
-of that (linear response; Welling and Parise, 2006). The weights' update is then a step of Newton's method.
+The weights' update is then a step of Newton's method. Near and past a phase transition, Bethe's Z has several branches.
+It is then summed over them; and the weights of a field that is all observed go by its pseudo-likelihood.
 """
 
 import math
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import accumulate, product
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ...errors import ModelError, NumericalError
+from ...errors import ModelError
 from ...graph import polynomial
 from ...graph.axes import Axis
-from ...graph.batching import Batching
 from ...graph.expectation import expected
 from ...graph.factor_graph import FactorGraph
-from ...graph.fields import Normalizer, free_field
-from ...graph.groups import AUTO
-from ...graph.nodes import FactorNode, Variable, sizes
+from ...graph.fields import Normalizer
+from ...graph.nodes import FactorNode
 from ...graph.polynomial import Polynomial, Table, Term
 from ...kernels.changing import Changing, derived
 from .base import StoredMessages, Tables
+from .free_field import FreeField, shape_of
 
 if TYPE_CHECKING:
     from ..program import Program
 
 _MOST_WEIGHTS = 3000  # each costs one more propagation for the Hessian
-_MOST_SWEEPS, _STILL = 400, 1e-9  # of the free field, and its last move in sds
-_NUDGE = 1e-4
 _STALE = 0.05  # sds from where the Hessian was taken
-_HALVINGS = 40
-
-
-def _shape(weight: Variable) -> tuple[int, ...]:
-    return sizes(weight.plates) + weight.shape
-
-
-class _FreeField:
-    """log Z and its gradient, at any flat vector of the weights."""
-
-    def __init__(self, graph: FactorGraph, weights: tuple[Variable, ...], spans: list[slice]) -> None:
-        from ..choosing import choose_groups
-        from ..core import Core
-        from .kinds import choose_rules
-
-        field = free_field(graph)
-        field.rule = None if graph.rule == "vmp" else graph.rule  # mean-field's Z is too poor to learn by
-        choose_rules(choose_groups(field, AUTO, partial(Batching, field, fold=False)))
-        self.engine = engine = Core(field, held={})
-        self._weights = {engine.graph[weight.name]: span for weight, span in zip(weights, spans)}
-        self._blocks = [block for block in engine.blocks if block.anchor not in self._weights]
-        self._states = list(dict.fromkeys(map(engine.qfactor, self._blocks)))
-        self._is_exact = engine.monotone and not any(a.source in b.heard for a, b in product(self._states, repeat=2))
-
-    def gradient(self, point: np.ndarray) -> np.ndarray | None:
-        """None if its messages do not settle there."""
-        engine = self.engine
-        for weight, span in self._weights.items():
-            qfactor, values = engine.qfactor_of[weight], point[span].reshape(_shape(weight))
-            engine.assign(
-                qfactor, qfactor.propose({(weight, "x"): values, (weight, "square"): np.full(values.shape, -0.5)})
-            )
-        for sweep in range(_MOST_SWEEPS):
-            before = [qfactor.snapshot() for qfactor in self._states]
-            for block in self._blocks:
-                engine.update(block)
-            if self._is_exact or (
-                sweep and all(x.change(old, x.belief) < _STILL for x, old in zip(self._states, before))
-            ):
-                sent = (np.broadcast_to(engine.qfactor_of[x].messages()[x, "x"], _shape(x)) for x in self._weights)
-                return np.concatenate([message.ravel() for message in sent])
-        return None
-
-    def log_total(self) -> float:
-        """At the last point. The tables are linear in the weights, so the spread of those plays no part."""
-        return self.engine.log_evidence() - sum(self.engine.qfactor_of[weight].entropy() for weight in self._weights)
-
-    def hessian(self, point: np.ndarray, gradient: np.ndarray) -> np.ndarray | None:
-        state, columns = self.engine.state(), []
-        for position in range(len(point)):
-            nudge, curvature = _NUDGE, math.inf
-            while nudge * math.sqrt(curvature) > 0.03:  # of an sd, where the features are large
-                nudge = nudge if curvature == math.inf else 0.003 / math.sqrt(curvature)
-                if (moved := self.gradient(point + nudge * (np.arange(len(point)) == position))) is None:
-                    return None
-                self.engine.restore(state)
-                curvature = abs((column := (moved - gradient) / nudge)[position])
-            columns.append(column)
-        matrix = np.array(columns)
-        scales = np.sqrt(np.maximum(matrix.diagonal(), 1e-12 * matrix.diagonal().max() + 1e-300))
-        values, vectors = np.linalg.eigh((matrix + matrix.T) / 2 / scales / scales[:, None])
-        return (vectors * np.maximum(values, 0.0)) @ vectors.T * scales * scales[:, None]
+_HALVINGS, _SHORT = 40, 0.1  # of a step, and its length in sds
+_PHASES = "belief propagation finds no single phase of the field near these weights, so "
+_SUMMED, _PSEUDO = _PHASES + "Z is summed over several", _PHASES + "they go by its pseudo-likelihood"
 
 
 class LaplaceNormalizer(StoredMessages):
@@ -110,7 +47,7 @@ class LaplaceNormalizer(StoredMessages):
         super().__init__(node, program)
         if program.held:
             raise ModelError("new elements cannot have weights of their own in a Potential. Fit them with the rest.")
-        ends = list(accumulate((math.prod(_shape(weight)) for weight in node.variables), initial=0))
+        ends = list(accumulate((math.prod(shape_of(weight)) for weight in node.variables), initial=0))
         if (count := ends[-1]) > _MOST_WEIGHTS:
             raise ModelError(
                 f"the Potentials have {count:,} weights, such as {node.variables[0].name!r}, and at most "
@@ -123,7 +60,7 @@ class LaplaceNormalizer(StoredMessages):
         def references() -> list[tuple[Polynomial, tuple[Axis, ...], slice]]:
             found = []
             for weight, span in zip(self.node.variables, self._spans):
-                axes, count = tuple(map(Axis, _shape(weight))), len(weight.plates)
+                axes, count = tuple(map(Axis, shape_of(weight))), len(weight.plates)
                 found.append(
                     (self.program.expander.expand(weight, dict(zip(weight.plates, axes)), axes[count:]), axes, span)
                 )
@@ -146,29 +83,46 @@ class LaplaceNormalizer(StoredMessages):
         return terms
 
     @cached_property
-    def _field(self) -> _FreeField:
-        return _FreeField(self.program.graph, self.node.variables, self._spans)
+    def _field(self) -> FreeField:
+        """The graph's record of the rule says, in a file too, whether a run has met phases."""
+        field = FreeField(self.program.graph, self.node.variables, self._spans)
+        field.has_phases = self.program.graph.rules.get(self.node.name, ("", ""))[1].startswith(_PHASES)
+        return field
+
+    @cached_property
+    def _pseudo(self) -> Any:
+        from .pseudolikelihood import PseudoLikelihood
+
+        return PseudoLikelihood.of(self.program, self.node.variables)
+
+    def _note(self, reason: str) -> None:
+        self.program.graph.rules[self.node.name] = self.name, reason
+
+    def _take_phases(self) -> None:
+        self._field.has_phases = True
+        self._note(_SUMMED if self._pseudo is None else _PSEUDO)
 
     def _expanded(self, point: np.ndarray) -> Tables:
-        if (gradient := self._field.gradient(point)) is not None:
-            total = np.array(self._field.log_total())
-            if (hessian := self._field.hessian(point, gradient)) is not None:
+        field = self._field
+        if (gradient := field.gradient(point)) is not None:
+            total = np.array(field.log_total())
+            if field.has_phases and self._pseudo is not None:
+                return [point, total, *self._pseudo.at(point)[1:], point]
+            if field.is_stable(point) and (hessian := field.hessian(point, gradient)) is not None:
                 return [point, total, gradient, hessian, point]
-        raise self._unsettled()
-
-    def _unsettled(self) -> NumericalError:
-        return NumericalError(
-            f"{self.node.variables[0].name!r}: belief propagation does not settle on the field near these weights, so "
-            "its normalising constant is not known. That happens where couplings are strong enough to order the whole "
-            "field. Cut the data into patches on a plate, each small enough for a junction tree, or fix the couplings."
-        )
+        self._take_phases()
+        return self._expanded(point)
 
     def first(self) -> Tables:
+        if self._field.has_phases:
+            self._field.has_phases = False
+            self._note(self.needed)
         return self._expanded(np.zeros(self._spans[-1].stop))
 
     def reread(self) -> None:
         super().reread()
-        vars(self).pop("_field", None)
+        for name in "_field", "_pseudo":
+            vars(self).pop(name, None)
         self.commit(self._expanded(self.tables[0].get()))
 
     def _means(self) -> np.ndarray:
@@ -176,28 +130,51 @@ class LaplaceNormalizer(StoredMessages):
         for weight in self.node.variables:
             qfactor = self.program.qfactor_of[weight]
             mean = qfactor.marginal(qfactor.belief, weight).mean + qfactor.origins.get(weight, 0.0)
-            means.append(np.broadcast_to(mean, _shape(weight)).ravel())
+            means.append(np.broadcast_to(mean, shape_of(weight)).ravel())
         return np.concatenate(means)
 
     def propose(self) -> Tables:
         """The point moves toward q's mean, as far as log Z stays near enough to its quadratic for that to be a gain."""
         point, total, gradient, hessian, taken = self.values()
-        move, state = self._means() - point, self._field.engine.state()
-        length, unsettled = move @ hessian @ move, False
+        field, move = self._field, self._means() - point
+        state, length, unsettled = field.engine.state(), move @ hessian @ move, 0
+        pseudo = self._pseudo if field.has_phases else None
+        total = total if pseudo is None else pseudo.at(point)[0]
         for share in 0.5 ** np.arange(_HALVINGS):
-            if (slope := self._field.gradient(new := point + share * move)) is None:
-                if unsettled and share < 1e-2:
-                    break
-                unsettled = True
-            elif (level := self._field.log_total()) - total - share * (gradient @ move + 0.75 * length) <= 1e-9 * (
+            new = point + share * move
+            if field.has_phases and share * max(length**0.5, 10 * np.abs(move).max()) < _SHORT:
+                break  # its level is too rough to judge so short a step
+            if pseudo is not None:
+                level, slope, _ = pseudo.at(new)
+            elif (slope := field.gradient(new)) is not None:
+                level = field.log_total()
+            elif (unsettled := unsettled + 1) > 2:
+                self._take_phases()
+                return self._damped(self._expanded(point), move)
+            if slope is not None and level - total - share * (gradient @ move + 0.75 * length) <= 1e-9 * (
                 1 + abs(total)
             ):
                 # A Hessian is dear, so one serves a few steps.
-                if share < 1 or (new - taken) @ hessian @ (new - taken) > max(_STALE**2, 4 * length):
-                    return self._expanded(new)
+                if (
+                    share < 1
+                    or field.has_phases
+                    or (new - taken) @ hessian @ (new - taken) > max(_STALE**2, 4 * length)
+                ):
+                    break
                 return [new, np.array(level), slope, hessian, taken]
-            self._field.engine.restore(state)
-        raise self._unsettled()
+            field.engine.restore(state)
+        return self._damped(self._expanded(new), move)
+
+    def _damped(self, new: Tables, move: np.ndarray) -> Tables:
+        """Within a phase log Z is nearly flat, and hidden states would freeze about a mean that overshot. So while the
+        weights still move, they get more curvature (Levenberg and Marquardt), which vanishes at the fixed point.
+        """
+        if not self._field.has_phases or self._pseudo is not None:
+            return new
+        (_, _, gradient, hessian, _), (curvature, reach) = self.values(), self._field.scales
+        surprise = np.abs(gradient + hessian @ move - new[2]) / curvature
+        damping = min(np.max(np.maximum(surprise, 0.3 * np.abs(move)) / reach), 4.0)
+        return [*new[:3], new[3] + damping * np.diag(curvature), new[4]]
 
     def advanced(self, elements: np.ndarray | None, step: float | None) -> Tables:
         new = self.proposal()
