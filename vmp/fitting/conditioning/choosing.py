@@ -24,6 +24,7 @@ _BLOCK = 700  # what an update costs, however few its numbers
 _MOST_STATES, _FEW_STATES = 128, 4  # of all the global discrete variables together; and that a large model can pay for
 _VAGUE = {True: 0.04, False: 0.3}  # the sd of a log precision, in a small model and in a large one
 _ERROR = 0.05  # of an sd, by which q may be off
+_INFORMED = 0.75  # the share of q's information that is in the data, under which its sd is over 13% too small
 _NUDGE = 0.2  # of a coordinate
 
 
@@ -164,7 +165,7 @@ def continuous_choices(engine: Engine) -> tuple[list[Chosen], list[Chosen]] | No
     }
     chosen = [located(posterior, x, "it multiplies other Gaussians, which are joint given it") for x in multipliers]
     chosen = [x._replace(scales=1.5 * x.scales) for x in chosen]
-    doubtful, accurate = [], []
+    doubtful, accurate, narrow = [], [], set[str]()
     for variable, informed in (_informed(engine, spreads) if spreads else {}).items():
         x = spreads[variable]
         logs = x.scales * (1 + _is_sd(variable, engine.graph))
@@ -176,6 +177,10 @@ def continuous_choices(engine: Engine) -> tuple[list[Chosen], list[Chosen]] | No
             doubtful.append((width, x._replace(reason="the data leave it uncertain, and other variables depend on it")))
         else:
             accurate.append(x._replace(reason="the rest is then quicker to refit"))
+            narrow |= {variable.name} if informed.min() < _INFORMED and not small else set()
+    if doubtful:  # a refit gets no linear response, which would otherwise have widened these
+        doubtful += [(0.0, x._replace(reason="q is too sure of it")) for x in accurate if x.coordinates.name in narrow]
+        accurate = [x for x in accurate if x.coordinates.name not in narrow]
     ranked = [x for _, x in sorted(doubtful, key=lambda pair: (pair[1].coordinates.size > 3, -pair[0]))]
     spare: list[Chosen] = []
     for candidates, taken in ((ranked, chosen), (accurate, spare)):
