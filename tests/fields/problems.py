@@ -13,7 +13,7 @@ def _monthly(table, start):
 
 
 def air():
-    return {"y": np.log(_monthly(data("datasets", "AirPassengers").value, "1949")), "seasons": [12], "ar": 1}
+    return {"y": np.log(_monthly(data("datasets", "AirPassengers").value, "1949")), "seasons": [12]}
 
 
 def seat_belts():

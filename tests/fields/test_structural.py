@@ -1,6 +1,8 @@
 """Structural time series against statsmodels' filter and smoother, and against stored MCMC runs."""
 
+import json
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -13,7 +15,7 @@ from vmp.engine.shortcuts.filtering import StateSpaceModel
 from vmp.models import structural_time_series
 from vmp.models.sequences import step_scale
 
-from .problems import SERIES
+from .problems import SERIES, assert_accurate
 
 SDS = {"noise_sd": 0.05, "level_sd": 0.02, "trend_sd": 0.002, "season_sd": 0.01, "ar_sd": 0.03}
 
@@ -65,6 +67,16 @@ def test_a_filter_that_has_settled_gives_the_same_likelihood():
     for name, value in values.items():
         g.observe(name, value)
     assert joint[0] == pytest.approx(vmp.infer(g).elbo, abs=1e-5)
+
+
+@pytest.mark.parametrize("name", SERIES)
+def test_the_posterior_agrees_with_mcmc(name):
+    given, reference = SERIES[name](), json.loads(Path(__file__).with_name("references.json").read_text())[name]
+    fit = vmp.infer(structural_time_series(**given))
+    future = {"X": given["X"].to_numpy()[-12:]} if "X" in given else None
+    for key, expected in reference.items():
+        found = fit.forecast("y", 12, future) if key == "forecast" else fit[key]
+        assert_accurate(found, expected, slice(None, None, 12) if found.plates and key != "forecast" else ...)
 
 
 def test_dated_forecasts_survive_a_file(tmp_path):

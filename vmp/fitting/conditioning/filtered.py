@@ -2,6 +2,7 @@
 
 import time
 import warnings
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from ...engine.core import Core
 from ...engine.shortcuts.filtering import StateSpaceModel
-from ...errors import ConvergenceWarning
+from ...errors import ConvergenceWarning, NumericalError
 from ...graph.factor_graph import FactorGraph
 from ...graph.groups import AUTO
 from ...graph.nodes import Variable
@@ -26,7 +27,7 @@ from . import importance
 from .fit import ConditionedFit
 from .refits import PointFit, Points, observing
 
-_BATCH = 4e7, 160, 480  # the work of a batch of filters; and the fewest and the most in one
+_BATCH = 4e7, 160, 640  # the work of a batch of filters; and the fewest and the most in one
 _PARTS = 8e6, 16  # the work of all the smoothers that are kept; and the most of them
 _REASON = "given them, the model is linear and Gaussian"
 
@@ -108,7 +109,8 @@ class FilteredFit(ConditionedFit):
                 self.graph, init={name: x.mean(0) for name, x in self.mixture.parts[0].points.values.items()}
             )
             for block in engine.blocks:
-                engine.update(block)
+                with suppress(NumericalError):  # one step says nothing about a coefficient under a flat prior
+                    engine.update(block)
             fit = Fit(engine, self.history)
         fit._uncorrected = "it is one of many refits."
         return fit

@@ -14,9 +14,10 @@ from ...errors import NumericalError
 from ...kernels.special import LOG_2PI, softmax
 
 _POWERS = np.linspace(-1, 1, 11) + 1e-6  # of Box and Cox's transform
-_KEPT = 0.12  # of a batch: the effective size that tempering leaves
+_KEPT = 0.12, 0.3  # of a batch, the effective size that tempering leaves: more in a larger one, which is a cheaper one
 _WIDE = 0.12, 2.0  # the share and the width of a Gaussian that guards the mixture's tails
-_MOST_ROUNDS, _MOST_COMPONENTS = 60, 6
+_FLATTER, _DEEP = 0.3, 15.0  # the share that is taken off the log density, down to so many nats under its peak
+_MOST_ROUNDS, _MOST_COMPONENTS = 80, 8
 
 
 class Sample(NamedTuple):
@@ -132,19 +133,24 @@ def sample(
     `skewed` (d,) marks the logs of positive numbers. The effective size in the end is about three times `batch`.
     """
     points = start + widths * (normals := rng.standard_normal((2 * batch, len(start))))
-    weights = log_density(points) + 0.5 * (normals**2 + LOG_2PI).sum(1) + np.log(widths).sum() - math.log(2 * batch)
+    logs = log_density(points)
+    weights = logs + 0.5 * (normals**2 + LOG_2PI).sum(1) + np.log(widths).sum() - math.log(2 * batch)
     rounds, totals = list[_Round](), list[float]()
+    kept = batch * float(np.clip(batch / 2000, *_KEPT)) + len(start)
     for _ in range(_MOST_ROUNDS):
         if np.isfinite(weights).sum() <= len(start):
             raise NumericalError("the likelihood is not finite at the parameters that were tried.")
         totals.append(float(_log_sum(weights)))
-        masses, power = _tempered(weights, min(_KEPT * batch + len(start), 0.5 * np.isfinite(weights).sum()))
+        masses, power = _tempered(weights, min(kept, 0.5 * np.isfinite(weights).sum()))
         if power == 1 and (_effective(masses) > 3 * batch or len(masses) > 16 * batch):
             break
-        proposal, count = _Proposal(points, masses, skewed, rng), batch * (1 + (_effective(masses) > batch / 2))
+        count = batch * (1 + (_effective(masses) > batch / 2))
+        if power == 1:  # it aims at a flatter density, which finds the tails and keeps a minor mode
+            masses = _tempered(weights - _FLATTER * np.maximum(logs - logs.max(), -_DEEP), kept)[0]
+        proposal = _Proposal(points, masses, skewed, rng)
         new = proposal.draw(count, rng)
         rounds = [*rounds[-1 if power < 1 else 0 :], _Round(proposal, count, new, log_density(new), {})]
-        points = np.concatenate([x.points for x in rounds])
+        points, logs = np.concatenate([x.points for x in rounds]), np.concatenate([x.logs for x in rounds])
         weights = np.concatenate([x.weights(rounds) for x in rounds])
     masses = softmax(weights)[0]
     settled = _effective(masses) > batch / 4

@@ -30,8 +30,9 @@ def _quantiles(values: np.ndarray, masses: np.ndarray, rough: bool) -> np.ndarra
     table = np.interp(SCORES, scores, values[order])
     if rough:
         table = np.convolve(np.pad(table, _WINDOW, "reflect", reflect_type="odd"), _smoother(), "valid")
-    least = 1e-4 * np.ptp(table) / len(table)
-    return table[0] + np.r_[0, np.cumsum(np.maximum(np.diff(table), least))] if rough else table
+        # Smoothing overshoots where a tail has few points, and that must not shift the rest of the table.
+        table = np.maximum.accumulate(table) + np.linspace(-1e-6, 1e-6, len(table)) * np.ptp(table)
+    return table
 
 
 class Cloud:
