@@ -32,6 +32,8 @@ def case_sequences():
     yield jobs.hmm("EuStockMarkets", 100 * np.diff(np.log(_table("datasets", "EuStockMarkets")), axis=0), 4)
     yield jobs.hmm("geyser", _table("MASS", "geyser"), 3)
     yield jobs.series("sunspots", _table("datasets", "sunspot.month").value)
+    yield jobs.series("AirPassengers", np.log(_table("datasets", "AirPassengers").value), 12)
+    yield jobs.series("US births", _table("mosaicData", "Births").births, 7)
 
 
 def case_factors():

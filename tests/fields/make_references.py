@@ -93,6 +93,8 @@ def responses(polynomial, length):
 def series(y, trend=True, seasons=(), ar=0, X=None):
     y = np.asarray(y, float)
     count, total, seen = len(y), len(y) + 12, np.flatnonzero(np.isfinite(y))
+    line = trend * (y[-1] - y[0]) / (count - 1) * np.arange(total)
+    y = y - line[:count]
     centre, wide, scale = y[seen].mean(), 10 * y[seen].std(), np.sqrt(np.mean(np.diff(y[seen]) ** 2))
     walk, fixed, shaken = responses([1, -1], total), {"level": wide**2 * np.ones((total, total))}, {}
     shaken["level_sd"] = "level", walk[:, 1:] @ walk[:, 1:].T
@@ -149,7 +151,7 @@ def series(y, trend=True, seasons=(), ar=0, X=None):
         factor = linalg.cho_factor(whole[np.ix_(seen, seen)])
         for name, (prior, cross) in wanted.items():
             gain = linalg.cho_solve(factor, cross.T).T
-            mean = gain @ (y[seen] - centre) + centre * (name in ("level", "forecast"))
+            mean = gain @ (y[seen] - centre) + {"level": centre + line[at], "forecast": centre + line[count:]}.get(name, 0)
             drawn.setdefault(name, []).extend(rng.normal(mean, np.sqrt(prior - (gain * cross).sum(1)), (40, len(mean))))
     return found | {name: np.array(x) for name, x in drawn.items()}
 

@@ -21,13 +21,14 @@ SDS = {"noise_sd": 0.05, "level_sd": 0.02, "trend_sd": 0.002, "season_sd": 0.01,
 
 
 def twin(y, X, season):
-    """The same model in statsmodels, with the same first state, less the data's mean."""
+    """The same model in statsmodels, with the same first state."""
+    rest = y - (slope := (y.iloc[-1] - y.iloc[0]) / (len(y) - 1)) * np.arange(len(y))
     model = UnobservedComponents(
-        y - y.mean(), "local linear trend", autoregressive=2, exog=X - X.mean(), mle_regression=False, **season
+        y, "local linear trend", autoregressive=2, exog=X - X.mean(), mle_regression=False, **season
     )
-    sds = np.full(model.k_states, 10 * y.std(ddof=0))
-    sds[1], sds[-4:-2], sds[-2:] = 10 * step_scale(y.to_numpy()), 3 * SDS["ar_sd"], sds[0] / X.std(ddof=0)
-    model.ssm.initialize_known(np.zeros(len(sds)), np.diag(sds**2))
+    sds = np.full(model.k_states, 10 * rest.std(ddof=0))
+    sds[1], sds[-4:-2], sds[-2:] = 10 * step_scale(rest.to_numpy()), 3 * SDS["ar_sd"], sds[0] / X.std(ddof=0)
+    model.ssm.initialize_known(np.pad([rest.mean(), slope], (0, len(sds) - 2)), np.diag(sds**2))
     model.loglikelihood_burn = 0
     return model
 
@@ -55,7 +56,7 @@ def test_at_known_parameters_it_is_the_kalman_smoother(harmonics):
         fit.forecast("y", 6, {"X": future.iloc[::-1, ::-1]}),
         truth.get_forecast(6, exog=future - X.mean()),
     )
-    assert_allclose([ahead.mean - y.mean(), ahead.sd], [expected.predicted_mean, expected.se_mean], atol=1e-6)
+    assert_allclose([ahead.mean, ahead.sd], [expected.predicted_mean, expected.se_mean], atol=1e-6)
 
 
 def test_a_filter_that_has_settled_gives_the_same_likelihood():
@@ -103,6 +104,13 @@ def test_units_and_offsets_change_nothing():
     plain, moved = (vmp.infer(structural_time_series(a + b * y, seasons=[12])) for a, b in [(0, 1), (1e9, 1e3)])
     assert_allclose(moved["level_sd"].mean / 1e3, plain["level_sd"].mean, rtol=0.02)
     assert_allclose((moved["level"].mean - 1e9) / 1e3, plain["level"].mean, atol=2e-3)
+
+
+def test_a_steep_trend_hides_no_noise():
+    y = 1e6 * np.arange(300) + np.random.default_rng(0).normal(size=300)
+    fit = vmp.infer(structural_time_series(y))
+    assert fit["noise_sd"].mean == pytest.approx(1, abs=0.1)
+    assert fit.forecast("y", 1).mean[0] == pytest.approx(3e8, abs=0.5)
 
 
 def test_several_long_seasons_are_told_apart():

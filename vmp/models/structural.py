@@ -82,10 +82,12 @@ def structural_time_series(
     require_memory(8 * int(ar) ** 2, f"ar={ar:,}")
     given = together({"y": column("y", y), "X": None if X is None else numeric("X", X)})[1]
     g, y = FactorGraph(), given["y"]
-    time, data = time_plate(g, "y", y, None), units(y.values)
+    time = time_plate(g, "y", y, None)
     if not np.isfinite(y.values).any():
         raise DataError("'y' has no value that is not missing, so its units are unknown. Give at least one.")
-    scale, cycles = step_scale(y.values), _seasons(seasons, len(time))
+    slope = _mean_slope(y.values) if trend else 0.0
+    rest = y.values - slope * np.arange(len(time))  # so that a steep trend widens no prior
+    data, scale, cycles = units(rest), step_scale(rest), _seasons(seasons, len(time))
     parts = [_Part("level", np.ones((1, 1)), np.ones(1), np.ones(1))]
     parts += [_Part("trend", np.ones((1, 1)), np.zeros(1), np.ones(1))] * bool(trend) + cycles
     parts += [_Part("ar", np.eye(ar, k=-1), *np.eye(1, ar).repeat(2, 0))] * bool(ar)
@@ -108,10 +110,10 @@ def structural_time_series(
         mean = mean if coefficients is None else mean + shaken["ar"] * (coefficients @ (own["ar"] @ previous))
         return Normal(mean, variance=reduce(add, (shaken[name] * variances[name] for name in shaken)))
 
-    # The state is measured from the data's mean, and holds the effect of one sd of each covariate.
+    # The state is measured from where the data start, and holds the effect of one sd of each covariate.
     first: Any = sum((_WIDE * (scale if x == "trend" else data.scale)) ** 2 * own[x].sum(0) for x in own if x != "ar")
     first = first + 9 * own["ar"].sum(0) * variances["ar"] if ar else first
-    state = g.chain("state", Normal(np.zeros(len(move)), variance=first), step, along=time)
+    state = g.chain("state", Normal(slope * np.eye(1, len(move), 1)[0], variance=first), step, along=time)
     reads = {part.name: part.reads @ own[part.name] for part in parts}
     level, loadings = reads["level"], sum(reads.values())
     if X is not None:
@@ -131,6 +133,13 @@ def structural_time_series(
         g.define(name, row @ state, summary=False)
     g.add("y", Normal(g.define("signal", data.centre + loadings @ state, summary=False), **noise), time, observed=y)
     return with_priors(g, priors)
+
+
+def _mean_slope(series: np.ndarray) -> float:
+    """From the first value to the last; or 0 if that line leaves nothing to set the units by."""
+    seen = np.flatnonzero(np.isfinite(series))
+    slope = (series[seen[-1]] - series[seen[0]]) / max(seen[-1] - seen[0], 1)
+    return slope if np.ptp(series[seen] - slope * seen) > 1e-13 * abs(series[seen]).max() else 0.0
 
 
 def _variance(g: FactorGraph, priors: Priors, name: str, default: Exponential) -> Any:

@@ -93,8 +93,8 @@ class StateSpaceModel:
 
     @property
     def work(self) -> int:
-        """How many numbers the states' covariances hold."""
-        return self.chain.plates[0].size * self.chain.shape[0] ** 2
+        """About how many numbers a pass over the series touches."""
+        return self.chain.plates[0].size * (self.chain.shape[0] ** 2 + 20)
 
     def log_joint(self, named: Mapping[str, np.ndarray]) -> np.ndarray:
         """(n,): the log density of the series and of the parameters' values (n, *shape), with the chain summed out."""

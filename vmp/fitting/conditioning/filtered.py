@@ -28,7 +28,8 @@ from .fit import ConditionedFit
 from .refits import PointFit, Points, observing
 
 _BATCH = 4e7, 160, 640  # the work of a batch of filters; and the fewest and the most in one
-_PARTS = 8e6, 16  # the work of all the smoothers that are kept; and the most of them
+_PARTS = 1e6, 3, 12  # the same for the smoothers that are kept
+_HUGE = 8e6  # work, of which one smoother is all that memory should hold
 _REASON = "given them, the model is linear and Gaussian"
 
 
@@ -87,7 +88,7 @@ class FilteredFit(ConditionedFit):
             skewed = np.concatenate([own.positive.ravel() for own in space.parts])
             batch = int(np.clip(_BATCH[0] / model.work, *_BATCH[1:]) * max(len(start) / 6, 0.5))
             cloud, masses, totals, settled = importance.sample(log_density, start, widths, skewed, batch, rng)
-        count = int(np.clip(_PARTS[0] // model.work, 1, _PARTS[1]))
+        count = 1 if model.work > _HUGE else int(np.clip(_PARTS[0] // model.work, *_PARTS[1:]))
         chosen = importance.representatives(np.where(skewed, np.exp(cloud * skewed), cloud), masses, count)
         values, weights = space.values(cloud[chosen]), np.full(count, 1 / count)
         points = _Smoothed(observing(graph, {name: x[0] for name, x in values.items()}), values, count)
