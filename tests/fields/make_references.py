@@ -151,7 +151,9 @@ def series(y, trend=True, seasons=(), ar=0, X=None):
         factor = linalg.cho_factor(whole[np.ix_(seen, seen)])
         for name, (prior, cross) in wanted.items():
             gain = linalg.cho_solve(factor, cross.T).T
-            mean = gain @ (y[seen] - centre) + {"level": centre + line[at], "forecast": centre + line[count:]}.get(name, 0)
+            mean = gain @ (y[seen] - centre) + {"level": centre + line[at], "forecast": centre + line[count:]}.get(
+                name, 0
+            )
             drawn.setdefault(name, []).extend(rng.normal(mean, np.sqrt(prior - (gain * cross).sum(1)), (40, len(mean))))
     return found | {name: np.array(x) for name, x in drawn.items()}
 
