@@ -72,6 +72,13 @@ def _einsum(subscripts: Sequence[Labels], out: Labels) -> Function:
     return partial(np.einsum, f"{','.join(inputs)}->{result}")
 
 
+def _by_columns(whole: Function, a: Any, b: Any) -> Any:
+    """The inner product of two narrow matrices, over which einsum crawls if their layouts differ."""
+    if not (type(a) is type(b) is np.ndarray and a.dtype == b.dtype == float and a.shape == b.shape):
+        return whole(a, b)
+    return whole(a, b) if a.strides == b.strides or 0 in a.strides + b.strides else sum(map(np.dot, a.T, b.T))
+
+
 def reduction(labels: Labels, out: Labels) -> Function:
     on_host, axes = _einsum([labels], out), tuple(dim for dim, label in enumerate(labels) if label not in out)
     return lambda array: on_host(array) if isinstance(array, np.ndarray) else array.sum(axes)
@@ -91,6 +98,8 @@ def contraction(left: Labels, right: Labels, out: Labels, sizes: dict[int, int])
     plain = not batch and (left, right, out) == (rows + inner, inner + columns, rows + columns)
     if tiny and plain and max(len(rows), len(inner), len(columns)) == 1:
         return np.dot
+    if not out and left == right and len(left) == 2 and sizes[left[1]] <= 4:
+        return partial(_by_columns, _einsum((left, right), out))
     if tiny or not (rows or columns) or (batch and not (rows and columns)):
         return _einsum((left, right), out)
     # The longer side goes last: later steps then run along long contiguous rows.
