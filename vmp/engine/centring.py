@@ -21,6 +21,7 @@ from .program import Program
 from .qfactors.base import Messages, QFactor
 
 _LOAD_PER_ENTRY = 1e4
+_SHARED = 100  # times that, for a mixture's components to keep one origin
 _CONDITION = 1e14
 SINGULAR = (
     "{!r}: its posterior precision is singular to float64, or not finite. Give it a proper prior; centre any "
@@ -133,7 +134,10 @@ class Centring:
             plates, weights = tuple(range(len(variable.plates))), np.broadcast_to(curvature, shape)
             base = mean[(0,) * len(plates)]
             shared = base + (weights * (mean - base)).sum(plates) / weights.sum(plates)
-            if (weights * (mean - shared) ** 2).sum() < 0.5 * self._limits[variable] or (mean == base).all():
+            least = (weights * (mean - shared) ** 2).sum() / self._limits[variable]
+            if strain < 2 * least < _SHARED:
+                return {}
+            if 2 * least < _SHARED or (mean == base).all():
                 return {variable: np.asarray(np.where(np.isfinite(shared), shared, base))}
         return {variable: mean.copy()}
 

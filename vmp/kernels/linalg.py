@@ -10,6 +10,7 @@ from scipy.linalg import lapack
 from . import device
 
 _CALL = 2048  # work, in elementwise operations, that NumPy spends on each matrix however small it is
+_ENTRY = 256  # and on each of its entries
 _FEW = 4096  # entries
 _WIDE = 24  # from this order on, LAPACK's time dwarfs a Python loop's
 _BATCHED = 64  # and from this one, LAPACK beats vectorising across many matrices
@@ -52,7 +53,7 @@ def invert(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     if 0 < count * order * order <= _FEW and order < _WIDE and not many:
         if found := _invert_few(np.asarray(matrices), count, order):
             return found
-    elif order < _BATCHED and device.repays_compiling(matrices, count * _CALL):
+    elif order < _BATCHED and device.repays_compiling(matrices, count * max(_CALL, _ENTRY * order * order)):
         from .batched_inverse import invert_many
 
         inverse, logdet = invert_many(matrices.reshape(count, order, order))

@@ -12,6 +12,7 @@ from .scaling import units
 
 _WILD = 0.01  # the share of a column, at each end, that does not set its scale
 _LEAST = 1e-5  # of a variance, under which no direction is guessed to fall
+_BLUR = 0.05  # of a column's variance within clusters, the most that is put down to rounding
 _NARROWEST = 1e-3  # the most by which a column's tight places shrink its variance
 
 
@@ -38,6 +39,21 @@ def _neighbours(points: np.ndarray, rank: int) -> tuple[np.ndarray, np.ndarray, 
     squares[squares == 0] = 1e300  # a point itself, and its duplicates
     reach = np.partition(squares, rank)[:, rank, None]
     return (squares == reach).argmax(1), reach[:, 0], 1.0 * (squares <= reach)
+
+
+def _rounding(ordered: np.ndarray) -> np.ndarray:
+    """The variance (D,) of rounding to the grid that sorted columns seem to lie on, which end in their NaNs.
+
+    A grid's step is the chance of a tie over the average density. A value that fills a quarter of a column is no
+    rounding, but a point mass.
+    """
+    places, counts = np.arange(len(ordered))[:, None], np.isfinite(ordered).sum(0)
+    firsts = np.maximum.accumulate(places * (ordered != np.roll(ordered, 1, 0)))
+    ties = 2 * (places - firsts).sum(0) / np.maximum(counts * (counts - 1), 1)
+    widths = np.take_along_axis(ordered, np.minimum(places + counts // 4, len(ordered) - 1), 0) - ordered
+    inside = places + counts // 4 < counts
+    densities = np.where(inside, 0.25 / np.maximum(widths, 1e-150), 0).sum(0) / np.maximum(inside.sum(0), 1)
+    return (ties / np.maximum(densities, 1e-150)) ** 2 / 12
 
 
 def guess_from_neighbours(values: np.ndarray, clusters: int, full: bool) -> Guess:
@@ -70,6 +86,12 @@ def guess_from_neighbours(values: np.ndarray, clusters: int, full: bool) -> Gues
         unsure = min(order / size, 1.0) ** 3  # few rows say little of many correlations
         within = (1 - unsure) * steps.T @ steps + np.diag(unsure * variances + floor) if full else variances + floor
 
+    # Left to itself, a component with many rows would shrink onto one value of a rounded column.
+    # Its scatter gets the rounding error in advance, along the column's regression line, so thin clusters stay thin.
+    variances = within.diagonal() if full else within
+    rounding = rows / clusters * np.minimum(_rounding(ordered / scale), _BLUR * variances)
+    rounding = within * (rounding / variances**2) @ within if full else rounding
+
     # A skewed column, or one with many ties, is far tighter in some clusters than in the average one.
     near /= near.sum(1, keepdims=True)
     local = np.maximum(near @ points**2 - 2 * points * (near @ points) + points**2, 0) + 1e-12
@@ -79,4 +101,6 @@ def guess_from_neighbours(values: np.ndarray, clusters: int, full: bool) -> Gues
     parameters = clusters * ((order + 1) * (order + 2) / 2 if full else 2 * order + 1)
     weight = float(np.clip(4 * parameters / rows, 0.05, 0.5))
     strength = min(2 * weight / max(np.square(whitened()).mean(), 1e-300), 1.0)
-    return Guess(centre, weight * within * ((order + 1) * np.outer(scale, scale) if full else 2 * scale**2), strength)
+    scatter = (order + 1 if full else 2) * weight * within + rounding
+    scatter = (scatter + scatter.T) / 2
+    return Guess(centre, scatter * (np.outer(scale, scale) if full else scale**2), strength)

@@ -16,7 +16,12 @@ from ...kernels import device, special
 from ...kernels.lookups import Codes
 from ...kernels.planner import Operand, Planner
 from ...kernels.tensors import Rows
+from ...kernels.threads import parallel_map, split
 from ..qfactors.features import Feature
+
+_TILE = 2**16  # probabilities
+_SHARED = 2**21  # products, from which a pass repays two threads
+_PASSES = 32  # that a search makes, at the least
 
 
 class Sample(NamedTuple):
@@ -42,41 +47,44 @@ def _columns(feature: Feature, plate: Plate, rows: Rows) -> np.ndarray:
 
 
 class IndependentPass:
-    """For elements that are independent under q. `probs` (S, K, N) are those of the last update."""
+    """For elements that are independent under q. The probabilities exist a tile at a time."""
 
     def __init__(self, features: list[Feature], plate: Plate, sample: Sample) -> None:
         rows, self._weights = Rows(sample.rows), sample.weights
         columns = np.concatenate([_columns(feature, plate, rows) for feature in features])
         # Equal columns, such as the two halves of x x', are found by a random projection and are kept once.
         marks = np.einsum("fn,n->f", columns, np.random.default_rng(0).random(columns.shape[1]))
-        _, firsts, self._places, counts = np.unique(marks, True, True, True)
-        self._order, self._offsets = np.argsort(self._places, kind="stable"), np.cumsum(counts) - counts
+        _, firsts, self._places = np.unique(marks, True, True)
+        self._merging = 1.0 * (self._places[:, None] == np.arange(len(firsts)))
         self._features = columns[firsts]
         self._weighted = np.ascontiguousarray((self._features * self._weights).T)
-        self.probs = np.empty((0, 0, 0))
 
     def _merged(self, tables: np.ndarray) -> np.ndarray:
-        ordered = tables.take(self._order, -1)
-        return ordered if len(self._offsets) == len(self._order) else np.add.reduceat(ordered, self._offsets, -1)
+        """(all the states, distinct features)."""
+        return tables[..., : len(self._places)].reshape(-1, len(self._places)) @ self._merging
 
     def logits(self, tables: np.ndarray) -> np.ndarray:
         """(..., N) from some states' tables (..., width)."""
-        merged = self._merged(tables)
-        return (merged.reshape(-1, merged.shape[-1]) @ self._features).reshape(*tables.shape[:-1], -1)
+        return (self._merged(tables) @ self._features).reshape(*tables.shape[:-1], -1)
 
-    def _by_state(self, tables: np.ndarray) -> np.ndarray:
-        """The logits (S N, K), with each state's contiguous."""
-        return self.logits(tables.swapaxes(0, 1)).reshape(tables.shape[1], -1).T
+    def probs(self, tables: np.ndarray) -> np.ndarray:
+        """(K, N) from one replica's tables."""
+        return special.softmax(self.logits(tables).T)[0].T
 
     def update(self, tables: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The log normalisers (S,) and the sums."""
-        replicas, states, _ = tables.shape
-        logits = self._by_state(tables)
-        fused = device.repays_compiling(logits, 32 * math.prod(logits.shape))  # a search makes many passes
-        probs, logs = (special.fused_softmax if fused else special.softmax)(logits)
-        by_state = probs.T.reshape(states, replicas, -1)
-        self.probs = by_state.swapaxes(0, 1)
-        return logs.reshape(replicas, -1) @ self._weights, self.sums(by_state).swapaxes(0, 1)
+        (replicas, states, _), length = tables.shape, len(self._weights)
+        merged, size = self._merged(tables.swapaxes(0, 1)), replicas * states * length
+        softmax = special.fused_softmax if device.repays_compiling(merged, _PASSES * size) else special.softmax
+
+        def tile(rows: slice) -> tuple[np.ndarray, np.ndarray]:
+            probs, logs = softmax((merged @ self._features[:, rows]).reshape(states, -1).T)
+            sums = probs.T.reshape(len(merged), -1) @ self._weighted[rows]
+            return logs.reshape(replicas, -1) @ self._weights[rows], sums
+
+        tiles = split(length, max(round(size / _TILE), 2 * (size * merged.shape[1] > _SHARED)))
+        logs, sums = map(sum, zip(*parallel_map(tile, tiles)))
+        return logs, sums.take(self._places, -1).reshape(states, replicas, -1).swapaxes(0, 1)  # type: ignore
 
     def sums(self, probs: np.ndarray) -> np.ndarray:
         """(..., width) from any memberships (..., N)."""
@@ -91,17 +99,29 @@ class ChainPass(IndependentPass):
         super().__init__(features, plate, sample)
         self._starts: Any = sample.starts
 
-    def update(self, tables: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _smoothed(self, tables: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The log normalisers (S,), the marginals (S, K, N) and the pairs' sums (S, K, K)."""
         from ...kernels.chains.discrete import forward_backward
 
-        (replicas, states, _), length, width = tables.shape, len(self._weights), len(self._order)
+        (replicas, states, _), length = tables.shape, len(self._weights)
         starts = np.append(np.add.outer(length * np.arange(replicas), self._starts), length * replicas)
-        links = tables[..., width:].repeat(len(self._starts), 0)
-        probs, pairs, logs = forward_backward(self._by_state(tables), links[..., 0], links[..., 1:], starts)
-        self.probs = probs.reshape(replicas, length, states).mT
-        sums = (self.probs @ self._weighted).take(self._places, -1)
+        links = tables[..., len(self._places) :].repeat(len(self._starts), 0)
+        unary = self.logits(tables.swapaxes(0, 1)).reshape(states, -1).T
+        probs, pairs, logs = forward_backward(unary, links[..., 0], links[..., 1:], starts)
         pairs = pairs.reshape(replicas, -1, states, states).sum(1)
-        return logs.reshape(replicas, -1).sum(1), self._joined(sums, self.probs, pairs)
+        return logs.reshape(replicas, -1).sum(1), probs.reshape(replicas, length, states).mT, pairs
+
+    def probs(self, tables: np.ndarray) -> np.ndarray:
+        return self._smoothed(tables[None])[1][0].copy()
+
+    def update(self, tables: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        def some(replicas: slice) -> tuple[np.ndarray, np.ndarray]:
+            logs, probs, pairs = self._smoothed(tables[replicas])
+            return logs, self._joined((probs @ self._weighted).take(self._places, -1), probs, pairs)
+
+        size = math.prod(tables.shape[:2]) * len(self._weights)
+        logs, sums = zip(*parallel_map(some, split(len(tables), 2 * round(size / _TILE))))
+        return np.concatenate(logs), np.concatenate(sums)
 
     def _joined(self, sums: np.ndarray, probs: np.ndarray, pairs: np.ndarray) -> np.ndarray:
         return np.concatenate([sums, probs[..., self._starts].sum(-1, keepdims=True), pairs], -1)

@@ -7,7 +7,9 @@ and a sweep of all the replicas is two matrix products and one update of each q-
 import math
 from collections.abc import Mapping
 from copy import copy
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -32,13 +34,18 @@ _MOST_LOAD = 1e12  # the size of the terms that cancel, in nats
 _LINKS = ("first onehot", "pair")
 
 
-class Replica(NamedTuple):
-    """One replica at one moment: its gate's `probs` (K, N) and `tables` (K, width), and every moment."""
+@dataclass(eq=False)
+class Replica:
+    """One replica at one moment: the messages to its gate as `tables` (K, width), and every moment."""
 
-    elbo: float
-    probs: np.ndarray
+    data: IndependentPass
     tables: np.ndarray
     moments: dict[Key, np.ndarray]
+
+    @cached_property
+    def probs(self) -> np.ndarray:
+        """(K, N)."""
+        return self.data.probs(self.tables)
 
 
 def _is_plain(term: Term, gate: Variable) -> bool:
@@ -190,7 +197,7 @@ class Replicas:
             own[position] = parent.moments[key]
 
     @np.errstate(all="ignore")
-    def sweep(self, new: Mapping[int, tuple[Replica | None, np.ndarray]] = {}) -> None:
+    def sweep(self, new: Mapping[int, tuple[Replica | None, np.ndarray]]) -> None:
         """`new` sets some replicas instead: each from a parent, with memberships (K, N) that need not add up to 1."""
         if len(new) < self.count:
             momentum = (self._streaks / (self._streaks + 2))[:, None, None]
@@ -219,7 +226,7 @@ class Replicas:
 
     def __getitem__(self, position: int) -> Replica:
         moments = {key: x[position] for key, x in self._moments.items()}
-        return Replica(float(self.elbos[position]), self.data.probs[position].copy(), self._tables[position], moments)
+        return Replica(self.data, self._tables[position], moments)
 
     def load(self, replicas: list[Replica]) -> None:
         """Goes on from these, which may have seen another sample."""

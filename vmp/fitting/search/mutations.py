@@ -11,21 +11,36 @@ import numpy as np
 
 from ...engine.replicas.passes import IndependentPass
 from ...engine.replicas.sweeping import Replica
+from ...kernels import special
+from ..starts.gates import Features
 from ..starts.windows import windowed
-from .tuning import MUTATIONS
+from . import tuning as T
 
 _EMPTY = 0.5  # elements
+_PROBES, _CROWD = 100, 8  # elements, and the neighbours that each has in a crowd
+_COMMON = 0.04  # of the rows
 _WIDTHS = (5, 15, 41)  # steps
 
 
+def _common_values(rows: np.ndarray) -> np.ndarray:
+    """(values, 3): the column of each, the value, and a weight that grows with its count."""
+    ordered, least = np.sort(rows, 0), max(int(_COMMON * len(rows)), _CROWD)
+    places, columns = np.nonzero(ordered[least:] == ordered[:-least])
+    found, counts = np.unique(columns + 1j * ordered[places, columns], return_counts=True)
+    return np.column_stack([found.real, found.imag, np.sqrt(counts + least)])
+
+
 class Mutator:
-    """`rows` (N, D) describe the elements. Those of a chain are `in_sequence`. With `swaps`, labels matter."""
+    """`features` describe the elements. Those of a chain are `in_sequence`. With `swaps`, labels matter."""
 
     def __init__(
-        self, rows: np.ndarray, data: IndependentPass, states: int, in_sequence: bool, swaps: bool, rng: Any
+        self, features: Features, data: IndependentPass, states: int, in_sequence: bool, swaps: bool, rng: Any
     ) -> None:
-        self._kinds = [kind for kind in MUTATIONS if swaps or kind != "swap"]
-        self._shares = np.array([MUTATIONS[kind] for kind in self._kinds])
+        self._columns, rows = features.rows, features.compact
+        self._ties = _common_values(features.rows if features.measured else rows[:0])
+        unused = {"swap": not swaps, "tie": not len(self._ties)}
+        kinds = {kind: share for kind, share in T.MUTATIONS.items() if not unused.get(kind)}
+        self._kinds, self._shares = [getattr(self, f"_{kind}") for kind in kinds], np.array([*kinds.values()])
         self._rows, self._data, self._states, self._rng = rows - rows.mean(0), data, states, rng
         self._widths = [width for width in _WIDTHS if in_sequence and 4 * width < len(rows)]
         self._in_sequence, self._views = in_sequence, dict[int, np.ndarray]()
@@ -66,21 +81,17 @@ class Mutator:
             labels = (rows @ centres.T - 0.5 * np.vecdot(centres, centres)).argmax(1)
         return 1.0 * (labels == np.arange(states)[:, None])
 
-    def mutated(self, parent: Replica, other: Replica | None) -> np.ndarray:
-        """`other` is an optimum to cross it with."""
-        kind = self._kinds[self._pick(self._shares)]
-        if kind == "cross" and other is not None:
-            return self._cross(parent, other)
-        return getattr(self, "_split" if kind == "cross" else f"_{kind}")(parent, parent.probs.sum(1))
+    def mutated(self, parent: Replica) -> np.ndarray:
+        """One change, of a random kind."""
+        return self._kinds[self._pick(self._shares)](parent, parent.probs.sum(1))
 
     def _given(self, probs: np.ndarray, shares: np.ndarray, kept: int | None = None) -> np.ndarray:
-        """With `shares` (N,) given to a spare state, or else to one that has little left that is its own."""
+        """With `shares` (N,) given to a spare state, or else to one whose elements have other places to go."""
         left = probs * (1 - shares)
-        masses = np.vecdot(left, probs) + 1e-9
+        losses = 1e-9 - np.log(1 - (1 - 1e-6) * np.minimum(left, 1)).sum(1)
         if kept is not None:
-            masses[kept] = np.inf
-        state = masses.argmin() if masses.min() < _EMPTY else self._pick(masses**-2.0 if kept is None else 1 / masses)
-        left[state] = shares
+            losses[kept] = np.inf
+        left[losses.argmin() if losses.min() < _EMPTY else self._pick(losses**-2.0)] = shares
         return left
 
     def _split(self, parent: Replica, masses: np.ndarray) -> np.ndarray:
@@ -103,17 +114,42 @@ class Mutator:
             line = np.convolve(line * shares, window, "same") / (np.convolve(shares, window, "same") + 1e-300)
         return self._given(parent.probs, shares * (line > 0.5 * (line[first] + line[second])), state)
 
+    @cached_property
+    def _crowding(self) -> tuple[np.ndarray, np.ndarray]:
+        """Some elements, and the log density of the data about each, less a constant."""
+        rows, norms = self._white, np.vecdot(self._white, self._white)
+        chosen, rank = self._rng.permutation(len(rows))[:_PROBES], min(_CROWD, len(rows) - 1)
+        squares = np.partition(norms - 2 * rows[chosen] @ rows.T, rank)[:, rank] + norms[chosen]
+        return chosen, -0.5 * rows.shape[1] * np.log(np.maximum(squares, 1e-8 * norms.mean() + 1e-300))
+
     def _birth(self, parent: Replica, masses: np.ndarray) -> np.ndarray:
-        """The neighbours of one element, or the elements that are least well explained."""
-        rng, size = self._rng, len(self._rows)
-        if rng.random() < 0.25:
-            distances, most = self._data.logits(parent.tables).max(0), size / 10
+        """The elements that are least well explained; or the neighbours of one of them, or of one in a crowd."""
+        rng, size, way = self._rng, len(self._rows), self._rng.random()
+        fits, most = self._data.logits(parent.tables).max(0), size / max(np.count_nonzero(masses > _EMPTY), 1)
+        if way < 0.2:
+            distances, most = fits, size / 10
         else:
-            rows = self._view()
-            offsets = rows - rows[rng.integers(size)]
-            distances, most = np.einsum("nd,nd->n", offsets, offsets), size / max(np.count_nonzero(masses > _EMPTY), 1)
+            rows, centre = self._view(), rng.integers(size)
+            if way < 0.4:
+                centre, most = np.argsort(fits)[(rng.geometric(0.2) - 1) % size], most / 3
+            elif way < 0.7:
+                chosen, crowding = self._crowding
+                centre, most = (
+                    chosen[np.argsort(fits[chosen] - crowding)[(rng.geometric(0.2) - 1) % len(chosen)]],
+                    most / 3,
+                )
+            offsets = rows - rows[centre]
+            distances = np.einsum("nd,nd->n", offsets, offsets)
         count = int(most * 10 ** -rng.random()) % size
         return self._given(parent.probs, 1.0 * (distances <= np.partition(distances, count)[count]))
+
+    def _tie(self, parent: Replica, masses: np.ndarray) -> np.ndarray:
+        """The elements that have a common value in a column, such as its zeros; or those of them in one cluster."""
+        column, value, _ = self._ties[self._pick(self._ties[:, 2])]
+        shares = 1.0 * (self._columns[:, int(column)] == value)
+        if self._rng.random() < 0.5:
+            shares *= parent.probs[self._pick(parent.probs @ shares)]
+        return self._given(parent.probs, shares)
 
     def _merge(self, parent: Replica, masses: np.ndarray) -> np.ndarray:
         """A cluster joins one that it overlaps, or leaves its elements to find their own places."""
@@ -126,7 +162,7 @@ class Mutator:
         probs[state] = 0
         return probs
 
-    def _cross(self, parent: Replica, other: Replica) -> np.ndarray:
+    def crossed(self, parent: Replica, other: Replica) -> np.ndarray:
         """Takes one or two of another optimum's clusters, among those that it has nothing like."""
         probs, masses = parent.probs, other.probs.sum(1)
         likeness = other.probs @ probs.T
@@ -140,6 +176,10 @@ class Mutator:
         size = len(self._rows)
         chosen = self._rng.random(size) < 0.6 * 10 ** -self._rng.random()
         return parent.probs[:, np.where(chosen, self._rng.integers(size, size=size), np.arange(size))]
+
+    def _melt(self, parent: Replica, masses: np.ndarray) -> np.ndarray:
+        """The memberships at a higher temperature, which frees the elements on the clusters' edges."""
+        return special.softmax(self._data.logits(0.3 * 10 ** -self._rng.random() * parent.tables).T)[0].T
 
     def _swap(self, parent: Replica, masses: np.ndarray) -> np.ndarray:
         """Where the states' priors differ, the same clusters fit better or worse under other labels."""

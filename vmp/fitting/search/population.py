@@ -23,6 +23,7 @@ class Line:
     elbo: float = -np.inf
     sweeps: int = 0
     settled: bool = False
+    crossed: bool = False  # whether it has taken clusters from another line, so that their agreeing proves little
 
 
 class Population:
@@ -33,6 +34,7 @@ class Population:
         self.lines: list[Line] = []
         self.leaders: list[Line] = []
         self._owners: list[Line | None] = [None] * replicas.count  # of the trial in each place
+        self._crossed = [False] * replicas.count
         self._ages, self._history = np.zeros(replicas.count, int), np.full((2, replicas.count), -np.inf)
         self._failures, self._record = 0, -np.inf  # the mutations since the best ELBO last rose by much, and that ELBO
         self.sweeps = 0
@@ -43,24 +45,26 @@ class Population:
         self.lines = [Line() for _ in parents]
         self._owners = list(self.lines)
 
-    def _rank(self) -> None:
-        self.leaders = []
+    def ranked(self, count: int) -> list[Line]:
+        """The best lines that differ, the best first."""
+        best: list[Line] = []
         for line in sorted((x for x in self.lines if x.best), key=lambda line: -line.elbo):
-            if not self.leaders or line.elbo < self.leaders[-1].elbo - T.ALIKE * self._margin:
-                self.leaders.append(line)
-                if len(self.leaders) == T.LEADERS:
-                    break
+            if not best or line.elbo < best[-1].elbo - T.ALIKE * self._margin:
+                best.append(line)
+        return best[:count]
 
-    def _mutation(self) -> tuple[Line, np.ndarray]:
+    def _mutation(self) -> tuple[Line, np.ndarray, bool]:
         rng = self._rng
         line = self.leaders[(rng.geometric(T.FAVOUR) - 1) % len(self.leaders)]
         others = [x for x in (self.lines if rng.random() < 0.5 else self.leaders) if x.best and x is not line]
-        return line, self._mutator.mutated(line.best, others[rng.integers(len(others))].best if others else None)
+        if others and rng.random() < T.CROSSES:
+            return line, self._mutator.crossed(line.best, others[rng.integers(len(others))].best), True
+        return line, self._mutator.mutated(line.best), False
 
     def _is_done(self, patience: float) -> bool:
         """The more lines have come to the best optimum by themselves, the fewer mutations must fail."""
-        agreeing = sum(line.elbo > self.leaders[0].elbo - self._margin for line in self.lines)
-        return self._failures >= patience * T.AGREEMENT ** (agreeing - 1)
+        agreeing = sum(line.elbo > self.leaders[0].elbo - self._margin and not line.crossed for line in self.lines)
+        return self._failures >= patience * T.AGREEMENT ** max(agreeing - 1, 0)
 
     def _review(self, longest: int) -> None:
         """After a sweep: records the trials that lead their lines, and ends those that are over."""
@@ -72,6 +76,7 @@ class Population:
             if (line := self._owners[place]) is None or age < T.YOUNG:
                 continue
             if leads := elbo > line.elbo:
+                line.crossed |= self._crossed[place]
                 line.best, line.elbo, line.sweeps = self._replicas[place], elbo, max(line.sweeps, age)
                 line.settled = pace < T.SETTLED * margin
                 if elbo > self._record + T.NEWS * margin:
@@ -79,7 +84,7 @@ class Population:
             target = bar if leads else max(bar, line.elbo + margin)
             if (leads and line.settled) or not elbo + T.HORIZON * pace > target or age >= longest:
                 self._owners[place] = None
-        self._rank()
+        self.leaders = self.ranked(T.LEADERS)
 
     @np.errstate(all="ignore")
     def evolve(self, starts: Iterator[np.ndarray], patience: float, most_sweeps: int) -> None:
@@ -91,7 +96,7 @@ class Population:
                 if (probs := next(starts, None)) is not None:
                     self.lines.append(line := Line())
                 elif mutates:
-                    line, probs = self._mutation()
+                    line, probs, self._crossed[place] = self._mutation()
                     self._failures += 1
                 else:
                     break

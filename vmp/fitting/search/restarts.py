@@ -88,6 +88,8 @@ class _Search:
         if not start.has_many_optima:
             return STARTS_OF_BLACK_BOX if self.cheap and 0 < _black_box_inputs(self.engine) <= FEW_INPUTS else (1, 1)
         topics = any(map(start.is_pooled, start.gates))
+        if topics and not self.engine.monotone:  # under the collapsed rule, all starts end alike
+            return 1, 1
         if (start.gates or start.switches) and not topics:  # no two starts of a topic model end alike, and each is long
             return STARTS_OF_CHEAP_MIXTURE if self.cheap else STARTS_OF_DEAR_MIXTURE
         return STARTS_OF_OTHER_CHEAP_MODEL if self.cheap and not start.is_spectral else (1, 1)
@@ -108,7 +110,8 @@ class _Search:
                 return reason or "repeated"
             stalled = reason is not None or run.is_hopeless(rival - SAME_OPTIMUM)
             settled = stalled or run.pace < SETTLED_PACE
-            looks = trace[-1] > examined + 1 and (stalled or len(trace) >= due or (settled and examined == -math.inf))
+            looks = (stalled or not self.explored) and trace[-1] > examined + 1
+            looks &= stalled or len(trace) >= due or (settled and examined == -math.inf)
             if mover is not None and looks and not run.holds_a_block:
                 due, examined = 2 * len(trace), trace[-1] if settled else examined
                 if mover.improve(FINE if settled else ROUGH, failures=2, pace=0.0 if reason else run.pace):

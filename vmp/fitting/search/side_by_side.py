@@ -10,6 +10,7 @@ from ...engine.replicas.passes import Sample
 from ...engine.replicas.sweeping import Form, Replicas, hand_over, share_origins, suits
 from ...graph.plates import Plate
 from ..engine import Engine
+from ..starts.gates import Features
 from . import tuning as T
 from .mutations import Mutator
 from .population import Population
@@ -47,13 +48,13 @@ def _stretches(plate: Plate, size: int, rng: np.random.Generator) -> Sample:
 def _weighted_rows(plate: Plate, remoteness: np.ndarray, size: int, rng: np.random.Generator) -> Sample:
     """Half the sample goes to rows by their squared distance from the centre, so that rare ones are in it.
 
-    This is a lightweight coreset (Bachem, Lucic and Krause, 2018). At full weight a few rows would pass for a cluster.
+    This is a lightweight coreset (Bachem, Lucic and Krause, 2018).
     """
     counts = _counts(plate)
     chances = counts * (1 + remoteness / (counts @ remoteness / counts.sum() + 1e-300))
     chances = np.minimum(size * chances / chances.sum(), 1)
     rows = np.flatnonzero(rng.random(plate.size) < chances)
-    return Sample(rows, counts[rows] / chances[rows] * min(T.HEAVIEST * size / plate.size, 1))
+    return Sample(rows, counts[rows] / chances[rows])
 
 
 def _remoteness(rows: np.ndarray) -> np.ndarray:
@@ -67,19 +68,20 @@ def _remoteness(rows: np.ndarray) -> np.ndarray:
 class _Stage:
     """A `population` on about `size` elements, each unit of whose weight stands for `scale` of them."""
 
-    def __init__(self, form: Form, rows: np.ndarray, labels: np.ndarray, size: int, places: int) -> None:
+    def __init__(self, form: Form, features: Features, labels: np.ndarray, size: int, places: int) -> None:
         plate, rng = form.gate.plates[0], form.engine.rng
         if size >= plate.size:
             sample = Sample(np.arange(plate.size), _counts(plate), plate.starts[:-1])
         elif form.is_chain:
             sample = _stretches(plate, size, rng)
         else:
-            sample = _weighted_rows(plate, _remoteness(rows), size, rng)
+            sample = _weighted_rows(plate, _remoteness(features.compact), size, rng)
         replicas, weight = Replicas(form, places, sample), float(sample.weights.sum())
         self.margin, self.scale = max(T.LEAST_MARGIN, T.MARGIN * weight), float(_counts(plate).sum()) / weight
         self.given = 1.0 * (labels[sample.rows] == np.arange(form.states)[:, None])
         swaps = not replicas.are_exchangeable(self.given)
-        self.mutator = Mutator(rows[sample.rows], replicas.data, form.states, form.is_chain, swaps, rng)
+        seen = Features(features.rows[sample.rows], features.measured)
+        self.mutator = Mutator(seen, replicas.data, form.states, form.is_chain, swaps, rng)
         self.population = Population(replicas, self.mutator, self.margin, rng)
 
 
@@ -104,15 +106,15 @@ def explore(engine: Engine, starts: int | None, moves: bool, most_sweeps: int) -
         return None
     length, count = gate.plates[0].size, starts or T.STARTS
     labels = engine.qfactor_of[gate].states_at(gate, np.full(length, 0.5))
-    stage = _Stage(form, features.compact, labels, size, T.PLACES)
+    stage = _Stage(form, features, labels, size, T.PLACES)
     first = last = stage.population
     patience = moves * T.PATIENCE * min(form.states, T.THOROUGH_STATES) * max(count / T.STARTS, 1)
     most_sweeps = min(most_sweeps, T.MOST_SWEEPS * math.ceil(count / T.STARTS))
     try:
         first.evolve(chain([stage.given], (stage.mutator.start() for _ in range(count - 1))), patience, most_sweeps)
         if size < length and first.leaders:
-            last = _Stage(form, features.compact, labels, T.GROWTH * size, len(first.leaders)).population
-            last.adopt([line.best for line in first.leaders])
+            last = _Stage(form, features, labels, T.GROWTH * size, len(carried := first.ranked(T.CARRIED))).population
+            last.adopt([line.best for line in carried])
             last.evolve(iter(()), T.LATE_PATIENCE * patience, min(most_sweeps, T.LATE_SWEEPS))
     finally:  # also after Ctrl-C
         if leaders := last.leaders or first.leaders:
@@ -121,5 +123,5 @@ def explore(engine: Engine, starts: int | None, moves: bool, most_sweeps: int) -
         return None
     lines = sorted(first.lines, key=lambda line: -line.elbo)
     outcomes = [Outcome(stage.scale * (lines[0].elbo - line.elbo), line.sweeps, line.settled) for line in lines]
-    thorough = size >= length and form.states <= T.THOROUGH_STATES
+    thorough = T.GROWTH * size >= length and form.states <= T.THOROUGH_STATES
     return Exploration(outcomes, T.ALIKE * stage.scale * stage.margin, thorough)

@@ -40,19 +40,20 @@ FIRST_TEMPERATURE = 10.0  # of annealing
 # Side by side: the population
 PLACES, STARTS = 12, 12
 LEADERS, FAVOUR = 4, 0.5  # the lines that mutate; and the chance of the best, and of each next if that is passed over
-MUTATIONS = {"split": 3.0, "birth": 2.0, "merge": 1.5, "cross": 3.0, "shake": 1.0, "swap": 3.0}  # how often each is
+MUTATIONS = {"split": 6, "birth": 4, "merge": 3, "shake": 2, "melt": 4, "tie": 3, "swap": 6}  # how often
+CROSSES = 0.2  # the share of the trials that mix two lines instead
 MARGIN, LEAST_MARGIN = 1e-3, 0.3  # the least gain that matters, in nats for each element and in all
 ALIKE, SETTLED, NEWS = 0.3, 0.02, 2.0  # margins: between lines that are one, in a last sweep, and to renew the patience
-PATIENCE, AGREEMENT = 6, 0.6  # failed mutations for each state; and a factor for each further line at the best optimum
+PATIENCE, AGREEMENT = 16, 0.5  # failed mutations for each state; and a factor for each further line at the best optimum
 YOUNG, HORIZON = 4, 8  # sweeps before a trial is judged, and for which its pace is taken to hold
-LONGEST, LAST, MOST_SWEEPS = 60, 20, 300  # of a trial; of one when no more are begun; and of the search
+LONGEST, LAST, MOST_SWEEPS = 60, 20, 400  # of a trial; of one when no more are begun; and of the search
 THOROUGH_STATES = 12  # with more, random mutations miss the few clusters that need them
 
 # Side by side: large data
 SAMPLE, LARGEST_SAMPLE, ROWS_FOR_A_STATE = 2000, 8000, 100
-THINNING = 4  # the sample grows as the root of the data's size over this
-HEAVIEST = 4.0  # the average weight of a row
+THINNING = 6  # the sample grows as the root of the data's size over this
 REMOTEST = 100.0  # variances; a row that is further out is no more likely to be drawn
-STRETCH = 250  # steps of a chain
-GROWTH, LATE_PATIENCE, LATE_SWEEPS = 6, 0.0, 30  # the leaders then go on, in a larger sample
+CARRIED = 6
+STRETCH = 80  # steps of a chain
+GROWTH, LATE_PATIENCE, LATE_SWEEPS = 6, 0.1, 50  # the leaders then go on, in a larger sample
 MOST_WORK, PARAMETER_WORK = 800_000, 30  # nanoseconds for one replica's sweep, and for one parameter's update
