@@ -30,6 +30,7 @@ _OVERFLOW = 1e200  # nats; a link has reached its ceiling
 _ENOUGH = 0.6  # of the gain that a conjugate factor would have given; under this, shorter steps are tried too
 ROUNDING = 8 * math.ulp(1.0)
 _WALL, _STEEP = 1.2, 1000.0  # times that gain, and nats for each coordinate; over both, longer steps are tried
+_SLACK, _MOST_SLACK = 3e-8, 1e-3  # nats by which a rough rule may misjudge a step: for each row, and in all
 _NEAR = 0.05  # nats of divergence
 _LENGTHS = [1.0, 0.5, 0.25, *(0.25 * 0.3**i for i in range(1, 12)), *(10.0**-i for i in range(8, 40, 2))]
 
@@ -53,7 +54,7 @@ class _Search:
         self._old, self._entropy = qfactor.belief, qfactor.entropy()
         self._noise = noise + ROUNDING * abs(self._entropy)
         self.best, self.most = qfactor.belief, -self._noise
-        self._promised = math.inf
+        self._promised, self.length = math.inf, 0.0  # of the last step
 
     def _try(self, trial: Any) -> tuple[float, float]:
         """What a belief gains, and how far away it is in nats."""
@@ -81,7 +82,8 @@ class _Search:
         last = -math.inf
         for length in lengths:
             gain, distance = self._try(path(length))
-            self._promised = promised = distance / length  # what a conjugate factor would have given
+            promised = distance / length  # what a conjugate factor would have given
+            self._promised, self.length = promised, length
             if gain + self._noise >= enough * promised or promised <= self._noise or last >= max(gain, 0.0):
                 return length == 1
             last = gain
@@ -103,6 +105,12 @@ class Stepper:
         self._program, self._error = program, error
         terms = [term for polynomial in program.terms.values() for term in polynomial]
         self.qfactors = dict.fromkeys(program.qfactor_of[moment.variable] for term in terms for moment in _curved(term))
+        rough = [(x, term) for term in terms for x in term.atoms if isinstance(x, Function) and x.rule.rough]
+        self._slack = {
+            program.qfactor_of[moment.variable]: min(_SLACK * math.prod(axis.size for axis in atom.batch), _MOST_SLACK)
+            for atom, term in rough
+            for moment in term.moments()
+        }
         self._shares: dict[tuple[QFactor, frozenset[Owner] | None], list[Tensor]] = {}
         self._errors = [
             program.tensor([Term(term.coefficient, (atom._replace(rule=Rule(atom.rule.error)),))]).tensor
@@ -194,7 +202,7 @@ class Stepper:
                 if other.source in qfactor.heard:
                     self.sharpen(other)
         old, messages, proposal = qfactor.snapshot(), qfactor.messages(), qfactor.proposal()
-        search = _Search(qfactor, elements, energy, self.error(qfactor))
+        search = _Search(qfactor, elements, energy, self.error(qfactor) + self._slack.get(qfactor, 0.0))
         if not (math.isfinite(search.before) and all(np.isfinite(message).all() for message in messages.values())):
             raise NumericalError(
                 f"{qfactor.name!r}: a factor that reads it is not finite near its current mean. Check that no "
@@ -212,6 +220,8 @@ class Stepper:
                     search.beyond(lambda x: _moved(qfactor, proposal, old, 1 - x))
                 at_hand = not messages.keys().isdisjoint(qfactor.inboxes)  # and not on a cluster's workers
                 rounding = ROUNDING * abs(search.before)
+                # Each of Newton's probes is a pass over the rows, which many rows repay only on a sharp ridge.
+                full |= search.length >= 0.25 and self._slack.get(qfactor, 0.0) > _MOST_SLACK / 10
                 if at_hand and not full and 100 * rounding < search.most < 1 + 0.01 * qfactor.size:
                     qfactor.commit(search.best)
                     search = _Search(qfactor, elements, energy, self.error(qfactor))

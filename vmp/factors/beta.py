@@ -1,3 +1,4 @@
+from dataclasses import replace
 from typing import Any
 
 from .. import families
@@ -8,7 +9,7 @@ from ..graph.smooth import smooth
 from ..graph.validate import is_unknown
 from ..kernels import laws
 from .continuous import Continuous
-from .ports import LOCATION, POWER, SHAPE
+from .ports import LOCATION, RATE, SHAPE
 
 
 class Beta(Continuous):
@@ -35,7 +36,7 @@ class Beta(Continuous):
     """
 
     kind, seen = families.Beta, families.domains.PROPORTION
-    ports = {"a": SHAPE, "b": SHAPE, "logits": LOCATION, "precision": POWER}
+    ports = {"a": SHAPE, "b": SHAPE, "logits": LOCATION, "precision": replace(RATE, start=10.0)}
 
     def __init__(self, a: Any = None, b: Any = None, *, logits: Any = None, precision: Any = None) -> None:
         given = {port: x for port, x in zip(self.ports, (a, b, logits, precision)) if x is not None}

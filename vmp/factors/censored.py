@@ -90,8 +90,9 @@ class Censored(Wrapping):
         return Gaussian(family.shape) if isinstance(family := super().family, Beta) else family
 
     def check(self, out: Variable | None) -> None:
+        super().check(out)
         require_ordered(self.arguments)
-        self.distribution.check(out if out is None or out.observed is None else self._seen(out))
+        self.distribution.check(None if out is None else self._seen(out))
 
     def _seen(self, out: Variable) -> Variable:
         """With its censored values, which are checked here, as gaps: they need have no density."""

@@ -1,7 +1,5 @@
 """The kinds of argument that several factors share."""
 
-from dataclasses import replace
-
 from ..families import Beta, Dirichlet, Gamma, Gaussian, StickBreaking, domains
 from ..families.categorical import Discrete
 from ..graph.factor import Port
@@ -29,7 +27,6 @@ PROBABILITIES = Port(
     domains.SIMPLEX, (Dirichlet, StickBreaking), "a known vector, or a Dirichlet or StickBreaking variable"
 )
 SPREAD = RATE
-POWER = replace(RATE, start=1.0)
 SHAPE = Port(
     domains.POSITIVE, (Gamma,), "known values, positive variables times known values, and sums", arithmetic=True
 )

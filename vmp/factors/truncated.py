@@ -62,12 +62,13 @@ class Truncated(Wrapping):
         return Apply((lower, least), "maximum", np.maximum), Apply((upper, most), "minimum", np.minimum)
 
     def check(self, out: Variable | None) -> None:
+        super().check(out)
         require_ordered(self.arguments)
         least, most = self.support(self.arguments)
         if not evaluate(Apply((least, most), "less", np.less)).all():
             raise ArgumentError(f"the bounds leave a {type(self._inner).__name__} no values. Widen them.")
         self.distribution.check(out)
-        if out is not None and out.observed is not None:
+        if out is not None:
             values, (lower, upper) = out.with_gaps, (beside(out, x) for x in self._bounds(self.arguments))
             if (bad := (values < lower) | (values > upper)).any():
                 raise DataError(

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from ..graph.functions import log
 from ..graph.smooth import smooth
 from ..kernels import laws
 from .continuous import Continuous
-from .ports import POWER, RATE
+from .ports import RATE
 
 
 class Weibull(Continuous):
@@ -35,7 +36,7 @@ class Weibull(Continuous):
     """
 
     kind, seen = families.Gamma, families.domains.POSITIVE
-    ports = {"shape": POWER, "scale": RATE}
+    ports = {"shape": replace(RATE, start=1.0), "scale": RATE}
 
     def __init__(self, shape: Any, *, scale: Any) -> None:
         super().__init__(shape=shape, scale=scale)

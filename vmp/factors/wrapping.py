@@ -59,6 +59,13 @@ class Wrapping(Distribution):
         family = self.distribution.family
         return family if family.shape == self.shape else replace(family, shape=self.shape)
 
+    def check(self, out: Variable | None) -> None:
+        if out is not None and out.observed is None:
+            raise ModelError(
+                "its variable must be observed, with NaN where it is missing. To bound a latent variable, use "
+                "g.constrain, or a prior such as HalfNormal."
+            )
+
     def _aligned(self, family: Family, arguments: Arguments, defaults: Mapping[str, float]) -> list[np.ndarray]:
         """Some of the arguments that `at` was given, as (*batch, *value)."""
         ndim = max(x.ndim - len(self.arguments[port].shape) for port, x in arguments.items()) + len(family.shape)

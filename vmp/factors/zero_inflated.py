@@ -27,12 +27,17 @@ def _is_zero(counts: np.ndarray) -> np.ndarray:
     return 1.0 * (counts == 0)
 
 
-def _poisson_zero(log_rate: np.ndarray, logits: np.ndarray) -> np.ndarray:
-    return log_add(logits, -np.exp(np.minimum(log_rate, 200.0)))
+def _either(half: np.ndarray, log_chance: np.ndarray) -> np.ndarray:
+    """Each is exponentiated before they are broadcast together, which leaves one log for each node."""
+    return np.log(np.exp(np.clip(2 * half, -700.0, 700.0)) + np.exp(np.maximum(log_chance, -700.0)))
 
 
-def _negative_binomial_zero(log_mean: np.ndarray, log_dispersion: np.ndarray, logits: np.ndarray) -> np.ndarray:
-    return log_add(logits, -np.exp(log_dispersion) * log_add(np.zeros(()), log_mean - log_dispersion))
+def _poisson_zero(log_rate: np.ndarray, half: np.ndarray) -> np.ndarray:
+    return _either(half, -np.exp(np.minimum(log_rate, 200.0)))
+
+
+def _negative_binomial_zero(log_mean: np.ndarray, log_dispersion: np.ndarray, half: np.ndarray) -> np.ndarray:
+    return _either(half, -np.exp(log_dispersion) * log_add(np.zeros(()), log_mean - log_dispersion))
 
 
 def _poisson(log_rate: np.ndarray, logits: np.ndarray, x: np.ndarray) -> np.ndarray:
@@ -41,7 +46,8 @@ def _poisson(log_rate: np.ndarray, logits: np.ndarray, x: np.ndarray) -> np.ndar
 
 
 _POISSON = Curve(_poisson, 2, jet="zero_inflated_poisson")  # all but log x!, so that each predictor is read once
-# log(odds of an extra zero + the count's own chance of zero), of the logs of the count's arguments and the log odds
+# log(odds of an extra zero + the count's own chance of zero), of the logs of the count's arguments and of half the log
+# odds, along which it bends twice as slowly
 _ZEROS = {Poisson: Curve(_poisson_zero, 2), NegativeBinomial: Curve(_negative_binomial_zero, 3)}
 
 
@@ -79,6 +85,7 @@ class ZeroInflated(Wrapping):
         super().__init__(distribution, **exactly_one(self, p=p, logits=logits))
 
     def check(self, out: Variable | None) -> None:
+        super().check(out)
         self.distribution.check(out)
         if "p" in self.arguments and not is_unknown(p := self.arguments["p"]):
             values = evaluate(p)[0]
@@ -91,7 +98,7 @@ class ZeroInflated(Wrapping):
         odds, counted = (logits, -softplus(logits)) if p is None else (log(p) - log1m(p), log1m(p))
         inner, is_zero = self.distribution, Apply((x,), "is_zero", _is_zero)
         logs = (log(arguments[port]) for port in inner.ports)
-        zeros = smooth("zero_inflated", _ZEROS[type(inner)], *logs, odds, where=is_zero)
+        zeros = smooth("zero_inflated", _ZEROS[type(inner)], *logs, 0.5 * odds, where=is_zero)
         return counted + zeros + (1 - is_zero) * inner.log_density(x, **arguments)
 
     def at(self, family: Family, arguments: Arguments) -> Summary:

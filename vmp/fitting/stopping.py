@@ -32,6 +32,7 @@ _NEAR = 0.03  # sds that any one answer may have to go
 _TYPICAL = 0.02  # sds that the average coordinate may have to go
 _LEAST = 0.04**2 / 2  # nats
 _SPARE_WORK = 400_000  # that further digits are worth
+_LINK_WORK = 40  # times that of a conjugate row
 _SPARE_SWEEPS = {False: 100, True: 12}  # and the most sweeps; fewer where components are interchangeable
 _PATIENCE = 15  # sweeps; a run is not drifting if it is under twice as long, or would arrive within them
 
@@ -116,7 +117,8 @@ class Stopping:
 
     @cached_property
     def _spare_sweeps(self) -> int:
-        return min(_SPARE_SWEEPS[self._symmetric], _SPARE_WORK // max(work(self.engine), 1))
+        each = _LINK_WORK if any(map(self.engine.is_stepped, self.engine.qfactors)) else 1
+        return min(_SPARE_SWEEPS[self._symmetric], _SPARE_WORK // max(each * work(self.engine), 1))
 
     def _changes(self, old: Any, new: Any) -> list[float]:
         """Each q-factor's move."""

@@ -70,14 +70,26 @@ def multiplied(a: Moment, b: Moment) -> list[Atom] | None:
     return [Function(_TWO_COORDINATES, tuple(map(alone, inputs)), element + a.own + b.own), *links]
 
 
-def read_as_gammas(terms: Iterable[Term]) -> Iterator[Variable]:
-    """The positive variables whose q has to be a Gamma, because a function's expectation rests on that."""
+def read_as_gammas(terms: Iterable[Term]) -> set[Variable]:
+    """The positive variables whose q is to be a Gamma.
+
+    Either a function's expectation rests on that; or only a rough one reads a further statistic, and a Gamma's own step
+    then finds a shape or a precision in fewer sweeps.
+    """
+    terms, further = list(terms), {True: set[Variable](), False: set[Variable]()}
+    for atom in (atom for term in terms for atom in term.atoms if isinstance(atom, Function | Moment)):
+        is_rough = isinstance(atom, Function) and atom.rule.rough
+        further[is_rough].update(x.variable for x in Term(1.0, (atom,)).moments() if is_further(x.statistic))
+    return {*_needed_as_gammas(terms), *(further[True] - further[False])}
+
+
+def _needed_as_gammas(terms: Iterable[Term]) -> Iterator[Variable]:
     for atom in (atom for term in terms for atom in term.atoms if isinstance(atom, Function)):
         inside = [term for polynomial in atom.inputs for term in polynomial]
         if atom.layouts or atom.rule is VARIANCE or atom.rule is X_LOG_X:
             yield from (x.variable for term in inside for x in term.moments() if isinstance(x.variable.family, Gamma))
         else:
-            yield from read_as_gammas(inside)
+            yield from _needed_as_gammas(inside)
 
 
 @cache

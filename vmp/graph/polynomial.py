@@ -67,7 +67,8 @@ class Rule:
     """A function of arrays, and its derivative with respect to each: needed only of latent inputs.
 
     `curved` are the inputs in which its tangent is not a lower bound, so that a full step may lower the ELBO.
-    A value that is only an estimate has an `error`. A `dear` one is stored, however large it is.
+    A value that is only an estimate has an `error`. A `dear` one is stored, however large it is. A `rough` one
+    is by a short quadrature in two moments, so its derivatives agree with its value only to a few digits.
     """
 
     value: Callable[..., np.ndarray] | Part
@@ -75,6 +76,7 @@ class Rule:
     curved: tuple[int, ...] = ()
     error: Part | None = None
     dear: bool = False
+    rough: bool = False
 
     @staticmethod
     def together(

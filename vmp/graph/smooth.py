@@ -4,7 +4,7 @@ A predictor is a sum of products, such as `X @ w` or `log(shape)`. So the log of
 which is exact once the variable is known, and errs by about a nat over its Gamma shape before that.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import combinations
 from typing import Any
@@ -60,7 +60,7 @@ def _evaluate(curve: Curve, latent: tuple[int, ...], pairs: tuple[Pair, ...], *i
 @cache
 def _rule(curve: Curve, latent: tuple[int, ...], pairs: tuple[Pair, ...], arguments: int) -> Rule:
     count, evaluate = len(latent) + len(pairs), partial(_evaluate, curve, latent, pairs)
-    return Rule.together(evaluate, [True] * count + [False] * arguments, tuple(range(count)))
+    return replace(Rule.together(evaluate, [True] * count + [False] * arguments, tuple(range(count))), rough=True)
 
 
 def of_predictors(function: Smooth, expand: Expand, own: Axes) -> Polynomial:

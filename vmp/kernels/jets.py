@@ -1,16 +1,16 @@
 """The commonest curves of two predictors, each fused with its quadrature into one loop that vectorises along the rows.
 
 A *jet* is a function's value with its first and second derivatives. With it, four nodes integrate a narrow Gaussian.
-A kernel takes two means, three covariances and two known values, each of length `size` or 1. It returns (7, size): the
-expectations of the value, the gradient and the Hessian.
 """
 
+from collections.abc import Iterable
+
 import numpy as np
+from numpy.polynomial import chebyshev
 from scipy.special import erfcx
 
-from .compiled import inlined, kernel, vector_exp, vector_log
+from .compiled import inlined, kernel, read_only, vector_exp, vector_log
 from .gamma_functions import log_gamma_jet
-from .special import LOG_2PI
 from .thresholds import NARROWEST
 
 _STRIP = 256  # rows, so that a strip's sums stay in the first-level cache
@@ -24,9 +24,7 @@ def _scaled_tail(t: np.ndarray) -> np.ndarray:
 
 
 # (4 + x) exp(x^2 / 2) P(Z > x), as a polynomial in (x - 4) / (x + 4), to 13 digits.
-_TAIL = tuple(
-    np.polynomial.chebyshev.cheb2poly(np.polynomial.chebyshev.chebinterpolate(_scaled_tail, 19))[::-1].round(14)
-)
+_TAIL = chebyshev.cheb2poly(chebyshev.chebinterpolate(_scaled_tail, 19)).round(14)
 
 
 @inlined
@@ -65,12 +63,12 @@ def _normal_survival(mean: float, log_sd: float, x: float, _: float) -> Jet:
     rate = _exp(-log_sd)
     score = max((x - mean) * rate, -40.0)
     inverse, ratio = 1 / (abs(score) + 4), 0.0
-    for coefficient in _TAIL:
-        ratio = ratio * (1 - 8 * inverse) + coefficient
+    for power in range(19, -1, -1):
+        ratio = ratio * (1 - 8 * inverse) + _TAIL[power]
     ratio, half_square = ratio * inverse, 0.5 * score * score
     bell = _exp(-half_square) if score < 0 else 1.0
     tail = 1 - ratio * bell if score < 0 else ratio
-    hazard = bell / tail * np.exp(-0.5 * LOG_2PI)
+    hazard = bell / tail * 0.3989422804014327
     bend = -1.0 if score > 1e4 else hazard * (score - hazard)
     return _located(vector_log(tail) - (0.0 if score < 0 else half_square), -hazard, bend, score, rate)
 
@@ -122,24 +120,40 @@ def _ordered_logit(half: float, offset: float, above: float, below: float) -> Je
     return value, low + high + slope + past * bend, low - high, bend - first - second, second - first, -first - second
 
 
-@inlined
-def _integrated(jet, arrays, size: int) -> np.ndarray:  # type: ignore[no-untyped-def]
-    """Nodes lie √2 sds to either side along each axis of the Cholesky factor, which is exact for a cubic."""
-    result, strip = np.empty((7, size)), np.empty(13 * _STRIP)  # fixed offsets into one array show that none overlap
-    for start in range(0, size, _STRIP):
-        count = min(_STRIP, size - start)
-        for k in range(7):
-            given, own = arrays[k][start if len(arrays[k]) > 1 else 0 :], strip[k * _STRIP :]
-            if len(arrays[k]) == 1:
-                own[:count] = given[0]
-            for n in range(count if len(arrays[k]) > 1 else 0):
-                own[n] = given[n]
+@kernel
+def _load(strip: np.ndarray, arrays: tuple[np.ndarray, ...], start: int, count: int) -> None:
+    """With √2 times the Cholesky factor in place of the covariances, and then zeros for the sums."""
+    for k in range(7):
+        step = min(len(arrays[k]) - 1, 1)
+        given, own = arrays[k][step * start :], strip[k * _STRIP :]
         for n in range(count):
-            first = np.sqrt(2 * max(strip[n + 2 * _STRIP], 0.0))
-            shared = 2 * strip[n + 3 * _STRIP] / first if first > 1e-6 else 0.0
-            strip[n + 2 * _STRIP], strip[n + 3 * _STRIP] = first, shared
-            strip[n + 4 * _STRIP] = np.sqrt(max(2 * strip[n + 4 * _STRIP] - shared * shared, 0.0))
-        strip[7 * _STRIP :] = 0.0
+            own[n] = given[n] if step else given[0]
+    for n in range(count):
+        first = np.sqrt(2 * max(strip[n + 2 * _STRIP], 0.0))
+        shared = 2 * strip[n + 3 * _STRIP] / first if first > 1e-6 else 0.0
+        strip[n + 2 * _STRIP], strip[n + 3 * _STRIP] = first, shared
+        strip[n + 4 * _STRIP] = np.sqrt(max(2 * strip[n + 4 * _STRIP] - shared * shared, 0.0))
+    for n in range(7 * _STRIP, 13 * _STRIP):
+        strip[n] = 0.0
+
+
+@kernel
+def _store(strip: np.ndarray, result: np.ndarray, start: int, count: int) -> None:
+    for k in range(7):
+        own, sums = result[k, start:], strip[(7 + k - (k > 4)) * _STRIP :]  # the mixed derivative is stored twice
+        for n in range(count):
+            own[n] = 0.25 * sums[n]
+
+
+@inlined
+def _integrated(jet, arrays, strip: np.ndarray, result: np.ndarray) -> None:  # type: ignore[no-untyped-def]
+    """Nodes lie √2 sds to either side along each axis, which is exact for a cubic.
+
+    The `strip` holds 13 rows at fixed offsets, which shows the compiler that none overlap.
+    """
+    for start in range(0, result.shape[1], _STRIP):
+        count = min(_STRIP, result.shape[1] - start)
+        _load(strip, arrays, start, count)
         for along, across in ((1.0, 0.0), (-1.0, 0.0), (0.0, 1.0), (0.0, -1.0)):
             for n in range(count):
                 one = strip[n] + along * strip[n + 2 * _STRIP]
@@ -151,38 +165,44 @@ def _integrated(jet, arrays, size: int) -> np.ndarray:  # type: ignore[no-untype
                 strip[n + 10 * _STRIP] += f11
                 strip[n + 11 * _STRIP] += f12
                 strip[n + 12 * _STRIP] += f22
-        for k, place in enumerate((7, 8, 9, 10, 11, 11, 12)):
-            own, sums = result[k, start:], strip[place * _STRIP :]
-            for n in range(count):
-                own[n] = 0.25 * sums[n]
+        _store(strip, result, start, count)
+
+
+def expected(name: str, arrays: Iterable[np.ndarray], size: int) -> np.ndarray:
+    """From two means, three covariances and two known values, each of length `size` or 1.
+
+    The result is (7, size): the expectations of the value, the gradient and the Hessian.
+    """
+    result = np.empty((7, size))
+    globals()[name](tuple(map(read_only, arrays)), np.empty(13 * _STRIP), result)
     return result
 
 
 @kernel
-def weibull(arrays: tuple[np.ndarray, ...], size: int) -> np.ndarray:
-    return _integrated(_weibull, arrays, size)
+def weibull(arrays: tuple[np.ndarray, ...], strip: np.ndarray, result: np.ndarray) -> None:
+    _integrated(_weibull, arrays, strip, result)
 
 
 @kernel
-def normal_survival(arrays: tuple[np.ndarray, ...], size: int) -> np.ndarray:
-    return _integrated(_normal_survival, arrays, size)
+def normal_survival(arrays: tuple[np.ndarray, ...], strip: np.ndarray, result: np.ndarray) -> None:
+    _integrated(_normal_survival, arrays, strip, result)
 
 
 @kernel
-def negative_binomial(arrays: tuple[np.ndarray, ...], size: int) -> np.ndarray:
-    return _integrated(_negative_binomial, arrays, size)
+def negative_binomial(arrays: tuple[np.ndarray, ...], strip: np.ndarray, result: np.ndarray) -> None:
+    _integrated(_negative_binomial, arrays, strip, result)
 
 
 @kernel
-def zero_inflated_poisson(arrays: tuple[np.ndarray, ...], size: int) -> np.ndarray:
-    return _integrated(_zero_inflated_poisson, arrays, size)
+def zero_inflated_poisson(arrays: tuple[np.ndarray, ...], strip: np.ndarray, result: np.ndarray) -> None:
+    _integrated(_zero_inflated_poisson, arrays, strip, result)
 
 
 @kernel
-def beta(arrays: tuple[np.ndarray, ...], size: int) -> np.ndarray:
-    return _integrated(_beta, arrays, size)
+def beta(arrays: tuple[np.ndarray, ...], strip: np.ndarray, result: np.ndarray) -> None:
+    _integrated(_beta, arrays, strip, result)
 
 
 @kernel
-def ordered_logit(arrays: tuple[np.ndarray, ...], size: int) -> np.ndarray:
-    return _integrated(_ordered_logit, arrays, size)
+def ordered_logit(arrays: tuple[np.ndarray, ...], strip: np.ndarray, result: np.ndarray) -> None:
+    _integrated(_ordered_logit, arrays, strip, result)

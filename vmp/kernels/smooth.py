@@ -18,13 +18,15 @@ from .special import LOG_ZERO
 
 Pair = tuple[int, int]  # of predictors, the later one first
 
-_SDS = np.array([0.04, 0.15, 0.25, 0.5, 1.0, 2.0, 4.0])  # up to each, in units, this many nodes give seven digits
-_NODES = (3, 4, 6, 10, 16, 41, 81, 161)
-_HERMITE = 16  # nodes; longer rules are trapezoids, which resolve a bend that is much narrower than the Gaussian
+_SDS = np.array(
+    [0.04, 0.15, 0.25, 0.5, 0.7, 1.0, 1.4, 2.0, 4.0]
+)  # up to each, in units, this many nodes give six digits
+_NODES = (3, 4, 6, 10, 12, 16, 24, 41, 81, 161)
+_HERMITE = 24  # nodes; longer rules are trapezoids, which resolve a bend that is much narrower than the Gaussian
 _MOST = 4000  # nodes in all
 _LEAST = 1e-4  # units; over a shorter step, a second difference is mostly rounding
 _NARROW = 0.15  # units; up to this sd, a jet gives five digits or more
-_CHUNK = 2**15  # evaluations that fit the cache
+_CHUNK = 2**16  # evaluations that fit the cache
 _ZERO = np.zeros(1)
 
 
@@ -118,13 +120,13 @@ def _unwhitened(root: Mapping[Pair, np.ndarray], rows: np.ndarray) -> None:
         rows[j] *= 1 / root[j, j]
 
 
-def _concave(hessian: np.ndarray, rows: np.ndarray) -> None:
-    """A point's expectation does not depend on its Hessian, and a first step needs one that curves down."""
+def _concave(hessian: np.ndarray, points: list[np.ndarray]) -> None:
+    """Along `points` the Hessian changes no expectation, and a first step needs it to curve down."""
     for i, j in combinations_with_replacement(range(len(hessian)), 2):
-        limit = np.sqrt(np.abs(hessian[i, i] * hessian[j, j]))
-        hessian[i, j] = hessian[j, i] = np.where(
-            rows, np.clip(hessian[i, j], -limit, (1 - 2 * (i == j)) * limit), hessian[i, j]
-        )
+        if (rows := points[i] & points[j]).any():
+            limit = np.sqrt(np.abs(hessian[i, i] * hessian[j, j]))
+            bent = -limit if i == j else np.clip(hessian[i, j], -limit, limit)
+            hessian[i, j] = hessian[j, i] = np.where(rows, bent, hessian[i, j])
 
 
 def _by_values(curve: Curve, rows: _Rows) -> np.ndarray:
@@ -155,11 +157,10 @@ def _by_jets(curve: Curve, rows: _Rows) -> np.ndarray:
     if is_wide.all():
         return _by_values(curve, rows)
     from . import jets
-    from .compiled import read_only
 
     covariances = (rows.cov.get(pair, _ZERO) for pair in ((0, 0), (1, 0), (1, 1)))
     arrays = (*rows.means, *covariances, *(*rows.known, _ZERO)[:2])
-    result = getattr(jets, str(curve.jet))(tuple(map(read_only, arrays)), rows.size)
+    result = jets.expected(str(curve.jet), arrays, rows.size)
     if len(rows.moving) == 1:
         result = result[[0, 1, 3] if rows.moving == [0] else [0, 2, 6]]
     if is_wide.any():
@@ -170,9 +171,7 @@ def _by_jets(curve: Curve, rows: _Rows) -> np.ndarray:
 def _expected(curve: Curve, rows: _Rows) -> np.ndarray:
     is_fused = curve.jet and device.repays_compiling(rows.means[0], 256 * rows.size)
     result, order = (_by_jets if is_fused else _by_values)(curve, rows), len(rows.moving)
-    for spread in rows.spreads:
-        if (is_point := spread < _LEAST**3).any():
-            _concave(result[1 + order :].reshape(order, order, rows.size), is_point)
+    _concave(result[1 + order :].reshape(order, order, rows.size), [x < _LEAST**3 for x in rows.spreads])
     return result
 
 
