@@ -227,3 +227,27 @@ def test_a_gamma_input_with_as_many_statistics_as_quadrature_nodes(size):
     counts = np.arange(size, dtype=float)
     g.factor("box", vmp.BlackBox(lambda x: counts * np.log(x) - 3 * x, rate), plates=row)
     np.testing.assert_allclose(vmp.infer(g)["rate"].mean, (2 + counts) / 4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("with_grad", [False, True])
+def test_many_rows_take_a_few_nodes_at_a_time_and_match_the_closed_form(with_grad, monkeypatch):
+    monkeypatch.setattr("vmp.kernels.black_box.estimator._AT_ONCE", 4000)
+    rng, most = np.random.default_rng(0), []
+    X = rng.normal(size=(1200, 2))
+    y = rng.poisson(np.exp(0.5 * X[:, 0]))
+
+    def log_density(eta):
+        most.append(len(eta))
+        return y * eta - np.exp(eta)
+
+    fits = []
+    for boxed in (True, False):
+        g = vmp.FactorGraph()
+        eta = g.data("X", X, g.plate("row", len(y))) @ g.add("w", vmp.Normal(np.zeros(2), sd=0.3))
+        if boxed:
+            g.factor("f", vmp.BlackBox(log_density, eta, grad=(lambda x: y - np.exp(x)) if with_grad else None), "row")
+        else:
+            g.add("y", vmp.Poisson(vmp.exp(eta)), "row", y)
+        fits.append(vmp.infer(g, q="mean-field", restarts=1)["w"])
+    assert max(most) <= 7  # the probes of a gradient; the finer rule has 20 nodes
+    np.testing.assert_allclose([fits[0].mean, fits[0].sd], [fits[1].mean, fits[1].sd], rtol=1e-3, atol=1e-4)

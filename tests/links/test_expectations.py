@@ -87,3 +87,12 @@ def test_the_series_for_narrow_logits_agrees_with_a_long_quadrature():
     points = means + sds * nodes[:, None]
     curves = np.logaddexp(0, points), special.expit(points), 0.5 * special.expit(points) * special.expit(-points)
     np.testing.assert_allclose(np.array([value, *slopes])[:, :500], weights @ np.array(curves), rtol=0, atol=1e-9)
+
+
+def test_the_compiled_softmax_bound_agrees_with_the_array_one():
+    rng = np.random.default_rng(0)
+    mean, roots = rng.normal(0, 5, (300, 4)), rng.normal(size=(300, 4, 4)) * 10 ** rng.uniform(-4, 0, (300, 1, 1))
+    tiled = ((np.tile(mean, (n, 1)), np.tile(roots @ roots.mT + 3.0, (n, 1, 1))) for n in (7, 1))
+    (value, slopes), (few, own) = map(softmax_bound.log_sum_exp, tiled)
+    for ours, theirs in zip((value, *slopes), (few, *own)):
+        np.testing.assert_allclose(ours[-300:], theirs, atol=1e-10)

@@ -181,3 +181,12 @@ def test_rows_with_a_missing_count_play_no_part_even_where_their_rate_overflows(
     empty = vmp.infer(regression(100 * X, np.nan * COUNTS, LINKS["log"][0], sd=7.0))
     assert empty.converged and empty.elbo == pytest.approx(0, abs=1e-9)
     np.testing.assert_allclose(empty["weights"].sd, 7.0)
+
+
+def test_a_wide_softmax_in_one_pass_gives_the_maximum_likelihood_fit():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(9000, 2))
+    y = (X @ rng.normal(size=(2, 4)) + rng.gumbel(size=(9000, 4))).argmax(1)
+    fit, peer = vmp.infer(vmp.models.softmax_regression(X, y)), sm.MNLogit(y, sm.add_constant(X)).fit(disp=False)
+    assert (np.abs(fit["weights"].mean - peer.params[1:]) < 0.1 * peer.bse[1:]).all()
+    np.testing.assert_allclose(fit["weights"].sd, peer.bse[1:], rtol=0.01)

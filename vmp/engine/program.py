@@ -12,9 +12,9 @@ from ..graph.expand import Expander
 from ..graph.factor_graph import FactorGraph
 from ..graph.gamma_terms import read_as_gammas, under_gammas
 from ..graph.nodes import FactorNode, Variable
-from ..graph.polynomial import Atom, Mask, Moment, Polynomial, Term
+from ..graph.polynomial import Atom, Function, Mask, Moment, Polynomial, Term
 from ..kernels.planner import Operand
-from ..kernels.tensors import Input, Tensor
+from ..kernels.tensors import Input, Tensor, in_one_pass, sums_along
 from . import terms
 from .checks import require_room
 from .contractions import Contractions
@@ -84,6 +84,17 @@ class Program(Contractions):
             qfactor.connect(self.inboxes(qfactor, (message[1:] for message in self.incoming[qfactor])))
             require_room(qfactor)
             qfactor.belief = qfactor.neutral()
+        self._share_evaluations()
+
+    def _share_evaluations(self) -> None:
+        """A link of a vector is too large to store for all rows, so its value and its messages take one pass."""
+        for term in (term for polynomial in self.terms.values() for term in polynomial):
+            for atom in term.atoms:
+                if isinstance(atom, Function) and atom.core and atom.rule.curved and not atom.layouts:
+                    (parts,) = self.operand(atom).tensor.inputs
+                    if not parts.stored and len(atom.batch) == 1:
+                        heard = (x.operand for qfactor in self.qfactors for x in qfactor.inboxes.values() if x.operand)
+                        in_one_pass(sums_along(parts, [x.tensor for x in (*heard, self._product(term, ())[1])]))
 
     def _make_implicit(self, latent: list[Variable]) -> None:
         for variable in latent:

@@ -4,7 +4,8 @@ A kernel takes what it `Reads` of each argument. It returns the expectation, and
 derivatives by each MEAN, GAUSSIAN or VECTOR argument, in the form in which it was given.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import cache, partial
@@ -13,10 +14,12 @@ from typing import Any
 import numpy as np
 
 from ..kernels import gamma_moments
+from ..kernels.threads import split
 from .expressions import Apply
 from .polynomial import Rule
 
 Kernel = Callable[..., tuple[Any, ...]]
+_AT_ONCE = 2**14  # elements whose quadrature nodes are held together
 
 
 class Reads(Enum):
@@ -46,6 +49,19 @@ def _as_few_counts(values: np.ndarray) -> np.ndarray | None:
     return counts if ((counts := values.astype(np.intp)) == values).all() else None
 
 
+def _in_chunks(function: Callable[..., list[np.ndarray]], arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Of arrays that broadcast, along the longest axis."""
+    shape = np.broadcast_shapes(*(x.shape for x in arrays))
+    axis, results = int(np.argmax(shape)) - len(shape), list[np.ndarray]()
+    for rows in split(shape[axis], -(-2 * math.prod(shape) // _AT_ONCE)):
+        own = (..., rows, *(slice(None),) * (-1 - axis))
+        parts = function(*(x[own] if x.ndim >= -axis and x.shape[axis] > 1 else x for x in arrays))
+        results = results or [np.empty(shape) for _ in parts]
+        for result, part in zip(results, parts):
+            result[own] = part
+    return results
+
+
 def _elementwise(kernel: Kernel, reads: tuple[Reads, ...], *inputs: np.ndarray) -> list[np.ndarray]:
     """The value, and its derivative by each latent input.
 
@@ -57,6 +73,8 @@ def _elementwise(kernel: Kernel, reads: tuple[Reads, ...], *inputs: np.ndarray) 
         if not others and mean.size == variance.size == 1 and (counts := _as_few_counts(known)) is not None:
             table = _elementwise(kernel, reads, np.arange(counts.max() + 1.0), mean.ravel(), variance.ravel())
             return [part.take(counts) for part in table]
+        if all(isinstance(x, np.ndarray) for x in inputs) and max(x.size for x in inputs) > _AT_ONCE:
+            return _in_chunks(partial(_elementwise, kernel, reads), inputs)
         at = partial(_elementwise, kernel, (*reads[:-1], Reads.VALUE), *others)
         averages, slopes = gamma_moments.average(lambda values: at(known + values), mean, variance)
         return averages + slopes
@@ -80,8 +98,11 @@ def _of_vector(kernel: Kernel, known: np.ndarray, first: np.ndarray, second: np.
     """Arrays are (..., K, K), and a result is spread evenly along any of those axes that it lacks."""
     size = max(*second.shape[-2:], known.shape[-2])
     first = np.broadcast_to(first, (*first.shape[:-2], size, 1))
+    if first.ndim == second.ndim == 3:  # along the elements, each step runs over long rows
+        first, second = (np.moveaxis(np.ascontiguousarray(np.moveaxis(x, 0, -1)), -1, 0) for x in (first, second))
     value, (by_mean, by_cov) = kernel(((known + first)[..., 0], second - first * first.mT))
-    return [value[..., None, None] / size**2, (by_mean[..., None] - 2 * by_cov @ first) / size, by_cov]
+    pull = np.einsum("...ij,...j->...i", by_cov, first[..., 0])
+    return [value[..., None, None] / size**2, (by_mean - 2 * pull)[..., None] / size, by_cov]
 
 
 @cache

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from functools import cached_property
+from functools import cache, cached_property, partial
 from operator import call
 from typing import Any
 
@@ -214,6 +214,20 @@ def sums_along(root: Tensor, results: Iterable[Tensor]) -> list[tuple[Operation,
     for result in results:
         dim_of(result)
     return list(sums.items())
+
+
+def in_one_pass(sums: list[tuple[Operation, int]]) -> None:
+    """Makes each of some sums along an axis compute all the others too, so that what they stream is made once."""
+    sums = [(operation, label) for operation, label in sums if label not in operation.rigid]
+    tiles = cache(lambda: Pass(sums))
+
+    def compute(wanted: Operation) -> np.ndarray:
+        for (operation, _), value in zip(sums, tiles().run()):
+            operation.value = value
+        return wanted.value
+
+    for operation, _ in sums:
+        operation._compute, operation.held = partial(compute, operation), True
 
 
 class Pass:

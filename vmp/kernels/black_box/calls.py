@@ -146,15 +146,19 @@ class Calls:
             direction = direction / np.maximum(np.abs(direction / start).max(), 1.0)
         if max(start.max(), end.max()) < 1:
             direction = direction / np.maximum(np.abs(direction / (1 - start)).max(), 1.0)
-        steps = np.stack([_STEPS, -_STEPS]).reshape(2, -1, *(1,) * start.ndim)
-        probes = [np.concatenate([array[here]] * steps.size) for array in arrays]
-        probes[position] = (start + steps * direction).reshape(probes[position].shape)
-        values = np.concatenate([self._values(chunk, False) for chunk in self._chunks(probes)])
-        precision = np.finfo(np.float32 if values.dtype == np.float32 else float).eps
-        ahead, behind = values.astype(float).reshape(2, len(_STEPS), _PROBES, -1)
-        measured = (ahead - behind).sum(-1) / (2 * _STEPS[:, None])
+        probes, (measured, size) = [array[here] for array in arrays], np.empty((2, len(_STEPS), _PROBES))
+
+        def values_at(step: float) -> np.ndarray:
+            probes[position] = start + step * direction
+            return np.concatenate([self._values(chunk, False) for chunk in self._chunks(probes)]).reshape(_PROBES, -1)
+
+        for i, step in enumerate(_STEPS):
+            ahead = values_at(step)
+            measured[i] = np.subtract(ahead, values_at(-step), dtype=float).sum(-1) / (2 * step)
+            size[i] = np.abs(ahead).sum(-1)
+        precision = np.finfo(np.float32 if ahead.dtype == np.float32 else float).eps
         claimed = (gradient[here] * direction).reshape(_PROBES, -1).sum(-1)
-        size = np.abs(ahead).sum(-1) + np.abs(gradient[here] * start).reshape(_PROBES, -1).sum(-1)
+        size += np.abs(gradient[here] * start).reshape(_PROBES, -1).sum(-1)
         allowed = 0.01 * np.abs(measured) + 30 * precision * size / _STEPS[:, None]
         # A step tells the truth where the next shorter one agrees with it. Kinks may spoil a few samples.
         sound = (np.abs(np.diff(measured, axis=0)) <= 0.005 * np.abs(measured[1:])).any(0)

@@ -1,5 +1,6 @@
 """Fixed points under a standard normal. The same points at every update make the estimate a function of q."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import product
@@ -28,9 +29,18 @@ class Design:
         weighted = features.T * self.weights
         return np.linalg.solve(weighted @ features, weighted)
 
+    def parts(self, step: int) -> Iterator["Design"]:
+        """Some points at a time. Their weighted sums, and their fits, add up to those of the whole."""
+        for own in (slice(start, start + step) for start in range(0, len(self.weights), step)):
+            part = Design(self.points[own], self.weights[own], self.smooth)
+            vars(part)["_projection"] = self._projection[:, own]
+            yield part
+
     def fit(self, values: np.ndarray) -> "Quadratic":
         """The least-squares quadratic through values (samples, ...)."""
-        coefficients = (self._projection @ values.reshape(len(values), -1)).T.reshape(*values.shape[1:], -1)
+        coefficients = self._projection.dot(values.reshape(len(values), -1)).T.reshape(*values.shape[1:], -1)
+        if self.smooth == 1:
+            return Quadratic(coefficients[..., 1:2], coefficients[..., 2:, None])
         bend, (rows, columns) = np.empty((*values.shape[1:], self.smooth, self.smooth)), np.triu_indices(self.smooth)
         bend[..., rows, columns] = bend[..., columns, rows] = coefficients[..., 1 + self.smooth :]
         return Quadratic(coefficients[..., 1 : 1 + self.smooth], bend)

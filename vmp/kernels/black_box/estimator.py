@@ -18,6 +18,7 @@ _TARGET = 0.005  # nats of standard error for each element, which is about as ma
 _EXACT = 1e-7  # nats for each element between two rules of quadrature
 _MOST_SAMPLES = 2**15
 _MOST_VALUES = 2**23  # samples times elements
+_AT_ONCE, _MANY = 2**18, 1000  # values that are held together, on that many elements or more
 _GRID_NODES = {0: (1,), 1: (10, 20, 40, 80, 160), 2: (8, 16, 32, 64), 3: (6, 12, 24), 4: (5, 9, 13), 5: (4, 7)}
 _AUTO_GRID = 3  # dimensions
 _WIDEST_REGRESSION = 40  # dimensions
@@ -125,7 +126,8 @@ class _Problem:
                 return estimate
             samples = 2 ** min(math.ceil(math.log2(max(excess**2, 4) * samples)), int(math.log2(self.most)))
 
-    def _estimate(self, design: Design) -> Estimate:
+    def _sums(self, design: Design) -> tuple[np.ndarray, Quadratic, dict]:
+        """The total at each point, the quadratic that fits those, and the slopes."""
         arrays: list[np.ndarray] = [np.empty(0)] * len(self.calls.orders)
         for one, positions in self.inputs.items():
             if one in self.columns or isinstance(one, Known):
@@ -134,6 +136,23 @@ class _Problem:
         values, slopes = (self._over_states if self.summed else self._at_samples)(design, arrays)
         totals = values.reshape(len(values), -1).sum(1)
         fit = self._pathwise(design, arrays, slopes) if self.pathwise else self._score(design, values, totals, slopes)
+        return totals, fit, slopes
+
+    def _streamed(self, design: Design) -> tuple[np.ndarray, Quadratic, dict]:
+        """The same, a few points at a time. With Gaussian inputs alone, all is linear in each point's values."""
+        width = math.prod(self.calls.plates)
+        is_linear = not self.discrete and all(isinstance(one, Gaussians) for one in self.continuous)
+        if not is_linear or width < _MANY or width * len(design.weights) <= _AT_ONCE:
+            return self._sums(design)
+        parts = map(self._sums, design.parts(max(_AT_ONCE // width, 2)))
+        totals, fit, slopes = next(parts)
+        for more, own_fit, own in parts:
+            totals, fit = np.append(totals, more), Quadratic(*map(np.add, fit, own_fit))
+            slopes = {one: list(map(np.add, slopes[one], own[one])) for one in slopes}
+        return totals, fit, slopes
+
+    def _estimate(self, design: Design) -> Estimate:
+        totals, fit, slopes = self._streamed(design)
         rest = totals - fit.at(design.points[:, : self.smooth])
         # The value has no error from what is odd in the points, but a gradient from values alone does.
         spread = (rest[: len(rest) // 2 * 2].reshape(-1, 2).mean(1) * 2**0.5) if self.pathwise else rest

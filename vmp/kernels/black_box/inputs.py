@@ -7,6 +7,7 @@ draw of normals serves every element, because only each element's own marginal m
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 from scipy import special
@@ -80,6 +81,9 @@ class Gaussians(Inputs):
         self._mean, cov = known + self._first, second - linalg.outer(self._first)
         # The subtraction loses digits, and two inputs may be the same.
         floor = np.eye(self.dimensions) * (linalg.diagonal(1e-15 * second + 1e-12 * np.abs(cov))[..., None] + 1e-200)
+        if self.dimensions == 1:
+            self._root = np.sqrt(np.maximum(cov, 0.0) + floor)
+            return
         for inflation in 10.0 ** np.arange(17):
             try:
                 self._root = np.linalg.cholesky(cov + inflation * floor)
@@ -87,6 +91,14 @@ class Gaussians(Inputs):
             except np.linalg.LinAlgError:
                 continue
         self._root = np.sqrt(floor)
+
+    @cached_property
+    def _affine(self) -> np.ndarray:
+        return np.concatenate([self._root, np.broadcast_to(self._mean, self._root.shape[:-1])[..., None]], -1)
+
+    @cached_property
+    def _inverse(self) -> np.ndarray:
+        return 1 / self._root if self.dimensions == 1 else np.linalg.inv(self._root).mT
 
     def _joined(self, arrays: Sequence[np.ndarray], lead: Shape = ()) -> np.ndarray:
         return np.concatenate([array.reshape(*lead, *self.plates, -1) for array in arrays], -1)
@@ -97,13 +109,15 @@ class Gaussians(Inputs):
 
     def draw(self, normals: np.ndarray) -> list[np.ndarray]:
         ones = np.ones((len(normals), 1))  # so that one matrix product writes the draws
-        both = np.concatenate([self._root, np.broadcast_to(self._mean, self._root.shape[:-1])[..., None]], -1)
-        parts = self._parted(np.tensordot(np.hstack([normals, ones]), both, (1, -1)))
+        parts = self._parted(np.tensordot(np.hstack([normals, ones]), self._affine, (1, -1)))
         return [part[(slice(None), *map(slice, own))] for part, own in zip(parts, self._within)]
 
     def from_quadratic(self, slope: np.ndarray, bend: np.ndarray) -> list[np.ndarray]:
         """The derivatives by the latent moments, from the expected derivatives by the normals."""
-        inverse = np.linalg.inv(self._root).mT
+        inverse = self._inverse
+        if self.dimensions == 1:
+            by_cov = inverse**2 * 0.5 * bend
+            return [*self._parted(inverse[..., 0] * slope - 2 * by_cov[..., 0] * self._first), by_cov]
         by_cov = 0.5 * inverse @ bend @ inverse.mT
         by_first = linalg.apply(inverse, slope) - 2 * linalg.apply(by_cov, self._first)
         blocks = [block for rows in np.split(by_cov, self._cuts, -2) for block in np.split(rows, self._cuts, -1)]

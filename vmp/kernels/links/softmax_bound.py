@@ -9,6 +9,7 @@ Inside, the N elements lie along the last axis, so that every step runs along lo
 
 import numpy as np
 
+from .. import device
 from ..special import softmax
 from . import softplus
 
@@ -69,10 +70,27 @@ def log_sum_exp(logits: tuple[np.ndarray, np.ndarray]) -> tuple[np.ndarray, tupl
     if mean.shape[-1] == 2:
         return _of_two(mean, cov)
     size, shape = mean.shape[-1], np.broadcast_shapes(mean.shape[:-1], cov.shape[:-2])
-    mean = np.broadcast_to(mean, (*shape, size)).reshape(-1, size).T.copy()
-    cov = np.broadcast_to(cov, (*shape, size, size)).reshape(-1, size, size).transpose(1, 2, 0).copy()
+    mean = np.broadcast_to(mean, (*shape, size)).reshape(-1, size).T
+    cov = np.broadcast_to(cov, (*shape, size, size)).reshape(-1, size, size).transpose(1, 2, 0)
+    value, probs, by_cov = (_fused if device.repays_compiling(cov, 32 * cov.size) else _by_arrays)(mean, cov)
+    return value.reshape(shape), (probs.T.reshape(*shape, size), by_cov.transpose(2, 0, 1).reshape(*shape, size, size))
+
+
+def _fused(mean: np.ndarray, cov: np.ndarray) -> tuple[np.ndarray, ...]:
+    from ..compiled import read_only
+    from .softmax_loop import narrow
+
+    results = narrow(read_only(mean), read_only(cov), _NARROW, _SETTLED)
+    if len(wide := np.flatnonzero(np.isnan(results[0]))):
+        for result, part in zip(results, _by_arrays(mean[:, wide], cov[..., wide])):
+            result[..., wide] = part
+    return results
+
+
+def _by_arrays(mean: np.ndarray, cov: np.ndarray) -> tuple[np.ndarray, ...]:
+    mean, cov, size = mean.copy(), cov.copy(), len(mean)
     cov -= cov.mean(0)  # a shift of all the logits plays no part, however vague it is
     cov -= cov.mean(1, keepdims=True)
     value, probs, tilt = _minimized(mean + 0.5 * np.einsum("kkn->kn", cov), cov, softmax(mean.T)[0].T)
     by_cov = 0.5 * probs[:, None] * (np.eye(size)[..., None] - probs) + 0.5 * (probs - tilt)[:, None] * (probs - tilt)
-    return value.reshape(shape), (probs.T.reshape(*shape, size), by_cov.transpose(2, 0, 1).reshape(*shape, size, size))
+    return value, probs, by_cov
