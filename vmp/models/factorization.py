@@ -128,7 +128,7 @@ def matrix_factorization(
     require_size("rank", rank)
     rows, given = together({"user": user, "item": item, "rating": numeric("rating", rating)})
     user, item, rating = (given.get(name) for name in ("user", "item", "rating"))
-    data = units(rating.values.ravel())
+    data = units(_without_wild(rating.values.ravel()))
     g = FactorGraph()
     users = g.plate("users", distinct(user) if users is None else users)
     items = g.plate("items", distinct(item) if items is None else items)
@@ -141,14 +141,14 @@ def matrix_factorization(
     pair = g.plate("pair", rows)
     who, what = row_data(g, "user", user, "pair"), row_data(g, "item", item, "pair")
 
-    def effect(name: str, plate: Any, scale: np.ndarray) -> Any:
-        spread = add_spread(g, priors, f"{name}_sd", f"{name}_precision", weak_precision(scale, floor=0.03))
+    def effect(name: str, plate: Any, scale: np.ndarray, floor: float = 0.03) -> Any:
+        spread = add_spread(g, priors, f"{name}_sd", f"{name}_precision", weak_precision(scale, floor))
         return g.add(name, Normal(0, **spread), plates=plate)
 
     mean = g.add("mean", Normal(data.centre, sd=data.scale))
     user_bias, item_bias = effect("user_bias", users, data.scale), effect("item_bias", items, data.scale)
     taste = g.add("taste", Normal(np.zeros(rank), sd=1), plates=users)
-    traits = effect("traits", items, np.full(rank, data.scale))
+    traits = effect("traits", items, np.full(rank, data.scale), floor=1e-3)
     ((port, spread),) = add_spread(g, priors, "noise_sd", "noise", weak_precision(data.scale)).items()
     # With one noise for all, components are spent on the few users who rate erratically, and predict worse.
     consistency = g.add("consistency", Gamma(4.0, rate=4.0), plates=users)
@@ -156,6 +156,14 @@ def matrix_factorization(
     expected = mean + user_bias[who] + item_bias[what] + taste[who] @ traits[what]
     g.add("rating", Normal(expected, **noise), plates=pair, observed=rating)
     return with_priors(g, priors)
+
+
+def _without_wild(values: np.ndarray) -> np.ndarray:
+    """Less any that lie far beyond the rest, and would set the priors' units."""
+    if not isinstance(values, np.ndarray) or not (seen := values[np.isfinite(values)]).size:
+        return values
+    low, high = np.quantile(seen[:: 1 + len(seen) // 10_000], [0.01, 0.99], method="nearest")
+    return seen[np.abs(seen - low) <= 20 * (high - low)] if high > low else seen
 
 
 def poisson_factorization(counts: Any, rank: int = 10, *, shape: float = 0.3, priors: Priors = None) -> FactorGraph:

@@ -15,8 +15,8 @@ from .spreads import ABSENT
 _FIRST = 4  # components; each later round may double them
 _POWER_STEPS = 5
 _FEW = 30  # ratings; a user or item with fewer counts for less in the singular vectors
-_OFF = 0.02  # the means' share of the tastes' second moment, under which a component is dying
-_ROUGH, _FINE = 1e-5, 1e-10  # nats a rating that a step may gain, at the end of a trial and of the search
+_OFF = 0.02  # the tastes' mean square over their variance, under which a component is dying
+_ROUGH, _FINE = 3e-5, 1e-8  # nats a rating that a step may gain, at the end of a trial and of the search
 _MOST_STEPS = 400
 
 
@@ -69,7 +69,8 @@ def _climb(
     for _ in range(most):
         point = best.following
         shares, axes = np.linalg.eigh(point.taste.T @ point.taste / len(point.taste))
-        if (dying := shares < _OFF * np.exp(point.log_variances[3]) * (shares < _shares(best.point))).any():
+        doubts = np.einsum("ik,ik->k", axes, point.covariance.mean(0) @ axes)
+        if (dying := (shares < _OFF * doubts) & (shares < _shares(best.point))).any():
             best, streak, before = ratings.step(_kept(ratings, point, axes[:, ~dying])), 0, None
             continue
         push = (streak + 1) / (streak + 4)

@@ -7,6 +7,7 @@ which each rating weighs by its residual. Both parts are padded to whole SIMD ve
 from functools import cache
 
 import numpy as np
+from numba import uint64
 
 from .. import simd
 from ..compiled import inlined, kernel, plain
@@ -106,7 +107,7 @@ def update_and_sum(
         simd.scratch(LANES * rank),
         simd.scratch(LANES * (rank + 1)),
     )
-    logdet = 0.0
+    logdet, product = 0.0, 1.0
     for first in range(0, len(means), LANES):
         count = min(LANES, len(means) - first)
         for lane in range(count):
@@ -114,20 +115,20 @@ def update_and_sum(
             for c in range(0, linear, LANES):
                 total = simd.splat(0.0)
                 for n in range(begin, end):
-                    total = simd.add(total, simd.load(table, others[n] * width + c))
+                    total = simd.add(total, simd.load(table, others[uint64(n)] * width + c))
                 simd.store(rows, lane * width + c, total)
             for c in range(linear, width, LANES):
                 total = simd.splat(0.0)
                 for n in range(begin, end):
-                    residual = simd.splat(ratings[n] - offsets[others[n]])
-                    total = simd.multiply_add(residual, simd.load(table, others[n] * width + c), total)
+                    residual = simd.splat(ratings[uint64(n)] - offsets[uint64(others[uint64(n)])])
+                    total = simd.multiply_add(residual, simd.load(table, others[uint64(n)] * width + c), total)
                 simd.store(rows, lane * width + c, total)
         for lane in range(LANES):
-            own = rows[min(lane, count - 1) * width :]
+            own = min(lane, count - 1) * width
             for c in range(size):
-                work[c * LANES + lane] = own[c] + prior[c]
+                work[uint64(c * LANES + lane)] = rows[uint64(own + c)] + prior[c]
             for c in range(rank + 1):
-                work[(size + c) * LANES + lane] = own[linear + c]
+                work[uint64((size + c) * LANES + lane)] = rows[uint64(own + linear + c)]
         _eliminate(work, column, rank, pivots)
         bias = simd.divide(simd.load(work, _at(rank + 1, rank)), simd.load(work, _at(rank, rank)))
         simd.store(mean, rank * LANES, simd.splat(1.0))
@@ -143,23 +144,21 @@ def update_and_sum(
             simd.store(work, _at(rank, i), simd.load(mean, i * LANES))
         simd.store(column, 0, bias)
         for lane in range(count):
-            product = 1.0
             for k in range(rank):
                 product *= pivots[k * LANES + lane]
                 if not 1e-100 < product < 1e100:
                     logdet, product = logdet + np.log(product), 1.0
-            logdet += np.log(product)
             for c in range(size):
-                rows[c] = work[c * LANES + lane]
+                rows[c] = work[uint64(c * LANES + lane)]
             for c in range(rank + 1):
                 rows[linear + c] = means[first + lane, c] = mean[c * LANES + lane]
             means[first + lane, rank] = column[lane]
             for n in range(ends[first + lane], ends[first + lane + 1]):
-                place, residual = others[n] * width, simd.splat(ratings[n] - column[lane])
+                place, residual = others[uint64(n)] * width, simd.splat(ratings[uint64(n)] - column[lane])
                 for c in range(0, linear, LANES):
                     simd.store(sums, place + c, simd.add(simd.load(sums, place + c), simd.load(rows, c)))
                 for c in range(linear, width, LANES):
                     simd.store(
                         sums, place + c, simd.multiply_add(residual, simd.load(rows, c), simd.load(sums, place + c))
                     )
-    return sums.reshape(table.shape), spread.reshape(size, LANES).sum(1), logdet
+    return sums.reshape(table.shape), spread.reshape(size, LANES).sum(1), logdet + np.log(product)

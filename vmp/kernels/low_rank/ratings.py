@@ -114,7 +114,8 @@ class Ratings:
             x, bordered(precision[:live, :live], 1 / item_bias, live + 1), noise
         )
         traits, bias = means[:, :live], means[:, live].copy()
-        bias_variance, idle = 1 / (self._by_item @ scaled + 1 / item_bias), np.exp(x.log_off)
+        item_load, idle = self._by_item @ scaled, np.exp(x.log_off)
+        bias_variance = 1 / (item_load + 1 / item_bias)
         item_idle = 1 / (self._by_item @ (scaled * idle) + precision[-1, -1]) if off else np.ones(items)
         pull = self._by_user @ item_idle if off else np.zeros(users)
         user_variance = 1 / (counts * scaled + 1 / user_bias)
@@ -150,6 +151,17 @@ class Ratings:
         log_off = -np.log(scaled * pull + 1 / taste)
         y = x._replace(bias=own_bias, taste=alone - slope * own_bias[:, None], covariance=covariance, log_off=log_off)
         new_noise, weight = self._noise(errors(y), noise)
+
+        # Where the data is firm, it lets either side's vectors shift only as the other side's biases make up for it.
+        slopes = scaled[:, None] * (linear - np.einsum("nij,nj->ni", gram, np.column_stack([x.taste, x.bias + x.mean])))
+        firm, loads = np.tensordot(scaled, gram[:, :live, :live], 1), counts * scaled
+        soft = firm - (traits.T * (item_load - 1 / item_bias)) @ traits + users / taste * np.eye(live)
+        tastes = y.taste + _beyond(slopes[:, :live].sum(0) - x.taste.sum(0) / taste, firm, soft)
+        soft = x.taste.T @ x.taste / user_bias + items * precision[:live, :live] + np.tensordot(loads, x.covariance, 1)
+        own_bias = own_bias + x.taste @ _beyond(
+            (slopes[:, live] - x.bias / user_bias) @ x.taste, (x.taste.T * loads) @ x.taste, soft
+        )
+        y = y._replace(taste=tastes)
         mean, moved = x.mean, []
         for effects, variance in ((own_bias, user_bias), (bias, item_bias)):
             shift = effects.sum() / variance - priors.mean[1] * (mean - priors.mean[0])
@@ -211,6 +223,11 @@ class Ratings:
         stretch = (second + 2 * prior.rate * np.linalg.inv(covariance)) / (users + 2 * prior.shape)
         root = function_of(stretch, np.sqrt)
         return root @ covariance @ root, stretch
+
+
+def _beyond(slope: np.ndarray, firm: np.ndarray, soft: np.ndarray) -> np.ndarray:
+    """What a Newton step at the curvature `soft` adds to one that was made at `firm`."""
+    return np.linalg.solve(soft, slope) - np.linalg.solve(soft + firm, slope)
 
 
 def _inverse(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
