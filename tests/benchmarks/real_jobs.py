@@ -4,6 +4,7 @@ A score is the log density at the fitted parameters, which for vmp are posterior
 """
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -11,7 +12,8 @@ from scipy import special, stats
 
 import vmp
 
-from .real_race import Side, race, split
+from .harness import Call
+from .real_race import Side, no_worse, race, split
 
 
 def _ours(build, read):
@@ -262,3 +264,72 @@ def topic_model(name, texts, topics, **vectorizing):
     ours = _ours(lambda: vmp.models.lda(counts, topics), _means("proportions", "topics"))
     row = race(work, ours, Side("tomotopy", gibbs, estimates), score, show=lambda logs: f"{np.exp(-logs.mean()):,.0f}")
     return replace(row, required=4, goal=15, note=f"perplexity {row.note}")
+
+
+def ratings(name, table, rank):
+    """`table` has the columns user, item and rating. The rival is the fastest of `_recommenders` to match our RMSE.
+
+    If none does, it is the most accurate, and its time is a lower bound.
+    """
+    table = table.assign(user=pd.factorize(table.user)[0], item=pd.factorize(table.item)[0])
+    seen, unseen = split(table, 0.9)
+    labels = {"users": table.user.unique(), "items": table.item.unique()}
+
+    def score(predicted):
+        return -np.square(predicted - unseen.rating.to_numpy())
+
+    ours = _ours(
+        lambda: vmp.models.matrix_factorization(seen.user, seen.item, seen.rating, rank, **labels),
+        lambda fit: [fit.predict("rating", {"user": unseen.user, "item": unseen.item}).mean],
+    )
+    scores, tried = score(*ours.read(ours.fit())), []
+    for rival in _recommenders(seen, unseen, rank, [len(x) for x in labels.values()]):
+        taken = (call := Call(rival.fit))()
+        others = score(*rival.read(call.result))
+        tried.append((0, taken, rival) if no_worse(others, scores) else (1, -others.mean(), rival))
+        if "myFM" in rival.name and not tried[-1][0]:
+            break  # longer chains only take longer
+    missed, _, rival = min(tried, key=lambda trial: trial[:2])
+    work = f"Ratings, {name}, {len(seen):,}, rank {rank}"
+    row = race(work, ours, rival, score, show=lambda errors: f"{np.sqrt(-errors.mean()):.4f}")
+    return replace(row, required=2, goal=10, note=f"RMSE {row.note}", peer_finished=not missed)
+
+
+def _recommenders(seen, unseen, rank, sizes):
+    """cmfrec and Surprise at their defaults and with better penalties, and then myFM with ever longer chains."""
+    import cmfrec
+    import myfm
+    import surprise
+    from scipy import sparse
+
+    named = seen.set_axis(["UserId", "ItemId", "Rating"], axis=1)
+    for title, penalty in (("cmfrec", 10.0), ("cmfrec, tuned", np.array([5.0, 3, 14, 14, 1, 1]))):
+        model = cmfrec.CMF(k=rank, lambda_=penalty, use_float=False, verbose=False)
+        yield Side(title, partial(model.fit, named), lambda fit: [fit.predict(unseen.user, unseen.item)])
+
+    def descent(**options):
+        data = surprise.Dataset.load_from_df(seen, surprise.Reader(rating_scale=(seen.rating.min(), seen.rating.max())))
+        return surprise.SVD(n_factors=rank, random_state=0, **options).fit(data.build_full_trainset())
+
+    def estimates(fit):
+        return [np.array([fit.predict(*pair).est for pair in zip(unseen.user, unseen.item)])]
+
+    yield Side("Surprise", descent, estimates)
+    yield Side("Surprise, tuned", partial(descent, n_epochs=60, lr_all=0.01, reg_all=0.1), estimates)
+
+    def design(pairs):
+        columns = np.c_[pairs.user, sizes[0] + pairs.item].ravel()
+        return sparse.csr_matrix(
+            (np.ones(len(columns)), columns, range(0, len(columns) + 1, 2)), (len(pairs), sum(sizes))
+        )
+
+    def gibbs(steps):
+        model = myfm.MyFMRegressor(rank)
+        return model.fit(design(seen), seen.rating.to_numpy(float), n_iter=steps, group_shapes=sizes, callback=_silence)
+
+    for steps in (25, 50, 100, 200):
+        yield Side(f"myFM, {steps} steps", partial(gibbs, steps), lambda fit: [fit.predict(design(unseen))])
+
+
+def _silence(*_):
+    return False, None
