@@ -111,13 +111,13 @@ def _refitted(
     for block in (block for block in inner.blocks if block.factor and block.factor.name in rules):
         getattr(inner.stored(block), "match_beliefs", partial(inner.update, block))()
     if chosen:
-        return _integrated(fit, inner, chosen, settings, _POINTS[work(engine) <= SMALL])
+        return _integrated(fit, inner, graph, chosen, settings, _POINTS[work(engine) <= SMALL])
     converge(inner, settings)
     part = Fit(inner, History(stop_reason="converged"))
     return ConditionedFit(fit, FitMixture(fit.graph, [part], np.zeros(1)), {}, part.log_evidence)
 
 
-def _integrated(fit: Fit, inner: Core, chosen: list[Chosen], settings: Settings, each: int) -> Fit:
+def _integrated(fit: Fit, inner: Core, graph: FactorGraph, chosen: list[Chosen], settings: Settings, each: int) -> Fit:
     space = Space([x.coordinates for x in chosen])
     start, scales = np.concatenate([x.start for x in chosen]), np.concatenate([x.scales for x in chosen])
     longest = np.concatenate([np.full(x.coordinates.size, x.coordinates.longest) for x in chosen])
@@ -126,7 +126,7 @@ def _integrated(fit: Fit, inner: Core, chosen: list[Chosen], settings: Settings,
     if design.log_total < fit.elbo - 1:  # it has missed mass, as in a tail that only an all but improper prior ends
         return fit
     posteriors = [x for k in design.kept if (x := refits.posteriors[k])]
-    points = Points(observing(inner.graph, _values(chosen)), space.values(design.points), posteriors)
+    points = Points(graph, space.values(design.points), posteriors)
     cloud = Cloud(space, design.cloud, design.masses, design.points, design.weights)
     parts = [PointFit(points, position, refits.evidences[k]) for position, k in enumerate(design.kept)]
     reasons = {x.coordinates.name: x.reason for x in chosen}

@@ -47,6 +47,10 @@ def _takes_one_sweep(engine: Core) -> bool:
     )
 
 
+def _tolerance(depth: float) -> float:
+    return _TOL * (1 + min(max(depth, 0.0), 10.0) ** 2)
+
+
 def converge(engine: Core, settings: Settings, peak: float = -math.inf) -> float:
     """Sweeps until the evidence is near its limit; less near, far under the `peak`. Returns it."""
     at_once = _takes_one_sweep(engine)
@@ -54,7 +58,12 @@ def converge(engine: Core, settings: Settings, peak: float = -math.inf) -> float
     for block in () if at_once or engine.monotone else engine.blocks:
         if not block.factor:  # stored messages read beliefs that already know the new values
             engine.update(block)
+    stored = [block for block in engine.blocks if block.factor]
+    alone = not engine.monotone and all(qfactor in engine.stored(stored[0]).receivers for qfactor in engine.qfactors)
     for sweep in range(1, min(max(settings.max_sweeps, 1), _MOST_SWEEPS) + 1):
+        # The messages' next move comes with the evidence, and says what is left without a sweep to confirm it.
+        if alone and sum(map(engine.residual, stored)) < _tolerance(peak - (now := engine.log_evidence())):
+            return now
         if sweep > _PLAIN and settings.accelerate and engine.monotone:
             if accelerator is None or not accelerator.is_current:
                 accelerator = Accelerator(engine)
@@ -63,7 +72,7 @@ def converge(engine: Core, settings: Settings, peak: float = -math.inf) -> float
             engine.update(block)
         before, evidence = evidence, engine.log_evidence()
         gains += [abs(evidence - before)] * (sweep > 1)
-        tol = _TOL * (1 + min(max(peak - evidence, 0.0), 10.0) ** 2)
+        tol = _tolerance(peak - evidence)
         if at_once or (gains and (gains[-1] < tol / 2 or max(remaining(gains), gains[-1] / 20) < tol)):
             return evidence
     if not engine.monotone and sweep == _MOST_SWEEPS and evidence > peak - _HEAVY:
@@ -82,7 +91,7 @@ class Refits:
         self.posteriors: list[Posterior | None] = []
         self.evidences: dict[int, float] = {}
         self._fitted: list[tuple[np.ndarray, State]] = []
-        self._peak = -math.inf
+        self._peak, self._is_warm = -math.inf, not _takes_one_sweep(engine)
 
     def __call__(self, point: np.ndarray) -> float:
         engine, before = self.engine, self.engine.state()
@@ -102,15 +111,15 @@ class Refits:
             return -math.inf
         self.evidences[len(self.posteriors)] = log - offset
         self.posteriors.append(posterior := Posterior.of(engine))
-        self._fitted.append((point, posterior.state))
+        self._fitted += [(point, posterior.state)] * self._is_warm
         self._peak = max(self._peak, log)
         return log
 
     def _set(self, point: np.ndarray) -> None:
-        if not self.engine.set_values({name: x[0] for name, x in self._space.values(point[None]).items()}):
+        if not self.engine.move_to({name: x[0] for name, x in self._space.values(point[None]).items()}):
             self._fitted = []
         self._fitted = [x for x in self._fitted if x[1].origins is self.engine.origins]  # others would cost a compile
-        if self._fitted and not _takes_one_sweep(self.engine):
+        if self._fitted:
             offsets = (np.array([x for x, _ in self._fitted]) - point) / self._scales
             self.engine.restore(self._fitted[(offsets**2).sum(1).argmin()][1])
 
