@@ -1,5 +1,6 @@
 """Expanding an expression into a polynomial in its variables' statistics."""
 
+import math
 import operator
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cache, partial, reduce
@@ -20,7 +21,7 @@ from .expectation import expected
 from .expressions import Add, Apply, Choice, Constant, Expression, Opaque, Pick, PlateSum, Product, Row
 from .functions import as_power, exp, log, placed_scalars
 from .gaps import marginals_of
-from .nodes import Data, FactorNode, Named, Variable
+from .nodes import Data, FactorNode, Named, Variable, sizes
 from .nonlinear import Expand, OfMeans, applied, is_pointwise, of_known, of_latent, of_means, parted
 from .opaque import opaque_terms
 from .plates import Plate
@@ -30,6 +31,7 @@ from .scaled import scaled
 from .smooth import Smooth, of_predictors
 
 Scope = Mapping[Plate, Axis]
+_KEPT = 2**14  # elements; a larger factor's terms may hold large copies of its data
 _SUM = Rule(identity)
 _LOG = Rule(special.log, (lambda values: 1 / np.maximum(values, 1e-290),))
 _EXP = Rule(np.exp, (np.exp,))
@@ -60,20 +62,32 @@ class Expander:
     def factor(self, node: FactorNode, childless: bool) -> Polynomial:
         """The expected log of a factor at one element of its plates.
 
-        If its variable is `childless`, a mask removes what is wholly missing.
+        If its variable is `childless`, a mask removes what is wholly missing. Adding a factor, choosing q and each
+        compilation all ask for the same terms, so a small factor keeps them.
         """
+        moves = any(x in self.origins or getattr(x, "changing", None) for x in node.leaves)
+        if moves or math.prod(sizes(node.plates)) > _KEPT:
+            return self._factor(node, childless)[0]
+        gaps = [x in self.dropped for x in node.variables if x.missing is not None]
+        key = (bool(gaps) and childless, *gaps, *map(self.scales.get, node.variables))
+        if (terms := node.expansions.get(key)) is None:
+            terms, own = Expander(self.dropped, self.scales, together=self._together)._factor(node, childless)
+            node.expansions.update({key: terms} if own else {})
+        return list(terms)
+
+    def _factor(self, node: FactorNode, childless: bool) -> tuple[Polynomial, bool]:
+        """The terms, and whether they can be kept. A black box's hold its draws, and depend on q."""
         density, scope = self._density(node), {plate: plate for plate in node.plates}
         self._sparse = node.out if _stays_sparse(node.out, density) else None
         if isinstance(density, Opaque):
-            return scaled(
-                opaque_terms(density, node.name, self._within(scope), self._is_latent, self._together), self.scales
-            )
+            terms = opaque_terms(density, node.name, self._within(scope), self._is_latent, self._together)
+            return scaled(terms, self.scales), False
         own = tuple(map(Axis, density.shape))
         terms = self.expand(density, scope, own)
         if childless and node.out is not None and node.out.missing is not None:
             axes = node.plates + own
             terms = product(terms, alone(Table(self._read(node.out, _present, len(axes)), axes)))
-        return scaled(expected(summed(terms, own)), self.scales)
+        return scaled(expected(summed(terms, own)), self.scales), True
 
     def _density(self, node: FactorNode) -> Expression:
         """Over the coordinates that are seen, if the others have left the model."""

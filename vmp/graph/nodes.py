@@ -339,6 +339,11 @@ class FactorNode(Sealed):
         return self._form_and_leaves()[0]
 
     @cached_property
+    def expansions(self) -> dict[Hashable, Any]:
+        """Its terms, as `Expander.factor` keeps them."""
+        return {}
+
+    @cached_property
     def is_tabulated(self) -> bool:
         """Whether it is a known table over whole discrete variables."""
         return self.factor.tabulated(self.out) is not None
@@ -355,7 +360,7 @@ class FactorNode(Sealed):
             leaves=tuple([new if leaf is old else leaf for leaf in self.leaves]),
             variables=tuple([new if variable is old else variable for variable in self.variables]),
         )
-        for stale in ("form", "on_support"):
+        for stale in ("form", "on_support", "expansions"):
             vars(other).pop(stale, None)
         return other
 
