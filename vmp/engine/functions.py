@@ -58,7 +58,7 @@ def function_operand(planner: Planner, atom: Function, inputs: list[Operand]) ->
     template = Operand(planner.constant(_template((*(axis.size for axis in atom.core), part.count))), core)
     stack = planner.apply(_stacked(part.evaluate), [template, *inputs], atom.batch, core, len(core))
     size = math.prod(stack.tensor.shape) // part.count
-    stack.tensor.stored, stack.tensor.work = size <= max(SMALL, 2 * stack.tensor.extent), 32 * size
+    stack.tensor.stored, stack.tensor.work = atom.rule.dear or size <= max(SMALL, 2 * stack.tensor.extent), 32 * size
     picked = planner.apply(_picker(part.position), [stack], atom.batch, core, len(atom.core))
     picked.tensor.work = 0
     return picked

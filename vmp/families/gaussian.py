@@ -92,6 +92,22 @@ class Gaussian(Family):
         return FullGaussian(self, self.unflat(linalg.apply(covariance, linear)), covariance, precision, logdet)
 
 
+def tangents(
+    mean: np.ndarray, covariance: np.ndarray, linear: np.ndarray, precision: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The changes of a mean (..., D) and a covariance, from those of precision times mean and of the precision.
+
+    The changes have one more axis in front.
+    """
+
+    def times(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+        if matrices.ndim > 2 and matrices.shape[-3] == 1:  # rows that share a matrix make one product
+            return vectors @ matrices[..., 0, :, :].mT
+        return (matrices @ vectors[..., None])[..., 0]
+
+    return times(covariance[None], linear - times(precision, mean[None])), -covariance @ precision @ covariance
+
+
 @dataclass(eq=False)
 class GaussianBelief(Belief):
     """Held as mean and covariance: raw second moments would lose the covariance's digits."""

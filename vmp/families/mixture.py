@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -139,11 +140,26 @@ class Mixture(Derived):
         def over(array: np.ndarray, reduce: Any = np.sum) -> np.ndarray:
             return np.broadcast_to(reduce(array, tuple(range(array.ndim - len(shape)))), shape)
 
+        last, known = np.full(shape, np.nan), np.zeros(shape)
+        can_pick = bool(shape) and all(hasattr(frozen, "kwds") for _, frozen in leaves)
+
         def cdf(at: np.ndarray) -> np.ndarray:
-            return sum((over(weights * frozen.cdf(at)) for weights, frozen in leaves), np.zeros(()))
+            """Most elements are soon found, and are then asked about the same point."""
+            if not can_pick or 2 * (moved := at != last).sum() > moved.size:
+                known[...] = sum((over(weights * frozen.cdf(at)) for weights, frozen in leaves), np.zeros(()))
+            else:
+                parts = (_picked(w, moved) * _with_arguments(x, _picked, moved).cdf(at[moved]) for w, x in leaves)
+                known[moved] = sum(part.sum(tuple(range(part.ndim - 1))) for part in parts)
+            last[...] = at
+            return known.copy()
 
         # The heaviest components tell where to look, and how far to step.
         weights, frozen = max(leaves, key=lambda leaf: leaf[0].max(initial=0.0))
+        if can_pick and weights.ndim == len(shape) + 1 and weights.size == len(weights):  # one is the heaviest for all
+            frozen, weights = (
+                _with_arguments(frozen, _component, weights.argmax(), weights.ndim),
+                np.ones_like(weights[:1]),
+            )
         weights = weights * (weights >= 0.5 * over(weights, np.max))
         start, half = (
             over(weights * np.where(weights > 0, frozen.ppf(p), 0.0)) / np.maximum(over(weights), 1e-300)
@@ -151,6 +167,22 @@ class Mixture(Derived):
         )
         whole = hasattr(frozen.dist, "pmf")
         return solve_quantile(cdf, level, np.round(start) if whole else start, np.abs(start - half), whole)
+
+
+def _picked(array: Any, mask: np.ndarray) -> np.ndarray:
+    """(..., chosen): some elements of an array whose last axes broadcast to the mask's."""
+    return np.broadcast_to(array, np.broadcast_shapes(np.shape(array), mask.shape))[..., mask]
+
+
+def _component(array: Any, position: int, ndim: int) -> Any:
+    return array[position] if np.ndim(array) == ndim and len(array) > 1 else array
+
+
+def _with_arguments(frozen: Any, change: Callable[..., Any], *options: Any) -> Any:
+    """The `cdf`, `ppf` and `dist` of a frozen SciPy distribution with its arguments changed. Freezing one is slow."""
+    args, kwds = [change(x, *options) for x in frozen.args], {k: change(x, *options) for k, x in frozen.kwds.items()}
+    methods = {x: lambda at, x=x: getattr(frozen.dist, x)(at, *args, **kwds) for x in ("cdf", "ppf")}
+    return SimpleNamespace(dist=frozen.dist, **methods)
 
 
 def solve_quantile(
@@ -162,11 +194,11 @@ def solve_quantile(
         return ndtri(np.clip(cdf(at), 1e-12, 1 - 1e-12)) - ndtri(level)
 
     step = np.ceil(0.1 * spread + 0.5) if whole else 0.1 * spread + np.spacing(np.abs(start))
-    low = high = start
+    low = high = probe = start
     under = above = excess(start)
     while (out := ((under >= 0) | (above < 0)) & np.isfinite(step)).any():
         up = above < 0
-        probe = np.where(up, high + step, low - step)
+        probe = np.where(out, np.where(up, high + step, low - step), probe)
         found, step = excess(probe), 3 * step
         low, high = np.where(out, np.where(up, [high, probe], [probe, low]), [low, high])
         under, above = np.where(out, np.where(up, [above, found], [found, under]), [under, above])
@@ -174,9 +206,11 @@ def solve_quantile(
         if whole and not (high - low > 1).any():
             return high
         share = 0.5 if whole or turn % 4 == 3 else under / np.minimum(under - above, -1e-300)
-        probe = np.floor(low + share * (high - low)) if whole else low + share * (high - low)
+        inside = low + share * (high - low)
+        probe = np.where(high - low > 1, np.floor(inside), probe) if whole else inside
         found = excess(probe)
         if not whole and not ((np.abs(found) > 1e-8) & (high - low > 4 * np.spacing(np.abs(probe)))).any():
             break
-        low, high, under, above = np.where(found < 0, [probe, high, found, above], [low, probe, under, found])
+        ends = np.where(found < 0, [probe, high, found, above], [low, probe, under, found])
+        low, high, under, above = np.where(high - low > 1, ends, [low, high, under, above]) if whole else ends
     return probe

@@ -238,6 +238,13 @@ class QFactor(ABC):
         other.belief = belief
         return other.moment(key, ())
 
+    def tangents(self, directions: Messages, wanted: Iterable[Any]) -> dict[Any, np.ndarray] | None:
+        """How the proposal changes along some changes of the messages, if that has a cheap closed form.
+
+        Each of `wanted` is a variable, for its mean, or the arguments of `moment`. Arrays have the directions first.
+        """
+        return None
+
     def solving_work(self) -> float:
         """About how many nanoseconds an update takes beyond those that follow the size of its messages."""
         return 0.0

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import product
@@ -14,6 +14,7 @@ from scipy import sparse
 from ...errors import ModelError, about
 from ...families.base import Shape
 from ...families.correlated import CorrelatedGaussian
+from ...families.gaussian import tangents
 from ...families.gaussian_chain import GaussianPath
 from ...graph.arrays import require_memory
 from ...graph.axes import Axes, Axis, Lookup, aligned, looked_up_from
@@ -23,6 +24,7 @@ from ...graph.groups import Group
 from ...graph.nodes import Variable, sizes
 from ...graph.plates import Plate
 from ...graph.polynomial import Function, Moment, Polynomial, Term
+from ...kernels import linalg
 from ...kernels.lookups import distinct, positions_among
 from ...kernels.patterns import Pattern
 from ...kernels.special import LOG_2PI
@@ -30,6 +32,8 @@ from ...kernels.subspaces import ConstrainedPattern, Subspace
 from ...kernels.tensors import SMALL
 from ..terms import nested
 from .base import Draws, Inbox, Key, Messages, Parameters, QFactor, along, flat_positions, parted_by_element
+
+_SMALL_JOINT = 100  # coordinates; the derivatives of a wider one are found sooner through its sparse update
 
 
 @dataclass(eq=False)
@@ -262,8 +266,8 @@ class JointGaussianQ(QFactor):
 
     # Beliefs
 
-    def _precision(self, messages: Messages) -> np.ndarray:
-        precision = np.empty((*self.shape, len(self.pattern.rows)))
+    def _precision(self, messages: Messages, directions: Shape = ()) -> np.ndarray:
+        precision = np.empty((*directions, *self.shape, len(self.pattern.rows)))
         for (variable, statistic), span in self._entries.items():
             message = messages[variable, statistic]
             if statistic == "outer":
@@ -320,6 +324,29 @@ class JointGaussianQ(QFactor):
             outer += belief.covariance
             self._second = belief, outer
         return outer
+
+    def tangents(self, directions: Messages, wanted: Iterable[Any]) -> dict[Any, np.ndarray] | None:
+        if self._width > _SMALL_JOINT or self.plates:
+            return None
+        belief, rows, columns = self.proposal(), self.pattern.rows, self.pattern.columns
+        messages, count = self.silence() | directions, len(next(iter(directions.values())))
+        linear = self._stacked({v: messages[v, "x"] for v in self.variables}, (count,))
+        cells = np.arange(count)[:, None] * self._width**2 + rows * self._width + columns
+        half = np.bincount(cells.ravel(), 0.5 * self._precision(messages, (count,)).ravel(), count * self._width**2)
+        half = half.reshape(count, self._width, self._width)
+        mean, covariance = belief.location, self.pattern.inverse_rows(belief.precision, np.arange(self._width))
+        shift, spread = tangents(mean, covariance, linear, half + half.mT)
+        second = spread[:, rows, columns] + shift[:, rows] * mean[columns] + mean[rows] * shift[:, columns]
+
+        def change(key: Key, over: tuple[int, ...]) -> np.ndarray:
+            if key in self._entries:
+                each = self._view(second, self._entries[key])
+            else:
+                own = shift if key[1] == "x" else 2 * mean * shift + linalg.diagonal(spread)
+                each = self._view(own, self._coordinates[key[0]])
+            return each.sum(tuple(i + 1 for i in over))
+
+        return {x: change((x, "x"), ()) if isinstance(x, Variable) else change(*x) for x in wanted}
 
     def entropies(self, belief: JointGaussian) -> np.ndarray:
         return 0.5 * (self._dimensions * (LOG_2PI + 1) - belief.logdet)

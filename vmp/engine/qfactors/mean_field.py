@@ -1,5 +1,7 @@
 """The usual q-factor: one variable, with one member of its family for each plate element."""
 
+import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -7,7 +9,7 @@ import numpy as np
 from ...errors import ModelError
 from ...families import Belief, Gaussian
 from ...families.base import Natural, Summary
-from ...families.gaussian import FullGaussian
+from ...families.gaussian import FullGaussian, tangents
 from ...graph.nodes import Variable
 from ...kernels import device, linalg
 from ...kernels.tensors import Rows
@@ -80,6 +82,26 @@ class MeanFieldQ(QFactor):
         if isinstance(belief, FullGaussian):
             return linalg.diagonal(belief.precision) * linalg.diagonal(belief.covariance)
         return super().inflation(belief)
+
+    def tangents(self, directions: Messages, wanted: Iterable[Any]) -> dict[Any, np.ndarray] | None:
+        if not isinstance(belief := self.proposal(), FullGaussian) or len(self.variable.shape) > 1:
+            return None
+        natural = by_statistic({key: x[None] for key, x in self.silence().items()} | directions)
+        mean = np.broadcast_to(belief.location, self.shape + self.variable.shape)
+        shift, spread = tangents(mean, belief.covariance, natural["x"], belief.family.precision(natural))
+
+        def change(statistic: str, over: tuple[int, ...]) -> np.ndarray:
+            if statistic == "outer" and len(over) == len(self.shape):
+                half = shift.reshape(len(shift), -1, mean.shape[-1]).mT @ mean.reshape(-1, mean.shape[-1])
+                sharing = self.size // max(math.prod(spread.shape[1:-2]), 1)
+                return half + half.mT + sharing * spread.sum(tuple(range(1, spread.ndim - 2)))
+            if statistic == "outer":
+                each = (half := shift[..., None] * mean[..., None, :]) + half.mT + spread
+            else:
+                each = shift if statistic == "x" else 2 * mean * shift + linalg.diagonal(spread)
+            return each.sum(tuple(i + 1 for i in over)) if over else each
+
+        return {x: shift if isinstance(x, Variable) else change(x[0][1], x[1]) for x in wanted}
 
     def export(self, belief: Any) -> tuple[str, Parameters]:
         return parameters_of(belief)

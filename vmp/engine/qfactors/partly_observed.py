@@ -88,6 +88,9 @@ class PartlyObservedQ(MeanFieldQ):
             entropy = entropy + weight * sum_last(fixed, fixed.ndim - len(self.plates))
         return entropy
 
+    def tangents(self, directions: Any, wanted: Any) -> None:
+        return None
+
     def deviation(self, belief: Any, variable: Variable) -> np.ndarray:
         return np.where(self._free, belief.location, self._values)
 

@@ -16,7 +16,7 @@ from .plan import Plan, Planning, Target, mean_keys
 from .solve import Correction, System, solve
 
 _RESOLVED = 1e-9  # a smaller curvature is lost in the differences' error
-_STATIONARY = 1e-2  # nats that one update may still gain
+_STATIONARY, _EACH = 1e-2, 1e-5  # nats that one update may still gain; and for each coordinate of a converged run
 
 
 class Linearization:
@@ -47,10 +47,11 @@ class Linearization:
     def _require_stationary(self) -> float:
         """What updates would still gain."""
         gains = {x.name: x.gain() for x in self._program.qfactors if not (self._converged and x.implicit)}
-        for name in (name for name, gain in gains.items() if not gain <= _STATIONARY):
+        most = max(_STATIONARY, self._converged * _EACH * sum(x.weight for x in self._program.qfactors))
+        for name in (name for name, gain in gains.items() if not gain <= most):
             raise NumericalError(
                 f"the fit is not at an optimum: updating {name!r} would still gain {gains[name]:.2g} nats. "
-                "Finish it with vmp.infer(fit.graph, init=fit)."
+                "Finish it with vmp.infer(fit.graph, init=fit, tol=1e-4)."
             )
         return max(sum(gains.values()), 0.0)
 

@@ -21,7 +21,7 @@ from .tangents import Tangents
 from .variation import Basis, Coordinates, Variation, dimension, moving, whitened
 
 _AT_ONCE = 2**22  # entries
-_TOLERANCE = 1e-10  # of a variance
+_TOLERANCE = 1e-5  # of a variance, at the most; less where the curvature is known more finely
 _SADDLE = -1e-2
 
 
@@ -169,6 +169,8 @@ def end_to_end(sizes: dict[Any, int]) -> tuple[dict[Any, slice], int]:
 
 def _inner(sparse: np.ndarray, dense: np.ndarray) -> np.ndarray:
     """`sparse` times the transpose of `dense`. A run of the first block's rows lies within a few elements."""
+    if sparse.shape[1] <= 256:
+        return sparse @ dense.T
     product = np.zeros((len(sparse), len(dense)))
     for rows in (slice(start, start + 64) for start in range(0, len(sparse), 64)):
         if len(used := np.flatnonzero(sparse[rows].any(0))):
@@ -202,7 +204,7 @@ def solve(system: System, variances: np.ndarray, flat: float, budget: float) -> 
     """`variances` are q's own. An eigenvalue of I - T under `flat` counts as zero."""
     block, own = system.seeds()
     added, doubt, earlier = own[:0], np.zeros(system.answers), list[Basis]()
-    means, lost, gram, quiet = own, np.zeros(()), None, 0
+    means, lost, gram, quiet, tolerance = own, np.zeros(()), None, 0, min(flat / 10, _TOLERANCE)
     while len(block.natural):
         messages, through = system.messages(block.moments)
         coupling = _inner(block.moments * system.weights, messages)
@@ -215,7 +217,7 @@ def solve(system: System, variances: np.ndarray, flat: float, budget: float) -> 
         added = np.concatenate([added, rows[values > flat]])
         if len(added) > 2 * system.answers + 32:
             added = np.asarray(np.linalg.qr(added, "r"))
-        quiet = quiet + 1 if ((rows**2).sum(0) <= _TOLERANCE * (variances + (added**2).sum(0))).all() else 0
+        quiet = quiet + 1 if ((rows**2).sum(0) <= tolerance * (variances + (added**2).sum(0))).all() else 0
         if system.plan.complete or quiet == 2:
             break
         if (budget := budget - len(values) * system.plan.per_direction - 4 * CALL * len(system.kept)) < 0:

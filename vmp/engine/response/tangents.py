@@ -21,6 +21,7 @@ from ..program import Program
 from ..qfactors.base import Inbox, Key, Messages, QFactor
 
 Reading = tuple[Key, tuple[int, ...]]  # a statistic, and the plates that it is summed over
+_STORED = 2**21  # entries of a function's change, which several messages read
 STEP = 1e-4  # in sds; a central difference is then good to about 1e-8
 
 
@@ -116,7 +117,8 @@ class Tangents:
                     yield term.without(position).times(self._function(atom, changes))
 
     def _function(self, atom: Function, changes: tuple[Polynomial, ...]) -> Function:
-        axis, rule = self._directions, Rule(self._slope(atom.rule.value, None if atom.layouts else len(atom.core)))
+        axis, slope = self._directions, self._slope(atom.rule.value, None if atom.layouts else len(atom.core))
+        rule = Rule(slope, dear=axis.size * math.prod(x.size for x in atom.batch + atom.core) <= _STORED)
         layouts = tuple(x._replace(axes=(axis, *x.axes), shape=(axis.size, *x.shape)) for x in atom.layouts)
         return Function(
             rule, atom.inputs + changes, atom.batch, (axis, *atom.core), atom.kept + 1, 2 * layouts, atom.by

@@ -51,6 +51,8 @@ class Variation:
     def along(self, directions: Messages, wanted: Collection[Wanted]) -> dict[Any, np.ndarray]:
         """The changes of what is wanted. All arrays have the directions first, each about an sd long or less."""
         count = len(next(iter(directions.values())))
+        if (exact := self._exactly(directions, wanted, count)) is not None:
+            return exact
         steps = np.full(count, STEP)
         if self.has_logits:  # a rare state's logit can move far in one sd
             directions = {key: self._effective(key, x) for key, x in directions.items()}
@@ -62,6 +64,15 @@ class Variation:
             moves = {key: _scaled(x[chunk], steps[chunk]) for key, x in directions.items()}
             parts.append((self._together if width > 1 else self._alone)(moves, wanted))
         return {x: _scaled(np.concatenate([part[x] for part in parts]), 0.5 / steps) for x in wanted}
+
+    def _exactly(self, directions: Messages, wanted: Collection[Wanted], count: int) -> dict[Any, np.ndarray] | None:
+        parts, width = [], max(1, _AT_ONCE // max(dimension(self.qfactor), self.qfactor.weight, _SMALL))
+        for start in range(0, count, width):
+            part = self.qfactor.tangents({key: x[start : start + width] for key, x in directions.items()}, wanted)
+            if part is None:
+                return None
+            parts.append(part)
+        return {x: np.concatenate([part[x] for part in parts]) for x in wanted}
 
     def _effective(self, key: Key, logits: np.ndarray) -> np.ndarray:
         """A change of logits without its parts that change nothing, which may be vast."""

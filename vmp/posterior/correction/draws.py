@@ -7,6 +7,7 @@ import numpy as np
 from scipy import special
 
 from ...families import Beta, Gamma, Gaussian, Wishart
+from ...families.base import with_ndim
 from ...families.partly_observed import PartlyObserved
 from ...families.widened import beta_shapes
 from ...graph.nodes import Variable
@@ -15,6 +16,7 @@ from ..beliefs import Draws
 from .shifts import Corrections, Shift
 
 _FAR = 8.0  # sds
+_GRID = np.linspace(-_FAR, _FAR, 257)
 
 
 def offsets(corrections: Corrections, variables: Iterable[Variable], n: int, noise: np.random.Generator) -> Draws:
@@ -55,10 +57,23 @@ def _scores(family: Any, mean: np.ndarray, var: np.ndarray, values: np.ndarray) 
 
 
 def _quantiles(family: Any, mean: np.ndarray, var: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    levels = special.ndtr(np.clip(scores, -_FAR, _FAR))
+    scores = np.clip(scores, -_FAR, _FAR)
+    if isinstance(family, Gamma) and len(scores) > 4 * len(_GRID) and np.ndim(var) < scores.ndim:
+        return _from_table(mean, var, scores)
+    levels = special.ndtr(scores)
     if isinstance(family, Gamma):
         return np.maximum(special.gammaincinv(mean**2 / var, levels) * (var / mean), 1e-300)
     return np.clip(special.betaincinv(*beta_shapes(mean, var), levels), 1e-300, 1 - 1e-16)
+
+
+def _from_table(mean: np.ndarray, var: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """Many draws of each Gamma. The log of a quantile is nearly linear in its score, and inverting is slow."""
+    shape = np.broadcast_to(mean**2 / var, scores.shape[1:])
+    table = np.log(np.maximum(special.gammaincinv(shape, with_ndim(special.ndtr(_GRID), scores.ndim)), 1e-300))
+    places = np.nan_to_num((scores + _FAR) / (_GRID[1] - _GRID[0]))
+    below = np.minimum(places.astype(np.intp), len(_GRID) - 2)
+    low, high = (np.take_along_axis(table, x, 0) for x in (below, below + 1))
+    return np.maximum(np.exp(low + (places - below) * (high - low)) * (var / mean), 1e-300)
 
 
 def _matrices(own: Any, shift: Shift, kept: np.ndarray, deviations: np.ndarray) -> np.ndarray:

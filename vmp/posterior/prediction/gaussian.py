@@ -93,34 +93,49 @@ def _references(expression: Expression) -> Iterator[Expression]:
 
 
 def _over_spread(query: Query, node: FactorNode, jointly: bool) -> Any:
-    """Quadrature over the one positive number that each element's spread reads, where the noise is not Student's t."""
+    """Quadrature over the one or two positive numbers that each element's spread reads, if it is not Student's t."""
     traits, family, plates = traits_of(node), node.variables[0].family, node.plates
     assert traits.spread is not None and traits.mean is not None
     (port, kind), mean = traits.spread, node.factor.arguments[traits.mean]
-    reference, *others = dict.fromkeys(_references(argument := node.factor.arguments[port]))
-    if others or traits.correlated or reference.shape or not isinstance(source := referent(reference), Variable):
+    references = dict.fromkeys(_references(argument := node.factor.arguments[port]))
+    sources: list[Any] = list(dict.fromkeys(map(referent, references)))
+    if not len(references) == len(sources) <= 2 or traits.correlated:
         return None
-    belief = independent_belief(query, source)
-    if not hasattr(belief, "log_quantiles") or any(map(is_gate, reference.walk())) or source in mean.walk():
+    if any(x.shape or any(map(is_gate, x.walk())) for x in references):
         return None
-    if kind == "precision" and _is_conjugate(belief) and scaled_variable(query, argument):
+    beliefs = [isinstance(x, Variable) and x not in mean.walk() and independent_belief(query, x) for x in sources]
+    if not all(hasattr(belief, "log_quantiles") for belief in beliefs):
+        return None
+    if kind == "precision" and len(beliefs) == 1 and _is_conjugate(beliefs[0]) and scaled_variable(query, argument):
         return None
     full = bool(family.shape) and jointly and not _has_independent_coordinates(query, mean)
     if (full and len(family.shape) > 1) or not (moments := gaussian_moments(query, mean, plates, full)):
         return None
-    points, weights = links.hermite(_nodes(0.5 / belief.log_sd.max(initial=1e-9) ** 2, most=24))
-    levels = np.add.outer(ndtr(points), np.zeros(sizes(source.plates) + source.shape))
-    values, ndim = np.exp(belief.log_quantiles(levels)), len(plates) + len(family.shape)
+    (weights, values), ndim = _spread_nodes(dict(zip(sources, beliefs))), len(plates) + len(family.shape)
     location = with_ndim(moments.mean, ndim)
     location = np.broadcast_to(location, location.shape[: len(plates)] + family.shape)
 
     def distributions(tile: slice) -> Any:
-        own = value_of(argument, plates, {source: values[tile]}) ** {"sd": 2, "variance": 1, "precision": -1}[kind]
+        at = {source: own[tile] for source, own in values.items()}
+        own = value_of(argument, plates, at) ** {"sd": 2, "variance": 1, "precision": -1}[kind]
         own = with_ndim(own, 1 + ndim)[..., None] * np.eye(family.shape[0]) if full else with_ndim(own, 1 + ndim)
         return _normal(family, location[None], own + with_ndim(moments.spread, ndim + full), full)
 
     width = max(math.prod(sizes(plates) + family.shape), moments.spread.size)
     return quadrature(node, with_ndim(np.log(weights), 1 + len(plates)), width, distributions)
+
+
+def _spread_nodes(beliefs: dict[Variable, Any]) -> tuple[np.ndarray, dict[Variable, np.ndarray]]:
+    """Weights (nodes,) and values (nodes, *plates, *shape). Two variables take half the nodes each."""
+    counts = (_nodes(0.5 / x.log_sd.max(initial=1e-9) ** 2, most=24) for x in beliefs.values())
+    rules = [links.hermite(-(-count // len(beliefs))) for count in counts]
+    grid = np.indices([len(points) for points, _ in rules]).reshape(len(rules), -1)
+    weights = np.prod([own[chosen] for (_, own), chosen in zip(rules, grid)], 0)
+    values = {}
+    for (source, belief), (points, _), chosen in zip(beliefs.items(), rules, grid):
+        levels = np.add.outer(ndtr(points), np.zeros(sizes(source.plates) + source.shape))
+        values[source] = np.exp(belief.log_quantiles(levels))[chosen]
+    return weights, values
 
 
 def _nodes(df: float, most: int = 48) -> int:

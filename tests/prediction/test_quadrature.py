@@ -1,0 +1,39 @@
+"""Predictions that integrate over a parameter, against direct sums."""
+
+import numpy as np
+from scipy import special, stats
+
+import vmp
+from vmp.families import Gamma
+from vmp.posterior.correction.draws import _quantiles
+
+
+def test_a_noise_that_is_a_product_of_two_variables_needs_no_draws():
+    rng, g = np.random.default_rng(0), vmp.FactorGraph()
+    row, who = g.plate("row", 60), g.plate("who", 4)
+    noise, own = g.add("noise", vmp.Gamma(2, rate=2)), g.add("own", vmp.Gamma(4, rate=4), who)
+    precision = noise * own[g.data("person", np.arange(60) % 4, row)]
+    g.add("y", vmp.Normal(g.add("mean", vmp.Normal(0, sd=3)), precision=precision), row, observed=rng.normal(size=60))
+    fit = vmp.infer(g, q="mean-field")
+    new = fit.predict("y", {"person": [0, 3]})
+    inverse = {name: (p := fit[name].params)["rate"] / (p["shape"] - 1) for name in ("noise", "own")}
+    np.testing.assert_allclose(new.mean, fit["mean"].mean, rtol=1e-12)
+    np.testing.assert_allclose(new.var, fit["mean"].var + inverse["noise"] * inverse["own"][[0, 3]], rtol=1e-6)
+
+
+def test_intervals_of_counts_are_the_quantiles_of_their_summed_probabilities():
+    rng, g = np.random.default_rng(0), vmp.FactorGraph()
+    row, x, new = g.plate("row", 12), rng.normal(size=12), np.r_[np.linspace(-2, 2, 60), 4, 5]
+    slope = g.add("slope", vmp.Normal(0, sd=1))
+    g.add("y", vmp.Poisson(vmp.exp(slope * g.data("x", x, row))), row, observed=rng.poisson(np.exp(x)))
+    fit = vmp.infer(g, q="mean-field")
+    slopes = fit["slope"].mean + fit["slope"].sd * special.ndtri(np.arange(0.5, 20_000) / 20_000)
+    for level, end in zip((0.05, 0.95), fit.predict("y", {"x": new}).interval(0.9)):
+        under, at = (special.pdtr(np.maximum(k, 0), np.exp(slopes[:, None] * new)).mean(0) for k in (end - 1, end))
+        assert (under * (end > 0) < level + 1e-4).all() and (at > level - 1e-4).all()
+
+
+def test_many_corrected_gamma_draws_have_the_right_quantiles():
+    shape, scores = np.array([0.5, 3, 400]), np.random.default_rng(0).normal(size=(2000, 3))
+    exact = stats.gamma(shape, scale=2).ppf(special.ndtr(scores))
+    np.testing.assert_allclose(_quantiles(Gamma(), 2 * shape, 4 * shape, scores), exact, rtol=2e-3)
