@@ -35,6 +35,8 @@ _BATCH = 1024  # log Gammas, taken in one loop
 _PART = 2**21  # shares, for one thread
 _ROOM = 2**20  # entries of the parts' own sums, if there are more than two parts
 
+Tables = tuple[np.ndarray, ...]  # counts by document and by word; their priors; and the topics' totals, with priors
+
 
 class Corpus(NamedTuple):
     """Tokens (N,) in the order of their documents. Those of document d begin at `starts[d]`."""
@@ -62,18 +64,18 @@ def padded(table: np.ndarray) -> np.ndarray:
     return wide
 
 
-def stored_pass(corpus: Corpus, shares: Any, by_document: Any, by_word: Any, alpha: Any, eta: Any, totals: Any) -> None:
-    """Updates each token in turn, and all the tables in place. `totals` (K,) are the topics' counts and priors."""
-    _in_turn(*corpus[:3], shares, by_document, by_word, alpha, eta, totals, _unrolled(shares))
+def stored_pass(corpus: Corpus, shares: np.ndarray, tables: Tables) -> None:
+    """Updates each token in turn, and all the tables in place."""
+    _in_turn(*corpus[:3], shares, *tables, _unrolled(shares))
 
 
-def rebuilt_pass(corpus: Corpus, shares: Any, by_document: Any, by_word: Any, alpha: Any, eta: Any, totals: Any) -> Any:
+def rebuilt_pass(corpus: Corpus, shares: np.ndarray, tables: Tables) -> Any:
     """Updates `by_document` in place, and returns the new `by_word`. It fills `shares`, unless that has no rows."""
+    by_word = tables[1]
 
     def run(part: slice) -> np.ndarray:
         sums = padded(np.broadcast_to(0.0, by_word.shape))
-        tables = shares, by_document, by_word, alpha, eta, totals, sums
-        _by_document(*corpus[1:], part.start, part.stop, *tables, _unrolled(sums))
+        _by_document(*corpus[1:], part.start, part.stop, shares, *tables, sums, _unrolled(sums))
         return sums
 
     first, *others = parallel_map(run, _parts(corpus, by_word.shape[1], max(2, _ROOM // by_word.size)))
@@ -82,15 +84,15 @@ def rebuilt_pass(corpus: Corpus, shares: Any, by_document: Any, by_word: Any, al
     return first
 
 
-def log_evidence(corpus: Corpus, shares: Any, by_document: Any, by_word: Any, alpha: Any, eta: Any, totals: Any) -> Any:
+def log_evidence(corpus: Corpus, shares: np.ndarray, tables: Tables) -> Any:
     """EP's estimate (Minka and Lafferty, 2002) at these shares, but for the terms in the tables' totals alone; and
     its rounding error.
     """
+    by_document, by_word, alpha, eta, totals = tables
     slopes = digamma(np.maximum(totals - 0.5, totals / 2))  # of log Gamma, over one token's share
-    tables = shares, by_document, by_word, alpha, eta, totals, slopes
 
     def run(part: slice) -> float:
-        return _evidence(*corpus[1:], part.start, part.stop, *tables)
+        return _evidence(*corpus[1:], part.start, part.stop, shares, *tables, slopes)
 
     total, copies = sum(parallel_map(run, _parts(corpus, by_word.shape[1], 16))), np.maximum(corpus.counts, 1.0)
     error = 1e-13 * abs(total)

@@ -72,8 +72,9 @@ class CollapsedTopics(StoredMessages):
 
     def __init__(self, node: FactorNode, program: "Program") -> None:
         super().__init__(node, program)
-        self._model: Any = TopicModel.of(program.graph)
-        self._sides: tuple[Side, Side] = self._model[:2]
+        model = TopicModel.of(program.graph)
+        assert model is not None
+        self._model, self._sides = model, (model.documents, model.topics)
         self.shape, self.size, self.tables = (), 1, []
         self._cache: list[tuple[np.ndarray, Any]] = []  # the shares behind the latest tables, by their first
         if node is not self._model.emission:
@@ -141,8 +142,8 @@ class CollapsedTopics(StoredMessages):
                 return summed(counted, own) + (self._to_concentration(side, tables.side(i)[2]) if side.learns else [])
         if leader._is_small:
             states = Moment(self._model.gate, "onehot", (*node.plates, Axis(self._shapes[0][1])))
-            logs = Table(derived(_logs, tables.shares), states.axes)
-            return summed([Term(1.0, (logs, states))], states.own) if leader is self else []
+            shares = Table(derived(_logs, tables.shares), states.axes)
+            return summed([Term(1.0, (shares, states))], states.own) if leader is self else []
         i = int(leader is self)
         table, variable = derived(_log_means, tables[i]), self._sides[i].variable
 

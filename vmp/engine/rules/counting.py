@@ -59,7 +59,7 @@ class Counter:
         self.order = np.argsort(documents, kind="stable") if (documents[1:] < documents[:-1]).any() else slice(None)
         self.whole = self.heard = Corpus.of(documents[self.order], words[self.order], counts[self.order], shape[0])
         counts, self._chosen = self.whole.counts, np.zeros(0, np.intp)
-        self._shape, self.lengths = shape, np.bincount(self.whole.documents, counts, shape[0])
+        self._shape, self.lengths = shape, np.bincount(self.whole.documents, counts, shape[0]).astype(float)
         if held:  # one from each equal run of tokens
             ends, places = counts.cumsum(), np.arange(held) + np.random.default_rng(0).random(held)
             self._chosen = ends.searchsorted(places * (ends[-1] / held), "right").clip(max=len(ends) - 1)
@@ -70,8 +70,8 @@ class Counter:
             self.heard = self.whole._replace(counts=read_only(counts.clip(0, out=counts)))
         self._owners = []  # the rows of each table that the held-out tokens lie in, and what adds them up
         for codes in self._documents, self._words:
-            rows, places = np.unique(codes, return_inverse=True)
-            self._owners.append((rows, sparse.csr_array((self._copies, (places, np.arange(held))), (len(rows), held))))
+            rows, own = np.unique(codes, return_inverse=True)
+            self._owners.append((rows, sparse.csr_array((self._copies, (own, np.arange(held))), (len(rows), held))))
 
     def counted(self, labels: np.ndarray, topics: int) -> list[np.ndarray]:
         """The counts (documents, K) and (words, K) of tokens with these labels (N,), or probabilities (N, K)."""
@@ -101,16 +101,16 @@ class Counter:
             totals = _totals(tables[1], unseen)
             for _ in range(_PASSES):
                 if stores and not fresh:
-                    collapsed.stored_pass(self.heard, shares, *tables, *priors, totals)
+                    collapsed.stored_pass(self.heard, shares, (*tables, *priors, totals))
                 else:
-                    tables[1], fresh = collapsed.rebuilt_pass(self.heard, shares, *tables, *priors, totals), False
+                    tables[1], fresh = collapsed.rebuilt_pass(self.heard, shares, (*tables, *priors, totals)), False
                     totals = _totals(tables[1], unseen)
             if len(held):
                 alpha, eta, held, messages = self._learn(tables, (totals - unseen)[:topics], alpha, eta)
         self._add(tables, held)
         priors, unseen = _laid_out(alpha, eta)
         totals, mass = _totals(tables[1], unseen), priors[0].sum(1)
-        evidence, error = collapsed.log_evidence(self.whole, shares, *tables, *priors, totals)
+        evidence, error = collapsed.log_evidence(self.whole, shares, (*tables, *priors, totals))
         evidence += (gammaln(mass) - gammaln(mass + self.lengths)).sum() + (gammaln(unseen) - gammaln(totals)).sum()
         new = [np.maximum(tables.pop(0)[:, :topics], 0.0), np.maximum(tables.pop()[:, :topics].T, 0.0, order="C")]
         for belief, prior in zip(new, (alpha, eta)):

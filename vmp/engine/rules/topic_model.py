@@ -35,7 +35,7 @@ class Side(NamedTuple):
         if len(densities) != 1 or type(densities[0].factor) is not factors.Dirichlet:
             return None
         side = cls(variable, densities[0], next((x for x in densities[0].parents if not x.complete), None))
-        if (key := (cls, side.prior)) not in graph.compiled:
+        if (key := ("collapses", side.prior)) not in graph.compiled:
             graph.compiled[key] = side._is_proportional(graph) if side.learns else side.concentration().min() >= _LEAST
         return side if graph.compiled[key] else None
 
@@ -144,7 +144,7 @@ def free_concentrations(graph: FactorGraph, q: str | None, rule: str | None) -> 
     ):
         return
     for variable, prior, _ in model[:2]:
-        name, shape = prior.factor.learned_as or (None, ())
+        name, shape = getattr(prior.factor, "learned_as", None) or (None, ())
         if name is not None and name not in graph and f"p({name})" not in graph:
             learned = graph.put(Variable(name, Gamma(shape), ()))
             graph.put(FactorNode(f"p({name})", factors.Gamma(np.full(shape, _PRIOR[0]), rate=_PRIOR[1]), (), learned))
