@@ -10,7 +10,7 @@ from ..graph.expressions import Expression, as_expression
 from ..graph.factor import Distribution
 from ..graph.rules import Nonlinear, Reads
 from ..graph.traits import Arguments
-from ..kernels.special import LOG_ZERO
+from ..kernels.special import LOG_ZERO, log_cosh
 from ..options import require_count
 
 _DRAWS = 20_000
@@ -24,6 +24,13 @@ def _wall(coefficients: np.ndarray) -> np.ndarray:
         last, rest = coefficients[..., -1:] * inside[..., None], coefficients[..., :-1]
         coefficients = (rest + last * rest[..., ::-1]) / (1 - last**2)
     return np.where(inside, 0.0, LOG_ZERO)
+
+
+def _coefficients(partials: np.ndarray) -> np.ndarray:
+    """The same recursion forward, in place on (n, order)."""
+    for lag in range(1, partials.shape[1]):
+        partials[:, :lag] -= partials[:, lag, None] * partials[:, lag - 1 :: -1]
+    return partials
 
 
 def _wall_at_mean(moments: tuple[np.ndarray, np.ndarray]) -> tuple[np.ndarray, tuple[np.ndarray, np.ndarray]]:
@@ -73,10 +80,14 @@ class Stationary(Distribution):
 
     def at(self, family: families.Family, arguments: Arguments) -> Summary:
         """As `Distribution.at`."""
-        draws = 2 * np.random.default_rng(0).beta(*self._shapes(), (_DRAWS, self.order)) - 1
-        for lag in range(1, self.order):
-            draws[:, :lag] -= draws[:, lag, None] * draws[:, lag - 1 :: -1]
-        return _Shared(family, draws)
+        return _Shared(
+            family, _coefficients(2 * np.random.default_rng(0).beta(*self._shapes(), (_DRAWS, self.order)) - 1)
+        )
+
+    def from_unbounded(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Values (n, order) from Fisher transforms of their partial autocorrelations, and log Jacobians (n,)."""
+        (a, b), logs = self._shapes(), log_cosh(points)
+        return _coefficients(np.tanh(points)), (points - logs) @ a - (points + logs) @ b
 
 
 class _Shared(Empirical):

@@ -96,8 +96,8 @@ class StateSpaceModel:
         """About how many numbers a pass over the series touches."""
         return self.chain.plates[0].size * (self.chain.shape[0] ** 2 + 20)
 
-    def log_joint(self, named: Mapping[str, np.ndarray]) -> np.ndarray:
-        """(n,): the log density of the series and of the parameters' values (n, *shape), with the chain summed out."""
+    def log_joint(self, named: Mapping[str, np.ndarray], steps: int | None = None) -> np.ndarray:
+        """(n,): the log density of the parameters' values (n, *shape) and of the series, or its first `steps`."""
         from ...kernels.chains.likelihood import log_likelihoods
 
         values = {x: named[x.name] for x in self.parameters}
@@ -107,7 +107,7 @@ class StateSpaceModel:
         coefficients = np.hstack([np.zeros((count, 0)), *(values[x].reshape(count, -1) for x in self._coefficients)])
         if len(live := np.flatnonzero(logs > -1e90)):
             moves = self._move + np.tensordot(coefficients[live], self._slopes, 1)
-            logs[live] += log_likelihoods(self._series, moves, first[live], later[live], noise[live, 0])
+            logs[live] += log_likelihoods(self._series.head(steps), moves, first[live], later[live], noise[live, 0])
         return np.where(np.isfinite(logs) & (logs > -1e90), logs, -np.inf)
 
 

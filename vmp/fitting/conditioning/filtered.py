@@ -3,7 +3,7 @@
 import time
 import warnings
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,8 @@ from ...engine.shortcuts.filtering import StateSpaceModel
 from ...errors import ConvergenceWarning, NumericalError
 from ...graph.factor_graph import FactorGraph
 from ...graph.groups import AUTO
-from ...graph.nodes import Variable
+from ...graph.nodes import FactorNode
+from ...kernels.special import softmax
 from ...kernels.threads import using_threads
 from ...options import generator
 from ...posterior.beliefs import Posterior
@@ -23,13 +24,16 @@ from ...posterior.conditioned.mixture import FitMixture
 from ...posterior.prediction.conditional import known_distribution
 from ..engine import Engine
 from ..fit import Fit, History, Restart
-from . import importance
 from .fit import ConditionedFit
+from .importance import Proposal, representatives, sample
+from .modes import find_modes
 from .refits import PointFit, Points, observing
 
-_BATCH = 4e7, 160, 640  # the work of a batch of filters; and the fewest and the most in one
+_BATCH = 4e7, 160, 640  # the work of a batch of filters; and the fewest and the most in one, for six parameters
 _PARTS = 1e6, 3, 12  # the same for the smoothers that are kept
 _HUGE = 8e6  # work, of which one smoother is all that memory should hold
+_LONG = 600  # steps, from which on modes are too narrow and too far apart for tempering to choose among
+_STARTS, _EARLY, _FINALISTS = 8, 16, 6
 _REASON = "given them, the model is linear and Gaussian"
 
 
@@ -39,13 +43,59 @@ def fit_filtered(graph: FactorGraph, seed: Any) -> Fit | None:
     return None if model is None else FilteredFit(graph, model, generator(seed))
 
 
-def _spread_of_prior(graph: FactorGraph, variable: Variable, own: Coordinates) -> tuple[np.ndarray, np.ndarray]:
-    """Where to look first, and how widely. A spread is often far smaller than its prior allows."""
-    prior = known_distribution(graph.densities(variable)[0], {})
+class _Search:
+    """Coordinates with no walls: those of a `space`, but where a prior has `from_unbounded` ones of its own."""
+
+    def __init__(self, graph: FactorGraph, model: StateSpaceModel) -> None:
+        self.space, self._model = Space([own for x in model.parameters if (own := coordinates_for(x))]), model
+        self._priors = [graph.densities(x)[0] for x in model.parameters]
+        self.skewed = np.concatenate([own.positive.ravel() for own in self.space.parts])
+
+    def start(self) -> Proposal:
+        centre, widths = map(np.concatenate, zip(*map(_where_to_look, self._priors, self.space.parts)))
+        return Proposal(np.ones(1), centre[None], np.diag(widths**2)[None])
+
+    def in_space(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The same points (n, d) in the space's coordinates, and the log Jacobians (n,)."""
+        points, logs, end = points.copy(), np.zeros(len(points)), 0
+        for prior, own in zip(self._priors, self.space.parts):
+            place = slice(end, end := end + own.size)
+            if from_unbounded := getattr(prior.factor, "from_unbounded", None):
+                points[:, place], more = from_unbounded(points[:, place])
+                logs += more
+        return points, logs
+
+    def log_density(self, points: np.ndarray, steps: int | None = None) -> np.ndarray:
+        points, logs = self.in_space(points)
+        return logs + self._model.log_joint(self.space.values(points), steps) + self.space.log_jacobian(points)
+
+
+def _where_to_look(density: FactorNode, own: Coordinates) -> tuple[np.ndarray, np.ndarray]:
+    """A centre and a width for each coordinate. A spread is often far smaller than its prior allows."""
+    if hasattr(density.factor, "from_unbounded"):
+        return np.zeros(own.size), np.full(own.size, 2.0)
+    prior = known_distribution(density, {})
     if not own.positive.any():
         return np.resize(prior.mean, own.size), np.resize(np.minimum(np.sqrt(prior.var), 1.0), own.size)
-    centre = np.where(np.isfinite(prior.mean), prior.mean, np.mean(prior.interval(0.5), 0))
+    centre = prior.mean if np.isfinite(prior.mean).all() else np.mean(prior.interval(0.5), 0)
     return np.resize(np.log(centre) - 1.5, own.size), np.full(own.size, 2.5)
+
+
+def _at_modes(search: _Search, steps: int, rng: np.random.Generator) -> Proposal:
+    """Laplace's approximation at each mode, which is found on the first steps and then followed to the whole."""
+    log_density, wide = search.log_density, search.start()
+    early = partial(log_density, steps=max(_LONG * 2 // 3, steps // _EARLY))
+    count = _STARTS * (1 + min((~search.skewed).sum(), 3))  # coefficients make most of the modes
+    draws, spreads = wide.draw(count, rng), np.flatnonzero(search.skewed)
+    # Parts compete to explain the series, so in every other start one of them has it to itself.
+    alone = np.arange(count // 2)[:, None] % max(len(spreads), 1) == np.arange(len(spreads))
+    draws[::2, spreads] = draws.mean(0)[spreads] + np.where(alone, 1.0, -8.0)
+    found = find_modes(early, draws, np.inf)
+    if not len(found.logs):
+        return wide
+    points, logs, covariances = find_modes(log_density, found.points[:_FINALISTS], 15.0)
+    shares = softmax(0.5 * (logs + 0.5 * np.linalg.slogdet(covariances)[1]))[0]
+    return Proposal(np.r_[shares, shares / 3], np.r_[points, points], np.r_[1.2 * covariances, 3 * covariances])
 
 
 class _Smoothed(Points):
@@ -74,22 +124,16 @@ class FilteredFit(ConditionedFit):
         began, self.graph = time.perf_counter(), graph.copy()
         graph, graph.groups = self.graph, self.graph.groups.declared()
         graph.q, graph.rule, graph.rules, graph.is_fitted = AUTO, None, {}, True
-        space = Space([own for x in model.parameters if (own := coordinates_for(x))])
-        seconds = list[float]()
-
-        def log_density(points: np.ndarray) -> np.ndarray:
-            logs = model.log_joint(space.values(points)) + space.log_jacobian(points)
-            seconds.append(time.perf_counter() - began)
-            return logs
-
+        search, steps = _Search(graph, model), len(model.chain.plates[0])
+        space, skewed = search.space, search.skewed
+        size = max(len(skewed), 4) / 6
+        batch = int(np.clip(_BATCH[0] / model.work, _BATCH[1] * size, _BATCH[2] * min(size, size**2)))
         with np.errstate(all="ignore"):
-            spreads = (_spread_of_prior(graph, *pair) for pair in zip(model.parameters, space.parts))
-            start, widths = map(np.concatenate, zip(*spreads))
-            skewed = np.concatenate([own.positive.ravel() for own in space.parts])
-            batch = int(np.clip(_BATCH[0] / model.work, *_BATCH[1:]) * max(len(start) / 6, 0.5))
-            cloud, masses, totals, settled = importance.sample(log_density, start, widths, skewed, batch, rng)
+            proposal = search.start() if steps < _LONG else _at_modes(search, steps, rng)
+            cloud, masses, totals, settled = sample(search.log_density, proposal, skewed, batch, rng)
+        cloud = search.in_space(cloud)[0]
         count = 1 if model.work > _HUGE else int(np.clip(_PARTS[0] // model.work, *_PARTS[1:]))
-        chosen = importance.representatives(np.where(skewed, np.exp(cloud * skewed), cloud), masses, count)
+        chosen = representatives(np.where(skewed, np.exp(cloud * skewed), cloud), masses, count)
         values, weights = space.values(cloud[chosen]), np.full(count, 1 / count)
         points = _Smoothed(observing(graph, {name: x[0] for name, x in values.items()}), values, count)
         parts = [PointFit(points, position, float(log)) for position, log in enumerate(model.log_joint(values))]
@@ -97,7 +141,9 @@ class FilteredFit(ConditionedFit):
         self.reasons, self.log_evidence, self.updates = dict.fromkeys(values, _REASON), totals[-1], len(totals)
         ended = "converged" if settled else "max_sweeps"
         ending = (Restart(self.log_evidence, len(totals), ended, 0),)
-        self.history = History(totals, seconds[: len(totals)], list(range(1, len(totals) + 1)), ended, ending)
+        rounds = np.arange(1, len(totals) + 1)
+        seconds = (time.perf_counter() - began) * rounds / len(rounds)
+        self.history = History(totals, seconds.tolist(), rounds.tolist(), ended, ending)
         if not settled:
             message = f"the posterior of {list(values)} was not resolved. Drop a part that the series does not need."
             warnings.warn(message, ConvergenceWarning, 4)

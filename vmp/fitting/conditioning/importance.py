@@ -6,7 +6,7 @@ the weights are even enough they are tempered, which leads from a wide start to 
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from ...errors import NumericalError
 from ...kernels.special import LOG_2PI, softmax
 
 _POWERS = np.linspace(-1, 1, 11) + 1e-6  # of Box and Cox's transform
+_PLAIN = 1e-9  # the power that changes nothing
 _KEPT = 0.12, 0.3  # of a batch, the effective size that tempering leaves: more in a larger one, which is a cheaper one
 _WIDE = 0.12, 2.0  # the share and the width of a Gaussian that guards the mixture's tails
 _FLATTER, _DEEP = 0.3, 15.0  # the share that is taken off the log density, down to so many nats under its peak
@@ -39,53 +40,57 @@ def _log_sum(logs: np.ndarray) -> np.ndarray:
     return peak + np.log(np.exp(logs - peak).sum(0))
 
 
-class _Proposal:
-    """A mixture of Gaussians in coordinates that are rid of their skew, as the log of a spread near zero has."""
+def _warped(points: np.ndarray, centre: Any, powers: Any) -> np.ndarray:
+    return np.expm1(np.minimum(powers * (points - centre), 50)) / powers
 
-    def __init__(self, points: np.ndarray, masses: np.ndarray, skewed: np.ndarray, rng: np.random.Generator) -> None:
+
+class Proposal:
+    """A mixture of Gaussians, in coordinates that `powers` have rid of skew, as the log of a spread near zero has."""
+
+    def __init__(
+        self, shares: np.ndarray, means: np.ndarray, covariances: np.ndarray, centre: Any = 0.0, powers: Any = _PLAIN
+    ) -> None:
+        self._shares, self._means, self._roots = shares / shares.sum(), means, np.linalg.cholesky(covariances)
+        self._centre, self._powers = centre + np.zeros(means.shape[1]), powers + np.zeros(means.shape[1])
+        self._whiteners = np.linalg.inv(self._roots).mT
+        volumes = np.log(self._roots.diagonal(0, 1, 2)).sum(1) + 0.5 * means.shape[1] * LOG_2PI
+        self._heights = np.log(self._shares) - volumes
+
+    @classmethod
+    def fitted(cls, points: np.ndarray, masses: np.ndarray, skewed: np.ndarray, rng: np.random.Generator) -> Self:
         effective, size = _effective(masses), points.shape[1]
         heavy = masses > 1e-3 / len(masses)
         points, masses = points[heavy], masses[heavy] / masses[heavy].sum()
-        self._centre = masses @ points
-        trials = np.expm1(np.minimum(_POWERS[:, None, None] * (points - self._centre), 50)) / _POWERS[:, None, None]
+        trials = _warped(points, centre := masses @ points, _POWERS[:, None, None])
         spreads = masses @ trials**2 - (masses @ trials) ** 2
-        self._powers = np.where(skewed, _POWERS[spreads.argmin(0)], 1e-9)  # the likeliest under a Gaussian
-        warped = self._warped(points)
+        powers = np.where(skewed, _POWERS[spreads.argmin(0)], _PLAIN)  # the likeliest under a Gaussian
+        warped = _warped(points, centre, powers)
         mean = masses @ warped
         whole = (warped - mean).T @ ((warped - mean) * masses[:, None])
         whole += np.diag(whole.diagonal() / effective + 1e-14)
         count = int(np.clip(effective / (6 * size + 6), 1, _MOST_COMPONENTS))
-        shares, means, covariances = np.full(count, 1 / count), warped[rng.choice(len(masses), count, p=masses)], whole
-        self._set(shares, means if count > 1 else mean[None], np.tile(whole, (count, 1, 1)))
+        shares, covariances = np.full(count, 1 / count), np.tile(whole, (count, 1, 1))
+        means = warped[rng.choice(len(masses), count, p=masses)] if count > 1 else mean[None]
         for _ in range(6 * (count > 1)):  # EM, with a prior that keeps a light component wide
-            logs = self._components(warped)
+            logs = cls(shares, means, covariances)._components(warped)
             owned = np.exp(logs - _log_sum(logs)) * masses
             shares = owned.sum(1) + 1e-12
             means = owned @ warped / shares[:, None]
             gaps, prior = warped - means[:, None], (size + 2) / effective
             covariances = (gaps.mT @ (gaps * owned[..., None]) + prior * whole) / (shares + prior)[:, None, None]
-            self._set(shares, means, covariances)
         share, width = _WIDE
-        covariances = np.reshape(covariances, (count, size, size)) * (1.15 + size / effective)
-        self._set(
-            np.r_[(1 - share) * shares, share], np.r_[self._means, [mean]], np.r_[covariances, [width**2 * whole]]
-        )
-
-    def _set(self, shares: np.ndarray, means: np.ndarray, covariances: np.ndarray) -> None:
-        self._shares, self._means, self._roots = shares / shares.sum(), means, np.linalg.cholesky(covariances)
-        self._whiteners = np.linalg.inv(self._roots).mT
-        volumes = np.log(self._roots.diagonal(0, 1, 2)).sum(1) + 0.5 * means.shape[1] * LOG_2PI
-        self._heights = np.log(self._shares) - volumes
-
-    def _warped(self, points: np.ndarray) -> np.ndarray:
-        return np.expm1(np.minimum(self._powers * (points - self._centre), 50)) / self._powers
+        covariances = np.r_[covariances * (1.15 + size / effective), [width**2 * whole]]
+        return cls(np.r_[(1 - share) * shares, share], np.r_[means, [mean]], covariances, centre, powers)
 
     def _components(self, warped: np.ndarray) -> np.ndarray:
         scores = (warped - self._means[:, None]) @ self._whiteners
         return self._heights[:, None] - 0.5 * np.einsum("knd,knd->kn", scores, scores)
 
     def log_density(self, points: np.ndarray) -> np.ndarray:
-        return _log_sum(self._components(self._warped(points))) + (points - self._centre) @ self._powers
+        return (
+            _log_sum(self._components(_warped(points, self._centre, self._powers)))
+            + (points - self._centre) @ self._powers
+        )
 
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """Those of `count` draws, in mirrored pairs, that lie within the transform's range."""
@@ -98,11 +103,11 @@ class _Proposal:
 class _Round(NamedTuple):
     """The `points` that so many `draws` gave, their log densities, and what is `known` of each proposal's there."""
 
-    proposal: _Proposal
+    proposal: Proposal
     draws: int
     points: np.ndarray
     logs: np.ndarray
-    known: dict[_Proposal, np.ndarray]
+    known: dict[Proposal, np.ndarray]
 
     def weights(self, rounds: list["_Round"]) -> np.ndarray:
         """Their logs, as if the points came from the mixture of all those rounds' proposals."""
@@ -122,23 +127,21 @@ def _tempered(logs: np.ndarray, wanted: float) -> tuple[np.ndarray, float]:
 
 def sample(
     log_density: Callable[[np.ndarray], np.ndarray],
-    start: np.ndarray,
-    widths: np.ndarray,
+    proposal: Proposal,
     skewed: np.ndarray,
     batch: int,
     rng: np.random.Generator,
 ) -> Sample:
-    """`log_density` maps (n, d) to (n,). The search begins within a few `widths` (d,) of `start` (d,).
+    """`log_density` maps (n, d) to (n,), and `skewed` (d,) marks the logs of positive numbers.
 
-    `skewed` (d,) marks the logs of positive numbers. The effective size in the end is about three times `batch`.
+    The first round draws from `proposal`. The effective size in the end is about three times `batch`.
     """
-    points = start + widths * (normals := rng.standard_normal((2 * batch, len(start))))
-    logs = log_density(points)
-    weights = logs + 0.5 * (normals**2 + LOG_2PI).sum(1) + np.log(widths).sum() - math.log(2 * batch)
-    rounds, totals = list[_Round](), list[float]()
-    kept = batch * float(np.clip(batch / 2000, *_KEPT)) + len(start)
+    rounds, totals, count = list[_Round](), list[float](), 2 * batch
+    kept = batch * float(np.clip(batch / 2000, *_KEPT)) + len(skewed)
     for _ in range(_MOST_ROUNDS):
-        if np.isfinite(weights).sum() <= len(start):
+        rounds.append(_Round(proposal, count, new := proposal.draw(count, rng), log_density(new), {}))
+        points, logs, weights = map(np.concatenate, zip(*((x.points, x.logs, x.weights(rounds)) for x in rounds)))
+        if np.isfinite(weights).sum() <= len(skewed):
             raise NumericalError("the likelihood is not finite at the parameters that were tried.")
         totals.append(float(_log_sum(weights)))
         masses, power = _tempered(weights, min(kept, 0.5 * np.isfinite(weights).sum()))
@@ -147,11 +150,7 @@ def sample(
         count = batch * (1 + (_effective(masses) > batch / 2))
         if power == 1:  # it aims at a flatter density, which finds the tails and keeps a minor mode
             masses = _tempered(weights - _FLATTER * np.maximum(logs - logs.max(), -_DEEP), kept)[0]
-        proposal = _Proposal(points, masses, skewed, rng)
-        new = proposal.draw(count, rng)
-        rounds = [*rounds[-1 if power < 1 else 0 :], _Round(proposal, count, new, log_density(new), {})]
-        points, logs = np.concatenate([x.points for x in rounds]), np.concatenate([x.logs for x in rounds])
-        weights = np.concatenate([x.weights(rounds) for x in rounds])
+        proposal, rounds = Proposal.fitted(points, masses, skewed, rng), rounds[-1 if power < 1 else 0 :]
     masses = softmax(weights)[0]
     settled = _effective(masses) > batch / 4
     masses = np.minimum(masses, 1 / math.sqrt(len(masses)))  # so that no one draw holds much (Ionides, 2008)

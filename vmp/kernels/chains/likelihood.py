@@ -27,6 +27,13 @@ class Series(NamedTuple):
     first_mean: np.ndarray  # (D,)
     offset: np.ndarray  # (D,)
 
+    def head(self, steps: int | None) -> "Series":
+        """Up to that many observed values; with None, all."""
+        end = len(self.values) if steps is None else int(np.searchsorted(np.isfinite(self.values).cumsum(), steps + 1))
+        return self._replace(
+            starts=np.minimum(self.starts, end), values=self.values[:end], loadings=self.loadings[:end]
+        )
+
 
 def log_likelihoods(
     series: Series, moves: np.ndarray, first: np.ndarray, later: np.ndarray, noise: np.ndarray
