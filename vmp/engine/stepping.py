@@ -111,6 +111,7 @@ class Stepper:
             for atom, term in rough
             for moment in term.moments()
         }
+        self._stalled: dict[QFactor, Any] = {}  # the belief at which its last step gained nothing
         self._shares: dict[tuple[QFactor, frozenset[Owner] | None], list[Tensor]] = {}
         self._errors = [
             program.tensor([Term(term.coefficient, (atom._replace(rule=Rule(atom.rule.error)),))]).tensor
@@ -229,6 +230,9 @@ class Stepper:
                     search.along(lambda x: qfactor.propose(within(x)), _LENGTHS[:7], enough=0.0)
         finally:
             qfactor.commit(search.best)
+        if qfactor in self._slack:
+            is_stalled = search.most < _MOST_SLACK / 100 and search.length < 0.1
+            self._stalled[qfactor] = search.best if is_stalled and elements is None else None
         # Links give a Gaussian a positive curvature, so only rounding can spoil it.
         if qfactor.gaussians and search.most < 0.1 and not self._is_estimated(qfactor) and not math.isfinite(widening):
             raise NumericalError(SINGULAR.format(qfactor.name))
@@ -236,6 +240,8 @@ class Stepper:
 
     def gains(self, qfactor: QFactor) -> np.ndarray:
         """An estimate of what each element's update would gain, with the shape of the q-factor."""
+        if self._stalled.get(qfactor) is qfactor.belief:  # a rough rule's gradient may promise what its value lacks
+            return np.zeros(qfactor.shape)
         old, trial = qfactor.belief, qfactor.proposal()
         for length in _LENGTHS:
             if length < 1:

@@ -62,8 +62,6 @@ def _events(out: Variable) -> float:
 def advantage(node: FactorNode, graph: FactorGraph) -> str | None:
     """For a small model with one optimum, and a likelihood that is log-concave, so that EP is sure-footed."""
     out: Any = node.out
-    if out is not None and (reason := node.factor.prefers_ep(out)):
-        return reason
     if out is None or out.observed is None or not 0 < _size(out) <= _MOST_ROWS:
         return None
     if not (read := set(_gaussians(node, graph))) or traits_of(node).gaussian or not all(map(graph.densities, read)):

@@ -42,7 +42,12 @@ def _choice(node: FactorNode, graph: FactorGraph, asked: str | None, q: str) -> 
     if (declared := declared_rule(node, graph)) not in (None, VMP):
         kind = _serving(node, graph, declared)
         return kind.name, kind.needed if node.factor.needs_ep() else "the model declares it"
-    for kind in () if VMP in (declared, asked) else RULES:
+    if VMP in (declared, asked):
+        return None
+    preferred = None if asked or node.out is None else node.factor.prefers_ep(node.out)
+    if preferred and not ExpectationPropagation.obstacle(node, graph):
+        return ExpectationPropagation.name, preferred
+    for kind in RULES:
         if asked in kind.options and kind.obstacle(node, graph) is None and kind.differs(node, graph):
             return kind.name, f'rule="{asked}" asks for it'
         if not asked and q == AUTO and (reason := kind.advantage(node, graph)) and not kind.obstacle(node, graph):

@@ -74,7 +74,7 @@ def _values(chosen: list[Chosen]) -> dict[str, np.ndarray]:
 
 
 def _refined(fit: Fit, engine: Engine, nodes: list[FactorNode], early: State | None, settings: Settings) -> Fit:
-    if (found := continuous_choices(engine)) is None:
+    if (found := ([], []) if links.is_regular(engine, nodes) else continuous_choices(engine)) is None:
         return fit
     (needed, spare), small, priors, rules = found, work(engine) <= SMALL, links.local_scales(engine), {}
     if nodes or priors:

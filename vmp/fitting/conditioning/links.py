@@ -11,17 +11,18 @@ from ...engine.rules.groups import GroupQuadrature, grouping_of
 from ...engine.rules.likelihoods import ByQuadrature, Unsuited, by_quadrature
 from ...engine.rules.scales import LocalScales
 from ...factors import Normal
-from ...families import Gaussian
+from ...families import Gamma, Gaussian
 from ...graph.evaluate import along, evaluate
 from ...graph.expressions import Apply, Indexed, Position
 from ...graph.factor import traits_of
 from ...graph.factor_graph import FactorGraph
 from ...graph.functions import total
 from ...graph.nodes import FactorNode, Variable, sizes
+from ...graph.smooth import Smooth
 from ...posterior.beliefs import Posterior, entries
 from ...posterior.conditioned.coordinates import Coordinates
 from ..engine import Engine
-from ..stopping import work
+from ..stopping import entangled, work
 from .choosing import SMALL, Chosen, has_local_scale
 
 Rules = dict[str, tuple[str, str]]
@@ -31,6 +32,7 @@ _SKEW = 0.5  # of a coefficient; an end of its 95% interval is then off by a qua
 _WIDE = 0.3  # the least move of a predictor, for one sd of a coefficient, that can bend its link so far
 _MOST_COEFFICIENTS, _MOST_EVALUATIONS, _MOST_SKEWED = 400, 2e7, 2
 _ROWS_EACH = 4  # for a coordinate with its own spread; with more, mean-field q does well enough
+_MANY_ROWS, _MANY_EACH, _SHARP = 4096, 50, 0.025  # in all; for each latent coordinate; and the sd of a log
 _PIN = 0.4  # q's sds
 _STEP = 2.5  # sds. A Gaussian q keeps three or four of them away from a wall.
 _STEPS, _THIRD_DIFFERENCE = _STEP * np.array([-2, -1, 1, 2]), np.array([-0.5, 1, -1, 0.5]) / _STEP**3
@@ -48,6 +50,16 @@ def _has_link(node: FactorNode) -> bool:
     gaussians = {x for x in node.parents if isinstance(x.family, Gaussian) and not x.complete}
     functions = (x for x in node.log_density().walk() if isinstance(x, Apply)) if gaussians else ()
     return any(not gaussians.isdisjoint(x.walk()) for x in functions)
+
+
+def is_regular(engine: Engine, nodes: list[FactorNode]) -> bool:
+    """Whether many rows pin down a few coefficients and shapes. Linear response is then as right as refits would be."""
+    parts = (x for node in nodes for x in node.log_density().walk() if isinstance(x, Smooth))
+    rows = max((math.prod(sizes(x.plates)) for x in parts), default=0)
+    if rows < max(_MANY_ROWS, _MANY_EACH * sum(x.weight for x in engine.qfactors)) or entangled(engine):
+        return False
+    others = (x for x in engine.qfactors if not x.gaussians)
+    return all(isinstance(x.variables[0].family, Gamma) and np.all(x.belief.log_sd < _SHARP) for x in others)
 
 
 def _sparse_groups(engine: Engine, nodes: list[FactorNode], known: FactorGraph) -> dict[str, Variable]:
