@@ -148,3 +148,11 @@ def test_a_level_with_one_row_reaches_its_far_optimum_in_a_few_sweeps():
     best = optimize.minimize(loss, [-50, 20], method="Nelder-Mead").x
     assert len(fit.trace) <= 8
     np.testing.assert_allclose([fit["w"].mean[0], fit["w"].sd[0]], best, rtol=0.01)
+
+
+@pytest.mark.parametrize("kind", [sparse.csr_array, np.array])
+def test_glm_holds_a_rare_level_to_plausible_log_odds(kind):
+    rng = np.random.default_rng(0)
+    design = np.c_[3.0 * (np.arange(2000) == 0), np.arange(2000) % 2]
+    prior = vmp.models.glm(kind(design), rng.integers(2, size=2000))["p(weights)"]
+    np.testing.assert_allclose(prior.factor.arguments["sd"].values, [2.5 / 0.3, 2.5 / 0.5], rtol=1e-3)

@@ -15,6 +15,7 @@ from .qfactors.base import Messages, QFactor
 _PROBE = 1e-6  # sds, at the least
 _DIRECTIONS = 16
 _ROOM = 2**21  # entries of natural parameters, over all the directions
+_SOLVED = 0.03  # of the gradient
 _LEFT = 0.05  # a new direction's curvature, under which the space is complete
 
 
@@ -59,8 +60,19 @@ def newton_steps(qfactor: QFactor, elements: np.ndarray | None, rounding: float)
     live = (
         qfactor.chosen(elements).ravel() if elements is not None and layout.count > 1 else np.ones(layout.count, bool)
     )
+
+    def quadratic() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Its curvatures, their directions among the steps, and its slopes along those."""
+        values, vectors = np.linalg.eigh(np.nan_to_num(curvature[:, :count, :count]), UPLO="U")
+        along = np.nan_to_num(np.einsum("dep,ep->ed", shifts[:count], gradient))
+        return np.abs(values), vectors, np.einsum("edc,ed->ec", vectors, along)
+
     while count < most:
         shift, length = probe(step)
+        if count > 1 and layout.count == 1:  # the gradient that the step so far would leave
+            values, vectors, slopes = quadratic()
+            left = length / reach * np.abs(np.vecdot(vectors[:, -1], _trusted(values, slopes, 1.0)))
+            live = live & (left > _SOLVED * np.linalg.norm(slopes))
         if not (live := live & (length > (_LEFT * reach if count else 1e-12))).any():
             break
         if (live & (np.abs(np.log(length / reach)) > 4)).any():  # too long to be linear, or too short to be exact
@@ -72,11 +84,10 @@ def newton_steps(qfactor: QFactor, elements: np.ndarray | None, rounding: float)
         count += 1
         curvature[:, :count, count - 1] = overlaps = np.einsum("dep,ep->ed", shifts[:count], fall)
         step = reach * (fall - np.einsum("ed,dep->ep", overlaps, steps[:count]))
-    values, vectors = np.linalg.eigh(np.nan_to_num(curvature[:, :count, :count]), UPLO="U")
-    slopes = np.einsum("edc,ed->ec", vectors, np.nan_to_num(np.einsum("dep,ep->ed", shifts[:count], gradient)))
+    values, vectors, slopes = quadratic()
 
     def within(radius: float) -> Messages:
-        weights = np.einsum("edc,ec->ed", vectors, _trusted(np.abs(values), slopes, radius))
+        weights = np.einsum("edc,ec->ed", vectors, _trusted(values, slopes, radius))
         return layout.parts(origin + np.einsum("ed,dep->ep", weights, steps[:count]))
 
     return within

@@ -196,8 +196,23 @@ class Stepper:
             best, most = qfactor.belief, share
         qfactor.commit(best if most > -math.inf else qfactor.tempered(natural, 100.0))
 
-    def step(self, qfactor: QFactor, elements: np.ndarray | None, energy: Energy) -> Messages:
-        """Moves a q-factor, or some of its elements, as far as pays toward the messages, which it returns."""
+    def newton_step(self, qfactor: QFactor, elements: np.ndarray | None, energy: Energy) -> float:
+        """Moves along a ridge, and returns the gain."""
+        search = _Search(qfactor, elements, energy, self.error(qfactor))
+        try:
+            within = newton_steps(qfactor, elements, ROUNDING * abs(search.before))
+            search.along(lambda x: qfactor.propose(within(x)), _LENGTHS[:7], enough=0.0)
+        finally:
+            qfactor.commit(search.best)
+        return search.most
+
+    def step(
+        self, qfactor: QFactor, elements: np.ndarray | None, energy: Energy, on_ridge: Callable[[], float] | None = None
+    ) -> Messages:
+        """Moves a q-factor, or some of its elements, as far as pays toward the messages, which it returns.
+
+        If that is a short way, it goes on by a `newton_step`, or by calling `on_ridge`.
+        """
         if not math.isfinite(energy(qfactor)[0]):
             for other in self.qfactors:
                 if other.source in qfactor.heard:
@@ -225,9 +240,8 @@ class Stepper:
                 full |= search.length >= 0.25 and self._slack.get(qfactor, 0.0) > _MOST_SLACK / 10
                 if at_hand and not full and 100 * rounding < search.most < 1 + 0.01 * qfactor.size:
                     qfactor.commit(search.best)
-                    search = _Search(qfactor, elements, energy, self.error(qfactor))
-                    within = newton_steps(qfactor, elements, rounding)
-                    search.along(lambda x: qfactor.propose(within(x)), _LENGTHS[:7], enough=0.0)
+                    search.most += on_ridge() if on_ridge else self.newton_step(qfactor, elements, energy)
+                    search.best = qfactor.belief
         finally:
             qfactor.commit(search.best)
         if qfactor in self._slack:

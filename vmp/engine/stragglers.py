@@ -17,13 +17,13 @@ from ..kernels.tensors import Tensor
 from . import terms
 from .merging import is_of_known_rows, on_rows
 from .program import Program
-from .qfactors.base import Inbox, Key, QFactor
-from .stepping import ROUNDING, Stepper
+from .qfactors.base import Inbox, Key, Messages, QFactor
+from .stepping import ROUNDING, Energy, Stepper
 
 _FEWEST_ROWS, _ROW_WORK = 4096, 100  # of a link; and the nanoseconds that each takes
 _FEW = 1 / 8  # of the rows
 _MOVING, _STILL = 0.2, 0.02  # the largest move of a predictor; and the share of that under which a row is held
-_SMALL_STEP, _DONE = 2.0, 1e-5  # nats
+_SMALL_STEP, _RIDGE, _DONE = 2.0, 0.05, 1e-4  # nats
 _MOST_STEPS, _MOST_TRIES = 50, 4
 
 
@@ -40,12 +40,13 @@ class _Held(Inbox):
 
 
 class Stragglers:
-    """Watches the steps of a Gaussian q-factor, in the longest link that reads it."""
+    """Takes a q-factor's steps, and if it is Gaussian, watches the longest link that reads it."""
 
     def __init__(self, program: Program, stepper: Stepper, qfactor: QFactor) -> None:
         self._program, self._stepper, self._qfactor = program, stepper, qfactor
         self._link = max(self._links(), key=lambda link: link[1].size, default=None)
         self._before, self._tries = np.zeros(0), 0
+        self._found: Term | None = None  # the link at the stragglers
 
     def _links(self) -> Iterator[tuple[Term, Axis, Tensor]]:
         """Each with its rows, and the mean of a predictor."""
@@ -61,25 +62,33 @@ class Stragglers:
                         if axes[:1] == atom.batch:
                             yield term, atom.batch[0], tensor
 
-    def follow(self, old: Any) -> None:
-        """Call after a step from the belief `old`."""
-        if self._link is None or self._tries >= _MOST_TRIES:
-            return
-        (term, rows, predictor), qfactor = self._link, self._qfactor
+    def step(self, energy: Energy) -> Messages:
+        """A safeguarded step, after which any stragglers are finished. Returns the messages that it went toward."""
+        qfactor, old, is_open = self._qfactor, self._qfactor.belief, self._tries < _MOST_TRIES
+        messages = self._stepper.step(qfactor, None, energy, self._try if self._found and is_open else None)
+        if self._link is None or not is_open:
+            return messages
+        term, rows, predictor = self._link
         before, self._before = self._before, np.asarray(predictor.get()).reshape(rows.size, -1)
-        if not len(before) or not qfactor.divergence(old, qfactor.belief) < _SMALL_STEP:
-            return
-        moves = np.abs(self._before - before).max(1)
-        moving = np.flatnonzero(moves > _STILL * moves.max())
-        if moves.max() > _MOVING and len(moving) <= _FEW * rows.size:
-            self._tries += 1
-            start, reached = qfactor.belief, self._share()
-            try:
-                self._finish(on_rows(term, rows, moving))
-            finally:
-                if not self._share() >= reached:
-                    qfactor.commit(start)
-            self._before = np.zeros(0)
+        if len(before) and qfactor.divergence(old, qfactor.belief) < _SMALL_STEP:
+            moves = np.abs(self._before - before).max(1)
+            moving = np.flatnonzero(moves > _STILL * moves.max())
+            if moves.max() > _MOVING and len(moving) <= _FEW * rows.size:
+                self._found = on_rows(term, rows, moving)
+                self._try()
+        return messages
+
+    def _try(self) -> float:
+        """Returns the gain."""
+        assert self._found is not None
+        start, reached = self._qfactor.belief, self._share()
+        self._tries, self._before = self._tries + 1, np.zeros(0)
+        try:
+            self._finish(self._found)
+        finally:
+            if not (gain := self._share() - reached) >= 0:
+                self._qfactor.commit(start)
+        return gain if gain >= 0 else 0.0
 
     def _share(self) -> float:
         return self._stepper.energy(self._qfactor)[0] + self._qfactor.entropy()
@@ -97,12 +106,12 @@ class Stragglers:
             return (sum(parts), ROUNDING * size) if size < 1e200 else (-math.inf, 0.0)
 
         with _hearing(qfactor, held):
-            reached = -math.inf
             for _ in range(_MOST_STEPS):
-                self._stepper.step(qfactor, None, energy)
-                before, reached = reached, energy(qfactor)[0] + qfactor.entropy()
-                if reached - before < _DONE:
-                    break
+                if (gain := self._stepper.newton_step(qfactor, None, energy)) < _RIDGE:
+                    before = energy(qfactor)[0] + qfactor.entropy()
+                    self._stepper.step(qfactor, None, energy, on_ridge=float)  # which leaves the ridge to the next turn
+                    if gain + (energy(qfactor)[0] + qfactor.entropy() - before) < _DONE:
+                        break
 
 
 @contextmanager

@@ -79,9 +79,10 @@ def _update_belief(engine: "Core", block: Block, chosen: np.ndarray | None) -> N
 def take_step(engine: "Core", qfactor: QFactor, elements: np.ndarray | None) -> QFactor:
     """A safeguarded update. Returns the q-factor that then stands for this one."""
     # Centred afterwards, because a proposal that overshoots is no place for an origin.
-    old, messages = qfactor.belief, engine.stepper.step(qfactor, elements, engine.energy)
     if elements is None and not engine.shard:
-        engine.stragglers(qfactor).follow(old)
+        messages = engine.stragglers(qfactor).step(engine.energy)
+    else:
+        messages = engine.stepper.step(qfactor, elements, engine.energy)
     engine.centre(qfactor.variables[0], messages)
     return engine.qfactor_of[qfactor.variables[0]]
 

@@ -14,7 +14,7 @@ from ..graph.factor_graph import FactorGraph
 from ..graph.tables import Table, by_column, together
 from .inputs import name_columns, row_data
 from .priors import Priors, add_covariance, add_spread
-from .scaling import FAR, Units, units
+from .scaling import FAR, Units, rarity, units
 
 
 def on_rows(tables: dict[str, Any], groups: Any, slopes: Any) -> tuple[FactorGraph, dict[str, Table], Any, Any]:
@@ -46,7 +46,8 @@ class Predictor:
         if X is None:
             return self.add_fixed("intercept", centre, reach)
         features, inputs = within_reach(data := covariates(self.g, "X", X))
-        prior = Normal(0, sd=(reach / inputs.scale).reshape(data.shape))
+        unit = inputs.scale * rarity(columns_of(data), inputs)
+        prior = Normal(0, sd=(reach / unit).reshape(data.shape))
         self.add_fixed("intercept" if features is data else "level", centre, reach, features, inputs.centre, prior)
         name_columns(data, self.g["weights"])
         return columns_of(data)
@@ -144,7 +145,9 @@ def covariates(g: FactorGraph, name: str, values: Any) -> Any:
 
 def columns_of(data: Any) -> Any:
     """(rows, columns), sparse if the data is."""
-    return data.values if sparse.issparse(data.values) else data.numbers if data.shape else data.numbers[:, None]
+    if data.is_sparse or sparse.issparse(data.values):
+        return data.matrix
+    return data.numbers if data.shape else data.numbers[:, None]
 
 
 def _from_standard_units(data: Units) -> np.ndarray:

@@ -54,7 +54,7 @@ def glm(
         For "student": fixed degrees of freedom. By default they are learned, as `df`.
     prior_sd
         The prior sd of the effect of one sd of a covariate: by default 2.5 on the link's scale, or 10 sds of `y` for
-        "student".
+        "student". An indicator of under 1% of the rows counts as having an sd of 0.1.
     priors : dict, optional
         From a variable's name to a distribution, in place of the default.
 

@@ -6,6 +6,7 @@ import numpy as np
 from scipy import sparse
 
 FAR = 1e4  # sds from zero; beyond that, rounding blurs an intercept at zero with a covariate's effect
+_RARE = 0.01  # of the rows
 _BLOCK = 1 << 16  # entries read at a time, so that no copy of the data is made
 
 
@@ -42,6 +43,25 @@ def units(values: Any) -> Units:
         mean, mean_square = np.array([total, squares]) / np.maximum(count, 1)
         scale = np.sqrt(np.where(mean_square > mean**2, mean_square - mean**2, 1.0))
     return Units((origin + mean).reshape(values.shape[1:]), scale.reshape(values.shape[1:]))
+
+
+def rarity(values: Any, inputs: Units) -> np.ndarray:
+    """For each column, how many of its sds make its unit: 1, unless it is zero in over 99% of the rows.
+
+    The indicator of a rare level has so small an sd that a prior for each sd would allow log odds in the thousands.
+    """
+    rows, width = values.shape
+    shares = np.ones(width)
+    if sparse.issparse(values):
+        shares = np.ones(rows) @ sparse.csr_array(
+            (1.0 * (values.data != 0), values.indices, values.indptr), (rows, width)
+        )
+        shares /= max(rows, 1)
+    elif len(suspects := np.flatnonzero(inputs.centre**2 < 2 * _RARE * inputs.scale**2)) and rows * _RARE > 1:
+        sample = np.asarray(values[:: 1 + rows // 256])[:, suspects]
+        suspects = suspects[np.count_nonzero(sample, 0) < 0.5 * len(sample)]
+        shares[suspects] = np.asarray((values[:, suspects] != 0).mean(0)) if len(suspects) else 1.0
+    return np.sqrt(_RARE / np.where(shares > 0, np.minimum(shares, _RARE), _RARE))
 
 
 def _sparse_units(values: sparse.csr_array) -> Units:
