@@ -48,7 +48,7 @@ def _poisson(log_rate: np.ndarray, logits: np.ndarray, x: np.ndarray) -> np.ndar
 _POISSON = Curve(_poisson, 2, jet="zero_inflated_poisson")  # all but log x!, so that each predictor is read once
 # log(odds of an extra zero + the count's own chance of zero), of the logs of the count's arguments and of half the log
 # odds, along which it bends twice as slowly
-_ZEROS = {Poisson: Curve(_poisson_zero, 2), NegativeBinomial: Curve(_negative_binomial_zero, 3)}
+_ZEROS: dict[type, Curve] = {Poisson: Curve(_poisson_zero, 2), NegativeBinomial: Curve(_negative_binomial_zero, 3)}
 
 
 class ZeroInflated(Wrapping):

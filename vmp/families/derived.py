@@ -61,7 +61,8 @@ class Altered(Derived):
     def ppf(self, levels: Any) -> np.ndarray: ...
 
     def map(self, function: Callable[[np.ndarray], np.ndarray]) -> Self:
-        return replace(self, **{k: x.map(function) if k == "inner" else function(x) for k, x in self.arrays().items()})
+        arrays = {name: function(array) for name, array in self.arrays().items() if name != "inner"}
+        return replace(self, inner=self.inner.map(function), **arrays)
 
     @cached_property
     def frozen(self) -> Any:

@@ -146,7 +146,7 @@ class Rebound:
                 "or take new ones. Fit with all of them on that plate, even those that have no data."
             )
         out = None if old.out is None else self[old.out]
-        idle = old.factor.records if out is not old.out and out.observed is None else ()
+        idle = old.factor.records if out is not None and out is not old.out and out.observed is None else ()
         arguments = {port: self._read(x) for port, x in old.factor.arguments.items() if port not in idle}
         same = all(arguments.get(port) is argument for port, argument in old.factor.arguments.items())
         if same and out is old.out and not self.is_new(old):

@@ -4,6 +4,7 @@ A *jet* is a function's value with its first and second derivatives. With it, fo
 """
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 from numpy.polynomial import chebyshev
@@ -18,7 +19,7 @@ _STRIP = 256  # rows, so that a strip's sums stay in the first-level cache
 Jet = tuple[float, float, float, float, float, float]  # f, f_1, f_2, f_11, f_12, f_22
 
 
-def _scaled_tail(t: np.ndarray) -> np.ndarray:
+def _scaled_tail(t: Any) -> Any:
     x = 4 * (1 + t) / (1 - t)
     return 0.5 * erfcx(x * 0.5**0.5) * (4 + x)
 

@@ -163,8 +163,8 @@ def _by_jets(curve: Curve, rows: _Rows) -> np.ndarray:
     result = jets.expected(str(curve.jet), arrays, rows.size)
     if len(rows.moving) == 1:
         result = result[[0, 1, 3] if rows.moving == [0] else [0, 2, 6]]
-    if is_wide.any():
-        result[:, wide] = _by_values(curve, rows.at(curve, wide := np.flatnonzero(is_wide)))
+    if len(wide := np.flatnonzero(is_wide)):
+        result[:, wide] = _by_values(curve, rows.at(curve, wide))
     return result
 
 
