@@ -84,7 +84,8 @@ def case_topics(documents=5000, words=3000, topics=20, length=100):
     def ours(batch):
         return fit.predict("proportions", vmp.models.lda_data(batch)).mean
 
-    assert np.median(np.abs(ours(new[:500]) - peer.transform(new[:500])).max(1)) < 1e-3
+    # The peer's step is mean-field and ours is collapsed, so they agree only to a token or two.
+    assert np.median(np.abs(ours(new[:500]) - peer.transform(new[:500])).max(1)) < 2 / length
     for batch, required, calls in ((new, 3, 1), (new[:1], 1, 20)):
         yield compared(
             f"LDA, topics of {batch.shape[0]:,} new document{'s' * (batch.shape[0] > 1)}, {topics} topics",

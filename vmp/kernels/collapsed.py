@@ -102,16 +102,17 @@ def log_evidence(corpus: Corpus, shares: np.ndarray, tables: Tables) -> Any:
     return total, error
 
 
-def fit_documents(corpus: Corpus, prior: np.ndarray, topics: np.ndarray, tol: float, most: int) -> tuple[Any, ...]:
-    """New documents' concentrations (D, K) from their `prior`, with the mean `topics` (V, K) held; EP's estimate of
-    each one's log probability; and whether all came within `tol` sds of still in `most` rounds.
+def fit_documents(corpus: Corpus, prior: np.ndarray, topics: np.ndarray, tol: float, most: int, scored: bool) -> Any:
+    """New documents' concentrations (D, K) from their `prior`, with the `padded` mean `topics` (V, K) held; if
+    `scored`, EP's estimate of each one's log probability; and whether all came within `tol` sds of still.
     """
-    result, scores = np.array(prior, dtype=float, order="C"), np.zeros(len(prior))
+    result, scores = padded(prior), np.zeros(len(prior) * scored)
 
     def run(part: slice) -> bool:
-        return _fold_in(*corpus[1:], part.start, part.stop, result, scores, topics, tol, most)
+        return _fold_in(*corpus[1:], part.start, part.stop, result, scores, topics, prior.shape[1], tol, most)
 
-    return result, scores, all(parallel_map(run, _parts(corpus, 32 * prior.shape[1], 64)))
+    settled = all(parallel_map(run, _parts(corpus, 32 * prior.shape[1], 64)))
+    return result[:, : prior.shape[1]].copy(), scores, settled
 
 
 def _parts(corpus: Corpus, width: int, most: int) -> list[slice]:
@@ -297,46 +298,57 @@ def _log_gammas_of_rows(counts: Any, prior: Any, copies: Any) -> float:
     return result + _log_gammas(values, weights, filled)
 
 
-@reordered_kernel
+@kernel
 def _fold_in(
-    words: Any, counts: Any, starts: Any, first: int, last: int, result: Any, scores: Any, topics: Any, tol: float,
-    most: int,
+    words: Any, counts: Any, starts: Any, first: int, last: int, result: Any, scores: Any, topics: Any, states: int,
+    tol: float, most: int,
 ) -> bool:  # fmt: skip
     width, converged = result.shape[1], True
-    weights = np.empty(width)
+    product, prior, now = scratch(width), scratch(width), scratch(width)
     for d in range(first, last):
         start, length = starts[d], starts[d + 1] - starts[d]
-        prior, now, shares = result[d].copy(), np.zeros(width), np.zeros((length, width))
+        shares, before = scratch(length * width), result[d]
+        for k in range(width):
+            prior[k], now[k] = before[k], 0.0
         for turn in range(most):
             for n in range(length):
-                own, total = min(counts[start + n], 1.0), 1e-300
-                for k in range(width):
-                    weights[k] = (prior[k] + max(now[k] - own * shares[n, k], 0.0)) * topics[words[start + n], k]
-                    total += weights[k]
-                scale = 1 / total
-                for k in range(width):
-                    now[k] += counts[start + n] * (weights[k] * scale - shares[n, k])
-                    shares[n, k] = weights[k] * scale
+                w, less, lanes = words[start + n] * width, splat(-min(counts[start + n], 1.0)), splat(0.0)
+                for k in range(0, width, LANES):
+                    cavity = _without(now, k, multiply(load(shares, n * width + k), less), prior, k)
+                    store(product, k, multiply(cavity, load(topics, w + k)))
+                    lanes = add(lanes, load(product, k))
+                scale, copies = splat(1 / (sum_lanes(lanes) + 1e-300)), splat(counts[start + n])
+                for k in range(0, width, LANES):
+                    new = multiply(load(product, k), scale)
+                    change = multiply_add(load(shares, n * width + k), splat(-1.0), new)
+                    store(now, k, multiply_add(change, copies, load(now, k)))
+                    store(shares, n * width + k, new)
             moved = turn == 0
-            for k in range(width):
+            for k in range(states):
                 value = prior[k] + max(now[k], 0.0)
-                moved |= (value - result[d, k]) ** 2 > tol * tol * value
-                result[d, k] = value
+                moved |= (value - before[k]) ** 2 > tol * tol * value
+                before[k] = value
             if not moved:
                 break
         else:
             converged = False
-        score, copies = math.lgamma(prior.sum()) - math.lgamma(result[d].sum()), 0.0
-        for n in range(length):
-            own, chance, cavity = min(counts[start + n], 1.0), 1e-300, 0.0
-            for k in range(width):
-                weights[k] = prior[k] + max(now[k] - own * shares[n, k], 0.0)
-                chance += weights[k] * topics[words[start + n], k]
-            for k in range(width):
-                cavity += _log_gamma(weights[k])
-            score += counts[start + n] * math.log(chance) + max(counts[start + n], 1.0) * cavity
-            copies += max(counts[start + n], 1.0)
-        for k in range(width):
-            score += (1 - copies) * _log_gamma(result[d, k]) - _log_gamma(prior[k])
-        scores[d] = score
+        if len(scores):
+            tokens = slice(start, start + length)
+            scores[d] = _score(words[tokens], counts[tokens], shares, prior[:states], now, topics)
     return converged
+
+
+@reordered_kernel
+def _score(words: Any, counts: Any, shares: Any, prior: Any, now: Any, topics: Any) -> float:
+    score, copies = math.lgamma(prior.sum()) - math.lgamma(prior.sum() + now.sum()), 0.0
+    for n in range(len(words)):
+        own, chance, cavity = min(counts[n], 1.0), 1e-300, 0.0
+        for k in range(len(prior)):
+            rest = prior[k] + max(now[k] - own * shares[n * len(now) + k], 0.0)
+            chance += rest * topics[words[n], k]
+            cavity += _log_gamma(rest)
+        score += counts[n] * math.log(chance) + max(counts[n], 1.0) * cavity
+        copies += max(counts[n], 1.0)
+    for k in range(len(prior)):
+        score += (1 - copies) * _log_gamma(prior[k] + max(now[k], 0.0)) - _log_gamma(prior[k])
+    return score

@@ -59,9 +59,9 @@ def fit_documents(
 
 
 def fold_in(
-    weights: Variable, groups: Data, seen: Variable, prior: np.ndarray, topics: np.ndarray, tol: float, max_sweeps: int
+    weights: Variable, groups: Data, seen: Variable, prior: np.ndarray, topics: np.ndarray, *options: Any
 ) -> tuple[Any, np.ndarray, bool]:
-    """As `fit_documents`, by the collapsed rule and from the mean `topics` (words, K); with each document's score."""
+    """As `fit_documents`, by the collapsed rule, and with the documents' scores. See `collapsed.fit_documents`."""
     from ...kernels import collapsed
 
     documents, counts, size = groups.codes(weights.plates[0]), seen.plates[0].counts, weights.plates[0].size
@@ -69,7 +69,7 @@ def fold_in(
     counts = np.ones(len(documents)) if counts is None else counts
     corpus = collapsed.Corpus.of(documents[order], seen.codes(0)[order], counts[order], size)
     prior = np.broadcast_to(prior, (size, *weights.shape))
-    fitted, scores, settled = collapsed.fit_documents(corpus, prior, topics, tol, max_sweeps)
+    fitted, scores, settled = collapsed.fit_documents(corpus, prior, topics, *options)
     return weights.family.belief({"log": fitted}), scores, settled
 
 

@@ -47,19 +47,21 @@ class Documents:
             learned = {x: query.posterior_of(x).moment(x, "x")[None] for x in found.prior.parents if not x.complete}  # type: ignore
             argument = found.prior.factor.arguments["concentration"]
             prior = along(evaluate(argument, learned), argument.plates, target.plates)[0]
-            return cls(*names, prior, np.ascontiguousarray(posterior.marginal(table).mean.T), reusable, True)
+            from ...kernels.collapsed import padded
+
+            return cls(*names, prior, padded(posterior.marginal(table).mean.T), reusable, True)
         logs = posterior.moment(table, "log") if posterior else special.log(table.numbers)
         if any(map(is_unknown, found.prior.inputs)) or not are_possible(logs):
             return None
         return cls(*names, known_distribution(found.prior, {}).concentration, logs, reusable)
 
-    def fitted(self, query: Query) -> list[Any]:
-        """The weights' belief; and, if `collapsed`, each document's log probability."""
+    def fitted(self, query: Query, scored: bool = True) -> list[Any]:
+        """The weights' belief; and, if `collapsed` and `scored`, each document's log probability."""
         nodes: list[Any] = [query.rebound[query.model[name]] for name in (self.name, self.groups, self.seen)]
         step: Any = fold_in if self.collapsed else fit_documents
-        *found, settled = step(*nodes, self.prior, self.table, STILL, MAX_SWEEPS)
+        *found, settled = step(*nodes, self.prior, self.table, STILL, MAX_SWEEPS, *[scored] * self.collapsed)
         warn_unless(settled)
         return found
 
     def marginal(self, query: Query) -> Any:
-        return self.fitted(query)[0]
+        return self.fitted(query, scored=False)[0]
