@@ -3,8 +3,10 @@
 A score is the log density at the fitted parameters, which for vmp are posterior means.
 """
 
+from contextlib import redirect_stderr
 from dataclasses import replace
 from functools import partial
+from io import StringIO
 
 import numpy as np
 import pandas as pd
@@ -324,12 +326,8 @@ def _recommenders(seen, unseen, rank, sizes):
         )
 
     def gibbs(steps):
-        model = myfm.MyFMRegressor(rank)
-        return model.fit(design(seen), seen.rating.to_numpy(float), n_iter=steps, group_shapes=sizes, callback=_silence)
+        with redirect_stderr(StringIO()):  # its progress bar
+            return myfm.MyFMRegressor(rank).fit(design(seen), seen.rating.to_numpy(), n_iter=steps, group_shapes=sizes)
 
     for steps in (25, 50, 100, 200):
         yield Side(f"myFM, {steps} steps", partial(gibbs, steps), lambda fit: [fit.predict(design(unseen))])
-
-
-def _silence(*_):
-    return False, None

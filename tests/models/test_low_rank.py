@@ -119,6 +119,21 @@ def test_one_wild_rating_harms_only_its_own_user(rng):
     assert np.abs(fit["consistency"].mean[user[0]]) < 1e-6 and predicted.sd.max() < 1
 
 
+@pytest.mark.parametrize("priors", [None, {"noise_sd": vmp.HalfNormal(1.0)}])
+def test_a_predicted_rating_has_the_exact_moments(rng, priors):
+    user, item, rating, _ = _ratings(rng, [], 0.5)
+    g = models.matrix_factorization(user[:200], item[:200], rating[:200], 1, users=range(61), priors=priors)
+    fit = vmp.infer(g, q="mean-field")
+    who, what = np.array([user[0], 60]), np.array([0, 0])
+    predicted = fit.predict("rating", {"user": who, "item": g["items"].labels[what]})
+    terms = [(fit["mean"], ()), (fit["user_bias"], who), (fit["item_bias"], what)]
+    consistency = fit["consistency"].params
+    noise = (fit["noise_sd"].var + fit["noise_sd"].mean ** 2) * consistency["rate"] / (consistency["shape"] - 1)
+    product = fit["taste"].mean[who] @ fit["traits"].mean[0]
+    np.testing.assert_allclose(predicted.mean, product + sum(np.asarray(x.mean)[at] for x, at in terms), rtol=1e-9)
+    np.testing.assert_allclose(predicted.var, noise[who] + sum(np.asarray(x.var)[at] for x, at in terms), rtol=5e-3)
+
+
 @pytest.mark.parametrize("priors", ["known", "shared", "each"])
 def test_the_ratings_solver_ends_at_a_fixed_point_of_the_engine(rng, priors):
     user, item, rating, truth = _ratings(rng, [2, 1], 0.3)

@@ -152,7 +152,7 @@ def matrix_factorization(
     ((port, spread),) = add_spread(g, priors, "noise_sd", "noise", weak_precision(data.scale)).items()
     # With one noise for all, components are spent on the few users who rate erratically, and predict worse.
     consistency = g.add("consistency", Gamma(4.0, rate=4.0), plates=users)
-    noise = {port: spread * (consistency if port == "precision" else consistency**-0.5)[who]}
+    noise = {port: spread * (consistency[who] if port == "precision" else consistency[who] ** -0.5)}
     expected = mean + user_bias[who] + item_bias[what] + taste[who] @ traits[what]
     g.add("rating", Normal(expected, **noise), plates=pair, observed=rating)
     return with_priors(g, priors)

@@ -137,7 +137,7 @@ def _start_table(start: Any, found: LowRank, attempt: int) -> set[Variable] | No
             _set_near(engine, {x: ((solved.noise * known) ** (-1 / power))[slice(None) if x.plates else 0]})
         start.update(prior.powers)
         start.update([scores, *(x for x in others if x not in noise.powers)])
-        if remaining:  # a draw for each gap, so that the table keeps its covariance
+        if remaining and gaps is not None:  # a draw for each gap, so that the table keeps its covariance
             qfactor = engine.qfactor_of[scores]
             drawn = np.asarray(qfactor.draw(qfactor.belief, engine.rng, 1)[scores][0]) + engine.origins.get(scores, 0.0)
             filled = drawn @ _mean(engine, loadings).T + engine.rng.standard_normal(table.shape) * solved.noise**0.5
@@ -206,7 +206,7 @@ def _start_ratings(start: Any, found: LowRank, attempt: int) -> set[Variable] | 
     for term in found.others:
         variable: Any = referent(term)
         if variable in engine.qfactor_of and len(engine.folded.factors_of(variable)) == 2:
-            if term is variable and not variable.plates:
+            if not variable.plates and referent(term) is term:
                 roles.setdefault("mean", variable)
             for name, side in (("user_bias", taste), ("item_bias", traits)):
                 same = variable.plates == side.plates and np.array_equal(_codes(term, variable), codes[side])  # type: ignore

@@ -107,8 +107,8 @@ def _biases_alone(ratings: Ratings, rank: int) -> Point:
     priors, users, variance = ratings.priors, ratings.shape[0], float(np.mean(ratings.values**2)) or 1.0
     taste = 1 / (priors.taste.known or priors.traits.known * 10 / variance or 1.0)
     spreads = (priors.noise, 1.0), (priors.user_bias, 0.2), (priors.item_bias, 0.2), (priors.traits, 1e-4 / taste)
-    *logs, traits = (-math.log(x.known) if x.known else math.log(share * variance) for x, share in spreads)
-    zeros, logs = np.zeros(users), np.array([*logs, math.log(taste)])
+    *first, traits = (-math.log(x.known) if x.known else math.log(share * variance) for x, share in spreads)
+    zeros, logs = np.zeros(users), np.array([*first, math.log(taste)])
     empty = np.zeros((users, 0)), np.zeros((users, 0, 0))
     return Point(np.zeros(()), zeros, *empty, zeros + logs[3], zeros, logs, traits * np.eye(rank))
 

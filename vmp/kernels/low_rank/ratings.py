@@ -162,7 +162,7 @@ class Ratings:
             (slopes[:, live] - x.bias / user_bias) @ x.taste, (x.taste.T * loads) @ x.taste, soft
         )
         y = y._replace(taste=tastes)
-        mean, moved = x.mean, []
+        mean, moved = x.mean, list[np.ndarray]()
         for effects, variance in ((own_bias, user_bias), (bias, item_bias)):
             shift = effects.sum() / variance - priors.mean[1] * (mean - priors.mean[0])
             shift /= len(effects) / variance + priors.mean[1]
