@@ -185,7 +185,7 @@ class CollapsedTopics(StoredMessages):
     def _replaced(self) -> tuple[Any, list[QFactor]]:
         """The terms and the q-factors whose share of the ELBO the estimate stands in for."""
         program, variables = self.program, [self._model.gate, *(side.variable for side in self._sides)]
-        own = [term for owner in (*program.stored, *variables) for term in program.terms[owner]]
+        own = [term for owner in list[Any]([*program.stored, *variables]) for term in program.terms[owner]]
         return program.tensor(own).tensor, [program.qfactor_of[variable] for variable in variables]
 
     def corrections(self) -> np.ndarray:
