@@ -8,7 +8,7 @@ Papaspiliopoulos and Zanella, 2025), widened along the directions in which Lancz
 
 import math
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from scipy import sparse
 from scipy.linalg import eigh_tridiagonal
 
 from .patterns import Pattern, dense_work, sparse_work
+from .threads import parallel_map, split
 
 _FEW, _MOST_HUBS = 64, 500  # coordinates of a member that is a hub anyway; and of all the hubs
 _STEPS, _DIRECTIONS = 20, 8  # of Lanczos' method; and those that are kept
@@ -162,9 +163,15 @@ class CrossedPattern(Pattern):
 
     def inverse_at(self, values: np.ndarray, selected: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         factor, rows, columns = self._factor(values), self.rank[rows], self.rank[columns]
-        inverse, step = _dots(factor.spread, rows, columns), max(2**20 * self.size // factor.local.nnz, 1)
-        for part in (slice(start, start + step) for start in range(0, len(rows), step)):
-            inverse[part] += factor.local[rows[part]].multiply(factor.local[columns[part]]).sum(1)
+        inverse, local = _dots(factor.spread, rows, columns), factor.local
+        low, high = np.minimum(rows, columns), np.maximum(rows, columns)
+        if len(beyond := np.flatnonzero(high >= self.a)):
+            near = local @ local[self.a :].T
+            near.sort_indices()
+            inverse[beyond] += near[low[beyond], high[beyond] - self.a]
+        within = np.flatnonzero(high < self.a)  # all such products at once would be dense
+        for part in (within[x] for x in split(len(within), len(within) * local.nnz // self.size // 2**20)):
+            inverse[part] += local[rows[part]].multiply(local[columns[part]]).sum(1)
         return inverse
 
 
@@ -172,6 +179,16 @@ def _dots(table: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarra
     from .gathered_loops import dots
 
     return dots(table, rows, table, columns)
+
+
+def _gram_times(matrix: sparse.csr_array, vectors: np.ndarray) -> np.ndarray:
+    from .design_loops import gram_times
+
+    padded = np.zeros((len(vectors), -(-vectors.shape[1] // 4), 4))
+    padded.reshape(len(vectors), -1)[:, : vectors.shape[1]] = vectors
+    fours = list(np.ascontiguousarray(padded.swapaxes(0, 1)))
+    products = parallel_map(partial(gram_times, matrix.indptr, matrix.indices, matrix.data), fours)
+    return np.hstack(products)[:, : vectors.shape[1]]
 
 
 def _times(left: np.ndarray, right: np.ndarray) -> np.ndarray:
@@ -240,7 +257,8 @@ class _Factor:
     def _schur(self, vectors: np.ndarray) -> np.ndarray:
         """S times vectors of B, in units that give it an identity for each diagonal block."""
         vectors = self._wb_t @ vectors
-        return self._wb @ (self._within @ vectors - self._g_t @ (self._g @ vectors))
+        through = self._g_t @ (self._g @ vectors) if vectors.size <= len(vectors) else _gram_times(self._g, vectors)
+        return self._wb @ (self._within @ vectors - through)
 
     def _narrowest(self) -> tuple[np.ndarray, np.ndarray]:
         """The least Ritz values of that matrix, up to 1, and their vectors."""

@@ -1,4 +1,4 @@
-"""The loops of `designs`, over the rows `start` to `stop`, and the search for equal rows.
+"""Loops over sparse designs: those of `designs`, over the rows `start` to `stop`, and the search for equal rows.
 
 A design comes as its CSR pointers, columns and values. A flat table has `block` entries for each of the `codes`, if
 there are any, and for two designs a block has rows of that `width`.
@@ -72,6 +72,24 @@ def scatter(
             for q in range(p if form == TRIANGLE else uint64(pointers2[n]), uint64(pointers2[n + 1])):
                 table[uint64(line + columns2[q])] += weight * values2[q]
     return table
+
+
+@kernel
+def gram_times(pointers: Array, columns: Array, values: Array, vectors: Array) -> Array:
+    """X' X times (columns, 4) vectors, in one pass over X that costs little more than it would for one."""
+    out = np.zeros_like(vectors)
+    flat, sums = vectors.ravel(), out.ravel()
+    one, two, three = uint64(1), uint64(2), uint64(3)
+    for n in range(len(pointers) - 1):
+        a = b = c = d = 0.0
+        for p in range(uint64(pointers[n]), uint64(pointers[n + 1])):
+            at, x = uint64(4 * columns[p]), values[p]
+            a, b, c, d = a + x * flat[at], b + x * flat[at + one], c + x * flat[at + two], d + x * flat[at + three]
+        for p in range(uint64(pointers[n]), uint64(pointers[n + 1])):
+            at, x = uint64(4 * columns[p]), values[p]
+            new = sums[at] + x * a, sums[at + one] + x * b, sums[at + two] + x * c, sums[at + three] + x * d
+            sums[at], sums[at + one], sums[at + two], sums[at + three] = new
+    return out
 
 
 @kernel

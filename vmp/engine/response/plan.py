@@ -142,7 +142,7 @@ class Planning:
         """Whether a link reads many rows for each latent coordinate."""
         atoms = (atom for terms in self._program.terms.values() for term in terms for atom in term.atoms)
         rows = (math.prod(axis.size for axis in x.batch) for x in atoms if isinstance(x, Function) and x.rule.curved)
-        return max(rows, default=0) >= max(_MANY_ROWS, 50 * sum(x.weight for x in self._program.qfactors))
+        return max(rows, default=0) >= max(_MANY_ROWS, 10 * sum(x.weight for x in self._program.qfactors))
 
     @cached_property
     def _passes(self) -> float:
