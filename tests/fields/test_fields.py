@@ -200,3 +200,17 @@ def test_faults_are_named():
     g.factorize("field")
     with pytest.raises(vmp.ModelError, match="g.factorize"):
         vmp.infer(g)
+
+
+@pytest.mark.parametrize("rule", [None, "ep", "vmp"])
+def test_a_flat_prior_takes_a_link_under_any_rule(rule):
+    """Its two logits have a flat level, so the posterior is a sum over a grid."""
+    g = vmp.FactorGraph()
+    side, grid = g.plate("side", 2), np.linspace(-6, 6, 241)
+    field = g.add("field", vmp.RandomWalk(sd=0.5, constrain=None), side)
+    g.add("y", vmp.Binomial(12, logits=field), side, observed=[3, 8])
+    left, right = stats.binom.pmf([[3], [8]], 12, stats.logistic.cdf(grid))
+    joint = np.outer(left, right) * stats.norm.pdf(grid[:, None] - grid, scale=0.5)
+    fit = vmp.infer(g, rule=rule)
+    assert fit["field"].mean[0] == pytest.approx(grid @ joint.sum(1) / joint.sum(), abs=0.01)
+    assert fit.log_evidence == pytest.approx(np.log(joint.sum() * 0.05**2 * 2**0.5), abs=0.01)

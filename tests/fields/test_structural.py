@@ -168,3 +168,12 @@ def test_the_stationary_prior_integrates_to_one():
     g.add("ar", prior, observed=values[0])
     weights = np.exp(vmp.Engine(g).elbo() + logs - stats.logistic.logpdf(points, scale=0.5).sum(1))
     assert weights.mean() == pytest.approx(1, abs=0.02)
+
+
+def test_leaving_one_out_is_fitting_without_it():
+    given = SERIES["seat belts"]()
+    loo, y = vmp.infer(structural_time_series(**given)).loo(), given.pop("y")
+    for step in 5, 120:
+        without = vmp.infer(structural_time_series(y.mask(np.arange(len(y)) == step), **given))
+        assert loo.pointwise[step] == pytest.approx(without.predict("y").log_density(y)[step], abs=0.05)
+    assert loo.pointwise[30] == 0 and not loo.unreliable

@@ -40,8 +40,8 @@ def _rank_and_logdet(precision: Expression) -> tuple[Any, Any]:
     if (known := _known_matrix(precision)) is None:
         return precision.shape[0], logdet(precision)
     if isinstance(precision, Constant):
-        rank, volume = rank_and_logdet(precision.values)
-        return float(rank), float(volume)
+        found = rank_and_logdet(precision.values)
+        return float(found[0]), float(found[1])
     if precision is known:
         return statistic("rank", _rank, known, core=2), statistic("logdet", _generalized_logdet, known, core=2)
     if isinstance(precision, Indexed):

@@ -48,6 +48,8 @@ class RandomWalk(GaussianField):
     1.0
     """
 
+    lengths: Any
+
     def __init__(
         self,
         order: int = 1,

@@ -11,6 +11,7 @@ from ..errors import ConvergenceWarning, ModelError
 from ..graph.nodes import Variable
 from ..options import require_count
 from ..posterior.beliefs import entries
+from ..posterior.loo.chains import of_exact_chain
 from ..posterior.loo.estimate import UNRELIABLE, LeaveOneOut, estimated
 from ..posterior.loo.units import Units, observed_names, require_data, units_of
 from .conditioning.refits import observing
@@ -45,7 +46,9 @@ def _over(fit: Any, names: list[str], over: Any, draws: int | None, refits: int 
         size = sum(entries(x) for x in fit.graph.variables if x.observed is not None)
         refits = min(_MOST_REFITS, int(_WORK / max(1, size * max(fit.sweeps, 10))))
     for units in units_of(fit.graph, names, over):
-        parts.append(_refitted(fit, units, estimated(fit, units, draws, seed), refits, seed))
+        parts.append(
+            of_exact_chain(fit, units) or _refitted(fit, units, estimated(fit, units, draws, seed), refits, seed)
+        )
         refits -= parts[-1].refits
     return LeaveOneOut.joined(parts)
 

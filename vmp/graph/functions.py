@@ -135,8 +135,8 @@ def _log(expression: Expression, of_known: Callable[[np.ndarray], np.ndarray]) -
         return reduce(operator.add, [_log(child, _log_magnitude) for child in expression.children])
     if (found := as_power(expression)) and any(hasattr(leaf, "family") for leaf in found[0].operands()):
         return found[1] * _log(found[0], _log_magnitude)
-    if (placed := placed_scalars(expression)) and sum(vector for vector, _ in placed).all():
-        known = as_expression(of_known(sum(vector for vector, _ in placed)))
+    if (placed := placed_scalars(expression)) and np.all(whole := np.sum([x for x, _ in placed], 0)):
+        known = as_expression(of_known(whole))
         return sum((as_expression(vector != 0) * _log(scalar, of_known) for vector, scalar in placed), known)
     if isinstance(expression, Choice):
         return _before_indices(partial(_log, of_known=of_known), expression)

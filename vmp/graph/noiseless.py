@@ -49,7 +49,7 @@ def noise_masks(spread: Expression) -> tuple[Expression, list[Expression]]:
     if not is_unknown(spread):
         return Apply((spread,), "or_one", _or_one), [Apply((spread,), "noisy", _noisy)]
     if placed := placed_scalars(spread):
-        silent = sum(vector for vector, _ in placed) == 0
+        silent = np.sum([vector for vector, _ in placed], 0) == 0
         return (spread + silent, [as_expression(~silent)]) if silent.any() else (spread, [])
     if not (isinstance(spread, Product) and spread.elementwise):
         raise ModelError(_CHOSEN.format(spread))

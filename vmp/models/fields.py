@@ -58,8 +58,8 @@ def add_bym2(g: FactorGraph, name: str, network: Any, plate: Plate | str, scale:
         shared, own = (g.add(f"{name}_{x}_sd", HalfNormal(scale / 2**0.5)) for x in ("field", "own"))
         field = g.add(f"{name}_field", ICAR(network, sd=shared, scale=True), plate)
         effect = g.add(f"{name}_effect", Normal(field, sd=own), plate)
-    g.define(f"{name}_sd", np.hypot(shared, own))
-    g.define(f"{name}_mixing", shared**2 / (shared**2 + own**2))
+    g.define(f"{name}_sd", (variance := shared**2 + own**2) ** 0.5)
+    g.define(f"{name}_mixing", shared**2 / variance)
     return effect
 
 
@@ -146,7 +146,7 @@ def _areas_of(row: Plate, areas: Plate) -> np.ndarray:
 
 
 def add_spline(
-    g: FactorGraph, name: str, x: Data, size: int = 20, *, period: float | None = None, scale: float = 1.0
+    g: FactorGraph, name: str, x: Any, size: int = 20, *, period: float | None = None, scale: float = 1.0
 ) -> Expression:
     """Adds a smooth function of a covariate: cubic B-splines whose coefficients are a random walk of order 2.
 
@@ -182,7 +182,7 @@ def add_spline(
     """
     require_count("size", size, 4)
     require_memory(8 * int(size) ** 2, f"size={size:,}")
-    if not isinstance(x, Data) or x.shape:
+    if not issubclass(type(x), Data) or x.shape:
         raise ModelError("x is a g.data with one number for each element.")
     if period is not None and not (isinstance(period, Real) and 0 < period < np.inf):
         raise ModelError(f"period is a positive number, and {period!r} is not.")

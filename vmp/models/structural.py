@@ -157,7 +157,7 @@ def _covariates(g: FactorGraph, given: Table, series: np.ndarray) -> Any:
 def _seasons(seasons: Any, steps: int) -> list[_Part]:
     """Shortest first. A frequency that a shorter period has is left out of a longer one, as a day's are of a week."""
     periods = list(seasons) if isinstance(seasons, Iterable) else [] if seasons is None else [seasons]
-    if not all(isinstance(x, Real) and 2 <= x < np.inf for x in periods) or len(set(periods)) < len(periods):
+    if not all(isinstance(x, Real) and 2 <= float(x) < np.inf for x in periods) or len(set(periods)) < len(periods):
         raise ModelError(f"seasons lists distinct periods of 2 steps or more, such as [12], and {seasons!r} does not.")
     parts, taken = list[_Part](), set[float]()
     for period in sorted(periods):

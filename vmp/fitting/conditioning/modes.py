@@ -30,7 +30,10 @@ def _derivatives(
     above, below = log_density((points[:, None] + np.stack([moves, -moves])).reshape(-1, size)).reshape(2, count, -1)
     bends, curvatures = 2 * logs[:, None] - above - below, np.empty((count, size, size))
     curvatures[:, rows, columns] = 0.5 * (bends[:, size:] - bends[:, rows] - bends[:, columns])
-    curvatures[:, columns, rows], curvatures[:, *np.diag_indices(size)] = curvatures[:, rows, columns], bends[:, :size]
+    curvatures[:, columns, rows], curvatures[:, range(size), range(size)] = (
+        curvatures[:, rows, columns],
+        bends[:, :size],
+    )
     return (above - below)[:, :size] / (2 * steps), curvatures / (steps[:, :, None] * steps[:, None])
 
 

@@ -4,6 +4,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from ...engine.blocks import Block
 from ...engine.core import Core
 from ...errors import ModelError, NumericalError
 from ...graph.factor import Distribution
@@ -21,14 +22,24 @@ def start_flat(engine: Core, variable: Variable, densities: list[FactorNode]) ->
     qfactor = engine.qfactor_of[variable]
     prior = engine.messages(qfactor, [*densities, *qfactor.variables])
     messages = {key: prior[key] if key[1] == "x" else x for key, x in qfactor.messages().items()}
+    if _stored_for(engine, variable):  # they are still silent, and a link's own scale is 1
+        messages |= {key: x - 0.5 for key, x in messages.items() if key[1] == "square"}
     with suppress(NumericalError):
         engine.assign(qfactor, qfactor.propose(messages))
 
 
+def _stored_for(engine: Core, variable: Variable) -> list[Block]:
+    qfactor = engine.qfactor_of[variable]
+    return [block for block in engine.blocks if block.factor and qfactor in engine.stored(block).receivers]
+
+
 def require_pinned(engine: Core) -> None:
     """Call once the Gaussians' neighbours have their priors."""
-    for variable, qfactor in engine.qfactor_of.items():
-        if qfactor.gaussians and any(map(is_flat, engine.folded.densities(variable))):
+    for variable in list(engine.qfactor_of):
+        if any(map(is_flat, engine.folded.densities(variable))):
+            for block in _stored_for(engine, variable):
+                (stored := engine.stored(block)).commit(stored.propose())
+            qfactor = engine.qfactor_of[variable]
             belief = qfactor.propose(qfactor.messages())
             if not (np.isfinite(qfactor.entropy_of(belief)) and np.all(qfactor.inflation(belief) < _LOST)):
                 raise ModelError(
