@@ -37,3 +37,14 @@ def test_many_corrected_gamma_draws_have_the_right_quantiles():
     shape, scores = np.array([0.5, 3, 400]), np.random.default_rng(0).normal(size=(2000, 3))
     exact = stats.gamma(shape, scale=2).ppf(special.ndtr(scores))
     np.testing.assert_allclose(_quantiles(Gamma(), 2 * shape, 4 * shape, scores), exact, rtol=2e-3)
+
+
+def test_many_rows_take_only_the_draws_that_they_need():
+    rng = np.random.default_rng(0)
+    X, new = rng.normal(size=(3000, 2)), rng.normal(size=(6000, 2))
+    fit = vmp.infer(vmp.models.softmax_regression(X, np.digitize(X[:, 0] + rng.logistic(size=3000), [-1, 1])))
+    data = {"X": new, "y": np.ones(6000, int)}
+    few = {name: values[:5] for name, values in data.items()}
+    exact = fit.predict("y", {"X": few["X"]}, draws=40_000).probs
+    np.testing.assert_allclose(fit.predict("y", {"X": new}).probs[:5], exact, atol=2e-4)
+    np.testing.assert_allclose(fit.score(data)[:5], np.log(exact[:, 1]), atol=1e-3)

@@ -230,6 +230,11 @@ class Belief(Summary):
         return np.maximum(abs(self.mean - other.mean), abs(sd - other_sd)) / (np.maximum(sd, other_sd) + 1e-300)
 
 
+def central_ends(quantile: Callable[[float], np.ndarray], level: float) -> tuple[np.ndarray, np.ndarray]:
+    """An interval from a quantile function. Those of `scipy.special` spare importing `scipy.stats`."""
+    return quantile((1 - level) / 2), quantile((1 + level) / 2)
+
+
 def sampled_interval(belief: Summary, level: float) -> tuple[np.ndarray, np.ndarray]:
     """A central interval from 10,000 seeded draws, for coordinates with no closed-form quantile."""
     draws = belief.draw(np.random.default_rng(0), (10_000, *belief.mean.shape))

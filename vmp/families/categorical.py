@@ -5,10 +5,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..kernels import device, special
+from ..kernels import device, linalg, special
 from .base import Belief, Family, Natural, Shape, Statistics, each, scipy_stats, sum_last
 from .domains import Domain
 
+RARE = 1e-16  # a probability whose logit may change vastly, and to no effect
 _NEGLIGIBLE = 1e-200  # softmax's floor lies under this, and stands for an exact zero
 
 
@@ -107,6 +108,12 @@ class DiscreteBelief(Belief):
     def standardized_change(self, other: Self) -> np.ndarray:
         # To first order, the change in a probability p over the sd sqrt(p) of its indicator.
         return 2 * np.abs(np.sqrt(self.probs) - np.sqrt(other.probs))
+
+    def tangents(self, logits: np.ndarray) -> np.ndarray:
+        """The changes of the probabilities, from those of the logits, which have one more axis in front."""
+        probs = self.probs * (self.probs > RARE)
+        weighted = probs * logits
+        return weighted - probs * linalg.sum_rows(weighted)[..., None]
 
     def _quantile(self, level: Any) -> np.ndarray:
         return special.quantile_states(self.probs, np.asarray(level)[..., None])

@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
-from scipy.special import erfinv
 
 from ..kernels import linalg
 from .base import Natural, Shape
@@ -37,10 +36,6 @@ class CorrelatedGaussian(DenseGaussian):
     def params(self) -> dict[str, Any]:
         with np.errstate(divide="ignore"):  # an observed step has no spread
             return self._alone.params
-
-    def interval(self, level: float) -> tuple[np.ndarray, np.ndarray]:
-        half_width = np.sqrt(2 * self.var) * erfinv(level)
-        return self.location - half_width, self.location + half_width
 
     def natural(self) -> Natural:
         return self._alone.natural()

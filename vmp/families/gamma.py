@@ -12,7 +12,7 @@ from scipy.special import gammaincinv, zeta
 from ..errors import ModelError
 from ..kernels import gamma_moments, special
 from ..kernels.grids import Densities
-from .base import NARROW, UNNAMED, Belief, Family, Natural, Shape, identity, scipy_stats, sum_last
+from .base import NARROW, UNNAMED, Belief, Family, Natural, Shape, central_ends, identity, scipy_stats, sum_last
 from .domains import NOT_NEGATIVE
 from .powers import LOG_SQUARE, is_further, of_log, power_of
 
@@ -140,6 +140,9 @@ class GammaBelief(Belief):
     def log_quantiles(self, levels: np.ndarray) -> np.ndarray:
         """Those of log x, at levels (m, *plates, *value)."""
         return np.log(np.maximum(gammaincinv(self.shape, levels), 1e-100) / self.rate)
+
+    def interval(self, level: float) -> tuple[np.ndarray, np.ndarray]:
+        return central_ends(lambda p: gammaincinv(self.shape, p) / self.rate, level)
 
     def draw(self, rng: np.random.Generator, size: Shape) -> np.ndarray:
         return rng.standard_gamma(self.shape, size) / self.rate

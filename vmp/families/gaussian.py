@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+from scipy.special import erfinv
 
 from ..kernels import linalg
 from ..kernels.roots import square_root
@@ -140,6 +141,10 @@ class GaussianBelief(Belief):
 
     def coordinates(self) -> Any:
         return scipy_stats().norm(self.location, np.sqrt(self.var))
+
+    def interval(self, level: float) -> tuple[np.ndarray, np.ndarray]:
+        half_width = np.sqrt(2 * self.var) * erfinv(level)
+        return self.location - half_width, self.location + half_width
 
     def log_normalizer(self) -> np.ndarray:
         return -self.log_density(np.zeros(self.family.shape))

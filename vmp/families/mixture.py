@@ -19,6 +19,7 @@ from .derived import Derived, Probabilities, central
 from .gaussian import Gaussian
 
 _EMPTY = 1e-3
+_SETTLED, _FEWEST = 0.005, 40  # the standard error of an average, in its own unit; and the draws that can show it
 
 Part = tuple[np.ndarray, Any]  # log weights (components, *plates), and a distribution with those leading axes
 
@@ -34,6 +35,21 @@ def log_sum(logs: np.ndarray) -> np.ndarray:
     return shares(logs)[1]
 
 
+def settled_mean(batches: Iterable[tuple[int, np.ndarray]], square: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    """The mean of the means of some batches of draws, each with its size. It stops once their spread shows it settled.
+
+    `square(mean)` is the square of the unit that an error is judged in.
+    """
+    draws, total, squares = 0, np.zeros(()), np.zeros(())
+    for count, (size, own) in enumerate(batches):
+        draws, total, squares = draws + size, total + size * own, squares + size * own**2
+        mean = total / draws
+        errors = squares / draws - mean**2
+        if count > 1 and draws >= _FEWEST and (errors <= count * _SETTLED**2 * square(mean) + 1e-15).all():
+            break
+    return mean
+
+
 @dataclass(eq=False)
 class Mixture(Derived):
     """A weighted sum of distributions on plates of the sizes `plates`. `parts()` yields them, a few at a time.
@@ -45,6 +61,7 @@ class Mixture(Derived):
     plates: Shape
     parts: Callable[[], Iterable[Part]]
     sampled: bool = False
+    may_stop: bool = False  # whether its mean may leave out the last of many batches of draws
 
     def _average(self, quantity: Callable[[Any], np.ndarray]) -> np.ndarray:
         total = np.zeros(())
@@ -57,7 +74,10 @@ class Mixture(Derived):
 
     @cached_property
     def mean(self) -> np.ndarray:
-        return self._average(lambda distribution: distribution.mean)
+        if not self.may_stop:
+            return self._average(lambda distribution: distribution.mean)
+        noise = np.nan_to_num(next(iter(self.parts()))[1].var.min(0), posinf=0.0)
+        return settled_mean(((len(logs), x.mean.mean(0)) for logs, x in self.parts()), lambda _: noise)
 
     @cached_property
     def var(self) -> np.ndarray:
@@ -80,7 +100,9 @@ class Mixture(Derived):
     def probs(self) -> np.ndarray:
         if not isinstance(self.family, Discrete):
             raise AttributeError("probs")
-        return self._average(lambda distribution: distribution.probs)
+        if not self.may_stop:
+            return self._average(lambda distribution: distribution.probs)
+        return settled_mean(((len(logs), x.probs.mean(0)) for logs, x in self.parts()), lambda p: p * (1 - p))
 
     def log_density_of_seen(self, values: np.ndarray) -> np.ndarray:
         ndim = len(self.plates) + len(self.family.shape)

@@ -4,9 +4,10 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
+from scipy.special import stdtrit
 
 from ..kernels import linalg
-from .base import Shape, Summary, each, scipy_stats
+from .base import Shape, Summary, central_ends, each, scipy_stats
 from .gaussian import Gaussian
 
 
@@ -51,6 +52,9 @@ class Student(Summary):
         return scipy_stats().t(self.df, self.location, self.scale)
 
     coordinates = to_scipy
+
+    def interval(self, level: float) -> tuple[np.ndarray, np.ndarray]:
+        return central_ends(lambda p: self.location + self.scale * stdtrit(self.df, p), level)
 
     def _noise(self, rng: np.random.Generator, size: Shape) -> np.ndarray:
         return self.scale * rng.standard_normal(size)

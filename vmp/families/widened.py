@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
+from scipy.special import betaincinv, gammaincinv
 
 from ..kernels import linalg
-from .base import Shape, Summary, scipy_stats
+from .base import Shape, Summary, central_ends, scipy_stats
 from .beta import Beta, BetaBelief
 from .correlated import CorrelatedGaussian
 from .dirichlet import Dirichlet
@@ -94,9 +96,21 @@ class Widened(Summary):
         """Betas; or shifted Gammas with a Wishart's skew, which on its diagonal are plain Gammas."""
         if not isinstance(self.family, Wishart):
             return scipy_stats().beta(*beta_shapes(self.mean, self.var))
-        sd, unit = np.sqrt(self.var), np.sqrt(linalg.outer(linalg.diagonal(self.mean)))
+        return scipy_stats().pearson3(self._skew(), self.mean, np.sqrt(self.var))
+
+    def _skew(self) -> np.ndarray:
+        unit = np.sqrt(linalg.outer(linalg.diagonal(self.mean)))
         r = self.mean / unit
-        return scipy_stats().pearson3((2 * r**3 + 6 * r) / (1 + r**2) ** 2 * sd / unit, self.mean, sd)
+        return (2 * r**3 + 6 * r) / (1 + r**2) ** 2 * np.sqrt(self.var) / unit
+
+    def interval(self, level: float) -> tuple[np.ndarray, np.ndarray]:
+        if not isinstance(self.family, Wishart):
+            return central_ends(partial(betaincinv, *beta_shapes(self.mean, self.var)), level)
+        skew = np.copysign(np.maximum(np.abs(skew := self._skew()), 1e-4), skew)
+        shape, scale = 4 / skew**2, 0.5 * skew * np.sqrt(self.var)
+        return central_ends(
+            lambda p: self.mean + scale * (gammaincinv(shape, np.where(skew > 0, p, 1 - p)) - shape), level
+        )
 
     def _nearest(self) -> Any:
         """The member with this mean whose variances are right on average."""

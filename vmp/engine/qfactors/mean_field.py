@@ -9,6 +9,7 @@ import numpy as np
 from ...errors import ModelError
 from ...families import Belief, Gaussian
 from ...families.base import Natural, Summary
+from ...families.categorical import DiscreteBelief
 from ...families.gaussian import FullGaussian, tangents
 from ...graph.nodes import Variable
 from ...kernels import device, linalg
@@ -84,7 +85,12 @@ class MeanFieldQ(QFactor):
         return super().inflation(belief)
 
     def tangents(self, directions: Messages, wanted: Iterable[Any]) -> dict[Any, np.ndarray] | None:
-        if not isinstance(belief := self.proposal(), FullGaussian) or len(self.variable.shape) > 1:
+        if isinstance(belief := self.proposal(), DiscreteBelief):
+            probs = belief.tangents(directions[self.variable, "onehot"])
+            probs = np.broadcast_to(probs, (len(probs), *self.inboxes[self.variable, "onehot"].shape))
+            states = np.arange(belief.family.states)
+            return {x: probs @ states if isinstance(x, Variable) else _total(probs, x[1]) for x in wanted}
+        if not isinstance(belief, FullGaussian) or len(self.variable.shape) > 1:
             return None
         natural = by_statistic({key: x[None] for key, x in self.silence().items()} | directions)
         mean = np.broadcast_to(belief.location, self.shape + self.variable.shape)
@@ -99,7 +105,7 @@ class MeanFieldQ(QFactor):
                 each = (half := shift[..., None] * mean[..., None, :]) + half.mT + spread
             else:
                 each = shift if statistic == "x" else 2 * mean * shift + linalg.diagonal(spread)
-            return each.sum(tuple(i + 1 for i in over)) if over else each
+            return _total(each, over)
 
         return {x: shift if isinstance(x, Variable) else change(x[0][1], x[1]) for x in wanted}
 
@@ -143,6 +149,12 @@ class MeanFieldQ(QFactor):
     def snapshot(self) -> Belief:
         self._private = False
         return self.belief
+
+
+def _total(changes: np.ndarray, over: tuple[int, ...]) -> np.ndarray:
+    """The sum over some plates of an array that has directions first."""
+    axes = range(changes.ndim)
+    return np.einsum(changes, axes, [axis for axis in axes if axis - 1 not in over]) if over else changes
 
 
 def _own_copy(array: np.ndarray) -> np.ndarray:

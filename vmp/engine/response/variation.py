@@ -13,7 +13,7 @@ import numpy as np
 
 from ...families import Wishart
 from ...families.base import with_ndim
-from ...families.categorical import Discrete
+from ...families.categorical import RARE, Discrete
 from ...graph.axes import aligned
 from ...graph.nodes import Variable, sizes
 from ...graph.plates import Plate
@@ -23,7 +23,6 @@ from .tangents import STEP, Reading
 Wanted = Reading | Variable  # a variable stands for its mean
 _SMALL = 2**13  # natural parameters; a smaller q-factor takes longer to call than to compute
 _AT_ONCE = 2**18
-_RARE = 1e-16
 _FORBIDDEN = -1e30  # a logit under this holds a log 0
 _LEAST = 1e-5  # a smaller eigenvalue may be the differences' own error, so it is stretched only this far in one round
 
@@ -79,8 +78,8 @@ class Variation:
         if not key[1].endswith("onehot"):
             return np.where(self.natural[key] > _FORBIDDEN, logits, 0.0)
         probs = self.qfactor.moment(key, ())
-        logits = np.where(probs > _RARE, logits, 0.0)
-        return np.where(probs > _RARE, logits - np.vecdot(logits, probs)[..., None], 0.0)
+        logits = np.where(probs > RARE, logits, 0.0)
+        return np.where(probs > RARE, logits - np.vecdot(logits, probs)[..., None], 0.0)
 
     def _alone(self, moves: Messages, wanted: Collection[Wanted]) -> dict[Any, np.ndarray]:
         ends = []

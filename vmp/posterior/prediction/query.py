@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from ...errors import DataError, ModelError, about
-from ...families import Gaussian
+from ...families import Gamma, Gaussian
 from ...families.categorical import Discrete
 from ...families.densities import given_seen
 from ...graph.arrays import require_memory
@@ -280,6 +280,9 @@ class Batches:
         each = -(-count // len(self._mirrors))
         self.count, self._query, self._variables = each * len(self._mirrors), query, variables
         self.sizes = [part.stop - part.start for part in split(each, -(-self.count * width // _CHUNK))]
+        # Mirrored draws of narrow Gaussians need be few. Other draws may hide a rare state, so none is left out.
+        smooth = all(isinstance(x.family, Gaussian | Gamma) and query.has_belief(x) for x in ancestry)
+        self.may_stop = smooth and query.count is None and len(self.sizes) > 2
         self._seeds = generator(query.seed).integers(2**63, size=len(self.sizes))
 
     def __iter__(self) -> Iterator[tuple[int, Draws]]:

@@ -1,6 +1,7 @@
 """The log predictive density of new elements."""
 
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from ...engine.pointwise import Share
 from ...engine.rules.collapsed import is_collapsed
 from ...errors import DataError, ModelError
 from ...families.densities import log_density
-from ...families.mixture import log_sum
+from ...families.mixture import log_sum, settled_mean
 from ...graph.evaluate import Values
 from ...graph.expressions import Indexed, Opaque, PlateSum, Previous, referent
 from ...graph.fields import learned_weights
@@ -25,6 +26,8 @@ from .gates import lone_gate
 from .local import evidence, with_priors
 from .local_fit import local_fit
 from .query import Batches, Query, parents_of
+
+_UNLIKELY = -100.0  # a log density under which later draws may be far larger than the first
 
 
 def score(fit: Any, data: Any, over: Any, draws: int | None, seed: Any) -> Any:
@@ -179,10 +182,15 @@ def _masked(logs: np.ndarray, node: FactorNode) -> np.ndarray:
 
 def _sampled(query: Query, nodes: list[FactorNode], gate: Any, elements: Elements) -> np.ndarray:
     batches = Batches(query, nodes, [x for x in parents_of(nodes) if x is not gate])
-    total = np.full(elements.size, -np.inf)
-    for size, draws in batches:
-        logs = log_factors(nodes, gate, draws, elements)
-        total = np.logaddexp(total, log_sum(logs) + np.log(size / len(logs)))
+    each = ((size, log_factors(nodes, gate, draws, elements)) for size, draws in batches)
+    means = ((size, log_sum(logs) - np.log(len(logs))) for size, logs in each)
+    size, first = next(means)
+    if batches.may_stop and (first > _UNLIKELY).all():
+        ratios = ((own, np.exp(np.minimum(logs - first, 300.0))) for own, logs in chain([(size, first)], means))
+        return first + np.log(settled_mean(ratios, np.square))
+    total = first + np.log(size)
+    for size, logs in means:
+        total = np.logaddexp(total, logs + np.log(size))
     return total - np.log(batches.count)
 
 
