@@ -4,7 +4,7 @@ import warnings
 from itertools import islice
 
 import numpy as np
-from scipy import sparse
+from scipy import signal, sparse
 from scipy.special import digamma
 from sklearn.decomposition import LatentDirichletAllocation
 from sklearn.mixture import BayesianGaussianMixture
@@ -95,3 +95,39 @@ def case_topics(documents=5000, words=3000, topics=20, length=100):
             required,
             calls,
         )
+
+
+def _questions(rows):
+    """For each kind of model: its graph on the first 5,000 rows, the variable to predict, and new data."""
+    rng, models = np.random.default_rng(0), vmp.models
+    X, who = rng.normal(size=(5000 + rows, 8)), rng.integers(150, size=5000 + rows)
+    eta = X @ rng.normal(0, 0.4, 8)
+    y = eta + rng.normal(size=150)[who] + rng.normal(size=len(X))
+    table = X[:, :3] @ rng.normal(size=(3, 12)) + rng.normal(0, 0.5, (len(X), 12))
+    series = signal.lfilter([1], [1, -0.9], X[:, :2], axis=0) @ rng.normal(size=(2, 4)) + X[:, 4:] / 2
+    points, answers = X + 4 * np.eye(8)[who % 4], 1.0 * (X[:, :1] + rng.logistic(size=(len(X), 10)) > 0)
+    old, new, groups = slice(5000), slice(5000, None), {"who": who[:5000]}
+    for function, values, size, target, name in [
+        (models.gaussian_mixture, points, 4, "z", "x"),
+        (models.hmm, points, 4, "state", "x"),
+        (models.latent_class, answers, 3, "z", "answer"),
+        (models.pca, table, 5, "scores", "x"),
+        (models.factor_analysis, table, 5, "scores", "x"),
+        (models.poisson_factorization, rng.poisson(np.abs(table)), 3, "scores", "count"),
+        (models.linear_dynamical_system, series, 2, "state", "y"),
+        (models.switching_linear_dynamical_system, series, 2, "switch", "y"),
+    ]:
+        yield function.__name__, function(values[old], size), target, {name: values[new]}
+    yield "irt", models.irt(answers[old]), "ability", {"answer": answers[new]}
+    yield "glm", models.glm(X[old], y[old] > 0, groups=groups), "y", {"X": X[new], "who": who[new]}
+    yield "linear_mixed_model", models.linear_mixed_model(X[old], y[old], groups), "y", {"X": X[new], "who": who[new]}
+    yield "softmax_regression", models.softmax_regression(X[old], np.digitize(y[old], [-1, 1])), "y", {"X": X[new]}
+
+
+def case_ready_made(rows=20_000):
+    for name, graph, target, data in _questions(rows):
+        warm, fit = (vmp.infer(graph, restarts=1) for _ in range(2))
+        warm.summary(), warm.predict(target, data).mean  # which load the kernels  # noqa: B018
+        yield Row(f"First summary, `{name}`, 5,000 rows", "limit", seconds(fit.summary), 1, 1)
+        time = seconds(lambda fit=fit, target=target, data=data: fit.predict(target, data).mean)
+        yield Row(f"Predict {rows:,} rows, `{name}`", "limit", time, 1, 1)
