@@ -2,6 +2,7 @@
 
 import warnings
 
+import numpy as np
 from scipy import stats
 from sklearn import datasets
 from sklearn.metrics import adjusted_rand_score
@@ -58,10 +59,12 @@ def case_acceleration():
         ("mean-field mixed model, 10,000 rows", graphs.crossed(10_000, seed=1)),
         ("two overlapping Gaussians, N 5,000", graphs.overlapping(5000, seed=1)),
     ):
+        # The default start of PCA is its optimum, which would leave nothing to accelerate.
+        init = {"loadings": np.random.default_rng(0).normal(size=(20, 6))} if "loadings" in graph else None
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", vmp.ConvergenceWarning)
             ours, plain = (
-                vmp.infer(graph, q="mean-field", restarts=1, moves=False, accelerate=x, max_sweeps=10_000)
+                vmp.infer(graph, q="mean-field", init=init, restarts=1, moves=False, accelerate=x, max_sweeps=10_000)
                 for x in (True, False)
             )
         note = f"{ours.history.seconds[-1]:.2f} s against {plain.history.seconds[-1]:.2f} s."
