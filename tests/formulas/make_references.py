@@ -96,7 +96,9 @@ def crossed(t):
 def smooth(t):
     """A cubic regression spline, from the matrices of Wood (2017, section 5.3.1)."""
     x, (line, scale) = t.times.to_numpy(), real("times", t, t.accel)
-    widths = np.diff(knots := np.quantile(np.unique(x), np.linspace(0, 1, 20)))
+    values, ties = np.unique(x, return_counts=True)
+    ranks = np.cumsum(ties**0.5) - ties**0.5 / 2
+    widths = np.diff(knots := np.interp(np.linspace(ranks[0], ranks[-1], 20), ranks, values))
     D = np.diff(np.diff(np.eye(20), axis=0) / widths[:, None], axis=0)
     B = np.diag(widths[:-1] + widths[1:]) / 3 + (np.diag(widths[1:-1], 1) + np.diag(widths[1:-1], -1)) / 6
     second = np.pad(np.linalg.solve(B, D), [(1, 1), (0, 0)])

@@ -7,6 +7,7 @@ from scipy import special
 
 _LARGE = 50.0  # from this shape up, a series keeps the digits that log - digamma would lose
 _TAIL = 32.0  # nats under the mode at which the quadrature ends
+_SHARP, _HERMITE = 300.0, np.polynomial.hermite_e.hermegauss(7)  # from this shape up, seven points suffice
 _NODES = ((100.0, 20), (5.0, 32), (0.5, 64), (0.0, 160))  # from each shape up
 
 
@@ -58,26 +59,38 @@ def log_square(mean: np.ndarray, mean_log: np.ndarray) -> list[np.ndarray]:
     return [mean_log**2 + special.zeta(2, shape), slope / mean, 2 * mean_log - slope]
 
 
+def _nodes(shape: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Points in log(x / mean), and the width that each stands for.
+
+    The rule is Gauss and Hermite's where that log is all but Gaussian, and else the trapezoid's in its asinh.
+    """
+    least, lead = shape.min(initial=np.inf), (-1,) + (1,) * shape.ndim
+    if least > _SHARP:
+        points, weights = (x.reshape(lead) for x in _HERMITE)
+        return points / np.sqrt(shape), weights * np.exp(points**2 / 2)
+    reach, scale = _TAIL / shape, np.minimum(2.0, 8 / np.sqrt(shape))
+    reach = reach + np.sqrt(2 * reach)
+    first, last = np.arcsinh(-reach / scale), np.arcsinh(np.log1p(reach) / scale)
+    count = next((count for bound, count in _NODES if least > bound), 1)
+    steps = first + (last - first) * np.linspace(0, 1, count).reshape(lead)
+    return scale * np.sinh(steps), np.cosh(steps)
+
+
 def average(
     function: Callable[[np.ndarray], list[np.ndarray]], mean: np.ndarray, variance: np.ndarray
 ) -> tuple[list[np.ndarray], list[np.ndarray]]:
     """The expectation of each array that `function` returns; and the derivatives of the first by mean and variance.
 
-    `function` takes values with a leading axis of nodes. The rule is the trapezoid's, in asinh(log(x / mean)).
+    `function` takes values with a leading axis of nodes.
     """
     unit = np.where(mean > 0, mean, 1.0)
     shape = unit * unit / np.maximum(variance, 1e-14 * unit * unit)
-    reach, scale = _TAIL / shape, np.minimum(2.0, 8 / np.sqrt(shape))
-    reach = reach + np.sqrt(2 * reach)
-    first, last = np.arcsinh(-reach / scale), np.arcsinh(np.log1p(reach) / scale)
-    count = next((count for least, count in _NODES if shape.min(initial=np.inf) > least), 1)
-    steps = first + (last - first) * np.linspace(0, 1, count).reshape((-1,) + (1,) * shape.ndim)
-    logs = scale * np.sinh(steps)
+    logs, widths = _nodes(shape)
     excess = np.expm1(logs)
-    weights = np.cosh(steps) * np.exp(shape * (logs - excess))
+    weights = widths * np.exp(shape * (logs - excess))
     weights /= weights.sum(0)
     parts = function(np.maximum(mean * np.exp(logs), 1e-300))
-    means = [(weights * part).sum(0) for part in parts]
-    centred = weights * (parts[0] - means[0])
-    by_log_mean, by_shape = shape * (centred * excess).sum(0), (centred * (logs - excess)).sum(0)
+    means = [np.einsum("k...,k...->...", weights, part) for part in parts]
+    centred = parts[0] - means[0]
+    by_log_mean, by_shape = (np.einsum("k...,k...->...", weights * x, centred) for x in (shape * excess, logs - excess))
     return means, [(by_log_mean + 2 * shape * by_shape) / unit, -by_shape * (shape / unit) ** 2]

@@ -14,10 +14,11 @@ Piecewise = tuple[np.ndarray, np.ndarray, bool]  # breaks, coefficients (powers,
 _SAMPLE = 4000  # rows, which are enough to centre a penalised basis
 
 
-def _distinct(x: np.ndarray, fewest: int) -> np.ndarray:
-    if len(values := np.unique(x)) < fewest:
+def _distinct(x: np.ndarray, fewest: int) -> tuple[np.ndarray, np.ndarray]:
+    values, counts = np.unique(x, return_counts=True)
+    if len(values) < fewest:
         raise DataError(f"it needs {fewest} distinct values, and the table has {len(values)}. Use a simpler term.")
-    return values
+    return values, counts
 
 
 def orthogonal(x: np.ndarray, degree: int) -> Piecewise:
@@ -82,8 +83,10 @@ def penalised(x: np.ndarray, size: int, period: Any = None) -> Piecewise:
         if not (isinstance(period, int | float) and period > 0):
             raise ModelError(f"period is a positive number, and {period!r} is not.")
         x = x % period
-    values = _distinct(x, 3)
-    knots = np.quantile(values, np.linspace(0, 1, min(size, len(values))))
+    knots, counts = _distinct(x, 3)
+    if len(knots) > size:  # at quantiles; a value counts by the root of its ties, or they could draw in every knot
+        ranks = np.cumsum(np.sqrt(counts)) - np.sqrt(counts) / 2
+        knots = np.interp(np.linspace(ranks[0], ranks[-1], size), ranks, knots)
     unit = np.eye(len(knots))
     knots = np.append(knots, knots[0] + period) if periodic else knots
     breaks, coefficients, _ = _natural(knots, unit, periodic)
