@@ -94,7 +94,7 @@ def crossed(t):
 
 
 def smooth(t):
-    """A cubic regression spline, from the matrices of Wood (2017, section 5.3.1)."""
+    """A cubic regression spline, from its values and second derivatives at the knots."""
     x, (line, scale) = t.times.to_numpy(), real("times", t, t.accel)
     values, ties = np.unique(x, return_counts=True)
     ranks = np.cumsum(ties**0.5) - ties**0.5 / 2

@@ -81,12 +81,18 @@ def test_weights_offsets_and_trials_are_those_of_statsmodels():
 def test_the_array_models_build_the_same_model():
     t = data("lme4", "sleepstudy")
     arrays = vmp.models.linear_mixed_model(t[["Days"]], t.Reaction, t[["Subject"]], {"Subject": t[["Days"]]})
-    fits = [
-        vmp.infer(g, q="mean-field", tol=1e-9) for g in (arrays, regression("Reaction ~ Days + (Days | Subject)", t))
-    ]
-    for name in ("noise_sd", "Subject_precision", "weights"):
-        np.testing.assert_allclose(fits[0][name].mean, fits[1][name].mean, rtol=0.15, atol=1e-3)
-    assert str(arrays["p(Subject_precision)"]) == str(fits[1].graph["p(Subject_precision)"])
+    fits = vmp.infer(arrays), fitted("Reaction ~ Days + (Days | Subject)", t)
+    assert fits[0].log_evidence == pytest.approx(fits[1].log_evidence, abs=1e-3)
+    np.testing.assert_allclose(fits[0]["Subject_effect"].mean, fits[1]["Subject_effect"].mean, atol=0.01)
+
+
+def test_one_wild_covariate_does_not_set_the_prior():
+    rng = np.random.default_rng(0)
+    x = np.append(rng.normal(size=2000), 99999)
+    y = 1 * (rng.logistic(size=2001) < x)
+    peer = smf.logit("y ~ x", pd.DataFrame({"x": x, "y": y})[:-1]).fit(disp=0)
+    assert_same_estimates(fitted("y ~ x", {"x": x, "y": y}, "logistic"), peer)
+    assert vmp.infer(vmp.models.glm(x, y))["weights"].mean == pytest.approx(peer.params["x"], rel=0.01)
 
 
 @pytest.mark.parametrize(

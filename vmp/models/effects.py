@@ -16,6 +16,8 @@ from .inputs import name_columns, row_data
 from .priors import Priors, add_covariance, add_spread
 from .scaling import FAR, Units, rarity, units
 
+_WILD = 10.0  # times the sd of all but the outer hundredths
+
 
 def on_rows(tables: dict[str, Any], groups: Any, slopes: Any) -> tuple[FactorGraph, dict[str, Table], Any, Any]:
     """A graph with the plate "row"; and the tables, groups and slopes by name, with their rows in its order."""
@@ -44,7 +46,8 @@ class Predictor:
     def add_covariates(self, X: Any, centre: Any, reach: Any) -> np.ndarray | None:
         """An intercept, and `weights` with a prior sd of `reach` for each sd of a covariate. Returns the covariates."""
         if X is None:
-            return self.add_fixed("intercept", centre, reach)
+            self.add_fixed("intercept", centre, reach)
+            return None
         features, inputs = within_reach(data := covariates(self.g, "X", X))
         unit = inputs.scale * rarity(columns_of(data), inputs)
         prior = Normal(0, sd=(reach / unit).reshape(data.shape))
@@ -128,9 +131,21 @@ def add_intercept(g: FactorGraph, data: Any, shape: tuple[int, ...] = ()) -> tup
     return features, inputs, g.variable("intercept" if features is data else "level", families.Gaussian(shape))
 
 
+def steady_units(columns: Any) -> Units:
+    """As `units`, for covariates (rows, columns); but those of the bulk, where a few wild values inflate the sd."""
+    usual = units(columns)
+    if type(columns) is not np.ndarray or len(columns) < 20:
+        return usual
+    sample = np.sort(columns[:: 1 + len(columns) // 1000], 0)
+    bulk = sample[1 + len(sample) // 100 : -1 - len(sample) // 100]
+    centre, scale = bulk.mean(0), bulk.std(0)
+    wild = (usual.scale > _WILD * scale) & (bulk[0] < bulk[-1])
+    return Units(np.where(wild, centre, usual.centre), np.where(wild, scale, usual.scale))
+
+
 def within_reach(data: Any) -> tuple[Any, Units]:
     """Covariates and their units; centred if any lies far from zero."""
-    inputs = units(columns_of(data))
+    inputs = steady_units(columns_of(data))
     if (np.abs(inputs.centre) <= FAR * inputs.scale).all():
         return data, inputs
     return data - inputs.centre.reshape(data.shape), Units(0 * inputs.centre, inputs.scale)

@@ -84,7 +84,7 @@ def glm(
         {"X": X, "y": column("y", y), "trials": trials, "exposure": exposure}, groups, slopes
     )
     kind, response, predictor = FAMILIES[family], given["y"].values, Predictor(g, priors)
-    options = {name: _per_row(g, name, given[name]) for name in ("trials", "exposure") if name in given}
+    options: dict[str, Any] = {x: _per_row(g, x, given[x]) for x in ("trials", "exposure") if x in given}
     if family == "student":
         require_few_ties(response, options.setdefault("df", df))
     exposure = as_numbers(given["exposure"]) if "exposure" in given else None

@@ -150,7 +150,7 @@ def regression(
     matrix = builder.add_fixed(centre, reach, priors, "cutpoints" in kind.options)
     builder.add_others(spread := kind.spread(outcome.values, matrix, builder.offset), network)
 
-    own = {name: outcome.data(g, name, options[name]) for name in ("trials", "exposure", "se") if name in options}
+    own: dict[str, Any] = {x: outcome.data(g, x, options[x]) for x in ("trials", "exposure", "se") if x in options}
     if family == "student":
         if not options.keys() & {"censored", "event", "cens", "until"}:
             require_few_ties(outcome.values, df, outcome.name)

@@ -40,9 +40,9 @@ class Family(NamedTuple):
         if prior_sd is not None and not (isinstance(prior_sd, Real) and 0 < float(prior_sd) < np.inf):
             raise DataError(f"prior_sd is a positive number, and {prior_sd!r} is not.")
         if self.is_real:
-            centre, scale = units(self._linked(response, offset))
-            return centre, (prior_sd or WIDE) * scale
-        centre = -units(np.ravel(offset)).centre
+            data = units(self._linked(response, offset))
+            return data.centre, (prior_sd or WIDE) * data.scale
+        centre: Any = -units(np.ravel(offset)).centre
         if self.link == "log" and (mean := units(response).centre) > 0:
             typical = units(np.ravel((1.0 if exposure is None else exposure) * np.exp(offset + centre))).centre
             centre = centre + np.log(mean / typical) if typical > 0 else 0.0

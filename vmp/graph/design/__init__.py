@@ -55,10 +55,8 @@ class Design:
     @classmethod
     def stated(cls, fields: dict[str, Any], quantities: dict[str, Definition]) -> "Design":
         """From a file."""
-        design = cls(
-            **fields | {"groupings": [Grouping(*x) for x in fields["groupings"]]},
-            quantities={compact(name): x for name, x in quantities.items()},
-        )
+        design = cls(**fields, quantities={compact(name): x for name, x in quantities.items()})
+        design.groupings = [Grouping(*x) for x in design.groupings]
         for recipe in (*design.inputs.values(), *design.outcomes.values(), design.counts):
             require_known_steps(recipe)
         return design

@@ -55,10 +55,10 @@ def coded(column: Column) -> Coded:
         places: dict[Any, int] = {}
         codes = np.array([places.setdefault(x, len(places)) for x in column.tolist()], np.int32)
         return _sorted(Coded(codes, np.fromiter(places, object, len(places))))
-    levels, codes = np.unique(column, return_inverse=True)
+    levels, inverse = np.unique(column, return_inverse=True)
     if levels.dtype.kind == "f" and (levels == levels.round()).all() and (np.abs(levels) < 2**53).all():
         levels = levels.astype(np.int64)  # a gap, since dropped, makes floats of a column of whole numbers
-    return _sorted(Coded(codes.astype(np.int32), levels.astype(object) if levels.dtype.kind in "UST" else levels))
+    return _sorted(Coded(inverse.astype(np.int32), levels.astype(object) if levels.dtype.kind in "UST" else levels))
 
 
 def _sorted(column: Coded) -> Coded:

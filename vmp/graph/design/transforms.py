@@ -17,7 +17,7 @@ from ..named_functions import function_named
 from .columns import Coded, Column, Columns, coded
 
 Recipe = list[Any]
-Block = np.ndarray | sparse.csr_array  # (rows, columns)
+Block = Any  # (rows, columns), dense or CSR
 
 
 def columns_in(recipe: Any) -> Iterator[str]:

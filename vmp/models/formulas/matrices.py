@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import combinations, product
 from typing import Any
 
@@ -11,7 +11,8 @@ import numpy as np
 
 from ...errors import DataError
 from ...graph.design.transforms import Recipe, columns_in
-from ..scaling import FAR, Units, units
+from ..effects import steady_units
+from ..scaling import FAR, Units
 from .factors import Categorical, Factors, Numeric, apply
 from .syntax import Term
 
@@ -45,6 +46,7 @@ class Matrix:
     def __init__(self, factors: Factors, terms: list[Term], intercept: bool) -> None:
         self._run, self._intercept, self.shifted = factors.run, intercept, False
         self._factors = {code: self._within_reach(factors[code]) for term in terms for code in term}
+        self._units = cache(lambda block: steady_units(self._numbers(block)))
         self.blocks: list[Block] = []
         self.positions: dict[Term, list[int]] = {}
         self.names: list[str] = []
@@ -101,8 +103,8 @@ class Matrix:
             shape = [width if isinstance(x, Numeric) else 1 for x, width in block.widths.items()]
             scale = np.broadcast_to(own.reshape(shape[::-1]), list(block.widths.values())[::-1]).ravel()
             scales.append(scale * (_STEP if block.coded else 1.0))
-            sums = np.bincount(values.indices, values.data, len(scale)) if block.coded else values.sum(0)
-            centres.append(sums / max(values.shape[0], 1))
+            sums = np.bincount(values.indices, values.data, len(scale)) if block.coded else None
+            centres.append(self._units(block).centre if sums is None else sums / values.shape[0])
         return Units(np.concatenate(centres), np.concatenate(scales))
 
     def _unexplained(self, block: Block, siblings: list[Block]) -> np.ndarray:
@@ -113,7 +115,7 @@ class Matrix:
         if not block.numeric and not others:
             return np.ones(1)
         own, *rest = (self._numbers(x) for x in (block, *others))
-        sds = units(own).scale if block.numeric else np.ones(1)
+        sds = self._units(block).scale if block.numeric else np.ones(1)
         if own.shape[1] == 1 and not others:
             return sds
         sample = np.hstack([x[:: 1 + len(own) // _SAMPLE] for x in (own, *rest)])

@@ -26,7 +26,7 @@ _CENSORING = {"none": (0, "none"), "right": (1, "right"), "left": (-1, "left"), 
 def options_of(syntax: Syntax, response: ast.expr, calls: list[Any], given: Mapping[str, Any]) -> tuple[Any, Options]:
     """The response, and what its own calls and the caller's keywords say about it."""
     found = [(name, _argument(syntax, name, x)) for name, x in given.items() if x is not None]
-    parts = getattr(response, "args", ())
+    parts: Any = getattr(response, "args", ())
     if function_of(response) == "cbind" and len(parts) == 2:
         response, found = parts[0], [*found, ("trials", ast.BinOp(parts[0], ast.Add(), parts[1]))]
     elif function_of(response) == "Surv" and len(parts) in (2, 3):
@@ -81,7 +81,8 @@ class Outcome:
         """`kind` is "binary", "ordinal", or None for numbers."""
         self._factors, self._design, self.options = factors, design, options
         found = factors.of(node, may_lack=True)
-        self.name, self.recipe, self.levels = found.label, found.recipe, None
+        self.name, self.recipe = found.label, found.recipe
+        self.levels: Any = None
         if kind == "ordinal":
             found = self._ordered(found, node)
         if not isinstance(found, Categorical):

@@ -71,7 +71,7 @@ def natural_splines(x: np.ndarray, df: int, knots: Any) -> Piecewise:
 
 
 def penalised(x: np.ndarray, size: int, period: Any = None) -> Piecewise:
-    """A cubic regression spline as independent random effects (Wood, 2017, sections 5.3 and 5.8).
+    """A cubic regression spline as independent random effects.
 
     The sum of its squared coefficients is proportional to the integral of its squared second derivative. It holds
     no straight line, and coefficients of sd 1 give it a mean square of 1 over `x`.
