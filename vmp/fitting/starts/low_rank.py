@@ -136,13 +136,14 @@ def _start_table(start: Any, found: LowRank, attempt: int) -> set[Variable] | No
         for x, power in noise.powers.items():
             _set_near(engine, {x: ((solved.noise * known) ** (-1 / power))[slice(None) if x.plates else 0]})
         start.update(prior.powers)
-        start.update([scores, *(x for x in others if x not in noise.powers)])
+        with engine.centring_once():
+            start.update([scores, *(x for x in others if x not in noise.powers), *[loadings] * (not remaining)])
         if remaining and gaps is not None:  # a draw for each gap, so that the table keeps its covariance
             qfactor = engine.qfactor_of[scores]
             drawn = np.asarray(qfactor.draw(qfactor.belief, engine.rng, 1)[scores][0]) + engine.origins.get(scores, 0.0)
             filled = drawn @ _mean(engine, loadings).T + engine.rng.standard_normal(table.shape) * solved.noise**0.5
             table = np.where(gaps, filled, flip(out.numbers) - _sum_of(engine, found.others, plates))
-    start.update([loadings, *noise.powers, *prior.powers, *held.powers])
+    start.update([*noise.powers, *prior.powers, *held.powers])
     return {*found.vectors, *others, *prior.powers, *held.powers}
 
 
