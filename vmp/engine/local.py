@@ -20,6 +20,7 @@ from .shortcuts.lda import Admixture, are_possible, fit_documents
 
 STILL = 1e-4  # sds
 MAX_SWEEPS = 2000
+_MANY, _NEARLY_STILL = 10_000, 0.01  # coordinates whose further digits are dear; and the sds that do for them
 
 
 @np.errstate(all="ignore")
@@ -40,7 +41,7 @@ def fit_locally(
     variables : iterable of Variable, optional
         Of the compiled graph; by default, all that have a q-factor.
     tol : float
-        A sweep that moves no mean or sd further than this many sds is the last.
+        A sweep that moves no mean or sd further than this many sds is the last. A large fit may end at 0.01.
     max_sweeps : int
     objective : callable, optional
     min_gain : float
@@ -84,6 +85,8 @@ def _by_gain(engine: Core, blocks: list[Block], objective: Callable[[], float], 
 
 
 def _by_sweeps(engine: Core, blocks: list[Block], tol: float, max_sweeps: int) -> bool:
+    if sum(engine.qfactor(block).weight for block in blocks) > _MANY:
+        tol = max(tol, _NEARLY_STILL)  # every element is swept for as long as the slowest takes
     for _ in range(max_sweeps):
         origins = engine.program.origins
         before = {qfactor: qfactor.snapshot() for qfactor in map(engine.qfactor, blocks)}

@@ -6,7 +6,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from ..errors import about
-from ..families import Wishart
+from ..families import Gamma, Wishart
 from ..graph.axes import Axes
 from ..graph.expand import Expander
 from ..graph.factor_graph import FactorGraph
@@ -149,6 +149,8 @@ class Program(Contractions):
         if (key, over) not in self._readings:
             shape = tuple(axis.size for axis in axes)
             self._readings[key, over] = Input(shape, partial(qfactor.moment, key, over), [qfactor.source])
+            if type(qfactor) is MeanFieldQ and qfactor.by_rows and not over and isinstance(qfactor.family, Gamma):
+                self._readings[key, over].read_rows = partial(qfactor.moment_at, key)
             matrix = atom.statistic == "outer" or (atom.statistic == "x" and isinstance(atom.variable.family, Wishart))
             self._readings[key, over].symmetric = matrix and len(atom.own) == 2
         return Operand(self._readings[key, over], axes)

@@ -51,6 +51,7 @@ class Input(Cell):
 
     stored = True
     symmetric = False  # in its last two axes
+    read_rows: Callable[["Rows"], np.ndarray] | None = None  # some positions of its first axis, if all are dear to read
 
     def __init__(self, shape: tuple[int, ...], read: Callable[[], np.ndarray], sources: Iterable[Source] = ()) -> None:
         super().__init__(sources)
@@ -62,6 +63,8 @@ class Input(Cell):
         return self.value
 
     def take(self, dim: int, rows: "Rows") -> np.ndarray:
+        if self.read_rows and self.value is None and dim == 0 and 4 * len(rows.index) < self.shape[0]:
+            return self.read_rows(rows)
         return rows.of(self.get(), dim)
 
 

@@ -123,6 +123,9 @@ class MeanFieldQ(QFactor):
     def belief_at(self, rows: Rows) -> Belief:
         return self.belief.map(lambda array: rows.of(array, 0) if len(array) > 1 else array)
 
+    def moment_at(self, key: Key, rows: Rows) -> np.ndarray:
+        return self.belief_at(rows).expect_total(key[1], (len(rows.index),), ())
+
     def writable(self) -> Belief:
         """The belief, in full-length arrays that nothing else holds. Write in them, and then `commit_written`."""
         return self.belief if self._private else self.belief.expanded(self.shape).map(_own_copy)

@@ -201,6 +201,8 @@ def _bound(query: Query, nodes: list[FactorNode], elements: Elements) -> np.ndar
         if elements.plate is None:
             return np.asarray(fitted.engine.log_evidence())
         opaque = [node for node in nodes if isinstance(node.log_density(), Opaque)]  # the engine has only their sums
+        if elements.chained and elements.size == 1 and not opaque:  # one sequence's share is the whole
+            return np.array([fitted.engine.log_evidence()])
         shares = fitted.shares(elements.anchor, [node.name for node in opaque])
         total = sum((_by_element(share, elements) for share in shares), np.zeros(elements.size))
         if opaque:
