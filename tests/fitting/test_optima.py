@@ -132,9 +132,8 @@ def test_momentum_takes_a_large_topic_model_to_its_fixed_point():
 
 def test_one_start_is_trusted_only_where_the_clusters_look_like_the_model():
     X, _ = graphs.separated(4, 2, 1200, 0)
-    assert len(vmp.infer(vmp.models.gaussian_mixture(X, 12), anneal=1).restarts) == 1
-    fit = vmp.infer(vmp.models.gaussian_mixture(X, 12, covariance="diagonal"), anneal=1)
-    assert [start.optimum for start in fit.restarts] == [0, 0]
+    assert len(vmp.infer(vmp.models.gaussian_mixture(X, 12)).restarts) == 1
+    assert len(vmp.infer(vmp.models.gaussian_mixture(np.exp(X / X.std()), 12)).restarts) > 1
 
 
 def test_hundreds_of_spare_components_are_merged_away():

@@ -41,6 +41,14 @@ def _neighbours(points: np.ndarray, rank: int) -> tuple[np.ndarray, np.ndarray, 
     return (squares == reach).argmax(1), reach[:, 0], 1.0 * (squares <= reach)
 
 
+def _shrunk(covariance: np.ndarray, rows: int) -> np.ndarray:
+    """Toward its diagonal, if the correlations are many for the rows, or no larger than chance would make them."""
+    order, variances = len(covariance), covariance.diagonal()
+    signal = np.square(covariance / np.sqrt(np.outer(variances, variances))).sum() - order
+    unsure = min(max(order / rows, 2 * order * (order - 1) / rows / max(signal, 1e-300)), 1.0) ** 3
+    return (1 - unsure) * covariance + np.diag(unsure * variances)
+
+
 def _rounding(ordered: np.ndarray) -> np.ndarray:
     """The variance (D,) of rounding to the grid that sorted columns seem to lie on, which end in their NaNs.
 
@@ -83,8 +91,7 @@ def guess_from_neighbours(values: np.ndarray, clusters: int, full: bool) -> Gues
         steps /= np.sqrt(2 * np.maximum(both.sum(0), 1))
         variances = np.vecdot(steps, steps, axis=0)
         floor = np.where(variances > 0, _LEAST * variances, np.where(flat, 1.0, _LEAST)) if floor is None else floor
-        unsure = min(order / size, 1.0) ** 3  # few rows say little of many correlations
-        within = (1 - unsure) * steps.T @ steps + np.diag(unsure * variances + floor) if full else variances + floor
+        within = _shrunk(steps.T @ steps + np.diag(floor), size) if full else variances + floor
 
     # Left to itself, a component with many rows would shrink onto one value of a rounded column.
     # Its scatter gets the rounding error in advance, along the column's regression line, so thin clusters stay thin.

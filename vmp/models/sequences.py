@@ -54,7 +54,7 @@ def hmm(
         one column. "poisson": a `rate` for counts. "categorical": a `profile` over the plate `category`, which
         lists the labels in `X` (steps,), sorted.
     stickiness
-        A number of prior counts for staying in a state.
+        A number of further prior counts for staying in a state. Each transition has 1 / `states`, or at least 1/4.
     priors : dict, optional
         From a variable's name to a distribution, in place of the default.
 
@@ -80,7 +80,8 @@ def hmm(
     if X.ndim not in (1, 2 - (emission == "categorical")) or 0 in X.shape[1:]:
         raise DataError(f"'X' has shape {X.shape}, and needs (steps,), or (steps, columns) of numbers.")
     time, regime = time_plate(g, "X", X, lengths), g.plate("regime", states)
-    state = _regimes(g, "state", regime, time, stickiness)
+    # A whole count for each transition would make much of those that never happen.
+    state = _regimes(g, "state", regime, time, stickiness, min(max(1 / states, 0.25), 0.5))
     if emission == "categorical":
         category = g.plate("category", categories("X", X))
         profile = g.add("profile", Dirichlet(np.ones(len(category))), plates=regime)
@@ -112,11 +113,11 @@ def step_scale(series: np.ndarray) -> float:
     return scale * (np.sqrt(np.mean(steps**2)) if steps.any() else 1.0)
 
 
-def _regimes(g: FactorGraph, name: str, regime: Any, time: Any, stickiness: float) -> Any:
-    """Adds a discrete chain, with its `start` and `transition`."""
+def _regimes(g: FactorGraph, name: str, regime: Any, time: Any, stickiness: float, count: float = 1.0) -> Any:
+    """Adds a discrete chain, with its `start` and `transition`, whose entries have the prior `count`."""
     if not (isinstance(stickiness, Real) and 0 <= stickiness < np.inf):
         raise ModelError(f"stickiness is a finite number that cannot be negative, and {stickiness!r} is not.")
-    pseudo_counts = g.data("pseudo_counts", 1 + stickiness * np.eye(len(regime)), plates=regime, setting=True)
+    pseudo_counts = g.data("pseudo_counts", count + stickiness * np.eye(len(regime)), plates=regime, setting=True)
     start = g.add("start", Dirichlet(np.ones(len(regime))))
     transition = g.add("transition", Dirichlet(pseudo_counts), plates=regime)
     return g.chain(name, Categorical(start), lambda previous: Categorical(transition[previous]), along=time)

@@ -6,6 +6,7 @@ the step after.
 """
 
 import math
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,17 +20,22 @@ from ...kernels.tensors import Rows
 from ...kernels.threads import parallel_map, split
 from ..qfactors.features import Feature
 
+ABREAST = 8  # the replicas of a chain that cost as much as one
 _TILE = 2**16  # probabilities
 _SHARED = 2**21  # products, from which a pass repays two threads
 _PASSES = 32  # that a search makes, at the least
 
 
 class Sample(NamedTuple):
-    """Some `rows` (N,) of a gate's plate with their `weights` (N,). In a chain, sequences begin at `starts`."""
+    """Some `rows` (N,) of a gate's plate with their `weights` (N,). In a chain, sequences begin at `starts`.
+
+    `excess` (N,) counts the elements outside the sample that each stands for.
+    """
 
     rows: np.ndarray
     weights: np.ndarray
     starts: np.ndarray | None = None
+    excess: np.ndarray | None = None
 
 
 def _columns(feature: Feature, plate: Plate, rows: Rows) -> np.ndarray:
@@ -58,6 +64,7 @@ class IndependentPass:
         self._merging = 1.0 * (self._places[:, None] == np.arange(len(firsts)))
         self._features = columns[firsts]
         self._weighted = np.ascontiguousarray((self._features * self._weights).T)
+        self._excess = None if sample.excess is None else np.column_stack([sample.excess, np.ones(len(rows.index))])
 
     def _merged(self, tables: np.ndarray) -> np.ndarray:
         """(all the states, distinct features)."""
@@ -72,19 +79,24 @@ class IndependentPass:
         return special.softmax(self.logits(tables).T)[0].T
 
     def update(self, tables: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The log normalisers (S,) and the sums."""
+        """The log normalisers (S,), less what a sample flatters them by, and the sums."""
         (replicas, states, _), length = tables.shape, len(self._weights)
         merged, size = self._merged(tables.swapaxes(0, 1)), replicas * states * length
         softmax = special.fused_softmax if device.repays_compiling(merged, _PASSES * size) else special.softmax
 
-        def tile(rows: slice) -> tuple[np.ndarray, np.ndarray]:
+        excess = None if self._excess is None else self._excess * self._weights[:, None]
+
+        def tile(rows: slice) -> tuple[Any, ...]:
             probs, logs = softmax((merged @ self._features[:, rows]).reshape(states, -1).T)
             sums = probs.T.reshape(len(merged), -1) @ self._weighted[rows]
-            return logs.reshape(replicas, -1) @ self._weights[rows], sums
+            masses = 0 if excess is None else probs.T.reshape(len(merged), -1) @ excess[rows]
+            return logs.reshape(replicas, -1) @ self._weights[rows], sums, masses
 
         tiles = split(length, max(round(size / _TILE), 2 * (size * merged.shape[1] > _SHARED)))
-        logs, sums = map(sum, zip(*parallel_map(tile, tiles)))
-        return logs, sums.take(self._places, -1).reshape(states, replicas, -1).swapaxes(0, 1)  # type: ignore
+        logs, sums, masses = (reduce(np.add, parts) for parts in zip(*parallel_map(tile, tiles)))
+        if excess is not None:  # each parameter fits a nat of noise in every row's copies, as in Akaike's criterion
+            logs -= merged.shape[1] * (masses[:, 0] / (masses[:, 1] + 1)).reshape(states, -1).sum(0)
+        return logs, sums.take(self._places, -1).reshape(states, replicas, -1).swapaxes(0, 1)
 
     def sums(self, probs: np.ndarray) -> np.ndarray:
         """(..., width) from any memberships (..., N)."""
@@ -93,34 +105,34 @@ class IndependentPass:
 
 
 class ChainPass(IndependentPass):
-    """Forward-backward, with the replicas laid end to end."""
+    """Forward-backward. Its steps have no weights."""
 
     def __init__(self, features: list[Feature], plate: Plate, sample: Sample) -> None:
         super().__init__(features, plate, sample)
         self._starts: Any = sample.starts
 
     def _smoothed(self, tables: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The log normalisers (S,), the marginals (S, K, N) and the pairs' sums (S, K, K)."""
-        from ...kernels.chains.discrete import forward_backward
+        """For a vector of replicas at the most: the marginals (K, N, S), the pairs' sums (K, K, S) and the logs (S,)."""
+        from ...kernels.chains.abreast import LANES, forward_backward
 
-        (replicas, states, _), length = tables.shape, len(self._weights)
-        starts = np.append(np.add.outer(length * np.arange(replicas), self._starts), length * replicas)
-        links = tables[..., len(self._places) :].repeat(len(self._starts), 0)
-        unary = self.logits(tables.swapaxes(0, 1)).reshape(states, -1).T
-        probs, pairs, logs = forward_backward(unary, links[..., 0], links[..., 1:], starts)
-        pairs = pairs.reshape(replicas, -1, states, states).sum(1)
-        return logs.reshape(replicas, -1).sum(1), probs.reshape(replicas, length, states).mT, pairs
+        count, tables = len(tables), tables[np.arange(LANES) % len(tables)]
+        weights = self._merged(tables).reshape(*tables.shape[:2], -1).transpose(1, 2, 0).copy()
+        links = tables[..., len(self._places) :].transpose(1, 2, 0)
+        starts = np.append(self._starts, len(self._weights))
+        probs, pairs, logs = forward_backward(self._weighted @ weights, links[:, 0], links[:, 1:], starts)
+        return probs[..., :count], pairs[..., :count], logs[:count]
 
     def probs(self, tables: np.ndarray) -> np.ndarray:
-        return self._smoothed(tables[None])[1][0].copy()
+        return self._smoothed(tables[None])[0][..., 0].copy()
 
     def update(self, tables: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        def some(replicas: slice) -> tuple[np.ndarray, np.ndarray]:
-            logs, probs, pairs = self._smoothed(tables[replicas])
-            return logs, self._joined((probs @ self._weighted).take(self._places, -1), probs, pairs)
+        def some(first: int) -> tuple[np.ndarray, np.ndarray]:
+            probs, pairs, logs = self._smoothed(tables[first : first + ABREAST])
+            sums = (self._features @ probs).transpose(2, 0, 1).take(self._places, -1)
+            return logs, self._joined(sums, probs.transpose(2, 0, 1), pairs.transpose(2, 0, 1))
 
-        size = math.prod(tables.shape[:2]) * len(self._weights)
-        logs, sums = zip(*parallel_map(some, split(len(tables), 2 * round(size / _TILE))))
+        firsts, shared = range(0, len(tables), ABREAST), math.prod(tables.shape[:2]) * len(self._weights) > _TILE
+        logs, sums = zip(*(parallel_map if shared else map)(some, firsts))
         return np.concatenate(logs), np.concatenate(sums)
 
     def _joined(self, sums: np.ndarray, probs: np.ndarray, pairs: np.ndarray) -> np.ndarray:

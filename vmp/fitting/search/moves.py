@@ -24,6 +24,8 @@ from .tuning import (
     MOST_STATES_MERGED_IN_PAIRS,
     MOST_STATES_TO_MOVE,
     MOST_SWAPS,
+    PLAIN_ROWS,
+    PLAIN_SHARE,
     SAME_OPTIMUM,
     SHAKEN_SHARES,
     TRIAL_SWEEPS,
@@ -68,6 +70,17 @@ class Mover:
                     labels, moves = self._suggestions(gate, features, rigour)
                     improved |= self._try_in_turn(gate, labels, moves, rigour, failures, pace)
         return improved
+
+    def sees_gaussians(self) -> bool:
+        """Whether the model is a Gaussian mixture, and enough rows show that its clusters are what it takes them for."""
+        start, (gate, *others) = self.engine.start, self.engine.start.gates
+        if others or not start.is_gaussian(gate) or (features := start.features_of(gate)) is None:
+            return False
+        if len(features.rows) < PLAIN_ROWS or states_of(gate) > MOST_STATES_TO_MOVE:
+            return False
+        with np.errstate(all="ignore"):
+            grouping = Grouping(features.compact, self._drawn(gate).ravel(), states_of(gate), ROUGH, self.engine.rng)
+            return grouping.gaussian_share() > PLAIN_SHARE
 
     def _reassign(self, gate: Variable, pace: float) -> bool:
         target = self.engine.elbo() + SAME_OPTIMUM + pace

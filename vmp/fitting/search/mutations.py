@@ -79,6 +79,11 @@ class Mutator:
             rows = self._view()
             centres = rows[rng.integers(size, size=states if rng.random() < 0.6 else rng.integers(2, states + 1))]
             labels = (rows @ centres.T - 0.5 * np.vecdot(centres, centres)).argmax(1)
+            if len(self._ties) and rng.random() < 0.2:  # a column of a few values may hold the clusters by itself
+                column = self._ties[self._pick(self._ties[:, 2]), 0]
+                own = self._ties[self._ties[:, 0] == column]
+                for state, value in enumerate(own[np.argsort(-own[:, 2])[: states - 1], 1]):
+                    labels = np.where(self._columns[:, int(column)] == value, state, np.maximum(labels, state + 1))
         return 1.0 * (labels == np.arange(states)[:, None])
 
     def mutated(self, parent: Replica) -> np.ndarray:

@@ -122,6 +122,14 @@ class Grouping:
                     waiting += tree
         return groups
 
+    def gaussian_share(self) -> float:
+        """Of the elements, in clusters that look Gaussian once those that are pieces of one are joined."""
+        groups = [_leaves(tree) for tree in self.groups()]
+        groups += [[state] for state in set(self.used).difference(*groups)]
+        clouds = ((group, Cloud(self._rows.take(self._sample(group), 0))) for group in groups)
+        plain = (group for group, x in clouds if x.order == self._rows.shape[1] and x.evidence() < self._rigour.sign)
+        return sum(int(self._sizes[group].sum()) for group in plain) / len(self._labels)
+
     def neighbours(self) -> list[Tree]:
         """Each state with the one that it is most like."""
         return self._clusters.pairs()

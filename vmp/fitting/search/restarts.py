@@ -110,8 +110,10 @@ class _Search:
                 return reason or "repeated"
             stalled = reason is not None or run.is_hopeless(rival - SAME_OPTIMUM)
             settled = stalled or run.pace < SETTLED_PACE
-            looks = (stalled or not self.explored) and trace[-1] > examined + 1
-            looks &= stalled or len(trace) >= due or (settled and examined == -math.inf)
+            early = len(trace) >= due or (settled and examined == -math.inf)
+            looks = trace[-1] > examined + 1 and (
+                stalled or (early and len(trace) > TRIAL_SWEEPS * bool(self.explored))
+            )
             if mover is not None and looks and not run.holds_a_block:
                 due, examined = 2 * len(trace), trace[-1] if settled else examined
                 if mover.improve(FINE if settled else ROUGH, failures=2, pace=0.0 if reason else run.pace):
@@ -130,21 +132,31 @@ class _Search:
     def best(self) -> _Ending:
         return max(self.endings, key=lambda ending: ending.elbo + SAME_OPTIMUM * (ending.reason == "converged"))
 
+    def _run(self, cold: bool = False, rival: float = -math.inf) -> None:
+        """From where the engine stands."""
+        run = Run(self.engine, self.settings, cold)
+        self.endings.append(self._end(run, self._finish(run, rival)))
+
     def _side_by_side(self) -> bool:
         """Where the model allows, its starts and moves are made all at once, and the run goes on from the best."""
         engine, settings = self.engine, self.settings
         if self._budget()[0] == 1 or engine.start.was_given or settings.anneal or settings.max_sweeps < TRIAL_SWEEPS:
             return False
+        if settings.restarts is None and self.moves and Mover(engine, settings).sees_gaussians():
+            self._run(cold=True)  # moves that are judged by the clusters' shapes are then all it takes
+            if self._is_sure() or self.endings[-1].reason == "callback":
+                return True
+            self.run = None
         if (found := explore(engine, settings.restarts, self.moves, settings.max_sweeps)) is None:
             return False
         self.explored, self.moves = found, self.moves and not found.thorough
-        run = Run(engine, settings)
-        self.endings.append(self._end(run, self._finish(run)))
+        self._run()
+        self.endings = [self.best]  # the search began with the earlier one, and lists it
         return True
 
     def _restarts(self) -> None:
         most, enough = self._budget()
-        for attempt in range(most):
+        for attempt in range(len(self.endings), most):
             if attempt:
                 self.run = None
                 self.engine.start.begin(attempt=attempt)
@@ -152,8 +164,7 @@ class _Search:
                     disperse(self.engine)
             if self.settings.anneal:
                 anneal(self.engine, self.settings.anneal)
-            run = Run(self.engine, self.settings, cold=not self.engine.start.was_given)
-            self.endings.append(self._end(run, self._finish(run, self.best.elbo if attempt else -math.inf)))
+            self._run(not self.engine.start.was_given, self.best.elbo if attempt else -math.inf)
             hits = sum(ending.elbo >= self.best.elbo - SAME_OPTIMUM for ending in self.endings)
             sure = self.settings.restarts is None and self.engine.start.has_many_optima and self._is_sure()
             if hits >= enough or sure or self.endings[-1].reason == "callback":
@@ -167,8 +178,7 @@ class _Search:
             self.run = None
             for qfactor in qfactors:
                 engine.assign(qfactor, sure_of(qfactor, states))
-            run = Run(engine, self.settings)
-            self.endings.append(self._end(run, self._finish(run)))
+            self._run()
 
     def _is_sure(self) -> bool:
         return len(self.endings) > self.doubt and all(x.elbo >= self.best.elbo - SAME_OPTIMUM for x in self.endings)

@@ -54,7 +54,7 @@ def _weighted_rows(plate: Plate, remoteness: np.ndarray, size: int, rng: np.rand
     chances = counts * (1 + remoteness / (counts @ remoteness / counts.sum() + 1e-300))
     chances = np.minimum(size * chances / chances.sum(), 1)
     rows = np.flatnonzero(rng.random(plate.size) < chances)
-    return Sample(rows, counts[rows] / chances[rows])
+    return Sample(rows, counts[rows] / chances[rows], excess=counts[rows] * (1 / chances[rows] - 1))
 
 
 def _remoteness(rows: np.ndarray) -> np.ndarray:
@@ -85,13 +85,16 @@ class _Stage:
         self.population = Population(replicas, self.mutator, self.margin, rng)
 
 
-def _sample_size(form: Form) -> int | None:
-    """The elements that the search can afford to look at; None if those are too few to tell the clusters by."""
-    size, states = form.gate.plates[0].size, form.states
-    each = states * (form.width / 16 + 3) + form.is_chain * (20 + states**2)  # nanoseconds, roughly
-    wanted = max(T.SAMPLE, T.ROWS_FOR_A_STATE * states, math.isqrt(T.SAMPLE * size) // T.THINNING)
-    wanted = size if size < 1.5 * wanted else min(wanted, T.LARGEST_SAMPLE)
-    return wanted if wanted * each + T.PARAMETER_WORK * states * form.width < T.MOST_WORK else None
+def _work(form: Form, size: int) -> float:
+    """Roughly the nanoseconds of one replica's sweep of so many elements."""
+    each = form.width / 16 + 3 + form.is_chain * form.states / 4
+    return form.states * (size * each + T.PARAMETER_WORK * form.width)
+
+
+def _sample_size(form: Form) -> int:
+    size = form.gate.plates[0].size
+    wanted = max(T.SAMPLE, T.ROWS_FOR_A_STATE * form.states, math.isqrt(T.SAMPLE * size) // T.THINNING)
+    return size if size < 1.5 * wanted else min(wanted, T.LARGEST_SAMPLE)
 
 
 def explore(engine: Engine, starts: int | None, moves: bool, most_sweeps: int) -> Exploration | None:
@@ -102,14 +105,16 @@ def explore(engine: Engine, starts: int | None, moves: bool, most_sweeps: int) -
     if not suits(engine, gate) or (features := engine.start.features_of(gate)) is None or features.groups is not None:
         return None
     share_origins(engine)
-    if (form := Form.of(engine, gate)) is None or (size := _sample_size(form)) is None:
+    if (form := Form.of(engine, gate)) is None or _work(form, size := _sample_size(form)) > T.MOST_WORK:
         return None
     length, count = gate.plates[0].size, starts or T.STARTS
     labels = engine.qfactor_of[gate].states_at(gate, np.full(length, 0.5))
-    stage = _Stage(form, features, labels, size, T.PLACES)
+    stage = _Stage(form, features, labels, size, T.PLACES[form.is_chain])
     first = last = stage.population
-    patience = moves * T.PATIENCE * min(form.states, T.THOROUGH_STATES) * max(count / T.STARTS, 1)
-    most_sweeps = min(most_sweeps, T.MOST_SWEEPS * math.ceil(count / T.STARTS))
+    effort = max(count / T.STARTS, 1)
+    patience = moves * T.PATIENCE * min(form.states, T.THOROUGH_STATES) * effort
+    affordable = (T.BUDGET + T.BUDGET_SWEEPS * _work(form, length)) / (T.PLACES[form.is_chain] * _work(form, size))
+    most_sweeps = min(most_sweeps, int(np.clip(affordable, T.LONGEST, T.MOST_SWEEPS) * effort))
     try:
         first.evolve(chain([stage.given], (stage.mutator.start() for _ in range(count - 1))), patience, most_sweeps)
         if size < length and first.leaders:

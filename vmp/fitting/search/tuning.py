@@ -20,6 +20,8 @@ POLISHING_ROUNDS = 5  # of every move, by the best start of a cheap model whose 
 TRIAL_SWEEPS = 30
 MOST_STATES_TO_MOVE = 4000  # comparing them takes their number squared
 
+PLAIN_ROWS, PLAIN_SHARE = 1000, 0.7  # with so many rows, and this share in Gaussian clusters, one start may do
+
 # Merges
 MOST_MERGE_TRIALS = 4  # with more groups to merge than this, a move merges several
 MOST_STATES_MERGED_IN_PAIRS = 32
@@ -38,7 +40,7 @@ MOST_STATES_TO_REASSIGN = 64  # each costs an update of the local variables
 FIRST_TEMPERATURE = 10.0  # of annealing
 
 # Side by side: the population
-PLACES, STARTS = 12, 12
+PLACES, STARTS = {False: 12, True: 16}, 12  # a chain's places come in eights
 LEADERS, FAVOUR = 4, 0.5  # the lines that mutate; and the chance of the best, and of each next if that is passed over
 MUTATIONS = {"split": 6, "birth": 4, "merge": 3, "shake": 2, "melt": 4, "tie": 3, "swap": 6}  # how often
 CROSSES = 0.2  # the share of the trials that mix two lines instead
@@ -53,7 +55,8 @@ THOROUGH_STATES = 12  # with more, random mutations miss the few clusters that n
 SAMPLE, LARGEST_SAMPLE, ROWS_FOR_A_STATE = 2000, 8000, 100
 THINNING = 6  # the sample grows as the root of the data's size over this
 REMOTEST = 100.0  # variances; a row that is further out is no more likely to be drawn
-CARRIED = 6
+CARRIED = 6  # lines
 STRETCH = 80  # steps of a chain
 GROWTH, LATE_PATIENCE, LATE_SWEEPS = 6, 0.1, 50  # the leaders then go on, in a larger sample
+BUDGET, BUDGET_SWEEPS = 3e8, 40  # nanoseconds of work, and sweeps of all the data besides
 MOST_WORK, PARAMETER_WORK = 800_000, 30  # nanoseconds for one replica's sweep, and for one parameter's update
