@@ -133,7 +133,14 @@ def test_momentum_takes_a_large_topic_model_to_its_fixed_point():
 def test_one_start_is_trusted_only_where_the_clusters_look_like_the_model():
     X, _ = graphs.separated(4, 2, 1200, 0)
     assert len(vmp.infer(vmp.models.gaussian_mixture(X, 12)).restarts) == 1
-    assert len(vmp.infer(vmp.models.gaussian_mixture(np.exp(X / X.std()), 12)).restarts) > 1
+    assert (
+        len(
+            vmp.infer(
+                vmp.models.gaussian_mixture(X + np.random.default_rng(0).lognormal(size=X.shape) ** 2, 12)
+            ).restarts
+        )
+        > 1
+    )
 
 
 def test_hundreds_of_spare_components_are_merged_away():

@@ -2,10 +2,11 @@
 
 S is the number of replicas, N of elements, K of states and F of features. The gate's natural parameters, and the sums
 that they multiply, are (S, K, width): a column for each feature; and for a chain, then one for the first step and K for
-the step after.
+the step after; or for pairs, K for each table of weights.
 """
 
 import math
+from collections.abc import Iterator
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ from ..qfactors.features import Feature
 ABREAST = 8  # the replicas of a chain that cost as much as one
 _TILE = 2**16  # probabilities
 _SHARED = 2**21  # products, from which a pass repays two threads
+_PARTS = 4
 _PASSES = 32  # that a search makes, at the least
 
 
@@ -70,8 +72,8 @@ class IndependentPass:
         """(all the states, distinct features)."""
         return tables[..., : len(self._places)].reshape(-1, len(self._places)) @ self._merging
 
-    def logits(self, tables: np.ndarray) -> np.ndarray:
-        """(..., N) from some states' tables (..., width)."""
+    def logits(self, tables: np.ndarray, kept: Any = None) -> np.ndarray:
+        """(..., K, N) from some replicas' tables, and what was `kept` of them."""
         return (self._merged(tables) @ self._features).reshape(*tables.shape[:-1], -1)
 
     def probs(self, tables: np.ndarray) -> np.ndarray:
@@ -103,6 +105,63 @@ class IndependentPass:
         sums = probs.reshape(-1, probs.shape[-1]) @ self._weighted
         return sums.take(self._places, -1).reshape(*probs.shape[:-1], -1)
 
+    def set(self, positions: list[int], probs: np.ndarray) -> np.ndarray:
+        """Gives some replicas new memberships, and returns their sums."""
+        return self.sums(probs)
+
+    def kept(self, position: int) -> np.ndarray | None:
+        """A replica's memberships (K, N), if they do not follow from its tables."""
+        return None
+
+
+class PairPass(IndependentPass):
+    """For elements that read each other. A part of them is updated at a time, which seldom lowers the ELBO."""
+
+    def __init__(
+        self, features: list[Feature], plate: Plate, sample: Sample, pairs: list[np.ndarray], shape: tuple[int, int]
+    ) -> None:
+        super().__init__(features, plate, sample)
+        self._pairs, self._probs = np.array(pairs), np.full((*shape, plate.size), 1 / shape[1])
+        ends = np.concatenate([self._pairs.transpose(2, 0, 1), self._pairs.transpose(1, 0, 2)], 1)
+        self._parts = [(slice(i, None, _PARTS), ends[..., i::_PARTS].reshape(plate.size, -1)) for i in range(_PARTS)]
+
+    def _fields(self, tables: np.ndarray, probs: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
+        """Each part's logits (S, K, n) in turn, from `probs` as they then are."""
+        (replicas, states, length), own = probs.shape, super().logits(tables)
+        links = tables[..., len(self._places) :].reshape(replicas, states, -1, states)
+        links = np.concatenate([links.transpose(0, 1, 3, 2), links.transpose(0, 3, 1, 2)], -1).reshape(
+            replicas, states, -1
+        )
+        for part, ends in self._parts:
+            counts = probs.reshape(-1, length) @ ends
+            yield part, own[..., part] + links @ counts.reshape(replicas, links.shape[-1], len(range(length)[part]))
+
+    def logits(self, tables: np.ndarray, kept: Any = None) -> np.ndarray:
+        logits = np.empty_like(kept)
+        for part, field in self._fields(tables[None], kept[None]):
+            logits[:, part] = field[0]
+        return logits
+
+    def update(self, tables: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        entropies = np.zeros(len(tables))
+        for part, field in self._fields(tables, self._probs):
+            probs, logs = special.softmax(field.mT)
+            self._probs[..., part] = probs.mT
+            entropies += (probs * (logs - field.mT)).sum((1, 2))
+        sums = self.sums(self._probs)
+        return entropies + np.einsum("skf,skf->s", tables, sums), sums
+
+    def sums(self, probs: np.ndarray) -> np.ndarray:
+        reached = (probs.reshape(-1, probs.shape[-1]) @ self._pairs).reshape(-1, *probs.shape)
+        return np.concatenate([super().sums(probs), *(reached @ probs.mT)], -1)
+
+    def set(self, positions: list[int], probs: np.ndarray) -> np.ndarray:
+        self._probs[positions] = probs
+        return self.sums(probs)
+
+    def kept(self, position: int) -> np.ndarray:
+        return self._probs[position].copy()
+
 
 class ChainPass(IndependentPass):
     """Forward-backward. Its steps have no weights."""
@@ -112,7 +171,7 @@ class ChainPass(IndependentPass):
         self._starts: Any = sample.starts
 
     def _smoothed(self, tables: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For a vector of replicas at the most: the marginals (K, N, S), the pairs' sums (K, K, S) and the logs (S,)."""
+        """For `ABREAST` replicas at most: the marginals (K, N, S), the pairs' sums (K, K, S) and the logs (S,)."""
         from ...kernels.chains.abreast import LANES, forward_backward
 
         count, tables = len(tables), tables[np.arange(LANES) % len(tables)]

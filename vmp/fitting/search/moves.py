@@ -72,7 +72,7 @@ class Mover:
         return improved
 
     def sees_gaussians(self) -> bool:
-        """Whether the model is a Gaussian mixture, and enough rows show that its clusters are what it takes them for."""
+        """Whether the model is a Gaussian mixture, and enough rows show that its clusters are Gaussian."""
         start, (gate, *others) = self.engine.start, self.engine.start.gates
         if others or not start.is_gaussian(gate) or (features := start.features_of(gate)) is None:
             return False

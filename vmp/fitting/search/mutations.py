@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from ...engine.replicas.passes import IndependentPass
 from ...engine.replicas.sweeping import Replica
 from ...kernels import special
 from ..starts.gates import Features
@@ -33,15 +32,13 @@ def _common_values(rows: np.ndarray) -> np.ndarray:
 class Mutator:
     """`features` describe the elements. Those of a chain are `in_sequence`. With `swaps`, labels matter."""
 
-    def __init__(
-        self, features: Features, data: IndependentPass, states: int, in_sequence: bool, swaps: bool, rng: Any
-    ) -> None:
+    def __init__(self, features: Features, states: int, in_sequence: bool, swaps: bool, rng: Any) -> None:
         self._columns, rows = features.rows, features.compact
         self._ties = _common_values(features.rows if features.measured else rows[:0])
         unused = {"swap": not swaps, "tie": not len(self._ties)}
         kinds = {kind: share for kind, share in T.MUTATIONS.items() if not unused.get(kind)}
         self._kinds, self._shares = [getattr(self, f"_{kind}") for kind in kinds], np.array([*kinds.values()])
-        self._rows, self._data, self._states, self._rng = rows - rows.mean(0), data, states, rng
+        self._rows, self._states, self._rng = rows - rows.mean(0), states, rng
         self._widths = [width for width in _WIDTHS if in_sequence and 4 * width < len(rows)]
         self._in_sequence, self._views = in_sequence, dict[int, np.ndarray]()
 
@@ -105,7 +102,7 @@ class Mutator:
         shares, way = parent.probs[state], rng.random()
         first, second = self._pick(shares, 2)
         if way < 0.2:
-            line = self._data.logits(parent.tables[state])
+            line = parent.logits[state]
         elif way < 0.4:
             line = self._rows[:, rng.integers(self._rows.shape[1])]
         else:
@@ -130,7 +127,7 @@ class Mutator:
     def _birth(self, parent: Replica, masses: np.ndarray) -> np.ndarray:
         """The elements that are least well explained; or the neighbours of one of them, or of one in a crowd."""
         rng, size, way = self._rng, len(self._rows), self._rng.random()
-        fits, most = self._data.logits(parent.tables).max(0), size / max(np.count_nonzero(masses > _EMPTY), 1)
+        fits, most = parent.logits.max(0), size / max(np.count_nonzero(masses > _EMPTY), 1)
         if way < 0.2:
             distances, most = fits, size / 10
         else:
@@ -184,7 +181,7 @@ class Mutator:
 
     def _melt(self, parent: Replica, masses: np.ndarray) -> np.ndarray:
         """The memberships at a higher temperature, which frees the elements on the clusters' edges."""
-        return special.softmax(self._data.logits(0.3 * 10 ** -self._rng.random() * parent.tables).T)[0].T
+        return special.softmax(0.3 * 10 ** -self._rng.random() * parent.logits.T)[0].T
 
     def _swap(self, parent: Replica, masses: np.ndarray) -> np.ndarray:
         """Where the states' priors differ, the same clusters fit better or worse under other labels."""

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...engine.replicas.form import Form, share_origins, suits
 from ...engine.replicas.passes import Sample
-from ...engine.replicas.sweeping import Form, Replicas, hand_over, share_origins, suits
+from ...engine.replicas.sweeping import Replicas, hand_over
 from ...graph.plates import Plate
 from ..engine import Engine
 from ..starts.gates import Features
@@ -81,20 +82,20 @@ class _Stage:
         self.given = 1.0 * (labels[sample.rows] == np.arange(form.states)[:, None])
         swaps = not replicas.are_exchangeable(self.given)
         seen = Features(features.rows[sample.rows], features.measured)
-        self.mutator = Mutator(seen, replicas.data, form.states, form.is_chain, swaps, rng)
+        self.mutator = Mutator(seen, form.states, form.is_chain, swaps, rng)
         self.population = Population(replicas, self.mutator, self.margin, rng)
 
 
 def _work(form: Form, size: int) -> float:
     """Roughly the nanoseconds of one replica's sweep of so many elements."""
-    each = form.width / 16 + 3 + form.is_chain * form.states / 4
+    each = form.width / 16 + 3 + form.is_chain * form.states / 4 + len(form.pairs) * size / 10
     return form.states * (size * each + T.PARAMETER_WORK * form.width)
 
 
 def _sample_size(form: Form) -> int:
     size = form.gate.plates[0].size
     wanted = max(T.SAMPLE, T.ROWS_FOR_A_STATE * form.states, math.isqrt(T.SAMPLE * size) // T.THINNING)
-    return size if size < 1.5 * wanted else min(wanted, T.LARGEST_SAMPLE)
+    return size if form.pairs or size < 1.5 * wanted else min(wanted, T.LARGEST_SAMPLE)
 
 
 def explore(engine: Engine, starts: int | None, moves: bool, most_sweeps: int) -> Exploration | None:
@@ -105,7 +106,9 @@ def explore(engine: Engine, starts: int | None, moves: bool, most_sweeps: int) -
     if not suits(engine, gate) or (features := engine.start.features_of(gate)) is None or features.groups is not None:
         return None
     share_origins(engine)
-    if (form := Form.of(engine, gate)) is None or _work(form, size := _sample_size(form)) > T.MOST_WORK:
+    form = Form(engine, gate)
+    size = _sample_size(form)
+    if not form.has_common_features or (_work(form, size) > T.MOST_WORK and not form.pairs):
         return None
     length, count = gate.plates[0].size, starts or T.STARTS
     labels = engine.qfactor_of[gate].states_at(gate, np.full(length, 0.5))
