@@ -11,7 +11,7 @@ from scipy import sparse, special
 
 import vmp
 from vmp import models
-from vmp.models.scaling import cluster_spread, units
+from vmp.models.scaling import units
 
 pytestmark = pytest.mark.filterwarnings("ignore::vmp.ConvergenceWarning")
 
@@ -204,10 +204,10 @@ def test_covariates_far_from_zero_are_centred(name):
         np.testing.assert_allclose(far.predict("y", {"X": x[:5] + 1e9}).mean, near.predict("y").mean[:5], atol=0.05)
 
 
-def test_cluster_spread_resolves_tight_distant_clusters():
+def test_a_mixtures_prior_resolves_tight_distant_clusters():
     table = _rng.normal(size=(200, 3)) + 1e9 * (np.arange(200) % 2)[:, None]
-    data = units(table)
-    assert cluster_spread(table, data, 2) * data.scale[0] == pytest.approx(1, rel=0.25)
+    fit = vmp.infer(vmp.models.gaussian_mixture(table, 2))
+    np.testing.assert_allclose(fit["precision"].mean, [np.eye(3)] * 2, atol=0.45)
 
 
 def test_categories_cannot_be_read_from_no_labels():

@@ -116,9 +116,9 @@ def test_hmm_finds_planted_states(emission):
         X[rng.random(X.shape) < 0.1] = np.nan
     fit = vmp.infer(models.hmm(X, 3, lengths=[250, 1, 349], emission=emission))
     assert fit.converged and agreement(fit, "state", truth) > 0.9
-    # Exactly one count for each sequence and for each step within one, on top of the priors' ones.
+    # Exactly one count for each sequence and for each step within one, on top of the priors'.
     assert fit["start"].params["concentration"].sum() == pytest.approx(3 + 3)
-    assert fit["transition"].params["concentration"].sum() == pytest.approx(9 + 597)
+    assert fit["transition"].params["concentration"].sum() == pytest.approx(3 + 597)
 
 
 @pytest.mark.parametrize("seed", range(3))

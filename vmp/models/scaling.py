@@ -89,21 +89,3 @@ def unexplained(columns: Any, response: np.ndarray) -> np.ndarray:
     gram = (columns.T @ columns / len(rows) - np.outer(centre, centre)) / np.outer(scale, scale)
     weights = np.linalg.solve(gram + 1e-10 * np.eye(width), response @ columns / len(rows) / scale) / scale
     return units(response - columns @ weights).scale
-
-
-def cluster_spread(values: np.ndarray, data: Units, clusters: int) -> float:
-    """A rough sd for one of that many clusters of `values` (rows, columns), as a fraction of the data's own.
-
-    It comes from a fixed sample's distances to the neighbour that would lie halfway across a row's own cluster.
-    """
-    from scipy.spatial.distance import cdist
-
-    size = min(len(values), int(np.clip(8 * clusters, 200, 1000)))
-    sample = (values[np.random.default_rng(0).choice(len(values), size, replace=False)] - data.centre) / data.scale
-    sample[~np.isfinite(sample)] = 0.0
-    squares = cdist(sample, sample, "sqeuclidean")
-    squares[squares == 0] = np.inf  # a row itself, and its duplicates
-    reach = np.sort(squares)[:, size // (2 * clusters)] if size else squares
-    if not np.isfinite(reach).any():
-        return 1.0
-    return float(np.sqrt(np.median(reach[np.isfinite(reach)]) / (2 * values.shape[1])))
