@@ -22,7 +22,7 @@ SMALL = 30_000  # of `work`: a refit takes a few milliseconds at the most
 MOST = 7  # coordinates
 _BLOCK = 700  # what an update costs, however few its numbers
 _MOST_STATES, _FEW_STATES = 128, 4  # of all the global discrete variables together; and that a large model can pay for
-_VAGUE = {True: 0.04, False: 0.3}  # the sd of a log precision, in a small model and in a large one
+_VAGUE = (8000, SMALL), (0.04, 0.3)  # by the model's `work`, the sd of a log precision that is worth refits
 _ERROR = 0.05  # of an sd, by which q may be off
 _INFORMED = 0.75  # the share of q's information that is in the data, under which its sd is over 13% too small
 _NUDGE = 0.2  # of a coordinate
@@ -173,7 +173,7 @@ def continuous_choices(engine: Engine) -> tuple[list[Chosen], list[Chosen]] | No
         rough = engine.is_stepped(engine.qfactor_of[variable]) or isinstance(variable.family, Correlation)
         width, error = (logs / informed).max(), max(1 / informed.min() - 1, rough * logs.max() ** 2 / 2)
         x = x._replace(scales=np.minimum(x.scales / np.sqrt(informed), 1.0))
-        if width > _VAGUE[small] and error > _ERROR:
+        if width > np.interp(work(engine), *_VAGUE) and error > _ERROR:
             doubtful.append((width, x._replace(reason="the data leave it uncertain, and other variables depend on it")))
         else:
             accurate.append(x._replace(reason="the rest is then quicker to refit"))

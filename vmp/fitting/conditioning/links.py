@@ -31,6 +31,7 @@ _BIAS = {True: 1.0, False: 4.0}  # of `_sparseness`, in a small model and in a l
 _SKEW = 0.5  # of a coefficient; an end of its 95% interval is then off by a quarter of an sd
 _WIDE = 0.3  # the least move of a predictor, for one sd of a coefficient, that can bend its link so far
 _MOST_COEFFICIENTS, _MOST_EVALUATIONS, _MOST_SKEWED = 400, 2e7, 2
+_PROBES = 5
 _ROWS_EACH = 4  # for a coordinate with its own spread; with more, mean-field q does well enough
 _MANY_ROWS, _MANY_EACH, _SHARP = 4096, 50, 0.025  # in all; for each latent coordinate; and the sd of a log
 _PIN = 0.4  # q's sds
@@ -140,6 +141,11 @@ def _skews(likelihood: ByQuadrature, posterior: Posterior) -> Iterator[tuple[flo
         moved = {
             x: means[x] + (_covariance(posterior, variable, x) / sds).reshape(-1, *means[x].shape[1:]) for x in read
         }
+        if len(sds) > 2 * _PROBES:  # a few random mixes of the moves show whether any of them can be large
+            mixes = np.random.default_rng(0).standard_normal((_PROBES, len(sds)))
+            mixed = rows({x: means[x] + np.tensordot(mixes, moved[x] - means[x], 1) for x in read}) - centre
+            if np.einsum("p...,p...->...", mixed, mixed).max(initial=0.0) < _PROBES * (_WIDE / 2) ** 2:
+                continue
         for position, shift in enumerate(rows(moved) - centre):
             if np.abs(shift).max(initial=0.0) > _WIDE:
                 logs = likelihood.log_density(centre + _STEPS.reshape(-1, *(1,) * shift.ndim) * shift)
