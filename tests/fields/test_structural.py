@@ -177,3 +177,13 @@ def test_leaving_one_out_is_fitting_without_it():
         without = vmp.infer(structural_time_series(y.mask(np.arange(len(y)) == step), **given))
         assert loo.pointwise[step] == pytest.approx(without.predict("y").log_density(y)[step], abs=0.05)
     assert loo.pointwise[30] == 0 and not loo.unreliable
+
+
+def test_a_run_takes_over_where_the_priors_are_too_far_from_the_mass():
+    y, g = 1e8 * data("datasets", "Nile").value.to_numpy(float), vmp.FactorGraph()
+    drift, noise = (g.add(name, vmp.Gamma(1e-3, rate=1e-3)) for name in ("drift", "noise"))
+    first, time = vmp.Normal(np.zeros(1), sd=1e12), g.plate("time", 100)
+    level = g.chain("level", first, lambda previous: vmp.Normal(previous, precision=drift), time)
+    g.add("y", vmp.Normal(level[..., 0], precision=noise), time, observed=y)
+    low, high = np.array(vmp.infer(g)["noise"].interval(0.5)) ** -0.5 / 1e8
+    assert 100 < high < 15099**0.5 < low < 145  # Durbin and Koopman's variance

@@ -1,7 +1,6 @@
 """The fit of a state-space model. A Kalman filter gives the evidence of its parameters, so no run comes first."""
 
 import time
-import warnings
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 
 from ...engine.core import Core
 from ...engine.shortcuts.filtering import StateSpaceModel
-from ...errors import ConvergenceWarning, NumericalError
+from ...errors import NumericalError
 from ...graph.factor_graph import FactorGraph
 from ...graph.groups import AUTO
 from ...graph.nodes import FactorNode
@@ -38,9 +37,12 @@ _REASON = "given them, the model is linear and Gaussian"
 
 
 def fit_filtered(graph: FactorGraph, seed: Any) -> Fit | None:
-    """None if it is no such model."""
+    """None if it is no such model, or if the sampler finds no way from the priors to the mass."""
     model = StateSpaceModel.of(graph) if isinstance(graph, FactorGraph) else None
-    return None if model is None else FilteredFit(graph, model, generator(seed))
+    with suppress(NumericalError):
+        if model is not None and (fit := FilteredFit(graph, model, generator(seed))).converged:
+            return fit
+    return None
 
 
 class _Search:
@@ -144,9 +146,6 @@ class FilteredFit(ConditionedFit):
         rounds = np.arange(1, len(totals) + 1)
         seconds = (time.perf_counter() - began) * rounds / len(rounds)
         self.history = History(totals, seconds.tolist(), rounds.tolist(), ended, ending)
-        if not settled:
-            message = f"the posterior of {list(values)} was not resolved. Drop a part that the series does not need."
-            warnings.warn(message, ConvergenceWarning, 4)
 
     @cached_property
     def first(self) -> Fit:  # type: ignore[override]
