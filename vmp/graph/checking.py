@@ -39,7 +39,8 @@ def checked(graph: "FactorGraph", node: FactorNode) -> FactorNode:
     fresh = not seen or any(v.missing is not None or v in graph.groups.scales for v in node.variables)
     if fresh:
         check_structure(node)
-    _note_numbered(node)
+    if Indexed in node.form:
+        _note_numbered(node)
     if has_columns(node):
         readers = (reversed(graph._factors.get(x, ())) for x in node.variables if x.shape)
         latest = (next((x for x in own if x.name != node.name and has_columns(x)), None) for own in readers)

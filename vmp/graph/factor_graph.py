@@ -365,7 +365,8 @@ class FactorGraph:
             placed = distribution.placed(self, f"{name}_first" if steps == "first" else name)
         finally:
             self._scope = scope
-        for node in islice(reversed(self.nodes.values()), len(self.nodes) - count):
+        added = len(self.nodes) - count
+        for node in islice(reversed(self.nodes.values()), added) if added else ():
             vars(node).update({"owner": name} if isinstance(node, Named) else {})
         return placed
 

@@ -174,17 +174,19 @@ class Variable(Named):
     `missing` is None, or marks the missing entries.
     """
 
+    family: Family
+    observed: Any
+    missing: np.ndarray | None
     categories: Plate | None = None  # if set, its labels name the states, and new data gives those labels
 
     def __init__(
         self, name: str, family: Family, plates: tuple[Plate, ...], observed: Any = None, categories: Any = None
     ) -> None:
         """With `categories`, what is observed is their labels."""
-        self.name, self.family, self.plates, self.shape = name, family, plates, family.shape
+        # Not by assignment, whose check for a seal is much of the time in a loop of thousands of nodes.
+        vars(self).update(name=name, family=family, plates=plates, shape=family.shape, observed=None, missing=None)
         if categories is not None:
             self.categories = categories
-        self.observed: Any = None
-        self.missing: np.ndarray | None = None
         if observed is None:
             return
         table = self._read(observed)
@@ -313,7 +315,7 @@ def _seen(variable: Variable) -> Any:
     return Data(variable.name, seen, variable.plates)
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(init=False, eq=False, repr=False)
 class FactorNode(Sealed):
     """A factor placed in a graph. `out` is the variable that it is a density of, if any.
 
@@ -329,10 +331,12 @@ class FactorNode(Sealed):
     steps: Literal["first", "later"] | None = None
     owner: str | None = None  # the variable whose density implied it
 
-    def __post_init__(self) -> None:
-        self.form, self.leaves = self._form_and_leaves()
-        variables = tuple([leaf for leaf in self.leaves if isinstance(leaf, Variable)])  # `out` is first
-        self.variables: tuple[Any, ...] = self.leaves if len(variables) == len(self.leaves) else variables
+    def __init__(self, name: str, factor: "Factor", plates: Any, out: Any = None, steps: Any = None, owner: Any = None):
+        vars(self).update(name=name, factor=factor, plates=plates, out=out, steps=steps, owner=owner)
+        vars(self)["form"], leaves = self._form_and_leaves()
+        variables = tuple([leaf for leaf in leaves if isinstance(leaf, Variable)])  # `out` is first
+        self.leaves: tuple[Expression, ...] = leaves
+        self.variables: tuple[Any, ...] = leaves if len(variables) == len(leaves) else variables
 
     @cached_property
     def form(self) -> tuple[Hashable, ...]:

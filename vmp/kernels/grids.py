@@ -24,7 +24,7 @@ class Densities:
 
     def __init__(self, curves: Sequence[Curve], weights: np.ndarray) -> None:
         self.curves, self.weights = curves, weights
-        self._terms = [(curves[k], weights[:, k, None]) for k in weights.any(0).nonzero()[0].tolist()]
+        self._terms = [(curves[k], weights[:, k, None]) for k in np.flatnonzero(weights.any(0)).tolist()]
 
     def parts(self) -> Iterator[tuple[slice, "Densities"]]:
         if len(self.weights) <= _CHUNK:

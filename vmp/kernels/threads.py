@@ -14,6 +14,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _threads: ContextVar[int | None] = ContextVar("threads", default=None)
+_ALL = 0  # every usable core, which a small call need never count
 _pool = cache(ThreadPoolExecutor)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.cache_clear)  # a forked child has none of the threads
@@ -29,7 +30,7 @@ def using_threads(threads: int | None = None) -> Iterator[None]:
     if _threads.get() is not None:
         yield
         return
-    token = _threads.set(threads or usable_cores())
+    token = _threads.set(threads or _ALL)
     try:
         with serial_blas():
             yield
@@ -49,7 +50,7 @@ def parallel_map(function: Callable[[Item], Result], items: Sequence[Item]) -> l
     Cut the work by its size and never by the number of threads, so that results repeat exactly.
     """
     threads = _threads.get()
-    if len(items) < 2 or threads == 1:
+    if len(items) < 2 or (threads := usable_cores() if threads == _ALL else threads) == 1:
         return [function(item) for item in items]
     if threads is None:
         with using_threads():
