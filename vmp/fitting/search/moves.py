@@ -37,7 +37,7 @@ class Doubt(IntEnum):
 
     NONE = 0  # each cluster looks like the Gaussian that the model takes it for
     USUAL = 1
-    BLIND = 2  # a chain of categories, whose single steps say little about its states
+    BLIND = 2  # mixed memberships, or a chain of categories, whose single elements say little about their states
     RUGGED = 3  # clusters have fewer elements than parameters, so each can bend to its own
 
 
@@ -66,6 +66,8 @@ class Mover:
                 if followers(self.engine, gate):
                     improved |= self._reassign(gate, pace)
                     features = start.completed_features(gate)
+                if features is not None and features.labels is not None:
+                    self.doubt = Doubt.BLIND
                 if features is not None and features.groups is None and gate.missing is None:
                     labels, moves = self._suggestions(gate, features, rigour)
                     improved |= self._try_in_turn(gate, labels, moves, rigour, failures, pace)

@@ -24,6 +24,7 @@ from .tuning import (
     CHEAP_BLOCKS,
     CHEAP_NUMBERS,
     CHEAP_PRODUCTS,
+    DRAWS,
     FEW_INPUTS,
     POLISHING_ROUNDS,
     SAME_OPTIMUM,
@@ -90,7 +91,7 @@ class _Search:
         topics = any(map(start.is_pooled, start.gates))
         if topics and not self.engine.monotone:  # under the collapsed rule, all starts end alike
             return 1, 1
-        if (start.gates or start.switches) and not topics:  # no two starts of a topic model end alike, and each is long
+        if (start.gates or start.switches or start.rates) and not topics:  # no two starts of a topic model end alike
             return STARTS_OF_CHEAP_MIXTURE if self.cheap else STARTS_OF_DEAR_MIXTURE
         return STARTS_OF_OTHER_CHEAP_MODEL if self.cheap and not start.is_spectral else (1, 1)
 
@@ -161,7 +162,7 @@ class _Search:
                 self.run = None
                 self.engine.start.begin(attempt=attempt)
                 if not self.engine.start.has_many_optima or _black_box_inputs(self.engine):
-                    disperse(self.engine)
+                    disperse(self.engine, DRAWS[self.cheap])
             if self.settings.anneal:
                 anneal(self.engine, self.settings.anneal)
             self._run(not self.engine.start.was_given, self.best.elbo if attempt else -math.inf)

@@ -80,7 +80,7 @@ class _Stage:
         replicas, weight = Replicas(form, places, sample), float(sample.weights.sum())
         self.margin, self.scale = max(T.LEAST_MARGIN, T.MARGIN * weight), float(_counts(plate).sum()) / weight
         self.given = 1.0 * (labels[sample.rows] == np.arange(form.states)[:, None])
-        swaps = not replicas.are_exchangeable(self.given)
+        self.swaps = swaps = not replicas.are_exchangeable(self.given)
         seen = Features(features.rows[sample.rows], features.measured)
         self.mutator = Mutator(seen, form.states, form.is_chain, swaps, rng)
         self.population = Population(replicas, self.mutator, self.margin, rng)
@@ -113,6 +113,10 @@ def explore(engine: Engine, starts: int | None, moves: bool, most_sweeps: int) -
     length, count = gate.plates[0].size, starts or T.STARTS
     labels = engine.qfactor_of[gate].states_at(gate, np.full(length, 0.5))
     stage = _Stage(form, features, labels, size, T.PLACES[form.is_chain])
+    if form.is_chain and stage.swaps and size < length:  # its stretches may not be free to begin in any state
+        if _work(form, size := length) > T.MOST_WORK:
+            return None
+        stage = _Stage(form, features, labels, size, T.PLACES[True])
     first = last = stage.population
     effort = max(count / T.STARTS, 1)
     patience = moves * T.PATIENCE * min(form.states, T.THOROUGH_STATES) * effort

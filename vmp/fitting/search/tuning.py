@@ -5,6 +5,7 @@ STARTS_OF_CHEAP_MIXTURE = 12, 3
 STARTS_OF_DEAR_MIXTURE = 3, 2
 STARTS_OF_OTHER_CHEAP_MODEL = 3, 2
 STARTS_OF_BLACK_BOX = 10, 4
+DRAWS = {True: 30, False: 6}  # from the prior, of which a start takes the best; by whether sweeps are cheap
 FEW_INPUTS = 10  # numbers that black boxes read; among more, a few random points tell nothing
 SAME_OPTIMUM = 0.05  # nats; a smaller difference may be one optimum, a little better converged
 

@@ -33,6 +33,7 @@ class Features:
     groups: np.ndarray | None = None
     weights: np.ndarray | None = None
     labels: np.ndarray | None = None  # of the groups, where those are already chosen
+    shares: Variable | None = None  # and then the variable that holds each group's shares of the states
 
     @cached_property
     def compact(self) -> np.ndarray:
@@ -173,7 +174,7 @@ def gate_features(
 ) -> Features | None:
     """None if no data hangs on the gate. `seeded` holds the states (1, *plates) of gates that index this one."""
     graph, qfactor_of, size = engine.folded, engine.qfactor_of, _size(gate)
-    if grouped := _paired(engine, gate, seeded, rng) or _pooled(graph, gate, rng):
+    if grouped := _paired(engine, gate, seeded, rng, attempt) or _pooled(graph, gate, rng):
         return grouped
     dense, by_context = [], dict[FactorNode, Any]()
     for node in graph.factors_of(gate):
@@ -210,7 +211,7 @@ def gate_features(
 
 
 def _paired(
-    engine: Core, gate: Variable, seeded: Mapping[Variable, np.ndarray], rng: np.random.Generator
+    engine: Core, gate: Variable, seeded: Mapping[Variable, np.ndarray], rng: np.random.Generator, attempt: int
 ) -> Features | None:
     """Where two gates choose together for the ends of a link, each from its node's shares: the nodes' links."""
     graph = engine.folded
@@ -222,15 +223,23 @@ def _paired(
         if len(ends) == 2 and gate in ends:
             (parent, own), (other, (across, far)) = ends.pop(gate), ends.popitem()
             values, labels = _evidence(engine, out), np.zeros(_size(parent), np.intp)
+            size = np.int64(len(labels))
             sides = [(own, far), (far, own)][: 1 + (across is parent)]
             tables = [_tabulated(values, out, rows, columns, _size(parent)) for rows, columns in sides]
+            if across is parent and not np.isin(own * size + far, far * size + own)[own != far].any():
+                for table in tables:  # each pair is listed once, so links have no direction
+                    table.resize((len(labels), max(x.shape[1] for x in tables)))
+                tables = [tables[0] + tables[1]]
             rows = embedded(sparse.hstack(tables, format="csr"), states_of(gate), rng)
+            if attempt:  # nodes may also differ by how many links they have
+                degrees = _standardised(np.log1p(sum(abs(table).sum(1) for table in tables))[:, None])
+                rows = np.hstack([rows, degrees / 2]) * rng.exponential(size=rows.shape[1] + 1)
             labels[:] = k_means(rows, states_of(gate), rng)
             if across is parent and other in seeded:  # a node has one label, at whichever end it is
                 labels[far] = seeded[other].ravel()
                 known, unseen = np.unique(far), np.setdiff1d(own, far)
                 labels[unseen] = labels[known[nearest(rows[unseen], rows[known])]]
-            return Features(rows, False, own, labels=labels)
+            return Features(rows, False, own, labels=labels, shares=parent)
     return None
 
 

@@ -65,7 +65,7 @@ class Start:
         return gates  # type: ignore[return-value]
 
     @cached_property
-    def _rates(self) -> list[Variable]:
+    def rates(self) -> list[Variable]:
         """The Gamma variables in sums of rates."""
         summed = summed_rates(self.engine)
         return [variable for variable in self.latent if variable in summed]
@@ -100,7 +100,7 @@ class Start:
     @property
     def has_many_optima(self) -> bool:
         """Whether another attempt could start, and so end, elsewhere."""
-        return bool(self.gates or self._products or self._rates or self._fields or self.switches)
+        return bool(self.gates or self._products or self.rates or self._fields or self.switches)
 
     @property
     def is_spectral(self) -> bool:
@@ -174,13 +174,19 @@ class Start:
             self.settle((v for v in free if not isinstance(v.family, Discrete)), _CLOSELY if gates else 1.0)
             for gate in gates:
                 self._mingle(gate)
+            if attempt % 2 == 0:
+                self._harden(gates)
             stored = [engine.stored(block) for block in engine.blocks if block.factor and given]
             self.update(x.variables[0] for rule in stored if rule.forgets_start for x in rule.receivers)
         engine.updates = 0
 
     def is_pooled(self, gate: Variable) -> bool:
         """Whether its elements were seeded by their groups, as tokens are by their documents."""
-        return (features := self.features.get(gate)) is not None and features.groups is not None
+        return (
+            (features := self.features.get(gate)) is not None
+            and features.groups is not None
+            and features.labels is None
+        )
 
     def _mingle(self, gate: Variable) -> None:
         """A few sweeps in which a rare category can still change its state.
@@ -191,14 +197,23 @@ class Start:
         heard, features = self._qfactor(gate).heard, self.features.get(gate)
         if features is None or features.measured or gate in self.graph.groups.chains:
             return
-        if not any(isinstance(variable.family, Dirichlet) for variable, _ in self.gates[gate]):
+        if features.labels is None and not any(isinstance(x.family, Dirichlet) for x, _ in self.gates[gate]):
             return
         tables = [v for v in self.latent if isinstance(v.family, Dirichlet) and self._qfactor(v).source in heard]
         for _ in range(_MINGLING):
             for qfactor in map(self._qfactor, tables):
                 self.engine.assign(qfactor, qfactor.propose({key: x + 0.5 for key, x in qfactor.messages().items()}))
-            self.update([gate])
+            self.update([gate, *(variable for variable, _ in self.gates[gate] if variable not in tables)])
         self.update(tables)
+
+    def _harden(self, gates: list[Variable]) -> None:
+        """Gives all of a node's links its likeliest membership, which no plain update would do for it."""
+        mixed = {gate: x for gate in gates if (x := self.features.get(gate)) is not None and x.shares is not None}
+        for gate, features in mixed.items():
+            shares: Any = self._qfactor(features.shares).belief  # type: ignore[arg-type]
+            labels = shares.mean.argmax(-1).ravel()[features.groups].reshape(sizes(gate.plates))
+            self.engine.assign(self._qfactor(gate), self._qfactor(gate).with_states(gate, labels))
+        self.update(v for v in self.latent if mixed and not isinstance(v.family, Discrete))
 
     def take_prior(self, variable: Variable) -> None:
         members = self._qfactor(variable).variables
@@ -319,7 +334,7 @@ class Start:
     def _seed_rates(self, given: set[Variable]) -> None:
         """The terms of a sum of rates are interchangeable, so each starts at its own size."""
         engine = self.engine
-        rates = self._rates if given.isdisjoint(self._rates) else []
+        rates = self.rates if given.isdisjoint(self.rates) else []
         blends = {v: blend for v in rates if (blend := row_blends(self.graph, v, engine.rng)) is not None}
         for variable in rates:
             qfactor = self._qfactor(variable)
