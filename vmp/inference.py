@@ -63,7 +63,7 @@ def infer(
         An earlier fit to start from, or starting values (*plates, *shape) by name.
     restarts : int, optional
         The number of starts. By default, as many as it takes to find the best optimum more than once, within a
-        budget. A model with one optimum gets one start.
+        budget, and one where the model has one optimum. A mixture's are made side by side, before its run.
     max_sweeps : int
         For each start.
     tol, param_tol : float, optional
