@@ -156,3 +156,9 @@ def test_glm_holds_a_rare_level_to_plausible_log_odds(kind):
     design = np.c_[3.0 * (np.arange(2000) == 0), np.arange(2000) % 2]
     prior = vmp.models.glm(kind(design), rng.integers(2, size=2000))["p(weights)"]
     np.testing.assert_allclose(prior.factor.arguments["sd"].values, [2.5 / 0.3, 2.5 / 0.5], rtol=1e-3)
+
+
+@pytest.mark.parametrize("build", [vmp.models.ard_regression, vmp.models.softmax_regression])
+def test_ready_made_models_keep_it_sparse(build, never_dense):
+    ours, dense = (swept(build(kind(X), np.minimum(COUNT, 2)), "auto") for kind in (sparse.csc_array, np.array))
+    assert ours.elbo() == pytest.approx(dense.elbo(), rel=1e-8)

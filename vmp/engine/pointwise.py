@@ -42,7 +42,7 @@ def elbo_shares(engine: Core, along: Callable[[tuple[Plate, ...]], Any], without
     for node, stored in program.stored.items():
         yield Share(np.broadcast_to(stored.corrections(), stored.shape)[None], node.plates)
     for qfactor in program.qfactors:
-        if type(qfactor) in (JointGaussianQ, CrossedGaussianQ, JunctionTreeQ):
+        if type(qfactor) is JointGaussianQ or type(qfactor) is CrossedGaussianQ or type(qfactor) is JunctionTreeQ:
             yield from (Share(x[None], member.plates) for member, x in qfactor.conditional_entropies(qfactor.belief))
             continue
         values = _log_normalizers(qfactor) if qfactor in summed else _entropies(qfactor)

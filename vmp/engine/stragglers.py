@@ -45,7 +45,8 @@ class Stragglers:
     def __init__(self, program: Program, stepper: Stepper, qfactor: QFactor) -> None:
         self._program, self._stepper, self._qfactor = program, stepper, qfactor
         self._link = max(self._links(), key=lambda link: link[1].size, default=None)
-        self._before, self._tries = np.zeros(0), 0
+        self._tries = 0
+        self._before: np.ndarray = np.zeros(0)  # the predictor after the last step
         self._found: Term | None = None  # the link at the stragglers
 
     def _links(self) -> Iterator[tuple[Term, Axis, Tensor]]:

@@ -16,8 +16,6 @@ from .expressions import exp as exp
 from .plates import Plate
 from .rules import Nonlinear, Reads
 
-_softplus = partial(np.logaddexp, 0.0)
-
 
 def plate_sum(expression: Expression, over: Plate | str) -> Expression:
     """The sum of an expression over one of its plates.
@@ -157,6 +155,10 @@ def log1m(expression: Expression) -> Expression:
         Of the same shape.
     """
     return statistic("log1m", special.log1m, expression)
+
+
+def _softplus(values: np.ndarray) -> np.ndarray:
+    return special.log_add(values, np.zeros(()))
 
 
 def softplus(expression: Expression) -> Expression:

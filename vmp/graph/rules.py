@@ -54,7 +54,7 @@ def _in_chunks(function: Callable[..., list[np.ndarray]], arrays: Sequence[np.nd
     shape = np.broadcast_shapes(*(x.shape for x in arrays))
     axis, results = int(np.argmax(shape)) - len(shape), list[np.ndarray]()
     for rows in split(shape[axis], -(-2 * math.prod(shape) // _AT_ONCE)):
-        own = (..., rows, *(slice(None),) * (-1 - axis))
+        own: Any = (..., rows, *(slice(None),) * (-1 - axis))
         parts = function(*(x[own] if x.ndim >= -axis and x.shape[axis] > 1 else x for x in arrays))
         results = results or [np.empty(shape) for _ in parts]
         for result, part in zip(results, parts):

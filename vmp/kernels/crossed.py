@@ -19,7 +19,7 @@ from .patterns import Pattern, dense_work, sparse_work
 from .threads import parallel_map, split
 
 _FEW, _MOST_HUBS = 64, 500  # coordinates of a member that is a hub anyway; and of all the hubs
-_STEPS, _DIRECTIONS = 20, 8  # of Lanczos' method; and those that are kept
+_LANCZOS, _MOST_LANCZOS, _SMALL = 10, 100, 0.4  # steps at first and in all; and an eigenvalue that earns more
 _TOLERANCE, _MOST_STEPS = 1e-8, 2000  # of conjugate gradients
 _WELL_LINKED = 8  # links for each level of B; with fewer, its sds may be over a tenth too small
 _PATIENT = 1e9  # nanoseconds that the exact factor of such a design may take
@@ -130,7 +130,7 @@ class CrossedPattern(Pattern):
 
     @property
     def stored_entries(self) -> int:
-        return 2 * len(self.rows) + self.size * (2 * self.h + _STEPS)
+        return 2 * len(self.rows) + self.size * (2 * self.h + _MOST_LANCZOS)
 
     @property
     def cubic_work(self) -> float:
@@ -261,25 +261,26 @@ class _Factor:
         return self._wb @ (self._within @ vectors - through)
 
     def _narrowest(self) -> tuple[np.ndarray, np.ndarray]:
-        """The least Ritz values of that matrix, up to 1, and their vectors."""
-        basis = np.zeros((_STEPS + 1, self._pattern.b))
+        """The least Ritz values of that matrix, up to 1, and their vectors. Each small one earns further steps."""
+        basis = np.empty((_MOST_LANCZOS + 1, self._pattern.b))
         basis[0] = np.random.default_rng(0).standard_normal(self._pattern.b)
         basis[0] /= np.linalg.norm(basis[0])
-        diagonal, beside = [], []
-        for step in range(1, _STEPS + 1):
+        diagonal, beside, wanted = list[float](), list[float](), _LANCZOS
+        while (step := len(diagonal) + 1) <= wanted:
             vector = self._schur(basis[step - 1])
             overlaps = basis[:step] @ vector
             vector -= overlaps @ basis[:step]
             vector -= (basis[:step] @ vector) @ basis[:step]  # so near the identity, once is not enough
             diagonal.append(overlaps[-1])
-            beside.append(np.linalg.norm(vector))
-            if not beside[-1] > 1e-6:
-                break
-            basis[step] = vector / beside[-1]
-        if not np.isfinite(diagonal + beside).all():
-            return np.full(1, np.nan), basis[:1].T
-        values, vectors = eigh_tridiagonal(diagonal, beside[:-1])
-        return np.minimum(values[:_DIRECTIONS], 1.0), basis[: len(values)].T @ vectors[:, :_DIRECTIONS]
+            beside.append(length := math.sqrt(vector @ vector))
+            if not math.isfinite(length):
+                return np.full(1, np.nan), basis[:1].T
+            if length < 1e-6 or step == wanted:
+                values, vectors = eigh_tridiagonal(diagonal, beside[:-1])
+                wanted = 0 if length < 1e-6 else min(_LANCZOS + 4 * int((values < _SMALL).sum()), _MOST_LANCZOS)
+            basis[step] = vector / length
+        kept = -(-2 * len(values) // 5)
+        return np.minimum(values[:kept], 1.0), basis[: len(values)].T @ vectors[:, :kept]
 
     def _stretched(self, vectors: np.ndarray, power: float) -> np.ndarray:
         """Times a power of the precision that q gives B, in those units."""
@@ -346,4 +347,4 @@ class _Factor:
         roots = {m: np.linalg.inv(white).mT for m, white in self._whiten.items()}
         of_a = pattern.in_a([roots[pattern.first]]) @ of_a + self._g @ of_b
         of_b = self._stretched(pattern.in_b([roots[m] for m in pattern.others]) @ of_b, 0.5)
-        return sum(np.square(x).sum(0) for x in (of_a, of_b, np.linalg.solve(self._wh.T, hubs)))
+        return np.square(np.concatenate([of_a, of_b, np.linalg.solve(self._wh.T, hubs)])).sum(0)

@@ -35,12 +35,12 @@ class Design(Input):
     """A CSR `matrix` with sorted indices. Whatever has no use for its sparsity gets a dense copy."""
 
     def __init__(self, shape: tuple[int, ...], read: Callable[[], Any], sources: Iterable[Source] = ()) -> None:
-        self.matrix = Input(shape, read, sources)
-        self.arrays = Input(shape, lambda: _arrays(self.matrix.get()), sources)
+        self.matrix: Any = Input(shape, read, sources)
+        self.arrays: Any = Input(shape, lambda: _arrays(self.matrix.get()), sources)
         super().__init__(shape, lambda: device.placed(densified(self.matrix.get())), sources)
 
 
-def _arrays(matrix: Any) -> tuple[np.ndarray, ...]:
+def _arrays(matrix: Any) -> Any:
     kinds = (matrix.indptr, np.int64), (matrix.indices, np.int32), (matrix.data, np.float64)
     return tuple(np.require(array, kind, ["C", "W"]) for array, kind in kinds)
 

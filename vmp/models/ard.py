@@ -3,11 +3,12 @@
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from ..factors import NoisePrior, Normal
 from ..graph.factor_graph import FactorGraph
 from ..graph.tables import together
-from .inputs import name_columns, numeric, table
+from .inputs import design_table, name_columns, numeric
 from .priors import Priors, add_spread, weak_precision, with_priors
 from .scaling import units
 
@@ -20,7 +21,7 @@ def ard_regression(X: Any, y: Any, *, priors: Priors = None) -> FactorGraph:
     Parameters
     ----------
     X : (rows, features)
-        Without a column of ones. Gaps are inferred. New rows go in under the same name.
+        Dense or sparse, without a column of ones. Gaps are inferred. New rows go in under the same name.
     y : (rows,)
         With NaN where missing.
     priors : dict, optional
@@ -40,14 +41,14 @@ def ard_regression(X: Any, y: Any, *, priors: Priors = None) -> FactorGraph:
     >>> np.abs(fit["weights"].mean).round(1).tolist()
     [2.0, 0.0, 0.0]
     """
-    rows, given = together({"X": table("X", X, ("row", "feature")), "y": numeric("y", y)})
+    rows, given = together({"X": design_table("X", X, ("row", "feature")), "y": numeric("y", y)})
     X, y, values = given["X"], given["y"], given["X"].values
     inputs, output = units(values), units(y.values.ravel())
     g = FactorGraph()
     row = g.plate("row", rows)
     g.plate("feature", X.elements(1))  # only names the coordinates: one vector keeps the weights' full covariance
     features: Any
-    if has_gaps := np.isnan(values.min(initial=0.0)):
+    if has_gaps := not sparse.issparse(values) and np.isnan(values.min(initial=0.0)):
         features = g.add("X", Normal(inputs.centre, sd=inputs.scale), plates=row, observed=X)
     else:
         features = g.data("X", X, plates=row)

@@ -11,10 +11,11 @@ from ..factors import Bernoulli, Categorical, Normal
 from ..graph.arrays import as_numbers, require_memory
 from ..graph.factor_graph import FactorGraph
 from ..graph.tables import Table, read, together
-from .effects import Predictor, add_intercept, on_rows
-from .inputs import categories, column, name_columns, row_data, table
+from .effects import Predictor, add_intercept, columns_of, on_rows
+from .inputs import categories, column, design_table, name_columns, row_data, table
 from .priors import Priors, with_priors
 from .responses import FAMILIES, REACH, require_few_ties
+from .scaling import rarity
 
 _FAMILIES = "logistic", "probit", "poisson", "negative_binomial", "gamma", "student"
 
@@ -37,7 +38,7 @@ def glm(
     Parameters
     ----------
     X : (rows,), (rows, features) or None
-        Complete covariates, without a column of ones.
+        Complete covariates, dense or sparse, without a column of ones.
     y : (rows,)
         With NaN where missing.
     family
@@ -105,7 +106,7 @@ def softmax_regression(X: Any, y: Any, *, prior_sd: float = REACH, priors: Prior
     Parameters
     ----------
     X : (rows, features)
-        Complete covariates, without a column of ones.
+        Complete covariates, dense or sparse, without a column of ones.
     y : (rows,)
         Labels of any type, with None where missing. The plate `classes` lists them, sorted.
     prior_sd
@@ -126,7 +127,7 @@ def softmax_regression(X: Any, y: Any, *, prior_sd: float = REACH, priors: Prior
     >>> g["classes"].labels.tolist(), g["weights"].shape
     (['low', 'mid', 'top'], (1, 2))
     """
-    rows, given = together({"X": table("X", X, ("row", "feature")), "y": y})
+    rows, given = together({"X": design_table("X", X, ("row", "feature")), "y": y})
     X, y = given["X"], given.get("y")
     g = FactorGraph()
     row, classes = g.plate("row", rows), g.plate("classes", categories("y", y))
@@ -137,9 +138,10 @@ def softmax_regression(X: Any, y: Any, *, prior_sd: float = REACH, priors: Prior
     features, inputs, intercept = add_intercept(g, data, (len(later),))
     # Every class has the same prior, the first too. Only the later ones' distances from it reach the data.
     reach, each = prior_sd / np.sqrt(2), np.ones((1, len(later)))
-    first = g.add("first_class", Normal(0, sd=reach / np.append(1.0, inputs.scale)[:, None]))
+    unit = inputs.scale * rarity(columns_of(data), inputs)
+    first = g.add("first_class", Normal(0, sd=reach / np.append(1.0, unit)[:, None]))
     parts = np.eye(1 + X.shape[1])
-    weights = g.add("weights", Normal(-(parts[1:] @ first) @ each, sd=reach / inputs.scale[:, None] * each))
+    weights = g.add("weights", Normal(-(parts[1:] @ first) @ each, sd=reach / unit[:, None] * each))
     g.factor(
         f"p({intercept.name})", Normal(-(parts[0] @ first) @ each - inputs.centre @ weights, sd=reach), out=intercept
     )

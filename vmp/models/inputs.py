@@ -52,6 +52,12 @@ def count_table(name: str, data: Any, plates: Sequence[str] = ()) -> Table:
     return label_table(name, data) if sparse.issparse(data) else table(name, data, plates)
 
 
+def design_table(name: str, data: Any, plates: Sequence[str] = ()) -> Table:
+    """As `table`, but a sparse matrix with no gaps stays sparse."""
+    is_sparse = sparse.issparse(data) and np.isfinite(data.sum())
+    return label_table(name, sparse.csr_array(data, dtype=float)) if is_sparse else table(name, data, plates)
+
+
 def name_columns(source: Any, *nodes: Any) -> None:
     """Gives the column names of one node to others that have a coordinate for each."""
     for node in nodes:

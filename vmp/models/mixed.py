@@ -27,7 +27,7 @@ def linear_mixed_model(
     Parameters
     ----------
     X : (rows,), (rows, features) or None
-        Complete covariates, without a column of ones.
+        Complete covariates, dense or sparse, without a column of ones.
     y : (rows,)
         With NaN where missing.
     groups : dict or table
