@@ -238,7 +238,7 @@ class Stepper:
                 rounding = ROUNDING * abs(search.before)
                 # Each of Newton's probes is a pass over the rows, which many rows repay only on a sharp ridge.
                 full |= search.length >= 0.25 and self._slack.get(qfactor, 0.0) > _MOST_SLACK / 10
-                if at_hand and not full and 100 * rounding < search.most < 1 + 0.01 * qfactor.size:
+                if at_hand and not full and 1000 * rounding < search.most < 1 + 0.01 * qfactor.size:
                     qfactor.commit(search.best)
                     search.most += on_ridge() if on_ridge else self.newton_step(qfactor, elements, energy)
                     search.best = qfactor.belief

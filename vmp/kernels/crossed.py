@@ -74,12 +74,15 @@ class _Assembly:
     """Makes CSR matrices from values that always come in one order."""
 
     def __init__(self, rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> None:
-        places = np.arange(len(rows), dtype=np.int32), (rows.astype(np.int32), columns.astype(np.int32))
+        places = np.arange(len(rows), dtype=np.int32), (rows, columns)
         self._order = sparse.csr_array(places, shape)
+        self._is_sorted = np.array_equal(self._order.data, places[0])
 
     def __call__(self, parts: Sequence[np.ndarray]) -> sparse.csr_array:
-        order, values = self._order, np.concatenate([np.zeros(0), *(part.ravel() for part in parts)])
-        return sparse.csr_array((values.take(order.data), order.indices, order.indptr), order.shape)
+        order, flat = self._order, [part.ravel() for part in parts]
+        values = flat[0] if len(flat) == 1 else np.concatenate([np.zeros(0), *flat])
+        values = values if self._is_sorted else values.take(order.data)
+        return sparse.csr_array((values, order.indices, order.indptr), order.shape)
 
 
 class CrossedPattern(Pattern):
@@ -96,12 +99,12 @@ class CrossedPattern(Pattern):
         kinds = [2 if m in hubs else m != first for m in range(len(shapes))]
         kind = np.repeat(kinds, list(map(math.prod, shapes)))
         self.order = np.argsort(kind, kind="stable")
-        self.rank = np.argsort(self.order)
+        self.rank = np.argsort(self.order).astype(np.int32)
         self.a, self.b, self.h = np.bincount(kind, minlength=3).tolist()
         self.ranked = rows, columns = self.rank[self.rows], self.rank[self.columns]
         low, high, hub = np.minimum(rows, columns), np.maximum(rows, columns), self.a + self.b
         self.with_hubs = np.flatnonzero(high >= hub)
-        self.hub_cells = low[self.with_hubs] * self.h + high[self.with_hubs] - hub
+        self.hub_cells = low[self.with_hubs].astype(np.intp) * self.h + high[self.with_hubs] - hub
 
         def assembly(spans: list[Block], ends: Any, offsets: tuple[int, int], shape: tuple[int, int]) -> _Assembly:
             at = (np.concatenate([end[:0], *(end[x.place] for x in spans)]) - k for end, k in zip(ends, offsets))

@@ -83,6 +83,10 @@ class SparseProduct(Operation):
         self._entries, self._rows, self._columns = entries, rows, columns
         self._kept = Cell(entries.sources)
         self.work = entries.count * (4 + math.prod(entries.sizes[label] for label in rest))
+        # A known sum is made once, which would not repay sorting the entries into a matrix or into tiles.
+        is_narrow = math.prod(entries.sizes[label] for label in rest) <= 4 and table.stored
+        self._is_tally = columns == entries.source and is_narrow and not (self.sources or device.is_on())
+        self.work *= not self._is_tally
         self.sizes = {label: entries.sizes[label] for label in rows + columns + rest}
         # Threads are best given whole rows: a cut along the columns makes every tile write the whole result.
         self.rigid = tuple(x for x in columns + rest if x not in rows) if rows and table.stored else ()
@@ -129,7 +133,8 @@ class SparseProduct(Operation):
         product: Callable[[np.ndarray], np.ndarray]
         if gather:
             product = partial(_gather, device.placed(columns))
-        elif own and count < _FEW:  # building a sparse matrix would take longer than using it
+        elif (own and count < _FEW) or (self._is_tally and isinstance(chosen, slice)):
+            # Building a sparse matrix would take longer than using it.
             product = partial(_scatter, weights, rows, height)
         else:
             product = device.sparse_product(_matrix(weights, rows, columns, (height, width)))
