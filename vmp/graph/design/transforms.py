@@ -176,10 +176,27 @@ def _product(run: Evaluator, *recipes: Recipe) -> Block:
     return reduce(_by_row, (x[:, None] if x.ndim == 1 else x for x in map(run, recipes)))
 
 
+def _side_by_side(blocks: list[sparse.csr_array]) -> sparse.csr_array:
+    """`sparse.hstack`, without its copies where each block's rows have one length."""
+    rows = blocks[0].shape[0]
+    lengths = [x.nnz // max(rows, 1) for x in blocks]
+    if not 0 < rows * sum(lengths) < 2**31 or any((np.diff(x.indptr) != n).any() for x, n in zip(blocks, lengths)):
+        return sparse.hstack(blocks, format="csr")
+    values, columns = (np.empty((rows, sum(lengths)), kind) for kind in (float, np.int32))
+    start = width = 0
+    for block, length in zip(blocks, lengths):
+        own = slice(start, start := start + length)
+        values[:, own] = block.data.reshape(rows, length)
+        np.add(block.indices.reshape(rows, length), width, out=columns[:, own], casting="unsafe")
+        width += block.shape[1]
+    pointers = np.arange(0, values.size + 1, start, dtype=np.int32)
+    return sparse.csr_array((values.ravel(), columns.ravel(), pointers), (rows, width))
+
+
 def _matrix(run: Evaluator, is_sparse: bool, *recipes: Recipe) -> Block:
     blocks = list(map(run, recipes))
     if is_sparse:
-        return sparse.hstack(list(map(_as_sparse, blocks)), format="csr")
+        return _side_by_side(list(map(_as_sparse, blocks)))
     return np.vstack([(x.toarray() if sparse.issparse(x) else x).T for x in blocks]).T  # each column is one copy
 
 
