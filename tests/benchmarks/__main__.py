@@ -20,12 +20,9 @@ def discover():
         for node in ast.parse(path.read_text()).body:
             if isinstance(node, ast.FunctionDef) and node.name.startswith("case_"):
                 yield f"{path.stem.removeprefix('bench_')}.{node.name.removeprefix('case_')}"
-    yield report.MATRIX
 
 
 def run_case(name):
-    if name == report.MATRIX:
-        return importlib.import_module(f"{__package__}.matrix").run()
     topic, case = name.split(".")
     module = importlib.import_module(f"{__package__}.bench_{topic}")
     warnings.simplefilter("ignore")  # peers that are stopped early say so
@@ -41,7 +38,7 @@ def main():
     parser.add_argument("names", nargs="*", help="topics or topic.case; all by default")
     parser.add_argument("--list", action="store_true", help="list the cases")
     parser.add_argument("--write", action="store_true", help="keep the results, and rewrite docs/benchmarks.md")
-    parser.add_argument("--no-run", action="store_true", help="with --write, use only the results already kept")
+    parser.add_argument("--no-run", action="store_true", help="print the results that are kept, and run nothing")
     options = parser.parse_args()
 
     cases = list(discover())
@@ -54,6 +51,8 @@ def main():
     processes = multiprocessing.get_context("forkserver")
     processes.set_forkserver_preload(["vmp", "numba", "scipy.stats", "sklearn.mixture"])  # imported once for all cases
     failed = []
+    for name in chosen if options.no_run else []:
+        print(name, *map(report.line, report.rows_of(name)), sep="\n  ")
     for name in [] if options.no_run else chosen:
         print(name, flush=True)
         began = time.perf_counter()

@@ -14,16 +14,27 @@ import vmp
 
 from .harness import Row
 
-MATRIX = "matrix"  # the one case whose result is tables of cells, not rows
 RESULTS = Path(__file__).with_name("results.json")
 PAGE = Path(__file__).parents[2] / "docs" / "benchmarks.md"
-CHART = PAGE.with_suffix(".svg")
-MARK = "<!-- Everything below is written by `python -m tests.benchmarks --write`. -->"
-PACKAGES = {"numpy", "scipy", "numba", "bayespy", "scikit-learn", "hmmlearn", "statsmodels", "gensim", "tomotopy"}
-PACKAGES |= {"numpyro", "cupy-cuda12x", "pyagrum", "trueskillthroughtime"}
+MARK, END = "<!-- From here, `python -m tests.benchmarks --write` writes the page. -->", "<!-- To here. -->"
 # Other rows compare vmp with itself, with a limit, or with a floor such as pickle.
-PEERS = ("BayesPy", "scikit-learn", "hmmlearn", "statsmodels", "gensim", "tomotopy", "NumPyro")
-PEERS += ("pyAgrum", "trueskillthroughtime")
+PEERS = ("BayesPy", "scikit-learn", "hmmlearn", "statsmodels", "gensim", "tomotopy", "NumPyro", "pyAgrum", "glum")
+PEERS += ("trueskillthroughtime", "GPBoost", "StepMix", "lifelines", "cmfrec", "Surprise", "myFM", "PGMax")
+PACKAGES = {"numpy", "scipy", "numba", "cupy-cuda12x", "scikit-surprise", *map(str.lower, PEERS)}
+OTHER_WORK = {
+    "Hierarchical models, to MCMC's accuracy": "conditioning",
+    "Bayes nets: 1,000 cases": "networks.many_cases",
+    "Bayes nets: new evidence": "networks.new_evidence",
+    "Skills through time": "propagation",
+    "A sweep of a large mixture": "mixtures.sweep mixtures.sweep_other_shapes",
+    "A sweep of a small mixture": "mixtures.small_sweep",
+    "A sweep of PCA": "linear_models.pca_sweep linear_models.pca_missing_sweep",
+    "A sweep of LDA": "topics.sweep topics.sweep_other_shape",
+    "A sweep of an HMM": "chains.hmm_sweep chains.hmm_sweep_short_sequences chains.hmm_sweep_other_shape",
+    "A sweep of a dynamical system": "chains.dynamical_sweep chains.dynamical_sweep_other_shape",
+    "A graph built in a loop": "growth.loop",
+    "Prediction": "prediction",
+}
 
 
 def _figure(value):
@@ -75,77 +86,50 @@ def _kept():
 
 
 def keep(case, rows):
-    results = _kept() | {
-        case: {"machine": machine(), "rows": rows if case == MATRIX else [asdict(row) for row in rows]}
-    }
+    results = _kept() | {case: {"machine": machine(), "rows": [asdict(row) for row in rows]}}
     lines = (f"{json.dumps(name)}: {json.dumps(results[name], default=lambda x: x.item())}" for name in sorted(results))
     RESULTS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
-def _table(rows):
-    lines = ["| Work | Against | vmp | Other | Ratio | Target | Goal | Notes |", "|---|---|--:|--:|--:|--:|--:|---|"]
-    for row in rows:
-        fault = f"**{shortfall(row).capitalize()}.** " if shortfall(row) else ""
-        note = row.note and row.note[0].upper() + row.note[1:].removesuffix(".") + "."
-        amounts = _amount(row.ours, row.unit), _amount(row.theirs, row.unit)
-        cells = row.work, row.peer, *amounts, _ratio(row), _times(row.required), _times(row.goal), fault + note
-        lines.append("| " + " | ".join(cells) + " |")
-    return "\n".join(lines)
+def rows_of(*names):
+    """The kept rows of these topics or cases."""
+    chosen = (kept for case, kept in _kept().items() if {case, case.split(".")[0]} & set(names))
+    return [Row(**row) for kept in chosen for row in kept["rows"]]
 
 
-def _matrix(table):
-    names = list(next(iter(table.values())))
-    lines = [["Model", *names], ["---", *["--:"] * len(names)]]
-    lines += [[f"`{model}`", *(text.replace("*", "\\*") for text in cells.values())] for model, cells in table.items()]
-    return "\n".join("| " + " | ".join(line) + " |" for line in lines)
+def _markdown(header, alignment, lines):
+    return "\n".join("| " + " | ".join(cells) + " |" for cells in (header, alignment, *lines))
 
 
-def _draw(rows):
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
+def _races(rows):
+    def cells(row):
+        times = _amount(row.ours, row.unit), _amount(row.theirs, row.unit)
+        ratio = _ratio(row) + " †" * (row.ratio < row.required)
+        return row.work, row.peer, *times, ratio, row.note + " ‡" * (not row.as_good)
 
-    figure = Figure(figsize=(11, 0.9 + 0.24 * len(rows)))
-    axes, places, ratios = figure.subplots(), range(len(rows)), [row.ratio for row in rows]
-    colours = ["#c8553d" if shortfall(row) else "#2a6f97" for row in rows]
-    bars = axes.barh(places, [ratio - 1 for ratio in ratios], left=1, color=colours)
-    axes.bar_label(bars, [_ratio(row) for row in rows], padding=3, fontsize=8)
-    axes.set_yticks(places, [f"{row.work} · {row.peer}" for row in rows], fontsize=8)
-    axes.set(xscale="log", xlim=(min(1, *ratios) / 3, max(1, *ratios) * 3), ylim=(len(rows), -1))
-    axes.set_xlabel("The other's time over vmp's. Red falls short.")
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.spines[["top", "right"]].set_visible(False)
-    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "vmp"}):
-        figure.savefig(CHART, bbox_inches="tight", metadata={"Date": None})
+    header = "Work", "Rival", "vmp", "Rival", "Ratio", "Held-out score, ours first"
+    return _markdown(header, ["---", "---", "--:", "--:", "--:", "---"], map(cells, rows))
+
+
+def _ranges():
+    def cells(work, names):
+        rows = [row for row in rows_of(*names) if row.unit == "s" and row.peer.startswith(PEERS)]
+        peers = dict.fromkeys(next(filter(row.peer.startswith, PEERS)) for row in rows)
+        span = dict.fromkeys(_figure(end(row.ratio for row in rows)) for end in (min, max))
+        missed = sum(bool(shortfall(row)) for row in rows)
+        return work, ", ".join(peers), " to ".join(span) + "×", f"{missed} of {len(rows)}", f"`{names[0]}`"
+
+    lines = (cells(work, names.split()) for work, names in OTHER_WORK.items())
+    return _markdown(
+        ["Work", "Against", "Ratio", "Rows short of a target", "Run"], ["---", "---", "--:", "--:", "---"], lines
+    )
 
 
 def write_page(cases):
-    kept = _kept()
-    results = {case: [Row(**row) for row in kept[case]["rows"]] for case in cases if case in kept and case != MATRIX}
-    rows = [row for case_rows in results.values() for row in case_rows]
-    parts = [PAGE.read_text().split(MARK)[0] + MARK]
-    if timed := [row for row in rows if row.unit == "s" and row.peer.startswith(PEERS) and row.required is not None]:
-        _draw(timed)
-        parts += ["## Overview", f"![Each time against a peer that has a target, as a ratio]({CHART.name})"]
-
-    short = [f"- {row.work}, against {row.peer}: {_ratio(row)}, {shortfall(row)}." for row in rows if shortfall(row)]
-    short += [f"- `{case}` has no result." for case in cases if not kept.get(case, {}).get("rows")]
-    parts += ["## Where vmp falls short", "\n".join(short) or "Every row meets its target."]
-
-    for topic in dict.fromkeys(case.split(".")[0] for case in results):
-        if own := [row for case in results if case.startswith(f"{topic}.") for row in results[case]]:
-            title = topic.replace("_", " ").capitalize()
-            parts += [f"## {title}", f"`python -m tests.benchmarks {topic}`", _table(own)]
-
-    if tables := kept.get(MATRIX, {}).get("rows"):
-        parts += ["## Every model through every interface", f"`python -m tests.benchmarks {MATRIX}`"]
-        parts += [
-            part for title, table in tables.items() for part in (f"### {title[0].upper()}{title[1:]}", _matrix(table))
-        ]
-
-    machines = {}
-    for case in filter(kept.get, cases):
-        machines.setdefault(kept[case]["machine"], []).append(f"`{case}`")
-    parts.append("## Hardware and versions")
-    for place, name in enumerate(sorted(machines, key=lambda name: -len(machines[name]))):
-        parts.append(f"For {', '.join(machines[name])}: {name}" if place else name)
-    PAGE.write_text("\n\n".join(parts) + "\n")
+    real = [case for case in cases if case.startswith("real.")]
+    tuned, unseen = ([row for case in real if ("unseen" in case) == x for row in rows_of(case)] for x in (False, True))
+    head, rest = PAGE.read_text(encoding="utf-8").split(MARK)
+    parts = [head + MARK, "## Real data that played no part in tuning", _races(unseen)]
+    parts += ["## Real data that vmp was tuned on", _races(tuned), "## Other work", _ranges()]
+    parts += ["## Hardware and versions", _kept()[real[0]]["machine"], END + rest.split(END)[1]]
+    PAGE.write_text("\n\n".join(parts), encoding="utf-8")
