@@ -129,4 +129,5 @@ def _exported(groups: dict[str, Any], coords: dict[str, Any], dims: dict[str, An
     arviz, groups = _arviz(), {name: arrays for name, arrays in groups.items() if arrays}
     if arviz.__version__.startswith("0."):
         return arviz.from_dict(**groups, coords=coords, dims=dims, posterior_attrs=attrs)
-    return arviz.from_dict(groups, sample_dims=["chain", "draw"], coords=coords, dims=dims, attrs={"posterior": attrs})
+    by_group = {"posterior": attrs} if "posterior" in groups else {}
+    return arviz.from_dict(groups, sample_dims=["chain", "draw"], coords=coords, dims=dims, attrs=by_group)
