@@ -4,6 +4,7 @@ Most changes are one operation: some elements are given to a state, which lets i
 may be part of a cluster (a split), two clusters (a merge), none, a neighbourhood, or another optimum's cluster.
 """
 
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from ...engine.replicas.sweeping import Replica
 from ...kernels import special
+from ..starts.clustering import k_means
 from ..starts.gates import Features
 from ..starts.windows import windowed
 from . import tuning as T
@@ -64,10 +66,18 @@ class Mutator:
                 self._views[choice] = windowed(self._rows, len(self._rows), self._widths[choice])
             return self._views[choice]
         if choice == -1:
-            return self._rows * self._rng.exponential(size=self._rows.shape[1])
+            return self._rows * self._rng.exponential(size=self._rows.shape[1]) ** self._rng.integers(1, 5)
         return self._white if choice == -2 else self._rows
 
-    def start(self) -> np.ndarray:
+    def starts(self) -> Iterator[np.ndarray]:
+        """Without end. Every third, while they last, clusters one column, as if its units were the largest."""
+        for column in self._rng.permutation(self._rows.shape[1]):
+            yield from (self._start(), self._start())
+            yield 1.0 * (k_means(self._rows[:, [column]], self._states, self._rng) == np.arange(self._states)[:, None])
+        while True:
+            yield self._start()
+
+    def _start(self) -> np.ndarray:
         """The cells about some random elements; or, for some chains, spells in the order of the states."""
         rng, states, size = self._rng, self._states, len(self._rows)
         if self._in_sequence and rng.random() < 0.15:
@@ -97,24 +107,28 @@ class Mutator:
         return left
 
     def _split(self, parent: Replica, masses: np.ndarray) -> np.ndarray:
-        """Across one column or axis, between two members, or into a core and its tails."""
+        """Across one column or axis, between two members, or into a core and its tails; at a point, or round a band."""
         rng, state = self._rng, int(self._pick(masses))
         shares, way = parent.probs[state], rng.random()
         first, second = self._pick(shares, 2)
-        if way < 0.2:
+        if way < 0.15:
             line = parent.logits[state]
-        elif way < 0.4:
+        elif way < 0.5:
             line = self._rows[:, rng.integers(self._rows.shape[1])]
         else:
             centred, axes = self._axes(shares)
-            if way < 0.75:
-                line = centred @ axes[:, -1 if way < 0.55 else rng.integers(len(axes))]
+            if way < 0.8:
+                line = centred @ axes[:, -1 if way < 0.65 else rng.integers(len(axes))]
             else:
                 line = centred @ (axes @ ((centred[first] - centred[second]) @ axes))
         if self._widths and rng.random() < 0.5:  # states that last may differ only on average
             window = np.ones(self._widths[rng.integers(len(self._widths))])
             line = np.convolve(line * shares, window, "same") / (np.convolve(shares, window, "same") + 1e-300)
-        return self._given(parent.probs, shares * (line > 0.5 * (line[first] + line[second])), state)
+        side = line > 0.5 * (line[first] + line[second])
+        if rng.random() < T.BANDS:
+            offsets = np.abs(line - line[first])
+            side = offsets <= offsets[self._pick(shares, 4)].min()
+        return self._given(parent.probs, shares * side, state)
 
     @cached_property
     def _crowding(self) -> tuple[np.ndarray, np.ndarray]:

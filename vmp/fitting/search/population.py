@@ -61,10 +61,11 @@ class Population:
             return line, self._mutator.crossed(line.best, others[rng.integers(len(others))].best), True
         return line, self._mutator.mutated(line.best), False
 
-    def _is_done(self, patience: float) -> bool:
-        """The more lines have come to the best optimum by themselves, the fewer mutations must fail."""
-        agreeing = sum(line.elbo > self.leaders[0].elbo - self._margin and not line.crossed for line in self.lines)
-        return self._failures >= patience * T.AGREEMENT ** max(agreeing - 1, 0)
+    @property
+    def agreeing(self) -> int:
+        """How many lines have come to the best optimum by themselves. The more, the fewer mutations must fail."""
+        least = max(line.elbo for line in self.lines) - self._margin
+        return sum(line.elbo > least and not line.crossed for line in self.lines)
 
     def _review(self, longest: int) -> None:
         """After a sweep: records the trials that lead their lines, and ends those that are over."""
@@ -82,7 +83,7 @@ class Population:
                 if elbo > self._record + T.NEWS * margin:
                     self._record, self._failures = elbo, 0
             target = bar if leads else max(bar, line.elbo + margin)
-            if (leads and line.settled) or not elbo + T.HORIZON * pace > target or age >= longest:
+            if (leads and line.settled) or not elbo + T.HORIZON[leads] * pace > target or age >= longest:
                 self._owners[place] = None
         self.leaders = self.ranked(T.LEADERS)
 
@@ -90,7 +91,8 @@ class Population:
     def evolve(self, starts: Iterator[np.ndarray], patience: float, most_sweeps: int) -> None:
         """Makes all the `starts`, and mutations until `patience` of them in a row fail or `most_sweeps` are made."""
         while True:
-            mutates = bool(self.leaders) and self.sweeps < most_sweeps and not self._is_done(patience)
+            mutates = bool(self.leaders) and self.sweeps < most_sweeps
+            mutates = mutates and self._failures < patience * T.AGREEMENT ** max(self.agreeing - 1, 0)
             new = {}
             for place in (i for i, owner in enumerate(self._owners) if owner is None):
                 if (probs := next(starts, None)) is not None:

@@ -1,7 +1,8 @@
 """The search of a mixture or a hidden Markov model: many starts and moves at once, on a sample if the data is large."""
 
 import math
-from itertools import chain
+from functools import partial
+from itertools import chain, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -85,6 +86,9 @@ class _Stage:
         self.mutator = Mutator(seen, form.states, form.is_chain, swaps, rng)
         self.population = Population(replicas, self.mutator, self.margin, rng)
 
+    def evolve(self, starts: int, patience: float, most_sweeps: int) -> None:
+        self.population.evolve(islice(chain([self.given], self.mutator.starts()), starts), patience, most_sweeps)
+
 
 def _work(form: Form, size: int) -> float:
     """Roughly the nanoseconds of one replica's sweep of so many elements."""
@@ -110,30 +114,38 @@ def explore(engine: Engine, starts: int | None, moves: bool, most_sweeps: int) -
     size = _sample_size(form)
     if not form.has_common_features or (_work(form, size) > T.MOST_WORK and not form.pairs):
         return None
-    length, count = gate.plates[0].size, starts or T.STARTS
-    labels = engine.qfactor_of[gate].states_at(gate, np.full(length, 0.5))
-    stage = _Stage(form, features, labels, size, T.PLACES[form.is_chain])
+    labels, length = engine.qfactor_of[gate].states_at(gate, np.full(gate.plates[0].size, 0.5)), gate.plates[0].size
+    staged, places = partial(_Stage, form, features, labels), T.PLACES[form.is_chain]
+    stage = staged(size, places)
     if form.is_chain and stage.swaps and size < length:  # its stretches may not be free to begin in any state
         if _work(form, size := length) > T.MOST_WORK:
             return None
-        stage = _Stage(form, features, labels, size, T.PLACES[True])
-    first = last = stage.population
+        stage = staged(size, places)
+    count = starts or T.STARTS
     effort = max(count / T.STARTS, 1)
     patience = moves * T.PATIENCE * min(form.states, T.THOROUGH_STATES) * effort
-    affordable = (T.BUDGET + T.BUDGET_SWEEPS * _work(form, length)) / (T.PLACES[form.is_chain] * _work(form, size))
+    affordable = (T.BUDGET + T.BUDGET_SWEEPS * _work(form, length)) / (places * _work(form, size))
     most_sweeps = min(most_sweeps, int(np.clip(affordable, T.LONGEST, T.MOST_SWEEPS) * effort))
+    stages = [stage]
     try:
-        first.evolve(chain([stage.given], (stage.mutator.start() for _ in range(count - 1))), patience, most_sweeps)
-        if size < length and first.leaders:
-            last = _Stage(form, features, labels, T.GROWTH * size, len(carried := first.ranked(T.CARRIED))).population
-            last.adopt([line.best for line in carried])
-            last.evolve(iter(()), T.LATE_PATIENCE * patience, min(most_sweeps, T.LATE_SWEEPS))
+        stage.evolve(count, patience, most_sweeps)
+        # One population soon settles on one kind of optimum, and beside a very large run others cost little.
+        for _ in range(
+            min(length // (T.ISLAND * size), T.MOST_ISLANDS - 1) if moves and stage.population.agreeing < 2 else 0
+        ):
+            stages.append(staged(size, places))
+            stages[-1].evolve(count, patience, most_sweeps)
+        carried = [x.best for each in stages for x in each.population.ranked(max(T.CARRIED // len(stages), 2))]
+        if size < length and carried:
+            stages.append(staged(T.GROWTH * size, len(carried)))
+            stages[-1].population.adopt(carried)
+            stages[-1].evolve(0, T.LATE_PATIENCE * patience, min(most_sweeps, T.LATE_SWEEPS))
     finally:  # also after Ctrl-C
-        if leaders := last.leaders or first.leaders:
+        if leaders := stages[-1].population.leaders or stage.population.leaders:
             hand_over(form, leaders[0].best)
     if not leaders:
         return None
-    lines = sorted(first.lines, key=lambda line: -line.elbo)
+    lines = sorted(stage.population.lines, key=lambda line: -line.elbo)
     outcomes = [Outcome(stage.scale * (lines[0].elbo - line.elbo), line.sweeps, line.settled) for line in lines]
     thorough = T.GROWTH * size >= length and form.states <= T.THOROUGH_STATES
     return Exploration(outcomes, T.ALIKE * stage.scale * stage.margin, thorough)

@@ -41,14 +41,16 @@ MOST_STATES_TO_REASSIGN = 64  # each costs an update of the local variables
 FIRST_TEMPERATURE = 10.0  # of annealing
 
 # Side by side: the population
-PLACES, STARTS = {False: 12, True: 16}, 12  # a chain's places come in eights
+PLACES, STARTS = {False: 12, True: 16}, 16  # a chain's places come in eights
 LEADERS, FAVOUR = 4, 0.5  # the lines that mutate; and the chance of the best, and of each next if that is passed over
 MUTATIONS = {"split": 6, "birth": 4, "merge": 3, "shake": 2, "melt": 4, "tie": 3, "swap": 6}  # how often
+BANDS = 0.3  # the share of the splits that cut twice
 CROSSES = 0.2  # the share of the trials that mix two lines instead
 MARGIN, LEAST_MARGIN = 1e-3, 0.3  # the least gain that matters, in nats for each element and in all
 ALIKE, SETTLED, NEWS = 0.3, 0.02, 2.0  # margins: between lines that are one, in a last sweep, and to renew the patience
 PATIENCE, AGREEMENT = 16, 0.5  # failed mutations for each state; and a factor for each further line at the best optimum
-YOUNG, HORIZON = 4, 8  # sweeps before a trial is judged, and for which its pace is taken to hold
+YOUNG = 4  # sweeps before a trial is judged
+HORIZON = {False: 8, True: 25}  # sweeps for which its pace is taken to hold; more if it leads its line
 LONGEST, LAST, MOST_SWEEPS = 60, 20, 400  # of a trial; of one when no more are begun; and of the search
 THOROUGH_STATES = 12  # with more, random mutations miss the few clusters that need them
 
@@ -56,6 +58,7 @@ THOROUGH_STATES = 12  # with more, random mutations miss the few clusters that n
 SAMPLE, LARGEST_SAMPLE, ROWS_FOR_A_STATE = 2000, 8000, 100
 THINNING = 6  # the sample grows as the root of the data's size over this
 REMOTEST = 100.0  # variances; a row that is further out is no more likely to be drawn
+ISLAND, MOST_ISLANDS = 18, 5  # there is a further population for each time that the data holds so many samples
 CARRIED = 6  # lines
 STRETCH = 80  # steps of a chain
 GROWTH, LATE_PATIENCE, LATE_SWEEPS = 6, 0.1, 50  # the leaders then go on, in a larger sample
