@@ -23,7 +23,7 @@ class Line:
     elbo: float = -np.inf
     sweeps: int = 0
     settled: bool = False
-    crossed: bool = False  # whether it has taken clusters from another line, so that their agreeing proves little
+    crossed: bool = False  # whether it has taken anything from another line, so that their agreeing proves little
 
 
 class Population:
@@ -32,6 +32,7 @@ class Population:
     def __init__(self, replicas: Replicas, mutator: Mutator, margin: float, rng: np.random.Generator) -> None:
         self._replicas, self._mutator, self._margin, self._rng = replicas, mutator, margin, rng
         self.lines: list[Line] = []
+        self.starts: list[Line] = []  # the lines that began as starts
         self.leaders: list[Line] = []
         self._owners: list[Line | None] = [None] * replicas.count  # of the trial in each place
         self._crossed = [False] * replicas.count
@@ -85,6 +86,9 @@ class Population:
             target = bar if leads else max(bar, line.elbo + margin)
             if (leads and line.settled) or not elbo + T.HORIZON[leads] * pace > target or age >= longest:
                 self._owners[place] = None
+                # A near miss may need only a second move, so it founds a line too.
+                if elbo > bar and T.NEAR[0] + 20 * pace / margin < (line.elbo - elbo) / margin < T.NEAR[1]:
+                    self.lines.append(Line(self._replicas[place], elbo, age, crossed=True))
         self.leaders = self.ranked(T.LEADERS)
 
     @np.errstate(all="ignore")
@@ -97,6 +101,7 @@ class Population:
             for place in (i for i, owner in enumerate(self._owners) if owner is None):
                 if (probs := next(starts, None)) is not None:
                     self.lines.append(line := Line())
+                    self.starts.append(line)
                 elif mutates:
                     line, probs, self._crossed[place] = self._mutation()
                     self._failures += 1

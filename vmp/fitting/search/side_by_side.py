@@ -124,6 +124,7 @@ def explore(engine: Engine, starts: int | None, moves: bool, most_sweeps: int) -
     count = starts or T.STARTS
     effort = max(count / T.STARTS, 1)
     patience = moves * T.PATIENCE * min(form.states, T.THOROUGH_STATES) * effort
+    patience *= max(min(T.FEW_ELEMENTS / length, 1), 0.5) if size == length else 0.7
     affordable = (T.BUDGET + T.BUDGET_SWEEPS * _work(form, length)) / (places * _work(form, size))
     most_sweeps = min(most_sweeps, int(np.clip(affordable, T.LONGEST, T.MOST_SWEEPS) * effort))
     stages = [stage]
@@ -145,7 +146,8 @@ def explore(engine: Engine, starts: int | None, moves: bool, most_sweeps: int) -
             hand_over(form, leaders[0].best)
     if not leaders:
         return None
-    lines = sorted(stage.population.lines, key=lambda line: -line.elbo)
-    outcomes = [Outcome(stage.scale * (lines[0].elbo - line.elbo), line.sweeps, line.settled) for line in lines]
+    lines = sorted(stage.population.starts, key=lambda line: -line.elbo)
+    best = max(line.elbo for line in stage.population.lines)
+    outcomes = [Outcome(stage.scale * (best - line.elbo), line.sweeps, line.settled) for line in lines]
     thorough = T.GROWTH * size >= length and form.states <= T.THOROUGH_STATES
     return Exploration(outcomes, T.ALIKE * stage.scale * stage.margin, thorough)

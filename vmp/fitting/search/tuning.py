@@ -42,13 +42,15 @@ FIRST_TEMPERATURE = 10.0  # of annealing
 
 # Side by side: the population
 PLACES, STARTS = {False: 12, True: 16}, 16  # a chain's places come in eights
-LEADERS, FAVOUR = 4, 0.5  # the lines that mutate; and the chance of the best, and of each next if that is passed over
+LEADERS, FAVOUR = 8, 0.35  # the lines that mutate; and the chance of the best, and of each next if that is passed over
 MUTATIONS = {"split": 6, "birth": 4, "merge": 3, "shake": 2, "melt": 4, "tie": 3, "swap": 6}  # how often
 BANDS = 0.3  # the share of the splits that cut twice
+NEAR = 3, 40  # margins: how far a trial may end under its line, and found another
 CROSSES = 0.2  # the share of the trials that mix two lines instead
 MARGIN, LEAST_MARGIN = 1e-3, 0.3  # the least gain that matters, in nats for each element and in all
 ALIKE, SETTLED, NEWS = 0.3, 0.02, 2.0  # margins: between lines that are one, in a last sweep, and to renew the patience
-PATIENCE, AGREEMENT = 16, 0.5  # failed mutations for each state; and a factor for each further line at the best optimum
+FEW_ELEMENTS = 500  # with more, optima that differ by a few of them matter less, and the patience falls by up to half
+PATIENCE, AGREEMENT = 20, 0.5  # failed mutations for each state; and a factor for each further line at the best optimum
 YOUNG = 4  # sweeps before a trial is judged
 HORIZON = {False: 8, True: 25}  # sweeps for which its pace is taken to hold; more if it leads its line
 LONGEST, LAST, MOST_SWEEPS = 60, 20, 400  # of a trial; of one when no more are begun; and of the search
