@@ -22,12 +22,21 @@ def _three_clusters(rows=600):
 
 
 @pytest.mark.parametrize("covariance", ["full", "diagonal"])
-@pytest.mark.parametrize(("wild", "count"), [(99999, 1), (-1e9, 1), (99999, 40)])
+@pytest.mark.parametrize(("wild", "count"), [(99999, 1), (-1e20, 1), (99999, 40)])
 def test_wild_values_leave_the_other_rows_clusters_alone(covariance, wild, count):
     X, labels = _three_clusters()
     X[:count, 0] = wild
     found = vmp.infer(vmp.models.gaussian_mixture(X, covariance=covariance))["z"].probs.argmax(1)
     assert adjusted_rand_score(labels[count:], found[count:]) > 0.95 and not set(found[:count]) & set(found[count:])
+
+
+@pytest.mark.parametrize("build", [vmp.models.gaussian_mixture, vmp.models.hmm])
+def test_a_wild_row_among_thousands_gets_its_own_state(build, tmp_path):
+    X, labels = _three_clusters(3500)
+    X[5] = 1e9
+    vmp.infer(build(X, 4)).save(tmp_path / "fit.vmp")
+    fit = vmp.load(tmp_path / "fit.vmp")
+    assert adjusted_rand_score(labels, fit["z" if "z" in fit else "state"].probs.argmax(1)) > 0.95
 
 
 def test_a_rare_cluster_is_found_in_a_large_table():

@@ -13,6 +13,7 @@ from .scaling import units
 _WILD = 0.01  # the share of a column, at each end, that does not set its scale
 _LEAST = 1e-5  # of a variance, under which no direction is guessed to fall
 _BLUR = 0.05  # of a column's variance within clusters, the most that is put down to rounding
+_STRETCH = 1e9  # a ratio of variances
 _NARROWEST = 1e-3  # the most by which a column's tight places shrink its variance
 
 
@@ -89,7 +90,7 @@ def guess_from_neighbours(values: np.ndarray, clusters: int, full: bool) -> Gues
         both = seen & seen[partners]
         steps = (points - points[partners]) * both * np.sqrt(np.minimum(2 * np.median(reach) / reach, 1))[:, None]
         steps /= np.sqrt(2 * np.maximum(both.sum(0), 1))
-        variances = np.vecdot(steps, steps, axis=0)
+        variances = np.square(steps).sum(0)
         floor = np.where(variances > 0, _LEAST * variances, np.where(flat, 1.0, _LEAST)) if floor is None else floor
         within = _shrunk(steps.T @ steps + np.diag(floor), size) if full else variances + floor
 
@@ -110,4 +111,8 @@ def guess_from_neighbours(values: np.ndarray, clusters: int, full: bool) -> Gues
     strength = min(2 * weight / max(np.square(whitened()).mean(), 1e-300), 1.0)
     scatter = (order + 1 if full else 2) * weight * within + rounding
     scatter = (scatter + scatter.T) / 2
+    if isinstance(values, np.ndarray):  # the pull on a wild row's component must not swamp its scatter in rounding
+        ends = np.array([np.fmin.reduce(values), np.fmax.reduce(values)])
+        reaches = np.nan_to_num(np.abs(ends - centre).max(0) / scale) ** 2 / (scatter.diagonal() if full else scatter)
+        strength = min(strength, _STRETCH / max(reaches.sum(), 1.0))
     return Guess(centre, scatter * (np.outer(scale, scale) if full else scale**2), strength)

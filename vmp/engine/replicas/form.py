@@ -86,13 +86,14 @@ class Form:
     The gate has `features`, of `width` numbers in all, and weights (N, N) for its `pairs`.
     """
 
-    def __init__(self, engine: Core, gate: Variable) -> None:
+    def __init__(self, engine: Any, gate: Variable) -> None:
         own, program = engine.qfactor_of[gate], engine.program
         self.engine, self.gate, self.is_chain, self._known = engine, gate, own.time is not None, Contractions()
-        self._sums: Any = own if own.implicit else ImplicitCategoricalQ(gate, program.planner, program.operand)
+        sums: Any = own if own.implicit else ImplicitCategoricalQ(gate, program.planner, program.operand)
+        self._sums = sums
         self.pairs: list[np.ndarray] = []
         polynomial = list(map(self._summed, _latent_terms(engine)))
-        self.features, self.states = self._sums.features, self._sums.family.states
+        self.features, self.states = sums.features, sums.family.states
         self.qfactors = [x for x in dict.fromkeys(map(engine.qfactor, engine.blocks)) if x is not own]
         self.is_coupled = any(x.source in other.heard for x in self.qfactors for other in self.qfactors)
         self.shapes = {(gate, f"sum {i}"): (self.states, *x.shape[:-1]) for i, x in enumerate(self.features)}

@@ -11,6 +11,7 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from ...graph.axes import aligned
 from ...graph.plates import Plate
@@ -24,6 +25,7 @@ from ..qfactors.features import Feature
 ABREAST = 8  # the replicas of a chain that cost as much as one
 _TILE = 2**16  # probabilities
 _SHARED = 2**21  # products, from which a pass repays two threads
+_NARROW = 100  # features
 _PARTS = 4
 _PASSES = 32  # that a search makes, at the least
 
@@ -63,7 +65,8 @@ class IndependentPass:
         # Equal columns, such as the two halves of x x', are found by a random projection and are kept once.
         marks = np.einsum("fn,n->f", columns, np.random.default_rng(0).random(columns.shape[1]))
         _, firsts, self._places = np.unique(marks, True, True)
-        self._merging = 1.0 * (self._places[:, None] == np.arange(len(firsts)))
+        merging = sparse.csr_array((np.ones(len(marks)), self._places, np.arange(len(marks) + 1)))
+        self._merging = merging if len(marks) > _NARROW else merging.toarray()
         self._features = columns[firsts]
         self._weighted = np.ascontiguousarray((self._features * self._weights).T)
         self._excess = None if sample.excess is None else np.column_stack([sample.excess, np.ones(len(rows.index))])
@@ -128,7 +131,7 @@ class PairPass(IndependentPass):
     def _fields(self, tables: np.ndarray, probs: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
         """Each part's logits (S, K, n) in turn, from `probs` as they then are."""
         (replicas, states, length), own = probs.shape, super().logits(tables)
-        links = tables[..., len(self._places) :].reshape(replicas, states, -1, states)
+        links: Any = tables[..., len(self._places) :].reshape(replicas, states, -1, states)
         links = np.concatenate([links.transpose(0, 1, 3, 2), links.transpose(0, 3, 1, 2)], -1).reshape(
             replicas, states, -1
         )

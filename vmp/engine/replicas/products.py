@@ -1,6 +1,6 @@
 """Sums of products of small moments, for every replica at once."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from string import ascii_letters
 from typing import NamedTuple
 
@@ -29,7 +29,7 @@ class Sum:
         for term, keep in terms:
             moments = [atom for atom in term.atoms if isinstance(atom, Moment)]
             axes = unique([*keep, *(axis for moment in moments for axis in moment.axes)])
-            values, own = np.array(term.coefficient), ()
+            values, own = np.array(term.coefficient), tuple[Hashable, ...]()
             if tables := tuple(atom for atom in term.atoms if not isinstance(atom, Moment)):
                 tensor, own = known.tensor([Term(1.0, tables)], axes)
                 values = values * tensor.get()

@@ -40,7 +40,7 @@ class Mutator:
         unused = {"swap": not swaps, "tie": not len(self._ties)}
         kinds = {kind: share for kind, share in T.MUTATIONS.items() if not unused.get(kind)}
         self._kinds, self._shares = [getattr(self, f"_{kind}") for kind in kinds], np.array([*kinds.values()])
-        self._rows, self._states, self._rng = rows - rows.mean(0), states, rng
+        self._rows, self._states, self._rng = rows, states, rng
         self._widths = [width for width in _WIDTHS if in_sequence and 4 * width < len(rows)]
         self._in_sequence, self._views = in_sequence, dict[int, np.ndarray]()
 
@@ -141,7 +141,7 @@ class Mutator:
     def _birth(self, parent: Replica, masses: np.ndarray) -> np.ndarray:
         """The elements that are least well explained; or the neighbours of one of them, or of one in a crowd."""
         rng, size, way = self._rng, len(self._rows), self._rng.random()
-        fits, most = parent.logits.max(0), size / max(np.count_nonzero(masses > _EMPTY), 1)
+        fits, most = parent.logits.max(0), size / max(int((masses > _EMPTY).sum()), 1)
         if way < 0.2:
             distances, most = fits, size / 10
         else:

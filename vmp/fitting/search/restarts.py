@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ...engine.core import IMPOSSIBLE, State
 from ...engine.states import are_coupled, discrete_qfactors, possible_states, sure_of
-from ...errors import ConvergenceWarning, ModelError
+from ...errors import ConvergenceWarning, ModelError, NumericalError
 from ...factors import BlackBox
 from ...families import Gaussian
 from ..engine import Engine
@@ -72,6 +72,7 @@ class _Search:
         self.engine, self.settings, self.progress = engine, settings, Progress(settings.progress)
         self.endings: list[_Ending] = []
         self.run: Run | None = None
+        self.failures = 0  # starts that overflowed
         self.explored: Exploration | None = None
         moves = settings.tol > 0 if settings.moves is None else settings.moves
         self.moves, self.doubt = moves and engine.monotone and bool(engine.start.gates), Doubt.USUAL
@@ -155,17 +156,25 @@ class _Search:
         self.endings = [self.best]  # the search began with the earlier one, and lists it
         return True
 
+    def _start(self, attempt: int) -> None:
+        engine, self.run = self.engine, None
+        if attempt:
+            engine.start.begin(attempt=attempt)
+            if not engine.start.has_many_optima or _black_box_inputs(engine):
+                disperse(engine, DRAWS[self.cheap])
+        if self.settings.anneal:
+            anneal(engine, self.settings.anneal)
+
     def _restarts(self) -> None:
         most, enough = self._budget()
         for attempt in range(len(self.endings), most):
-            if attempt:
-                self.run = None
-                self.engine.start.begin(attempt=attempt)
-                if not self.engine.start.has_many_optima or _black_box_inputs(self.engine):
-                    disperse(self.engine, DRAWS[self.cheap])
-            if self.settings.anneal:
-                anneal(self.engine, self.settings.anneal)
-            self._run(not self.engine.start.was_given, self.best.elbo if attempt else -math.inf)
+            try:
+                self._start(attempt)
+                self._run(not self.engine.start.was_given, self.best.elbo if attempt else -math.inf)
+            except NumericalError:
+                if not attempt:
+                    raise
+                self.failures, self.run = self.failures + 1, None  # a later start may be an absurd one
             hits = sum(ending.elbo >= self.best.elbo - SAME_OPTIMUM for ending in self.endings)
             sure = self.settings.restarts is None and self.engine.start.has_many_optima and self._is_sure()
             if hits >= enough or sure or self.endings[-1].reason == "callback":
@@ -239,6 +248,7 @@ class _Search:
 
     def _table(self) -> tuple[Restart, ...]:
         starts, alike = [Restart(x.elbo, len(x.run.history.trace), x.reason) for x in self.endings], SAME_OPTIMUM
+        starts += [Restart(-math.inf, 0, "dropped")] * self.failures
         if self.explored is not None:
             alike = self.explored.margin
             for behind, sweeps, settled in self.explored.outcomes[1:]:

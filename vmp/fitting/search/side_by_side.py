@@ -115,17 +115,17 @@ def explore(engine: Engine, starts: int | None, moves: bool, most_sweeps: int) -
     if not form.has_common_features or (_work(form, size) > T.MOST_WORK and not form.pairs):
         return None
     labels, length = engine.qfactor_of[gate].states_at(gate, np.full(gate.plates[0].size, 0.5)), gate.plates[0].size
-    staged, places = partial(_Stage, form, features, labels), T.PLACES[form.is_chain]
-    stage = staged(size, places)
+    staged = partial(_Stage, form, features, labels)
+    stage = staged(size, T.PLACES)
     if form.is_chain and stage.swaps and size < length:  # its stretches may not be free to begin in any state
         if _work(form, size := length) > T.MOST_WORK:
             return None
-        stage = staged(size, places)
+        stage = staged(size, T.PLACES)
     count = starts or T.STARTS
     effort = max(count / T.STARTS, 1)
     patience = moves * T.PATIENCE * min(form.states, T.THOROUGH_STATES) * effort
     patience *= max(min(T.FEW_ELEMENTS / length, 1), 0.5) if size == length else 0.7
-    affordable = (T.BUDGET + T.BUDGET_SWEEPS * _work(form, length)) / (places * _work(form, size))
+    affordable = (T.BUDGET + T.BUDGET_SWEEPS * _work(form, length)) / (T.PLACES * _work(form, size))
     most_sweeps = min(most_sweeps, int(np.clip(affordable, T.LONGEST, T.MOST_SWEEPS) * effort))
     stages = [stage]
     try:
@@ -134,7 +134,7 @@ def explore(engine: Engine, starts: int | None, moves: bool, most_sweeps: int) -
         for _ in range(
             min(length // (T.ISLAND * size), T.MOST_ISLANDS - 1) if moves and stage.population.agreeing < 2 else 0
         ):
-            stages.append(staged(size, places))
+            stages.append(staged(size, T.PLACES))
             stages[-1].evolve(count, patience, most_sweeps)
         carried = [x.best for each in stages for x in each.population.ranked(max(T.CARRIED // len(stages), 2))]
         if size < length and carried:

@@ -115,7 +115,10 @@ def k_means(
 ) -> np.ndarray:
     """Labels (N,) from a few of Lloyd's steps on a sample of the points (N, D)."""
     size = max(_SAMPLE, min(30 * clusters, 5 * _SAMPLE), 3 * clusters)
-    chosen = rng.choice(len(points), size, replace=False) if len(points) > size else slice(None)
+    chosen: Any = slice(None)
+    if len(points) > size:
+        chosen = rng.choice(len(points), size, replace=False)
+        chosen[0] = np.einsum("nd,nd->n", points, points).argmax()  # a wild row would spoil any cluster but its own
     sample = points[chosen]
     weights = np.ones(len(sample)) if weights is None else weights[chosen] + 1e-300
     if clusters <= _MOST_SPREAD:

@@ -21,6 +21,7 @@ from .clustering import draw_by_group, embedded, embedded_counts, k_means, neare
 
 _DENSE_COLUMNS = 64
 _AXES = 12
+_FARTHEST = 1e3  # sds
 _WILD = 3  # a column's sd over that of all but its ends
 
 
@@ -125,11 +126,15 @@ def _standardised(columns: np.ndarray) -> np.ndarray:
     if not complete:
         centred[~seen] = 0
     spread = np.sqrt(np.einsum("nc,nc->c", centred, centred) / count)
-    some = np.sort(centred[:: 1 + len(centred) // 500], 0)
+    some = columns[:: 1 + len(columns) // 500]
+    if not complete:  # a gap takes a middling value
+        middles = np.sort(some, 0)[(~np.isnan(some)).sum(0) // 2, np.arange(some.shape[1])] if len(some) else 0.0
+        some = np.where(np.isnan(some), middles, some)
+    some = np.sort(some, 0)
     usual = some[len(some) // 50 : len(some) - len(some) // 50 - 1]
     if len(usual) > 8 and (wild := (spread > _WILD * (width := usual.std(0))) & (width > 0)).any():
-        # A few wild values must not squeeze the rest of their column to a point.
-        centred -= np.where(wild, usual.mean(0), 0) * seen
+        far = _FARTHEST * width[wild]  # a few wild values must not squeeze the rest of their column to a point
+        centred[:, wild] = np.nan_to_num(columns[:, wild] - usual.mean(0)[wild]).clip(-far, far)
         spread = np.where(wild, width, spread)
     centred /= np.where(spread > 0, spread, 1)
     return centred
