@@ -271,11 +271,11 @@ def test_the_message_of_an_unobserved_child(way):
     return np.hstack(list(vmp.Engine(seen(g, a), q=("auto", "mean-field")[way]).message("p(child)", "a").values()))
 
 
-@follows("Finish it with vmp.infer(fit.graph, init=fit)")
+@follows("Finish it with vmp.infer(fit.graph, init=fit, tol=1e-4)")
 def test_a_response_before_the_optimum(way):
     g, _, a, b = graph()
     fit = vmp.Engine(seen(g, a + b, values=Y + 30), q="mean-field").posterior()
-    return (vmp.infer(fit.graph, init=fit) if way else fit).linear_response("a")["a"].sd
+    return (vmp.infer(fit.graph, init=fit, tol=1e-4) if way else fit).linear_response("a")["a"].sd
 
 
 @follows("Repeat the elements")
