@@ -121,7 +121,7 @@ def infer(
     if plain and (exact := fit_network(graph, threads)):
         return exact
     with using_device(device), using_threads(threads), checkpointing(callback) as finished:
-        if plain and (filtered := fit_filtered(graph, seed)):
+        if plain and (filtered := fit_filtered(graph, seed, settings)):
             return filtered
         if client is not None:
             if device != "cpu":

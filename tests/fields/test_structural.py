@@ -125,6 +125,15 @@ def test_several_long_seasons_are_told_apart():
     assert fit["noise_sd"].mean == pytest.approx(0.3, abs=0.03)
 
 
+def test_options_that_only_a_run_has_get_a_run():
+    g = structural_time_series(SERIES["air"]()["y"][:24], trend=True)
+    assert len(vmp.infer(g, restarts=2).restarts) == 2
+    exact = vmp.infer(g, tol=1e-8)
+    assert exact.trace[-1] == pytest.approx(exact.elbo)  # the filters' trace is of the log evidence
+    with pytest.warns(vmp.ConvergenceWarning):
+        assert vmp.infer(g, max_sweeps=1).sweeps == 1
+
+
 def test_coordinate_ascent_climbs_the_same_graph():
     g = structural_time_series(SERIES["air"]()["y"][:48], seasons=[4], ar=1)
     with warnings.catch_warnings():

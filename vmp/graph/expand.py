@@ -160,7 +160,7 @@ class Expander:
             return self.expand(base.with_children(base.children[0] ** power, *base.children[1:]), scope, own)
         if isinstance(base, Product) and base.elementwise:
             return self.expand(base.with_children(*(child**power for child in base.children)), scope, own)
-        if (placed := placed_scalars(base)) and sum(vector for vector, _ in placed).all():
+        if (placed := placed_scalars(base)) and np.all(sum(vector for vector, _ in placed)):
             terms = (scalar**power * np.power(x, power, where=x != 0, out=0 * x) for x, scalar in placed)
             return self.expand(Add(tuple(terms)), scope, own)
         return of_known(whole, self._within(scope), own)

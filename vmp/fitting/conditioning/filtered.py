@@ -23,6 +23,7 @@ from ...posterior.conditioned.mixture import FitMixture
 from ...posterior.prediction.conditional import known_distribution
 from ..engine import Engine
 from ..fit import Fit, History, Restart
+from ..settings import Settings
 from .fit import ConditionedFit
 from .importance import Proposal, representatives, sample
 from .modes import find_modes
@@ -36,12 +37,14 @@ _STARTS, _EARLY, _FINALISTS = 8, 16, 6
 _REASON = "given them, the model is linear and Gaussian"
 
 
-def fit_filtered(graph: FactorGraph, seed: Any) -> Fit | None:
-    """None if it is no such model, or if the sampler finds no way from the priors to the mass."""
+def fit_filtered(graph: FactorGraph, seed: Any, settings: Settings) -> Fit | None:
+    """None if it is no such model, if the settings ask for what only a run has, or if the sampler does not settle."""
+    if settings.restarts is not None or settings.anneal or not settings.statistical:
+        return None
     model = StateSpaceModel.of(graph) if isinstance(graph, FactorGraph) else None
     with suppress(NumericalError):
         if model is not None and (fit := FilteredFit(graph, model, generator(seed))).converged:
-            return fit
+            return fit if fit.sweeps <= settings.max_sweeps else None
     return None
 
 
