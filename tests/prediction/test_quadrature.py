@@ -48,3 +48,15 @@ def test_many_rows_take_only_the_draws_that_they_need():
     exact = fit.predict("y", {"X": few["X"]}, draws=40_000).probs
     np.testing.assert_allclose(fit.predict("y", {"X": new}).probs[:5], exact, atol=2e-4)
     np.testing.assert_allclose(fit.score(data)[:5], np.log(exact[:, 1]), atol=1e-3)
+
+
+def test_a_new_group_among_many_needs_no_draws():
+    rng, g = np.random.default_rng(0), vmp.FactorGraph()
+    row, who, codes = g.plate("row", 2000), g.plate("who", 500), np.arange(2000) % 500
+    effect = g.add("effect", vmp.Normal(0, precision=g.add("precision", vmp.Gamma(1, rate=1))), who)
+    y = 2 * rng.normal(size=500)[codes] + rng.normal(size=2000)
+    g.add("y", vmp.Normal(effect[g.data("person", codes, row)], sd=1), row, observed=y)
+    fit = vmp.infer(g, q="mean-field")
+    new, belief = fit.predict("y", {"who": vmp.Plate([3, 777]), "person": [3, 777]}), fit["precision"].params
+    np.testing.assert_allclose(new.mean, [fit["effect"].mean[3], 0], atol=1e-12)
+    np.testing.assert_allclose(new.var, [1 + fit["effect"].var[3], 1 + belief["rate"] / (belief["shape"] - 1)], 1e-5)

@@ -1,21 +1,25 @@
 """A Gaussian that has no belief, written as its mean plus its own noise, so that closed forms reach through it."""
 
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from scipy.special import ndtr
 
+from ...families import Gamma
 from ...families.densities import full_gaussian
 from ...families.gaussian import DiagonalGaussian
 from ...graph.expressions import Expression, Pick
 from ...graph.factor import traits_of
-from ...graph.nodes import FactorNode, Variable
+from ...graph.nodes import FactorNode, Variable, sizes
 from ...graph.validate import is_unknown
 from .conditional import Known, known_distribution, restated
 from .gates import is_gate, used_up
 from .moments import gaussian_moments
 from .query import Query, multiplies_unknowns
 
+_SHARP = 0.07  # the sd of a spread's log, under which the tails that it gives are a Gaussian's to about 1%
 _SHORT, _LONGEST = 24, 400  # parts of an expression, whose square has to be multiplied out
 
 
@@ -28,7 +32,7 @@ def reparameterized(query: Query, node: FactorNode) -> FactorNode:
     bottlenecks, written = _bottlenecks(node, ancestry, densities), dict[Expression, Expression]()
     for variable, density in densities.items():
         mean = density.factor.arguments[str(traits_of(density).mean)].rewritten(written.get)
-        whole = mean + query.auxiliary(variable, noise_of(density))
+        whole = mean + query.auxiliary(variable, _average_noise(query, density))
         if variable in bottlenecks and len(whole.walk()) > _SHORT and (alone := _marginal(query, whole, variable)):
             whole = query.auxiliary(variable, alone)
         if len(whole.walk()) > _LONGEST:
@@ -45,13 +49,37 @@ def noise_of(density: FactorNode, values: Any = None) -> Any:
     return known_distribution(centred, values or {})
 
 
+def _spreads(density: FactorNode) -> list[Any]:
+    """The latent variables that a Gaussian density reads outside its mean."""
+    others = (x for port, x in density.factor.arguments.items() if port != traits_of(density).mean)
+    return [x for argument in others for x in argument.walk() if isinstance(x, Variable) and not x.complete]
+
+
+def _average_noise(query: Query, density: FactorNode) -> Any:
+    """With the variance averaged over a sharp spread, from its two quantiles at one sd."""
+    if not (spreads := _spreads(density)):
+        return noise_of(density)
+    (spread,), levels = spreads, ndtr([-1.0, 1.0])
+    ends = query.marginal(spread).log_quantiles(np.add.outer(levels, np.zeros(sizes(spread.plates) + spread.shape)))
+    low, high = (noise_of(density, {spread: np.exp(end)[None]}) for end in ends)
+    return replace(low, variance=(low.var + high.var) / 2)
+
+
+def _is_sharp(query: Query, spread: Variable) -> bool:
+    belief: Any = query.marginal(spread) if isinstance(spread.family, Gamma) else None
+    return hasattr(belief, "log_quantiles") and bool(np.max(belief.log_sd, initial=0.0) <= _SHARP)
+
+
 def _density(query: Query, variable: Variable) -> FactorNode | None:
-    """That of a Gaussian with no belief, if its mean is uncertain and nothing else is."""
+    """That of a Gaussian with no belief, if its mean is uncertain and nothing else is; or if its spread is sharp."""
     if variable.observed is not None or query.has_belief(variable) or len(found := query.densities(variable)) != 1:
         return None
     (density,) = found
     unknown = [port for port, argument in density.factor.arguments.items() if is_unknown(argument)]
-    return density if traits_of(density).gaussian and unknown == [traits_of(density).mean] else None
+    if not (traits := traits_of(density)).gaussian or unknown == [traits.mean]:
+        return density if traits.gaussian else None
+    spreads = [] if traits.correlated or traits.mean is None else _spreads(density)
+    return density if len(spreads) == 1 and _is_sharp(query, spreads[0]) else None
 
 
 def _bottlenecks(node: FactorNode, ancestry: list[Variable], densities: dict[Variable, FactorNode]) -> set[Variable]:
