@@ -46,7 +46,7 @@ from .fitting.engine import Engine
 from .fitting.fit import Fit
 from .fitting.saving import load
 from .graph.constraints import between
-from .graph.expressions import expit, log
+from .graph.elementwise import expit, log
 from .graph.factor_graph import FactorGraph
 from .graph.functions import exp
 from .graph.functions import plate_sum as sum

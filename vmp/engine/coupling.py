@@ -10,11 +10,11 @@ from scipy import sparse
 
 from ..errors import ModelError
 from ..graph.arrays import at, first, require_memory
-from ..graph.axes import Axes, aligned, looked_up_from
+from ..graph.axes import Axes, aligned, flat_positions, looked_up_from
 from ..graph.nodes import sizes
 from ..graph.polynomial import Function, Mask, Moment, Term
 from .program import Owner, Program
-from .qfactors.base import QFactor, flat_positions
+from .qfactors.base import QFactor
 from .rules.base import StoredMessages
 
 

@@ -13,12 +13,12 @@ import numpy as np
 
 from ..families import Gaussian
 from ..families.categorical import Discrete
-from ..graph.axes import Axes, aligned, looked_up_from
+from ..graph.axes import Axes, aligned, flat_positions, looked_up_from
 from ..graph.polynomial import Link, Moment, Term
 from ..kernels import device
 from ..kernels.tensors import Cell
 from .program import Program
-from .qfactors.base import QFactor, flat_positions
+from .qfactors.base import QFactor
 from .qfactors.mean_field import MeanFieldQ
 
 _FIRST, _FEWEST = 100, 8  # single updates before the kernel is loaded, and before each later reading

@@ -8,7 +8,7 @@ from scipy import sparse
 
 from ..errors import ModelError
 from ..families.categorical import Discrete
-from ..graph.axes import aligned, positions, unique
+from ..graph.axes import aligned, flat_positions, positions, unique
 from ..graph.factor import VMP
 from ..graph.factor_graph import FactorGraph
 from ..graph.groups import CHAIN, Groups
@@ -18,7 +18,7 @@ from .choosing.discrete import join_discrete
 from .core import IMPOSSIBLE, Core, State
 from .coupling import colour_classes
 from .program import Program
-from .qfactors.base import Draws, QFactor, flat_positions
+from .qfactors.base import Draws, QFactor
 from .qfactors.scopes import Nodes
 from .rules.bp import BeliefPropagation
 from .rules.max_product import MaxProduct

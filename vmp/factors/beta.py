@@ -3,7 +3,8 @@ from typing import Any
 
 from .. import families
 from ..errors import ModelError
-from ..graph.expressions import Expression, expit
+from ..graph.elementwise import expit
+from ..graph.expressions import Expression
 from ..graph.functions import gammaln, log, log1m
 from ..graph.smooth import smooth
 from ..graph.validate import is_unknown

@@ -104,6 +104,14 @@ def positions(axis: Axis, order: Axes) -> np.ndarray:
     return aligned(np.arange(axis.size), (axis,), order)
 
 
+def flat_positions(element: Axes, order: Axes) -> np.ndarray:
+    """The flat position that the axes `element` choose at each point of the grid `order`, broadcastable to it."""
+    flat = np.zeros((1,) * len(order), dtype=np.intp)
+    for axis in element:
+        flat = flat * axis.size + positions(axis, order)
+    return flat
+
+
 def coincide(pairs: Iterable[tuple[Axis, Axis]], order: Axes) -> np.ndarray:
     """Where, on the grid `order`, the two axes of every pair are at one position."""
     return reduce(np.logical_and, (positions(a, order) == positions(b, order) for a, b in pairs), np.array(True))

@@ -12,7 +12,6 @@ from functools import cache, cached_property
 from typing import Any, NoReturn
 
 import numpy as np
-from scipy import special
 
 from ..errors import DataError, ModelError
 from ..families.base import Shape
@@ -28,7 +27,7 @@ _NUMPY: dict[Any, Callable[..., "Expression"]] = {
     np.matmul: operator.matmul,
     np.power: operator.pow,
     np.dot: operator.matmul,
-    np.exp: lambda power: exp(power),
+    np.exp: lambda power: Apply((power,), "exp", np.exp),
     np.negative: operator.neg,
     np.reciprocal: lambda value: value**-1,
     np.sqrt: lambda value: value**0.5,
@@ -280,63 +279,6 @@ def as_expression(value: Any) -> Expression:
     if isinstance(value, (list, tuple)) and any(isinstance(item, Expression) for item in value):
         raise ModelError("a list of nodes is not an expression. Put them on a plate, as one variable.")
     return Constant(frozen(as_numbers(value)))
-
-
-def exp(expression: Any) -> Expression:
-    """The elementwise exponential.
-
-    Parameters
-    ----------
-    expression : array_like or Expression
-        Known values, or sums and products of Gaussian and discrete variables.
-
-    Returns
-    -------
-    Expression
-        Positive, with the same plates and shape. It may be a rate, a precision or an sd.
-    """
-    return Apply((as_expression(expression),), "exp", np.exp)
-
-
-def log(expression: Any) -> Expression:
-    """The elementwise natural log, as `np.log` of an expression is: for known values, and for what is read from a fit.
-
-    Parameters
-    ----------
-    expression : array_like or Expression
-
-    Returns
-    -------
-    Expression
-        Of the same shape.
-
-    Examples
-    --------
-    >>> vmp.log(vmp.FactorGraph().add("rate", vmp.Gamma(2, rate=1)))
-    log(rate)
-    """
-    return Apply((as_expression(expression),), "log", np.log)
-
-
-def expit(expression: Any) -> Expression:
-    """1 / (1 + exp(-expression)), elementwise: for known values, and for what is read from a fit.
-
-    Parameters
-    ----------
-    expression : array_like or Expression
-        Log odds. In a factor, give those themselves, as `logits=`.
-
-    Returns
-    -------
-    Expression
-        Of the same shape.
-
-    Examples
-    --------
-    >>> vmp.expit(vmp.FactorGraph().add("log_odds", vmp.Normal(0, sd=1)))
-    expit(log_odds)
-    """
-    return Apply((as_expression(expression),), "expit", special.expit)
 
 
 def common_shape(expressions: Iterable[Expression]) -> Shape:

@@ -11,8 +11,8 @@ from scipy import special as scipy_special
 from ..errors import ModelError
 from ..kernels import linalg, links, special
 from ..kernels.links import softmax_bound
+from .elementwise import exp as exp
 from .expressions import Add, Apply, Choice, Constant, Expression, Indexed, PlateSum, Product, as_expression
-from .expressions import exp as exp
 from .plates import Plate
 from .rules import Nonlinear, Reads
 

@@ -109,6 +109,11 @@ class Plate(Sealed, Axis):
             if own.positions[label] != position:
                 raise DataError(f"the label {label!r} at position {position} repeats. Give each label once.")
 
+    @property
+    def copies(self) -> np.ndarray:
+        """How many copies each element stands for: its `counts`, or ones."""
+        return np.ones(self.size) if self.counts is None else self.counts
+
     def changed(self, **attributes: Any) -> Self:
         """Another plate like this one, but for its `name`, `table_index` or `onward`."""
         plate = copy(self)

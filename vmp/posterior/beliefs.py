@@ -7,10 +7,9 @@ from typing import Any, Self
 import numpy as np
 
 from ..engine.core import Core
-from ..engine.qfactors.base import flat_positions
 from ..engine.snapshot import Snapshot
 from ..families import Gaussian
-from ..graph.axes import looked_up_from
+from ..graph.axes import flat_positions, looked_up_from
 from ..graph.batching import Place
 from ..graph.nodes import Variable, sizes
 from ..graph.polynomial import Moment, Table

@@ -22,7 +22,7 @@ from ...graph.groups import CHAIN, DISCRETE, FACTORIZED, Group
 from ...graph.nodes import FactorNode, Variable, sizes
 from ...graph.plates import Plate
 from ...graph.polynomial import Function, Moment, Term
-from ..qfactors.base import along
+from ..qfactors.references import along
 from ..qfactors.scopes import Nodes, states_of
 from ..rules.slots import Slots, is_asked
 from .barren import barren_variables

@@ -6,11 +6,10 @@ asks it what it can do, and never what class it is.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from copy import copy
 from dataclasses import fields, is_dataclass, replace
 from functools import reduce
-from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -19,18 +18,18 @@ from ...errors import ModelError
 from ...families import Family
 from ...families.base import Summary
 from ...families.categorical import Discrete
-from ...graph.axes import Axes, Chosen, aligned, positions
+from ...graph.axes import Axes, aligned
 from ...graph.expand import Expander
-from ...graph.expectation import OffDiagonal
 from ...graph.factor_graph import FactorGraph
 from ...graph.groups import Group
 from ...graph.nodes import FactorNode, Variable, sizes
 from ...graph.plates import Plate
-from ...graph.polynomial import Moment, Polynomial, Term, renamed
+from ...graph.polynomial import Moment, Polynomial, Term
 from ...kernels import special
 from ...kernels.dense import aligner
 from ...kernels.planner import Operand
 from ...kernels.tensors import Cell, Rows, Source
+from .references import along
 
 Key = tuple[Variable, str]  # a statistic of a variable
 Messages = dict[Key, np.ndarray]
@@ -192,6 +191,11 @@ class QFactor(ABC):
     @abstractmethod
     def marginal(self, belief: Any, variable: Variable) -> Summary:
         """One variable's marginal, about its origin if it has one."""
+
+    def mean_of(self, variable: Variable) -> np.ndarray:
+        """Its present mean (*plates, *shape), with its origin put back."""
+        mean = self.marginal(self.belief, variable).mean + self.origins.get(variable, 0.0)
+        return np.broadcast_to(mean, sizes(variable.plates) + variable.shape)
 
     def near(self, values: dict[Variable, np.ndarray]) -> Any:
         """A proper belief with almost no spread about the values (*plates, *shape), less their origins."""
@@ -423,29 +427,3 @@ def where(chosen: np.ndarray, new: Any, old: Any) -> Any:
     if is_dataclass(new) and not isinstance(new, Family | type):
         return replace(new, **{f.name: where(chosen, getattr(new, f.name), getattr(old, f.name)) for f in fields(new)})
     return new
-
-
-def along(moment: Moment, plates: Axes) -> Axes:
-    """The axes of a moment that stand for some of its variable's plates."""
-    return tuple(moment.element[moment.variable.plates.index(plate)] for plate in plates)
-
-
-def parted_by_element(term: Term, plates: Axes, members: Container[Variable]) -> Iterator[Term]:
-    """Where one of a joint's `plates` is summed over, parts its members' like elements from the rest."""
-    elements = [along(x, plates) for x in term.atoms if isinstance(x, Moment) and x.variable in members]
-    apart = [set(atom.axes) for atom in term.atoms if isinstance(atom, OffDiagonal)] if elements[1:] else []
-    for pair in (pair for a, b in combinations(elements, 2) for pair in zip(a, b)):
-        kept, inner = sorted(pair, key=lambda axis: axis.depth)
-        if kept != inner and set(pair) not in apart and not any(isinstance(x, Chosen) for x in pair):
-            for part in (term.times(OffDiagonal(1 - np.eye(kept.size), pair)), renamed(term, {inner: kept})):
-                yield from parted_by_element(part, plates, members)
-            return
-    yield term
-
-
-def flat_positions(element: Axes, order: Axes) -> np.ndarray:
-    """The flat position that the axes `element` choose at each point of the grid `order`, broadcastable to it."""
-    flat = np.zeros((1,) * len(order), dtype=np.intp)
-    for axis in element:
-        flat = flat * axis.size + positions(axis, order)
-    return flat

@@ -21,7 +21,8 @@ from ...graph.plates import Plate
 from ...graph.polynomial import Function, Moment, Polynomial, Term
 from ...kernels import special
 from ..terms import nested
-from .base import Draws, Inbox, Key, Messages, Parameters, QFactor, along, parted_by_element
+from .base import Draws, Inbox, Key, Messages, Parameters, QFactor
+from .references import along, parted_by_element
 from .scopes import Nodes, sortable, states_of
 
 _MOST_ENTRIES = 2**30  # in the cliques of a tree that the user asks for

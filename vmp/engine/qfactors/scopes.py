@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from ...graph.axes import Axes, looked_up_from
+from ...graph.axes import Axes, flat_positions, looked_up_from
 from ...graph.nodes import Variable, sizes
 from ...graph.plates import Plate
 from ...graph.polynomial import Moment, Term
-from .base import along, flat_positions
+from .references import along
 
 
 class Nodes:

@@ -13,7 +13,7 @@ import numpy as np
 
 from ...errors import DataError
 from ...graph.arrays import at, require_memory
-from ...graph.axes import Axis, aligned
+from ...graph.axes import Axis, aligned, flat_positions
 from ...graph.factor_graph import FactorGraph
 from ...graph.nodes import FactorNode, Variable, sizes
 from ...graph.polynomial import Moment, Polynomial, Table, Term
@@ -21,7 +21,7 @@ from ...kernels import special
 from ...kernels.changing import Changing, derived
 from ...kernels.tensors import Cell, Source
 from ..choosing.discrete import LOOPY
-from ..qfactors.base import QFactor, flat_positions
+from ..qfactors.base import QFactor
 from .base import StoredMessages, Tables
 from .binary_pairs import BinaryPairs
 from .damping import Patience

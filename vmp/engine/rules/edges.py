@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ...graph.axes import Axes, Axis, Chosen, aligned, looked_up_from
+from ...graph.axes import Axes, Axis, Chosen, aligned, flat_positions, looked_up_from
 from ...graph.expand import Expander
 from ...graph.expectation import expected
 from ...graph.expressions import Expression
 from ...graph.polynomial import Moment, Polynomial, Table, Term, product, renamed
 from ...kernels.changing import Changing, derived
 from ..held import with_held
-from ..qfactors.base import QFactor, along, flat_positions
+from ..qfactors.base import QFactor
+from ..qfactors.references import along
 
 if TYPE_CHECKING:
     from ..program import Program

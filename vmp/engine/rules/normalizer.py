@@ -126,12 +126,7 @@ class LaplaceNormalizer(StoredMessages):
         self.commit(self._expanded(self.tables[0].get()))
 
     def _means(self) -> np.ndarray:
-        means = []
-        for weight in self.node.variables:
-            qfactor = self.program.qfactor_of[weight]
-            mean = qfactor.marginal(qfactor.belief, weight).mean + qfactor.origins.get(weight, 0.0)
-            means.append(np.broadcast_to(mean, shape_of(weight)).ravel())
-        return np.concatenate(means)
+        return np.concatenate([self.program.qfactor_of[x].mean_of(x).ravel() for x in self.node.variables])
 
     def propose(self) -> Tables:
         """The point moves toward q's mean, as far as log Z stays near enough to its quadratic for that to be a gain."""

@@ -82,7 +82,7 @@ class KnownNetwork:
         probs, logs = self._evidence.marginals(observed)
         counts: Any = 1.0
         for plate in self.plates:
-            counts = np.multiply.outer(counts, np.ones(plate.size) if plate.counts is None else plate.counts)
+            counts = np.multiply.outer(counts, plate.copies)
         if logs.min() < IMPOSSIBLE:
             self._refuse(int(np.argmax(logs < IMPOSSIBLE)), observed, variables)
         return probs, float(np.sum(np.ravel(counts) * logs))

@@ -34,10 +34,6 @@ class Exploration(NamedTuple):
     thorough: bool
 
 
-def _counts(plate: Plate) -> np.ndarray:
-    return np.ones(plate.size) if plate.counts is None else plate.counts
-
-
 def _stretches(plate: Plate, size: int, rng: np.random.Generator) -> Sample:
     """Evenly spread runs of a chain's steps, each as a sequence of its own."""
     count = max(size // T.STRETCH, 1)
@@ -52,7 +48,7 @@ def _weighted_rows(plate: Plate, remoteness: np.ndarray, size: int, rng: np.rand
 
     This is a lightweight coreset (Bachem, Lucic and Krause, 2018).
     """
-    counts = _counts(plate)
+    counts = plate.copies
     chances = counts * (1 + remoteness / (counts @ remoteness / counts.sum() + 1e-300))
     chances = np.minimum(size * chances / chances.sum(), 1)
     rows = np.flatnonzero(rng.random(plate.size) < chances)
@@ -73,13 +69,13 @@ class _Stage:
     def __init__(self, form: Form, features: Features, labels: np.ndarray, size: int, places: int) -> None:
         plate, rng = form.gate.plates[0], form.engine.rng
         if size >= plate.size:
-            sample = Sample(np.arange(plate.size), _counts(plate), plate.starts[:-1])
+            sample = Sample(np.arange(plate.size), plate.copies, plate.starts[:-1])
         elif form.is_chain:
             sample = _stretches(plate, size, rng)
         else:
             sample = _weighted_rows(plate, _remoteness(features.compact), size, rng)
         replicas, weight = Replicas(form, places, sample), float(sample.weights.sum())
-        self.margin, self.scale = max(T.LEAST_MARGIN, T.MARGIN * weight), float(_counts(plate).sum()) / weight
+        self.margin, self.scale = max(T.LEAST_MARGIN, T.MARGIN * weight), float(plate.copies.sum()) / weight
         self.given = 1.0 * (labels[sample.rows] == np.arange(form.states)[:, None])
         self.swaps = swaps = not replicas.are_exchangeable(self.given)
         seen = Features(features.rows[sample.rows], features.measured)

@@ -51,9 +51,7 @@ def _prior(engine: Core, variable: Variable) -> Precision:
 
 
 def _mean(engine: Core, variable: Variable) -> np.ndarray:
-    qfactor = engine.qfactor_of[variable]
-    mean = qfactor.marginal(qfactor.belief, variable).mean + qfactor.origins.get(variable, 0.0)
-    return np.broadcast_to(np.asarray(mean), sizes(variable.plates) + variable.shape)
+    return np.asarray(engine.qfactor_of[variable].mean_of(variable))
 
 
 def _sum_of(engine: Core, terms: list[Expression], plates: Any, drawn: Any = None) -> Any:

@@ -288,15 +288,12 @@ class Start:
     def _is_symmetric(self, gate: Variable) -> bool:
         """Whether all its states choose like priors."""
         for variable, plate in self.gates[gate]:
-            qfactor = self._qfactor(variable)
             if plate in variable.plates:
-                mean = qfactor.marginal(qfactor.belief, variable).mean + qfactor.origins.get(variable, 0.0)
-                mean = np.broadcast_to(mean, sizes(variable.plates) + variable.shape)
+                mean = self._qfactor(variable).mean_of(variable)
                 if any(variable in node.parents for node in self.graph.densities(gate)) and variable.shape:
                     mean = np.sort(mean, -1).round(12)  # the rows of a sticky transition differ only in their order
-                if (
-                    abs(mean - mean.take([0], variable.plates.index(plate))) > 1e-14 * abs(mean)
-                ).any():  # past rounding
+                gaps = abs(mean - mean.take([0], variable.plates.index(plate)))
+                if (gaps > 1e-14 * abs(mean)).any():  # past rounding
                     return False
         return True
 
