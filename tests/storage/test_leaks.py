@@ -34,7 +34,7 @@ def walk():
 
 
 MODELS = {
-    "mixture": lambda: vmp.models.gaussian_mixture(GAPPY, 2),
+    "mixture": lambda: vmp.models.gaussian_mixture(GAPPY, 2, spread=1),
     "pca": lambda: vmp.models.pca(GAPPY, 2),
     "hmm": lambda: vmp.models.hmm(TABLE, 2),
     "lda": lambda: vmp.models.lda(COUNTS, 2),

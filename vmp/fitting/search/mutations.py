@@ -71,6 +71,14 @@ class Mutator:
 
     def starts(self) -> Iterator[np.ndarray]:
         """Without end. Every third, while they last, clusters one column, as if its units were the largest."""
+        if len(self._ties):  # a column of a few values may hold the clusters by itself
+            column = int(self._ties[self._ties[:, 2].argmax(), 0])
+            own = self._ties[self._ties[:, 0] == column]
+            probs = np.zeros((self._states, len(self._rows)))
+            for state, value in enumerate(own[np.argsort(-own[:, 2])[: self._states - 1], 1]):
+                probs[state] = self._columns[:, column] == value
+            probs[-1] = 1 - probs.sum(0)
+            yield probs
         for column in self._rng.permutation(self._rows.shape[1]):
             yield from (self._start(), self._start())
             yield 1.0 * (k_means(self._rows[:, [column]], self._states, self._rng) == np.arange(self._states)[:, None])
@@ -86,11 +94,6 @@ class Mutator:
             rows = self._view()
             centres = rows[rng.integers(size, size=states if rng.random() < 0.6 else rng.integers(2, states + 1))]
             labels = (rows @ centres.T - 0.5 * np.vecdot(centres, centres)).argmax(1)
-            if len(self._ties) and rng.random() < 0.2:  # a column of a few values may hold the clusters by itself
-                column = self._ties[self._pick(self._ties[:, 2]), 0]
-                own = self._ties[self._ties[:, 0] == column]
-                for state, value in enumerate(own[np.argsort(-own[:, 2])[: states - 1], 1]):
-                    labels = np.where(self._columns[:, int(column)] == value, state, np.maximum(labels, state + 1))
         return 1.0 * (labels == np.arange(states)[:, None])
 
     def mutated(self, parent: Replica) -> np.ndarray:
