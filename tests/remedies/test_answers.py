@@ -19,8 +19,8 @@ def line():
 
 @follows("Use .sample()")
 def test_the_density_of_an_expression(way):
-    gap = (fit := vmp.infer(line()))[fit.graph["a"] - fit.graph["b"]]
-    return gap.sample(5) if way else gap.log_density(0.0)
+    ratio = (fit := vmp.infer(line()))[fit.graph["a"] / fit.graph["b"]]
+    return ratio.sample(5) if way else ratio.log_density(0.0)
 
 
 @follows("Take it from this one: fit.graph[name]")

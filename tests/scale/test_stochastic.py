@@ -34,7 +34,7 @@ def test_a_full_batch_step_of_size_one_is_a_sweep(model):
 @pytest.mark.parametrize("model", OVER)
 def test_default_steps_come_near_the_batch_optimum(model):
     graph = model(480)
-    batch = vmp.infer(graph, restarts=1, tol=1e-2, param_tol=np.inf)
+    batch = vmp.infer(graph, restarts=1, tol=1e-2, param_tol=np.inf, rule="vmp")  # as minibatches take
     fit = vmp.infer_stochastic(graph, OVER[model], graph[OVER[model]].size // 6, epochs=4)
     assert fit.elbo > batch.elbo - 0.003 * abs(batch.elbo)
     assert (fit.sweeps, fit.stop_reason, list(fit)) == (24, "epochs", list(batch))
