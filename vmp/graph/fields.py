@@ -89,7 +89,7 @@ def require_normalized(graph: FactorGraph) -> None:
 def free_field(graph: FactorGraph) -> FactorGraph:
     """The graph whose evidence is Z: the field's factors and its variables' priors, with none of those observed."""
     members = (referent(x) for node in graph.factors for x in node.factor.field())
-    free: dict[Any, Any] = {x: Variable(x.name, x.family, x.plates) for x in dict.fromkeys(members)}  # type: ignore
+    free: dict[Any, Any] = {x: Variable(x.name, x.family, x.plates) for x in dict.fromkeys(members)}  # type: ignore[attr-defined]
     nodes = []
     for node in graph.factors:
         out = node.out if node.factor.undirected or node.out is not None else referent(node.factor.arguments["value"])

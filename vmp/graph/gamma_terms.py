@@ -102,7 +102,7 @@ def under_gammas(polynomial: Polynomial, gammas: set[Variable]) -> Polynomial:
 
     def atoms(atom: Atom) -> list[Atom]:
         is_derived = isinstance(atom, Moment) and atom.variable in gammas and is_further(atom.statistic)
-        return derived(_further(atom.statistic), atom) if is_derived else [atom]  # type: ignore
+        return derived(_further(atom.statistic), atom) if is_derived else [atom]  # type: ignore[arg-type, union-attr]
 
     inner = (term.with_inputs(partial(under_gammas, gammas=gammas)) for term in polynomial)
     return [Term(term.coefficient, tuple(x for atom in term.atoms for x in atoms(atom))) for term in inner]

@@ -75,7 +75,7 @@ def add_covariance(g: FactorGraph, priors: Priors, name: str, scale: np.ndarray,
         sds = g.add(sd, Exponential(1 / np.linalg.norm(scale, axis=1)))
         matrix = g.add(correlation, LKJ(len(scale)))
         sds.columns = matrix.columns = columns
-        g.define(precision, np.linalg.inv(matrix) / np.outer(sds, sds), columns=columns, summary=False)  # type: ignore
+        g.define(precision, np.linalg.inv(matrix) / np.outer(sds, sds), columns=columns, summary=False)  # type: ignore[call-overload]
         return {"sd": sds, "correlation": matrix}
     variable: Any = g.add(precision, HuangWand(scale))
     variable.columns, covariance = columns, np.linalg.inv(variable)

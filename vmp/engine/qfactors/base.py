@@ -203,7 +203,7 @@ class QFactor(ABC):
 
     def change(self, old: Any, new: Any) -> float:
         """The largest move of any mean or sd, in sds."""
-        moves = (self.marginal(new, v).standardized_change(self.marginal(old, v)) for v in self.variables)  # type: ignore
+        moves = (self.marginal(new, v).standardized_change(self.marginal(old, v)) for v in self.variables)  # type: ignore[attr-defined]
         return max(float(move.max(initial=0.0)) for move in moves)
 
     def draw(self, belief: Any, rng: np.random.Generator, samples: int, noise: Any = None) -> Draws:

@@ -38,8 +38,8 @@ class CrossedGaussianQ(JointGaussianQ):
         super().connect(inboxes)
         shapes, position = _shapes(self.variables), self.variables.index
         ends = [(m, m, np.arange(count), np.arange(count)) for m, (count, _) in enumerate(shapes)]
-        ends += [(position(a), position(b), *self.pairs((a, f"{b.name} pair"))) for a, b in self._pairs]  # type: ignore
-        blocks = [Block(*own, span.place) for own, span in zip(ends, self._entries.values())]  # type: ignore
+        ends += [(position(a), position(b), *self.pairs((a, f"{b.name} pair"))) for a, b in self._pairs]  # type: ignore[misc]
+        blocks = [Block(*own, span.place) for own, span in zip(ends, self._entries.values())]
         self.pattern = crossed_if_quicker(self.pattern, shapes, blocks)
         if isinstance(self.pattern, CrossedPattern):
             names = ", ".join(self.variables[m].name for m in self.pattern.others)

@@ -159,7 +159,7 @@ class JunctionTreeQ(QFactor):
         allowed = {}
         for member in (member for member in self.variables if member.missing is not None):
             span = self._spans[member, "onehot"]
-            possible = member.missing[..., None] | (member.family.statistics["onehot"](member.observed) > 0)  # type: ignore
+            possible = member.missing[..., None] | (member.family.statistics["onehot"](member.observed) > 0)  # type: ignore[index]
             allowed[span.number] = self._flat(possible, span)
         return allowed
 

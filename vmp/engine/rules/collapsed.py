@@ -179,7 +179,7 @@ class CollapsedTopics(StoredMessages):
     def _textbook(self) -> Any:
         program, gate = self.program, self.program.qfactor_of[self._model.gate]
         own = program.prepare(terms.counted(program.textbook_terms(self.node), self.node.plates))
-        return program.tensor(list(map(gate.collapse, own)) if gate.implicit else own).tensor  # type: ignore
+        return program.tensor(list(map(gate.collapse, own)) if gate.implicit else own).tensor  # type: ignore[attr-defined]
 
     @cached_property
     def _replaced(self) -> tuple[Any, list[QFactor]]:
@@ -232,7 +232,7 @@ class CollapsedTopics(StoredMessages):
             heard = (
                 [x[1:] for x in self.program.incoming[qfactor] if x[0] not in self.program.stored] if qfactor else []
             )
-            found.append({key[1]: x for key, x in self.program.inboxes(qfactor, heard).items()})  # type: ignore
+            found.append({key[1]: x for key, x in self.program.inboxes(qfactor, heard).items()})  # type: ignore[arg-type]
         return found
 
     def _unswept(self, counts: list[Any], values: list[np.ndarray]) -> Tables:

@@ -99,7 +99,7 @@ class FreeField:
     def scales(self) -> tuple[np.ndarray, np.ndarray]:
         """Each weight's curvature where all are zero; and a change of it that moves a variable's logits a little."""
         zero = np.zeros(max(span.stop for span in self._weights.values()))
-        curvature = self.hessian(zero, self.gradient(zero)).diagonal() + 1e-300  # type: ignore
+        curvature = self.hessian(zero, self.gradient(zero)).diagonal() + 1e-300  # type: ignore[arg-type, union-attr]
         return curvature, 0.1 * np.sqrt(sum(x.size for x in self._states) / curvature)
 
     def is_stable(self, point: np.ndarray) -> bool:

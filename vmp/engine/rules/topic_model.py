@@ -123,7 +123,7 @@ class TopicModel(NamedTuple):
             own = along(np.asarray(plate.counts)[None], (plate,), plates)[0]
             counts = counts * own if counts.ndim else own
         words = self.emission.out.codes(0)  # type: ignore[union-attr]
-        return tuple(np.broadcast_to(x, sizes(plates)).ravel() for x in (documents, words, counts))  # type: ignore
+        return tuple(np.broadcast_to(x, sizes(plates)).ravel() for x in (documents, words, counts))  # type: ignore[return-value]
 
 
 def _probabilities(node: FactorNode) -> Any:

@@ -183,7 +183,8 @@ class _Spreads:
 
 def _start_ratings(start: Any, found: LowRank, attempt: int) -> set[Variable] | None:
     engine, out = start.engine, found.node.out
-    noise, codes = precision_of(engine, found.node), dict(zip(found.vectors, map(_codes, found.sides, found.vectors)))
+    noise = precision_of(engine, found.node)
+    codes: dict[Variable, Any] = dict(zip(found.vectors, map(_codes, found.sides, found.vectors)))
     assert noise is not None and out is not None
     seen: Any = slice(None) if out.missing is None else ~out.missing
     if any(x is None for x in codes.values()) or not out.numbers[seen].size:
@@ -208,7 +209,7 @@ def _start_ratings(start: Any, found: LowRank, attempt: int) -> set[Variable] | 
             if not variable.plates and referent(term) is term:
                 roles.setdefault("mean", variable)
             for name, side in (("user_bias", taste), ("item_bias", traits)):
-                same = variable.plates == side.plates and np.array_equal(_codes(term, variable), codes[side])  # type: ignore
+                same = variable.plates == side.plates and np.array_equal(_codes(term, variable), codes[side])  # type: ignore[arg-type]
                 if same and is_centred(engine, variable):
                     roles.setdefault(name, variable)
     rest = [term for term in found.others if referent(term) not in roles.values()]
@@ -223,7 +224,7 @@ def _start_ratings(start: Any, found: LowRank, attempt: int) -> set[Variable] | 
     read |= {x: spreads.of(x, roles[x], variance) if x in roles else ABSENT for x in ("user_bias", "item_bias")}
     if None in read.values():
         return None
-    centre, mean = 0.0, (0.0, ABSENT.known)
+    mean = 0.0, ABSENT.known
     if "mean" in roles:
         qfactor = engine.qfactor_of[roles["mean"]]
         mean = float(_mean(engine, roles["mean"])), 1 / float(qfactor.marginal(qfactor.belief, roles["mean"]).var)
@@ -234,7 +235,7 @@ def _start_ratings(start: Any, found: LowRank, attempt: int) -> set[Variable] | 
 
     shape, (rank,) = (taste.plates[0].size, traits.plates[0].size), taste.shape
     priors = ratings.Priors(mean=(mean[0] - centre, mean[1]), **read)
-    problem = ratings.Ratings(values - centre, *(codes[x][seen] for x in (taste, traits)), shape, priors)  # type: ignore
+    problem = ratings.Ratings(values - centre, codes[taste][seen], codes[traits][seen], shape, priors)
     solved = best_factorization(problem, rank, engine.rng, attempt > 0)
     point = solved.point
     variances = dict(zip(("noise", "user_bias", "item_bias", "taste"), np.exp(point.log_variances)))

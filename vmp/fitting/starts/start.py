@@ -220,7 +220,7 @@ class Start:
         densities = [node for member in members for node in self.graph.densities(member)]
         if any(map(is_flat, densities)):
             return start_flat(self.engine, variable, densities)
-        typical = densities[0].factor.typical() if len(members) == len(densities) == 1 else None  # type: ignore
+        typical = densities[0].factor.typical() if len(members) == len(densities) == 1 else None
         if typical is not None and not is_unknown(typical):
             qfactor, value = self._qfactor(variable), along(evaluate(typical), typical.plates, variable.plates)[0]
             value = np.broadcast_to(

@@ -44,7 +44,7 @@ class Documents:
             not any(map(query.is_new, found.prior.inputs)),
         )
         if posterior and is_collapsed(query.model):
-            learned = {x: query.posterior_of(x).moment(x, "x")[None] for x in found.prior.parents if not x.complete}  # type: ignore
+            learned = {x: query.posterior_of(x).moment(x, "x")[None] for x in found.prior.parents if not x.complete}  # type: ignore[union-attr]
             argument = found.prior.factor.arguments["concentration"]
             prior = along(evaluate(argument, learned), argument.plates, target.plates)[0]
             from ...kernels.collapsed import padded
