@@ -63,7 +63,16 @@ def test_a_file_without_data_has_no_row_label_or_value(model, tmp_path):
 def test_a_report_has_no_row_label_or_value(model, tmp_path):
     page = fitted(model).report(tmp_path / "report.html").read_text("utf-8").replace(",", "")
     assert "secret" not in page
-    assert not [x for x in VALUES.flat if f"<td>{x:.0f}</td>" in page or f"<td>{int(x)}." in page]
+    for start, end in [("<td>", "</td>"), ('"', '"')]:  # the first page of a table, and the data of the rest
+        assert not [x for x in VALUES.flat if f"{start}{x:.0f}{end}" in page or f"{start}{int(x)}." in page]
+
+
+def test_a_report_leaves_out_a_component_that_is_one_row(tmp_path):
+    X = np.r_[np.random.default_rng(0).normal(size=(40, 2)), [[731.41, 652.27]]]
+    fit = vmp.infer(vmp.models.gaussian_mixture(X, 2))
+    own = f"<td>mean[{fit['mean'].mean[:, 0].argmax()}, 0]</td>"
+    assert own not in fit.report(tmp_path / "report.html").read_text("utf-8")
+    assert own in fit.report(tmp_path / "report.html", rows=True).read_text("utf-8")
 
 
 def test_rows_are_shown_or_kept_when_asked_for(tmp_path):

@@ -106,3 +106,29 @@ def test_a_long_plate_is_sampled_and_its_beliefs_are_not_kept():
     tracemalloc.stop()
     assert found.estimated.all() and freed < 4 * field.nbytes
     assert found.residuals[1, 0] == pytest.approx(fit.trace[1] - fit.trace[0], rel=0.5)
+
+
+def lattice():
+    return vmp.models.markov_random_field(nx.grid_2d_graph(24, 24), np.random.default_rng(0).normal(size=(576, 2)), 0.5)
+
+
+@pytest.mark.parametrize(
+    ("build", "schedule"),
+    [(faithful, vmp.schedules.Random()), (far_from_zero, vmp.schedules.Cyclic()), (lattice, vmp.schedules.Residual())],
+)
+def test_each_update_has_its_own_gain_and_elements_also_in_a_file(build, schedule, tmp_path):
+    gains, chosen = [], []
+
+    def measured(engine):
+        for request in schedule(engine):
+            before = engine.elbo()
+            yield request
+            gains.append(engine.elbo() - before)
+            chosen.append(request[1] if isinstance(request, tuple) else request.elements)
+
+    vmp.infer(build(), measured, q="mean-field", restarts=1, moves=False).save(tmp_path / "fit.vmp")
+    found = record(vmp.load(tmp_path / "fit.vmp"))
+    assert found.schedule == "measured" and (found.kinds == recording.EXACT).all()
+    np.testing.assert_allclose(found.gains, gains[: len(found.gains)], rtol=1e-6, atol=1e-7)
+    for span, own in zip(found.spans, chosen):
+        assert found.positions[slice(*span)].tolist() == ([] if own is None else sorted(own))

@@ -534,7 +534,7 @@ class Fit:
 
         return viz.draw(self, path, **options)
 
-    def report(self, path: Any, *, rows: bool = False) -> Any:
+    def report(self, path: Any, *, rows: bool = False, title: str | None = None) -> Any:
         """Writes an HTML page about the model and the run.
 
         Parameters
@@ -542,6 +542,8 @@ class Fit:
         path : str or path
         rows : bool
             Whether to print the labels of the data's rows, and the numbers of the variables that lie on them.
+        title : str, optional
+            By default a regression's formula, or else the names of the variables.
 
         Returns
         -------
@@ -549,7 +551,7 @@ class Fit:
         """
         from .. import viz
 
-        return viz.report(self, path, rows=rows)
+        return viz.report(self, path, rows=rows, title=title)
 
     def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> Any:
         from .. import viz

@@ -30,7 +30,7 @@ class Run:
         self.stopping = Stopping(engine, settings, cold, settings.statistical and engine.start.has_many_optima)
         # The ELBO that a solver's start reached. Such a start has already waited for the slow directions.
         self._solved = engine.log_evidence() if cold and settings.statistical and engine.start.is_solved else -math.inf
-        self.recorder = self.history.recording = Recorder()
+        self.recorder = self.history.recording = Recorder(schedule=settings.schedule)
         self._began, self._updates = time.perf_counter(), 0
         self._unfinished: Iterator[Any] | None = None
         # A schedule that never ends is cut into sweeps, so that the stopping rules still get a turn.
@@ -57,6 +57,7 @@ class Run:
         for count, request in enumerate(requests, 1):
             block, elements = request if isinstance(request, tuple) and len(request) == 2 else (request, None)
             try:
+                self.recorder.watch(block, elements)
                 engine.update(block, elements)
             except ModelError as error:
                 raise ModelError(

@@ -32,6 +32,7 @@ from .recording import Record, Recorder
 
 # The file's names for the fields of a `Record`.
 _RECORD = "blocks", "variables", "block", "sweep", "elements", "complete", "sites", "sampled", "residuals", "estimated"
+_LATER = Record._fields[len(_RECORD) :]  # which an older file lacks
 
 
 def save(
@@ -134,7 +135,8 @@ def fit_of(document: dict[str, Any], values: Reader, custom: list[str]) -> Fit:
     restarts = tuple(Restart(*restart) for restart in run["restarts"])
     history = History(**lists, stop_reason=run["stop_reason"], restarts=restarts)
     if run["record"] is not None:
-        history.recording = Recorder(Record(*(run["record"][name] for name in _RECORD)))
+        later = {name: run["record"][name] for name in _LATER if name in run["record"]}
+        history.recording = Recorder(Record(*(run["record"][name] for name in _RECORD), **later))
     if any(map(is_absent, graph.nodes.values())):
         fit: Fit = FitWithoutData(graph, beliefs, history)
     else:
@@ -202,7 +204,7 @@ def _run(fit: Fit) -> dict[str, Any]:
         "updates": np.array(history.updates, dtype=np.int64),
         "total_updates": int(fit.updates),
         "stop_reason": history.stop_reason,
-        "record": None if history.recording is None else dict(zip(_RECORD, history.recording.record())),
+        "record": None if history.recording is None else dict(zip(_RECORD + _LATER, history.recording.record())),
         "restarts": [[x.elbo, x.sweeps, x.stop_reason, x.optimum] for x in history.restarts],
     }
 

@@ -95,7 +95,8 @@ class Predictor:
             self.parts.append(self.effects[-1][who])
             return
         design, inputs = within_reach(data) if intercept else (data, units(columns_of(data)))
-        names = ("intercept",) * intercept + data.columns if data.columns else ()
+        slopes = data.columns or (tuple(f"slope{k}" for k in range(data.shape[0])) if data.shape else ("slope",))
+        names = ("intercept", *slopes) if intercept else data.columns
         matrix = scale * (_from_standard_units(inputs) if intercept else np.diag(1 / np.hypot(*inputs)))
         if intercept:
             basis = np.eye(len(matrix))

@@ -9,7 +9,7 @@ import numpy as np
 from ..errors import ModelError
 from ..graph.nodes import sizes
 from ..graph.plates import Plate
-from ..posterior.marginal import Marginal
+from ..posterior.marginal import Marginal, coordinate_labels
 from .diagram import element_name
 
 
@@ -18,12 +18,20 @@ def require_marginal(marginal: Any) -> None:
         raise ModelError(f"this plot takes a posterior such as fit['mean'], and was given {type(marginal).__name__}.")
 
 
+def value_labels(marginal: Marginal) -> list[np.ndarray]:
+    """Along each axis of a value, the names of its columns; or else positions."""
+    variable = marginal._labelled
+    if getattr(variable, "columns", ()) and variable.shape == marginal.family.shape:
+        return coordinate_labels(variable)
+    return [np.arange(size) for size in marginal.family.shape]
+
+
 class Coordinates:
     """The entries of a marginal at flat `positions` of (*plates, *value)."""
 
     def __init__(self, marginal: Marginal, positions: Sequence[int] | np.ndarray) -> None:
         self.marginal, self.positions = marginal, np.asarray(positions, dtype=np.intp)
-        element, self._within = np.divmod(self.positions, math.prod(marginal.family.shape))
+        element, self.within = np.divmod(self.positions, math.prod(marginal.family.shape))
         elements, self._row = np.unique(element, return_inverse=True)
         index = np.unravel_index(elements, sizes(marginal.plates)) if marginal.plates else (None,)
         rows = marginal.distribution.map(lambda array: np.asarray(array)[index])
@@ -44,14 +52,14 @@ class Coordinates:
     def pick(self, array: np.ndarray) -> np.ndarray:
         """From (..., *part.shape) to (..., coordinates)."""
         lead = array.shape[: array.ndim - len(self.part.shape)]
-        return array.reshape(*lead, self.part.shape[0], math.prod(self.part.shape[1:]))[..., self._row, self._within]
+        return array.reshape(*lead, self.part.shape[0], math.prod(self.part.shape[1:]))[..., self._row, self.within]
 
     @property
     def names(self) -> list[str]:
-        marginal = self.marginal
-        return [
-            element_name(marginal.name, marginal.plates, np.unravel_index(i, marginal.shape)) for i in self.positions
-        ]
+        marginal, lead = self.marginal, len(self.marginal.plates)
+        index: list[Any] = list(np.unravel_index(self.positions, marginal.shape)) if marginal.shape else []
+        index[lead:] = [labels[own] for labels, own in zip(value_labels(marginal), index[lead:])]
+        return [element_name(marginal.name, marginal.plates, [own[i] for own in index]) for i in range(len(self))]
 
     @property
     def mean(self) -> np.ndarray:

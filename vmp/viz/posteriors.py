@@ -14,11 +14,12 @@ from ..families.widened import Widened
 from ..graph.plates import Plate
 from ..posterior.marginal import Marginal
 from .axes import axes, legend, line, literal, marker, whole_ticks
-from .coordinates import Coordinates, require_marginal
+from .coordinates import Coordinates, require_marginal, value_labels
 from .dot import ACCENT
 from .text import extra, number
 
 _MOST_CURVES, _MOST_ROWS, _MOST_POINTS, _MOST_CELLS = 8, 40, 2000, 20_000
+MOST_BANDS = 4
 
 
 def plot_density(marginal: Marginal, ax: Any = None, *, elements: Any = None) -> Any:
@@ -54,7 +55,9 @@ def plot_density(marginal: Marginal, ax: Any = None, *, elements: Any = None) ->
             peaks.append(y.max() if 0 < y.argmax() < len(y) - 1 else y[len(y) // 20 : -len(y) // 20].max())
     ax.set(xlabel=literal(marginal.name), ylabel="probability" if discrete else "density")
     ax.set_ylim(0, 1.08 * max(peaks) if peaks and len(handles) == len(ax.lines) and max(peaks) > 0 else None, auto=None)
-    if discrete:
+    if isinstance(marginal.family, Categorical) and len(states := marginal.states) <= 20:
+        ax.set_xticks(range(len(states)), list(map(literal, states)))
+    elif discrete:
         whole_ticks(ax.xaxis)
     else:
         ax.locator_params(axis="x", nbins=5)
@@ -89,8 +92,13 @@ def _density(one: Coordinates) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _evaluated(one: Coordinates, function: str, x: np.ndarray) -> np.ndarray:
+    part, points = one.part, x.reshape(-1, *(1,) * len(one.part.shape))
     with np.errstate(all="ignore"):
-        values = getattr(one.part.distribution.coordinates(), function)(x.reshape(-1, *(1,) * len(one.part.shape)))
+        try:
+            values = getattr(part.distribution.coordinates(), function)(points)
+        except ModelError:  # it has no form in SciPy, but each of its coordinates is a density of its own
+            alone = np.where(np.arange(math.prod(part.shape)).reshape(part.shape) == one.within[0], points, np.nan)
+            return np.exp(part.log_density(alone))[:, 0]
     return one.pick(np.broadcast_to(values, (len(x), *one.part.shape)))[:, 0]
 
 
@@ -125,41 +133,53 @@ def plot_intervals(
         return _bands(listed[0], elements, level, axes(ax), label)
     names = [name for part in parts for name in part.names]
     lower, upper = np.concatenate([part.interval(level) for part in parts], axis=1)
-    ax, rows = axes(ax, 1.0 + 0.22 * len(names)), np.arange(len(names))
+    ax = axes(ax, 1.0 + 0.22 * len(names))
+    draw_intervals(ax, names, np.concatenate([part.mean for part in parts]), lower, upper, label)
+    _note_cut(ax, len(names), total)
+    return ax
+
+
+def draw_intervals(ax: Any, names: Sequence[str], mean: Any, lower: Any, upper: Any, label: str) -> None:
+    """A row for each name."""
+    rows = np.arange(len(names))
     ax.hlines(rows, lower, upper, color=ACCENT, linewidth=1.8)
-    ax.plot(np.concatenate([part.mean for part in parts]), rows, "o", color=ACCENT, markerfacecolor="white", ms=4.5)
+    ax.plot(mean, rows, "o", color=ACCENT, markerfacecolor="white", ms=4.5)
     if lower.min(initial=0) < 0 < upper.max(initial=0):
         ax.axvline(0, color="#bbbbbb", linewidth=0.8, zorder=0)
     ax.set_yticks(rows, list(map(literal, names)))
     ax.set(xlabel=label, ylim=(len(names) - 0.4, -0.6))
-    ax.locator_params(axis="x", nbins=6)
-    _note_cut(ax, len(names), total)
-    return ax
+    ax.locator_params(axis="x", nbins=4)
 
 
 def _bands(marginal: Marginal, elements: Any, level: float, ax: Any, label: str) -> Any:
     grid = np.arange(math.prod(marginal.shape)).reshape(marginal.shape)[... if elements is None else elements]
     along = int(np.argmax(grid.shape))
     lines = np.moveaxis(grid, along, -1).reshape(-1, grid.shape[along])
-    x, handles, names = _thinned(lines.shape[1]), [], []
-    for series, positions in enumerate(lines[:4]):
-        chosen = Coordinates(marginal, positions[x])
-        mean, colour = chosen.mean, line(series)["color"]
-        if np.mean(np.diff(mean) ** 2) < np.var(mean):  # neighbours are alike, as along a chain
-            ax.fill_between(x, *chosen.interval(level), color=colour, alpha=0.22, linewidth=0)
-            handles += ax.plot(x, mean, **line(series) | {"linewidth": 1.0})
-        else:
-            ax.vlines(x, *chosen.interval(level), color=colour, alpha=0.3, linewidth=0.8)
-            handles += ax.plot(x, mean, color=colour, linestyle="none", **marker(series) | {"markersize": 2.2})
-        names.append(Coordinates(marginal, positions[:1]).names[0] + " onwards")
+    x = thinned(lines.shape[1])
+    chosen = Coordinates(marginal, lines[:MOST_BANDS, x].ravel())
+    mean, lower, upper = np.reshape([chosen.mean, *chosen.interval(level)], (3, -1, len(x)))
+    draw_bands(ax, Coordinates(marginal, lines[:MOST_BANDS, 0]).names, x, mean, lower, upper, len(lines))
     whole = elements is None and along < len(marginal.plates)
     where = literal(marginal.plates[along].name) if whole else "element"
     ax.set(xlabel=f"{where} (position)", ylabel=f"{literal(marginal.name)}\n{label}")
-    whole_ticks(ax.xaxis)
-    if len(lines) > 1:
-        legend(ax, handles, names)
-    _note_cut(ax, len(handles), len(lines))
     return ax
+
+
+def draw_bands(ax: Any, names: Sequence[str], x: Any, means: Any, lowers: Any, uppers: Any, total: int) -> None:
+    """Some of a `total` of series, (series, x). Each goes by the name of its first entry."""
+    handles = []
+    for series, (mean, lower, upper) in enumerate(zip(means, lowers, uppers)):
+        colour = line(series)["color"]
+        if np.mean(np.diff(mean) ** 2) < np.var(mean):  # neighbours are alike, as along a chain
+            ax.fill_between(x, lower, upper, color=colour, alpha=0.22, linewidth=0)
+            handles += ax.plot(x, mean, **line(series) | {"linewidth": 1.0})
+        else:
+            ax.vlines(x, lower, upper, color=colour, alpha=0.3, linewidth=0.8)
+            handles += ax.plot(x, mean, color=colour, linestyle="none", **marker(series) | {"markersize": 2.2})
+    whole_ticks(ax.xaxis)
+    if total > 1:
+        legend(ax, handles, [f"{name} …" for name in names])
+    _note_cut(ax, len(handles), total)
 
 
 def plot_hinton(values: Any, ax: Any = None) -> Any:
@@ -178,9 +198,11 @@ def plot_hinton(values: Any, ax: Any = None) -> Any:
     matplotlib.axes.Axes
     """
     plates: tuple[Plate, ...] = ()
-    name = None
+    name, labels = None, []
     if isinstance(values, Marginal):
         plates, name = values.plates, values.name
+        own = [values.states] if isinstance(values.family, Categorical) else value_labels(values)
+        labels = [None if list(x) == list(range(len(x))) else x for x in own]
         values = values.probs if isinstance(values.family, Categorical) else values.mean
     array = np.asarray(values, dtype=float)
     if not array.size or not np.isfinite(array).all():
@@ -198,9 +220,9 @@ def plot_hinton(values: Any, ax: Any = None) -> Any:
     ax.set(xlim=(-0.6, columns - 0.4), ylim=(len(matrix) - 0.4, -0.6), aspect="equal")
     ax.spines[:].set_visible(False)
     ax.tick_params(length=0)
-    row_plate = plates[0] if plates and array.ndim == 2 else None
-    _name_axis(ax.yaxis, len(matrix), row_plate, max(matrix.shape), 1)
-    _name_axis(ax.xaxis, columns, plates[-1] if plates and array.ndim == len(plates) else None, max(matrix.shape), 2)
+    named = [(x.name, x.labels) for x in plates] + [(None, x) for x in labels]
+    _name_axis(ax.yaxis, len(matrix), *(named[0] if len(named) == array.ndim == 2 else (None, None)), matrix.shape, 1)
+    _name_axis(ax.xaxis, columns, *(named[-1] if named else (None, None)), matrix.shape, 2)
     if array.ndim > 2:
         ax.set_ylabel(literal(" × ".join(plate.name for plate in plates[: array.ndim - 1])))
     cut = f"; first {len(matrix):,} × {columns:,} of {len(whole):,} × {whole.shape[1]:,}" * (matrix.size < whole.size)
@@ -208,13 +230,13 @@ def plot_hinton(values: Any, ax: Any = None) -> Any:
     return ax
 
 
-def _name_axis(axis: Any, size: int, plate: Any, longest: int, spacing: int) -> None:
-    labelled = plate is not None and plate.labels is not None
+def _name_axis(axis: Any, size: int, name: str | None, labels: Any, shape: tuple[int, ...], spacing: int) -> None:
+    labelled, longest = labels is not None, max(shape)
     ticks = range(0, size, -(-longest * (1 if labelled else spacing) // 20)) if longest > 1 else []
-    axis.set_ticks(ticks if size > 1 else [], [literal(plate.labels[i] if labelled else i) for i in ticks if size > 1])
+    axis.set_ticks(ticks if size > 1 else [], [literal(labels[i] if labelled else i) for i in ticks if size > 1])
     axis.set_tick_params(labelsize=8, labelrotation=90 if labelled and spacing > 1 else 0)
-    if plate is not None:
-        axis.set_label_text(literal(plate.name))
+    if name is not None:
+        axis.set_label_text(literal(name))
 
 
 def plot_posterior(marginal: Marginal, ax: Any = None) -> Any:
@@ -245,7 +267,7 @@ def plot_posterior(marginal: Marginal, ax: Any = None) -> Any:
 
 
 def _state_probabilities(marginal: Marginal, ax: Any) -> Any:
-    probs = Coordinates(marginal, _thinned(math.prod(marginal.shape))).part.probs
+    probs = Coordinates(marginal, thinned(math.prod(marginal.shape))).part.probs
     extent = (-0.5, math.prod(marginal.shape) - 0.5, probs.shape[1] - 0.5, -0.5)
     image = ax.imshow(probs.T, cmap="Blues", vmin=0, vmax=1, aspect="auto", interpolation="nearest", extent=extent)
     ax.figure.colorbar(image, ax=ax, label="probability", fraction=0.04)
@@ -253,10 +275,12 @@ def _state_probabilities(marginal: Marginal, ax: Any) -> Any:
     ax.set(xlabel=f"{literal(where)} (position)", ylabel=f"state of {literal(marginal.name)}")
     whole_ticks(ax.xaxis)
     whole_ticks(ax.yaxis)
+    if len(states := marginal.states) <= 20:
+        ax.set_yticks(range(len(states)), list(map(literal, states)))
     return ax
 
 
-def _thinned(size: int) -> np.ndarray:
+def thinned(size: int) -> np.ndarray:
     return np.arange(0, size, math.ceil(size / _MOST_POINTS))
 
 
