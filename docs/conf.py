@@ -20,7 +20,8 @@ default_role = "literal"  # docstrings mark code with single backticks
 autodoc_default_options = {"members": True, "undoc-members": True, "member-order": "bysource"}
 autodoc_typehints = "none"
 
-html_theme_options = {"page_width": "1280px", "body_max_width": "none", "code_font_size": "0.8em"}  # for 120 columns
+# On a screen no wider than the page, the theme moves the navigation and search to the foot. Code has 120 columns.
+html_theme_options = {"page_width": "1200px", "body_max_width": "none", "code_font_size": "0.72em"}
 html_show_copyright = False
 
 

@@ -55,6 +55,7 @@ def ready_made():
     karate = nx.karate_club_graph()
     return {
         "ard_regression": lambda: models.ard_regression(X, y),
+        "bym2": lambda: models.bym2(rng.poisson(5, 34), karate),
         "dawid_skene": lambda: models.dawid_skene(who, what, who % 3),
         "dirichlet_process_mixture": lambda: models.dirichlet_process_mixture(X, 5),
         "factor_analysis": lambda: models.factor_analysis(X, 2),
@@ -71,7 +72,10 @@ def ready_made():
         "matrix_factorization": lambda: models.matrix_factorization(who, what, y, 2),
         "pca": lambda: models.pca(X, 2),
         "poisson_factorization": lambda: models.poisson_factorization(counts, 3),
+        "regression": lambda: models.regression("y ~ s(x) + (1 | who)", {"y": y, "x": X[:, 1], "who": who}),
+        "skill_rating": lambda: models.skill_rating(who, 6 + what, 1 * (y > 0)),
         "softmax_regression": lambda: models.softmax_regression(X, who % 3),
         "stochastic_block_model": lambda: models.stochastic_block_model(karate),
+        "structural_time_series": lambda: models.structural_time_series(y, seasons=[4]),
         "switching_linear_dynamical_system": lambda: models.switching_linear_dynamical_system(X),
     }

@@ -174,7 +174,7 @@ def test_a_network_shows_its_tree_and_the_names_of_its_states():
     g = vmp.FactorGraph()
     weather = g.add("the weather today", vmp.Table([0.2, 0.8], states=["dry", "wet"]))
     g.add("the state of the road", vmp.Table([[0.9, 0.1], [0.3, 0.7]], weather, states=["safe", "slippery"]))
-    notes = vmp.infer(g).draw().diagram.nodes["the weather today"].notes
+    notes = vmp.infer(g).draw(factors=True).diagram.nodes["the weather today"].notes
     assert notes == ["junction tree", "P(wet) = 0.8", "P(dry) = 0.2"]
 
 

@@ -10,14 +10,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import ModelError
+from ..graph.constraints import Constraint
 from ..graph.expressions import Choice, Expression, Indexed, PlateSum, Position, Previous
 from ..graph.factor_graph import FactorGraph
+from ..graph.logic import Logic
 from ..graph.nodes import Data, FactorNode, Named, Variable, sizes
 from ..graph.plates import Plate
 
 MOST_UNROLLED = 100_000  # nodes, and ten times as many edges
 Element = tuple[int, ...]
 Chosen = Mapping[Plate, Sequence[int]]
+
+
+class Card(NamedTuple):
+    """A variable of a Bayesian network: its states, each with its probability if that is known."""
+
+    rows: list[tuple[str, float | None]]
+    remark: str
 
 
 @dataclass(eq=False)
@@ -30,6 +39,8 @@ class Node:
     element: Element | None = None
     notes: list[str] = field(default_factory=list)  # the lines beside it
     joint: bool = False
+    conditioned: bool = False
+    card: Card | None = None
 
     @property
     def source(self) -> Any:
@@ -47,6 +58,10 @@ class Node:
         return "" if self.kind == "data" else type(getattr(self.source, "factor", None) or self.source.family).__name__
 
     @property
+    def is_constraint(self) -> bool:
+        return isinstance(getattr(self.source, "factor", None), Constraint | Logic)
+
+    @property
     def seen(self) -> float:
         """The share of a variable's entries that are observed."""
         if self.kind != "variable" or self.source.observed is None:
@@ -56,7 +71,10 @@ class Node:
 
 
 class Edge(NamedTuple):
-    """From a factor with the role "out"; or into one as a "value", "gate", "lookup" or "previous" step."""
+    """From a factor with the role "out"; or into one as a "value", "gate", "lookup" or "previous" step.
+
+    Between two cards, the role is "parent".
+    """
 
     tail: str
     head: str
@@ -68,7 +86,7 @@ class Edge(NamedTuple):
 
 @dataclass
 class Diagram:
-    """`edges` gives each edge's ports, and `plates` each plate's label."""
+    """`edges` gives each edge's ports, and `plates` each plate's size, as text. A submodel is a plate with none."""
 
     nodes: dict[str, Node]
     edges: dict[Edge, tuple[str, ...]]
@@ -138,6 +156,42 @@ def unrolled(graph: FactorGraph) -> Diagram:
             diagram.connect(Edge(name, names[source.out, element], "out"), [])
         _require_small(len(diagram.edges), 10 * MOST_UNROLLED, "edges")
     return diagram
+
+
+def box_submodels(diagram: Diagram, graph: FactorGraph) -> None:
+    """Puts the nodes of each `g.when` on a plate of its own. A variable of several submodels is in what they share."""
+    for node in diagram.nodes.values() if graph.conditions else ():
+        own = (graph.densities(node.source) if node.kind == "variable" else []) or [node.source]
+        conditions = [graph.conditions.get(x.name, ()) for x in own]
+        shared = itertools.takewhile(lambda level: len(set(level)) == 1, zip(*conditions))
+        states = [
+            f"{gate} = {state if graph[gate].categories is None else graph[gate].categories.index[state]}"
+            for (gate, state), *_ in shared
+        ]
+        boxes = [f"when {', '.join(states[:depth])}" for depth in range(1, len(states) + 1)]
+        node.plates += tuple(boxes)
+        diagram.plates |= dict.fromkeys(boxes, "")
+
+
+def without_indices(diagram: Diagram) -> Diagram:
+    """Once unrolled, a look-up is its edge, and a potential's table is its square."""
+
+    def is_told(edge: Edge) -> bool:
+        return edge.role == "lookup" or diagram.nodes[edge.head].form == "Potential"
+
+    edges_of = diagram.edges_of()
+    data = [name for name, node in diagram.nodes.items() if node.kind == "data" and edges_of[name]]
+    gone = {name for name in data if all(map(is_told, edges_of[name]))}
+    nodes = {name: node for name, node in diagram.nodes.items() if name not in gone}
+    return Diagram(nodes, {edge: ports for edge, ports in diagram.edges.items() if edge.tail in nodes}, diagram.plates)
+
+
+def copies(plates: Sequence[Plate]) -> np.ndarray:
+    """How many each element stands for, (*plates,)."""
+    counts = np.ones(())
+    for plate in plates:
+        counts = np.multiply.outer(counts, np.ones(plate.size) if plate.counts is None else plate.counts)
+    return counts
 
 
 def element_name(name: str, plates: Sequence[Plate], position: Sequence[int]) -> str:

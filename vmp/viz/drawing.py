@@ -1,6 +1,7 @@
 """A graph or a fit as SVG, PNG or PDF."""
 
 import os
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,12 @@ import numpy as np
 from ..errors import ModelError
 from ..fitting.fit import Fit
 from ..graph.factor_graph import FactorGraph
-from .diagram import Diagram
-from .dot import EDGES, FONT, INK, PLATE, QUIET, SMALL, left_aligned, listed, node_style, plate_label
-from .layout import STACK, Layout, graphviz, lay_out
+from .diagram import Diagram, Node
+from .dot import EDGES, FONT, INK, QUIET, SMALL, left_aligned, listed, node_style, plate_label, plate_style
+from .free_layout import arranged
+from .layout import STACK, Layout, graphviz
 from .notes import annotated
+from .positions import given_positions
 
 FORMATS = ("svg", "png", "pdf")
 
@@ -21,9 +24,10 @@ FORMATS = ("svg", "png", "pdf")
 class Picture:
     """A drawn graph, which displays itself in Jupyter. In its SVG, node i has the id "n{i}" and edge i "e{i}"."""
 
-    def __init__(self, diagram: Diagram) -> None:
+    def __init__(self, diagram: Diagram, pos: Mapping[Any, Any] | None = None) -> None:
         self.diagram = diagram
-        self.layout = lay_out(diagram) if diagram.nodes else None
+        fixed = None if pos is None else given_positions(diagram, pos)
+        self.layout = arranged(diagram, fixed) if diagram.nodes else None
         self._lines = [] if self.layout is None else _statements(diagram, self.layout)
 
     def render(self, format: str, dpi: float = 200) -> bytes:
@@ -59,6 +63,10 @@ def draw(
     radius: int = 1,
     unroll: bool = False,
     fold: bool = True,
+    pos: Mapping[Any, Any] | None = None,
+    names: bool = False,
+    rules: bool = False,
+    factors: bool = False,
     dpi: float = 200,
 ) -> Picture:
     """Draws a graph, or a fit with its posteriors and what q keeps together.
@@ -75,6 +83,15 @@ def draw(
         Whether to draw each plate element.
     fold : bool
         Whether to draw eight or more like nodes as one.
+    pos : mapping, optional
+        From some nodes or their names to (x, y), in any units and with y up. The other nodes go near their neighbours,
+        and nothing folds. When unrolled, a key may be the label of a variable's element, as in NetworkX's layouts.
+    names : bool
+        Whether every factor shows its name. Otherwise only those that you named do.
+    rules : bool
+        Whether every factor shows its message rule. Otherwise VMP goes unmarked.
+    factors : bool
+        Whether to draw a Bayesian network as a factor graph, as `names`, `rules` and `unroll` also do.
     dpi : float
         The resolution of a PNG.
 
@@ -85,7 +102,8 @@ def draw(
     """
     if path is not None:
         _require_format(_suffix(path))
-    picture = Picture(annotated(subject, unroll, around, radius, fold))
+    fold = fold and pos is None
+    picture = Picture(annotated(subject, unroll, around, radius, fold, factors=factors, names=names, rules=rules), pos)
     if path is not None:
         picture.save(path, dpi)
     return picture
@@ -108,6 +126,13 @@ def _require_format(format: str) -> None:
         raise ModelError(f"a picture is a .svg, .png or .pdf file, and {format!r} is none of them.")
 
 
+def _classes(node: Node) -> str:
+    """For a style sheet."""
+    marks = {"observed": node.seen == 1, "partly": 0 < node.seen < 1, "joint": node.joint}
+    marks |= {"conditioned": node.conditioned, "constraint": node.is_constraint, "card": node.card is not None}
+    return " ".join([node.kind, *(mark for mark, holds in marks.items() if holds)])
+
+
 def _statements(diagram: Diagram, layout: Layout) -> list[str]:
     """DOT with every position fixed. Names appear only inside labels."""
     bounds = layout.bounds
@@ -126,18 +151,20 @@ def _statements(diagram: Diagram, layout: Layout) -> list[str]:
         f"edge {listed({'color': INK, 'arrowsize': 0.7, 'penwidth': 0.9})}",
     ]
     for i, (plate, box, label) in enumerate(zip(layout.plates, layout.boxes, layout.labels)):
-        lines.append(f"p{i} {listed(PLATE | placed(box) | {'shape': 'box', 'label': '', 'class': 'plate'})}")
-        lines.append(
-            f"l{i} {listed(text | placed(label) | {'label': plate_label(diagram, plate), 'fontcolor': QUIET})}"
-        )
+        frame = {"shape": "box", "label": "", "class": "plate" if diagram.plates[plate] else "plate submodel"}
+        title = {"label": plate_label(diagram, plate), "fontcolor": QUIET, "class": "label"}
+        lines.append(f"p{i} {listed(plate_style(diagram, plate) | placed(box) | frame)}")
+        lines.append(f"l{i} {listed(text | placed(label) | title)}")
     for i, (node, shape, note) in enumerate(zip(diagram.nodes.values(), layout.shapes, layout.notes)):
         style, step = node_style(node), STACK / 2.4 * np.tile((1, node.kind != "variable"), 2)
         for copy in (2, 1) if len(node.sources) > 1 else ():
-            behind = {"label": "", "penwidth": 0.7} | ({"fillcolor": "white"} if node.kind == "factor" else {})
+            behind = {"label": "", "penwidth": 0.7, "class": "copy"}
+            behind |= {"fillcolor": "white"} if node.kind == "factor" else {}
             lines.append(f"c{copy}_{i} {listed(style | placed(shape + copy * step) | behind)}")
-        lines.append(f"n{i} {listed(style | placed(shape) | {'id': f'n{i}', 'class': node.kind})}")
+        lines.append(f"n{i} {listed(style | placed(shape) | {'id': f'n{i}', 'class': _classes(node)})}")
         if node.notes:
-            lines.append(f"t{i} {listed(text | placed(note) | {'label': left_aligned(node.notes), 'id': f't{i}'})}")
+            words = {"label": left_aligned(node.notes), "id": f"t{i}", "class": "note"}
+            lines.append(f"t{i} {listed(text | placed(note) | words)}")
     for i, edge in enumerate(diagram.edges):
         curve, tip = layout.spline(edge)
         path = {"pos": at(*curve) if tip is None else f"e,{at(tip, *curve)}", "id": f"e{i}", "class": edge.role}

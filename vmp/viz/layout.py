@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -35,7 +35,7 @@ def _measured(texts: list[str], font: dict[str, Any]) -> np.ndarray:
     return np.array([sizes[numbers[text]] if text else (0.0, 0.0) for text in texts]).reshape(-1, 2)
 
 
-def _around(centres: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+def around(centres: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     return np.concatenate([centres - sizes / 2, centres + sizes / 2], -1)
 
 
@@ -54,6 +54,7 @@ class Layout:
     boxes: np.ndarray
     labels: np.ndarray
     curves: dict[Edge, np.ndarray]  # from centre to centre
+    routed: dict[Edge, np.ndarray] = field(default_factory=dict)  # Graphviz's own: a tip, then control points
 
     @property
     def texts(self) -> np.ndarray:
@@ -73,17 +74,23 @@ class Layout:
             pair, clutter = frozenset(edge[:2]), [texts]
             if taken[pair]:  # it has to bend, and does so away from the other edges of its nodes
                 near = [curve for ends, curves in taken.items() if len(ends & pair) == 1 for curve in curves]
-                clutter += [_around(routing.points(curve, np.linspace(0.1, 0.6, 8)), np.full(2, 8.0)) for curve in near]
+                clutter += [around(routing.points(curve, np.linspace(0.1, 0.6, 8)), np.full(2, 8.0)) for curve in near]
             start, end = self.shapes[self.ends(edge)].reshape(2, 2, 2).mean(1)
             self.curves[edge] = routing.route(start, end, *self.others(edge), np.concatenate(clutter), taken[pair])
             taken[pair].append(self.curves[edge])
 
+    def _lines(self) -> dict[Edge, np.ndarray]:
+        cubics = {edge: [x[i : i + 4] for i in range(1, len(x) - 1, 3)] for edge, x in self.routed.items()}
+        return {edge: routing.points(np.array(x)).reshape(-1, 2) for edge, x in (self.curves | cubics).items()}
+
     def samples(self) -> np.ndarray:
         """Points along every edge."""
-        return np.concatenate([np.zeros((0, 2)), *map(routing.points, self.curves.values())])
+        return np.concatenate([np.zeros((0, 2)), *self._lines().values()])
 
     def spline(self, edge: Edge) -> tuple[np.ndarray, np.ndarray | None]:
         """An edge's curve between its nodes' outlines, and the tip of its arrowhead if it has one."""
+        if edge in self.routed:
+            return self.routed[edge][1:], self.routed[edge][0]
         head, ends = _HEADS[EDGES[edge.role]["arrowhead"]], self.ends(edge)
         curve, tip = routing.trimmed(self.curves[edge], self.shapes[ends], self.round[ends], head)
         return curve, tip if head else None
@@ -96,8 +103,7 @@ class Layout:
 
     def overlaps(self) -> int:
         """How many edges run through text, or through a node that is not theirs."""
-        lines = {edge: routing.points(curve) for edge, curve in self.curves.items()}
-        texts = self.texts
+        lines, texts = self._lines(), self.texts
         return sum(bool(routing.hits(x, texts) + routing.hits(x, *self.others(edge))) for edge, x in lines.items())
 
     def ugliness(self) -> float:
@@ -105,13 +111,34 @@ class Layout:
         return 1000 * self.overlaps() + routing.tangle(np.reshape(list(self.curves.values()), (-1, 4, 2))) + extent
 
 
-def lay_out(diagram: Diagram) -> Layout:
-    """The neatest of a few layouts, from Graphviz's rows for several orders of the nodes."""
+class Sizes:
+    """Widths and heights, in points: of `nodes` and their `notes`, (nodes, 2), and of each plate's label."""
+
+    def __init__(self, diagram: Diagram) -> None:
+        nodes = list(diagram.nodes.values())
+        self.number = {name: i for i, name in enumerate(diagram.nodes)}
+        self.round = np.array([node.kind == "variable" and node.card is None for node in nodes])
+        self.notes = _measured([left_aligned(node.notes) for node in nodes], SMALL)
+        self.labels = dict(zip(diagram.plates, _measured([plate_label(diagram, x) for x in diagram.plates], SMALL)))
+        # The circles share one size, except those whose names need much more.
+        texts = _measured([node_style(node)["label"] for node in nodes], FONT)
+        needed = np.maximum(np.hypot(texts[:, 0], 0.8 * texts[:, 1]) + 8, 36)
+        usual = needed[self.round & (needed <= 68)].max(initial=36)
+        boxes = np.maximum(texts + [(2, 2) if node.card else (12, 8) for node in nodes], 22)
+        self.nodes = np.where(self.round[:, None], np.maximum(needed, usual)[:, None], boxes)
+        self.nodes[[node.kind == "factor" for node in nodes]] = SQUARE
+
+
+def require_drawable(diagram: Diagram) -> None:
     if len(diagram.nodes) > MOST_NODES:
         raise ModelError(
             f"a picture holds up to {MOST_NODES:,} nodes, and this one has {len(diagram.nodes):,}. "
             "Draw the folded plate form, or a neighbourhood with around=name."
         )
+
+
+def lay_out(diagram: Diagram) -> Layout:
+    """The neatest of a few layouts, from Graphviz's rows for several orders of the nodes."""
     arranger, names = _Arranger(diagram), list(diagram.nodes)
     parts = defaultdict(list)
     for name, path in nesting(diagram).items():
@@ -131,27 +158,15 @@ def lay_out(diagram: Diagram) -> Layout:
 class _Arranger:
     def __init__(self, diagram: Diagram) -> None:
         self.diagram, self.nodes = diagram, list(diagram.nodes.values())
-        self.number = {name: i for i, name in enumerate(diagram.nodes)}
-        self.round = np.array([node.kind == "variable" for node in self.nodes])
-        self._sizes = self._node_sizes()
-        self._note_sizes = _measured([left_aligned(node.notes) for node in self.nodes], SMALL)
-        labels = _measured([plate_label(diagram, plate) for plate in diagram.plates], SMALL)
-        self._label_sizes = dict(zip(diagram.plates, labels))
+        sizes = Sizes(diagram)
+        self.number, self.round = sizes.number, sizes.round
+        self._sizes, self._note_sizes, self._label_sizes = sizes.nodes, sizes.notes, sizes.labels
         outs = {edge.tail: edge.head for edge in diagram.edges if edge.role == "out"}
         upright = {(a, b) for a, b in outs.items() if diagram.nodes[a].source.steps != "first"}
         weights = {edge[:2]: 6.0 if edge[:2] in upright else 1.0 for edge in diagram.edges}
         self._links = [(self.number[a], self.number[b], w) for (a, b), w in weights.items() if outs.get(b) != a]
         self._gated = {edge.head for edge in diagram.edges if edge.role == "gate"}
         self._spots = [self._note_spots(i) for i in range(len(self.nodes))]
-
-    def _node_sizes(self) -> np.ndarray:
-        """The circles share one size, except those whose names need much more."""
-        texts = _measured([node_style(node)["label"] for node in self.nodes], FONT)
-        needed = np.maximum(np.hypot(texts[:, 0], 0.8 * texts[:, 1]) + 8, 36)
-        usual = needed[self.round & (needed <= 68)].max(initial=36)
-        sizes = np.where(self.round[:, None], np.maximum(needed, usual)[:, None], np.maximum(texts + (12, 8), 22))
-        sizes[[node.kind == "factor" for node in self.nodes]] = SQUARE
-        return sizes
 
     def _note_spots(self, i: int) -> np.ndarray:
         """Boxes about a node's centre for its note, the best first. Edges come into a factor from above."""
@@ -164,7 +179,7 @@ class _Arranger:
         centres = [(side, level) for level in levels for side in (right, left)]
         if node.kind == "factor" and all(head != i for _, head, _ in self._links):
             centres.insert(0, (0, y + stack + 2 + height / 2))
-        return _around(np.array(centres), self._note_sizes[i]) if width else np.zeros((1, 4))
+        return around(np.array(centres), self._note_sizes[i]) if width else np.zeros((1, 4))
 
     def starts(self) -> list[np.ndarray]:
         """The least tangled of several rough layouts that differ in more than a mirror image."""
@@ -225,18 +240,18 @@ class _Arranger:
             pull[[tail, head]] += (rough[head, 0] - rough[tail, 0]) * np.array([1, -1])
         # A note starts on the side that its node's edges leave free.
         picks = [int(x > 30 and spots[0, 0] > 0) for x, spots in zip(pull, self._spots)]
-        bulk, signs = _around(np.zeros(2), self._sizes), np.array([-1, -1, 1, 1])
+        bulk, signs = around(np.zeros(2), self._sizes), np.array([-1, -1, 1, 1])
         bulk[[len(node.sources) > 1 for node in self.nodes], 2:] += STACK
         for _ in range(4):
             notes = np.array([spots[pick] for spots, pick in zip(self._spots, picks)])
             if (found := placement.solve(np.maximum(bulk * signs, notes * signs), sizes[:, 0] + 20)) is None:
                 return
             centres, boxes = np.tile(found[0], 2), found[1]
-            shapes, none = _around(found[0], self._sizes), np.zeros((0, 4))
+            shapes, none = around(found[0], self._sizes), np.zeros((0, 4))
             layout = Layout(self.number, self.round, shapes, notes + centres, names, boxes, none, {})
             layout.route(self.diagram.edges, none)
             lines = layout.samples()
-            layout.labels = _labels(boxes, sizes, lines)
+            layout.labels = plate_labels(boxes, sizes, lines)
             if routing.hits(lines, layout.texts):
                 layout.route(self.diagram.edges, layout.texts)
             yield layout
@@ -254,13 +269,13 @@ def _clearest(spots: np.ndarray, pick: int, lines: np.ndarray) -> int:
     return int(np.argmin([routing.hits(lines, spot[None]) for spot in spots]))
 
 
-def _labels(boxes: np.ndarray, sizes: np.ndarray, lines: np.ndarray) -> np.ndarray:
+def plate_labels(boxes: np.ndarray, sizes: np.ndarray, lines: np.ndarray) -> np.ndarray:
     """Each along its plate's bottom, in a corner if that is clear."""
     uprights = [np.linspace((x, box[1]), (x, box[3]), int(box[3] - box[1]) // 4) for box in boxes for x in box[::2]]
     lines, labels = np.concatenate([lines, *uprights]), []
     for box, size in zip(boxes, sizes):
         xs = np.linspace(box[2] - 9 - size[0] / 2, box[0] + 9 + size[0] / 2, 25)[[0, 24, *range(1, 24)]]
-        spots = _around(np.c_[xs, np.full(25, box[1] + LABEL_STRIP / 2 + 1.5)], size)
+        spots = around(np.c_[xs, np.full(25, box[1] + LABEL_STRIP / 2 + 1.5)], size)
         costs = (routing.depth(lines[abs(lines[:, 1] - box[1]) < 30], spots) > -2.5).sum(0)
         # Inside a plate that crosses its own, a label could be read as that one's.
         crossing = boxes[(boxes[:, :2] > box[:2]).any(1) | (boxes[:, 2:] < box[2:]).any(1)]

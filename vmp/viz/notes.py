@@ -2,27 +2,33 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
 from ..errors import DataError, ModelError
 from ..families.categorical import Bernoulli, Categorical
+from ..families.gamma import Gamma
+from ..families.wishart import Wishart
 from ..fitting.fit import Fit
 from ..graph.absent import is_absent
+from ..graph.factor import VMP
 from ..graph.factor_graph import FactorGraph
 from ..graph.groups import DISCRETE, PREDICTIVE
 from ..graph.nodes import sizes
 from ..graph.plates import Plate
 from ..options import require_count
-from .diagram import Diagram, Node, neighbourhood, plate_form, unrolled
+from .bayes_nets import as_cards, is_bayes_net, without_table_plates
+from .diagram import Diagram, Node, box_submodels, copies, neighbourhood, plate_form, unrolled, without_indices
+from .factor_notes import factor_notes, rules_by_factor
 from .folding import folded
 from .text import estimate, number, short, visible
 
 _LISTED = 6  # estimates beside a node
 _LARGEST = 2**24  # probabilities or coordinates
-_STEPS = {"first": "first step", "later": "later steps"}
+_MOST_CARDS = 250  # a larger Bayesian network folds
+_CONDITIONED = "conditioned on"
 
 
 def graph_of(subject: FactorGraph | Fit) -> FactorGraph:
@@ -45,30 +51,51 @@ def selected(graph: FactorGraph, unroll: bool, around: Any, radius: int) -> Diag
 
 
 def annotated(
-    subject: FactorGraph | Fit, unroll: bool, around: Any, radius: int, fold: bool, private: Collection[Plate] = ()
+    subject: FactorGraph | Fit,
+    unroll: bool,
+    around: Any,
+    radius: int,
+    fold: bool,
+    private: Collection[Plate] = (),
+    *,
+    factors: bool = True,
+    names: bool = False,
+    rules: bool = False,
 ) -> Diagram:
     """The numbers of a continuous variable on a `private` plate are left out: under little noise, they are the data."""
-    graph = graph_of(subject)
+    graph, fit = graph_of(subject), subject if isinstance(subject, Fit) else None
     diagram = selected(graph, unroll, around, radius)
-    if fold and not unroll:
-        diagram = folded(diagram)
-    joints, apart = _joints(graph, unroll), _apart(subject, graph)
+    box_submodels(diagram, graph)
+    if unroll:
+        diagram = without_indices(diagram)
+    else:
+        without_table_plates(diagram, graph)
+        size = sum(node.kind == "variable" and node.source.is_discrete for node in diagram.nodes.values())
+        is_net = is_bayes_net(graph) and not (fold and size > _MOST_CARDS)
+        if is_net and not (factors or names or rules):
+            return as_cards(diagram, graph, fit)
+        diagram = folded(diagram) if fold and not is_net else diagram
+    joints, apart, chosen = _joints(graph, unroll), _apart(subject, graph), rules_by_factor(subject, graph)
+    gates = {gate for condition in graph.conditions.values() for gate, _ in condition}
     for node in diagram.nodes.values():
         if node.kind == "factor":
-            node.notes += [node.form] if unroll or not node.source.steps else [node.form, _STEPS[node.source.steps]]
+            node.notes += factor_notes(node, names, chosen.get(node.source.name, VMP if rules else None))
         if len(node.sources) > 1:
             last = "" if node.kind == "factor" else f", to {short(node.sources[-1].name, 20)}"
             node.notes.append(f"×{len(node.sources):,}{last}")
         elif 0 < node.seen < 1:
             node.notes.append(f"{number(100 - 100 * node.seen, 2)}% missing")
+        if node.source.name in gates:
+            node.notes.append("chooses a submodel")
         if node.source.name in apart and node.seen < 1:
             node.notes.append(apart[node.source.name])
+            node.conditioned = node.notes[-1] == _CONDITIONED
         elif node.source in joints:
             node.joint = True
             node.notes.append(joints[node.source])
         hidden = node.kind == "variable" and is_private(node, private)
-        if isinstance(subject, Fit) and not node.seen and not hidden:
-            node.notes += _posterior(subject, node)
+        if fit is not None and not node.seen and not hidden:
+            node.notes += _posterior(fit, node)
     return diagram
 
 
@@ -94,7 +121,7 @@ def _apart(subject: FactorGraph | Fit, graph: FactorGraph) -> dict[str, str]:
     """By name, the note of each variable that the sweeps did not update."""
     notes = {x.name: "predicted" for x in graph.variables if graph.groups.kind_of(x) == PREDICTIVE}
     mixture = subject.mixture if isinstance(subject, Fit) else None
-    return notes | dict.fromkeys(() if mixture is None else mixture.names, "conditioned on")
+    return notes | dict.fromkeys(() if mixture is None else mixture.names, _CONDITIONED)
 
 
 def summarised(fit: Fit, node: Node) -> list[Any]:
@@ -125,21 +152,29 @@ def _posterior(fit: Fit, node: Node) -> list[str]:
     family = marginals[0].family
     if isinstance(family, Categorical) and all(marginal.family == family for marginal in marginals):
         probs = np.concatenate([array.reshape(-1, family.states) for array in gathered("probs")])
-        weights = np.concatenate([np.ravel(_copies(marginal.plates)[node.element or ()]) for marginal in marginals])
+        weights = np.concatenate([np.ravel(copies(marginal.plates)[node.element or ()]) for marginal in marginals])
         return _shares(weights @ probs / weights.sum(), len(probs) > 1, node.source.categories) if weights.sum() else []
     means, sds = (np.concatenate([array.ravel() for array in gathered(quantity)]) for quantity in ("mean", "sd"))
     if len(means) > _LISTED:
         return [f"means {_span(means)}", f"sds {_span(sds, 2)}"]
+    lines = [estimate(mean, sd) for mean, sd in zip(means, sds)]
     if isinstance(family, Bernoulli):
-        return [f"P(1) = {number(p, 2)}" for p in means]
-    return [estimate(mean, sd) for mean, sd in zip(means, sds)]
+        lines = [f"P(1) = {number(p, 2)}" for p in means]
+    elif len(marginals) == 1 and isinstance(family, Gamma | Wishart) and not sds.max() < 5 * means.max():
+        # Under so heavy a tail, the mean and sd say nothing of where it is.
+        ends = (np.ravel(np.asarray(end)[node.element or ()]) for end in marginals[0].interval(0.5))
+        lines = [f"50% in {number(low, 2)} to {number(high, 2)}" for low, high in zip(*ends)]
+    labels = _labels(node) if len(marginals) == 1 else ()
+    return [f"{short(label, 16)}: {line}" for label, line in zip(labels, lines)] if len(labels) else lines
 
 
-def _copies(plates: Sequence[Any]) -> np.ndarray:
-    copies = np.ones(())
-    for plate in plates:
-        copies = np.multiply.outer(copies, np.ones(plate.size) if plate.counts is None else plate.counts)
-    return copies
+def _labels(node: Node) -> Any:
+    """Of a node's entries, if they lie along one axis and have names."""
+    variable = node.source
+    plates = () if node.element is not None else variable.plates
+    if len(plates) == 1 and not variable.shape and plates[0].labels is not None:
+        return plates[0].labels
+    return variable.columns if not plates and len(variable.shape) == 1 else ()
 
 
 def _shares(shares: np.ndarray, many: bool, states: Plate | None) -> list[str]:

@@ -31,7 +31,7 @@ def wrapped(name: str) -> str:
     text = short(name, 60)
     width = max(9, round(1.7 * math.sqrt(len(text))))
     lines = [""]
-    for word in re.findall(r"[^ _]{1,14}[ _]*|[ _]+", text):
+    for word in re.findall(r"\[[^]]{1,12}]$|\[?[^ _[]{1,14}[ _]*|[ _[]+", text):  # a short index stays whole
         if lines[-1] and len((lines[-1] + word).rstrip()) > width:
             lines.append("")
         lines[-1] += word
