@@ -76,7 +76,7 @@ def infer(
     moves : bool, optional
         Whether to split and merge a mixture's components. By default, wherever the run climbs the ELBO.
     anneal : int
-        A number of tempered sweeps to make before each run.
+        A number of tempered sweeps to make before each run. It tempers the ELBO, so `rule` is then "vmp" by default.
     callback : callable, optional
         It is given the engine after each sweep, and may return True to stop.
     progress : bool, optional
@@ -116,6 +116,7 @@ def infer(
     settings = Settings.checked(
         schedule, max_sweeps, tol, param_tol, accelerate, restarts, callback, progress, threads, moves, anneal
     )
+    rule = VMP if anneal and rule is None else rule
     plain = all(option is None for option in (rule, init, callback, over, client)) and schedule == "cyclic"
     plain = plain and q == AUTO and device == "cpu" and tol != 0 and max_sweeps > 0
     if plain and (exact := fit_network(graph, threads)):

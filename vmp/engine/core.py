@@ -31,7 +31,7 @@ from .residuals import Residuals
 from .rules import passing
 from .rules.base import StoredMessages, Tables
 from .rules.kinds import choose_rules, rules_of
-from .rules.topic_model import free_concentrations
+from .shortcuts.topic_model import free_concentrations
 from .stepping import ROUNDING, Stepper
 from .stragglers import Stragglers
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from ..engine.core import Core, State
 from ..engine.inputs import given_values, layout
-from ..engine.rules.topic_model import free_concentrations
+from ..engine.shortcuts.topic_model import free_concentrations
 from ..families.categorical import Discrete
 from ..graph.factor_graph import FactorGraph
 from ..graph.groups import AUTO

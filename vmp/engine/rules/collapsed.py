@@ -20,8 +20,8 @@ from ...kernels.changing import Changing, derived
 from .. import terms
 from ..qfactors.base import QFactor
 from ..qfactors.implicit import LARGE
+from ..shortcuts.topic_model import Side, TopicModel
 from .base import StoredMessages, Tables
-from .topic_model import Side, TopicModel
 
 if TYPE_CHECKING:
     from ..program import Program

@@ -1,1 +1,1 @@
-"""Shortcuts that recognise a model's shape. Each only saves time, and docs/architecture.md lists them."""
+"""The code that recognises a model's shape. docs/architecture.md lists each shortcut."""

@@ -1,4 +1,4 @@
-"""LDA's per-document step (Blei, Ng and Jordan, 2003): the one place that recognises that model's shape.
+"""LDA's per-document step (Blei, Ng and Jordan, 2003), for a local fit of that shape.
 
 It makes the engine's own updates, with each document taking only as many as it needs.
 """

@@ -39,7 +39,7 @@ _REASON = "given them, the model is linear and Gaussian"
 
 def fit_filtered(graph: FactorGraph, seed: Any, settings: Settings) -> Fit | None:
     """None if it is no such model, if the settings ask for what only a run has, or if the sampler does not settle."""
-    if settings.restarts is not None or settings.anneal or not settings.statistical:
+    if settings.restarts is not None or not settings.statistical:
         return None
     model = StateSpaceModel.of(graph) if isinstance(graph, FactorGraph) else None
     with suppress(NumericalError):

@@ -10,8 +10,11 @@ from .tuning import FIRST_TEMPERATURE
 
 def anneal(engine: Engine, sweeps: int) -> None:
     """Part of the start: these sweeps climb a tempered bound, so they are not in the trace."""
-    if not any(isinstance(block.anchor.family, Discrete) for block in engine.blocks):
+    discrete = {x for x in engine.qfactors if isinstance(x.variables[0].family, Discrete)}
+    if not discrete:
         raise ModelError("anneal tempers discrete variables, and this model has no latent ones. Leave it out.")
+    if discrete <= {x for block in engine.blocks if block.factor for x in engine.stored(block).receivers}:
+        raise ModelError("anneal tempers beliefs, and stored messages would overwrite these. Leave out anneal or rule.")
     with np.errstate(all="ignore"):
         for temperature in np.geomspace(FIRST_TEMPERATURE, 1.0, sweeps + 1)[:-1]:
             for block in engine.blocks:
