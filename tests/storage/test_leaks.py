@@ -1,6 +1,8 @@
 """No training value or row label gets into a report, a picture or a file without the data."""
 
 import io
+import json
+import re
 import zipfile
 
 import numpy as np
@@ -61,10 +63,22 @@ def test_a_file_without_data_has_no_row_label_or_value(model, tmp_path):
 
 @pytest.mark.parametrize("model", ["mixture", "lda", "denoising"])
 def test_a_report_has_no_row_label_or_value(model, tmp_path):
-    page = fitted(model).report(tmp_path / "report.html").read_text("utf-8").replace(",", "")
-    assert "secret" not in page
-    for start, end in [("<td>", "</td>"), ('"', '"')]:  # the first page of a table, and the data of the rest
-        assert not [x for x in VALUES.flat if f"{start}{x:.0f}{end}" in page or f"{start}{int(x)}." in page]
+    page = fitted(model).report(tmp_path / "report.html").read_text("utf-8")
+    assert "secret" not in page and not leaked(page)
+
+
+def leaked(page):
+    """The values that a table prints. A row that names a column is held against that column's values alone."""
+    rows = [re.findall("<td>(.*?)</td>", row) for row in re.findall("<tr><td>.*?</tr>", page)]
+    rows += [
+        row for more in re.findall('<script type="application/json">(.*?)</script>', page) for row in json.loads(more)
+    ]
+    found = []
+    for name, *cells in rows:
+        values = TABLE[[x for x in TABLE if x in name] or list(TABLE)].to_numpy().ravel()
+        numbers = [float(x.replace(",", "")) for x in cells if re.fullmatch(r"[\d,.]+", x)]
+        found += [value for value in values for number in numbers if abs(number - value) < 1]
+    return found
 
 
 def test_a_report_leaves_out_a_component_that_is_one_row(tmp_path):
@@ -78,7 +92,8 @@ def test_a_report_leaves_out_a_component_that_is_one_row(tmp_path):
 def test_rows_are_shown_or_kept_when_asked_for(tmp_path):
     fit = fitted("denoising")
     assert "secret" not in fit.draw().svg
-    assert "<td>level[secret3]</td>" in vmp.viz.report(fit, tmp_path / "report.html", rows=True).read_text("utf-8")
+    page = vmp.viz.report(fit, tmp_path / "report.html", rows=True).read_text("utf-8")
+    assert "<td>level[secret3]</td>" in page and set(leaked(page)) >= set(VALUES[:, 0])
     fit.save(tmp_path / "fit.vmp", data=["y"])
     assert list(vmp.load(tmp_path / "fit.vmp").graph["row"].labels) == ROWS
 

@@ -130,5 +130,6 @@ def test_each_update_has_its_own_gain_and_elements_also_in_a_file(build, schedul
     found = record(vmp.load(tmp_path / "fit.vmp"))
     assert found.schedule == "measured" and (found.kinds == recording.EXACT).all()
     np.testing.assert_allclose(found.gains, gains[: len(found.gains)], rtol=1e-6, atol=1e-7)
+    assert len(found.spans) == len(found.block) * (build is lattice)
     for span, own in zip(found.spans, chosen):
         assert found.positions[slice(*span)].tolist() == ([] if own is None else sorted(own))

@@ -39,7 +39,7 @@ class Record(NamedTuple):
 
     `gains[i]` is the same over step i alone, and `kinds[i]` says whether that is a gain. A step that updated part of a
     plate took the flat `positions[slice(*spans[i])]`. A block of stored messages names their factor in `senders`.
-    An older file has none of these.
+    These are empty where no step has any, and in an older file.
     """
 
     blocks: tuple[str, ...]
@@ -55,7 +55,7 @@ class Record(NamedTuple):
     schedule: str = ""
     senders: tuple[str, ...] = ()
     gains: np.ndarray = np.zeros(0)
-    kinds: np.ndarray = np.zeros(0, np.int64)
+    kinds: np.ndarray = np.zeros(0, np.int8)
     spans: np.ndarray = np.zeros((0, 2), np.int64)
     positions: np.ndarray = np.zeros(0, np.int32)
 
@@ -214,6 +214,7 @@ class Recorder:
             ]
             gains, kinds = self._gains(len(names))
         spans, positions = self._elements(len(names))
+        senders = tuple(x.factor.name if isinstance(x, Block) and x.factor else "" for x in blocks.values())
         return Record(
             blocks=tuple(blocks),
             variables=tuple(getattr(block, "variables", (name,)) for name, block in blocks.items()),
@@ -226,19 +227,15 @@ class Recorder:
             residuals=np.maximum(np.array(residuals, dtype=float).reshape(len(self._kept), len(qfactors)), 0.0),
             estimated=np.array([keep == "sample" for keep in self._keeps], dtype=bool),
             schedule=self._schedule,
-            senders=tuple(self._sender(block) for block in blocks.values()),
+            senders=senders if any(senders) else (),
             gains=gains,
             kinds=kinds,
             spans=spans,
             positions=positions,
         )
 
-    def _sender(self, block: Any) -> str:
-        factor = block.factor if isinstance(block, Block) else None
-        return "" if factor is None else factor.name
-
     def _gains(self, steps: int) -> tuple[np.ndarray, np.ndarray]:
-        gains, kinds, engine = np.full(steps, np.nan), np.full(steps, MOVED), self._engine
+        gains, kinds, engine = np.full(steps, np.nan), np.full(steps, MOVED, np.int8), self._engine
         for step, (_, changes, plain) in self._watched.items():
             if step >= steps or not changes or any(len(x.states) < 2 for x in changes):
                 continue
@@ -262,7 +259,7 @@ class Recorder:
                 found[id(chosen)], total = (total, total + len(chosen)), total + len(chosen)
                 arrays.append(chosen.astype(np.int32))
             spans[step : step + 1] = found.get(id(chosen), 0)
-        return spans, np.concatenate(arrays)
+        return spans if total else spans[:0], np.concatenate(arrays)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.record()._asdict()

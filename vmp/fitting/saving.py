@@ -204,9 +204,14 @@ def _run(fit: Fit) -> dict[str, Any]:
         "updates": np.array(history.updates, dtype=np.int64),
         "total_updates": int(fit.updates),
         "stop_reason": history.stop_reason,
-        "record": None if history.recording is None else dict(zip(_RECORD + _LATER, history.recording.record())),
+        "record": None if history.recording is None else _record(history.recording.record()),
         "restarts": [[x.elbo, x.sweeps, x.stop_reason, x.optimum] for x in history.restarts],
     }
+
+
+def _record(record: Record) -> dict[str, Any]:
+    later = {name: getattr(record, name) for name in _LATER}
+    return dict(zip(_RECORD, record)) | {name: value for name, value in later.items() if len(value)}
 
 
 def _engine(graph: FactorGraph, beliefs: list[Stated], messages: Mapping[str, Any]) -> Core:
