@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import vmp
+from vmp.graph import partitions
 
 from . import models
 from .models import OVER
@@ -158,6 +159,37 @@ def test_a_parquet_file_stays_lazy(client, tmp_path):
     graph = models.mixture_of(frames.read_parquet(tmp_path))
     assert graph["x"].unloaded and graph["x"].columns == ("a", "b")
     assert_same(vmp.infer(graph, over="row", client=client, **PLAIN), vmp.infer(models.mixture_of(X), **PLAIN))
+
+
+@pytest.mark.parametrize("name", ["mixture", "crossed"])
+def test_the_client_never_holds_a_parquet_data_set(name, client, tmp_path, monkeypatch):
+    frames, pd = pytest.importorskip("dask.dataframe"), pytest.importorskip("pandas")
+    rng, n, fetched = np.random.default_rng(0), 20_000, []
+    a, b, shop, day = *models.points(n).T, np.arange(n) // 1500, rng.integers(4, size=n)
+    shop[-2] = 99  # which no sample would meet
+    table = pd.DataFrame({"a": a, "b": b, "shop": shop, "day": day, "y": a + np.sin(shop) + day + rng.normal(size=n)})
+    frames.from_pandas(table, 4).to_parquet(tmp_path)
+
+    def model(rows):
+        if name == "mixture":
+            return vmp.models.gaussian_mixture(rows[["a", "b"]], 3)
+        return vmp.models.regression("y ~ a + (1 | shop) + (1 | day)", rows)
+
+    def scheduler(*arguments, **options):
+        fetched.append(len(pickle.dumps(results := dask.get(*arguments, **options))))
+        return results
+
+    monkeypatch.setattr(module, "_EXACT_START", 10_000)
+    monkeypatch.setattr(partitions, "_ROWS", (500, 500))
+    with dask.config.set(scheduler=scheduler):
+        graph = model(frames.read_parquet(tmp_path))
+        fit = vmp.infer(graph, over="point" if name == "mixture" else "row", client=client, restarts=1, tol=1e-4)
+        assert ("conditioning on" in str(fit.approximation)) == (name == "crossed") and str(fit.summary())
+    assert 0 < max(fetched) < 8 * n / 3  # bytes: a third of one column
+    local = vmp.infer(model(table), tol=1e-4)
+    for x in ["mean", "weights"] if name == "mixture" else ["weights", "noise_sd", "shop_effect"]:
+        gap = np.sort(fit[x].mean, None) - np.sort(local[x].mean, None)
+        assert np.abs(gap).max() < 0.1 * np.max(local[x].sd)
 
 
 def test_a_ready_made_regression_leaves_its_covariates_lazy():

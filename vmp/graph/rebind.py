@@ -159,7 +159,7 @@ class Rebound:
         graph = FactorGraph()
         for old in self.original.nodes.values():
             node = graph.put(self[old])
-            if isinstance(node, FactorNode) and node is not old:
+            if isinstance(node, FactorNode) and node is not old and not node.unloaded:
                 with about(node.name):
                     check_values(node)
         self.copy_groups(graph)

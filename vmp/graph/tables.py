@@ -22,13 +22,19 @@ class Table:
     """Values of any rank. It stands wherever an array does.
 
     `axes` holds each axis's labels or None, and `dims` its name or None; both are empty for a bare array.
-    `categorical` names the columns that hold categories, with None for a single column.
+    `categorical` names the columns that hold categories, with None for a single column. If it is a sample that a
+    ready-made model is being built on, `whole` is a lazy array of all the rows.
     """
 
     values: Any
     axes: tuple[Labels | None, ...] = ()
     dims: tuple[Any, ...] = ()
     categorical: tuple[Any, ...] = ()
+    whole: Any = None
+
+    @property
+    def all_rows(self) -> Any:
+        return self.values if self.whole is None else self.whole
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -96,6 +102,11 @@ def refuse_categories(columns: tuple[Any, ...]) -> None:
 def is_unloaded(values: Any) -> bool:
     """Whether an array is a memory map or a Dask array, which may be too large to hold."""
     return isinstance(values, np.memmap) or (hasattr(values, "__dask_graph__") and hasattr(values, "numblocks"))
+
+
+def is_dask(data: Any) -> bool:
+    """Whether it is a Dask frame, series or array, with rows."""
+    return _is(data, "dask.dataframe", "DataFrame", "Series") or (_is(data, "dask.array", "Array") and data.ndim > 0)
 
 
 def left_lazy(data: Any) -> Table | None:

@@ -8,13 +8,14 @@ from scipy import sparse
 from ..factors import NoisePrior, Normal
 from ..graph.factor_graph import FactorGraph
 from ..graph.tables import together
-from .inputs import design_table, name_columns, numeric
+from .inputs import design_table, name_columns, numeric, stays_lazy
 from .priors import Priors, add_spread, weak_precision, with_priors
 from .scaling import units
 
 _NEAR = 10.0  # sds from zero; centring only after the product then costs two digits
 
 
+@stays_lazy("row", "X", "y")
 def ard_regression(X: Any, y: Any, *, priors: Priors = None) -> FactorGraph:
     """Linear regression with automatic relevance determination, which shrinks away the features that explain nothing.
 
@@ -43,7 +44,7 @@ def ard_regression(X: Any, y: Any, *, priors: Priors = None) -> FactorGraph:
     """
     rows, given = together({"X": design_table("X", X, ("row", "feature")), "y": numeric("y", y)})
     X, y, values = given["X"], given["y"], given["X"].values
-    inputs, output = units(values), units(y.values.ravel())
+    inputs, output = units(X.all_rows), units(y.values.ravel())
     g = FactorGraph()
     row = g.plate("row", rows)
     g.plate("feature", X.elements(1))  # only names the coordinates: one vector keeps the weights' full covariance

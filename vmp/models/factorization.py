@@ -8,7 +8,7 @@ from ..errors import ModelError
 from ..factors import Gamma, Normal, Poisson
 from ..graph.factor_graph import FactorGraph
 from ..graph.tables import together
-from .inputs import count_table, distinct, numeric, require_size, row_data, table
+from .inputs import count_table, distinct, numeric, require_size, row_data, stays_lazy, table
 from .priors import Priors, add_spread, weak_precision, with_priors
 from .scaling import units
 
@@ -70,6 +70,7 @@ def factor_analysis(X: Any, rank: int = 10, *, priors: Priors = None) -> FactorG
     return _linear_factors(X, rank, priors, by_column=True)
 
 
+@stays_lazy("row", X="x")
 def _linear_factors(X: Any, rank: int, priors: Priors, by_column: bool) -> FactorGraph:
     require_size("rank", rank)
     X = table("X", X, ("row", "column"))
@@ -95,6 +96,7 @@ def _linear_factors(X: Any, rank: int, priors: Priors, by_column: bool) -> Facto
     return with_priors(g, priors)
 
 
+@stays_lazy("pair", "user", "item", "rating", labels=["user", "item"])
 def matrix_factorization(
     user: Any, item: Any, rating: Any, rank: int = 10, *, users: Any = None, items: Any = None, priors: Priors = None
 ) -> FactorGraph:
@@ -166,6 +168,7 @@ def _without_wild(values: np.ndarray) -> np.ndarray:
     return seen[np.abs(seen - low) <= 20 * (high - low)] if high > low else seen
 
 
+@stays_lazy("row", counts="count")
 def poisson_factorization(counts: Any, rank: int = 10, *, shape: float = 0.3, priors: Priors = None) -> FactorGraph:
     """Counts with the rates `scores @ loadings`, both Gamma variables.
 

@@ -12,7 +12,7 @@ from ..graph.arrays import as_numbers, require_memory
 from ..graph.factor_graph import FactorGraph
 from ..graph.tables import Table, read, together
 from .effects import Predictor, add_intercept, columns_of, on_rows
-from .inputs import categories, column, design_table, name_columns, row_data, table
+from .inputs import categories, column, design_table, name_columns, row_data, stays_lazy, table
 from .priors import Priors, with_priors
 from .responses import FAMILIES, REACH, require_few_ties
 from .scaling import rarity
@@ -20,6 +20,7 @@ from .scaling import rarity
 _FAMILIES = "logistic", "probit", "poisson", "negative_binomial", "gamma", "student"
 
 
+@stays_lazy("row", "X", "y", "trials", "exposure", groups="{}", slopes="{}_covariates", labels=["groups"])
 def glm(
     X: Any,
     y: Any,
@@ -100,6 +101,7 @@ def _per_row(g: FactorGraph, name: str, given: Table) -> Any:
     return row_data(g, name, given) if given.ndim else given.values
 
 
+@stays_lazy("row", "X", "y", labels=["y"])
 def softmax_regression(X: Any, y: Any, *, prior_sd: float = REACH, priors: Priors = None) -> FactorGraph:
     """Multinomial logistic regression.
 
@@ -152,6 +154,7 @@ def softmax_regression(X: Any, y: Any, *, prior_sd: float = REACH, priors: Prior
     return with_priors(g, priors)
 
 
+@stays_lazy("person", answers="answer")
 def irt(answers: Any, *, priors: Priors = None) -> FactorGraph:
     """The two-parameter logistic item response model: the log odds of a right answer are `slope * ability + easiness`.
 

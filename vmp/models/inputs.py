@@ -1,8 +1,13 @@
 """The ready-made models' arguments, as tables of the right rank and type."""
 
+import inspect
+import math
 import numbers
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import wraps
+from typing import Any, ParamSpec
 
 import numpy as np
 from scipy import sparse
@@ -10,8 +15,70 @@ from scipy import sparse
 from ..errors import DataError, about
 from ..graph.arrays import as_array, as_numbers, at, first, gaps, require_memory
 from ..graph.factor_graph import FactorGraph
-from ..graph.tables import Table, read
+from ..graph.partitions import Partitions, on_all_rows
+from ..graph.plates import Plate
+from ..graph.tables import Table, by_column, is_dask, read
 from ..options import require_count
+
+P = ParamSpec("P")
+Builder = Callable[P, FactorGraph]
+
+
+def stays_lazy(
+    plate: str, *same: str, labels: Collection[str] = (), **nodes: str
+) -> Callable[[Builder[P]], Builder[P]]:
+    """Lets a ready-made model take Dask data. It is built on a sample, and then given lazy arrays of all the rows.
+
+    `nodes` names the node on `plate` that each argument becomes, unless it is one of the `same` name. An argument
+    whose node has `{}` in its name holds several, by name. The sample has each value of the `labels` arguments.
+    """
+    nodes |= {name: name for name in same}
+
+    def decorated(build: Builder[P]) -> Builder[P]:
+        @wraps(build)
+        def model(*args: P.args, **options: P.kwargs) -> FactorGraph:
+            if not any(_has_dask(x) for x in (*args, *options.values())):
+                return build(*args, **options)
+            call = inspect.signature(build).bind(*args, **options)
+            return _from_sample(build, call, plate, nodes, labels) or build(*args, **options)
+
+        return model
+
+    return decorated
+
+
+def _has_dask(given: Any) -> bool:
+    return any(map(is_dask, given.values())) if isinstance(given, dict) else is_dask(given)
+
+
+def _from_sample(build: Any, call: Any, plate: str, nodes: dict[str, str], labels: Collection[str]) -> Any:
+    """None unless the rows go by position. Those that are matched by an index must be loaded."""
+    given, tables, homes = call.arguments, dict[str, Any](), dict[str, tuple[str, Any]]()
+    for argument, node in nodes.items():
+        own = {None: (value := given.get(argument))}
+        if "{}" in node and value is not None:
+            own = {x: value[x] for x in value.columns} if is_dask(value) and value.ndim == 2 else by_column(value) or {}
+            given[argument] = own or value
+        for key, x in own.items():
+            if not is_dask(x) and (sparse.issparse(x) or read(x).axes):
+                return None
+            if is_dask(x) or read(x).ndim:
+                tables[node.format(key)], homes[node.format(key)] = x if is_dask(x) else as_array(x), (argument, key)
+    if not any(map(is_dask, tables.values())):
+        return None
+    whole = Partitions(tables)
+    keys: Any = {(x,): math.inf for name in tables if homes[name][0] in labels for x in whole.columns(name)}
+    if (sample := whole.sample(keys)) is None:
+        return None
+    for name, (argument, key) in homes.items():
+        table = read(rows := sample[name])
+        if len(rows) != whole.size and is_dask(tables[name]):
+            table = replace(table, whole=whole.array(name, as_numbers, table.shape[1:], float))
+        (given if key is None else given[argument])[argument if key is None else key] = table
+    lengths = given.pop("lengths", None)  # the sample is one sequence
+    with about("a sample of the rows") if len(rows) != whole.size else nullcontext():
+        g = build(*call.args, **call.kwargs)
+    return on_all_rows(g, plate, Plate(whole.size, lengths=lengths), {x: whole.for_node(g[x], x) for x in tables})
 
 
 def numeric(name: str, data: Any) -> Table:

@@ -5,11 +5,12 @@ from typing import Any
 
 from ..graph.factor_graph import FactorGraph
 from .effects import Predictor, on_rows
-from .inputs import column
+from .inputs import column, stays_lazy
 from .priors import Priors, with_priors
 from .responses import FAMILIES
 
 
+@stays_lazy("row", "X", "y", groups="{}", slopes="{}_covariates", labels=["groups"])
 def linear_mixed_model(
     X: Any,
     y: Any,

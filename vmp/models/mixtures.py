@@ -11,7 +11,7 @@ from ..graph.factor_graph import FactorGraph
 from ..graph.tables import together
 from ..kernels import linalg
 from .clusters import guess_from_neighbours, guess_from_spread
-from .inputs import categories, distinct, label_table, name_columns, require_size, row_data, table
+from .inputs import categories, distinct, label_table, name_columns, require_size, row_data, stays_lazy, table
 from .priors import Priors, with_priors
 
 Covariance = Literal["full", "diagonal"]
@@ -107,12 +107,13 @@ def dirichlet_process_mixture(
     return with_priors(_mixture(X, components, StickBreaking(concentration, components), covariance, spread), priors)
 
 
+@stays_lazy("point", X="x")
 def _mixture(X: Any, components: int, weights_prior: Any, covariance: Covariance, spread: float | None) -> FactorGraph:
     X = table("X", X, ("point", "column"))
     g = FactorGraph()
     component, point = g.plate("component", components), g.plate("point", X.elements(0))
     weights = g.add("weights", weights_prior)
-    emission = gaussian_components(g, component, X.values, covariance, spread)
+    emission = gaussian_components(g, component, X.all_rows, covariance, spread)
     z = g.add("z", Categorical(weights), plates=point)
     x = g.add("x", emission(z), plates=point, observed=X)
     name_columns(x, g["mean"], g["precision"])
@@ -143,6 +144,7 @@ def gaussian_components(
     return lambda z: gaussian(mean[z], precision=precision[z])
 
 
+@stays_lazy("respondent", answers="answer", labels=["answers"])
 def latent_class(answers: Any, classes: int = 2, *, concentration: float = 1.0, priors: Priors = None) -> FactorGraph:
     """Classes of respondents, within which the answers are independent.
 
@@ -189,6 +191,7 @@ def latent_class(answers: Any, classes: int = 2, *, concentration: float = 1.0, 
     return with_priors(g, priors)
 
 
+@stays_lazy("rating", "item", "rater", "label", labels=["item", "rater", "label"])
 def dawid_skene(item: Any, rater: Any, label: Any, *, priors: Priors = None) -> FactorGraph:
     """The true classes of items, from raters who each err in their own way (Dawid and Skene, 1979).
 

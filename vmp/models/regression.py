@@ -1,6 +1,8 @@
 """A regression from a formula and a table."""
 
 import re
+from collections.abc import Iterable
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -13,10 +15,12 @@ from ..graph.design.columns import Columns
 from ..graph.design.transforms import Evaluator
 from ..graph.factor import Distribution
 from ..graph.factor_graph import FactorGraph
+from ..graph.tables import is_dask
 from .effects import Predictor
 from .formulas.factors import Factors
+from .formulas.lazy import LazyFrame
 from .formulas.outcomes import Outcome, options_of
-from .formulas.syntax import Syntax
+from .formulas.syntax import Syntax, Terms
 from .formulas.terms import TermBuilder
 from .priors import Priors, checked, with_priors
 from .responses import FAMILIES, REACH, Family, require_few_ties
@@ -60,7 +64,7 @@ def regression(
     formula
         Such as `"y ~ dose * sex + s(age) + (1 + dose | clinic)"`. The page on regression has the language.
     table
-        Of pandas, Polars or PyArrow, or a dict of columns. A column of text or of categories is a factor.
+        Of pandas, Polars, PyArrow or Dask, or a dict of columns. A column of text or of categories is a factor.
     family
         "gaussian", "student"; "logistic", "probit"; "poisson", "negative_binomial", "zero_inflated_poisson",
         "zero_inflated_negative_binomial"; "gamma", "lognormal", "weibull", "exponential"; "beta"; "ordinal" or
@@ -117,10 +121,11 @@ def regression(
     array([3.])
     """
     family, priors = _family_named(family), dict(checked(priors))
-    kind, syntax = FAMILIES[family], Syntax(columns := Columns(table))
-    response, calls, right = syntax.sides(formula)
     given = {"weights": weights, "offset": offset, "exposure": exposure, "trials": trials}
     given |= {"censored": censored, "event": event, "until": until, "truncated": truncated}
+    lazy = LazyFrame(table) if is_dask(table) and hasattr(table, "columns") and _are_named(given.values()) else None
+    kind, syntax = FAMILIES[family], Syntax(columns := lazy.columns if lazy else Columns(table))
+    response, calls, right = syntax.sides(formula)
     response, options = options_of(syntax, response, calls, given)
     for name in [*options, *(name for name, x in {"zero": zero, "noise": noise, "df": df}.items() if x is not None)]:
         if name not in ("weights", "offset", *kind.options):
@@ -131,7 +136,7 @@ def regression(
     others = {"zero": "1" if zero is None and "zero" in kind.options else zero, "noise": noise}
     terms = syntax.terms(right)
     others_terms = {name: syntax.right_side(name, text) for name, text in others.items() if text is not None}
-    _load(columns, syntax, response, options, missing)
+    _load(columns, syntax, response, options, missing, lazy, [terms, *others_terms.values()])
 
     factors, design, g = Factors(syntax, Evaluator(columns)), Design(formula), FactorGraph()
     is_binary = family in ("logistic", "probit") and "trials" not in options
@@ -166,7 +171,7 @@ def regression(
     if network is not None and not any(name.endswith("_area") for name in design.inputs):
         raise ModelError("no term reads the network. Add bym2(area) or icar(area) to the formula.")
     g.design = design
-    return with_priors(g, priors)
+    return lazy.on_all_rows(with_priors(g, priors)) if lazy else with_priors(g, priors)
 
 
 def _family_named(family: Any) -> str:
@@ -177,12 +182,30 @@ def _family_named(family: Any) -> str:
     return found
 
 
-def _load(columns: Columns, syntax: Syntax, response: Any, options: dict[str, Any], missing: str) -> None:
+def _are_named(options: Iterable[Any]) -> bool:
+    """Whether none is a value for each row, which would have to be matched with the table's."""
+    flat = (x for option in options for x in (option if isinstance(option, tuple) else [option]))
+    return all(isinstance(x, str | Real | None) for x in flat)
+
+
+def _load(
+    columns: Columns,
+    syntax: Syntax,
+    response: Any,
+    options: dict[str, Any],
+    missing: str,
+    lazy: LazyFrame | None,
+    formulas: list[Terms],
+) -> None:
     if missing not in ("raise", "drop"):
         raise ModelError(f'missing is "raise" or "drop", and {missing!r} is not.')
-    columns.load(syntax.used)
     ends = syntax.columns_of(options["until"]) if {"cens", "until"} <= options.keys() else ()  # of intervals alone
     needed = [x for x in syntax.used if x not in ends]
+    groupings = (x for terms in formulas for term in terms.groups for x in term.groupings)
+    if lazy:
+        labels = [{name for code in own for name in syntax.columns_of(syntax.tree(code))} for own in groupings]
+        lazy.sample(syntax.used, needed if missing == "drop" else [], labels)
+    columns.load(syntax.used)
     if missing == "drop":
         columns.drop_gaps(needed)
     if not len(columns) and syntax.used:

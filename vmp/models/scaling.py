@@ -1,5 +1,6 @@
 """Priors in the data's own units, so that neither units nor offsets change a fit."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,19 +31,25 @@ def units(values: Any) -> Units:
     head = np.asarray(flat[:_BLOCK]) if lazy else flat
     origin = head[0] if len(head) and np.isfinite(head[0]).all() else np.fmax.reduce(head, initial=-np.inf)
     origin = np.where(np.isfinite(origin), origin, 0.0)
-    count, total, squares = np.zeros((3, flat.shape[1]))
+    if lazy:
+        sums = flat.rechunk({1: -1}).map_blocks(partial(_sums, origin), chunks=(3, flat.shape[1]), dtype=float)
+        count, total, squares = np.asarray(sums).reshape(-1, 3, flat.shape[1]).sum(0)
+    else:
+        count, total, squares = sum(_sums(origin, x) for x in np.array_split(flat, 1 + flat.size // _BLOCK))
     with np.errstate(all="ignore"):
-        for block in flat.rechunk({1: -1}).blocks.ravel() if lazy else np.array_split(flat, 1 + flat.size // _BLOCK):
-            moved = np.asarray(block) - origin
-            count += len(block)
-            if not (seen := np.isfinite(moved)).all():
-                moved[~seen] = 0
-                count -= (~seen).sum(0)
-            total += np.einsum("nc->c", moved)
-            squares += np.einsum("nc,nc->c", moved, moved)
         mean, mean_square = np.array([total, squares]) / np.maximum(count, 1)
         scale = np.sqrt(np.where(mean_square > mean**2, mean_square - mean**2, 1.0))
     return Units((origin + mean).reshape(values.shape[1:]), scale.reshape(values.shape[1:]))
+
+
+def _sums(origin: np.ndarray, block: np.ndarray) -> Any:
+    """(3, columns): the powers 0, 1 and 2 of the entries that are seen, less the origin."""
+    with np.errstate(all="ignore"):
+        moved, count = np.asarray(block) - origin, np.full(len(origin), len(block))
+        if not (seen := np.isfinite(moved)).all():
+            moved[~seen] = 0
+            count = seen.sum(0)
+        return np.array([count, np.einsum("nc->c", moved), np.einsum("nc,nc->c", moved, moved)])
 
 
 def rarity(values: Any, inputs: Units) -> np.ndarray:

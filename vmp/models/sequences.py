@@ -21,7 +21,7 @@ from ..graph.factor_graph import FactorGraph
 from ..graph.functions import plate_sum
 from ..graph.tables import Table, read
 from ..graph.timeline import require_regular
-from .inputs import categories, column, name_columns, numeric, require_size, table
+from .inputs import categories, column, name_columns, numeric, require_size, stays_lazy, table
 from .mixtures import gaussian_components
 from .priors import Priors, add_spread, weak_precision, with_priors
 from .scaling import units
@@ -73,6 +73,16 @@ def hmm(
     if emission not in get_args(Emission):
         raise ModelError(f'emission is "full", "diagonal", "poisson" or "categorical", and {emission!r} is none.')
     require_size("states", states, axes=2)
+    build: Any = _hmm
+    if lengths is not None and getattr(getattr(X, "index", None), "dtype", np.dtype(int)).kind != "M":
+        # One sequence cannot be split, and dates must be read to check that they are regular.
+        build = stays_lazy("time", X="x", labels=["X"] * (emission == "categorical"))(_hmm)
+    return build(X, states, emission, stickiness, priors, lengths=lengths)
+
+
+def _hmm(
+    X: Any, states: int, emission: Emission, stickiness: float, priors: Priors, lengths: Any = None
+) -> FactorGraph:
     g = FactorGraph()
     with about("X"):
         X = read(X).transposed([["time"], []])
@@ -92,7 +102,7 @@ def hmm(
         name_columns(g.add("x", Poisson(rate[state]), plates=time, observed=X), rate)
     else:
         columns = X.as_column() if X.ndim == 1 else X
-        gaussian = gaussian_components(g, regime, columns.values, emission)
+        gaussian = gaussian_components(g, regime, X.all_rows.reshape(-1, columns.shape[1]), emission)
         x = g.add("x", gaussian(state), plates=time, observed=columns)
         x.dims = X.dims or (None,) * X.ndim  # so new data may be a plain series too
         name_columns(x, g["mean"], g["precision"])

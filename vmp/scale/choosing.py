@@ -11,7 +11,8 @@ from dataclasses import replace
 from ..engine.checks import check_graph
 from ..engine.choosing import choose_q
 from ..engine.choosing.barren import barren_variables, left_out
-from ..engine.rules.kinds import choose_rules, require_vmp
+from ..engine.rules.kinds import RULES, choose_rules, require_vmp
+from ..fitting.conditioning.choosing import conditionable
 from ..graph.batching import Batching
 from ..graph.factor import VMP
 from ..graph.factor_graph import FactorGraph
@@ -63,11 +64,19 @@ def chosen(graph: FactorGraph, q: str) -> FactorGraph:
 
 
 def _rules_left_out(batching: Batching) -> dict[str, tuple[str, str]]:
-    """A record of the factors that `infer` would give another rule than VMP."""
+    """A record of the factors that `infer` would give another rule than VMP, and of what it might condition on."""
     batching.original.rule = None
     choose_rules(batching)
+    graph, titles = batching.original, {kind.name: kind.title for kind in RULES} | {"ep": "EP", "bp": "BP"}
     why = "{} would store a message for each element, and the data comes in pieces"
-    return {name: (VMP, why.format(rule.upper())) for name, (rule, _) in batching.original.rules.items()}
+    rules = {name: (VMP, own if x == VMP else why.format(titles[x])) for name, (x, own) in graph.rules.items()}
+    if graph.q == AUTO and (given := conditionable(graph)):
+        why = (
+            f"the data comes in pieces, which leaves out conditioning on {_listed(tuple(x.name for x in given))}, and "
+            "linear response. So sds may be smaller than those of a run on all the data at once"
+        )
+        rules = {node.name: (VMP, why) for x in given for node in graph.densities(x)} | rules
+    return rules
 
 
 def _predicted(graph: FactorGraph) -> dict[Variable, None]:

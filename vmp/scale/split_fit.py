@@ -14,6 +14,7 @@ from ..fitting.fit import Fit
 from ..graph.groups import PREDICTIVE
 from ..graph.nodes import Variable
 from ..kernels.threads import using_threads
+from ..posterior.approximation import Approximation
 from ..posterior.marginal import Marginal
 from .minibatches import Shards
 from .split import Split
@@ -60,6 +61,12 @@ class SplitFit(Fit):
     elbo_se: Any = cached_property(lambda self: self._bound[1])
     saved: Any = property(lambda self: self._whole.saved)
     _posterior: Any = property(lambda self: self._whole._posterior)
+
+    @property
+    def approximation(self) -> Approximation:
+        """Read from the `part`, so that no data is loaded."""
+        own = self.part._posterior
+        return Approximation.of(self.graph, lambda variable: own.qfactor(self.part.graph[variable.name]).caveat)
 
     def _whole_engine(self) -> Core:
         if self._gather:

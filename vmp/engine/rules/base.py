@@ -65,6 +65,11 @@ class StoredMessages(ABC):
         """Why `q="auto"` should choose it, as such a clause; else None. It is asked first, so keep it quick."""
         return None
 
+    @classmethod
+    def passed_over(cls, node: FactorNode, graph: FactorGraph) -> str | None:
+        """Why a factor of the kind that it is for keeps VMP, where a user should be told; else None."""
+        return None
+
     # Compiling
 
     def __init__(self, node: FactorNode, program: "Program") -> None:

@@ -28,7 +28,7 @@ RULES: list[type[StoredMessages]] = [
 
 
 def choose_rules(batching: Batching) -> None:
-    """Records in a graph's `rules` each factor that is to store its messages, and why."""
+    """Records in a graph's `rules` each factor that is to store its messages or is denied that, and why."""
     original, graph, chosen = batching.original, batching.graph, dict[str, tuple[str, str]]()
     require_rule(original.rule)
     for node in graph.factors:
@@ -52,7 +52,8 @@ def _choice(node: FactorNode, graph: FactorGraph, asked: str | None, q: str) -> 
             return kind.name, f'rule="{asked}" asks for it'
         if not asked and q == AUTO and (reason := kind.advantage(node, graph)) and not kind.obstacle(node, graph):
             return kind.name, reason
-    return None
+    wanted = (kind for kind in RULES if asked in kind.options or (not asked and q == AUTO))
+    return next(((VMP, why) for kind in wanted if (why := kind.passed_over(node, graph))), None)
 
 
 def declared_rule(node: FactorNode, graph: FactorGraph) -> str | None:

@@ -46,6 +46,22 @@ def _free(engine: Engine, *kinds: str) -> Iterator[Variable]:
             yield variable
 
 
+def conditionable(graph: FactorGraph) -> list[Variable]:
+    """The spreads, shapes and global choices that `infer` might condition on, by the graph's form alone."""
+    latent = [x for x in graph.variables if x.observed is None and x not in graph.dropped()]
+    has_gates = any(x.is_discrete and x.plates for x in latent)
+
+    def is_apart(x: Variable) -> bool:
+        own, others = graph.groups.of(x), (y for node in graph.factors_of(x) for y in node.variables if y is not x)
+        return any(y.observed is None and (own is None or graph.groups.of(y) is not own) for y in others)
+
+    def is_spread(x: Variable) -> bool:
+        own = None if has_gates or isinstance(x.family, Gaussian) else coordinates_for(x)
+        return own is not None and own.size <= MOST
+
+    return [x for x in latent if not x.plates and (x.is_discrete or is_spread(x)) and is_apart(x)]
+
+
 def global_choices(engine: Engine) -> list[Variable]:
     """The discrete variables on no plate that q keeps apart from a neighbour, if their states are few."""
     declared = engine.graph.groups.declared()

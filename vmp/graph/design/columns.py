@@ -71,7 +71,7 @@ def _sorted(column: Coded) -> Coded:
     return column.among(levels[order], positions)
 
 
-def _read(series: Any) -> Column:
+def read_column(series: Any) -> Column:
     if (found := categories_of(series)) is not None:
         column = Coded(*found)
         column = column if column.declared else _sorted(column)
@@ -89,6 +89,8 @@ def _read(series: Any) -> Column:
 
 class Columns:
     """A table's columns by the text of their names. `load` reads those that are needed, and sets `rows`."""
+
+    all_rows: Any = None  # if the table is a sample: from a recipe of numbers to a lazy array, over all the rows
 
     def __init__(self, table: Any) -> None:
         if (found := by_column(table)) is None:
@@ -119,7 +121,7 @@ class Columns:
             if name not in self:
                 raise self.lacks(name)
             with about(name):
-                self._read[name] = _read(self.given[name])
+                self._read[name] = read_column(self.given[name])
         given = {name: self.given[name] for name in list(self._read) or list(self.given)[:1]}
         if len(set(lengths := [len(column) for column in given.values()])) > 1:
             raise DataError(f"the columns differ in length: {dict(zip(given, lengths))}.")

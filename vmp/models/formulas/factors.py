@@ -5,6 +5,7 @@ import inspect
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -45,7 +46,7 @@ _STATISTICS: dict[str, Any] = {
     "min": np.nanmin,
     "max": np.nanmax,
     "std": np.nanstd,
-    "sd": lambda x: np.nanstd(x, ddof=1),
+    "sd": partial(np.nanstd, ddof=1),
 }
 _CONTRASTS = "treatment", "sum", "helmert", "poly", "diff"
 
@@ -121,8 +122,13 @@ class Factors:
     def numbers(self, node: ast.expr) -> tuple[Recipe, np.ndarray]:
         return (recipe := ["finite", self.recipe(node), self.syntax.label(node)]), self.run(recipe)
 
+    def _statistic(self, name: str, recipe: Recipe) -> float:
+        """Of all the rows, even if the terms are made from a sample: what a coefficient means depends on it."""
+        values, all_rows = self.run.numbers(recipe), self.run.columns.all_rows
+        return float(_STATISTICS[name](all_rows(recipe) if all_rows else values, axis=0))
+
     def standardised(self, recipe: Recipe) -> Recipe:
-        centre, scale = (float(_STATISTICS[name](self.run.numbers(recipe))) for name in ("mean", "sd"))
+        centre, scale = (self._statistic(name, recipe) for name in ("mean", "sd"))
         return apply("divide", apply("subtract", recipe, centre), scale or 1.0)
 
     def constant(self, node: Any) -> Any:
@@ -193,7 +199,7 @@ class Factors:
         if own := getattr(self, f"_call_{name}", None):
             return self.call(own, node)
         if name in _STATISTICS:  # of the fitted table, whatever a new one holds
-            return self.call(lambda x: ["value", float(_STATISTICS[name](self.run.numbers(self.recipe(x))))], node)
+            return self.call(lambda x: ["value", self._statistic(name, self.recipe(x))], node)
         if isinstance(found := function_named(name), np.ufunc) and found.nin == len(node.args) and not node.keywords:
             return self._applied(name, *node.args)
         known = [x.removeprefix("_call_") for x in vars(Factors) if x.startswith("_call_")]
@@ -238,7 +244,7 @@ class Factors:
     _call_ifelse = _call_where
 
     def _call_center(self, x: Any) -> Recipe:
-        return apply("subtract", recipe := self.recipe(x), float(np.nanmean(self.run.numbers(recipe))))
+        return apply("subtract", recipe := self.recipe(x), self._statistic("mean", recipe))
 
     def _call_scale(self, x: Any) -> Recipe:
         return self.standardised(self.recipe(x))

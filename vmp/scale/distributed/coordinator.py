@@ -1,10 +1,12 @@
 """The client's side of `infer(g, over=..., client=...)`: global q-factors here, and local ones on Dask workers."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import combinations
 from typing import Any
 
 import cloudpickle
@@ -24,6 +26,7 @@ from ...fitting.settings import Settings
 from ...fitting.starts.start import Start
 from ...graph.factor_graph import FactorGraph
 from ...graph.nodes import Variable
+from ...graph.partitions import Partitions
 from ...graph.rebind import in_memory
 from ...kernels.tensors import Cell
 from ...options import generator
@@ -51,6 +54,21 @@ def distributed_engine(
         raise ModelError("moves need all the data on the client. Fit a sample with them, and pass that as init=.")
     engine = Coordinator(split, client, q, seed, init, sampled, settings).engine
     return engine, replace(settings, moves=False) if sampled else settings
+
+
+def _pairing_rows(split: Split) -> np.ndarray | None:
+    """A row for each element and pair of elements that the rows look up, which a joint is laid out from.
+
+    None if a sample cannot hold them all.
+    """
+    names = {plate.name for plate in split.groups}
+    indices = {x.name: split.sources[x] for x, plate in split.indices if x in split.sources and plate.name in names}
+    plain = all(split.graph[name].plates == (split.over,) and x.ndim == 1 for name, x in indices.items())
+    if not (indices and plain and split.looked_up == names and split.plates == [split.over]) or split.chained:
+        return None
+    columns = [(name, 0) for name in indices]
+    rows = Partitions(indices).covering(dict.fromkeys(combinations(columns, min(len(columns), 2)), math.inf))
+    return rows if rows is not None and len(rows) * split.entries <= _EXACT_START * split.size else None
 
 
 class _ClusterStart(Start):
@@ -88,15 +106,17 @@ class Coordinator:
         self._sampled, rng, size = sampled, generator(seed), split.size
         if sampled:
             units = split.sample(max(1, split.size * _EXACT_START // (10 * split.entries)), rng, runs=16)
+            if (needed := _pairing_rows(split)) is not None:
+                units = np.union1d(units, needed)
             graph, size, init = split.subgraph(units), len(units), global_start(split, init)
-            choose(split, q, graph, apart=lambda variable: bool(variable.plates))  # a sample would miss some pairs
+            choose(split, q, graph, apart=lambda variable: needed is None and bool(variable.plates))
         else:
             choose(split, q, graph := in_memory(split.graph))
         self.shard = shard = Shard(graph, split.names, scale=split.size / size, make=Engine.unstarted)
         self.engine = engine = shard.engine
         paired = (variable for name, _ in shard.pairs() for variable in shard.qfactor_of(name).variables)
         coupled = (block for block in engine.blocks if block.elements is not None)
-        if sampled and (any(x.plates and x.name in engine.graph for x in paired) or any(coupled)):
+        if sampled and (any(x.plates and x.name in engine.graph and needed is None for x in paired) or any(coupled)):
             raise split.refusal(
                 "the data",
                 "it is too large to bring to the client, and this model's joints or coupled plates are laid out "
