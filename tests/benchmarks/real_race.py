@@ -46,12 +46,12 @@ def race(work, ours, rival, score, restarts=False, show=log_density):
     scores, default = score(*ours.read(own.result)), None
     for starts in STARTS if restarts else STARTS[:1]:
         other = Call(lambda starts=starts: rival.fit(*[starts] * restarts))
-        slow = other() > 2
+        first = other()
         others = score(*rival.read(other.result))
         default = others if default is None else default
         if no_worse(others, scores):
             break
-    times = (*in_turn(own, repeats=1), other()) if slow else in_turn(own, other, repeats=3)
+    times = (*in_turn(own, repeats=3), first) if first > 2 else in_turn(own, other, repeats=3)
     required, goal = (2, 10) if times[1] > QUICK else (1, 3)
     peer = rival.name + f", {starts} starts" * (starts > 1)
     as_good = no_worse(scores, default) and own.result.converged
