@@ -84,7 +84,7 @@ def case_unseen_topics():
 
 
 def case_unseen_mixtures():
-    yield jobs.mixture("txhousing", np.log(_table("ggplot2", "txhousing", "sales median listings date")), 6)
+    yield jobs.mixture("txhousing", np.log1p(_table("ggplot2", "txhousing", "sales median listings date")), 6)
     yield jobs.latent_class("guImmun", _table("mlmRev", "guImmun").iloc[:, 3:12], 3)
     yield jobs.hmm("NYSESW", 100 * np.diff(np.log(_table("AER", "NYSESW").dat)), 3)
     yield jobs.series("treering", _table("datasets", "treering").value)

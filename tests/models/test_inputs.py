@@ -146,6 +146,8 @@ def test_networks_without_edges(size):
         (lambda: models.gaussian_mixture(X, 0), "components must be"),
         (lambda: models.gaussian_mixture(X, covariance="tied"), "'tied' is neither"),
         (lambda: models.pca(_with((2, 1), np.inf)), r"position \(2, 1\)"),
+        (lambda: models.gaussian_mixture(_with((2, 1), -np.inf)), r"position \(2, 1\)"),
+        (lambda: models.hmm(_with((2, 1), np.inf)), r"position \(2, 1\)"),
         (lambda: models.ard_regression(X, X[:, :1]), r"\(80, 1\)"),
         (lambda: models.lda([[1, 0], [2, -1]]), r"position \(1, 1\)"),
         (lambda: models.poisson_factorization([[1, 0.5]]), r"position \(0, 1\)"),

@@ -113,6 +113,7 @@ def guess_from_neighbours(values: np.ndarray, clusters: int, full: bool) -> Gues
     scatter = (scatter + scatter.T) / 2
     if isinstance(values, np.ndarray):  # the pull on a wild row's component must not swamp its scatter in rounding
         ends = np.array([np.fmin.reduce(values), np.fmax.reduce(values)])
-        reaches = np.nan_to_num(np.abs(ends - centre).max(0) / scale) ** 2 / (scatter.diagonal() if full else scatter)
+        farthest = np.nan_to_num(np.abs(ends - centre).max(0) / scale, posinf=0)  # `observed` will refuse an infinity
+        reaches = farthest**2 / (scatter.diagonal() if full else scatter)
         strength = min(strength, _STRETCH / max(reaches.sum(), 1.0))
     return Guess(centre, scatter * (np.outer(scale, scale) if full else scale**2), strength)
