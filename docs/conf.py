@@ -31,5 +31,12 @@ def _keep_stars(app, what, name, member, options, lines):
     lines[:] = [re.sub(code + "|[*|]", lambda found: found[1] or "\\" + found[0], line) for line in lines]
 
 
+def _drop_back_links(app, page, template, context, tree):
+    """A source page links back under one module's name, which is wrong for a name that another module exports."""
+    if page.startswith("_modules/"):
+        context["body"] = re.sub(r'<a class="viewcode-back".*?</a>\n?', "", context["body"])
+
+
 def setup(app):
+    app.connect("html-page-context", _drop_back_links)
     app.connect("autodoc-process-docstring", _keep_stars, priority=100)  # before Napoleon adds markup of its own

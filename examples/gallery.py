@@ -57,11 +57,42 @@ for t, value in enumerate(np.cumsum(rng.normal(size=500)), 1):
 loop.draw(folder / "folded.svg")
 loop.draw(folder / "neighbourhood.svg", around="x250")
 
+# A Bayesian network with evidence
+lawn = vmp.FactorGraph()
+cloudy = lawn.add("cloudy", vmp.Table([0.5, 0.5], states=["no", "yes"]))
+sprinkler = lawn.add("sprinkler", vmp.Table([[0.5, 0.5], [0.9, 0.1]], cloudy, states=["off", "on"]))
+rain = lawn.add("rain", vmp.Table([[0.8, 0.2], [0.2, 0.8]], cloudy, states=["no", "yes"]))
+wetting = [[[1.0, 0.0], [0.1, 0.9]], [[0.1, 0.9], [0.01, 0.99]]]
+lawn.add("grass", vmp.Table(wetting, sprinkler, rain, states=["dry", "wet"]), observed="wet")
+vmp.infer(lawn).draw(folder / "sprinkler.svg")
+
+# A submodel with a constraint
+trial = vmp.FactorGraph()
+works = trial.add("works", vmp.Bernoulli(0.5))
+with trial.when(works, 1):
+    effect = trial.add("effect", vmp.Normal(0, sd=2))
+    trial.constrain("helps", effect > 0)
+    trial.add("gain", vmp.Normal(effect, sd=1), observed=2.1)
+with trial.when(works, 0):
+    trial.add("gain", vmp.Normal(0, sd=1), observed=2.1)
+vmp.infer(trial).draw(folder / "submodels.svg")
+
+# An undirected graph
+small = vmp.models.markov_random_field(nx.grid_2d_graph(4, 4), np.zeros((16, 2)), coupling=0.7)
+small.draw(folder / "grid.svg", unroll=True)
+
 # Runs
 grid = vmp.models.markov_random_field(nx.grid_2d_graph(30, 30), rng.normal(size=(900, 2)), coupling=0.7)
 runs = {name: vmp.infer(grid, name, restarts=1, accelerate=False) for name in ("cyclic", "residual")}
 shuffled = vmp.infer(mixture, "random", restarts=1)
 save_plots("elbo", lambda ax: viz.plot_elbo(runs, ax), lambda ax: viz.plot_elbo(runs, ax, by="update", gap=True))
+greedy = vmp.infer(
+    vmp.models.markov_random_field(nx.grid_2d_graph(8, 8), rng.normal(size=(64, 2)), 0.7),
+    "residual",
+    q="mean-field",
+    restarts=1,
+)
+save_plots("elements", lambda ax: viz.plot_schedule(greedy, ax, sweeps=4))
 save_plots("schedule", lambda ax: viz.plot_schedule(shuffled, ax), lambda ax: viz.plot_residuals(shuffled, ax))
 
 # Posteriors

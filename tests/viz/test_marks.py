@@ -186,3 +186,10 @@ def test_estimates_have_their_names_and_wrappers_their_distribution():
     found = notes(vmp.infer(vmp.models.regression("y ~ dose + sex", table, "zero-inflated-poisson")).draw())
     assert {line.split(":")[0] for line in found["weights"][1:]} == {"dose", "sex[T.m]"}
     assert found["p(y)"][:2] == ["ZeroInflated", "Poisson"]
+
+
+def test_empty_components_are_left_out_of_a_summary():
+    X = np.random.default_rng(0).normal(size=(40, 1)) + np.repeat([[0], [20]], 20, 0)
+    heading, *lines = notes(vmp.infer(vmp.models.gaussian_mixture(X, 5)).draw())["mean"][1:]
+    assert heading == "2 of 5 in use:"
+    np.testing.assert_allclose(sorted(float(x.split()[0].replace("−", "-")) for x in lines), [0, 20], atol=0.7)

@@ -9,6 +9,7 @@ import vmp
 from tests.benchmarks.harness import plain_fit
 from tests.viz.graphs import faithful, hostile
 from vmp import viz
+from vmp.fitting import recording
 
 
 @pytest.fixture
@@ -42,6 +43,22 @@ def test_the_schedule_has_a_bar_for_each_update(ax):
     assert [label.get_text() for label in ax.get_yticklabels()] == ["z", "mean"]
     np.testing.assert_allclose([bar.get_x() for bar in ax.patches], 0.5 + np.arange(6) / 3)
     np.testing.assert_allclose([bar.get_height() for bar in ax.patches], [0.8, 0.8, 0.2] * 2)
+
+
+def test_the_schedule_shows_which_elements_and_says_when_it_is_cut_short(ax):
+    fit = plain_fit(faithful(), 3, schedule=lambda engine: [("z", [0, 1, 200]), "mean"])
+    viz.plot_schedule(fit, ax, sweeps=1)
+    marks = [[path.vertices[:, 1].min(), path.vertices[:, 1].max()] for path in ax.collections[0].get_paths()]
+    np.testing.assert_allclose((np.array(marks) + 0.4) / 0.8 * 272, [[0, 2], [200, 201]], atol=1e-9)
+    assert ax.get_xlabel() == "sweep (cut short: the first 1 of 3)"
+    assert viz.plot_schedule(fit, ax, sweeps=3).get_xlabel() == "sweep"
+
+
+def test_the_schedule_says_where_the_record_ends(ax, monkeypatch):
+    monkeypatch.setattr(recording, "MOST_STEPS", 5)
+    monkeypatch.setattr(recording, "MOST_WATCHED", 2)
+    label = viz.plot_schedule(plain_fit(faithful(), 4, schedule=lambda engine: [("z", [3]), "mean"]), ax).get_xlabel()
+    assert label == "sweep (cut short: the first 5 updates, of 4 sweeps)\npale: how many elements, but not which"
 
 
 def test_residual_lines_add_up_to_the_rise_of_the_elbo(fit, ax):

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from ..graph.nodes import sizes
 from ..graph.plates import Plate
 from ..options import require_count
 from .bayes_nets import as_cards, is_bayes_net, without_table_plates
+from .components import EMPTY, TELLING, held, scarce
 from .diagram import Diagram, Node, box_submodels, copies, neighbourhood, plate_form, unrolled, without_indices
 from .factor_notes import factor_notes, rules_by_factor
 from .folding import folded
@@ -77,6 +78,7 @@ def annotated(
         diagram = folded(diagram) if fold and not is_net else diagram
     joints, apart, chosen = _joints(graph, unroll), _apart(subject, graph), rules_by_factor(subject, graph)
     gates = {gate for condition in graph.conditions.values() for gate, _ in condition}
+    left_out = {} if fit is None else scarce(fit, TELLING if private else EMPTY)
     for node in diagram.nodes.values():
         if node.kind == "factor":
             node.notes += factor_notes(node, names, chosen.get(node.source.name, VMP if rules else None))
@@ -95,7 +97,7 @@ def annotated(
             node.notes.append(joints[node.source])
         hidden = node.kind == "variable" and is_private(node, private)
         if fit is not None and not node.seen and not hidden:
-            node.notes += _posterior(fit, node)
+            node.notes += _posterior(fit, node, left_out)
     return diagram
 
 
@@ -141,8 +143,10 @@ def _can_predict(fit: Fit, name: str) -> bool:
         return False
 
 
-def _posterior(fit: Fit, node: Node) -> list[str]:
-    marginals = [fit[variable.name] for variable in summarised(fit, node)]
+def _posterior(fit: Fit, node: Node, left_out: Mapping[Plate, np.ndarray]) -> list[str]:
+    """`left_out` marks a mixture's empty components, which would show only their prior."""
+    variables = summarised(fit, node)
+    marginals = [fit[variable.name] for variable in variables]
     if not marginals:
         return []
 
@@ -155,17 +159,27 @@ def _posterior(fit: Fit, node: Node) -> list[str]:
         weights = np.concatenate([np.ravel(copies(marginal.plates)[node.element or ()]) for marginal in marginals])
         return _shares(weights @ probs / weights.sum(), len(probs) > 1, node.source.categories) if weights.sum() else []
     means, sds = (np.concatenate([array.ravel() for array in gathered(quantity)]) for quantity in ("mean", "sd"))
-    if len(means) > _LISTED:
-        return [f"means {_span(means)}", f"sds {_span(sds, 2)}"]
+    masks = [held(variable, left_out)[node.element or ()] for variable in variables]
+    kept = np.concatenate([np.repeat(mask, x.size // max(mask.size, 1)) for mask, x in zip(masks, gathered("mean"))])
+    used, total = sum(mask.sum() for mask in masks), sum(mask.size for mask in masks)
+    heading = [] if used == total else [f"{used:,} of {total:,} in use:" if used else "not in use"]
+    if kept.sum() > _LISTED:
+        return [*heading, f"means {_span(means[kept])}", f"sds {_span(sds[kept], 2)}"]
+    return heading + _estimates(node, marginals, np.flatnonzero(kept), means[kept], sds[kept]) if used else heading
+
+
+def _estimates(node: Node, marginals: list[Any], entries: np.ndarray, means: np.ndarray, sds: np.ndarray) -> list[str]:
+    """A line for each of a few flat `entries`."""
+    family = marginals[0].family
     lines = [estimate(mean, sd) for mean, sd in zip(means, sds)]
     if isinstance(family, Bernoulli):
         lines = [f"P(1) = {number(p, 2)}" for p in means]
     elif len(marginals) == 1 and isinstance(family, Gamma | Wishart) and not sds.max() < 5 * means.max():
         # Under so heavy a tail, the mean and sd say nothing of where it is.
-        ends = (np.ravel(np.asarray(end)[node.element or ()]) for end in marginals[0].interval(0.5))
+        ends = (np.ravel(np.asarray(end)[node.element or ()])[entries] for end in marginals[0].interval(0.5))
         lines = [f"50% in {number(low, 2)} to {number(high, 2)}" for low, high in zip(*ends)]
     labels = _labels(node) if len(marginals) == 1 else ()
-    return [f"{short(label, 16)}: {line}" for label, line in zip(labels, lines)] if len(labels) else lines
+    return [f"{short(labels[i], 16)}: {line}" for i, line in zip(entries, lines)] if len(labels) else lines
 
 
 def _labels(node: Node) -> Any:

@@ -1,5 +1,6 @@
 """Plots of how runs went."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ from .text import extra
 
 _AXES = {"sweep": "sweep", "update": "element updates", "time": "seconds"}
 _MOST_ROWS, _MOST_LINES = 30, 10
+_BINS = 400  # along a plate
+_PALE = "#9db8d6"
 
 
 def record_of(fit: Fit) -> Record | None:
@@ -76,7 +79,9 @@ def plot_elbo(
 
 
 def plot_schedule(fit: Fit, ax: Any = None, *, sweeps: int = 12) -> Any:
-    """Which block was updated when. A bar's height is its share of the block's largest update.
+    """Which block was updated when. A block's row runs down its plate, and is filled where elements were updated.
+
+    The axis says if the run went on beyond the plot.
 
     Parameters
     ----------
@@ -96,21 +101,66 @@ def plot_schedule(fit: Fit, ax: Any = None, *, sweeps: int = 12) -> Any:
     if not shown.any():
         raise ModelError(f"sweeps must reach the first update, and is {sweeps!r}.")
     block, sweep, elements = record.block[shown], record.sweep[shown], record.elements[shown]
-    count = int(block.max()) + 1
-    largest = np.ones(len(record.blocks))
-    np.maximum.at(largest, record.block, record.elements)
-    per_sweep = np.bincount(sweep)[sweep]
+    count, per_sweep = int(block.max()) + 1, np.bincount(sweep)[sweep]
     start = sweep - 0.5 + (np.arange(len(sweep)) - np.searchsorted(sweep, sweep)) / per_sweep
-    heights = 0.8 * np.maximum(elements / largest[block], 0.06)
-    ax = axes(ax, 1.2 + 0.26 * min(count, _MOST_ROWS))
-    ax.bar(start, heights, 1 / per_sweep, block + 0.4 - heights, align="edge", color=ACCENT, edgecolor="white", lw=0.2)
+    sizes = _block_sizes(fit, record)
+    bars, marks, placed, unplaced = [], [], set(), False
+    for step, (row, left, width) in enumerate(zip(block, start, 1 / per_sweep)):
+        positions = record.positions[slice(*record.spans[step])] if step < len(record.spans) else ()
+        if len(positions) and sizes[row] > 1:
+            runs = _runs(positions, sizes[row])
+            placed.add(row)
+        else:
+            share = min(max(elements[step] / sizes[row], 0.06), 1.0)
+            runs, unplaced = np.array([[1 - share, 1.0]]), unplaced or elements[step] < sizes[row]
+        colour = ACCENT if len(positions) or elements[step] >= sizes[row] else _PALE
+        tops, bottoms = (row - 0.4 + 0.8 * runs).T
+        if len(runs) == 1:
+            bars.append((left, bottoms[0] - tops[0], width, tops[0], colour))
+        else:
+            marks += [[(left, a), (left + width, a), (left + width, b), (left, b)] for a, b in zip(tops, bottoms)]
+    ax = axes(ax, 1.2 + 0.26 * min(count, _MOST_ROWS) + 0.8 * min(count, 3) * bool(placed))
+    if bars:
+        *geometry, colours = zip(*bars)
+        ax.bar(*geometry, align="edge", color=colours, edgecolor="white", lw=0.2 * (len(block) < 200))
+    if marks:
+        ax.add_collection(extra("matplotlib.collections").PolyCollection(marks, facecolors=ACCENT, linewidths=0))
     ax.vlines(np.unique(sweep)[:-1] + 0.5, -0.6, count - 0.4, color="#cccccc", linewidth=0.6, zorder=0)
     rows = range(0, count, -(-count // _MOST_ROWS))
     ax.set_yticks(rows, [literal(record.blocks[row]) for row in rows])
-    cut = "" if record.complete or not shown.all() else f" (the first {len(block):,} updates)"
-    ax.set(xlabel=f"sweep{cut}", xlim=(0.5, sweep[-1] + 0.5), ylim=(count - 0.4, -0.6))
+    if placed and count <= _MOST_LINES:
+        ends = {row + side: f"{i:,}" for row in placed for side, i in ((-0.35, 0), (0.35, sizes[row] - 1))}
+        ax.secondary_yaxis("right", ylabel="element").set_yticks(list(ends), list(ends.values()), fontsize=8)
+    label = _sweep_label(fit, record, sweeps) + "\npale: how many elements, but not which" * bool(unplaced)
+    ax.set(xlabel=label, xlim=(0.5, sweep[-1] + 0.5), ylim=(count - 0.4, -0.6))
     whole_ticks(ax.xaxis)
     return ax
+
+
+def _block_sizes(fit: Fit, record: Record) -> np.ndarray:
+    """The elements of each block's plates, or else of its largest update."""
+    sizes = np.ones(len(record.blocks), int)
+    np.maximum.at(sizes, record.block, record.elements)
+    for row, (low, high) in set(zip(record.block, map(tuple, record.spans))):
+        names = [*filter(None, record.senders[row : row + 1]), *record.variables[row]]
+        plates = fit.graph[names[0]].plates if names[0] in fit.graph.nodes else ()
+        if high > low and (plates or len(names) > 1):  # several with no plate were made in a loop
+            sizes[row] = max(sizes[row], math.prod(x.size for x in plates), record.positions[low:high].max() + 1)
+    return sizes
+
+
+def _runs(positions: np.ndarray, size: int) -> np.ndarray:
+    """(runs, 2): the stretches of a plate that hold these positions, as shares of its length."""
+    bins = min(size, _BINS)
+    taken = np.bincount(positions.astype(np.int64) * bins // size, minlength=bins) > 0
+    return np.flatnonzero(np.diff(np.r_[False, taken, False])).reshape(-1, 2) / bins
+
+
+def _sweep_label(fit: Fit, record: Record, sweeps: int) -> str:
+    total = max(fit.sweeps, record.sweep[-1])
+    if not record.complete and record.sweep[-1] <= sweeps:
+        return f"sweep (cut short: the first {len(record.sweep):,} updates, of {total:,} sweeps)"
+    return f"sweep (cut short: the first {sweeps:,} of {total:,})" if sweeps < total else "sweep"
 
 
 def plot_residuals(fit: Fit, ax: Any = None) -> Any:
