@@ -23,7 +23,7 @@ from .held import Held
 from .inputs import Inputs, Known, carry_over, with_changing
 from .inspection import Inspector
 from .naming import Names, Part
-from .neighbors import Neighbors
+from .neighbors import Neighbors, neighbors
 from .program import Program
 from .qfactors.base import Messages, QFactor
 from .remote import Remote
@@ -217,31 +217,8 @@ class Core:
 
     # Updating
 
-    def update(self, block: Any, elements: Any = None, step: float | None = None) -> None:
-        """Makes one coordinate step on a block, or on each block of a name in turn.
-
-        Parameters
-        ----------
-        block : Block, str or vmp.schedules.Together
-            A variable's name also stands for the stored messages that go to it.
-        elements : int, array of int, slice or mask, optional
-            Flat positions in the plates. Those outside a `Block` are passed over.
-        step : float, optional
-            The share of the way to go, in natural parameters: over 0 and at most 1. By default a belief goes all the
-            way, and stored messages are damped as they need.
-
-        Examples
-        --------
-        >>> g = vmp.FactorGraph()
-        >>> x = g.add("x", vmp.Normal(0, sd=1), g.plate("site", 2))
-        >>> _ = g.add("y", vmp.Normal(x, sd=1), g["site"], observed=[2.0, 4.0])
-        >>> engine = vmp.Engine(g, changing="y")
-        >>> _ = engine.set_values({"y": [4.0, 8.0]})
-        >>> engine.update("x", elements=[1], step=0.5)
-        >>> engine.posterior()["x"].mean
-        array([1., 3.])
-        """
-        updating.update(self, block, elements, step)
+    update = updating.update
+    residual, pending, neighbors = residuals.residual, residuals.pending, neighbors
 
     def forget_residuals(self) -> None:
         """Call after stored messages have changed."""
@@ -318,89 +295,6 @@ class Core:
             qfactor.commit(belief, entropy)
         if disturb:
             self.tracker.forget()
-
-    # Residuals
-
-    def residual(self, block: Block | str, per_element: bool = False, *, elements: Any = None) -> Any:
-        """The ELBO that an update would gain now: exact for conjugate factors, and an estimate for others.
-
-        For stored messages it is about the KL divergence by which they would move the beliefs.
-
-        Parameters
-        ----------
-        block : Block or str
-            A name stands for all its blocks, and for the stored messages that go to it.
-        per_element : bool
-            Whether to give each element's residual, and not their sum.
-        elements : int, array of int, slice or mask, optional
-            Gives the residuals of just these flat positions, at a cost that follows their number.
-
-        Returns
-        -------
-        float or ndarray
-            In nats. With `per_element`, (*plates,); with `elements`, (n,) in their order. It is 0 outside the block.
-
-        Examples
-        --------
-        >>> g = vmp.FactorGraph()
-        >>> _ = g.add("y", vmp.Normal(g.add("x", vmp.Normal(0, sd=1)), sd=1), observed=2.0)
-        >>> engine = vmp.Engine(g, changing="y")
-        >>> _ = engine.set_values({"y": 4.0})
-        >>> round(engine.residual("x"), 6)
-        1.0
-        """
-        return residuals.residual(self, block, per_element, elements)
-
-    @_quietly
-    def pending(self, block: Block | str, threshold: float) -> tuple[np.ndarray, np.ndarray]:
-        """The elements that have more than `threshold` nats to gain.
-
-        Parameters
-        ----------
-        block : Block or str
-        threshold : float
-            In a schedule, `engine.negligible` is the least that matters to the run.
-
-        Returns
-        -------
-        elements : ndarray of int, (n,)
-            Flat positions, in rising order.
-        residuals : ndarray, (n,)
-        """
-        return residuals.pending(self, block, threshold)
-
-    def neighbors(self, block: Block | str, elements: Any = None) -> list[Any]:
-        """What an update can change the residuals of.
-
-        Parameters
-        ----------
-        block : Block or str
-        elements : int, array of int, slice or mask, optional
-            The flat positions that would be updated.
-
-        Returns
-        -------
-        list
-            Blocks. With `elements`, pairs of a block and its flat positions (n,), which a schedule may yield.
-
-        Examples
-        --------
-        >>> g = vmp.FactorGraph()
-        >>> spin, edge = g.variable("spin", vmp.families.Categorical(2), g.plate("site", 4)), g.plate("edge", 3)
-        >>> ends = spin[g.data("left", [0, 1, 2], edge)], spin[g.data("right", [1, 2, 3], edge)]
-        >>> _ = g.factor("coupling", vmp.Potential(np.eye(2), *ends), edge)
-        >>> vmp.Engine(g, q="mean-field").neighbors("spin", elements=[1])
-        [(Block('spin (colour 0)', 2 elements), array([0, 2]))]
-        """
-        span, around = self.names.span(block), self.neighborhood
-        if elements is None:
-            return around.of_blocks(span.blocks)
-        position = span.single(elements)
-        found = None if position is None else around.of_element(self.qfactor(span.blocks[0]), position)
-        if found is not None:
-            return found
-        parts = self.parts(block, elements)
-        return around.of_parts(around.feeding(span.feeders, parts) + parts)
 
     # The ELBO and the messages
 

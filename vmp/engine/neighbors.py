@@ -1,7 +1,7 @@
 """Whose residuals an update can change, by block and by element."""
 
 from functools import cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from scipy import sparse
@@ -12,6 +12,9 @@ from .coupling import incidence, influence
 from .naming import Part
 from .program import Program
 from .qfactors.base import QFactor
+
+if TYPE_CHECKING:
+    from .core import Core
 
 Neighbor = tuple[Block, np.ndarray]
 
@@ -144,3 +147,37 @@ class Neighbors:
         if relation is None:
             return gains.sum() / max(qfactor.size, 1)
         return relation @ (gains / np.maximum(np.bincount(relation.indices, minlength=len(gains)), 1))
+
+
+def neighbors(engine: "Core", block: Block | str, elements: Any = None) -> list[Any]:
+    """What an update can change the residuals of.
+
+    Parameters
+    ----------
+    block : Block or str
+    elements : int, array of int, slice or mask, optional
+        The flat positions that would be updated.
+
+    Returns
+    -------
+    list
+        Blocks. With `elements`, pairs of a block and its flat positions (n,), which a schedule may yield.
+
+    Examples
+    --------
+    >>> g = vmp.FactorGraph()
+    >>> spin, edge = g.variable("spin", vmp.families.Categorical(2), g.plate("site", 4)), g.plate("edge", 3)
+    >>> ends = spin[g.data("left", [0, 1, 2], edge)], spin[g.data("right", [1, 2, 3], edge)]
+    >>> _ = g.factor("coupling", vmp.Potential(np.eye(2), *ends), edge)
+    >>> vmp.Engine(g, q="mean-field").neighbors("spin", elements=[1])
+    [(Block('spin (colour 0)', 2 elements), array([0, 2]))]
+    """
+    span, around = engine.names.span(block), engine.neighborhood
+    if elements is None:
+        return around.of_blocks(span.blocks)
+    position = span.single(elements)
+    found = None if position is None else around.of_element(engine.qfactor(span.blocks[0]), position)
+    if found is not None:
+        return found
+    parts = engine.parts(block, elements)
+    return around.of_parts(around.feeding(span.feeders, parts) + parts)

@@ -121,8 +121,34 @@ class Residuals:
         return relation.indices[runs(relation.indptr, elements)[0]]
 
 
-def residual(engine: "Core", block: Any, per_element: bool, elements: Any) -> Any:
-    """See `Core.residual`."""
+def residual(engine: "Core", block: Block | str, per_element: bool = False, *, elements: Any = None) -> Any:
+    """The ELBO that an update would gain now: exact for conjugate factors, and an estimate for others.
+
+    For stored messages it is about the KL divergence by which they would move the beliefs.
+
+    Parameters
+    ----------
+    block : Block or str
+        A name stands for all its blocks, and for the stored messages that go to it.
+    per_element : bool
+        Whether to give each element's residual, and not their sum.
+    elements : int, array of int, slice or mask, optional
+        Gives the residuals of just these flat positions, at a cost that follows their number.
+
+    Returns
+    -------
+    float or ndarray
+        In nats. With `per_element`, (*plates,); with `elements`, (n,) in their order. It is 0 outside the block.
+
+    Examples
+    --------
+    >>> g = vmp.FactorGraph()
+    >>> _ = g.add("y", vmp.Normal(g.add("x", vmp.Normal(0, sd=1)), sd=1), observed=2.0)
+    >>> engine = vmp.Engine(g, changing="y")
+    >>> _ = engine.set_values({"y": 4.0})
+    >>> round(engine.residual("x"), 6)
+    1.0
+    """
     span = engine.names.span(block)
     if not span.blocks:
         return np.zeros(0) if per_element or elements is not None else 0.0
@@ -178,10 +204,24 @@ def _gains(engine: "Core", block: Block, everywhere: bool = False) -> np.ndarray
     return engine.tracker.gains(qfactor, None if everywhere else block)
 
 
+@np.errstate(all="ignore")
 def pending(engine: "Core", block: Any, threshold: float) -> tuple[np.ndarray, np.ndarray]:
-    """See `Core.pending`."""
+    """The elements that have more than `threshold` nats to gain.
+
+    Parameters
+    ----------
+    block : Block or str
+    threshold : float
+        In a schedule, `engine.negligible` is the least that matters to the run.
+
+    Returns
+    -------
+    elements : ndarray of int, (n,)
+        Flat positions, in rising order.
+    residuals : ndarray, (n,)
+    """
     if not isinstance(block, Block):
-        gains = residual(engine, block, True, None).ravel()
+        gains = residual(engine, block, per_element=True).ravel()
         return (elements := (gains > threshold).nonzero()[0]), gains[elements]
     if engine.remote and not engine.qfactor(block).at_hand:
         return engine.remote.pending(block, threshold)

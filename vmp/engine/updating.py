@@ -20,8 +20,30 @@ if TYPE_CHECKING:
 _FEW = 24  # elements; fewer are updated sooner one by one, where their q-factor is a field
 
 
-def update(engine: "Core", block: Any, elements: Any, step: float | None) -> None:
-    """See `Core.update`."""
+def update(engine: "Core", block: Any, elements: Any = None, step: float | None = None) -> None:
+    """Makes one coordinate step on a block, or on each block of a name in turn.
+
+    Parameters
+    ----------
+    block : Block, str or vmp.schedules.Together
+        A variable's name also stands for the stored messages that go to it.
+    elements : int, array of int, slice or mask, optional
+        Flat positions in the plates. Those outside a `Block` are passed over.
+    step : float, optional
+        The share of the way to go, in natural parameters: over 0 and at most 1. By default a belief goes all the
+        way, and stored messages are damped as they need.
+
+    Examples
+    --------
+    >>> g = vmp.FactorGraph()
+    >>> x = g.add("x", vmp.Normal(0, sd=1), g.plate("site", 2))
+    >>> _ = g.add("y", vmp.Normal(x, sd=1), g["site"], observed=[2.0, 4.0])
+    >>> engine = vmp.Engine(g, changing="y")
+    >>> _ = engine.set_values({"y": [4.0, 8.0]})
+    >>> engine.update("x", elements=[1], step=0.5)
+    >>> engine.posterior()["x"].mean
+    array([1., 3.])
+    """
     if (requests := getattr(block, "requests", None)) is not None:
         if elements is not None:
             raise ModelError("elements go inside Together, as (block, elements).")
