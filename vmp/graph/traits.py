@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from .factor import Distribution
 
 Arguments = Mapping[str, np.ndarray]  # by port, (*batch, *the argument's shape); the batches broadcast
+PRECISION_POWERS = {"sd": -2, "variance": -1, "precision": 1}  # that turn each kind of spread into a precision
 
 
 class Traits:

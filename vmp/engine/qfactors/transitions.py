@@ -17,6 +17,7 @@ from ...graph.factor import traits_of
 from ...graph.factor_graph import FactorGraph
 from ...graph.nodes import Data, FactorNode, Variable, sizes
 from ...graph.noiseless import noise_masks
+from ...graph.traits import PRECISION_POWERS
 from ...graph.validate import is_unknown
 from ...kernels import linalg
 from ...kernels.roots import Root, square_root
@@ -128,7 +129,7 @@ class Step:
         """(*plates, size), where they are known."""
         if self._is_vector:
             return linalg.diagonal(self.matrices()[0])
-        return self._spreads() ** {"sd": 2, "variance": 1, "precision": -1}[self._kind]
+        return self._spreads() ** -PRECISION_POWERS[self._kind]
 
     # The shocks
 

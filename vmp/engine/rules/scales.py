@@ -20,13 +20,13 @@ from ...graph.factor_graph import FactorGraph
 from ...graph.functions import log
 from ...graph.nodes import FactorNode
 from ...graph.polynomial import Polynomial, Table, Term, product, summed
+from ...graph.traits import PRECISION_POWERS
 from ...kernels import special, tilted
 from ...kernels.changing import Changing
 from .base import StoredMessages, Tables
 from .ep import ExpectationPropagation
 from .likelihoods import Likelihood, Tilt, Unsuited, scalar_tilt
 
-_POWERS = {"precision": 1, "variance": -1, "sd": -2}
 _SCAN, _NODES = np.arange(-100.0, 101, 2.5), np.linspace(0, 1, 64)  # logs of a spread; and shares of its likely range
 _DEPTH = 14.0  # nats
 _NARROWING = 0.98  # the most of a cavity's variance that a site leaves, so that every cavity stays proper
@@ -39,7 +39,7 @@ class ScaleMixture(Likelihood):
         out: Any = node.out
         is_prior = out is not None and out.observed is None and isinstance(out.family, Gaussian) and not node.steps
         traits = traits_of(node) if is_prior else None
-        if traits is None or traits.correlated or traits.spread is None or traits.spread[1] not in _POWERS:
+        if traits is None or traits.correlated or traits.spread is None or traits.spread[1] not in PRECISION_POWERS:
             raise Unsuited("it is no Gaussian prior of independent coordinates")
         (port, kind), arguments = traits.spread, node.factor.arguments
         parts, mean = arguments[port].walk(), arguments[str(traits.mean)]
@@ -58,7 +58,9 @@ class ScaleMixture(Likelihood):
             raise Unsuited("its coordinates have no spreads of their own, with known priors")
         super().__init__(node, (out - mean,), out.shape)
         self.local, self._log_prior = local, self.prior.log_density()
-        self.precision: Expression = arguments[port] if kind == "precision" else arguments[port] ** _POWERS[kind]
+        self.precision: Expression = (
+            arguments[port] if kind == "precision" else arguments[port] ** PRECISION_POWERS[kind]
+        )
 
     def _at(self, logs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The prior's log density and the Gaussian's variance, at logs (nodes, *rows) of the spreads."""

@@ -11,6 +11,7 @@ from ...families.powers import power_name
 from ...graph.expressions import Add, Apply, Indexed, Pick
 from ...graph.factor import traits_of
 from ...graph.nodes import Variable, sizes
+from ...graph.traits import PRECISION_POWERS
 from ..core import Core, State
 from ..program import Program
 from ..qfactors.base import Messages, QFactor
@@ -103,7 +104,7 @@ def ard_updates(program: Program, leaders: Collection[QFactor]) -> list[ARDUpdat
         if not traits.gaussian or traits.correlated or not (traits.precision or traits.spread):
             continue
         port, kind = traits.spread or (str(traits.precision), "precision")
-        argument, power = node.factor.arguments[port], {"sd": -2, "variance": -1, "precision": 1}[kind]
+        argument, power = node.factor.arguments[port], PRECISION_POWERS[kind]
         qfactor, latent = program.qfactor_of.get(variable), [x for x in argument.walk() if x in program.qfactor_of]
         if (
             qfactor is not None

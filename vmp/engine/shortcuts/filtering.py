@@ -13,6 +13,7 @@ from ...graph.factor import traits_of
 from ...graph.factor_graph import FactorGraph
 from ...graph.groups import CHAIN
 from ...graph.nodes import FactorNode, Variable
+from ...graph.traits import PRECISION_POWERS
 from ..qfactors.transitions import Step, affine_map, is_gaussian, steps_of
 
 _MOST = 16  # numbers in all the parameters
@@ -113,7 +114,7 @@ class StateSpaceModel:
 
 def _variances(step: Step, values: Any, count: int) -> np.ndarray:
     """(count, size)."""
-    power = {"sd": 2, "variance": 1, "precision": -1}[traits_of(step.node).spread[1]]  # type: ignore[index]
+    power = -PRECISION_POWERS[traits_of(step.node).spread[1]]  # type: ignore[index]
     spreads = evaluate(step.spread, values)
     return np.broadcast_to(spreads.reshape(len(spreads), -1) ** power, (count, math.prod(step.chain.shape)))
 

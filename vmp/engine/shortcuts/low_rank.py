@@ -10,11 +10,10 @@ from ...graph.evaluate import along, evaluate
 from ...graph.expressions import Add, Expression, Product, referent
 from ...graph.factor import traits_of
 from ...graph.nodes import FactorNode, Variable, sizes
+from ...graph.traits import PRECISION_POWERS
 from ...kernels.low_rank.spreads import Spread
 from ..core import Core
 from ..products import Products
-
-_POWERS = {"sd": -2, "variance": -1, "precision": 1}
 
 
 class Precision(NamedTuple):
@@ -46,7 +45,7 @@ def precision_of(engine: Core, node: FactorNode) -> Precision | None:
     """None unless the node is a Gaussian of independent coordinates, with a precision of that form."""
     if node.out is None or node.mask is not None or not (traits := traits_of(node)).spread or traits.correlated:
         return None
-    argument, power = node.factor.arguments[traits.spread[0]], _POWERS[traits.spread[1]]
+    argument, power = node.factor.arguments[traits.spread[0]], PRECISION_POWERS[traits.spread[1]]
     variables = latent_in(engine, argument)
     if not all(isinstance(x.family, Gamma) and _is_plain(engine, x) for x in variables):
         return None

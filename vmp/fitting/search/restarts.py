@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from ...engine.core import IMPOSSIBLE, State
 from ...engine.states import are_coupled, discrete_qfactors, possible_states, sure_of
 from ...errors import ConvergenceWarning, ModelError, NumericalError
-from ...factors import BlackBox
 from ...families import Gaussian
+from ...graph.expressions import Opaque
 from ..engine import Engine
 from ..fit import Fit, Restart
 from ..progress import Progress
@@ -54,7 +54,7 @@ def _is_cheap(engine: Engine) -> bool:
 
 def _black_box_inputs(engine: Engine) -> int:
     """How many latent numbers are read by densities that may be of any shape."""
-    boxes = (node for node in engine.folded.factors if isinstance(node.factor, BlackBox))
+    boxes = (x for x in engine.folded.factors if x.out is None and isinstance(x.log_density(), Opaque))
     inputs = {x for node in boxes for x in node.variables if x in engine.qfactor_of}
     return sum(x.weight for x in {engine.qfactor_of[x] for x in inputs if isinstance(x.family, Gaussian)})
 

@@ -17,6 +17,7 @@ from ...families.student import Student
 from ...graph.expressions import Choice, Expression, Pick, PlateSum, Product, referent
 from ...graph.factor import traits_of
 from ...graph.nodes import FactorNode, Variable, sizes
+from ...graph.traits import PRECISION_POWERS
 from ...graph.validate import is_unknown
 from ...kernels import links
 from ...kernels.threads import split
@@ -117,7 +118,7 @@ def _over_spread(query: Query, node: FactorNode, jointly: bool) -> Any:
 
     def distributions(tile: slice) -> Any:
         at = {source: own[tile] for source, own in values.items()}
-        own = value_of(argument, plates, at) ** {"sd": 2, "variance": 1, "precision": -1}[kind]
+        own = value_of(argument, plates, at) ** -PRECISION_POWERS[kind]
         own = with_ndim(own, 1 + ndim)[..., None] * np.eye(family.shape[0]) if full else with_ndim(own, 1 + ndim)
         return _normal(family, location[None], own + with_ndim(moments.spread, ndim + full), full)
 
