@@ -247,8 +247,9 @@ class Stepper:
         if qfactor in self._slack:
             is_stalled = search.most < _MOST_SLACK / 100 and search.length < 0.1
             self._stalled[qfactor] = search.best if is_stalled and elements is None else None
-        # Links give a Gaussian a positive curvature, so only rounding can spoil it.
-        if qfactor.gaussians and search.most < 0.1 and not self._is_estimated(qfactor) and not math.isfinite(widening):
+        # Links give a Gaussian a positive curvature, so only rounding can spoil it. A rough rule may curve either way.
+        is_stuck = search.best is old if qfactor in self._slack else search.most < 0.1
+        if qfactor.gaussians and is_stuck and not self._is_estimated(qfactor) and not math.isfinite(widening):
             raise NumericalError(SINGULAR.format(qfactor.name))
         return messages
 

@@ -291,6 +291,11 @@ def _times(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     return _apply(left[:, :, None], right)
 
 
+def _symmetric(matrix: np.ndarray) -> np.ndarray:
+    """At a row of high leverage, each update would multiply a site's asymmetry from rounding by thousands."""
+    return matrix if len(matrix) == 1 else 0.5 * (matrix + matrix.swapaxes(0, 1))
+
+
 def _inverse(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """With the determinant."""
     if len(matrix) == 1:
@@ -319,7 +324,7 @@ def _site(cavity: Cavity, cov: np.ndarray, slope: np.ndarray, curvature: np.ndar
     """The site that gives one part its tilted moments. `cov` is that of the sum of all the parts."""
     kept = kept + _times(curvature, cov - cavity.cov)
     inverse = _inverse(np.maximum(kept, _SHARPEST) if len(kept) == 1 else kept)[0]
-    precision = _times(inverse, curvature)
+    precision = _symmetric(_times(inverse, curvature))
     return np.concatenate([(_apply(inverse, slope) + _apply(precision, cavity.mean))[:, None], precision], 1)
 
 
