@@ -122,6 +122,10 @@ class GaussianField(Distribution):
         """As `Distribution.is_proper`."""
         return self._field.is_proper
 
+    def without_flat(self, values: np.ndarray) -> np.ndarray:
+        """As `Distribution.without_flat`."""
+        return values if self.is_proper() else self._field.projected(values)
+
     def log_density(self, x: Expression, sd: Any = None, precision: Any = None) -> Expression:
         field, along = self._field, x.plates[-1:]
         precision = (sd**2) ** -1 if precision is None else precision

@@ -136,6 +136,14 @@ class MultivariateNormal(Distribution):
         known = _known_matrix(self.arguments["precision"]) if "precision" in self.arguments else None
         return known is None or bool((_rank(evaluate(known)) == known.shape[0]).all())
 
+    def without_flat(self, values: np.ndarray) -> np.ndarray:
+        """As `Distribution.without_flat`, where the mean and the singular matrix are constants."""
+        known, mean = None if self.is_proper() else _known_matrix(self.arguments["precision"]), self.arguments["mean"]
+        if not (isinstance(known, Constant) and isinstance(mean, Constant)):
+            return values
+        null = np.linalg.svd(known.values)[2][int(_rank(known.values)) :]
+        return values - (values - mean.values) @ null.T @ null
+
     def check(self, out: Variable | None) -> None:
         if out is not None and out.has_partial_values() and not self.is_proper():
             raise DataError("under a singular precision it cannot have gaps. Observe it through a child.")

@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cache, partial, reduce
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from scipy import sparse
@@ -67,13 +67,23 @@ class Expander:
         """
         moves = any(x in self.origins or getattr(x, "changing", None) for x in node.leaves)
         if moves or math.prod(sizes(node.plates)) > _KEPT:
-            return self._factor(node, childless)[0]
+            return self._about(node)._factor(node, childless)[0]
         gaps = [x in self.dropped for x in node.variables if x.missing is not None]
         key = (bool(gaps) and childless, *gaps, *map(self.scales.get, node.variables))
         if (terms := node.expansions.get(key)) is None:
             terms, own = Expander(self.dropped, self.scales, together=self._together)._factor(node, childless)
             node.expansions.update({key: terms} if own else {})
         return list(terms)
+
+    def _about(self, node: FactorNode) -> "Expander":
+        """Without the part of an origin along which the density is flat, whose terms would only cancel."""
+        if node.out is None or node.out not in self.origins:
+            return self
+        origin = self.origins[node.out]
+        if (kept := cast(Any, node.factor).without_flat(origin)) is origin:
+            return self
+        origins = {**self.origins, node.out: kept}
+        return Expander(self.dropped, self.scales, origins, self._together)
 
     def _factor(self, node: FactorNode, childless: bool) -> tuple[Polynomial, bool]:
         """The terms, and whether they can be kept. A black box's hold its draws, and depend on q."""

@@ -210,6 +210,10 @@ class Distribution(Factor):
         """Whether it integrates to 1. A Gaussian with a singular precision is flat in some direction, and does not."""
         return True
 
+    def without_flat(self, values: np.ndarray) -> np.ndarray:
+        """Values of its variable that have the same density, less any part along which that is flat."""
+        return values
+
     def categories(self, name: str) -> Plate | None:
         """The names that it gives to the states of the variable `name`, if any."""
         return None

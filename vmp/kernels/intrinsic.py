@@ -95,6 +95,7 @@ class Field:
         self.rank = size - len(null) - int(self.loose.sum())
         self.is_proper = len(held) == len(null) and not self.loose.any()
         whole = Subspace(_rows(null, size), np.array(pins, np.intp))
+        self._null = whole.basis
         self.subspace = Subspace(whole.basis[held], whole.pins) if held else None
         links = sparse.triu(matrix, 1).tocoo()
         self.left, self.right, own = links.row.astype(np.intp), links.col.astype(np.intp), np.arange(size)
@@ -110,6 +111,11 @@ class Field:
             self._values, self.variances = self._values * factors[pattern.rows], self.variances / factors
             self.logdet += np.log(factors).sum() - np.log(factors[whole.pins]).sum()
         self.diagonal, self.weights = self._values[:size] * ~self.loose, self._values[size:]
+
+    def projected(self, values: np.ndarray) -> np.ndarray:
+        """Values (..., size), less their part in the null space."""
+        rows = np.broadcast_to(values, (*values.shape[:-1], self.size)).reshape(-1, self.size)
+        return (rows - rows @ self._null.T @ self._null).reshape(*values.shape[:-1], self.size)
 
     def noise(self, rng: np.random.Generator, samples: int) -> np.ndarray:
         """Draws (samples, size), in units of each element's sd, with every null direction at zero."""
