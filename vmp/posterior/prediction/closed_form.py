@@ -10,7 +10,7 @@ from ...families.base import Belief, with_ndim
 from ...families.categorical import Discrete
 from ...families.densities import log_density
 from ...families.derived import Probabilities
-from ...families.gamma import GammaBelief
+from ...families.gamma import GammaBelief, TiltedGammaBelief
 from ...families.gaussian import DiagonalGaussian
 from ...families.mixture import Mixture
 from ...graph.evaluate import along
@@ -198,6 +198,8 @@ def _compound(query: Query, node: FactorNode, port: str) -> Any:
         belief = DiagonalGaussian(belief.family, belief.mean, belief.var)
     elif isinstance(belief.family, Gaussian) or belief.family.support.ndim > 1:
         return None  # its parameters are not one number for each coordinate
+    elif isinstance(belief, TiltedGammaBelief):
+        return None  # nothing is conjugate to it
     parent = belief.map(lambda array: with_ndim(read_at(reference, array, plates), len(plates) + len(family.shape)))
     if reference is not argument:  # only a Gamma stays what it is when known values multiply it
         if not isinstance(parent, GammaBelief):

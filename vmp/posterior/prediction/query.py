@@ -13,9 +13,12 @@ import numpy as np
 
 from ...errors import DataError, ModelError, about
 from ...families import Gamma, Gaussian
+from ...families.base import with_ndim
 from ...families.categorical import Discrete
 from ...families.densities import given_seen
 from ...graph.arrays import require_memory
+from ...graph.conditions import Condition
+from ...graph.evaluate import evaluate
 from ...graph.expressions import Expression, Product
 from ...graph.factor_graph import FactorGraph
 from ...graph.groups import AUTO, PREDICTIVE
@@ -133,7 +136,15 @@ class Query:
         return [self.factor(node) for node in self.model.densities(self.model[variable.name])]
 
     def parents(self, variable: Variable) -> list[Variable]:
-        return parents_of(self.densities(variable), variable)
+        gates = (self.variable(gate) for condition in self._alternatives(variable) for gate, _ in condition)
+        return list(dict.fromkeys([*parents_of(self.densities(variable), variable), *gates]))
+
+    def _alternatives(self, variable: Variable) -> dict[Condition, list[FactorNode]]:
+        """Its densities in each submodel, if it is in several."""
+        found = defaultdict(list)
+        for node in self.densities(variable) if self.model.conditions else ():
+            found[self.model.conditions.get(node.name, ())].append(node)
+        return found if len(found) > 1 else {}
 
     # What is known
 
@@ -246,6 +257,17 @@ class Query:
         if not densities or (undirected and not variable.complete):
             why = f"is tied by the undirected factor {undirected[0].name!r}" if undirected else "has no density"
             raise ModelError(f"{variable.name!r} {why}, so it cannot be simulated. Fit the model, and sample from q.")
+        values = None
+        for condition, own in (self._alternatives(variable) or {(): densities}).items():
+            found = self._simulated(variable, own, draws, n, rng, keep_seen)
+            gates = ((self.variable(gate), state) for gate, state in condition)
+            holds = np.all(np.broadcast_arrays(True, *(evaluate(x, draws) == state for x, state in gates)), 0)
+            values = found if values is None else np.where(with_ndim(holds, found.ndim), found, values)
+        return values
+
+    def _simulated(
+        self, variable: Variable, densities: list[FactorNode], draws: Draws, n: int, rng: Any, keep_seen: bool
+    ) -> Any:
         seen = variable.with_gaps if variable.observed is not None and self.fit is not None else None
         if densities[0].steps and not self.is_fixed(variable) and variable not in draws:
             return paths(variable, densities, draws, n, rng, seen)
