@@ -65,7 +65,7 @@ class LeaveOneOut:
 
     @property
     def p_loo(self) -> float:
-        """The effective number of the parameters that are drawn; a row's own variables are integrated out instead."""
+        """The effective number of parameters, not counting a row's own variables."""
         return float((self.copies * self.fitted).sum()) - self.elpd
 
     @property
@@ -82,15 +82,22 @@ class LeaveOneOut:
         return "\n".join(lines)
 
 
+def _at_draws(fit: Any, likelihood: Likelihood, draws: int, seed: Any) -> np.ndarray:
+    """(draws, units)."""
+    query, units = suited(Query(fit.graph, fit, None, draws, seed), [likelihood]), likelihood.units
+    batches = Batches(query, units.nodes, likelihood.variables)
+    require_memory(3 * batches.count * units.size, "leave-one-out")
+    return np.concatenate([likelihood(values, size) for size, values in batches])
+
+
 def estimated(fit: Any, units: Units, draws: int | None, seed: Any) -> LeaveOneOut:
     if draws is not None:
         require_count("draws", draws, FEWEST)  # for the tail of the weights
     likelihood = Likelihood(Query(fit.graph, fit), units)
-    query = suited(Query(fit.graph, fit, None, draws or likelihood.draws, seed), [likelihood])
-    batches = Batches(query, units.nodes, likelihood.variables)
-    require_memory(3 * batches.count * units.size, "leave-one-out")
-    logs = np.concatenate([likelihood(values, size) for size, values in batches])
-    fitted, pointwise = (sign * (logsumexp(sign * logs, 0) - math.log(len(logs))) for sign in (1, -1))
+    logs = seen = _at_draws(fit, likelihood, draws or likelihood.draws, seed)
+    if likelihood.pools:  # its densities have already left each unit out of its group's effect
+        seen = _at_draws(fit, Likelihood(Query(fit.graph, fit), units, integrates=False), len(logs), seed)
+    fitted, pointwise = logsumexp(seen, 0) - math.log(len(seen)), math.log(len(logs)) - logsumexp(-logs, 0)
     shapes = np.full(units.size, -np.inf)
     for unit in np.flatnonzero(np.ptp(logs, 0) > _EVEN):
         weights, shapes[unit] = smoothed_weights(-logs[:, unit])

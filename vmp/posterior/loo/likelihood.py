@@ -36,6 +36,11 @@ class Likelihood:
         """How many can be afforded."""
         return int(np.clip(WORK / (2 * self._width + self.work + sum(map(entries, self.variables))), FEWEST, _MOST))
 
+    @property
+    def pools(self) -> bool:
+        """Whether it integrates out variables that several units share."""
+        return self._groups is not None and self._groups.variables[0].plates[0].size < self.units.size
+
     def __call__(self, draws: Draws, n: int) -> np.ndarray:
         """(n, units)."""
         logs = np.empty((n, self.units.size))

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from ...errors import ModelError
+from ...families import Wishart
 from ...families.categorical import Discrete
 from ...graph.groups import AUTO
 from ...graph.nodes import Variable
@@ -71,5 +72,8 @@ def _default_names(fit: Any) -> tuple[tuple[str, ...], list[str]]:
     variables = [fit.graph[name] for name in (*fit, *(name for name, x in fit.graph.definitions.items() if x.summary))]
     small = [x for x in variables if _rows(x) <= (_MOST_STATES if isinstance(x.family, Discrete) else MOST_ROWS)]
     small = [x for x in small if x.name not in getattr(fit.graph.design, "details", ())]
+    # A precision matrix's entries have such heavy tails that what is defined from it says more.
+    restated = {x.name for own in fit.graph.definitions.values() if own.summary for x in own.variables}
+    small = [x for x in small if not (isinstance(x.family, Wishart) and x.name in restated)]
     listed = dict.fromkeys(x.name for x in small[:MOST_VARIABLES] or sorted(variables, key=_rows)[:1])
     return tuple(listed), [variable.name for variable in variables if variable.name not in listed]
