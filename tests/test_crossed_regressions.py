@@ -1,0 +1,106 @@
+"""Default answers on random small regressions, against importance sampling. VMP_CROSSED=a:b sets the seeds."""
+
+import os
+
+import numpy as np
+import pandas as pd
+import pytest
+from pytest import approx
+from scipy import stats
+
+import vmp
+from tests.random_regressions import RandomRegression
+
+pytestmark = pytest.mark.filterwarnings("error")
+SEEDS = [1, 2, 5, 7, 9, 16, 63]
+if "VMP_CROSSED" in os.environ:
+    SEEDS = list(range(*map(int, os.environ["VMP_CROSSED"].split(":"))))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_answer_is_the_posterior(seed, tmp_path):
+    model = RandomRegression(seed)
+    fit, exact = vmp.infer(model.graph(), **model.options), model.posterior(12_000)
+    errors, evidence = model.errors(fit, exact), exact[2]
+    assert fit.converged and fit.elbo < evidence + 0.1, model
+    if "gate" in model.features:  # a mixture is not conditioned, and q keeps its gates apart
+        assert max(errors.values()) < 0.8 and evidence - 4 < fit.log_evidence, model
+    else:
+        assert max(errors.values()) < 0.3 and fit.log_evidence == approx(evidence, abs=0.25), model
+
+    fit.save(tmp_path / "fit.vmp")
+    new = {"X": model.X[:3]} | ({} if model.effect == "none" else {"group": model.group[:3]})
+    loaded = vmp.load(tmp_path / "fit.vmp")
+    assert loaded.predict("y", new, draws=50).mean == approx(fit.predict("y", new, draws=50).mean, rel=1e-4)
+    assert np.isfinite(loaded.score(new | {"y": model.y[:3]}, draws=50)).all()
+
+
+def test_a_likelihood_that_curves_upward_is_not_taken_for_a_singular_precision():
+    model = RandomRegression(70)
+    assert model.likelihood == "inflated Poisson" and vmp.infer(model.graph()).converged
+
+
+@pytest.mark.parametrize("family", ["ordinal", "ordinal_probit"])
+def test_expectation_propagation_with_one_wild_covariate(family):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"y": np.r_[1, rng.integers(4, size=79)], "x": np.r_[99999, rng.normal(size=79)]})
+    fit = vmp.infer(vmp.models.regression("y ~ x", table, family), max_sweeps=60)
+    # The wild row alone pins the slope: its predictor is a draw of the noise, about its level's cutpoints.
+    noise = stats.logistic if family == "ordinal" else stats.norm
+    assert 99999 * fit["x"].sd == approx(noise.std(), rel=0.06)
+
+
+def test_a_prediction_from_a_rate_with_any_prior():
+    g = vmp.FactorGraph()
+    g.add("n", vmp.Poisson(g.add("rate", vmp.HalfNormal(2.0))), g.plate("row", 3), observed=[1, 4, np.nan])
+    rates = np.linspace(0, 15, 3001)
+    weights = stats.halfnorm.pdf(rates, scale=2) * rates**5 * np.exp(-2 * rates)
+    mean, square = (np.average(rates**power, weights=weights) for power in (1, 2))
+    found = vmp.infer(g).predict("n")
+    assert (found.mean[2], found.var[2]) == approx((mean, mean + square - mean**2), rel=0.01)
+
+
+def test_the_effective_number_of_parameters_counts_the_groups():
+    """With known sds it is near the trace of the hat matrix."""
+    rng, group = np.random.default_rng(0), np.arange(600) // 20
+    g = vmp.FactorGraph()
+    row, effect = g.plate("row", 600), g.add("effect", vmp.Normal(0, sd=1), g.plate("groups", 30))
+    y = rng.normal(size=30)[group] + rng.normal(size=600)
+    g.add("y", vmp.Normal(g.add("mean", vmp.Normal(0, sd=1)) + effect[g.data("group", group, row)], sd=1), row, y)
+    assert vmp.infer(g).loo(draws=400).p_loo == approx(30 * 20 / 21, rel=0.15)
+
+
+_STEPS = np.diff(np.eye(30), axis=0)
+FLAT = {  # a density, whether it lies along a plate, and a direction in which it is flat
+    "level": (lambda a: vmp.RandomWalk(1, precision=a, constrain=None), True, np.ones(30)),
+    "slope": (lambda a: vmp.RandomWalk(2, precision=a), True, np.linspace(-1, 1, 30)),
+    "penalty": (lambda a: vmp.MultivariateNormal(0, precision=a * (_STEPS.T @ _STEPS)), False, np.ones(30)),
+}
+
+
+@pytest.mark.parametrize("name", FLAT)
+def test_data_far_along_a_flat_direction(name):
+    density, is_plated, direction = FLAT[name]
+
+    def answers(size):
+        g = vmp.FactorGraph()
+        plates = g.plate("step", 30) if is_plated else ()
+        field = g.add("field", density(g.add("a", vmp.Gamma(2, rate=1))), plates)
+        g.add("y", vmp.Normal(field, sd=1), plates, observed=3 * np.sin(np.arange(30)) + size * direction)
+        fit = vmp.infer(g)
+        return np.r_[fit["field"].mean - size * direction, fit["field"].sd, fit["a"].mean, fit.log_evidence]
+
+    assert answers(1e9) == approx(answers(0.0), abs=1e-3)
+
+
+def test_prior_draws_follow_the_submodel():
+    g = vmp.FactorGraph()
+    outer, inner, row = g.add("outer", vmp.Bernoulli(0.5)), g.add("inner", vmp.Bernoulli(0.5)), g.plate("row", 2)
+    with g.when(outer, 0):
+        g.add("y", vmp.Normal(-10, sd=0.1), row, observed=[0.0, 1.0])
+    for state in range(2):
+        with g.when(outer, 1), g.when(inner, state):
+            g.add("y", vmp.Normal(10 * state, sd=0.1), row, observed=[0.0, 1.0])
+    draws = vmp.sample_prior(g, 200, seed=0)
+    assert abs(draws["y"] - np.where(draws["outer"], 10 * draws["inner"], -10)[:, None]).max() < 0.6
+    assert set(np.rint(vmp.sample_prior(g, 200, "y", seed=0) / 10).ravel()) == {-1, 0, 1}
