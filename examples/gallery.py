@@ -86,13 +86,9 @@ grid = vmp.models.markov_random_field(nx.grid_2d_graph(30, 30), rng.normal(size=
 runs = {name: vmp.infer(grid, name, restarts=1, accelerate=False) for name in ("cyclic", "residual")}
 shuffled = vmp.infer(mixture, "random", restarts=1)
 save_plots("elbo", lambda ax: viz.plot_elbo(runs, ax), lambda ax: viz.plot_elbo(runs, ax, by="update", gap=True))
-greedy = vmp.infer(
-    vmp.models.markov_random_field(nx.grid_2d_graph(8, 8), rng.normal(size=(64, 2)), 0.7),
-    "residual",
-    q="mean-field",
-    restarts=1,
-)
-save_plots("elements", lambda ax: viz.plot_schedule(greedy, ax, sweeps=4))
+field = vmp.models.markov_random_field(nx.grid_2d_graph(8, 8), rng.normal(size=(64, 2)), coupling=0.7)
+splashes = vmp.infer(field, vmp.schedules.Splash(), rule="bp")
+save_plots("elements", lambda ax: viz.plot_schedule(splashes, ax, sweeps=4))
 save_plots("schedule", lambda ax: viz.plot_schedule(shuffled, ax), lambda ax: viz.plot_residuals(shuffled, ax))
 
 # Posteriors

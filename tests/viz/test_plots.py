@@ -58,7 +58,7 @@ def test_the_schedule_says_where_the_record_ends(ax, monkeypatch):
     monkeypatch.setattr(recording, "MOST_STEPS", 5)
     monkeypatch.setattr(recording, "MOST_WATCHED", 2)
     label = viz.plot_schedule(plain_fit(faithful(), 4, schedule=lambda engine: [("z", [3]), "mean"]), ax).get_xlabel()
-    assert label == "sweep (cut short: the first 5 updates, of 4 sweeps)\npale: how many elements, but not which"
+    assert label == "sweep (cut short: the first 5 updates, of 4 sweeps)\ngrey: how many elements, but not which"
 
 
 def test_residual_lines_add_up_to_the_rise_of_the_elbo(fit, ax):

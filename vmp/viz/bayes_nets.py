@@ -23,7 +23,7 @@ def table_nodes(graph: FactorGraph) -> set[str]:
     tables = [x for x in tables if all(plate.name.rstrip("'").endswith("_states") for plate in x.plates)]
     densities = [density for table in tables for density in graph.densities(table)]
     counts = [x for density in densities for x in density.inputs if isinstance(x, Data)]
-    return {x.name for x in (*tables, *densities, *counts)}
+    return {x.name for x in (*tables, *counts)} | {x.name for x in densities}
 
 
 def is_bayes_net(graph: FactorGraph) -> bool:

@@ -122,7 +122,7 @@ def _centres(diagram: Diagram, sizes: Sizes, fixed: Positions) -> np.ndarray:
     centres[pinned] = np.array(list(fixed.values())) * (sizes.nodes.max() + sizes.notes.max() + 60)
     # Each free node would like to be at the mean of its neighbours; a part with no fixed node, at the origin.
     laplacian = np.diag(joined.sum(1) + 1e-9) - joined
-    centres[free] = np.linalg.solve(laplacian[np.ix_(free, free)], joined[np.ix_(free, pinned)] @ centres[pinned])
+    centres[free] = np.linalg.solve(laplacian[free][:, free], joined[free] @ centres)
     wanted, is_placed, lines = centres.copy(), np.isin(np.arange(count), pinned), [np.zeros((0, 2))]
     for a, b in np.argwhere(np.triu(joined) & np.outer(is_placed, is_placed)):
         lines.append(np.linspace(centres[a], centres[b], 30))

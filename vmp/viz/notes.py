@@ -1,5 +1,6 @@
 """From a graph or a fit to its diagram, with the lines of text beside each node."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping
@@ -28,7 +29,7 @@ from .text import estimate, number, short, visible
 
 _LISTED = 6  # estimates beside a node
 _LARGEST = 2**24  # probabilities or coordinates
-_MOST_CARDS = 250  # a larger Bayesian network folds
+_MOST_CARDS, _MOST_TABLES = 1500, 250  # variables; a larger Bayesian network folds, as cards and as a factor graph
 _CONDITIONED = "conditioned on"
 
 
@@ -72,8 +73,9 @@ def annotated(
     else:
         without_table_plates(diagram, graph)
         size = sum(node.kind == "variable" and node.source.is_discrete for node in diagram.nodes.values())
-        is_net = is_bayes_net(graph) and not (fold and size > _MOST_CARDS)
-        if is_net and not (factors or names or rules):
+        factors = factors or names or rules
+        is_net = is_bayes_net(graph) and not (fold and size > (_MOST_TABLES if factors else _MOST_CARDS))
+        if is_net and not factors:
             return as_cards(diagram, graph, fit)
         diagram = folded(diagram) if fold and not is_net else diagram
     joints, apart, chosen = _joints(graph, unroll), _apart(subject, graph), rules_by_factor(subject, graph)
@@ -161,11 +163,13 @@ def _posterior(fit: Fit, node: Node, left_out: Mapping[Plate, np.ndarray]) -> li
     means, sds = (np.concatenate([array.ravel() for array in gathered(quantity)]) for quantity in ("mean", "sd"))
     masks = [held(variable, left_out)[node.element or ()] for variable in variables]
     kept = np.concatenate([np.repeat(mask, x.size // max(mask.size, 1)) for mask, x in zip(masks, gathered("mean"))])
-    used, total = sum(mask.sum() for mask in masks), sum(mask.size for mask in masks)
-    heading = [] if used == total else [f"{used:,} of {total:,} in use:" if used else "not in use"]
+    if not kept.any():
+        return ["not in use"] * bool(kept.size)
+    empty = [left_out[plate] for plate in node.source.plates if plate in left_out and node.element is None]
+    heading = [f"{(~mask).sum():,} of {mask.size:,} in use:" for mask in empty]
     if kept.sum() > _LISTED:
         return [*heading, f"means {_span(means[kept])}", f"sds {_span(sds[kept], 2)}"]
-    return heading + _estimates(node, marginals, np.flatnonzero(kept), means[kept], sds[kept]) if used else heading
+    return heading + _estimates(node, marginals, np.flatnonzero(kept), means[kept], sds[kept])
 
 
 def _estimates(node: Node, marginals: list[Any], entries: np.ndarray, means: np.ndarray, sds: np.ndarray) -> list[str]:
@@ -178,17 +182,19 @@ def _estimates(node: Node, marginals: list[Any], entries: np.ndarray, means: np.
         # Under so heavy a tail, the mean and sd say nothing of where it is.
         ends = (np.ravel(np.asarray(end)[node.element or ()])[entries] for end in marginals[0].interval(0.5))
         lines = [f"50% in {number(low, 2)} to {number(high, 2)}" for low, high in zip(*ends)]
-    labels = _labels(node) if len(marginals) == 1 else ()
-    return [f"{short(labels[i], 16)}: {line}" for i, line in zip(entries, lines)] if len(labels) else lines
+    labels = _labels(node) if len(marginals) == 1 else []
+    return [f"{labels[i]}: {line}" for i, line in zip(entries, lines)] if labels else lines
 
 
-def _labels(node: Node) -> Any:
-    """Of a node's entries, if they lie along one axis and have names."""
+def _labels(node: Node) -> list[str]:
+    """Of a node's flat entries, if any of its axes has names."""
     variable = node.source
-    plates = () if node.element is not None else variable.plates
-    if len(plates) == 1 and not variable.shape and plates[0].labels is not None:
-        return plates[0].labels
-    return variable.columns if not plates and len(variable.shape) == 1 else ()
+    axes = [(plate.size, plate.labels) for plate in variable.plates if node.element is None]
+    axes += [(size, variable.columns if len(variable.columns) == size else None) for size in variable.shape]
+    if all(labels is None for _, labels in axes):
+        return []
+    names = [range(size) if labels is None else labels for size, labels in axes]
+    return [", ".join(short(name, 16) for name in entry) for entry in itertools.product(*names)]
 
 
 def _shares(shares: np.ndarray, many: bool, states: Plate | None) -> list[str]:

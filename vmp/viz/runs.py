@@ -16,7 +16,7 @@ from .text import extra
 _AXES = {"sweep": "sweep", "update": "element updates", "time": "seconds"}
 _MOST_ROWS, _MOST_LINES = 30, 10
 _BINS = 400  # along a plate
-_PALE = "#9db8d6"
+_GREY = "#aaaaaa"
 
 
 def record_of(fit: Fit) -> Record | None:
@@ -104,34 +104,37 @@ def plot_schedule(fit: Fit, ax: Any = None, *, sweeps: int = 12) -> Any:
     count, per_sweep = int(block.max()) + 1, np.bincount(sweep)[sweep]
     start = sweep - 0.5 + (np.arange(len(sweep)) - np.searchsorted(sweep, sweep)) / per_sweep
     sizes = _block_sizes(fit, record)
-    bars, marks, placed, unplaced = [], [], set(), False
+    bars, marks, shades, placed, unplaced = [], [], [], set(), False
+    rgba = extra("matplotlib.colors").to_rgba  # a stretch is lighter where only some of its elements moved
     for step, (row, left, width) in enumerate(zip(block, start, 1 / per_sweep)):
-        positions = record.positions[slice(*record.spans[step])] if step < len(record.spans) else ()
+        positions = record.positions[slice(*record.spans[step]) if step < len(record.spans) else slice(0)]
         if len(positions) and sizes[row] > 1:
             runs = _runs(positions, sizes[row])
             placed.add(row)
+            colour = rgba(ACCENT, np.clip(len(positions) / (np.diff(runs).sum() * sizes[row]), 0.3, 1))
         else:
             share = min(max(elements[step] / sizes[row], 0.06), 1.0)
-            runs, unplaced = np.array([[1 - share, 1.0]]), unplaced or elements[step] < sizes[row]
-        colour = ACCENT if len(positions) or elements[step] >= sizes[row] else _PALE
+            runs, colour = np.array([[1 - share, 1.0]]), ACCENT if elements[step] >= sizes[row] else _GREY
+            unplaced |= colour == _GREY
         tops, bottoms = (row - 0.4 + 0.8 * runs).T
         if len(runs) == 1:
             bars.append((left, bottoms[0] - tops[0], width, tops[0], colour))
         else:
             marks += [[(left, a), (left + width, a), (left + width, b), (left, b)] for a, b in zip(tops, bottoms)]
+            shades += [colour] * len(runs)
     ax = axes(ax, 1.2 + 0.26 * min(count, _MOST_ROWS) + 0.8 * min(count, 3) * bool(placed))
     if bars:
         *geometry, colours = zip(*bars)
         ax.bar(*geometry, align="edge", color=colours, edgecolor="white", lw=0.2 * (len(block) < 200))
     if marks:
-        ax.add_collection(extra("matplotlib.collections").PolyCollection(marks, facecolors=ACCENT, linewidths=0))
+        ax.add_collection(extra("matplotlib.collections").PolyCollection(marks, facecolors=shades, linewidths=0))
     ax.vlines(np.unique(sweep)[:-1] + 0.5, -0.6, count - 0.4, color="#cccccc", linewidth=0.6, zorder=0)
     rows = range(0, count, -(-count // _MOST_ROWS))
     ax.set_yticks(rows, [literal(record.blocks[row]) for row in rows])
-    if placed and count <= _MOST_LINES:
-        ends = {row + side: f"{i:,}" for row in placed for side, i in ((-0.35, 0), (0.35, sizes[row] - 1))}
+    if placed and count <= 4:
+        ends = {row + side: f"{i:,}" for row in placed for side, i in ((-0.4, 0), (0.4, sizes[row] - 1))}
         ax.secondary_yaxis("right", ylabel="element").set_yticks(list(ends), list(ends.values()), fontsize=8)
-    label = _sweep_label(fit, record, sweeps) + "\npale: how many elements, but not which" * bool(unplaced)
+    label = _sweep_label(fit, record, sweeps) + "\ngrey: how many elements, but not which" * bool(unplaced)
     ax.set(xlabel=label, xlim=(0.5, sweep[-1] + 0.5), ylim=(count - 0.4, -0.6))
     whole_ticks(ax.xaxis)
     return ax
