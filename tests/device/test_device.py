@@ -146,3 +146,13 @@ def test_a_junction_tree_is_propagated_on_the_host(rows):
     g.add("y", vmp.Normal(a + 2 * b, sd=0.5), row, rng.integers(4, size=rows) + 0.5 * rng.normal(size=rows))
     cpu, gpu = (vmp.infer(g, tol=0, max_sweeps=4, device=where) for where in ("cpu", "cuda"))
     np.testing.assert_allclose(gpu.trace, cpu.trace, rtol=1e-9)
+
+
+def test_a_topic_model_says_why_it_keeps_the_textbook_rule(rows):
+    graph, once = graphs.lda(rows), {"tol": 0, "max_sweeps": 1}
+    assert "(CVB0), which predicts words better, does not run on a GPU" in str(
+        vmp.infer(graph, device="cuda", **once).approximation
+    )
+    assert "CVB0" not in str(vmp.infer(graph, device="cuda", rule="vmp", **once).approximation)
+    graph.add("extra", vmp.Normal(graph.add("shift", vmp.Normal(0, sd=1)), sd=1), observed=1.0)
+    assert "serves only a plain topic model" in str(vmp.infer(graph, **once).approximation)

@@ -102,3 +102,20 @@ def test_local_variables_that_rows_look_into_stay_apart(discrete):
     picked = g.add("each", prior, (row, option))[:, g.data("which", rng.integers(4, size=9), row)]
     g.add("y", vmp.Normal(picked + g.add("own", prior, row), sd=1), row, rng.normal(size=9))
     assert "split over 'row'" in streamed(g, "row", 3).posterior().approximation["each"].reason
+
+
+@drivers
+def test_what_infer_would_add_is_listed(run):
+    assert "conditioning on noise" in str(run(models.regression(60), "row").approximation)
+    assert "conditioning" not in str(run(models.regression(60), "row", q="mean-field").approximation)
+    assert "conditioning" not in str(run(models.mixture(60), "row").approximation)
+    assert "CVB0" in str(run(models.lda(60), "documents").approximation)
+
+
+def test_batches_may_bring_new_pairs_to_a_joint():
+    rng = np.random.default_rng(1)
+    user, item = rng.integers(40, size=3000), rng.integers(30, size=3000)
+    table = {"user": user, "item": item, "y": np.sin(user) + np.cos(item) + rng.normal(size=3000)}
+    graph = vmp.models.regression("y ~ (1 | user) + (1 | item)", table)
+    fit = vmp.infer_stochastic(graph, "row", 500, epochs=4)
+    assert np.abs(fit["user_effect"].mean - vmp.infer(graph)["user_effect"].mean).max() < 0.06

@@ -1,6 +1,7 @@
 """A stream's answer does not hang on the order of its data, and its memory is bounded."""
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import vmp
@@ -90,3 +91,29 @@ def test_a_stream_with_nothing_global_keeps_no_rows():
     noise = g.add("noise", vmp.Gamma(2, rate=1), row)
     g.add("y", vmp.Normal(g.add("mean", vmp.Normal(0, sd=1), row), precision=noise), row, y)
     assert streamed(g, "row", 5)._state.memory is None
+
+
+def formula_table(n):
+    rng = np.random.default_rng(0)
+    x, kind, shop = rng.normal(size=n), rng.integers(3, size=n), rng.integers(8, size=n)
+    y = x + kind + rng.normal(size=8)[shop] + rng.normal(size=n)
+    return pd.DataFrame({"x": x, "kind": np.array(list("abc"))[kind], "shop": shop, "y": y})
+
+
+@pytest.mark.parametrize("by", ["y", "kind", "shop"])
+def test_a_sorted_table_gives_the_least_squares_effects(by):
+    table = formula_table(1800).sort_values(by)
+    stream = vmp.Stream(
+        vmp.models.regression("y ~ x + C(kind, levels=c('a', 'b', 'c')) + (1 | shop)", table[:300]), "row"
+    )
+    for start in range(300, 1800, 300):
+        stream.update(table[start : start + 300])
+    design = np.c_[table.x, table.kind == "b", table.kind == "c", np.eye(8)[table.shop]]
+    found, exact = stream.posterior()["weights"], np.linalg.lstsq(design, table.y)[0][:3]
+    assert (np.abs(found.mean - exact) < 0.2 * found.sd).all()
+
+
+def test_a_level_that_the_first_batch_lacked_is_refused():
+    table = formula_table(300).sort_values("kind")
+    with pytest.raises(vmp.DataError, match=r"new levels.*levels=\[...\]"):
+        vmp.Stream(vmp.models.regression("y ~ x + kind", table[:50]), "row").update(table[50:])

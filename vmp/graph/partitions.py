@@ -1,5 +1,6 @@
 """Tables whose rows stay in Dask partitions: a bounded sample of them, and lazy arrays of what is made from them."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -148,6 +149,8 @@ def _firsts(part: Part, keys: list[tuple[Key, float]]) -> list[tuple[Any, int]] 
         found += [((None, (name, j)), int(missing[:, j].argmax())) for j in np.flatnonzero(missing.any(0))]
     for place, (key, most) in enumerate(keys):
         columns = [getattr(part[x], "iloc", part[x])[:, j] if part[x].ndim == 2 else part[x] for x, j in key]
+        if most < math.inf and len(np.unique(np.asarray(columns[0])[: 2 * int(most)])) > most:
+            continue  # measurements, which are dear to sort
         labels = [coded(read_column(column)) for column in columns]
         if max(len(x.levels) for x in labels) <= most:
             codes = np.zeros(len(labels[0].codes), np.int64)

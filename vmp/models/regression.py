@@ -170,6 +170,7 @@ def regression(
     _observe(g, design, outcome, _limited(kind.likelihood(predictor, spread, **own), g, outcome))
     if network is not None and not any(name.endswith("_area") for name in design.inputs):
         raise ModelError("no term reads the network. Add bym2(area) or icar(area) to the formula.")
+    design.inputs |= {f"levels of {x.label}": x.recipe for x in factors.lone()}  # so that a new level is refused
     g.design = design
     return lazy.on_all_rows(with_priors(g, priors)) if lazy else with_priors(g, priors)
 

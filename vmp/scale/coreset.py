@@ -20,7 +20,7 @@ from .split import Piece, Split
 
 ROWS = 4096  # that are kept
 _WIDEST = 512  # numbers in a row
-_MOST_LABELS = 64  # that the rows look up; with more, each would have too few rows
+_MOST_LABELS = 256  # that the rows look up; with more, each would have too few rows
 _MOST_TOTALS = 160  # that the weights are raked to, if products are among them
 _NULL = 1e-10  # of the largest eigenvalue
 
@@ -31,8 +31,9 @@ def can_reduce(split: Split) -> bool:
         return False
     boxes = (x for x in split.graph.factors if x.name in split.local and isinstance(x.log_density(), Opaque))
     labels = sum(plate.size for index, plate in dict.fromkeys(split.indices) if index.name in split.local)
-    dense = not any(map(sparse.issparse, split.sources.values()))
-    return dense and not any(boxes) and labels <= _MOST_LABELS and split.entries <= _WIDEST * max(split.size, 1)
+    counts = any(isinstance(node, Variable) and sparse.issparse(x) for node, x in split.sources.items())
+    narrow = sum(math.prod(x.shape) for x in split.sources.values()) <= _WIDEST * max(split.size, 1)
+    return narrow and not counts and not any(boxes) and labels <= _MOST_LABELS
 
 
 def weights_of(plate: Plate) -> np.ndarray:
@@ -42,6 +43,7 @@ def weights_of(plate: Plate) -> np.ndarray:
 def reduced(split: Split, rng: np.random.Generator, match: bool) -> Piece:
     """About `ROWS` weighted rows in place of the split's. With `match`, they have its first and second moments."""
     piece, weights = split.piece(slice(0, split.size)), weights_of(split.over)
+    piece |= {name: x.toarray() for name, x in piece.items() if sparse.issparse(x)}  # such as a formula's indicators
     indices = {referent(x) for _, part in split.parts if isinstance(part, Choice) for x in part.children[1:]}
     tables = {node: _by_row(piece[node.name], split.home(node)[0]) for node in split.arrays}
     free = [node for node in tables if match and node not in indices and _is_free(node, split)]

@@ -31,10 +31,11 @@ class Shards:
             with about("a piece of the data"):
                 kept = shard.engine.set_values(loaded({name: piece[name] for name in self._names}))
             self._credit += 1 if kept else -1
-            shard.take(known)
-            for qfactor in (x for x in shard.local_qfactors if x.source in x.heard):
-                qfactor.commit(qfactor.neutral())  # or its start from its prior would read the last batch's belief
-            return shard
+            if kept or shard.can_take(known):  # compiled anew, a joint may have lost some pairs
+                shard.take(known)
+                for qfactor in (x for x in shard.local_qfactors if x.source in x.heard):
+                    qfactor.commit(qfactor.neutral())  # or its start from its prior would read the last batch's belief
+                return shard
         self._spent += split.entries * share
         if self._spent > _GARBAGE:
             self._spent = 0.0

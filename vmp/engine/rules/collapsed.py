@@ -20,7 +20,7 @@ from ...kernels.changing import Changing, derived
 from .. import terms
 from ..qfactors.base import QFactor
 from ..qfactors.implicit import LARGE
-from ..shortcuts.topic_model import Side, TopicModel
+from ..shortcuts.topic_model import Side, TopicModel, emits_words
 from .base import StoredMessages, Tables
 
 if TYPE_CHECKING:
@@ -69,6 +69,13 @@ class CollapsedTopics(StoredMessages):
     def advantage(cls, node: FactorNode, graph: FactorGraph) -> str | None:
         is_served = cls.obstacle(node, graph) is None
         return "it predicts words better than mean-field q does in a topic model" if is_served else None
+
+    @classmethod
+    def passed_over(cls, node: FactorNode, graph: FactorGraph) -> str | None:
+        if not emits_words(node, graph):
+            return None
+        where = "does not run on a GPU" if TopicModel.of(graph) else "serves only a plain topic model of complete data"
+        return f"{cls.title}, which predicts words better, {where}"
 
     def __init__(self, node: FactorNode, program: "Program") -> None:
         super().__init__(node, program)

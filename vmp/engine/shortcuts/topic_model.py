@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ... import factors
-from ...families import Categorical, Gamma
+from ...families import Categorical, Dirichlet, Gamma
 from ...graph.evaluate import along, evaluate
 from ...graph.expressions import Indexed, Pick, Previous, referent
 from ...graph.factor import VMP, traits_of
@@ -129,6 +129,18 @@ class TopicModel(NamedTuple):
 def _probabilities(node: FactorNode) -> Any:
     """What a categorical density is given as its mean."""
     return node.factor.arguments.get(str(traits_of(node).mean))
+
+
+def emits_words(node: FactorNode, graph: FactorGraph) -> bool:
+    """Whether it draws each token's word from a learned topic, which the token takes from its document's own."""
+    if node.out is None or node.out.observed is None or not isinstance(node.out.family, Categorical):
+        return False
+
+    def reads_dirichlet(factor: FactorNode) -> bool:
+        return any(isinstance(x.family, Dirichlet) and x.plates and x.observed is None for x in factor.parents)
+
+    gates = (x for x in node.parents if x.is_discrete and x.observed is None and x.plates == node.plates)
+    return reads_dirichlet(node) and any(reads_dirichlet(x) and not x.steps for z in gates for x in graph.densities(z))
 
 
 def free_concentrations(graph: FactorGraph, q: str | None, rule: str | None) -> None:

@@ -115,7 +115,7 @@ def _factor(run: Evaluator, recipe: Recipe, levels: np.ndarray, label: str) -> C
         raise DataError(
             f"{label!r} has the new levels {listed(column.levels[np.unique(column.codes[unseen])])} in "
             f"{run.columns.where(unseen)}, and the model has {listed(levels, 12)}. Drop those rows; or, to predict "
-            "for new levels, fit it as a grouping, with (1 | name)."
+            "for new levels, fit it as a grouping, with (1 | name), or list them all, with C(name, levels=[...])."
         )
     return column.among(levels, positions)
 

@@ -95,6 +95,10 @@ class Factors:
             self._made[code] = self.of(self.syntax.tree(code))
         return self._made[code]
 
+    def lone(self) -> list[Categorical]:
+        """The terms' factors that have one level, and so no column."""
+        return [x for x in self._made.values() if isinstance(x, Categorical) and len(x.levels) < 2]
+
     def of(self, node: ast.expr, may_lack: bool = False) -> Numeric | Categorical:
         label = self.syntax.label(node)
         if isinstance(node, ast.Constant):

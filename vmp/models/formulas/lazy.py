@@ -43,7 +43,7 @@ class LazyFrame:
 
     def on_all_rows(self, g: FactorGraph) -> FactorGraph:
         design: Any = g.design
-        recipes = design.inputs | design.outcomes
+        recipes = {name: x for name, x in (design.inputs | design.outcomes).items() if name in g.nodes}
         arrays = {name: self._whole.for_node(g[name], "", partial(_replayed, x)) for name, x in recipes.items()}
         counts = np.asarray(self._numbers(design.counts)) if design.counts else None
         return on_all_rows(g, ROWS, Plate(self._whole.size, counts), arrays)

@@ -106,6 +106,7 @@ class Cluster:
         self.client, self.split, self.traffic, self._threads = client, split, Traffic(), threads
         self._skeleton = in_memory(split.subgraph(slice(0, 1)))
         self._skeleton.pairs = model.pairs
+        self._skeleton.definitions, self._skeleton.design = {}, None  # they hold the nodes of all the data
         self.names = frozenset(variable.name for variable in model.variables)
         self._handles: WeakSet[Handle] = WeakSet()
         parts = split.even(len(self._workers()))
