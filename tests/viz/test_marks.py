@@ -55,6 +55,8 @@ def test_a_bayes_net_is_cards_and_arrows():
     np.testing.assert_allclose(np.divide(widths, sum(widths)), [0.292, 0.708], atol=0.011)
     assert words(sprinkler().draw(), "rain") == ["rain", "no", "yes"]
     assert set(sprinkler().draw(around="cloudy").diagram.nodes) == {"cloudy", "sprinkler", "rain"}
+    assert "p(rain)" in sprinkler().draw(around="p(rain)").diagram.nodes
+    assert words(vmp.infer(sprinkler(), rule="bp").draw(), "grass")[-1] == "evidence, by BP"
     assert set(pygraphviz.AGraph(string=sprinkler().to_dot()).edges()) == set(ARROWS)
 
 
@@ -139,6 +141,7 @@ def test_a_plate_that_pos_breaks_is_named_beside_its_nodes():
         ({"zz": (0, 0)}, "'zz', which is not drawn"),
         ({"z": (0, 0, 0)}, "two finite numbers"),
         ({"z": (0, np.nan)}, "two finite numbers"),
+        ({"z": (0, 0), faithful()["z"]: (1, 0)}, "twice"),
         ({"z": (1, 1), "x": (1, 1)}, "Move them apart"),
     ],
 )

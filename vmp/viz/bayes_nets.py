@@ -1,6 +1,7 @@
 """A Bayesian network as its users draw it: a card for each variable, an arrow from each parent, and no factors."""
 
 import html
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from ..graph.absent import is_absent
 from ..graph.factor_graph import FactorGraph
 from ..graph.nodes import Data, FactorNode, Variable
 from .diagram import Card, Diagram, Edge, Node, copies
+from .factor_notes import rule_note
 from .text import number, short, visible
 
 _MOST_STATES = 8  # rows of a card
@@ -45,7 +47,7 @@ def without_table_plates(diagram: Diagram, graph: FactorGraph) -> None:
         diagram.nodes[name].plates = ()
 
 
-def as_cards(diagram: Diagram, graph: FactorGraph, fit: Fit | None) -> Diagram:
+def as_cards(diagram: Diagram, graph: FactorGraph, fit: Fit | None, rules: Mapping[str, str]) -> Diagram:
     """From a Bayesian network's factor graph, or part of it."""
     tables, cards = table_nodes(graph), Diagram({}, {}, dict(diagram.plates))
     for name, node in diagram.nodes.items():
@@ -53,7 +55,7 @@ def as_cards(diagram: Diagram, graph: FactorGraph, fit: Fit | None) -> Diagram:
             cards.nodes[name] = node
     for name, node in cards.nodes.items():
         (density,) = graph.densities(node.source)
-        node.card = _card(node, density, fit)
+        node.card = _card(node, density, fit, rules.get(density.name))
         for parent in (x for x in density.parents if x.name in cards.nodes):
             cards.connect(Edge(parent.name, name, "parent"), [])
     if fit is not None:
@@ -61,7 +63,7 @@ def as_cards(diagram: Diagram, graph: FactorGraph, fit: Fit | None) -> Diagram:
     return cards
 
 
-def _card(node: Node, density: FactorNode, fit: Fit | None) -> Card:
+def _card(node: Node, density: FactorNode, fit: Fit | None, rule: str | None) -> Card:
     variable = node.source
     states = range(variable.family.states) if variable.categories is None else variable.categories.index
     shares = _shares(variable, fit) if fit is not None or (variable.complete and not variable.plates) else None
@@ -70,6 +72,7 @@ def _card(node: Node, density: FactorNode, fit: Fit | None) -> Card:
         remarks.append(f"{number(100 * node.seen)}% observed" if node.seen else "hidden")
     elif node.seen:
         remarks.append("evidence")
+    remarks += [] if rule is None else [rule_note(rule)]
     order = np.arange(len(states)) if shares is None else np.argsort(-shares, kind="stable")
     kept, rest = np.split(order, [_MOST_STATES - (len(order) > _MOST_STATES)])
     rows = [(short(states[k], 20), None if shares is None else float(shares[k])) for k in np.sort(kept)]

@@ -49,7 +49,11 @@ def factor_notes(node: Node, names: bool, rule: str | None) -> list[str]:
         lines.append(_STEPS[source.steps])
     if node.element is None and getattr(factor, "ties_elements", False):
         lines.append(f"along {short(source.plates[-1].name, 20)}")
-    return lines if rule is None else [*lines, f"by {_RULES.get(rule, rule)}"]
+    return lines if rule is None else [*lines, rule_note(rule)]
+
+
+def rule_note(rule: str) -> str:
+    return f"by {_RULES.get(rule, rule)}"
 
 
 def _forms(factor: Any) -> list[str]:

@@ -82,7 +82,7 @@ def _about(diagram: Diagram, fixed: Positions) -> Layout:
     lines = layout.samples()
     for i in sorted(np.flatnonzero(sizes.notes[:, 0]), key=lambda i: -sizes.notes[i].prod()):
         spots = _note_spots(sizes.nodes[i], sizes.notes[i], sizes.round[i]) + np.tile(centres[i], 2)
-        near = lines[(abs(lines - centres[i]) < sizes.nodes[i] + sizes.notes[i] + 10).all(1)]
+        near = lines[np.maximum(*abs(lines - centres[i]).T) < (sizes.nodes[i] + sizes.notes[i]).max() + 10]
         others = np.r_[np.delete(shapes, i, 0), layout.texts]
         layout.notes[i] = spots[np.argmin((routing.depth(near, spots) > -1.5).sum(0) + 50 * _clashes(spots, others, 2))]
     extents = np.c_[np.minimum(shapes, layout.notes)[:, :2], np.maximum(shapes, layout.notes)[:, 2:]]
@@ -139,11 +139,12 @@ def _centres(diagram: Diagram, sizes: Sizes, fixed: Positions) -> np.ndarray:
 
 def _clear_spot(target: np.ndarray, size: np.ndarray, boxes: np.ndarray, lines: np.ndarray) -> np.ndarray:
     """The nearest that is on none of the boxes and lines."""
-    radius = 0.0
+    radius, distances = 0.0, np.maximum(*abs(lines - target).T)
     while True:
         spots = target + radius * np.c_[_TURNS.real, _TURNS.imag]
-        own, near = around(spots, size), lines[(abs(lines - target) < radius + size + _GAP).all(1)]
-        if (clear := (_clashes(own, boxes, _GAP) == 0) & ~(routing.depth(near, own) > -_GAP).any(0)).any():
+        own, near = around(spots, size), lines[distances < radius + size.max() + _GAP]
+        close = boxes[routing.depth(target, boxes) > -radius - size.max() - _GAP]
+        if (clear := (_clashes(own, close, _GAP) == 0) & ~(routing.depth(near, own) > -_GAP).any(0)).any():
             return spots[clear.argmax()]
         radius = max(radius * 1.15, radius + 18)
 

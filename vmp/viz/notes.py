@@ -46,10 +46,14 @@ def selected(graph: FactorGraph, unroll: bool, around: Any, radius: int) -> Diag
     diagram = unrolled(graph) if unroll else plate_form(graph)
     if around is None:
         return diagram
-    nodes = around if isinstance(around, list | tuple | set) else [around]
-    names: list[Any] = [getattr(node, "name", node) for node in nodes]
+    names = _names(around)
     elements = {name: node.source.name for name, node in diagram.nodes.items() if node.source.name in names}
     return neighbourhood(diagram, {*elements, *(set(names) - set(elements.values()))}, radius)
+
+
+def _names(around: Any) -> list[Any]:
+    nodes = [] if around is None else around if isinstance(around, list | tuple | set) else [around]
+    return [getattr(node, "name", node) for node in nodes]
 
 
 def annotated(
@@ -67,18 +71,20 @@ def annotated(
     """The numbers of a continuous variable on a `private` plate are left out: under little noise, they are the data."""
     graph, fit = graph_of(subject), subject if isinstance(subject, Fit) else None
     diagram = selected(graph, unroll, around, radius)
+    chosen = rules_by_factor(subject, graph)
     box_submodels(diagram, graph)
     if unroll:
         diagram = without_indices(diagram)
     else:
         without_table_plates(diagram, graph)
         size = sum(node.kind == "variable" and node.source.is_discrete for node in diagram.nodes.values())
-        factors = factors or names or rules
+        wanted = (diagram.nodes[name] for name in _names(around))  # a factor or a table has no card
+        factors = factors or names or rules or any(x.kind != "variable" or not x.source.is_discrete for x in wanted)
         is_net = is_bayes_net(graph) and not (fold and size > (_MOST_TABLES if factors else _MOST_CARDS))
         if is_net and not factors:
-            return as_cards(diagram, graph, fit)
+            return as_cards(diagram, graph, fit, chosen)
         diagram = folded(diagram) if fold and not is_net else diagram
-    joints, apart, chosen = _joints(graph, unroll), _apart(subject, graph), rules_by_factor(subject, graph)
+    joints, apart = _joints(graph, unroll), _apart(subject, graph)
     gates = {gate for condition in graph.conditions.values() for gate, _ in condition}
     left_out = {} if fit is None else scarce(fit, TELLING if private else EMPTY)
     for node in diagram.nodes.values():

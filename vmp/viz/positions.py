@@ -32,6 +32,8 @@ def given_positions(diagram: Diagram, pos: Any) -> Positions:
                 f"pos has {key!r}, which is not drawn. The picture has nodes such as {list(diagram.nodes)[:5]}; "
                 "a plate's elements need unroll=True, and a Bayesian network's factors need factors=True."
             )
+        if name in found:
+            raise ModelError(f"pos places {name!r} twice, the second time as {key!r}. Keep one.")
         try:
             found[name] = np.array(point, dtype=float).reshape(2)
         except (TypeError, ValueError):
