@@ -190,7 +190,7 @@ def copies(plates: Sequence[Plate]) -> np.ndarray:
     """How many each element stands for, (*plates,)."""
     counts = np.ones(())
     for plate in plates:
-        counts = np.multiply.outer(counts, np.ones(plate.size) if plate.counts is None else plate.counts)
+        counts = np.multiply.outer(counts, plate.copies)
     return counts
 
 

@@ -95,14 +95,14 @@ def annotated(
             node.notes.append(f"×{len(node.sources):,}{last}")
         elif 0 < node.seen < 1:
             node.notes.append(f"{number(100 - 100 * node.seen, 2)}% missing")
-        if node.source.name in gates:
-            node.notes.append("chooses a submodel")
         if node.source.name in apart and node.seen < 1:
             node.notes.append(apart[node.source.name])
             node.conditioned = node.notes[-1] == _CONDITIONED
         elif node.source in joints:
             node.joint = True
             node.notes.append(joints[node.source])
+        if node.source.name in gates:
+            node.notes.append("chooses a submodel")
         hidden = node.kind == "variable" and is_private(node, private)
         if fit is not None and not node.seen and not hidden:
             node.notes += _posterior(fit, node, left_out)
