@@ -121,3 +121,12 @@ def test_faults_are_named(fit, ax):
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_the_density_of_a_prediction_that_is_a_mixture_over_draws():
+    g = vmp.FactorGraph()
+    level = g.add("level", vmp.Normal(0, sd=1))
+    g.add("y", vmp.Normal(level, sd=1), observed=2.0)
+    g.add("count", vmp.Poisson(vmp.exp(level + g.data("shift", [0.0, 1.0], g.plate("site", 2)))), "site")
+    x, y = viz.plot_density(vmp.infer(g)["count"], Figure().add_subplot(), elements=1).lines[0].get_data()
+    assert x @ y == pytest.approx(np.exp(2.25), rel=0.05)  # a log-normal rate, with mean 1 + 1 and variance 1/2

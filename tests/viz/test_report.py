@@ -214,6 +214,7 @@ def test_back_finds_the_replay_as_it_was_and_a_new_panel_opens_at_its_top(browse
     browser.choose("who_effect")
     assert browser("one('#belief').scrollTop = 200, one('#belief').scrollTop") == 200
     browser.choose("who_precision")
+    assert browser("one('#belief').scrollHeight > one('#belief').clientHeight")
     assert browser("one('#belief').scrollTop") == 0
     status, lit = browser.slide(2), browser.lit("updated")
     visit("grid")

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import ModelError
+from ..families.derived import Derived
 from ..graph.nodes import sizes
 from ..graph.plates import Plate
 from ..posterior.marginal import Marginal, coordinate_labels
@@ -31,8 +32,11 @@ class Coordinates:
 
     def __init__(self, marginal: Marginal, positions: Sequence[int] | np.ndarray) -> None:
         self.marginal, self.positions = marginal, np.asarray(positions, dtype=np.intp)
-        element, self.within = np.divmod(self.positions, math.prod(marginal.family.shape))
-        elements, self._row = np.unique(element, return_inverse=True)
+        self.row, self.within = np.divmod(self.positions, math.prod(marginal.family.shape))
+        if isinstance(marginal.distribution, Derived) and type(marginal.distribution).map is Derived.map:
+            self.part = marginal  # such as a mixture over draws, which cannot be cut into elements
+            return
+        elements, self.row = np.unique(self.row, return_inverse=True)
         index = np.unravel_index(elements, sizes(marginal.plates)) if marginal.plates else (None,)
         rows = marginal.distribution.map(lambda array: np.asarray(array)[index])
         self.part = Marginal(marginal.name, (Plate(len(elements)),), rows)
@@ -52,7 +56,9 @@ class Coordinates:
     def pick(self, array: np.ndarray) -> np.ndarray:
         """From (..., *part.shape) to (..., coordinates)."""
         lead = array.shape[: array.ndim - len(self.part.shape)]
-        return array.reshape(*lead, self.part.shape[0], math.prod(self.part.shape[1:]))[..., self._row, self.within]
+        return array.reshape(*lead, math.prod(sizes(self.part.plates)), math.prod(self.part.family.shape))[
+            ..., self.row, self.within
+        ]
 
     @property
     def names(self) -> list[str]:

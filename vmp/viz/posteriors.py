@@ -57,6 +57,7 @@ def plot_density(marginal: Marginal, ax: Any = None, *, elements: Any = None) ->
     ax.set_ylim(0, 1.08 * max(peaks) if peaks and len(handles) == len(ax.lines) and max(peaks) > 0 else None, auto=None)
     if isinstance(marginal.family, Categorical) and len(states := marginal.states) <= 20:
         ax.set_xticks(range(len(states)), list(map(literal, states)))
+        ax.set_xlim(-0.5, len(states) - 0.5)
     elif discrete:
         whole_ticks(ax.xaxis)
     else:
@@ -97,8 +98,8 @@ def _evaluated(one: Coordinates, function: str, x: np.ndarray) -> np.ndarray:
         try:
             values = getattr(part.distribution.coordinates(), function)(points)
         except ModelError:  # it has no form in SciPy, but each of its coordinates is a density of its own
-            alone = np.where(np.arange(math.prod(part.shape)).reshape(part.shape) == one.within[0], points, np.nan)
-            return np.exp(part.log_density(alone))[:, 0]
+            alone = np.arange(math.prod(part.family.shape)).reshape(part.family.shape) == one.within[0]
+            return np.exp(part.log_density(np.where(alone, points, np.nan))).reshape(len(x), -1)[:, one.row[0]]
     return one.pick(np.broadcast_to(values, (len(x), *one.part.shape)))[:, 0]
 
 

@@ -62,9 +62,10 @@ def report(fit: Fit, path: str | os.PathLike[str], *, rows: bool = False, title:
         warning=overview.warning(fit),
         facts=overview.facts(fit, record, check),
         graph=inline(picture.svg),
-        choices="".join(_choice(node, i, latent[node], check) for i, node in enumerate(nodes) if latent[node]),
+        choices=" ".join(_choice(node, i) for i, node in enumerate(nodes) if latent[node]),
         panels="\n".join(_panel(readings, node, i, latent[node], defined, check) for i, node in enumerate(nodes)),
-        estimates=tables.estimates(readings) or paragraphs(["Nothing is small enough to list. Choose a node above."]),
+        estimates=tables.estimates(readings)
+        or paragraphs(["No variable is listed here. Choose a node to see its own."]),
         approximation=overview.approximation(fit),
         verdicts=overview.verdicts(check),
         convergence=figures.convergence(fit, record, objective),
@@ -90,10 +91,8 @@ def _overview(readings: Readings, variables: list[Any]) -> str:
     return figures.posterior(readings, variables)
 
 
-def _choice(node: Node, position: int, latent: list[Any], check: Check) -> str:
-    finding = worst(check[x.name] for x in latent)
-    button = f'<button type="button" data-node="{position}">{text(_name(node))}</button>'
-    return f'<li>{button}<span class="{"bad" * overview.is_bad(finding)}">{finding.verdict}</span></li>'
+def _choice(node: Node, position: int) -> str:
+    return f'<button type="button" data-node="{position}">{text(_name(node))}</button>'
 
 
 def _panel(readings: Readings, node: Node, position: int, latent: list[Any], defined: list[Any], check: Check) -> str:

@@ -26,6 +26,7 @@ from .readings import Readings, assigns, entries
 
 _WIDTH = 4.8  # inches, at which the text can still be read on a phone
 _MOST_ROWS, _MOST_PANELS = 40, 4
+_FLAT = 0.01  # nats; a run that began at its optimum is drawn level, and not by its last digits
 _INTERVAL = "mean and 95% interval"
 
 
@@ -67,7 +68,9 @@ def convergence(fit: Fit, record: Record | None, objective: str) -> str:
     parts = {}
     if len(fit.trace) > 1:
         steps = "sweep" if record is not None else "round"
-        labels = {"xlabel": steps, "ylabel": f"{objective} (nats)"}
+        labels: dict[str, Any] = {"xlabel": steps, "ylabel": f"{objective} (nats)"}
+        if np.ptp(fit.trace) < _FLAT:
+            labels["ylim"] = fit.trace[-1] - _FLAT, fit.trace[-1] + _FLAT
         parts[objective] = _svg(lambda ax: plot_elbo(fit, ax).set(**labels), objective, follows="sweep")
         if record is not None:
             parts["Residuals"] = _svg(partial(plot_residuals, fit), "Residuals", follows="sweep")
@@ -99,10 +102,10 @@ def posterior(readings: Readings, variables: Sequence[Any]) -> str:
         return ""
     if len(parts) == 1 and entries(first) == 1 and _is_own(readings, parts[0]):
         return _svg(partial(plot_density, readings.marginal(first.name)), first.name)
-    if len(parts) == 1 and first.plates and first.columns and not isinstance(first.family, Dirichlet):
+    if len(parts) == 1 and first.plates and first.shape and not isinstance(first.family, Dirichlet):
         rows = np.arange(count).reshape(-1, math.prod(first.shape))
         rows = rows[:, :: first.shape[-1] + 1] if isinstance(first.family, Wishart) else rows  # its diagonal
-        if len(rows) <= _MOST_ROWS and 1 < rows.shape[1] == len(first.columns) <= _MOST_PANELS:
+        if len(rows) <= _MOST_ROWS and 1 < rows.shape[1] == first.shape[0] <= _MOST_PANELS:
             return _svg(partial(_by_column, parts[0], rows), first.name, len(rows))
     if count <= _MOST_ROWS:
         names = _within(parts[0], slice(None)) if len(parts) == 1 else [x for part in parts for x in part.labels()]
@@ -119,14 +122,15 @@ def _within(part: Estimates, rows: Any) -> list[str]:
 
 
 def _by_column(part: Estimates, rows: np.ndarray, ax: Any) -> None:
-    """Named columns have units of their own, so each gets its own axis. `rows` is (elements, columns)."""
+    """Columns may have units of their own, so each gets its own axis. `rows` is (elements, columns)."""
     variable, figure = part.variable, ax.figure
+    columns = variable.columns or [f"coordinate {k}" for k in range(rows.shape[1])]
     ax.remove()
     elements = np.unravel_index(part.positions[rows[:, 0]] // math.prod(variable.shape), sizes(variable.plates))
     names = [", ".join(map(str, x)) for x in zip(*(x.shown.values[own] for x, own in zip(variable.plates, elements)))]
-    for panel, column, own in zip(panels := figure.subplots(1, rows.shape[1], sharey=True), variable.columns, rows.T):
+    for panel, column, own in zip(panels := figure.subplots(1, len(columns), sharey=True), columns, rows.T):
         draw_intervals(axes(panel), names, *_ends(variable, part.numbers[own]), "")
-        panel.set_title(literal(short(column, 48 // len(panels))), fontsize=10)
+        panel.set_title(literal(short(column, 56 // len(panels))), fontsize=10)
         panel.locator_params(axis="x", nbins=2 if len(panels) > 2 else 3)
     panels[0].set_ylabel(literal(" × ".join(x.name for x in variable.plates)))
     figure.supxlabel(_INTERVAL + ", of the diagonal" * (len(variable.shape) > 1), fontsize=10)

@@ -4,7 +4,7 @@ from typing import Any
 
 from ...fitting.fit import Fit
 from ...fitting.recording import Record
-from ...posterior.trust.verdicts import DOUBTFUL, POOR, VERDICTS, Check, Finding
+from ...posterior.trust.verdicts import DOUBTFUL, POOR, VERDICTS, Check
 from ..text import number, short
 from .markup import listed, paragraphs, table, text
 
@@ -39,10 +39,6 @@ def objective(fit: Fit, record: Record | None) -> str:
     return "ELBO" if plain or _is_bound(fit) else "Log evidence"
 
 
-def is_bad(finding: Finding) -> bool:
-    return finding.verdict in (DOUBTFUL, POOR)
-
-
 def warning(fit: Fit) -> str:
     if fit.converged:
         return ""
@@ -63,7 +59,7 @@ def facts(fit: Fit, record: Record | None, check: Check) -> str:
         found |= {"Sweeps": f"{fit.sweeps:,}", "Element updates": f"{fit.updates:,}"}
     if fit.mixture is not None and fit.mixture.names:
         found["Conditioned on"] = listed(fit.mixture.names, 3)
-    bad = {"Ended": not fit.converged, "Trusted": any(map(is_bad, check.values()))}
+    bad = {"Ended": not fit.converged, "Trusted": any(x.verdict in (DOUBTFUL, POOR) for x in check.values())}
     marks = {name: ' class="bad"' * bad.get(name, False) for name in found}
     return "".join(f"<div{marks[name]}><dt>{name}</dt><dd>{text(value)}</dd></div>" for name, value in found.items())
 

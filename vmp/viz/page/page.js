@@ -7,9 +7,9 @@ let opener = null; // where the keyboard returns to when the panel closes
 function select(node) {
   selected = node;
   unmark("selected");
-  const panel = byId(node === null ? "hint" : "panel" + node);
+  const panel = byId("panel" + node);
   for (const other of belief.children) other.hidden = other !== panel;
-  belief.classList.toggle("open", node !== null);
+  belief.hidden = node === null;
   if (node !== null) {
     byId("n" + node).classList.add("selected");
     const plot = document.querySelector(`#plot${node} > svg`);
@@ -59,9 +59,9 @@ replay.names.forEach((name, node) => {
     choose(node, shape);
   });
 });
-belief.addEventListener("click", ({ target }) => {
-  if (target.dataset.node) choose(Number(target.dataset.node), target);
-  else if (target.matches(".close")) dismiss();
+addEventListener("click", ({ target }) => {
+  if (target.dataset?.node) choose(Number(target.dataset.node), target);
+  else if (target.matches(".close, nav a")) dismiss();
 });
 addEventListener("keydown", (event) => event.key === "Escape" && !event.target.matches("[type=search]") && dismiss());
 slider.addEventListener("change", remember);

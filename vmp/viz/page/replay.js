@@ -9,7 +9,7 @@ let timer = null;
 const largestGain = Math.max(...replay.steps.map((step) => step[3] ?? 0));
 const barWidth = Math.min(0.8, replay.steps.length / 70);
 function bar(step) {
-  const share = Math.max(1 + Math.log10(replay.steps[step - 1][3] / largestGain) / 8, 0.03) || 0;
+  const share = Math.max(1 + Math.log10(replay.steps[step - 1][3] / Math.max(largestGain, 0.01)) / 8, 0.03) || 0;
   return `M${step - barWidth / 2} 1v${-share}h${barWidth}v${share}z`;
 }
 
@@ -104,7 +104,7 @@ function play() {
 }
 
 slider.max = replay.steps.length;
-byId("controls").hidden = replay.steps.length === 0;
+for (const part of document.querySelectorAll("#controls, .replayed")) part.hidden = replay.steps.length === 0;
 byId("gains").style.display = largestGain > 0 ? "" : "none";
 byId("gains").setAttribute("viewBox", `${-barWidth / 2} 0 ${replay.steps.length + barWidth || 1} 1`);
 byId("gains").firstChild.setAttribute("d", replay.steps.map((_, i) => bar(i + 1)).join(""));

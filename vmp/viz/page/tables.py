@@ -23,6 +23,7 @@ _LABEL = 120  # characters
 
 
 def _cell(value: float, sd: float) -> str:
+    value = 0.0 if abs(value) < 1e-9 * sd < math.inf else value
     return "undefined" if math.isnan(value) else number(value, max(3, digits_for(value, sd)), zeros=value != 0)
 
 
