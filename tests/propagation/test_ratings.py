@@ -96,3 +96,12 @@ def test_a_timed_fit_is_saved_and_predicts(tmp_path):
 def test_faults_are_named(arguments, options, message):
     with pytest.raises((vmp.ModelError, vmp.DataError), match=message):
         skill_rating(*arguments, **options)
+
+
+def test_a_loss_is_never_read_as_a_draw():
+    first, second, won = list("abcabcabcabc"), list("bcabcabcabca"), np.arange(12) % 2 == 0
+    flags, signs = (vmp.infer(skill_rating(first, second, x)) for x in (won, np.where(won, 1, -1)))
+    assert flags.log_evidence == signs.log_evidence
+    with pytest.raises(vmp.DataError, match="0 is a draw"):
+        skill_rating(first, second, 1 * won)
+    assert vmp.infer(skill_rating(first, second, 1 * won, draw_probability=0.5)).converged

@@ -45,6 +45,7 @@ def skill_rating(
         Each side's player, by any label. For teams, a list of players for each game, or a table with gaps.
     outcome : (games,)
         1 if the first side won, 0 for a draw, -1 if it lost, and NaN for a game that is yet to be predicted.
+        Or booleans, for whether it won.
     time : (games,), optional
         Numbers or dates, in any order. Each skill is then a random walk, over the times at which its player plays.
     mean, sd
@@ -98,7 +99,9 @@ def skill_rating(
 
     ours, theirs = np.split(places, [sides["first"].shape[1]], 1)
     (one, size), (other, rivals) = _side(g, "first", ours, skill), _side(g, "second", theirs, skill)
-    results, cutpoints = _results(column("outcome", given["outcome"]).values, draw_probability)
+    results = column("outcome", given["outcome"]).values
+    is_flag = as_array(given["outcome"]).dtype.kind == "b"
+    results, cutpoints = _results(2.0 * results - 1 if is_flag else results, draw_probability)
     result = g.plate("result", [-1, 0, 1] if len(cutpoints) > 1 else [-1, 1])
     density = Ordinal(probits=(one - other) * ((size + rivals) ** -0.5 / performance_sd), cutpoints=cutpoints)
     g.add("outcome", density, game, observed=result.states(results), rule="ep").categories = result
@@ -190,6 +193,11 @@ def _results(outcome: np.ndarray, draw_probability: Any) -> tuple[np.ndarray, np
             "of their difference."
         )
     drawn = outcome == 0
+    if draw_probability is None and drawn.sum() > max(0.5 * (outcome == 1).sum(), 4) and not (outcome == -1).any():
+        raise DataError(
+            "'outcome' holds only 1 and 0, and 0 is a draw. If it stands for a loss, make it -1. If those games were "
+            "drawn, pass draw_probability=."
+        )
     chance = drawn.sum() / (np.isfinite(outcome).sum() + 1) if draw_probability is None else draw_probability
     if not (isinstance(chance, Real) and 0 <= float(chance) < 1):
         raise ModelError(f"draw_probability must be at least 0 and under 1, and {chance!r} is not.")
