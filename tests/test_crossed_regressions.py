@@ -104,3 +104,9 @@ def test_prior_draws_follow_the_submodel():
     draws = vmp.sample_prior(g, 200, seed=0)
     assert abs(draws["y"] - np.where(draws["outer"], 10 * draws["inner"], -10)[:, None]).max() < 0.6
     assert set(np.rint(vmp.sample_prior(g, 200, "y", seed=0) / 10).ravel()) == {-1, 0, 1}
+
+
+@pytest.mark.parametrize("model", [vmp.models.pca, vmp.models.factor_analysis])
+def test_a_component_that_dwarfs_the_noise(model):
+    X = np.random.default_rng(0).normal(size=(200, 4)) + 1e7 * (np.arange(200) % 2)[:, None]
+    assert vmp.infer(model(X, 2))["noise_sd"].mean == approx(1, rel=0.2)

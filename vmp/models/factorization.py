@@ -71,6 +71,15 @@ def factor_analysis(X: Any, rank: int = 10, *, priors: Priors = None) -> FactorG
 
 
 @stays_lazy("row", X="x")
+def _lowered(floor: float, X: np.ndarray, centre: np.ndarray, scale: Any) -> float:
+    """A floor for sds, in units of `scale`, under the thinnest direction of some rows: a component may dwarf the noise."""
+    sample = (X[:64] - centre) / scale
+    sample = sample[~np.isnan(sample).any(1)]
+    sds = np.linalg.svd(sample[:, : len(sample) // 2], compute_uv=False) / max(len(sample), 1) ** 0.5
+    thinnest = sds[sds > 1e-9].min(initial=floor)  # a thinner one is rounding
+    return floor if thinnest > floor / 10 else 100 ** np.floor(0.5 * np.log10(thinnest))
+
+
 def _linear_factors(X: Any, rank: int, priors: Priors, by_column: bool) -> FactorGraph:
     require_size("rank", rank)
     X = table("X", X, ("row", "column"))
@@ -81,11 +90,13 @@ def _linear_factors(X: Any, rank: int, priors: Priors, by_column: bool) -> Facto
     floor = 1e-3
     if by_column:
         scale: Any = g.data("scale", data.scale, plates=column)
-        noise = add_spread(g, priors, "noise_sd", "noise", weak_precision(scale, floor=0.03), column)
+        least = _lowered(0.03, X.values, data.centre, data.scale)
+        noise = add_spread(g, priors, "noise_sd", "noise", weak_precision(scale, least), column)
     else:
         scale = units((X.values - data.centre).ravel()).scale
         # The noise, and a component, may be as small as the narrowest column calls for.
         floor *= min(data.scale[data.scale != 1].min(initial=np.inf) / scale, 1.0)
+        floor = _lowered(floor, X.values, data.centre, scale)
         noise = add_spread(g, priors, "noise_sd", "noise", weak_precision(scale, floor))
 
     relevance = g.add("relevance", weak_precision(np.ones(rank), floor))
