@@ -72,7 +72,7 @@ def factor_analysis(X: Any, rank: int = 10, *, priors: Priors = None) -> FactorG
 
 @stays_lazy("row", X="x")
 def _lowered(floor: float, X: np.ndarray, centre: np.ndarray, scale: Any) -> float:
-    """A floor for sds, in units of `scale`, under the thinnest direction of some rows: a component may dwarf the noise."""
+    """A floor for sds over `scale`, under some rows' thinnest direction. A component may dwarf the noise."""
     sample = (X[:64] - centre) / scale
     sample = sample[~np.isnan(sample).any(1)]
     sds = np.linalg.svd(sample[:, : len(sample) // 2], compute_uv=False) / max(len(sample), 1) ** 0.5
