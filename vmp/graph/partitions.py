@@ -138,6 +138,10 @@ def _taken(part: Part, rows: np.ndarray) -> Part:
     return {name: x.take(rows, 0) for name, x in part.items()}
 
 
+def _column(table: Any, position: int) -> Any:
+    return table if table.ndim == 1 else (table.iloc if hasattr(table, "iloc") else table)[:, position]
+
+
 def _firsts(part: Part, keys: list[tuple[Key, float]]) -> list[tuple[Any, int]] | None:
     """The first row of each (key's place, labels), and of each (None, column) that has a gap."""
     indexes = [x.index for x in part.values() if hasattr(x, "iloc")]
@@ -148,7 +152,7 @@ def _firsts(part: Part, keys: list[tuple[Key, float]]) -> list[tuple[Any, int]] 
         missing = np.asarray(table.isna() if hasattr(table, "iloc") else gaps(table)).reshape(len(table), -1)
         found += [((None, (name, j)), int(missing[:, j].argmax())) for j in np.flatnonzero(missing.any(0))]
     for place, (key, most) in enumerate(keys):
-        columns = [getattr(part[x], "iloc", part[x])[:, j] if part[x].ndim == 2 else part[x] for x, j in key]
+        columns = [_column(part[name], j) for name, j in key]
         if most < math.inf and len(np.unique(np.asarray(columns[0])[: 2 * int(most)])) > most:
             continue  # measurements, which are dear to sort
         labels = [coded(read_column(column)) for column in columns]

@@ -35,7 +35,7 @@ def units(values: Any) -> Units:
         sums = flat.rechunk({1: -1}).map_blocks(partial(_sums, origin), chunks=(3, flat.shape[1]), dtype=float)
         count, total, squares = np.asarray(sums).reshape(-1, 3, flat.shape[1]).sum(0)
     else:
-        count, total, squares = sum(_sums(origin, x) for x in np.array_split(flat, 1 + flat.size // _BLOCK))
+        count, total, squares = np.sum([_sums(origin, x) for x in np.array_split(flat, 1 + flat.size // _BLOCK)], 0)
     with np.errstate(all="ignore"):
         mean, mean_square = np.array([total, squares]) / np.maximum(count, 1)
         scale = np.sqrt(np.where(mean_square > mean**2, mean_square - mean**2, 1.0))

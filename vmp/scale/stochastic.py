@@ -148,8 +148,9 @@ class Stochastic:
         for node, values in split.sources.items():
             if node.unloaded and not isinstance(values, np.ndarray):
                 raise DataError(
-                    f"{node.name!r} is a Dask array, and a random batch of it would compute all its chunks. Store it "
-                    "as a memory map, feed its chunks to vmp.Stream, or use vmp.infer(g, over=..., client=...)."
+                    f"{node.name!r} is a Dask array, and a random batch of it would compute all its chunks. Call "
+                    ".compute() on the data first, store it as a memory map, feed its chunks to vmp.Stream, or use "
+                    "vmp.infer(g, over=..., client=...)."
                 )
         if step_size is not None and not callable(step_size):
             _checked(step_size)

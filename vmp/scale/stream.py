@@ -89,7 +89,8 @@ class Stream:
         Parameters
         ----------
         batch : mapping
-            New data by name, as `fit.predict` takes it, with every array that lies on the local plates.
+            New data by name, as `fit.predict` takes it, with every array that lies on the local plates. For a model
+            from a formula, a table.
 
         Returns
         -------

@@ -61,6 +61,8 @@ def _pairing_rows(split: Split) -> np.ndarray | None:
 
     None if a sample cannot hold them all.
     """
+    if not split.looked_up:
+        return np.zeros(0, np.intp)
     names = {plate.name for plate in split.groups}
     indices = {x.name: split.sources[x] for x, plate in split.indices if x in split.sources and plate.name in names}
     plain = all(split.graph[name].plates == (split.over,) and x.ndim == 1 for name, x in indices.items())
