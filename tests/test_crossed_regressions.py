@@ -110,3 +110,10 @@ def test_prior_draws_follow_the_submodel():
 def test_a_component_that_dwarfs_the_noise(model):
     X = np.random.default_rng(0).normal(size=(200, 4)) + 1e7 * (np.arange(200) % 2)[:, None]
     assert vmp.infer(model(X, 2))["noise_sd"].mean == approx(1, rel=0.2)
+
+
+def test_a_global_switch_is_conditioned_on_under_belief_propagation():
+    model = RandomRegression(289)
+    assert {"switch", "gate"} <= model.features
+    usual, found = (vmp.infer(model.graph(), **options)["switch"].probs for options in ({}, {"rule": "bp"}))
+    assert 0.3 < usual[1] < 0.5 and found == approx(usual, abs=0.02)

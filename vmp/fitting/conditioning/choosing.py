@@ -69,11 +69,18 @@ def global_choices(engine: Engine) -> list[Variable]:
     apart = {
         x.source for x in engine.qfactors if x.counts is not None or not isinstance(x.variables[0].family, Discrete)
     }
+
+    def is_apart(variable: Variable) -> bool:
+        """Stored messages hide a factor's other variables from what a q-factor has heard."""
+        near = (engine.qfactor_of.get(x) for node in engine.folded.factors_of(variable) for x in node.variables)
+        sources = () if engine.monotone else {x.source for x in near if x and x is not engine.qfactor_of[variable]}
+        return not apart.isdisjoint({*engine.qfactor_of[variable].heard, *sources})
+
     found = [
         variable
         for variable in _free(engine, DISCRETE, FACTORIZED)
         if isinstance(variable.family, Discrete) and not declared.of(variable)
-        if not apart.isdisjoint(engine.qfactor_of[variable].heard)
+        if is_apart(variable)
     ]
     count = math.prod(x.family.states ** min(entries(x), 64) for x in found)  # type: ignore[attr-defined]
     # Each state is a whole fit, whose cost follows its size, its number of blocks, and any other gate's restarts.
