@@ -70,7 +70,6 @@ def factor_analysis(X: Any, rank: int = 10, *, priors: Priors = None) -> FactorG
     return _linear_factors(X, rank, priors, by_column=True)
 
 
-@stays_lazy("row", X="x")
 def _lowered(floor: float, X: np.ndarray, centre: np.ndarray, scale: Any) -> float:
     """A floor for sds over `scale`, under some rows' thinnest direction. A component may dwarf the noise."""
     sample = (X[:64] - centre) / scale
@@ -80,6 +79,7 @@ def _lowered(floor: float, X: np.ndarray, centre: np.ndarray, scale: Any) -> flo
     return floor if thinnest > floor / 10 else 100 ** np.floor(0.5 * np.log10(thinnest))
 
 
+@stays_lazy("row", X="x")
 def _linear_factors(X: Any, rank: int, priors: Priors, by_column: bool) -> FactorGraph:
     require_size("rank", rank)
     X = table("X", X, ("row", "column"))

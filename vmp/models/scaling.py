@@ -28,7 +28,7 @@ def units(values: Any) -> Units:
     flat = values.reshape(len(values), int(np.prod(values.shape[1:])))
     # Measured from one of its own entries, a column far from zero keeps its digits, and a constant one is zero.
     lazy = not isinstance(flat, np.ndarray)  # a Dask array, which is read a chunk at a time
-    head = np.asarray(flat[:_BLOCK]) if lazy else flat
+    head = np.asarray(flat[: 1 + _BLOCK // max(flat.shape[1], 1)]) if lazy else flat
     origin = head[0] if len(head) and np.isfinite(head[0]).all() else np.fmax.reduce(head, initial=-np.inf)
     origin = np.where(np.isfinite(origin), origin, 0.0)
     if lazy:

@@ -1,5 +1,7 @@
 """Models of series. Each takes several sequences laid end to end, with their `lengths`, and NaN where missing."""
 
+from collections.abc import Callable
+from functools import wraps
 from numbers import Real
 from typing import Any, Literal, get_args
 
@@ -19,9 +21,9 @@ from ..factors import (
 )
 from ..graph.factor_graph import FactorGraph
 from ..graph.functions import plate_sum
-from ..graph.tables import Table, read
+from ..graph.tables import Table, is_dask, read
 from ..graph.timeline import require_regular
-from .inputs import categories, column, name_columns, numeric, require_size, stays_lazy, table
+from .inputs import Builder, P, categories, column, name_columns, numeric, require_size, stays_lazy, table
 from .mixtures import gaussian_components
 from .priors import Priors, add_spread, weak_precision, with_priors
 from .scaling import units
@@ -30,6 +32,24 @@ Emission = Literal["full", "diagonal", "poisson", "categorical"]
 _MOST_JOINT = 24  # dimensions; one q over the whole matrix of dynamics costs their sixth power
 
 
+def _lazy_sequences(argument: str, node: str) -> Callable[[Builder[P]], Builder[P]]:
+    """`stays_lazy`, but for one sequence, which cannot be split, and for dates, which must be checked to be regular."""
+
+    def decorated(build: Builder[P]) -> Builder[P]:
+        @wraps(build)
+        def model(*args: P.args, **options: P.kwargs) -> FactorGraph:
+            index = getattr(args[0] if args else options.get(argument), "index", None)
+            if options.get("lengths") is None or getattr(getattr(index, "dtype", None), "kind", "") == "M":
+                return build(*args, **options)
+            labels = [argument] if options.get("emission") == "categorical" else []
+            return stays_lazy("time", labels=labels, **{argument: node})(build)(*args, **options)
+
+        return model
+
+    return decorated
+
+
+@_lazy_sequences("X", "x")
 def hmm(
     X: Any,
     states: int = 3,
@@ -73,16 +93,6 @@ def hmm(
     if emission not in get_args(Emission):
         raise ModelError(f'emission is "full", "diagonal", "poisson" or "categorical", and {emission!r} is none.')
     require_size("states", states, axes=2)
-    build: Any = _hmm
-    if lengths is not None and getattr(getattr(X, "index", None), "dtype", np.dtype(int)).kind != "M":
-        # One sequence cannot be split, and dates must be read to check that they are regular.
-        build = stays_lazy("time", X="x", labels=["X"] * (emission == "categorical"))(_hmm)
-    return build(X, states, emission, stickiness, priors, lengths=lengths)
-
-
-def _hmm(
-    X: Any, states: int, emission: Emission, stickiness: float, priors: Priors, lengths: Any = None
-) -> FactorGraph:
     g = FactorGraph()
     with about("X"):
         X = read(X).transposed([["time"], []])
@@ -118,6 +128,8 @@ def time_plate(g: FactorGraph, name: str, series: Table, lengths: Any) -> Any:
 
 def step_scale(series: np.ndarray) -> float:
     """The root mean square of its steps. No sd of its noise or of its drift can be much over this."""
+    if is_dask(series):  # whose gaps cannot be closed up, so that a step across one is left out
+        return float(np.hypot(*units(np.diff(series))))
     scale = float(units(series).scale)
     steps = np.diff(series[np.isfinite(series)]) / scale
     return scale * (np.sqrt(np.mean(steps**2)) if steps.any() else 1.0)
@@ -133,6 +145,7 @@ def _regimes(g: FactorGraph, name: str, regime: Any, time: Any, stickiness: floa
     return g.chain(name, Categorical(start), lambda previous: Categorical(transition[previous]), along=time)
 
 
+@_lazy_sequences("y", "y")
 def local_level(y: Any, *, lengths: Any = None, priors: Priors = None) -> FactorGraph:
     """A series as a random walk plus noise.
 
@@ -162,7 +175,7 @@ def local_level(y: Any, *, lengths: Any = None, priors: Priors = None) -> Factor
     data = units(y.values)
     g = FactorGraph()
     time = time_plate(g, "y", y, lengths)
-    scale = step_scale(y.values)
+    scale = step_scale(y.all_rows)
     drift = add_spread(g, priors, "drift_sd", "drift", Exponential(1 / scale))
     noise = add_spread(g, priors, "noise_sd", "noise", NoisePrior(scale))
     first = Normal(data.centre, sd=10 * data.scale)
@@ -171,6 +184,7 @@ def local_level(y: Any, *, lengths: Any = None, priors: Priors = None) -> Factor
     return with_priors(g, priors)
 
 
+@_lazy_sequences("Y", "y")
 def linear_dynamical_system(Y: Any, dimensions: int = 4, *, lengths: Any = None, priors: Priors = None) -> FactorGraph:
     """Series that are driven by a hidden vector.
 
@@ -212,6 +226,7 @@ def linear_dynamical_system(Y: Any, dimensions: int = 4, *, lengths: Any = None,
     return with_priors(g, priors)
 
 
+@_lazy_sequences("Y", "y")
 def switching_linear_dynamical_system(
     Y: Any,
     states: int = 2,
@@ -283,7 +298,7 @@ def _outputs(Y: Any, dimensions: int, lengths: Any) -> tuple[FactorGraph, Any, T
 
 
 def _emit(g: FactorGraph, state: Any, series: Table, priors: Priors) -> None:
-    data, output = units(series.values), g["output"]
+    data, output = units(series.all_rows), g["output"]
     centre, scale = (g.data(name, x, plates=output, setting=True) for name, x in data._asdict().items())
     relevance = g.add("relevance", weak_precision(np.ones(state.shape), floor=0.03))
     loadings = g.add("loadings", Normal(0, precision=relevance / scale**2), plates=output)
