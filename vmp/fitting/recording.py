@@ -61,11 +61,11 @@ class Record(NamedTuple):
 
 
 class _Change(NamedTuple):
-    """A q-factor's belief around an update: all of it, or the `rows` that stand for `count` updated ones."""
+    """A q-factor's belief around an update: all of it, or the `rows` that stand for the `updated` ones."""
 
     anchor: Any
     rows: np.ndarray | None
-    count: int
+    updated: int
     states: list[State]
 
 

@@ -25,7 +25,7 @@ def scarce(fit: Fit, fewest: float = EMPTY) -> dict[Plate, np.ndarray]:
                 index = index.children[0]
             gates.setdefault(plate, set()).add(index)
     found = {
-        plate: sum(_totals(fit, gate) for gate in own) < fewest
+        plate: np.sum([_totals(fit, gate) for gate in own], 0) < fewest
         for plate, own in gates.items()
         if all(_assigns_rows(fit, gate, plate) for gate in own)
     }

@@ -221,9 +221,9 @@ def plot_hinton(values: Any, ax: Any = None) -> Any:
     ax.set(xlim=(-0.6, columns - 0.4), ylim=(len(matrix) - 0.4, -0.6), aspect="equal")
     ax.spines[:].set_visible(False)
     ax.tick_params(length=0)
-    named = [(x.name, x.labels) for x in plates] + [(None, x) for x in labels]
-    _name_axis(ax.yaxis, len(matrix), *(named[0] if len(named) == array.ndim == 2 else (None, None)), matrix.shape, 1)
-    _name_axis(ax.xaxis, columns, *(named[-1] if named else (None, None)), matrix.shape, 2)
+    named: list[tuple[Any, Any]] = [(x.name, x.labels) for x in plates] + [(None, x) for x in labels]
+    _name_axis(ax.yaxis, len(matrix), named[0] if len(named) == array.ndim == 2 else None, max(matrix.shape), 1)
+    _name_axis(ax.xaxis, columns, named[-1] if named else None, max(matrix.shape), 2)
     if array.ndim > 2:
         ax.set_ylabel(literal(" × ".join(plate.name for plate in plates[: array.ndim - 1])))
     cut = f"; first {len(matrix):,} × {columns:,} of {len(whole):,} × {whole.shape[1]:,}" * (matrix.size < whole.size)
@@ -231,8 +231,9 @@ def plot_hinton(values: Any, ax: Any = None) -> Any:
     return ax
 
 
-def _name_axis(axis: Any, size: int, name: str | None, labels: Any, shape: tuple[int, ...], spacing: int) -> None:
-    labelled, longest = labels is not None, max(shape)
+def _name_axis(axis: Any, size: int, named: tuple[Any, Any] | None, longest: int, spacing: int) -> None:
+    name, labels = named or (None, None)
+    labelled = labels is not None
     ticks = range(0, size, -(-longest * (1 if labelled else spacing) // 20)) if longest > 1 else []
     axis.set_ticks(ticks if size > 1 else [], [literal(labels[i] if labelled else i) for i in ticks if size > 1])
     axis.set_tick_params(labelsize=8, labelrotation=90 if labelled and spacing > 1 else 0)

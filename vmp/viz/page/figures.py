@@ -72,7 +72,7 @@ def convergence(fit: Fit, record: Record | None, objective: str) -> str:
         if np.ptp(fit.trace) < _FLAT:
             labels["ylim"] = fit.trace[-1] - _FLAT, fit.trace[-1] + _FLAT
         parts[objective] = _svg(lambda ax: plot_elbo(fit, ax).set(**labels), objective, follows="sweep")
-        if record is not None:
+        if record is not None and (record.residuals != 0).any():
             parts["Residuals"] = _svg(partial(plot_residuals, fit), "Residuals", follows="sweep")
     if record is not None:
         parts["Schedule"] = _svg(partial(plot_schedule, fit), "Schedule", min(len(record.blocks), 30), "update")
@@ -141,8 +141,10 @@ def _is_own(readings: Readings, part: Estimates) -> bool:
     return bool(np.isclose(np.ravel(readings.fit[part.variable.name].sd)[part.positions[0]], part.numbers[0, 1]))
 
 
-def _ends(variable: Any, numbers: np.ndarray) -> list[np.ndarray]:
-    return [numbers[..., k] for k in ((0, 0, 0) if isinstance(variable.family, Discrete) else (0, 3, 4))]
+def _ends(variable: Any, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The means, and their intervals' ends. A probability has no interval."""
+    lower, upper = (0, 0) if isinstance(variable.family, Discrete) else (3, 4)
+    return numbers[..., 0], numbers[..., lower], numbers[..., upper]
 
 
 def _long(readings: Readings, first: Any, parts: list[Estimates], ax: Any) -> None:

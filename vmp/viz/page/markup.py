@@ -20,6 +20,7 @@ def paragraphs(lines: Iterable[str]) -> str:
 
 
 def listed(names: Sequence[Any], most: int = 6) -> str:
+    most += len(names) == most + 1
     shown = ", ".join(short(name, 60) for name in names[:most])
     return shown + f" and {len(names) - most:,} more" * (len(names) > most)
 

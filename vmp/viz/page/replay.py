@@ -9,7 +9,7 @@ import numpy as np
 from ...fitting.fit import Fit
 from ...fitting.recording import Record
 from ...graph.expressions import Indexed
-from ...graph.nodes import Data, sizes
+from ...graph.nodes import Data, FactorNode, sizes
 from ..diagram import Diagram
 from ..text import number, short, visible
 from .markup import listed
@@ -73,7 +73,7 @@ class _Views:
         """The flat positions in a compiled variable: those updated, or those that a factor's elements look up."""
         if not sender:
             return positions if positions.max() < math.prod(sizes(home.plates)) else None
-        if (factor := self.batching.graph.nodes.get(sender)) is None:
+        if not isinstance(factor := self.batching.graph.nodes.get(sender), FactorNode):
             return None
         if factor.plates == home.plates:
             return positions
@@ -123,7 +123,7 @@ def _columns(plates: Sequence[Any], size: int) -> int:
     """Those of a grid, if two plates or labels that are pairs make one."""
     if len(plates) > 1:
         return plates[-1].size
-    labels = plates[0].shown.values if plates else ()
+    labels: Any = plates[0].shown.values if plates else ()
     if len(labels) and all(isinstance(x, tuple) and len(x) == 2 for x in (labels[0], labels[-1])):
         width = next((i for i, x in enumerate(labels) if not isinstance(x, tuple) or x[0] != labels[0][0]), size)
         if width > 1 and size % width == 0:

@@ -64,11 +64,10 @@ def _distinct(part: Estimates) -> np.ndarray:
 
 
 def estimates(readings: Readings) -> str:
-    """What `fit.summary()` lists, with what concerns the whole model first. A precision gives way to its sds."""
+    """What `fit.summary()` lists, with what concerns the whole model first."""
     graph = readings.fit.graph
-    restated = {x.variables[0].name for x in graph.definitions.values() if x.summary and len(x.variables) == 1}
     shown = [x for x in map(graph.__getitem__, readings.usual) if not readings.is_private(x) and not has_top(x)]
-    shown.sort(key=lambda x: (bool(x.plates), x.name in restated and len(x.shape) == 2))
+    shown.sort(key=lambda x: bool(x.plates))
     parts = [readings.parts[x.name] for x in shown]
     found = _numbers([(part, _distinct(part)) for part in parts], graph.q != "auto")
     return found + paragraphs(_left_out(readings, shown)) if found else ""
