@@ -232,10 +232,10 @@ def plot_hinton(values: Any, ax: Any = None) -> Any:
 
 
 def _name_axis(axis: Any, size: int, named: tuple[Any, Any] | None, longest: int, spacing: int) -> None:
-    name, labels = named or (None, None)
+    name, labels = (None, None) if named is None else named
     labelled = labels is not None
     ticks = range(0, size, -(-longest * (1 if labelled else spacing) // 20)) if longest > 1 else []
-    axis.set_ticks(ticks if size > 1 else [], [literal(labels[i] if labelled else i) for i in ticks if size > 1])
+    axis.set_ticks(ticks if size > 1 else [], [literal(i if labels is None else labels[i]) for i in ticks if size > 1])
     axis.set_tick_params(labelsize=8, labelrotation=90 if labelled and spacing > 1 else 0)
     if name is not None:
         axis.set_label_text(literal(name))
