@@ -182,16 +182,17 @@ def test_minibatches_say_that_they_left_it_out():
     graph = vmp.models.lda(sparse.csr_array(planted(200, 20)[0]), 3)
     fit = vmp.infer_stochastic(graph, over="documents", batch_size=100)
     assert "alpha" not in fit and fit.approximation["p(word)"].form == "VMP"
-    assert "COLLAPSED" in fit.approximation["p(word)"].reason
+    assert "collapsed" in fit.approximation["p(word)"].reason
 
 
 def test_a_concentration_that_rounding_would_hide_keeps_the_textbook_rule():
     fit = vmp.infer(vmp.models.lda(planted(20, 10)[0], 2, alpha=1e-200), restarts=1)
-    assert not fit.approximation.rules and fit.elbo < 0
+    assert fit.approximation["p(word)"].form == "VMP" and fit.elbo < 0
 
 
 def test_a_model_with_more_in_it_keeps_the_textbook_rule():
     g = vmp.models.lda(planted(20, 10)[0], 2)
     g.add("label", vmp.Categorical(g["proportions"]), "documents", observed=np.arange(20) % 2)
     fit = vmp.infer(g, restarts=1)
-    assert not fit.approximation.rules and "alpha" not in fit
+    assert fit.approximation["p(word)"].form == "VMP" and "alpha" not in fit
+    assert "serves only a plain topic model" in fit.approximation["p(word)"].reason

@@ -74,7 +74,8 @@ class CollapsedTopics(StoredMessages):
     def passed_over(cls, node: FactorNode, graph: FactorGraph) -> str | None:
         if not emits_words(node, graph):
             return None
-        where = "does not run on a GPU" if TopicModel.of(graph) else "serves only a plain topic model of complete data"
+        plain = "serves only a plain topic model, with complete data and concentrations of 1e-6 or more"
+        where = "does not run on a GPU" if TopicModel.of(graph) else plain
         return f"{cls.title}, which predicts words better, {where}"
 
     def __init__(self, node: FactorNode, program: "Program") -> None:
