@@ -40,8 +40,10 @@ def moved(own: Any, shift: Shift, values: np.ndarray, offset: np.ndarray) -> np.
             new = _matrices(belief, shift, kept, kept * (values - belief.mean) + offset)
             changed = changed & shift.added.any((0, -2, -1), keepdims=True).squeeze(0)
         else:
+            # An entry that was observed has infinite shapes, over which SciPy takes a millisecond for each draw.
+            var, wider = (np.where(changed, x, np.nan) for x in (var, shift.var))
             scores = offset + (kept * np.sqrt(var) * _scores(family, mean, var, values) if kept.max() > 0.01 else 0.0)
-            new = _quantiles(family, mean, shift.var, scores / np.sqrt(kept**2 * var + (shift.added**2).sum(0)))
+            new = _quantiles(family, mean, wider, scores / np.sqrt(kept**2 * var + (shift.added**2).sum(0)))
             changed = changed & shift.added.any(0)
         values = np.where(changed, new, values)
     return values if isinstance(family, Gaussian | Gamma | Beta | Wishart) else values / values.sum(-1, keepdims=True)
