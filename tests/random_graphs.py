@@ -242,6 +242,69 @@ LINKS = {
     "BlackBox": Law("nothing", ("real", "positive"), _black_box, lambda _, m, t: _sech(m, t)),
 }
 
+_CUTS = np.array([-np.inf, -0.4, 0.7, np.inf])
+
+
+def _censored(x, frozen, limit):
+    return np.where(x >= limit, frozen.logsf(limit), frozen.logpdf(x))
+
+
+def _ordinal(x, mean, cdf):
+    return np.log(cdf(_CUTS[x.astype(int) + 1] - mean) - cdf(_CUTS[x.astype(int)] - mean))
+
+
+# Those of which a variable must be observed, and priors of spreads
+SEEN = {
+    "Weibull": Law(
+        "positive",
+        ("real", "!positive"),
+        lambda m, k: vmp.Weibull(k, scale=vmp.exp(0.3 * m)),
+        lambda x, m, k: stats.weibull_min.logpdf(x, k, scale=np.exp(0.3 * m)),
+    ),
+    "Beta logit": Law(
+        "probability",
+        ("real", "positive"),
+        lambda m, t: vmp.Beta(logits=0.5 * m, precision=4 * t),
+        lambda x, m, t: stats.beta.logpdf(x, 4 * t * special.expit(0.5 * m), 4 * t * special.expit(-0.5 * m)),
+    ),
+    "ZeroInflated": Law(
+        "count",
+        ("real", "real"),
+        lambda m, z: vmp.ZeroInflated(vmp.Poisson(vmp.exp(0.4 * m)), logits=z),
+        lambda x, m, z: (
+            np.logaddexp(np.where(x == 0, z, -np.inf), stats.poisson.logpmf(x, np.exp(0.4 * m))) + special.log_expit(-z)
+        ),
+    ),
+    "Truncated": Law(
+        "real",
+        ("real", "positive"),
+        lambda m, t: vmp.Truncated(vmp.Normal(m, precision=t), lower=-5.0),
+        lambda x, m, t: _normal(x, m, t) - stats.norm.logsf(-5, m, t**-0.5),
+    ),
+    "Censored": Law(
+        "real",
+        ("real", "positive"),
+        lambda m, t: vmp.Censored(vmp.Normal(m, precision=t), upper=1.0),
+        lambda x, m, t: _censored(x, stats.norm(m, t**-0.5), 1.0),
+    ),
+    "Ordinal": Law(
+        "state",
+        ("real",),
+        lambda m: vmp.Ordinal(logits=m, cutpoints=_CUTS[1:3]),
+        lambda x, m: _ordinal(x, m, special.expit),
+    ),
+    "LogNormal": Law(
+        "positive",
+        ("real", "positive"),
+        lambda m, s: vmp.LogNormal(m, sd=s),
+        lambda x, m, s: stats.lognorm.logpdf(x, s, scale=np.exp(m)),
+    ),
+}
+SPREADS = {
+    "HalfNormal": Law("positive", ("!positive",), vmp.HalfNormal, lambda x, s: stats.halfnorm.logpdf(x, scale=s)),
+    "Normal sd": Law("real", ("real", "positive"), lambda m, s: vmp.Normal(m, sd=s), stats.norm.logpdf),
+}
+
 
 class Argument(NamedTuple):
     """`expression` takes a function from names to nodes; `value` takes the oracle's arrays by name."""
@@ -330,7 +393,9 @@ class RandomModel:
         while not self.unknown:
             names = list(self.laws)
             for name in [law or self._pick(names), *([self._pick(names)] if self._flip(0.4) else [])]:
-                self._variable(self.laws[name], {"row", "column"} if self._flip(0.3) else {"row"}, 2, observed=True)
+                self._variable(
+                    (self.laws | SEEN)[name], {"row", "column"} if self._flip(0.3) else {"row"}, 2, observed=True
+                )
 
     @property
     def unknown(self):
@@ -531,6 +596,8 @@ class RandomModel:
             cov = np.reshape(marginal.var if node.kind == "real" else marginal.cov, free.shape + free.shape[-1:])
             cov = np.where(free[..., None] & free[..., None, :], 2 * np.pi * np.e * cov, np.eye(free.shape[-1]))
             return self._total(node, node.spread(-0.5 * np.linalg.slogdet(cov)[1][None]))
+        if node.kind == "positive" and "shape" not in marginal.params:  # normalised by quadrature
+            return self._total(node, node.spread(np.where(node.free, marginal.log_density(draws), 0.0)))
         params = {name: np.asarray(value)[None] for name, value in marginal.params.items()}
         logpdf = {
             "positive": LAWS["Gamma"].logpdf,

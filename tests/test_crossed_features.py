@@ -1,6 +1,7 @@
 """Every driver and every answer, on random valid graphs: right, or refused.
 
 VMP_CROSSED=a:b sets the seeds. Those from 10,000 on also have links, learned shapes and undirected factors.
+Those from 20,000 on have censoring, extra zeros and the like, and sds with other priors.
 """
 
 import io
@@ -18,7 +19,7 @@ from scipy import special
 
 import vmp
 from tests.conditioning.switch import unconditioned  # noqa: F401
-from tests.random_graphs import LAWS, LINKS, SIZES, STATES, TRIALS, RandomModel
+from tests.random_graphs import LAWS, LINKS, SEEN, SIZES, SPREADS, STATES, TRIALS, RandomModel
 from vmp.engine.core import Core
 
 # Conditioning is crossed with a few of these graphs in tests/conditioning.
@@ -26,10 +27,11 @@ pytestmark = [
     pytest.mark.filterwarnings("error", "ignore::vmp.ConvergenceWarning"),
     pytest.mark.usefixtures("unconditioned"),
 ]
-LINKED = 10_000
+LINKED, OBSERVED = 10_000, 20_000
 _ONE_OF_EACH_LINK = (29, 31, 33, 34, 38, 41, 42, 43, 44, 115, 117, 121, 122, 125, 130, 205, 209)  # small graphs
 # 127 has a gate over vectors with dropped coordinates, and in 147 only missing entries are latent.
 SEEDS = [*range(len(LAWS)), 127, 147, *(LINKED + seed for seed in _ONE_OF_EACH_LINK)]
+SEEDS += [OBSERVED + seed for seed in (22, 24, 44, 47, 60)]  # 24 has a proportion with gaps and a child
 if "VMP_CROSSED" in os.environ:
     SEEDS = list(range(*map(int, os.environ["VMP_CROSSED"].split(":"))))
 FORMS = ("plated", "chained", "counted", "looped", "plated")
@@ -42,6 +44,8 @@ class CrossedModel(RandomModel):
     def __init__(self, seed):
         linked, self.form, self.refusals = seed >= LINKED, FORMS[seed % len(FORMS)], []
         self.laws, firsts = (LAWS | LINKS, LINKS) if linked else (LAWS, LAWS)
+        if seed >= OBSERVED:
+            self.laws, firsts = LAWS | SPREADS, SEEN
         self.law = list(firsts)[seed % len(firsts)]
         if (self.law, self.form) == ("BlackBox", "counted"):  # refused
             self.form = "plated"
