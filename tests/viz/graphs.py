@@ -73,7 +73,7 @@ def ready_made():
         "pca": lambda: models.pca(X, 2),
         "poisson_factorization": lambda: models.poisson_factorization(counts, 3),
         "regression": lambda: models.regression("y ~ s(x) + (1 | who)", {"y": y, "x": X[:, 1], "who": who}),
-        "skill_rating": lambda: models.skill_rating(who, 6 + what, 1 * (y > 0)),
+        "skill_rating": lambda: models.skill_rating(who, 6 + what, y > 0),
         "softmax_regression": lambda: models.softmax_regression(X, who % 3),
         "stochastic_block_model": lambda: models.stochastic_block_model(karate),
         "structural_time_series": lambda: models.structural_time_series(y, seasons=[4]),

@@ -154,7 +154,7 @@ class JointLayout(QFactor):
                         seen[a.element, b.element] = self._codes(a, b)[0].ravel()
         for left, right in product(self.variables, repeat=2):
             if more := extra.get((left.name, f"{right.name} pair")):
-                codes[left, right][None] = more[0] * self._counts[right] + more[1]
+                codes[left, right][None] = np.ravel_multi_index(more, (self._counts[left], self._counts[right]))
         for chain in self._chains:
             codes[chain, chain]["steps"] = self._steps(chain)
         order = sorted(codes, key=lambda pair: tuple(map(self.variables.index, pair)))
