@@ -16,7 +16,7 @@ from .harness import Call, Row, bayespy_sweep, in_turn, plain_fit, sweep_seconds
 def _same_answer(fit, peer, **latent):
     """From our posterior, BayesPy finds our ELBO."""
     for name, node in latent.items():
-        q = fit[name]
+        q = fit[name].uncorrected
         if isinstance(node, nodes.Gamma):
             node.initialize_from_parameters(q.params["shape"], q.params["rate"])
         else:

@@ -23,9 +23,13 @@ PEERS += ("trueskillthroughtime", "GPBoost", "StepMix", "lifelines", "cmfrec", "
 PACKAGES = {"numpy", "scipy", "numba", "cupy-cuda12x", "scikit-surprise", *map(str.lower, PEERS)}
 OTHER_WORK = {
     "Hierarchical models, to MCMC's accuracy": "conditioning",
+    "Regressions from a formula, over 10,000 rows": "regression",
+    "Structural time series, over 10,000 steps": "structured_effects.long_series",
+    "Sparse designs and large crossed effects": "designs.sparse_matrix designs.crossed",
     "Bayes nets: 1,000 cases": "networks.many_cases",
     "Bayes nets: new evidence": "networks.new_evidence",
     "Skills through time": "propagation",
+    "A sweep of belief propagation": "fields",
     "A sweep of a large mixture": "mixtures.sweep mixtures.sweep_other_shapes",
     "A sweep of a small mixture": "mixtures.small_sweep",
     "A sweep of PCA": "linear_models.pca_sweep linear_models.pca_missing_sweep",
