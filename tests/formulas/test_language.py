@@ -208,3 +208,29 @@ def test_without_formulaic_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "formulaic.parser", None)
     with pytest.raises(ImportError, match="pip install formulaic"):
         regression("hwy ~ displ", CARS)
+
+
+def test_a_binary_response_in_other_codes_is_refused_with_remedies_that_work():
+    cars = CARS.assign(good=(CARS.hwy > 25) * 1, bad=(CARS.hwy <= 25) * 1, code=(CARS.hwy > 25) + 1)
+    with pytest.raises(vmp.ModelError, match=r"cbind\(good, bad\)"):  # as a sum, it is 1 in every row
+        regression("good + bad ~ C(year)", cars, "binomial")
+    with pytest.raises(vmp.DataError, match=r"neither 0 nor 1 .* C\(code\)"):
+        regression("code ~ C(year)", cars, "binomial")
+    peer = smf.logit("good ~ C(year)", cars).fit(disp=False)
+    for response in ("cbind(good, bad)", "C(code)", "I(good + 0 * bad)"):
+        assert_same_estimates(fitted(f"{response} ~ C(year)", cars, "logit"), peer)
+
+
+@pytest.mark.parametrize(
+    "short, full",
+    [
+        ("t", "student"),
+        ("NB", "negative_binomial"),
+        ("negbin", "negative_binomial"),
+        ("ZIP", "zero_inflated_poisson"),
+        ("zinb", "zero_inflated_negative_binomial"),
+    ],
+)
+def test_short_names_of_families(short, full):
+    first, second = (regression("hwy ~ displ", CARS, family) for family in (short, full))
+    assert list(first.nodes) == list(second.nodes)

@@ -185,3 +185,31 @@ def test_an_area_with_no_rows_is_predicted_from_its_neighbours(term, effect):
     assert fit.predict("y", {"area": ["area 6"]}).mean == pytest.approx(100 * np.exp(truth["area 6"]), rel=0.1)
     with pytest.raises(vmp.DataError, match="no node for \\['area 0'\\]"):
         regression(f"y ~ {term}", table, "poisson", network=network.subgraph(truth.index[1:]))
+
+
+@pytest.mark.parametrize(
+    "table, rows",
+    [
+        (NEW.iloc[2], [2]),
+        ({"Subject": 999, "Days": 5, "Reaction": 900.0}, [1]),
+        ({"Subject": 309, "Days": [9, 9], "Reaction": 260}, [2, 2]),
+        (NEW.to_dict("records"), [0, 1, 2]),
+    ],
+)
+def test_single_values_and_records_are_rows(fit, table, rows):
+    truth = exact(NEW.Subject)
+    np.testing.assert_allclose(fit.predict("y", table).mean, truth.mean()[rows], rtol=1e-3)
+    np.testing.assert_allclose(fit.score(table), truth.logpdf(NEW.Reaction)[rows], rtol=0.02)
+
+
+def test_a_gap_in_one_row_or_in_a_record_is_refused(fit):
+    for table in ({"Subject": 308, "Days": None}, [{"Subject": 308, "Days": 1}, {"Subject": 309}]):
+        with pytest.raises(vmp.DataError, match="'Days' is missing in 1 of"):
+            fit.predict("y", table)
+
+
+def test_a_table_alone_asks_for_the_response(fit):
+    for table in (NEW.assign(name="x"), pl.from_pandas(NEW), NEW.to_dict("list")):
+        np.testing.assert_allclose(fit.predict(table).mean, exact(NEW.Subject).mean(), rtol=1e-3)
+    with pytest.raises(vmp.DataError, match=r"fit.score\(table\)"):
+        fit.score("y", NEW)

@@ -28,9 +28,15 @@ from .responses import FAMILIES, REACH, Family, require_few_ties
 _OTHER_NAMES = {
     "normal": "gaussian",
     "studentt": "student",
+    "t": "student",
+    "logit": "logistic",
     "bernoulli": "logistic",
     "binomial": "logistic",
     "negbinomial": "negative_binomial",
+    "negbin": "negative_binomial",
+    "nb": "negative_binomial",
+    "zip": "zero_inflated_poisson",
+    "zinb": "zero_inflated_negative_binomial",
     "zeroinflatednegbinomial": "zero_inflated_negative_binomial",
     "cumulative": "ordinal",
 }
@@ -179,7 +185,10 @@ def _family_named(family: Any) -> str:
     """Whatever its case and punctuation."""
     names = {name.replace("_", ""): name for name in FAMILIES} | _OTHER_NAMES
     if (found := names.get(re.sub(r"[\W_]", "", str(family).lower()))) is None:
-        raise ModelError(f"family is one of {list(FAMILIES)}, and {family!r} is not.")
+        raise ModelError(
+            f"family is one of {list(FAMILIES)}, and {family!r} is not. For a response of several labels in no order, "
+            "use vmp.models.softmax_regression."
+        )
     return found
 
 

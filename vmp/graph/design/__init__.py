@@ -10,6 +10,7 @@ from ...errors import DataError, ModelError
 from ..definitions import Coordinates, Definition
 from ..labels import Labels, listed
 from ..plates import Plate
+from ..tables import by_column
 from .columns import Coded, Columns
 from .transforms import Evaluator, Recipe, columns_in, require_known_steps
 
@@ -154,6 +155,10 @@ def question(graph: "FactorGraph", name: Any, data: Any, groups: Any) -> tuple[A
         if groups is not True:
             raise ModelError("groups= is for the models of vmp.models.regression, whose formula names the groups.")
         return name, data
+    if name is None and isinstance(data, str):
+        raise DataError("score takes the table alone, with the response among its columns: fit.score(table).")
+    if data is None and not isinstance(name, str | None) and by_column(name) is not None:
+        name, data = design.response, name  # a table alone asks for the response
     if isinstance(data, Mapping) and any(isinstance(x, Plate) or x is Zero for x in data.values()):
         return name, data  # no table holds those
     target = getattr(name, "name", name)

@@ -2,7 +2,7 @@
 
 import difflib
 import numbers
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any, Self
@@ -93,6 +93,8 @@ class Columns:
     all_rows: Any = None  # if the table is a sample: from a recipe of numbers to a lazy array, over all the rows
 
     def __init__(self, table: Any) -> None:
+        if isinstance(table, list) and table and all(isinstance(row, Mapping) for row in table):
+            table = {name: [row.get(name) for row in table] for name in {x: None for row in table for x in row}}
         if (found := by_column(table)) is None:
             raise DataError(
                 f"a formula reads a table with named columns, such as a DataFrame or a dict of arrays, and a "
@@ -117,9 +119,11 @@ class Columns:
         return DataError(f"the table has no column {name!r}. {hint}")
 
     def load(self, names: Iterable[str]) -> None:
-        for name in dict.fromkeys(names):
-            if name not in self:
-                raise self.lacks(name)
+        names = list(dict.fromkeys(names))
+        for name in (name for name in names if name not in self):
+            raise self.lacks(name)
+        self._repeat_single_values([*self._read, *names] or list(self.given)[:1])
+        for name in names:
             with about(name):
                 self._read[name] = read_column(self.given[name])
         given = {name: self.given[name] for name in list(self._read) or list(self.given)[:1]}
@@ -134,6 +138,14 @@ class Columns:
             axes = {name: (Labels.of(index),) for name, index in indexes.items()}
             self.rows, order = together({x: Table(np.arange(lengths[0]), axes.get(x, ())) for x in given})
             self._read = {name: _take(column, order[name].values) for name, column in self._read.items()}
+
+    def _repeat_single_values(self, names: list[str]) -> None:
+        """A single value stands for every row, as in pandas. A table of them alone is one row."""
+        single = [name for name in names if self.given[name] is None or np.isscalar(self.given[name])]
+        others = (x for name, x in self.given.items() if name in names and name not in single)
+        if single:
+            size = next((len(x) for x in others if hasattr(x, "__len__")), 1)
+            self.given |= {name: [self.given[name]] * size for name in single}
 
     def gaps(self, name: str) -> np.ndarray:
         return column.codes < 0 if isinstance(column := self[name], Coded) else gaps(column)

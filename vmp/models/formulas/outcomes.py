@@ -89,6 +89,8 @@ class Outcome:
             self.values = factors.run(self.recipe)
             if self.values.ndim > 1:
                 raise ModelError(f"the response {self.name} has several columns. Fit one at a time.")
+            if kind == "binary":
+                self._require_binary(node)
         elif kind is None or (kind == "binary" and len(found.levels) != 2):
             raise DataError(
                 f"the response {self.name!r} holds the labels {listed(found.levels)}. Two labels suit the family "
@@ -98,6 +100,20 @@ class Outcome:
             codes = factors.run(found.recipe).codes
             self.levels, self.recipe = Plate(found.levels, name="classes"), ["states", found.recipe]
             self.values = np.where(codes < 0, np.nan, codes)
+
+    def _require_binary(self, node: ast.expr) -> None:
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):  # a sum in R, and a pair in statsmodels
+            pair = ", ".join(map(self._factors.syntax.label, (node.left, node.right)))
+            raise ModelError(
+                f"the response {self.name} has two meanings. Write cbind({pair}) for successes and failures under "
+                f'the family "logistic", or I({self.name}) for their sum.'
+            )
+        if (other := (self.values != 0) & (self.values != 1) & ~np.isnan(self.values)).any():
+            raise DataError(
+                f"the response {self.name!r} is neither 0 nor 1 in {self._factors.run.columns.where(other)}. If it "
+                f"holds two labels, write C({self.name}), and the greater counts as 1. If it counts successes, give "
+                'the family "logistic" their trials=. For proportions, use the family "beta".'
+            )
 
     def _ordered(self, found: Any, node: ast.expr) -> Categorical:
         if not isinstance(found, Categorical):
