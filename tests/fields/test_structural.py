@@ -196,3 +196,16 @@ def test_a_run_takes_over_where_the_priors_are_too_far_from_the_mass():
     g.add("y", vmp.Normal(level[..., 0], precision=noise), time, observed=y)
     low, high = np.array(vmp.infer(g)["noise"].interval(0.5)) ** -0.5 / 1e8
     assert 100 < high < 15099**0.5 < low < 145  # Durbin and Koopman's variance
+
+
+def test_a_table_of_covariates_needs_no_name():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame(rng.normal(size=(43, 2)), pd.date_range("2020", periods=43, freq="MS"), ["price", "heat"])
+    mean = 10 + 3 * X.price - X.heat
+    y = (mean + rng.normal(0, 0.01, 43))[:40]
+    fit = vmp.infer(vmp.models.structural_time_series(y, trend=False, X=X[:40]))
+    np.testing.assert_allclose(fit.forecast("y", 3, X[40:].iloc[::-1, ::-1]).mean, mean[40:], atol=0.03)
+    with pytest.raises(vmp.DataError, match="heat"):
+        fit.forecast("y", 3, X[40:][["price"]])
+    line = vmp.infer(vmp.models.linear_mixed_model(X[:40], y, {}))
+    np.testing.assert_allclose(line.predict("y", X[40:].iloc[:, ::-1]).mean, mean[40:], atol=0.03)

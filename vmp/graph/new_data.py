@@ -1,6 +1,7 @@
 """A user's new data, matched by name and index to what the model was built with."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -50,7 +51,7 @@ def matched(graph: FactorGraph, data: Any, over: str | None = None, renew: bool 
     new rows are matched to each other. `over` is the plate to renew, where an array leaves that open. Without
     `renew`, only the plates that are given are new.
     """
-    if (entries := by_column(data)) is None:
+    if (entries := _entries(graph, data)) is None:
         raise DataError(f"new data maps names to arrays, such as {{'x': values}}, and is not a {type(data).__name__}.")
     tables: _Tables = {}
     for name, values in entries.items():
@@ -71,7 +72,7 @@ def future(graph: FactorGraph, time: Plate, steps: int, data: Any) -> tuple[Plat
     sequences = len(time.starts) - 1
     labels = following(time.naming, time.starts, steps) if time.onward is None else resumed(time.onward, steps)
     plate = Plate(labels or sequences * steps, lengths=[steps] * sequences, name=time.name)
-    if (entries := by_column(data)) is None or time.name in entries:
+    if (entries := _entries(graph, data)) is None or time.name in entries:
         raise DataError(f"a forecast's data maps names to arrays. steps sets the plate {time.name!r}: leave it out.")
     dated = time.onward is not None or is_time(time.naming, time.starts)
     entries = matched(graph, entries | {time.name: plate if dated else Plate(plate.size, lengths=plate.lengths)})
@@ -93,6 +94,14 @@ def starting_value(variable: Variable, values: Any) -> Table:
         for axis in range(first, first + (2 if variable.family.support.ndim == 2 else 1)):
             table = table.matched(axis, _columns(variable), "the model's table")
     return table
+
+
+def _entries(graph: FactorGraph, data: Any) -> dict[Any, Any] | None:
+    """By the nodes' names. A table that names no node, but the columns of one `g.data`, is the value of that one."""
+    if not (entries := by_column(data)) or isinstance(data, Mapping) or any(name in graph for name in entries):
+        return entries
+    owners = [x for x in graph.nodes.values() if isinstance(x, Data) and any(c in entries for c in x.columns or ())]
+    return {owners[0].name: data} if len(owners) == 1 else entries
 
 
 def _by_coordinate(node: Data | Variable, values: Any) -> Table:

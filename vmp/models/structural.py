@@ -67,7 +67,7 @@ def structural_time_series(
         With the parts `level`, `trend` (its slope), `season`, `autoregression` and `regression`, each (steps,); their
         sum `signal`; the coefficients `ar` and `weights`; and `level_sd`, `trend_sd`, `season_sd`, `ar_sd` and
         `noise_sd`. Several seasons are also `season_7` and so on, each with its own sd. All parts are read from the one
-        chain `state`. A forecast takes the future covariates as `{"X": ...}`.
+        chain `state`. A forecast takes the future covariates as `{"X": ...}`, or as a table with the same columns.
 
     Examples
     --------
