@@ -171,3 +171,15 @@ def test_a_definition_follows_new_values_and_holds_what_it_reads():
         g.remove("y", "slope")
     g.remove("y", "slope", "scaled")
     assert "scaled" not in g
+
+
+def test_a_loaded_variable_takes_its_table_with_it(tmp_path):
+    g = vmp.FactorGraph()
+    toss = g.plate("toss", 3)
+    for name in ("coin", "other"):
+        g.add(name, vmp.Table(vmp.Dirichlet(1), states=NO_YES), toss, ["yes"] * 3)
+    vmp.infer(g).save(tmp_path / "fit.vmp")
+    loaded = vmp.load(tmp_path / "fit.vmp").graph.copy()
+    for each in (g, loaded):
+        each.remove("other")
+    assert list(loaded.nodes) == list(g.nodes) and list(vmp.infer(loaded)) == ["coin_table"]

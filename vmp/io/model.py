@@ -108,7 +108,7 @@ class ModelWriter:
             given = {"lengths": node.lengths} | ({} if absent else {"labels": node.labels, "counts": node.counts})
             arrays = self.values.each({key: value for key, value in given.items() if value is not None})
             return {"plate": node.name, "size": node.size} | arrays | self._table_index(node, absent)
-        plates = {"plates": _names(node.plates)}
+        plates = {"plates": _names(node.plates)} | ({} if node.owner is None else {"owner": node.owner})
         if not (absent and not node.plates and len(node.shape) == 1):  # a lone series' names may be its rows'
             plates |= self.values.each({key: list(getattr(node, key)) for key in _NAMINGS if getattr(node, key, ())})
         if (categories := getattr(node, "categories", None)) is not None:
@@ -247,6 +247,8 @@ class ModelReader:
                 self._attach(FactorNode(name, factor, self._nodes(plates), out, steps))
             case _:
                 raise ValueError("a node is of no known kind")
+        if "owner" in entry:
+            vars(graph[name])["owner"] = str(entry["owner"])
         if "categories" in entry:
             own = Plate(decode(entry["states"]), name=entry["categories"]) if "states" in entry else None
             graph[entry["variable"]].categories = own or graph[entry["categories"]]
