@@ -9,7 +9,7 @@ from scipy.special import gammaln
 
 import vmp
 
-from .oracle import NO_YES, SPRINKLER, joint, marginals
+from .oracle import NO_YES, SPRINKLER, build, joint, marginals
 
 
 def drawn(tables, count, gaps=0.0):
@@ -81,3 +81,12 @@ def test_states_come_from_the_argument_or_the_categories():
 def test_faults_are_named(dag, options, words):
     with pytest.raises((vmp.ModelError, vmp.DataError), match=words):
         vmp.models.bayesian_network(dag, {"a": ["x"], "b": ["y"]}, **options)
+
+
+def test_simulated_cases_give_back_the_tables():
+    g = build(SPRINKLER)
+    cases = vmp.sample_prior(g, 20_000, seed=0, labels=True)
+    assert (cases["wet"] == np.array(NO_YES)[vmp.sample_prior(g, 20_000, seed=0)["wet"]]).all()
+    fit = vmp.infer(vmp.models.bayesian_network(dag_of(SPRINKLER), cases))
+    for name, (_, probs) in SPRINKLER.items():
+        assert_allclose(fit[f"{name}_table"].mean, probs, atol=0.02)

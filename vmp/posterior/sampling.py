@@ -16,7 +16,7 @@ from .prediction.conditional import conditional
 from .prediction.query import Query, require_room
 
 
-def sample_prior(graph: FactorGraph, n: int = 1, of: Any = None, seed: Any = None) -> Any:
+def sample_prior(graph: FactorGraph, n: int = 1, of: Any = None, seed: Any = None, *, labels: bool = False) -> Any:
     """Joint draws from the model itself, in which the observed variables are drawn too.
 
     Parameters
@@ -27,6 +27,9 @@ def sample_prior(graph: FactorGraph, n: int = 1, of: Any = None, seed: Any = Non
     of : str or Expression, or a list of them, optional
         What to draw. By default, every variable and defined quantity.
     seed : int or numpy.random.Generator, optional
+    labels : bool
+        Whether a variable whose states have names gives those, in place of their positions. A Bayesian network's draws
+        are then cases, as `models.bayesian_network` and `read_bif` take them.
 
     Returns
     -------
@@ -42,10 +45,10 @@ def sample_prior(graph: FactorGraph, n: int = 1, of: Any = None, seed: Any = Non
     """
     if not isinstance(graph, FactorGraph):
         raise ModelError(f"sample_prior needs a FactorGraph, and was given {type(graph).__name__}.")
-    return sample(Query(graph, None), [*(x.name for x in graph.variables), *graph.definitions], n, of, seed)
+    return sample(Query(graph, None), [*(x.name for x in graph.variables), *graph.definitions], n, of, seed, labels)
 
 
-def sample(query: Query, names: list[str], n: int, of: Any, seed: Any) -> Any:
+def sample(query: Query, names: list[str], n: int, of: Any, seed: Any, labels: bool = False) -> Any:
     """`names` are drawn if `of` is None."""
     require_count("n, the number of samples, comes first and", n)
     several = isinstance(of, list | tuple)
@@ -54,6 +57,8 @@ def sample(query: Query, names: list[str], n: int, of: Any, seed: Any) -> Any:
     query.decimates = True
     draws = query.draw([part for x in wanted for part in variables_of(x)], n, generator(seed))
     arrays = [np.array(np.broadcast_to(evaluate(x, draws), (n, *sizes(x.plates), *x.shape))) for x in wanted]
+    if labels:
+        arrays = [named_states(x, own) if isinstance(x, Variable) else own for x, own in zip(wanted, arrays)]
     return dict(zip(names, arrays)) if of is None else arrays if several else arrays[0]
 
 
@@ -100,4 +105,6 @@ def _predicted_probs(fit: Any, variable: Variable, states: dict[Variable, np.nda
 
 def named_states(variable: Variable, states: Any) -> Any:
     """By their names, where they have some."""
-    return np.array(states)[()] if variable.categories is None else variable.categories.index[np.asarray(states)]
+    return (
+        np.array(states)[()] if variable.categories is None else variable.categories.index[np.asarray(states, np.intp)]
+    )
