@@ -105,3 +105,21 @@ def test_a_loss_is_never_read_as_a_draw():
     with pytest.raises(vmp.DataError, match="0 is a draw"):
         skill_rating(first, second, 1 * won)
     assert vmp.infer(skill_rating(first, second, 1 * won, draw_probability=0.5)).converged
+
+
+def test_a_newcomer_has_the_prior():
+    chance = stats.norm.cdf(4.205 / np.linalg.norm([7.194, 25 / 3, 25 / 6, 25 / 6]))  # from TrueSkill's values
+    game = {"first": ["a"], "second": ["new"], "player": vmp.Plate(["a", "new"])}
+    found = vmp.infer(skill_rating(["a"], ["b"], [1])).predict("outcome", game)
+    assert found.probs[0, 1] == pytest.approx(chance, abs=1e-3)
+
+    with pytest.raises(vmp.DataError, match="NaN for what is to be predicted"):
+        vmp.infer(skill_rating(["a"], ["b"], [1], [0])).predict("outcome", {"first": [("a", 0)], "second": [("c", 0)]})
+    found = vmp.infer(skill_rating(["a", "a"], ["b", "c"], [1, np.nan], [0, 0])).predict("outcome")
+    assert found.probs[1, 1] == pytest.approx(chance, abs=1e-3)
+
+
+def test_a_fit_with_no_finite_elbo_shows_its_evidence():
+    g = vmp.FactorGraph()
+    g.constrain("positive", g.add("x", vmp.Normal(0, sd=1)) > 0)
+    assert repr(vmp.infer(g)).startswith(f"Fit(log_evidence={np.log(0.5):.6f}")

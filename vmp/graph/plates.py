@@ -207,6 +207,9 @@ class Plate(Sealed, Axis):
         remedy = (
             "Make the plate from the labels that you use; to predict for new ones, add "
             f"{self.name!r}: vmp.Plate(labels) to the data, with each label that it uses, fitted or new."
+            if self.lengths is None
+            else "It holds sequences, so a new element belongs in the model: add its rows to the model's data, with "
+            "NaN for what is to be predicted, and fit again."
         )
         return self._found(labels, remedy)
 

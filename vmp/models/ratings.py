@@ -66,6 +66,8 @@ def skill_rating(
         With `skill` (players,) and the observed `outcome`. With `time`, `skill` lies on the plate `appearance`, which
         is labelled by (player, time); `g["skill"][g["latest"]]` is then each player's last. New data gives `first`
         and `second` by the labels of that plate, and for teams of unequal sizes also `first_plays` and `second_plays`.
+        A newcomer has the prior, if the new data lists its players as `"player": vmp.Plate(names)`. With `time`, give a
+        newcomer's game to the model, with NaN for its outcome.
 
     Examples
     --------
