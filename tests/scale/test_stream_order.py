@@ -117,3 +117,38 @@ def test_a_level_that_the_first_batch_lacked_is_refused():
     table = formula_table(300).sort_values("kind")
     with pytest.raises(vmp.DataError, match=r"new levels.*levels=\[...\]"):
         vmp.Stream(vmp.models.regression("y ~ x + kind", table[:50]), "row").update(table[50:])
+
+
+def grouped_stream(order, family="gaussian", **options):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"g": np.arange(600) % 5, "y": rng.normal(size=600)})
+    table = order(table.assign(y=1.0 * (table["y"] > 1)) if family == "logistic" else table)
+    stream = vmp.Stream(vmp.models.regression("y ~ (1 | g)", table[:200], family), "row", **options)
+    return stream.update(table[200:400]).update(table[400:])
+
+
+@pytest.mark.filterwarnings("error::vmp.ConvergenceWarning")
+def test_a_stream_that_keeps_no_rows_owns_up_to_sorted_data(monkeypatch, tmp_path):
+    def by_response(table):
+        return table.sort_values("y")
+
+    assert not grouped_stream(by_response).posterior().approximation.caveat
+    monkeypatch.setattr(coreset, "_MOST_LABELS", 2)
+    assert not grouped_stream(by_response, half_life=100).posterior().approximation.caveat
+    for family in ("gaussian", "logistic"):
+        assert "order of the data" in str(grouped_stream(lambda table: table, family).posterior().approximation)
+    with pytest.warns(vmp.ConvergenceWarning, match="sorted") as caught:
+        grouped_stream(by_response).save(tmp_path / "stream.vmp")
+    assert len(caught) == 1
+    for fit in (vmp.load(tmp_path / "stream.vmp"), vmp.Stream.load(tmp_path / "stream.vmp").posterior()):
+        assert "sorted" in str(fit.approximation) and fit.check()["intercept"].verdict == "doubtful"
+
+
+@pytest.mark.parametrize("learns", [False, True])
+def test_a_filter_owns_up_to_its_learned_parameters(learns):
+    g = vmp.FactorGraph()
+    time, noise = g.plate("time", 3), g.add("noise", vmp.Gamma(2, rate=2)) if learns else 1.0
+    level = g.chain("level", vmp.Normal(0, sd=10), lambda previous: vmp.Normal(previous, sd=0.3), along=time)
+    g.add("y", vmp.Normal(level, precision=noise), time, observed=[4.1, 3.6, 4.4])
+    fit = vmp.Stream(g, "time").update({"y": [5.0, 4.2]}).posterior()
+    assert ("never revises" in str(fit.approximation)) == (fit.check()["level"].verdict == "doubtful") == learns

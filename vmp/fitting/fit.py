@@ -67,6 +67,7 @@ class Fit:
 
     elbo_se = 0.0  #: the ELBO's standard error, which is positive only where a black box is estimated
     holds_all_data = True  #: false for a stream's posterior, which has seen more than its graph holds
+    caveat = ""  #: why a stream's posterior may be far from the fit of all its data, if it may
     mixture: Any = None  #: if q is conditioned on some variables, the weighted fits that every answer comes from
     _uncorrected = ""  # why linear response is no part of its answers, if it is not
 
@@ -113,7 +114,7 @@ class Fit:
     @property
     def approximation(self) -> Approximation:
         """What q made exact, joined or left apart, and why. Print it."""
-        return Approximation.of(self.graph, lambda variable: self._posterior.qfactor(variable).caveat)
+        return Approximation.of(self.graph, lambda variable: self._posterior.qfactor(variable).caveat, self.caveat)
 
     def resume(self) -> Core:
         """A new engine that holds this posterior."""
@@ -565,7 +566,8 @@ class Fit:
         names = list(self)
         listed = ", ".join(names[:12]) + (f" and {len(names) - 12:,} more" if len(names) > 12 else "")
         error = f" ± {self.elbo_se:.2g}" if self.elbo_se else ""
-        return f"Fit(elbo={self.elbo:.10g}{error}, {self.stop_reason} after {self.sweeps} sweeps; variables: {listed})"
+        bound = f"log_evidence={self.log_evidence:.10g}" if self.elbo == -np.inf else f"elbo={self.elbo:.10g}"
+        return f"Fit({bound}{error}, {self.stop_reason} after {self.sweeps} sweeps; variables: {listed})"
 
 
 def on_host(fit: Fit) -> Fit:

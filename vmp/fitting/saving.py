@@ -146,6 +146,7 @@ def fit_of(document: dict[str, Any], values: Reader, custom: list[str]) -> Fit:
     fit.elbo, fit.updates = float(run["elbo"]), int(run["total_updates"])
     fit.log_evidence = float(run.get("log_evidence", fit.elbo))
     vars(fit).update(elbo_se=float(run["elbo_se"]), holds_all_data=bool(run["holds_all_data"]))
+    fit.caveat = str(run.get("caveat", ""))
     if (stated := values.decode(document.get("corrections"))) is not None:
         fit._corrections = Corrections.restored(stated, lambda name: sizes(graph[name].plates) + graph[name].shape)
         fit._uncorrected = fit._corrections.otherwise
@@ -199,6 +200,7 @@ def _run(fit: Fit) -> dict[str, Any]:
         "log_evidence": float(fit.log_evidence),
         "elbo_se": float(fit.elbo_se),
         "holds_all_data": fit.holds_all_data,
+        "caveat": fit.caveat,
         "trace": np.array(history.trace, dtype=float),
         "seconds": np.array(history.seconds, dtype=float),
         "updates": np.array(history.updates, dtype=np.int64),

@@ -45,6 +45,8 @@ class Approximation:
         Each has the names of its `variables`, its `form` and its `reason`.
     rules : tuple of Choice
         The same for the factors that take another rule than VMP, or fell back to it: names, rule and reason.
+    caveat : str
+        What else limits the answer, such as a stream's dependence on the order of its data; or empty.
 
     Examples
     --------
@@ -60,10 +62,11 @@ class Approximation:
     q: str
     choices: tuple[Choice, ...]
     rules: tuple[Choice, ...] = ()
+    caveat: str = ""
 
     @classmethod
-    def of(cls, graph: FactorGraph, caveat: Callable[[Variable], str]) -> Self:
-        return cls(graph.q, tuple(_choices(graph, caveat)), tuple(_rules(graph)))
+    def of(cls, graph: FactorGraph, caveat_of: Callable[[Variable], str], caveat: str = "") -> Self:
+        return cls(graph.q, tuple(_choices(graph, caveat_of)), tuple(_rules(graph)), caveat)
 
     def __getitem__(self, name: str) -> Choice:
         """The choice that holds a variable, or a factor with stored messages."""
@@ -74,6 +77,7 @@ class Approximation:
         if len(self.choices) > _MOST_LINES:
             lines.append(f"  ... and {len(self.choices) - _MOST_LINES:,} more")
         lines += [f"  {rule}" for rule in self.rules[:_MOST_LINES]]
+        lines += [f"  but {self.caveat}"] * bool(self.caveat)
         return "\n".join([f'q="{self.q}"', *lines])
 
 

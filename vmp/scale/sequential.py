@@ -26,7 +26,7 @@ from ..fitting.run import Run
 from ..graph.factor_graph import FactorGraph
 from ..graph.nodes import Variable
 from ..graph.timeline import require_continues
-from . import coreset, filtering
+from . import caveats, coreset, filtering
 from .choosing import choose
 from .coreset import weights_of
 from .growth import widened
@@ -93,7 +93,10 @@ class Sequential:
             return self.first(split, split.graph.q)
         split.graph.rules = state.fit.graph.rules
         if state.memory is None:
-            return self._advanced(state, split)[0]
+            new, shard = self._advanced(state, split)
+            if shard.shared and not (self.half_life or _is_exact(shard)):
+                new.fit.caveat = caveats.after(state.fit, split, _continues(split))
+            return new
         memory = replace(state.memory, rows=appended(state.memory.rows, split))
         growth, renews = (state.seen + split.over.size) / memory.refitted, not _has_locals(split)
         if memory.started:
@@ -180,8 +183,7 @@ class Sequential:
 
     def _remembering(self, state: State, split: Split, shard: Shard, started: int) -> State:
         """With a memory of `split`, which stands for all the data and has just been fitted in `shard`."""
-        conjugate = not shard.engine.stepper.qfactors
-        exact = conjugate and len(shard.qfactors) == 1
+        conjugate, exact = not shard.engine.stepper.qfactors, _is_exact(shard)
         small = split.size < _EARLY_UNITS and split.entries < _EARLY_ENTRIES
         if (small or (not exact and split.elements < split.fewest)) and started:
             return replace(state, memory=Memory(split.piece(slice(0, split.size)), state.seen, started))
@@ -253,6 +255,11 @@ def _last_rows(shard: Shard, split: Split) -> Shard:
 
 def _split_of(rows: Piece, like: Split) -> Split:
     return Split(on_piece(like.graph, rows), like.over.name)
+
+
+def _is_exact(shard: Shard) -> bool:
+    """Whether the messages do not depend on q, so that the order of the data is immaterial."""
+    return not shard.engine.stepper.qfactors and len(shard.qfactors) == 1
 
 
 def _is_full(rows: Piece, split: Split) -> bool:

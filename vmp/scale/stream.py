@@ -1,11 +1,12 @@
 """`Stream`: one batch after another, each folded into the messages that the global variables keep."""
 
 import numbers
+import warnings
 from collections.abc import Mapping
 from typing import Any, Self
 
 from ..engine.shard import Shard
-from ..errors import DataError, ModelError
+from ..errors import ConvergenceWarning, DataError, ModelError
 from ..fitting import saving
 from ..fitting.fit import Fit
 from ..graph.factor_graph import FactorGraph
@@ -15,6 +16,7 @@ from ..graph.plates import Plate
 from ..graph.rebind import Rebound, in_memory
 from ..kernels.threads import using_threads
 from ..options import generator, require_count
+from .caveats import SORTED
 from .growth import distinct, grown
 from .sequential import Memory, Sequential, State, posterior_of
 from .split import Split
@@ -99,7 +101,10 @@ class Stream:
         """
         if (split := self._checked(batch)).over.size:
             with using_threads(self.threads):
-                self._state = Sequential(self._seed, self.half_life).next(self._state, split)
+                state = Sequential(self._seed, self.half_life).next(self._state, split)
+            if state.fit.caveat == SORTED != self._state.fit.caveat:
+                warnings.warn(SORTED, ConvergenceWarning, stacklevel=2)
+            self._state = state
         return self
 
     def _checked(self, batch: Mapping[str, Any]) -> Split:
@@ -151,6 +156,7 @@ class Stream:
         shard = Shard(loaded.graph, Split(loaded.graph, stream.over).names)
         shard.engine.load(loaded.saved)
         fit, memory = posterior_of(shard, loaded.history, loaded.elbo), None
+        fit.caveat = loaded.caveat
         held, constant, seen, rows = (kept.pop(name) for name in ("held", "constant", "seen", "early"))
         if rows:
             memory = Memory(rows | {name: Plate(**x) for name, x in rows.items() if isinstance(x, dict)}, **kept)

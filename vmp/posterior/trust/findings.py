@@ -36,6 +36,8 @@ _FEW_CHOICES, _RIVAL, _PARTS = 10, 3.0, 4  # discrete elements; nats; states of 
 def findings_of(fit: Any, responds: bool = True) -> dict[str, Finding]:
     """`responds` is false for a refit, which has no engine of its own to linearise."""
     names = [*fit, *fit.graph.definitions]
+    if fit.caveat:
+        return dict.fromkeys(names, Finding(DOUBTFUL, fit.caveat))
     try:
         require_data(fit, "a check")
     except (DataError, ModelError) as error:
