@@ -9,6 +9,7 @@ import vmp
 from tests.benchmarks.harness import plain_fit
 from tests.viz.graphs import faithful, hostile
 from vmp import viz
+from vmp.families.averaged import SCORES, Tabulated
 from vmp.fitting import recording
 
 
@@ -130,3 +131,19 @@ def test_the_density_of_a_prediction_that_is_a_mixture_over_draws():
     g.add("count", vmp.Poisson(vmp.exp(level + g.data("shift", [0.0, 1.0], g.plate("site", 2)))), "site")
     x, y = viz.plot_density(vmp.infer(g)["count"], Figure().add_subplot(), elements=1).lines[0].get_data()
     assert x @ y == pytest.approx(np.exp(2.25), rel=0.05)  # a log-normal rate, with mean 1 + 1 and variance 1/2
+
+
+@pytest.mark.parametrize("modes", [1, 2])
+def test_a_noisy_table_of_quantiles_is_drawn_smooth_and_keeps_its_modes(modes, ax):
+    g = vmp.FactorGraph()
+    variable, rng = g.add("x", vmp.Normal(0, sd=1)), np.random.default_rng(0)
+    centres = 8.0 * np.arange(modes)
+    draws = rng.normal(rng.choice(centres, 20_000))
+    table = np.quantile(draws, stats.norm.cdf(SCORES))
+    marginal = vmp.infer(g)["x"]
+    marginal.distribution = Tabulated(variable.family, np.array(draws.mean()), np.array(draws.var()), table, np.False_)
+    x, y = viz.plot_density(marginal, ax).lines[0].get_data()
+    exact = stats.norm.pdf(x[:, None], centres).mean(1)
+    assert abs(y - exact).sum() <= abs(marginal.distribution.pdf(x) - exact).sum()
+    assert (y[abs(x - 4) < 0.8] < 0.01).all()
+    assert modes == 2 or np.count_nonzero(np.diff(np.sign(np.diff(y[abs(x) < 2])))) == 1

@@ -89,7 +89,24 @@ def _density(one: Coordinates) -> tuple[np.ndarray, np.ndarray]:
     if first > 0 and third < 100 * first:  # a precision's tail may reach a million times as far as its bulk
         upper = min(upper, third + 20 * (third - first))
     x = np.linspace(lower, upper, 302)[1:-1]
-    return x, np.nan_to_num(_evaluated(one, "pdf", x), posinf=0.0)
+    y = np.nan_to_num(_evaluated(one, "pdf", x), posinf=0.0)
+    return x, _smoothed(one, x, y) if isinstance(one.part.distribution, Tabulated) else y
+
+
+def _smoothed(one: Coordinates, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """A table of quantiles has noisy slopes. Against the probit, a log density is nearly quadratic at any skew."""
+    from scipy.signal import savgol_filter
+    from scipy.special import ndtr
+
+    at = _evaluated(one, "ppf", ndtr(np.linspace(-3.5, 3.5, 281)))
+    with np.errstate(all="ignore"):
+        logs = np.log(_evaluated(one, "pdf", at))
+    if not np.isfinite(logs).all():
+        return y
+    for _ in range(2):  # one pass lets some ripple through
+        logs = savgol_filter(logs, 61, 2)
+    smooth = np.exp(np.interp(x, at, logs))
+    return smooth if abs(smooth - y).sum() < 0.1 * y.sum() else y  # more than that is a shape, such as a second mode
 
 
 def _evaluated(one: Coordinates, function: str, x: np.ndarray) -> np.ndarray:
