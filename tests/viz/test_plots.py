@@ -147,3 +147,7 @@ def test_a_noisy_table_of_quantiles_is_drawn_smooth_and_keeps_its_modes(modes, a
     assert abs(y - exact).sum() <= abs(marginal.distribution.pdf(x) - exact).sum()
     assert (y[abs(x - 4) < 0.8] < 0.01).all()
     assert modes == 2 or np.count_nonzero(np.diff(np.sign(np.diff(y[abs(x) < 2])))) == 1
+
+
+def test_a_finite_peak_at_an_edge_is_shown_whole(ax):
+    assert viz.plot_density(prior(vmp.Gamma(1, rate=1)), ax).get_ylim()[1] > 1

@@ -52,7 +52,8 @@ def plot_density(marginal: Marginal, ax: Any = None, *, elements: Any = None) ->
         else:
             handles += ax.plot(x, y, **line(series))
             ax.fill_between(x, y, color=line(series)["color"], alpha=0.08, linewidth=0)
-            peaks.append(y.max() if 0 < y.argmax() < len(y) - 1 else y[len(y) // 20 : -len(y) // 20].max())
+            inner = y[len(y) // 20 : -len(y) // 20].max()  # only a pole at an edge is cut off
+            peaks.append(y.max() if 0 < y.argmax() < len(y) - 1 or y.max() < 2 * inner else inner)
     ax.set(xlabel=literal(marginal.name), ylabel="probability" if discrete else "density")
     ax.set_ylim(0, 1.08 * max(peaks) if peaks and len(handles) == len(ax.lines) and max(peaks) > 0 else None, auto=None)
     if isinstance(marginal.family, Categorical) and len(states := marginal.states) <= 20:
