@@ -16,7 +16,10 @@ class Silent(Recorder):
     def begin_sweep(self, engine):
         pass
 
-    def note(self, block):
+    def watch(self, block, elements):
+        pass
+
+    def note(self, *blocks):
         pass
 
     def end_sweep(self, engine):

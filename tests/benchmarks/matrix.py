@@ -14,6 +14,7 @@ import traceback
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import networkx as nx
@@ -157,7 +158,48 @@ def _stochastic_block_model(rng, n, d, k):
     return Problem(lambda: models.stochastic_block_model(network, k), "pair", links, new)
 
 
+def _formula(family, respond, left="y"):
+    def problem(rng, n, d, k):
+        X, group = rng.normal(size=(n, d)), np.arange(n) % k
+        table = {f"x{i}": x for i, x in enumerate(X.T)}
+        formula = f"{left} ~ {' + '.join(table)} + (1 | group)"
+        y = respond(rng, X @ rng.normal(size=d) / np.sqrt(d) + 0.5 * rng.normal(size=k)[group], 4)
+        table |= {"group": group, "seen": rng.random(n) < 0.7}
+        return Problem(lambda: models.regression(formula, table | {"y": y}, family=family), "row", {"y": y}, table)
+
+    return problem
+
+
+def _structural(rng, n, d, k):
+    y = np.cumsum(0.1 * rng.normal(size=n)) + np.sin(np.arange(n) * np.pi / 2) + rng.normal(size=n)
+    return Problem(lambda: models.structural_time_series(y, seasons=[4]), "time", {"y": y})
+
+
+def _skill_rating(rng, n, d, k):
+    first, outcome = rng.integers(10 * k, size=n), rng.integers(-1, 2, size=n)
+    second = (first + rng.integers(1, 10 * k, size=n)) % (10 * k)
+    build = partial(models.skill_rating, first, second, outcome)
+    return Problem(build, "game", {"outcome": outcome}, {"first": first, "second": second})
+
+
+def _bayesian_network(rng, n, d, k):
+    names = [f"node {i}" for i in range(d + 1)]
+    table = {name: np.where(rng.random(n) < 0.1, np.nan, rng.integers(3, size=n)) for name in names}
+    return Problem(lambda: models.bayesian_network(nx.path_graph(names, nx.DiGraph), table), "case", table)
+
+
 PROBLEMS = {
+    "regression": _formula("gaussian", _real),
+    "regression, ordinal": _formula("ordinal", _classes),
+    "regression, Weibull": _formula(
+        "weibull", lambda rng, eta, k: np.exp(eta) * rng.weibull(2, len(eta)), "Surv(y, seen)"
+    ),
+    "regression, zero-inflated": _formula(
+        "zero_inflated_poisson", lambda rng, eta, k: rng.poisson(np.exp(eta + 1)) * (rng.random(len(eta)) < 0.7)
+    ),
+    "structural_time_series": _structural,
+    "skill_rating": _skill_rating,
+    "bayesian_network": _bayesian_network,
     "gaussian_mixture": _mixture(models.gaussian_mixture),
     "dirichlet_process_mixture": _mixture(models.dirichlet_process_mixture, covariance="diagonal"),
     "latent_class": _latent_class,
