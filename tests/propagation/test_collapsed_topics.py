@@ -196,3 +196,12 @@ def test_a_model_with_more_in_it_keeps_the_textbook_rule():
     fit = vmp.infer(g, restarts=1)
     assert fit.approximation["p(word)"].form == "VMP" and "alpha" not in fit
     assert "serves only a plain topic model" in fit.approximation["p(word)"].reason
+
+
+def test_an_unread_documents_words_follow_the_learned_prior():
+    counts, *_ = planted(60, 30)
+    fit, new = vmp.infer(vmp.models.lda(counts, 6)), vmp.models.lda_data(counts[:2])
+    del new["word"]
+    alpha = fit.sample(20_000, "alpha", seed=0)
+    expected = (alpha / alpha.sum(1, keepdims=True)).mean(0) @ fit["topics"].mean
+    assert_allclose(fit.predict("word", new).probs[[0, -1]], [expected] * 2, rtol=0.02)

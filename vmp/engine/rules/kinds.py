@@ -89,7 +89,7 @@ def _serving(node: FactorNode, graph: FactorGraph, rule: str | None) -> type[Sto
 def require_vmp(graph: FactorGraph, driver: str) -> None:
     """For a driver that keeps no messages. A rule that was only chosen falls back to VMP, and is no fault."""
     for node in (node for node in graph.factors if declared_rule(node, graph) not in (None, VMP)):
-        remedy = node.factor.needs_ep() or "Leave out rule=, and it takes VMP."
+        remedy = node.factor.needs_ep() or "Leave out rule=, if you gave it, and it takes VMP."
         raise ModelError(
             f"{node.name!r} stores a message for each of its elements, which {driver} cannot keep. "
             f"{remedy} Or fit all the data at once, with vmp.infer."

@@ -115,9 +115,26 @@ def _independent_gates(query: Query, parents: list[Variable]) -> dict[Variable, 
 def _mean_probability(query: Query, argument: Expression, plates: tuple[Plate, ...]) -> np.ndarray | None:
     """A probability enters its density linearly, so its mean is all that matters, under any number of gates."""
     gates = _independent_gates(query, [part for part in argument.walk() if isinstance(part, Variable)])
-    if gates is None or (linear := as_gaussians(query, argument)) is None:
+    if gates is None:
+        return None
+    if (linear := as_gaussians(query, argument)) is None and (linear := _at_prior_mean(query, argument)) is None:
         return None
     return gated_mean(query, linear, plates, gates)
+
+
+def _at_prior_mean(query: Query, argument: Expression) -> Expression | None:
+    """For a new element's probabilities whose prior is learned. Only that prior's few parameters are drawn."""
+    variable = referent(argument)
+    if not isinstance(variable, Variable) or variable.observed is not None or query.has_belief(variable):
+        return None
+    densities = query.densities(variable)
+    if len(densities) != 1 or any(x.plates or not query.has_belief(x) for x in query.parents(variable)):
+        return None
+    batches = Batches(query, list(densities[0].factor.arguments.values()), parents_of(densities))
+    total = sum((size * conditional(densities[0], draws).mean.mean(0) for size, draws in batches), np.zeros(()))
+    mean = np.broadcast_to(total / batches.count, sizes(variable.plates) + variable.shape)
+    stand_in = query.auxiliary(variable, DiagonalGaussian(Gaussian(variable.shape), mean, np.ones_like(mean)))
+    return argument.rewritten({variable: stand_in}.get)
 
 
 def _mixture(query: Query, node: FactorNode, jointly: bool) -> Any:
