@@ -134,7 +134,7 @@ def _at_prior_mean(query: Query, argument: Expression) -> Expression | None:
     total = sum((size * conditional(densities[0], draws).mean.mean(0) for size, draws in batches), np.zeros(()))
     mean = np.broadcast_to(total / batches.count, sizes(variable.plates) + variable.shape)
     stand_in = query.auxiliary(variable, DiagonalGaussian(Gaussian(variable.shape), mean, np.ones_like(mean)))
-    return argument.rewritten({variable: stand_in}.get)
+    return argument.rewritten(lambda part: stand_in if part is variable else None)
 
 
 def _mixture(query: Query, node: FactorNode, jointly: bool) -> Any:
