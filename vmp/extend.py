@@ -24,10 +24,11 @@ from .families import Belief, Family, domains
 from .families.base import Natural, Summary, sum_last
 from .families.derived import SciPyDistribution
 from .families.domains import Domain
+from .graph.expansion.polynomial import Moment
 from .graph.expressions import Expression
-from .graph.factor import Distribution, Elementwise, Factor, Port, exactly_one
+from .graph.factor import Distribution, Elementwise, Factor
 from .graph.functions import exp, gammaln, inverse, log, log1m, log_factorial, logdet, quadratic_form, statistic, total
-from .graph.polynomial import Moment
+from .graph.port import Port, exactly_one
 from .graph.traits import Traits
 
 __all__ = [

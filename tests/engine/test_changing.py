@@ -12,9 +12,9 @@ from tests.random_graphs import DRAW, LAWS, SIZES, RandomModel
 from vmp.engine.core import Core
 from vmp.engine.qfactors import implicit
 from vmp.graph import batching
-from vmp.graph.polynomial import Moment, Table, Term
-from vmp.kernels import ordering, tensors
-from vmp.kernels.changing import Changing
+from vmp.graph.expansion.polynomial import Moment, Table, Term
+from vmp.kernels.contraction import ordering, tensors
+from vmp.kernels.contraction.changing import Changing
 
 SEEDS = range(int(os.environ.get("VMP_RANDOM_GRAPHS", len(LAWS))))
 

@@ -6,7 +6,7 @@ import statsmodels.api as sm
 from scipy import optimize, sparse, special
 
 import vmp
-from vmp.kernels import designs
+from vmp.kernels.contraction import designs
 
 ROWS, WIDTH, GROUPS = 150, 12, 5
 RNG = np.random.default_rng(0)

@@ -12,7 +12,7 @@ from tests.conditioning.switch import unconditioned  # noqa: F401
 from tests.random_graphs import LAWS, RandomModel
 from vmp.engine.qfactors import implicit as collapsed
 from vmp.graph import batching
-from vmp.kernels import ordering, tensors
+from vmp.kernels.contraction import ordering, tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore::vmp.ConvergenceWarning")
 SEEDS = range(int(os.environ.get("VMP_RANDOM_GRAPHS", len(LAWS))))

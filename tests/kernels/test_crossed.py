@@ -5,7 +5,7 @@ import pytest
 from scipy import sparse, stats
 
 import vmp
-from vmp.kernels import crossed
+from vmp.kernels.precision import crossed
 
 ROWS = 3000
 RNG = np.random.default_rng(0)

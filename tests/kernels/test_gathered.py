@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from vmp.kernels.lookups import Codes, SparseProduct
-from vmp.kernels.planner import Operand, Planner
-from vmp.kernels.tensors import Input, Rows, Source
+from vmp.kernels.contraction.lookups import Codes, SparseProduct
+from vmp.kernels.contraction.planner import Operand, Planner
+from vmp.kernels.contraction.tensors import Input, Rows, Source
 
 ENTRIES = 100_000
 

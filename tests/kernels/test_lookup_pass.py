@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.special import logsumexp, softmax
 
-from vmp.kernels.lookup_pass import lookup_pass
+from vmp.kernels.assignments.lookup_pass import lookup_pass
 from vmp.kernels.threads import using_threads
 
 

@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 from scipy import special as scipy_special
 
-from vmp.kernels import dense, linalg, special, tensors, tile_kernels
-from vmp.kernels.lookups import Codes
-from vmp.kernels.planner import Operand, Planner
+from vmp.kernels import linalg, special, tile_kernels
+from vmp.kernels.contraction import dense, tensors
+from vmp.kernels.contraction.lookups import Codes
+from vmp.kernels.contraction.planner import Operand, Planner
 
 
 @pytest.mark.parametrize("seed", range(60))

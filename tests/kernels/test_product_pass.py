@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.special import logsumexp, softmax
 
-from vmp.kernels.product_pass import all_logits, draw, product_pass
+from vmp.kernels.assignments.product_pass import all_logits, draw, product_pass
 from vmp.kernels.threads import using_threads
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from vmp.kernels.sparse_gaussian import SparsePattern
+from vmp.kernels.precision.sparse_gaussian import SparsePattern
 
 
 def mixed_model(levels, fixed, width=1):
@@ -86,7 +86,7 @@ def test_indefinite_gives_nan(node):
 def test_elimination_leaves_the_rest_to_the_tail_once_fill_runs_away(monkeypatch):
     matrix = mixed_model(np.random.default_rng(0).integers(1500, size=(2, 9000)), 1)
     thorough = SparsePattern(matrix.row, matrix.col, matrix.shape[0])
-    monkeypatch.setattr("vmp.kernels.fill_reducing.MOST_FILL", 0)
+    monkeypatch.setattr("vmp.kernels.precision.fill_reducing.MOST_FILL", 0)
     pattern = SparsePattern(matrix.row, matrix.col, matrix.shape[0])
     assert pattern.stored_entries > thorough.stored_entries
     linear = np.random.default_rng(1).normal(size=matrix.shape[0])

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from vmp.kernels.planner import Operand, Planner
+from vmp.kernels.contraction.planner import Operand, Planner
 
 
 @pytest.mark.parametrize("rows", ["t", "ut"])

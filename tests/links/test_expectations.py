@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 from scipy import integrate, optimize, special, stats
 
-from vmp.kernels import gamma_moments, links
+from vmp.kernels import links
 from vmp.kernels.links import softmax_bound
+from vmp.kernels.quadrature import gamma_moments
 
 CURVES = {
     "softplus": (links.softplus, lambda x: np.logaddexp(0, x)),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from vmp.factors import negative_binomial, ordinal, zero_inflated
-from vmp.kernels import laws, smooth
+from vmp.kernels.quadrature import laws, smooth
 
 RNG = np.random.default_rng(0)
 ALL = np.ones(())

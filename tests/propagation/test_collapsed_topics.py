@@ -127,7 +127,7 @@ def test_a_concentration_is_learned_unless_it_is_given(alpha):
 
 
 def test_a_corpus_too_large_to_store_its_shares_does_as_well(corpus, monkeypatch):
-    from vmp.kernels import collapsed
+    from vmp.kernels.assignments import collapsed
 
     counts, _, chances, stored = corpus
     monkeypatch.setattr(counting, "STORED", 0)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from vmp.kernels import thresholds, tilted
+from vmp.kernels.quadrature import thresholds, tilted
 
 CAVITIES = [(m, sd) for sd in (0.01, 0.3, 1.2, 1.9, 4.0, 60.0) for m in (-45.0, -6.0, 0.3, 9.0)]
 MEAN, SD = np.array(CAVITIES).T

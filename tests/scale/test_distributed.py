@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import vmp
-from vmp.graph import partitions
+from vmp.graph.data import partitions
 
 from . import models
 from .models import OVER

@@ -5,9 +5,9 @@ import pandas as pd
 import pytest
 
 import vmp
-from vmp.graph import partitions
+from vmp.graph.data import partitions
+from vmp.graph.data.rebind import in_memory
 from vmp.graph.nodes import Data, Variable
-from vmp.graph.rebind import in_memory
 from vmp.models import regression
 
 frames = pytest.importorskip("dask.dataframe")
@@ -56,7 +56,7 @@ def arrays(graph):
 
 
 def values(node):
-    return vmp.graph.arrays.as_array(node.values) if isinstance(node, Data) else node.with_gaps
+    return vmp.graph.data.arrays.as_array(node.values) if isinstance(node, Data) else node.with_gaps
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -10,8 +10,9 @@ from scipy import sparse, stats
 import vmp
 from vmp.families.base import Belief, Family, identity
 from vmp.families.domains import NOT_NEGATIVE, POSITIVE
-from vmp.graph.factor import Distribution, Port
+from vmp.graph.factor import Distribution
 from vmp.graph.functions import log
+from vmp.graph.port import Port
 
 
 def _rng():

@@ -7,8 +7,8 @@ from numpy.testing import assert_allclose
 
 import vmp
 from vmp import models
-from vmp.graph.labels import Labels
-from vmp.graph.timeline import following, require_regular
+from vmp.graph.data.labels import Labels
+from vmp.graph.data.timeline import following, require_regular
 
 pytestmark = pytest.mark.filterwarnings("ignore::vmp.ConvergenceWarning")
 

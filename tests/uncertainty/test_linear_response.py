@@ -13,8 +13,9 @@ import vmp
 from tests.storage import models
 from tests.storage.models import graph_of, quietly
 from vmp.engine.response import assignments, plan
-from vmp.graph.factor import Factor, Port
+from vmp.graph.factor import Factor
 from vmp.graph.functions import total
+from vmp.graph.port import Port
 
 TIGHT = {"tol": 1e-13, "param_tol": 1e-9}
 

@@ -9,7 +9,7 @@ import numpy as np
 from ..families.categorical import Discrete
 from ..graph.batching import Batching
 from ..graph.nodes import FactorNode, Variable
-from ..kernels.tensors import Rows
+from ..kernels.contraction.tensors import Rows
 from .coupling import colour_classes
 from .program import Program
 from .qfactors.base import QFactor

@@ -14,7 +14,7 @@ import numpy as np
 from ..errors import NumericalError
 from ..families import Gamma, Wishart
 from ..families.powers import is_further, power_of
-from ..graph.axes import Gate
+from ..graph.expansion.axes import Gate
 from ..graph.nodes import Variable, sizes
 from ..kernels import linalg
 from .program import Program

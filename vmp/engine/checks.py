@@ -7,7 +7,7 @@ from typing import Any
 from ..errors import ModelError, about
 from ..families import Gaussian
 from ..families.categorical import Discrete
-from ..graph.arrays import require_memory
+from ..graph.data.arrays import require_memory
 from ..graph.factor_graph import FactorGraph
 from ..graph.fields import require_normalized
 from ..graph.nodes import FactorNode, Variable

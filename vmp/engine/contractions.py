@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ..graph.axes import Axes, aligned
-from ..graph.polynomial import Atom, Function, Link, Polynomial, Table, Term
+from ..graph.expansion.axes import Axes, aligned
+from ..graph.expansion.polynomial import Atom, Function, Link, Polynomial, Table, Term
+from ..kernels.contraction.planner import Operand, Planner
+from ..kernels.contraction.tensors import Tensor
 from ..kernels.memory import require_memory
-from ..kernels.planner import Operand, Planner
-from ..kernels.tensors import Tensor
 from .functions import function_operand
 from .terms import prepared
 

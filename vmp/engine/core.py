@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ..errors import DataError, ModelError, NumericalError
+from ..errors import ModelError, NumericalError
 from ..graph.batching import Batching
+from ..graph.data.rebind import in_memory
 from ..graph.factor_graph import FactorGraph
-from ..graph.nodes import FactorNode, Variable
-from ..graph.rebind import in_memory
-from ..kernels.special import IMPOSSIBLE
-from . import residuals, updating
+from ..graph.nodes import Variable
+from . import objective, residuals, updating
 from .blocks import Block
 from .centring import Centring, Origins
 from .checks import check_graph
@@ -28,17 +27,14 @@ from .program import Program
 from .qfactors.base import Messages, QFactor
 from .remote import Remote
 from .residuals import Residuals
-from .rules import passing
 from .rules.base import StoredMessages, Tables
 from .rules.kinds import choose_rules, rules_of
 from .shortcuts.topic_model import free_concentrations
-from .stepping import ROUNDING, Stepper
+from .stepping import Stepper
 from .stragglers import Stragglers
 
 if TYPE_CHECKING:
     from .shard import Shard
-
-_quietly = np.errstate(all="ignore")  # what is not finite is found by its value, and named
 
 
 class State(NamedTuple):
@@ -107,7 +103,7 @@ class Core:
         self.stepper = Stepper(self.program, self.remote.error if self.remote else None)
         self.stragglers = cache(partial(Stragglers, self.program, self.stepper))
         self.tracker = Residuals(self.program, None if self.shard else self.centring, self.stepper.qfactors)
-        self._inspector = Inspector(self.batching, self.program)
+        self.inspector = Inspector(self.batching, self.program)
         self._inputs = Inputs(self.batching, self.changing)
         vars(self).pop("neighborhood", None)
 
@@ -168,7 +164,7 @@ class Core:
 
     def _set(self, values: Mapping[str, Any], afresh: bool) -> bool:
         kept = self._inputs.replace(values, self.program, self._rebuild, check=afresh)
-        self._inspector = Inspector(self.batching, self.program)
+        self.inspector = Inspector(self.batching, self.program)
         self.tracker.forget()
         for node, stored in self.program.stored.items():
             if afresh or any(variable.name in values for variable in node.variables):
@@ -298,28 +294,9 @@ class Core:
 
     # The ELBO and the messages
 
-    @_quietly
-    def elbo(self, node: str | None = None) -> float:
-        """The evidence lower bound, or one node's share of it.
-
-        Parameters
-        ----------
-        node : str, optional
-            A factor, for its expected log; or a variable, for its entropy.
-
-        Returns
-        -------
-        float
-            In nats.
-        """
-        if node is not None:
-            return self.remote.whole().elbo(node) if self.remote else self._inspector.share(self.names.node(node))
-        return self._compiled_elbo() + passing.bound_correction(self.program)
-
-    @_quietly
-    def log_evidence(self) -> float:
-        """The objective of a run: the ELBO, or the estimate of the rules with stored messages, which is no bound."""
-        return self._compiled_elbo() + passing.evidence_correction(self.program)
+    elbo, elbo_terms, elbo_se = objective.elbo, objective.elbo_terms, objective.elbo_se
+    log_evidence, rounding = objective.log_evidence, objective.rounding
+    worst_factor, require_possible = objective.worst_factor, objective.require_possible
 
     @property
     def monotone(self) -> bool:
@@ -331,52 +308,7 @@ class Core:
         moved = (x for x in self.program.stored.values() if x.tables and x.node.name in before.messages)
         return any(x.has_settled(before.messages[x.node.name], gain) for x in moved)
 
-    def _compiled_elbo(self) -> float:
-        if not math.isfinite(value := (self.shard or self.program).elbo()):
-            raise NumericalError(
-                f"{self.worst_factor()!r}: its share of the ELBO is not finite. Check that its data and priors "
-                "are of sizes that float64 can square."
-            )
-        return value
-
-    def elbo_terms(self) -> dict[str, float]:
-        """Every factor's and latent variable's share of the ELBO.
-
-        Returns
-        -------
-        dict of float
-            By name, in nats. They add up to `elbo()`.
-        """
-        if self.remote:
-            return self.remote.whole().elbo_terms()
-        latent = [variable for variable in self.graph.variables if self.batching.place(variable).node in self.blocks_of]
-        nodes: list[FactorNode | Variable] = [*self.graph.factors, *latent]
-        return {node.name: self.elbo(node.name) for node in nodes}
-
-    def rounding(self) -> float:
-        """The least change of the ELBO that is more than rounding error, or than a black box's error."""
-        return 2 * ROUNDING * (self.remote or self.program).magnitude() + self.elbo_se()
-
-    @_quietly
-    def elbo_se(self) -> float:
-        """The standard error of the ELBO, which is zero unless a black box is estimated."""
-        return self.stepper.error()
-
-    @_quietly
-    def worst_factor(self) -> str:
-        return (self.remote or self._inspector).worst_factor()
-
-    @_quietly
-    def require_possible(self, elbo: float | None = None) -> None:
-        """Refuses an ELBO that holds a log 0; with none, the terms that no update changes."""
-        elbo = self.program.known_energy() if elbo is None else elbo
-        if -math.inf < elbo < IMPOSSIBLE:  # an overflow is a NumericalError, which `elbo` raises
-            raise DataError(
-                f"{self.worst_factor()!r}: the data has probability zero under this factor. "
-                "Correct the data, or replace the exact zeros in the model by small numbers."
-            )
-
-    @_quietly
+    @objective.quietly
     def message(self, sender: str, receiver: str) -> dict[str, np.ndarray]:
         """The message along one edge, as it is now.
 
@@ -399,7 +331,7 @@ class Core:
         """
         if self.remote:
             return self.remote.whole().message(sender, receiver)
-        return self._inspector.message(self.names.node(sender), self.names.node(receiver))
+        return self.inspector.message(self.names.node(sender), self.names.node(receiver))
 
     # State
 

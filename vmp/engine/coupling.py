@@ -9,10 +9,10 @@ import numpy as np
 from scipy import sparse
 
 from ..errors import ModelError
-from ..graph.arrays import at, first, require_memory
-from ..graph.axes import Axes, aligned, flat_positions, looked_up_from
+from ..graph.data.arrays import at, first, require_memory
+from ..graph.expansion.axes import Axes, aligned, flat_positions, looked_up_from
+from ..graph.expansion.polynomial import Function, Mask, Moment, Term
 from ..graph.nodes import sizes
-from ..graph.polynomial import Function, Mask, Moment, Term
 from .program import Owner, Program
 from .qfactors.base import QFactor
 from .rules.base import StoredMessages

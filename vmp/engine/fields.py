@@ -13,10 +13,10 @@ import numpy as np
 
 from ..families import Gaussian
 from ..families.categorical import Discrete
-from ..graph.axes import Axes, aligned, flat_positions, looked_up_from
-from ..graph.polynomial import Link, Moment, Term
+from ..graph.expansion.axes import Axes, aligned, flat_positions, looked_up_from
+from ..graph.expansion.polynomial import Link, Moment, Term
 from ..kernels import device
-from ..kernels.tensors import Cell
+from ..kernels.contraction.tensors import Cell
 from .program import Program
 from .qfactors.base import QFactor
 from .qfactors.mean_field import MeanFieldQ

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from ..errors import ModelError
-from ..graph.axes import aligned
-from ..graph.polynomial import Function, Part
-from ..kernels.planner import Operand, Planner
-from ..kernels.tensors import SMALL, Input
+from ..graph.expansion.axes import aligned
+from ..graph.expansion.polynomial import Function, Part
+from ..kernels.contraction.planner import Operand, Planner
+from ..kernels.contraction.tensors import SMALL, Input
 
 _PARTS = "parts"
 _WIDEST, _MOST_ENTRIES = 100, 10**8  # of a vector inside a function, and of all its covariances

@@ -6,8 +6,8 @@ from typing import Protocol
 
 import numpy as np
 
+from ..graph.expansion.polynomial import Moment, Polynomial, Table, Term
 from ..graph.nodes import Variable
-from ..graph.polynomial import Moment, Polynomial, Table, Term
 
 
 class Beliefs(Protocol):

@@ -13,12 +13,12 @@ from scipy import sparse
 
 from ..errors import ModelError, about
 from ..graph.batching import Batching
+from ..graph.data.rebind import Rebound
 from ..graph.factor_graph import FactorGraph
 from ..graph.groups import PREDICTIVE
 from ..graph.nodes import Data, FactorNode, Variable
-from ..graph.rebind import Rebound
 from ..graph.validate import check_values
-from ..kernels.changing import Changing
+from ..kernels.contraction.changing import Changing
 from .program import Program
 from .qfactors.base import QFactor
 

@@ -8,10 +8,10 @@ import numpy as np
 
 from ..errors import ModelError
 from ..graph.batching import Batching
+from ..graph.expansion.polynomial import Mask, Moment, Polynomial, Term
 from ..graph.groups import PREDICTIVE
 from ..graph.nodes import FactorNode, Variable
-from ..graph.polynomial import Mask, Moment, Polynomial, Term
-from ..kernels.tensors import Tensor
+from ..kernels.contraction.tensors import Tensor
 from . import terms
 from .program import Program
 from .qfactors.base import Key, QFactor

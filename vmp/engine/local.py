@@ -11,7 +11,7 @@ import numpy as np
 
 from ..graph.nodes import Variable
 from ..kernels import device, special
-from ..kernels.tensors import Rows
+from ..kernels.contraction.tensors import Rows
 from .blocks import Block
 from .checks import parents_first
 from .core import Core

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from ..graph.axes import Axes, Axis, Chosen, Lookup, with_sources
-from ..graph.polynomial import Atom, Function, Link, Table, Term
-from ..kernels.changing import Changing
+from ..graph.expansion.axes import Axes, Axis, Chosen, Lookup, with_sources
+from ..graph.expansion.polynomial import Atom, Function, Link, Table, Term
+from ..kernels.contraction.changing import Changing
 from .terms import nested
 
 FEWEST_ROWS = 2**14
@@ -75,7 +75,7 @@ def _arrays(term: Term, rows: Axis) -> Iterator[Any]:
 
 def _distinct(arrays: list[Any], most: int) -> tuple[np.ndarray, np.ndarray] | None:
     """Each row's group of equal rows, and each group's first row; None if there are more groups than `most`."""
-    from ..kernels.design_loops import refine
+    from ..kernels.contraction.design_loops import refine
 
     groups = np.zeros(arrays[0].shape[0], np.int32)
     for array in arrays:

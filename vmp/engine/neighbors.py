@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy import sparse
 
-from ..kernels.lookups import runs
+from ..kernels.contraction.lookups import runs
 from .blocks import Block
 from .coupling import incidence, influence
 from .naming import Part

@@ -2,8 +2,8 @@
 
 from ..families import Gaussian
 from ..families.gamma import GEOMETRIC
+from ..graph.expansion.polynomial import Moment, Term
 from ..graph.nodes import FactorNode, Variable
-from ..graph.polynomial import Moment, Term
 from .core import Core
 from .program import Program
 from .terms import nested

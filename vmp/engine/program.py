@@ -7,21 +7,22 @@ import numpy as np
 
 from ..errors import about
 from ..families import Gamma, Wishart
-from ..graph.axes import Axes
-from ..graph.expand import Expander
+from ..graph.expansion.axes import Axes
+from ..graph.expansion.expand import Expander
+from ..graph.expansion.gamma_terms import read_as_gammas, under_gammas
+from ..graph.expansion.polynomial import Atom, Function, Mask, Moment, Polynomial, Term
 from ..graph.factor_graph import FactorGraph
-from ..graph.gamma_terms import read_as_gammas, under_gammas
 from ..graph.nodes import FactorNode, Variable
-from ..graph.polynomial import Atom, Function, Mask, Moment, Polynomial, Term
-from ..kernels.planner import Operand
-from ..kernels.tensors import Input, Tensor, in_one_pass, sums_along
+from ..kernels.contraction.planner import Operand
+from ..kernels.contraction.tensors import Input, Tensor, in_one_pass, sums_along
 from . import terms
 from .checks import require_room
 from .contractions import Contractions
 from .held import Held, held_origins, with_held
 from .merging import with_rows_merged
-from .qfactors.base import Inbox, Key, Messages, QFactor
+from .qfactors.base import Key, Messages, QFactor
 from .qfactors.implicit import ImplicitCategoricalQ, can_be_implicit
+from .qfactors.inbox import Inbox
 from .qfactors.kinds import qfactor_for
 from .qfactors.mean_field import MeanFieldQ
 from .rules.base import StoredMessages, Tables

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..graph.nodes import Variable
-from ..kernels.lookups import runs
-from ..kernels.tensors import Rows, take
+from ..kernels.contraction.lookups import runs
+from ..kernels.contraction.tensors import Rows, take
 from .blocks import Block
 from .centring import Centring
 from .coupling import influence

@@ -10,13 +10,14 @@ import numpy as np
 
 from ..families import Dirichlet
 from ..graph.factor_graph import FactorGraph
-from ..kernels.planner import Operand
-from ..kernels.tensors import Input, Rows, Source, take
+from ..kernels.contraction.planner import Operand
+from ..kernels.contraction.tensors import Input, Rows, Source, take
 from .blocks import leading_qfactors
 from .centring import Centring, Origins
 from .core import Core
 from .local import fit_locally
-from .qfactors.base import Inbox, Key, Messages, QFactor
+from .qfactors.base import Key, Messages, QFactor
+from .qfactors.inbox import Inbox
 from .remote import NamedMessages, Remote
 from .stepping import ROUNDING
 from .updating import take_step

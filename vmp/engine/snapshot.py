@@ -5,8 +5,8 @@ from functools import cached_property
 from typing import Any, Self
 
 from ..graph.batching import Batching
+from ..graph.expansion.polynomial import Function
 from ..graph.nodes import Variable
-from ..graph.polynomial import Function
 from .centring import Origins
 from .core import Core, State
 from .program import Program

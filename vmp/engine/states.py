@@ -8,14 +8,15 @@ from scipy import sparse
 
 from ..errors import ModelError
 from ..families.categorical import Discrete
-from ..graph.axes import aligned, flat_positions, positions, unique
+from ..graph.expansion.axes import aligned, flat_positions, positions, unique
+from ..graph.expansion.polynomial import Moment, Term
 from ..graph.factor import VMP
 from ..graph.factor_graph import FactorGraph
 from ..graph.groups import CHAIN, Groups
 from ..graph.nodes import FactorNode, Variable, sizes
-from ..graph.polynomial import Moment, Term
+from ..kernels.special import IMPOSSIBLE
 from .choosing.discrete import join_discrete
-from .core import IMPOSSIBLE, Core, State
+from .core import Core, State
 from .coupling import colour_classes
 from .program import Program
 from .qfactors.base import Draws, QFactor

@@ -16,9 +16,9 @@ from ..errors import NumericalError
 from ..families import Gamma
 from ..families.categorical import Discrete
 from ..families.powers import is_further
+from ..graph.expansion.polynomial import Function, Moment, Rule, Term
 from ..graph.nodes import FactorNode, Variable, sizes
-from ..graph.polynomial import Function, Moment, Rule, Term
-from ..kernels.tensors import Tensor
+from ..kernels.contraction.tensors import Tensor
 from .centring import SINGULAR
 from .newton import newton_steps
 from .program import Owner, Program

@@ -11,13 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from ..graph.axes import Axis
-from ..graph.polynomial import Function, Term
-from ..kernels.tensors import Tensor
+from ..graph.expansion.axes import Axis
+from ..graph.expansion.polynomial import Function, Term
+from ..kernels.contraction.tensors import Tensor
 from . import terms
 from .merging import is_of_known_rows, on_rows
 from .program import Program
-from .qfactors.base import Inbox, Key, Messages, QFactor
+from .qfactors.base import Key, Messages, QFactor
+from .qfactors.inbox import Inbox
 from .stepping import ROUNDING, Energy, Stepper
 
 _FEWEST_ROWS, _ROW_WORK = 4096, 100  # of a link; and the nanoseconds that each takes

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator
 
 from ..errors import ModelError
 from ..families.gamma import GEOMETRIC
-from ..graph.axes import Axis
+from ..graph.expansion.axes import Axis
+from ..graph.expansion.polynomial import Function, Moment, Polynomial, Table, Term, linked, summed
 from ..graph.nodes import Variable
 from ..graph.plates import Plate
-from ..graph.polynomial import Function, Moment, Polynomial, Table, Term, linked, summed
 from .qfactors.base import QFactor
 
 

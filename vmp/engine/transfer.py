@@ -9,8 +9,8 @@ from ..families import Gaussian
 from ..families.categorical import Discrete
 from ..graph.nodes import sizes
 from ..kernels import linalg
+from ..kernels.contraction.tensors import cut
 from ..kernels.roots import is_singular
-from ..kernels.tensors import cut
 from .core import Core
 from .qfactors.base import Messages, QFactor
 from .qfactors.implicit import ImplicitCategoricalQ

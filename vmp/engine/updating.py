@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..errors import ModelError
-from ..kernels.tensors import Rows
+from ..kernels.contraction.tensors import Rows
 from .blocks import Block
 from .naming import Part
 from .qfactors.base import QFactor

@@ -2,8 +2,9 @@ from typing import Any
 
 from .. import families
 from ..graph.expressions import Expression
-from ..graph.factor import Elementwise, Threshold, exactly_one
+from ..graph.factor import Elementwise, Threshold
 from ..graph.functions import log, log1m, log_probit, softplus
+from ..graph.port import exactly_one
 from .ports import LOCATION, PROBABILITY
 
 

@@ -4,11 +4,11 @@ from typing import Any
 from .. import families
 from ..errors import ModelError
 from ..graph.elementwise import expit
+from ..graph.expansion.smooth import smooth
 from ..graph.expressions import Expression
 from ..graph.functions import gammaln, log, log1m
-from ..graph.smooth import smooth
 from ..graph.validate import is_unknown
-from ..kernels import laws
+from ..kernels.quadrature import laws
 from .continuous import Continuous
 from .ports import LOCATION, RATE, SHAPE
 

@@ -5,9 +5,10 @@ import numpy as np
 from .. import families
 from ..families.base import LEAST_LOG
 from ..graph.expressions import Expression, referent
-from ..graph.factor import Distribution, exactly_one
+from ..graph.factor import Distribution
 from ..graph.functions import log, log1m, softplus, statistic
 from ..graph.nodes import Variable
+from ..graph.port import exactly_one
 from ..kernels import special
 from .ports import KNOWN_COUNT, LOCATION, PROBABILITY
 from .trials import check_trials, fixed_trials

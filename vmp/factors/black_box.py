@@ -5,7 +5,8 @@ from ..errors import ModelError
 from ..families import Beta, Dirichlet, Gamma, Gaussian, domains
 from ..families.categorical import Discrete
 from ..graph.expressions import Expression, Opaque
-from ..graph.factor import Factor, Port
+from ..graph.factor import Factor
+from ..graph.port import Port
 
 _INPUT = Port(
     domains.REAL,

@@ -4,8 +4,9 @@ from .. import families
 from ..families.base import Family, Summary
 from ..families.derived import Probabilities
 from ..graph.expressions import Expression
-from ..graph.factor import Distribution, exactly_one
+from ..graph.factor import Distribution
 from ..graph.functions import log, log_sum_exp
+from ..graph.port import exactly_one
 from ..graph.traits import Arguments
 from .ports import LOCATION, PROBABILITIES
 

@@ -9,12 +9,13 @@ from ..errors import DataError, ModelError
 from ..families import Beta, Gaussian, domains
 from ..families.base import Family, Summary
 from ..families.clipped import Clipped
-from ..graph.arrays import culprit
+from ..graph.data.arrays import culprit
 from ..graph.expressions import Apply, Expression, as_expression
-from ..graph.factor import Distribution, Port, Threshold
+from ..graph.factor import Distribution, Threshold
 from ..graph.nodes import Variable
+from ..graph.port import Port
 from ..graph.traits import Arguments
-from ..kernels.laws import recorded_ends
+from ..kernels.quadrature.laws import recorded_ends
 from .continuous import Continuous, censored_within, finite_end
 from .truncated import Truncated
 from .wrapping import BOUND, NO_BOUNDS, Wrapping, beside, require_continuous, require_ordered

@@ -7,13 +7,13 @@ import numpy as np
 
 from ..errors import DataError
 from ..families import Beta, Gamma, Gaussian, domains
-from ..graph.arrays import outside
+from ..graph.data.arrays import outside
+from ..graph.expansion.smooth import smooth
 from ..graph.expressions import Apply, Expression, as_expression
 from ..graph.factor import Elementwise
 from ..graph.functions import log
 from ..graph.nodes import Variable
-from ..graph.smooth import smooth
-from ..kernels import laws
+from ..kernels.quadrature import laws
 
 
 def _log_end(values: np.ndarray) -> np.ndarray:

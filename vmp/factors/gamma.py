@@ -3,7 +3,7 @@ from typing import Any
 from .. import families
 from ..graph.expressions import Expression
 from ..graph.functions import gammaln, log
-from ..kernels import laws
+from ..kernels.quadrature import laws
 from .continuous import Continuous
 from .ports import RATE, SHAPE
 

@@ -8,16 +8,17 @@ from .. import families
 from ..errors import DataError, ModelError
 from ..families.base import Summary
 from ..families.correlated import CorrelatedGaussian
-from ..graph.arrays import as_numbers
+from ..graph.data.arrays import as_numbers
 from ..graph.expressions import Expression, Indexed
-from ..graph.factor import IMPROPER, Distribution, exactly_one
+from ..graph.factor import IMPROPER, Distribution
 from ..graph.functions import log, plate_sum
 from ..graph.nodes import Data, Variable
 from ..graph.plates import Plate
+from ..graph.port import exactly_one
 from ..graph.traits import Arguments
-from ..kernels.intrinsic import Field
+from ..kernels.precision.intrinsic import Field
+from ..kernels.precision.subspaces import Subspace
 from ..kernels.special import LOG_2PI
-from ..kernels.subspaces import Subspace
 from .ports import RATE, SPREAD
 
 

@@ -4,10 +4,10 @@ import numpy as np
 
 from .. import families
 from ..families.base import scipy_stats
+from ..graph.expansion.rules import Nonlinear, Reads
 from ..graph.expressions import Expression
 from ..graph.factor import Elementwise
 from ..graph.functions import log, statistic
-from ..graph.rules import Nonlinear, Reads
 from ..kernels.special import log_cosh
 from .ports import SPREAD
 

@@ -8,10 +8,11 @@ from ..families import Family
 from ..families.base import Summary
 from ..families.domains import Domain
 from ..families.huang_wand import HuangWandDistribution, log_constant
+from ..graph.expansion.rules import Nonlinear, Reads
 from ..graph.expressions import Expression, Product, as_expression
-from ..graph.factor import Distribution, Port
+from ..graph.factor import Distribution
 from ..graph.functions import logdet, statistic, total
-from ..graph.rules import Nonlinear, Reads
+from ..graph.port import Port
 from ..graph.traits import Arguments
 from .ports import KNOWN_POSITIVE
 

@@ -4,7 +4,7 @@ import numpy as np
 from scipy import sparse
 
 from ..errors import DataError, ModelError
-from ..graph.labels import Labels, listed
+from ..graph.data.labels import Labels, listed
 from ..graph.plates import Plate
 from .gaussian_field import GaussianField, symmetric
 

@@ -6,7 +6,7 @@ from .. import families
 from ..families.base import scipy_stats
 from ..graph.expressions import Expression
 from ..graph.functions import log
-from ..kernels import laws
+from ..kernels.quadrature import laws
 from ..kernels.special import LOG_2PI
 from .continuous import Continuous
 from .ports import LOCATION, SPREAD

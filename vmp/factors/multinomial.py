@@ -4,9 +4,10 @@ import numpy as np
 
 from .. import families
 from ..graph.expressions import Expression
-from ..graph.factor import Distribution, exactly_one
+from ..graph.factor import Distribution
 from ..graph.functions import log, log_factorial, log_sum_exp, total
 from ..graph.nodes import Variable
+from ..graph.port import exactly_one
 from .ports import KNOWN_COUNT, LOCATION, PROBABILITIES
 from .trials import check_trials, fixed_trials
 

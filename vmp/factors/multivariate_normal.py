@@ -8,11 +8,12 @@ from ..families.base import Summary
 from ..families.domains import CORRELATION, POSITIVE, POSITIVE_DEFINITE, POSITIVE_SEMIDEFINITE
 from ..graph.evaluate import evaluate
 from ..graph.expressions import Constant, Expression, Indexed, Product
-from ..graph.factor import IMPROPER, Distribution, Port, exactly_one
+from ..graph.factor import IMPROPER, Distribution
 from ..graph.functions import inverse, log, logdet, quadratic_form, statistic, total
 from ..graph.nodes import Variable
+from ..graph.port import Port, exactly_one
 from ..graph.traits import Arguments
-from ..kernels.intrinsic import rank_and_logdet
+from ..kernels.precision.intrinsic import rank_and_logdet
 from ..kernels.special import LOG_2PI
 from .ports import LOCATION
 

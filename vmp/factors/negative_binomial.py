@@ -8,18 +8,19 @@ from .. import families
 from ..errors import DataError
 from ..families.base import Summary, scipy_stats, with_ndim
 from ..families.derived import GammaPoisson
-from ..graph.arrays import culprit
+from ..graph.data.arrays import culprit
 from ..graph.evaluate import along, evaluate
+from ..graph.expansion.rules import Nonlinear, Reads
+from ..graph.expansion.smooth import smooth
 from ..graph.expressions import Expression
-from ..graph.factor import Elementwise, Port
+from ..graph.factor import Elementwise
 from ..graph.functions import gammaln, log, log_factorial
 from ..graph.nodes import Variable, sizes
-from ..graph.rules import Nonlinear, Reads
-from ..graph.smooth import smooth
+from ..graph.port import Port
 from ..graph.traits import Arguments
 from ..graph.validate import known_parts
 from ..kernels import links
-from ..kernels.smooth import Curve
+from ..kernels.quadrature.smooth import Curve
 from ..kernels.special import log_add
 from .ports import LOCATION, SHAPE
 

@@ -2,9 +2,10 @@ from typing import Any
 
 from .. import families
 from ..graph.expressions import Expression
-from ..graph.factor import Threshold, exactly_one
+from ..graph.factor import Threshold
 from ..graph.functions import log
-from ..kernels import laws
+from ..graph.port import exactly_one
+from ..kernels.quadrature import laws
 from ..kernels.special import LOG_2PI
 from .continuous import Continuous, log_sd
 from .ports import LOCATION, RATE, SPREAD

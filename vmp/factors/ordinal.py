@@ -8,18 +8,19 @@ from .. import families
 from ..errors import ArgumentError
 from ..families.base import Family, Summary
 from ..families.derived import Probabilities
-from ..graph.arrays import at, first
 from ..graph.constraints import Constraint
+from ..graph.data.arrays import at, first
 from ..graph.evaluate import evaluate
+from ..graph.expansion.rules import Nonlinear, Reads
+from ..graph.expansion.smooth import smooth
 from ..graph.expressions import Expression, Indexed, as_expression
-from ..graph.factor import Distribution, Factor, Port, Threshold, exactly_one
+from ..graph.factor import Distribution, Factor, Threshold
 from ..graph.nodes import Variable
-from ..graph.rules import Nonlinear, Reads
-from ..graph.smooth import smooth
+from ..graph.port import Port, exactly_one
 from ..graph.traits import Arguments
 from ..graph.validate import is_unknown
-from ..kernels import thresholds
-from ..kernels.smooth import Curve
+from ..kernels.quadrature import thresholds
+from ..kernels.quadrature.smooth import Curve
 from ..kernels.special import LOG_ZERO
 from .ports import LOCATION
 

@@ -2,8 +2,9 @@ from typing import Any
 
 from .. import families
 from ..graph.expressions import Expression
-from ..graph.factor import Elementwise, Port
+from ..graph.factor import Elementwise
 from ..graph.functions import log_factorial, xlog
+from ..graph.port import Port
 from .ports import LOCATION
 
 

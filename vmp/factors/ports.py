@@ -2,7 +2,7 @@
 
 from ..families import Beta, Dirichlet, Gamma, Gaussian, StickBreaking, domains
 from ..families.categorical import Discrete
-from ..graph.factor import Port
+from ..graph.port import Port
 
 KNOWN_REAL = Port(domains.REAL)
 KNOWN_POSITIVE = Port(domains.POSITIVE)

@@ -9,9 +9,10 @@ from ..families import Gaussian
 from ..families.categorical import Discrete
 from ..families.domains import COUNT, Domain
 from ..graph.expressions import Add, Apply, Constant, Expression, Product, referent
-from ..graph.factor import Factor, Port, Tabulated
+from ..graph.factor import Factor, Tabulated
 from ..graph.functions import statistic
 from ..graph.nodes import Variable
+from ..graph.port import Port
 from ..kernels.special import LOG_ZERO
 
 _floored = partial(np.maximum, LOG_ZERO)

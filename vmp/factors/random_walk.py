@@ -5,8 +5,8 @@ import numpy as np
 from scipy import sparse
 
 from ..errors import DataError, ModelError
+from ..graph.data.timeline import require_regular
 from ..graph.plates import Plate
-from ..graph.timeline import require_regular
 from .gaussian_field import GaussianField
 
 _LONGEST = 10_000  # steps of order 2, whose precision's condition number is their fourth power

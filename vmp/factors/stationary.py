@@ -6,9 +6,9 @@ from scipy.special import betaln
 from .. import families
 from ..families.base import Summary
 from ..families.derived import Empirical
+from ..graph.expansion.rules import Nonlinear, Reads
 from ..graph.expressions import Expression, as_expression
 from ..graph.factor import Distribution
-from ..graph.rules import Nonlinear, Reads
 from ..graph.traits import Arguments
 from ..kernels.special import LOG_ZERO, log_cosh
 from ..options import require_count

@@ -6,12 +6,12 @@ from scipy.special import poch
 from .. import families
 from ..families.base import Summary, scipy_stats
 from ..families.derived import Centred
+from ..graph.expansion.rules import Nonlinear, Reads
 from ..graph.expressions import Expression
-from ..graph.factor import exactly_one
 from ..graph.functions import log
-from ..graph.rules import Nonlinear, Reads
+from ..graph.port import exactly_one
 from ..graph.traits import Arguments
-from ..kernels import laws
+from ..kernels.quadrature import laws
 from .continuous import Continuous, log_sd
 from .ports import LOCATION, RATE, SHAPE, SPREAD
 

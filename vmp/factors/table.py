@@ -10,14 +10,14 @@ from .. import families
 from ..errors import ArgumentError, ModelError
 from ..families.categorical import Discrete
 from ..families.domains import SIMPLEX
-from ..graph.arrays import as_numbers, first, frozen, show
+from ..graph.data.arrays import as_numbers, first, frozen, show
+from ..graph.data.labels import Labels, listed
+from ..graph.data.matching import on_plate
+from ..graph.data.tables import read
 from ..graph.expressions import Constant, Expression, Indexed, Row, as_expression, referent
 from ..graph.factor import Distribution, Tabulated
-from ..graph.labels import Labels, listed
-from ..graph.matching import on_plate
 from ..graph.nodes import Variable
 from ..graph.plates import Plate
-from ..graph.tables import read
 from ..kernels import special
 from .categorical import Categorical
 from .dirichlet import Dirichlet

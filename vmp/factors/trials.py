@@ -4,7 +4,7 @@ import numpy as np
 
 from ..errors import DataError, ModelError
 from ..families.base import with_ndim
-from ..graph.arrays import at, first
+from ..graph.data.arrays import at, first
 from ..graph.evaluate import along, evaluate
 from ..graph.expressions import Constant, Expression
 from ..graph.nodes import Variable

@@ -5,7 +5,7 @@ import numpy as np
 from ..errors import ArgumentError, DataError, ModelError
 from ..families.base import Family, Summary
 from ..families.clipped import Restricted
-from ..graph.arrays import culprit
+from ..graph.data.arrays import culprit
 from ..graph.evaluate import evaluate
 from ..graph.expressions import Apply, Expression, as_expression
 from ..graph.factor import Distribution

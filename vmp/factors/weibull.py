@@ -5,10 +5,10 @@ import numpy as np
 
 from .. import families
 from ..families.base import scipy_stats
+from ..graph.expansion.smooth import smooth
 from ..graph.expressions import Expression, as_expression
 from ..graph.functions import log
-from ..graph.smooth import smooth
-from ..kernels import laws
+from ..kernels.quadrature import laws
 from .continuous import Continuous
 from .ports import RATE
 

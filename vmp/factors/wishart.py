@@ -8,9 +8,10 @@ from ..errors import ArgumentError
 from ..families.domains import POSITIVE_DEFINITE
 from ..graph.evaluate import evaluate
 from ..graph.expressions import Expression
-from ..graph.factor import Distribution, Port
+from ..graph.factor import Distribution
 from ..graph.functions import inverse, logdet, statistic, total
 from ..graph.nodes import Variable
+from ..graph.port import Port
 from ..graph.validate import known_parts
 from ..kernels.special import log_multigamma
 from .ports import KNOWN_POSITIVE

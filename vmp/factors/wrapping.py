@@ -9,11 +9,12 @@ import numpy as np
 from ..errors import ArgumentError, ModelError
 from ..families import domains
 from ..families.base import Family, with_ndim
-from ..graph.arrays import culprit
+from ..graph.data.arrays import culprit
 from ..graph.evaluate import along, evaluate
 from ..graph.expressions import Expression
-from ..graph.factor import Distribution, Port
+from ..graph.factor import Distribution
 from ..graph.nodes import Variable
+from ..graph.port import Port
 from ..graph.traits import Arguments
 from .continuous import Continuous
 

@@ -6,16 +6,17 @@ from scipy.special import expit
 from ..errors import ArgumentError, ModelError
 from ..families.base import Family, Summary
 from ..families.inflated import Inflated
-from ..graph.arrays import culprit
+from ..graph.data.arrays import culprit
 from ..graph.evaluate import evaluate
+from ..graph.expansion.smooth import smooth
 from ..graph.expressions import Apply, Expression
-from ..graph.factor import Distribution, exactly_one
+from ..graph.factor import Distribution
 from ..graph.functions import log, log1m, log_factorial, softplus
 from ..graph.nodes import Variable
-from ..graph.smooth import smooth
+from ..graph.port import exactly_one
 from ..graph.traits import Arguments
 from ..graph.validate import is_unknown
-from ..kernels.smooth import Curve
+from ..kernels.quadrature.smooth import Curve
 from ..kernels.special import log_add
 from .negative_binomial import NegativeBinomial
 from .poisson import Poisson

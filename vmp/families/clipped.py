@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from ..kernels.laws import log_difference, recorded_ends
-from ..kernels.tilted import truncated
+from ..kernels.quadrature.laws import log_difference, recorded_ends
+from ..kernels.quadrature.tilted import truncated
 from .base import Shape, scipy_stats, sum_last
 from .derived import Altered, SciPyDistribution
 

@@ -10,7 +10,7 @@ import numpy as np
 from ..errors import ModelError
 from ..kernels import linalg, special
 from ..kernels import partial_correlations as partials
-from ..kernels.grids import Densities
+from ..kernels.quadrature.grids import Densities
 from .base import NARROW, UNNAMED, Belief, Family, Natural, Shape, identity
 from .domains import CORRELATION
 

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from ..kernels.lazy import LazyArray
+from ..kernels.contraction.lazy import LazyArray
 from .base import Natural, Shape
 from .categorical import DiscreteBelief
 from .chain import Chain

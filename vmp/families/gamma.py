@@ -10,8 +10,9 @@ import numpy as np
 from scipy.special import gammaincinv, zeta
 
 from ..errors import ModelError
-from ..kernels import gamma_moments, special
-from ..kernels.grids import Densities
+from ..kernels import special
+from ..kernels.quadrature import gamma_moments
+from ..kernels.quadrature.grids import Densities
 from .base import NARROW, UNNAMED, Belief, Family, Natural, Shape, central_ends, identity, scipy_stats, sum_last
 from .domains import NOT_NEGATIVE
 from .powers import LOG_SQUARE, is_further, of_log, power_of

@@ -6,11 +6,12 @@ from typing import Any, Self
 
 from ..engine.core import Core
 from ..engine.shard import Shard
+from ..graph.data.new_data import with_states
 from ..graph.factor_graph import FactorGraph
 from ..graph.groups import AUTO
-from ..graph.new_data import with_states
 from ..options import generator
-from .fit import Fit, History
+from .fit import Fit
+from .history import History
 from .starts.start import Start
 
 

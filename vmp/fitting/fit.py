@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 from copy import deepcopy
-from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -26,36 +25,19 @@ from ..posterior.correction.marginals import CorrectedMarginal
 from ..posterior.correction.shifts import Corrections
 from ..posterior.export import to_arviz
 from ..posterior.expressions import marginal_of, predict_defined
+from ..posterior.linear_response import linear_response
 from ..posterior.loo.estimate import LeaveOneOut
 from ..posterior.marginal import Marginal
 from ..posterior.prediction.forecast import forecast
 from ..posterior.prediction.predict import predict
 from ..posterior.prediction.query import Query
 from ..posterior.prediction.score import score
+from ..posterior.summary import summarize
 from ..posterior.trust.findings import findings_of
-from ..posterior.trust.psis import ImportanceCheck, psis
+from ..posterior.trust.psis import psis
 from ..posterior.trust.verdicts import Check
-
-
-class Restart(NamedTuple):
-    """How one start ended. Those that share an `optimum` reached the same one; 0 is the best, None is unknown."""
-
-    elbo: float
-    sweeps: int
-    stop_reason: str
-    optimum: int | None = None
-
-
-@dataclass
-class History:
-    """How a run went."""
-
-    trace: list[float] = field(default_factory=list)  # the ELBO after each sweep
-    seconds: list[float] = field(default_factory=list)  # the time spent by the end of each sweep
-    updates: list[int] = field(default_factory=list)  # the element updates made by then
-    stop_reason: str = "not run"
-    restarts: tuple[Restart, ...] = ()
-    recording: Any = None  # what a report replays
+from . import describing
+from .history import History, Restart
 
 
 class Fit:
@@ -70,6 +52,10 @@ class Fit:
     caveat = ""  #: why a stream's posterior may be far from the fit of all its data, if it may
     mixture: Any = None  #: if q is conditioned on some variables, the weighted fits that every answer comes from
     _uncorrected = ""  # why linear response is no part of its answers, if it is not
+
+    summary, linear_response, psis, to_arviz = summarize, linear_response, psis, to_arviz
+    draw, report = describing.draw, describing.report
+    __repr__, _repr_mimebundle_ = describing.listing, describing.mimebundle
 
     def __init__(self, engine: Core, history: History | None = None) -> None:
         engine = engine.fixed()
@@ -417,92 +403,6 @@ class Fit:
         with using_threads():
             return leave_one_out(self, names, over, draws, refits, seed)
 
-    def psis(self, draws: int = 4000, seed: Any = 0) -> ImportanceCheck:
-        """How well q stands in for the joint posterior, by Pareto-smoothed importance sampling.
-
-        It weighs q's own draws, before any correction by linear response. `check` judges each variable.
-
-        Parameters
-        ----------
-        draws : int
-            At least 100.
-        seed : int or numpy.random.Generator
-
-        Returns
-        -------
-        ImportanceCheck
-            The `verdict`, the Pareto shape `k`, `effective_draws`, and an estimate of the `log_evidence`.
-        """
-        return psis(self, draws, seed)
-
-    def to_arviz(
-        self,
-        names: Any = None,
-        draws: int = 1000,
-        seed: Any = 0,
-        *,
-        log_likelihood: bool | None = None,
-        posterior_predictive: bool | None = None,
-    ) -> Any:
-        """Joint draws and the observed data, labelled by plate, for ArviZ's `loo`, plots and summaries.
-
-        Parameters
-        ----------
-        names : str or Variable, or a list of them, optional
-            What the posterior group holds. By default, every latent variable and defined quantity.
-        draws : int
-        seed : int or numpy.random.Generator
-        log_likelihood, posterior_predictive : bool, optional
-            Whether to add those groups. By default each is added if it can be made, up to 16 million numbers.
-            In the log likelihood, a row's own variables are integrated out, as in `loo`.
-
-        Returns
-        -------
-        xarray.DataTree or arviz.InferenceData
-            The first under ArviZ 1. Arrays are (1, draws, *plates, *value), and a log likelihood has no value's axes.
-        """
-        return to_arviz(self, names, draws, seed, log_likelihood, posterior_predictive)
-
-    def linear_response(self, name: Any, *others: Any) -> Any:
-        """The covariances of variables, with the dependence that q leaves out put back.
-
-        Parameters
-        ----------
-        name, *others : str or Variable
-            Latent variables.
-
-        Returns
-        -------
-        LinearResponse
-            For one variable, `mean`, `sd` and `cov` shaped as in `fit[name]`, and `matrix` (coordinates, coordinates).
-            For several, `response[name]` is one of them, and `between(a, b)` is the covariance of two.
-        """
-        from ..posterior.linear_response import linear_response
-
-        return linear_response(self, name, *others)
-
-    def summary(self, *names: Any, level: float = 0.95, correct: bool | None = None) -> Any:
-        """A table of means, sds and central intervals.
-
-        Parameters
-        ----------
-        *names : str or Variable
-            By default, all but the large variables.
-        level : float
-            The intervals' probability.
-        correct : bool, optional
-            By default, sds are corrected by linear response where that is quick; under `q="auto"` they are then those
-            of `fit[name]`. True waits up to a minute or two for the rest, and False shows q's own.
-
-        Returns
-        -------
-        Table
-            A row for each coordinate. It prints, shows as HTML in Jupyter, and has `to_pandas()`.
-        """
-        from ..posterior.summary import summarize
-
-        return summarize(self, *names, level=level, correct=correct)
-
     def save(self, path: Any, **options: Any) -> None:
         """Writes the model and the posterior to one file, which `vmp.load` reads.
 
@@ -517,57 +417,8 @@ class Fit:
 
         save(self, path, **options)
 
-    def draw(self, path: Any = None, **options: Any) -> Any:
-        """A picture of the graph with its posteriors.
-
-        Parameters
-        ----------
-        path : str or path, optional
-            A file to write, whose suffix chooses the format.
-        **options
-            Those of `vmp.viz.draw`.
-
-        Returns
-        -------
-        Drawing
-        """
-        from .. import viz
-
-        return viz.draw(self, path, **options)
-
-    def report(self, path: Any, *, rows: bool = False, title: str | None = None) -> Any:
-        """Writes an HTML page about the model and the run.
-
-        Parameters
-        ----------
-        path : str or path
-        rows : bool
-            Whether to print the labels of the data's rows, and the numbers of the variables that lie on them.
-        title : str, optional
-            By default a regression's formula, or else the names of the variables.
-
-        Returns
-        -------
-        pathlib.Path
-        """
-        from .. import viz
-
-        return viz.report(self, path, rows=rows, title=title)
-
-    def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> Any:
-        from .. import viz
-
-        return viz.mimebundle(self)
-
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_posterior"}
-
-    def __repr__(self) -> str:
-        names = list(self)
-        listed = ", ".join(names[:12]) + (f" and {len(names) - 12:,} more" if len(names) > 12 else "")
-        error = f" ± {self.elbo_se:.2g}" if self.elbo_se else ""
-        bound = f"log_evidence={self.log_evidence:.10g}" if self.elbo == -np.inf else f"elbo={self.elbo:.10g}"
-        return f"Fit({bound}{error}, {self.stop_reason} after {self.sweeps} sweeps; variables: {listed})"
 
 
 def on_host(fit: Fit) -> Fit:

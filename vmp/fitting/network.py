@@ -17,7 +17,8 @@ from ..kernels import special
 from ..kernels.threads import using_threads
 from ..posterior.marginal import Marginal
 from ..posterior.sampling import named_states
-from .fit import Fit, History, Restart
+from .fit import Fit
+from .history import History, Restart
 
 
 def fit_network(graph: FactorGraph, threads: int | None) -> Fit | None:

@@ -13,7 +13,7 @@ from ..engine.blocks import Block
 from ..engine.core import Core, State
 from ..engine.qfactors.base import QFactor
 from ..families import Belief
-from ..kernels.tensors import take
+from ..kernels.contraction.tensors import take
 
 MOST_STEPS = 4096  # updates
 MOST_SWEEPS = 40  # whose beliefs are kept

@@ -18,7 +18,8 @@ from ..posterior.correction.marginals import CorrectedMarginal
 from ..posterior.correction.shifts import Corrections
 from ..posterior.marginal import Marginal
 from .engine import Engine
-from .fit import Fit, History
+from .fit import Fit
+from .history import History
 
 
 @dataclass

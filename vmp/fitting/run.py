@@ -15,7 +15,7 @@ from ..schedules import Cyclic, Together
 from .acceleration.accelerator import Accelerator
 from .acceleration.mixing import Mixer
 from .engine import Engine
-from .fit import History
+from .history import History
 from .recording import Recorder
 from .settings import Settings
 from .stopping import Stopping

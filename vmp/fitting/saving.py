@@ -14,12 +14,12 @@ from ..engine.snapshot import Snapshot
 from ..errors import ModelError, UnknownName
 from ..factors import MultivariateNormal, Normal
 from ..families import Wishart
-from ..graph.absent import is_absent, refuse
 from ..graph.batching import Batching, folded_name
+from ..graph.data.absent import is_absent, refuse
+from ..graph.data.rows import holds_values, row_plates
 from ..graph.factor_graph import FactorGraph
 from ..graph.groups import AUTO, SCOPES
 from ..graph.nodes import FactorNode, Variable, sizes
-from ..graph.rows import holds_values, row_plates
 from ..io import archive
 from ..io.model import ModelReader, ModelWriter
 from ..io.posterior import Stated, origins_of, set_beliefs, state_beliefs
@@ -27,7 +27,8 @@ from ..io.values import Reader, Writer, by_name
 from ..posterior.beliefs import Posterior
 from ..posterior.correction.shifts import Corrections
 from ..posterior.marginal import Marginal
-from .fit import Fit, History, Restart
+from .fit import Fit
+from .history import History, Restart
 from .recording import Record, Recorder
 
 # The file's names for the fields of a `Record`.

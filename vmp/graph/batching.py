@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from .arrays import as_array
+from .data.arrays import as_array
 from .expressions import Constant, Expression, Indexed, Position
 from .factor import Factor, Threshold
 from .factor_graph import FactorGraph

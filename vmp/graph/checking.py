@@ -1,18 +1,18 @@
 """Checking a factor against the graph that it is about to join."""
 
-import inspect
 import math
 import textwrap
 from typing import TYPE_CHECKING, Any
 
 from ..errors import ModelError, about
-from .columns import has_columns, require_one_order
-from .expand import Expander
+from .data.columns import has_columns, require_one_order
+from .data.matching import require_in_order
+from .expansion.expand import Expander
+from .expansion.polynomial import Polynomial
 from .expressions import Indexed, Previous, common_plates
 from .factor import Distribution
-from .matching import require_in_order
 from .nodes import FactorNode, Named, Variable
-from .polynomial import Polynomial
+from .plates import Plate
 from .reading import is_dropped
 from .validate import check_structure, check_values
 
@@ -91,11 +91,5 @@ def require_distribution(distribution: Any) -> Distribution:
     return distribution
 
 
-def step_density(step: Any, chain: Variable) -> Distribution:
-    """That of a chain's later steps."""
-    try:
-        inspect.signature(step).bind(None)
-    except TypeError:
-        raise ModelError("step is a function of the state before: step=lambda previous: vmp.Normal(...).") from None
-    time = chain.plates[-1]
-    return require_distribution(step(Indexed((chain, Previous(time)), (time,))))
+def variable_of(density: Distribution, name: str, plates: tuple[Plate, ...], observed: Any) -> Variable:
+    return Variable(name, require_distribution(density).family, plates, observed, density.categories(name))

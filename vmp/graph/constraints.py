@@ -7,14 +7,15 @@ import numpy as np
 from ..errors import ArgumentError, ModelError
 from ..families import Gaussian, domains
 from ..kernels.special import LOG_ZERO
-from .arrays import culprit
+from .data.arrays import culprit
 from .evaluate import evaluate
+from .expansion.rules import Nonlinear, Reads
 from .expressions import Apply, Expression, as_expression
-from .factor import Factor, Port, Threshold
+from .factor import Factor, Threshold
 from .logic import Logic
 from .named_functions import COMPARISONS
 from .nodes import Variable
-from .rules import Nonlinear, Reads
+from .port import Port
 from .validate import is_unknown
 
 _LINEAR = Port(domains.REAL, (Gaussian,), "known values, and sums of Gaussian variables times them", arithmetic=True)

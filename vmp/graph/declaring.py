@@ -9,9 +9,9 @@ from ..families import Gamma, Gaussian, Wishart
 from ..families.categorical import Discrete
 from .checking import expanded
 from .conditions import are_exclusive, describe, state_of
+from .expansion.scaled import require_precision_of
 from .groups import CHAIN, DISCRETE, FACTORIZED, GAUSSIAN, SCALED, Group, Groups
 from .nodes import Variable
-from .scaled import require_precision_of
 
 if TYPE_CHECKING:
     from .factor_graph import FactorGraph

@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any
 from ..errors import ModelError, about
 from ..families import Gaussian
 from ..families.categorical import Discrete
-from .checking import checked, implied_by, step_density
+from .chains import step_density
+from .checking import checked, implied_by
+from .data.labels import listed
 from .expressions import Expression
 from .factor import Distribution, Factor
 from .groups import CHAIN, FACTORIZED, Group, Groups
-from .labels import listed
 from .nodes import Data, FactorNode, Named, Variable
 from .plates import Plate
 
@@ -64,8 +65,8 @@ def observe(self: "FactorGraph", name: Named | str, values: Any) -> None:
 def _with_values(graph: "FactorGraph", old: Data | Variable, values: Any) -> Data | Variable:
     if isinstance(old, Variable) and (new := old.in_state(values)) is not None:
         return new
-    from .new_data import with_states
-    from .rebind import Rebound
+    from .data.new_data import with_states
+    from .data.rebind import Rebound
 
     return Rebound(graph, with_states(graph, {old.name: values}, renew=False), renew=False)[old]
 

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from ..families.base import with_ndim
-from ..kernels.changing import derived
-from .axes import aligned
+from ..kernels.contraction.changing import derived
+from .expansion.axes import aligned
+from .expansion.opaque import calls_of
 from .expressions import Add, Apply, Choice, Constant, Expression, Indexed, Opaque, Pick, PlateSum, Product
 from .nodes import Data, Variable, sizes
-from .opaque import calls_of
 from .plates import Plate
 
 Values = Mapping[Variable, np.ndarray]

@@ -15,7 +15,7 @@ import numpy as np
 
 from ..errors import DataError, ModelError
 from ..families.base import Shape
-from .arrays import all_finite, as_numbers, frozen
+from .data.arrays import all_finite, as_numbers, frozen
 from .named_functions import COMPARISONS, LOGIC, function_named
 from .plates import Plate
 

@@ -1,23 +1,23 @@
 """The factor graph: a model, built node by node and checked as it grows."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from itertools import islice
 from typing import Any
 
 from ..errors import ModelError, UnknownName, about
 from ..families import Family
 from . import declaring, describing, editing, reading
-from .checking import checked, implied_by, require_distribution, step_density
+from .chains import chain
+from .checking import checked, implied_by, require_distribution, variable_of
 from .conditions import Condition, are_exclusive, describe, require_same
 from .constraints import constraint_of
 from .definitions import Definition, define
 from .design import Design
 from .expressions import Expression
 from .factor import Distribution, Factor
-from .groups import CHAIN, FACTORIZED, MEAN_FIELD, Group, Groups
+from .groups import MEAN_FIELD, Group, Groups
 from .nodes import Data, FactorNode, Named, Variable
 from .plates import Plate
-from .timeline import require_regular
 from .validate import require_sound
 
 Plates = Plate | str | Sequence[Plate | str]
@@ -53,7 +53,7 @@ class FactorGraph:
     observe, replace, remove = editing.observe, editing.replace, editing.remove
     copy, scope = editing.copy, editing.scope
     joint, factorize, when = declaring.joint, declaring.factorize, declaring.when
-    define = define
+    define, chain = define, chain
     factors_of, densities, current = reading.factors_of, reading.densities, reading.current
     is_childless, dropped = reading.is_childless, reading.dropped
     without, without_nodes = reading.without, reading.without_nodes
@@ -237,12 +237,12 @@ class FactorGraph:
         if self._open and name in self.nodes and (same := self._in_other_submodels(name)) is not None:
             with about(name):
                 distribution = self._placed(distribution, f"{name} | {describe(self._open)}", plates=same.plates)
-                require_same(same, _variable_of(distribution, name, self._plates(plates), observed))
+                require_same(same, variable_of(distribution, name, self._plates(plates), observed))
             self._factor(f"p({name} | {describe(self._open)})", distribution, (), same, rule)
             return same
         with self._adding(name, density := f"p({name})"):
             distribution = self._placed(distribution, name, plates=self._plates(plates))
-            variable = _variable_of(distribution, name, self._plates(plates), observed)
+            variable = variable_of(distribution, name, self._plates(plates), observed)
             node = checked(self, FactorNode(density, distribution.with_rule(rule), variable.plates, variable))
             implied = implied_by(self, node)
         for new in (variable, node, *implied):
@@ -277,69 +277,6 @@ class FactorGraph:
         with about(name):
             factor = constraint_of(condition)
         return self.factor(name, factor, plates)
-
-    def chain(
-        self,
-        name: str,
-        first: Distribution,
-        step: Callable[[Expression], Distribution],
-        along: Plate | str,
-        plates: Plates = (),
-        observed: Any = None,
-        joint: bool = True,
-    ) -> Variable:
-        """Adds a Markov chain, with the two factors `p(name[0])` and `p(name)`.
-
-        Parameters
-        ----------
-        name
-            Plates and nodes share one namespace.
-        first
-            The density of each sequence's first state.
-        step
-            A function from the state before to the density of the next. It reads its other inputs at the next one's
-            time.
-        along
-            The plate of time. If it has dates, they must be in order, with no gap.
-        plates
-            Others, each of whose elements has its own chain.
-        observed : (*plates, along, *value), optional
-            With NaN where missing.
-        joint
-            Whether q is joint along the chain, or fully factorised.
-
-        Returns
-        -------
-        Variable
-            On the plates (*plates, along).
-
-        Examples
-        --------
-        >>> g = vmp.FactorGraph()
-        >>> time = g.plate("time", 4)
-        >>> g.chain("level", vmp.Normal(0, sd=10), lambda previous: vmp.Normal(previous, sd=1), along=time).plates
-        (Plate('time', 4),)
-        """
-        name = self._scoped(name)
-        names = name, f"p({name}[0])", f"p({name})"
-        with self._adding(*names):
-            listed = self._plates((*self._plates(plates), along))
-            if (time := listed[-1]).counts is not None:
-                raise ModelError(f"a chain cannot run along {time.name!r}, which has counts.")
-            first = self._placed(first, name, "first")
-            variable = _variable_of(first, name, listed, observed)
-            if not time.is_uneven:
-                require_regular(dict(variable.indexes).get(time) if time.naming is None else time.naming, time.starts)
-            later = self._placed(step_density(step, variable), name)
-            nodes = [FactorNode(names[1], first, listed, variable, "first")]
-            nodes.append(FactorNode(names[2], later, listed, variable, "later"))
-            nodes = [checked(self, node) for node in nodes]
-        with self._adding(*names):  # again, because `step` may have added nodes
-            for node in (variable, *nodes):
-                self.put(node)
-        if not variable.complete:
-            self.groups.add(Group(CHAIN if joint else FACTORIZED, (variable,)))
-        return variable
 
     def _is_elsewhere(self, node: FactorNode) -> bool:
         return are_exclusive(self.conditions.get(node.name, ()), self._open)
@@ -474,7 +411,3 @@ class _Adding(about):
             for variable in node.variables if isinstance(node, FactorNode) else ():
                 factors[variable].remove(node)  # type: ignore[arg-type]
         super().__exit__(kind, error, traceback)
-
-
-def _variable_of(density: Distribution, name: str, plates: tuple[Plate, ...], observed: Any) -> Variable:
-    return Variable(name, require_distribution(density).family, plates, observed, density.categories(name))

@@ -9,14 +9,15 @@ import numpy as np
 
 from ..errors import ModelError
 from ..families import Gaussian, domains
+from .data.rebind import graph_of
+from .expansion.rules import Nonlinear, Reads
 from .expressions import Expression, Product, as_expression, referent
-from .factor import Factor, Port
+from .factor import Factor
 from .factor_graph import FactorGraph
 from .functions import plate_sum
 from .groups import CHAIN, Groups
 from .nodes import FactorNode, Variable
-from .rebind import graph_of
-from .rules import Nonlinear, Reads
+from .port import Port
 
 _WEIGHT = Port(domains.REAL, (Gaussian,), "a Gaussian variable")
 

@@ -12,9 +12,9 @@ from ..errors import ModelError
 from ..kernels import linalg, links, special
 from ..kernels.links import softmax_bound
 from .elementwise import exp as exp
+from .expansion.rules import Nonlinear, Reads
 from .expressions import Add, Apply, Choice, Constant, Expression, Indexed, PlateSum, Product, as_expression
 from .plates import Plate
-from .rules import Nonlinear, Reads
 
 
 def plate_sum(expression: Expression, over: Plate | str) -> Expression:

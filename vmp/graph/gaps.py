@@ -13,10 +13,10 @@ from ..families.base import identity
 from ..families.categorical import Discrete
 from ..kernels import linalg
 from ..kernels.special import LOG_2PI
+from .expansion.nonlinear import OfMeans
 from .expressions import Expression, Product
 from .functions import inverse, log, logdet, quadratic_form, total
 from .nodes import FactorNode, Variable
-from .nonlinear import OfMeans
 
 if TYPE_CHECKING:
     from .factor import Factor

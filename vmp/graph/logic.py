@@ -11,9 +11,10 @@ from ..families.categorical import Discrete
 from ..kernels import special
 from .evaluate import evaluate
 from .expressions import Apply, Choice, Constant, Expression, Position, as_expression, referent
-from .factor import Factor, Port
+from .factor import Factor
 from .named_functions import COMPARISONS, LOGIC
 from .nodes import Variable
+from .port import Port
 from .validate import is_unknown
 
 _MOST_ENTRIES = 2**16  # of a condition that may be written out as a table

@@ -15,14 +15,14 @@ from ..families import Bernoulli, Categorical, Family, Multinomial, Poisson
 from ..families.base import Shape
 from ..families.categorical import Discrete
 from ..families.domains import COUNT, REAL
-from ..kernels.changing import derived
-from . import arrays
-from .arrays import as_array, as_numbers, at, first, frozen, show
+from ..kernels.contraction.changing import derived
+from .data import arrays
+from .data.arrays import as_array, as_numbers, at, first, frozen, show
+from .data.labels import Labels
+from .data.matching import onto
+from .data.tables import Table, left_lazy, read, refuse_categories
 from .expressions import Constant, Expression, Opaque
-from .labels import Labels
-from .matching import onto
 from .plates import Plate, Sealed
-from .tables import Table, left_lazy, read, refuse_categories
 
 if TYPE_CHECKING:
     from .factor import Factor

@@ -10,10 +10,10 @@ import numpy as np
 
 from ..errors import DataError, ModelError
 from ..families.domains import COUNT, NOT_NEGATIVE
-from .arrays import as_array, as_numbers, at, first, frozen, outside, require_finite
-from .axes import Axis
-from .labels import Labels, keys_of, listed
-from .tables import read
+from .data.arrays import as_array, as_numbers, at, first, frozen, outside, require_finite
+from .data.labels import Labels, keys_of, listed
+from .data.tables import read
+from .expansion.axes import Axis
 
 
 class Sealed:

@@ -14,12 +14,12 @@ from ..errors import DataError, ModelError
 from ..families import Family
 from ..families.base import with_ndim
 from ..families.categorical import Discrete
-from .axes import Axes
 from .evaluate import along, evaluate
-from .expand import Expander
+from .expansion.axes import Axes
+from .expansion.expand import Expander
+from .expansion.polynomial import Function, Link, Moment, Polynomial, Table, Term, linked
 from .nodes import Data, FactorNode, Variable
 from .plates import Plate
-from .polynomial import Function, Link, Moment, Polynomial, Table, Term, linked
 
 if TYPE_CHECKING:
     from .factor import Distribution

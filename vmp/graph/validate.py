@@ -11,13 +11,14 @@ from ..errors import ArgumentError, DataError, ModelError
 from ..families import Family
 from ..families.categorical import Discrete
 from ..families.domains import NOT_NEGATIVE, POSITIVE, POSITIVE_DEFINITE, POSITIVE_SEMIDEFINITE, REAL, Domain
-from .arrays import culprit, outside, require_memory
+from .data.arrays import culprit, outside, require_memory
 from .evaluate import evaluate
 from .expressions import Apply, Choice, Constant, Expression, Pick, Position, Previous, Product, referent
-from .factor import Distribution, Port
+from .factor import Distribution
 from .functions import as_power
 from .nodes import Data, FactorNode, Variable
 from .plates import Plate
+from .port import Port
 
 
 def check_structure(node: FactorNode) -> None:

@@ -6,10 +6,10 @@ from graphlib import TopologicalSorter
 from typing import Any
 
 from ..errors import DataError
+from ..graph.data.labels import listed
+from ..graph.data.tables import Table, by_column, together
 from ..graph.factor_graph import FactorGraph
-from ..graph.labels import listed
 from ..graph.plates import Plate
-from ..graph.tables import Table, by_column, together
 
 
 def case_plate(g: FactorGraph, cases: Any, names: Collection[str]) -> tuple[tuple[Plate, ...], dict[str, Table]]:

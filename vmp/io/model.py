@@ -12,8 +12,10 @@ import numpy as np
 from .. import factors, families
 from ..engine.qfactors.base import QFactor
 from ..errors import ModelError, about
-from ..graph.absent import AbsentData, AbsentVariable, is_absent
-from ..graph.arrays import frozen
+from ..graph.data.absent import AbsentData, AbsentVariable, is_absent
+from ..graph.data.arrays import frozen
+from ..graph.data.labels import Labels
+from ..graph.data.timeline import onward
 from ..graph.definitions import Definition
 from ..graph.design import Design
 from ..graph.expressions import (
@@ -32,11 +34,9 @@ from ..graph.expressions import (
 from ..graph.factor import Factor
 from ..graph.factor_graph import FactorGraph
 from ..graph.groups import CHAIN, Group
-from ..graph.labels import Labels
 from ..graph.named_functions import function_named
 from ..graph.nodes import Data, FactorNode, Named, Variable
 from ..graph.plates import Plate
-from ..graph.timeline import onward
 from ..graph.validate import check_structure, check_values
 from .values import Reader, Writer
 

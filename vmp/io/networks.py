@@ -13,9 +13,9 @@ import numpy as np
 from ..errors import DataError, ModelError, about
 from ..factors import Potential, Table
 from ..families import Categorical
+from ..graph.data.labels import listed
 from ..graph.factor import Factor
 from ..graph.factor_graph import FactorGraph
-from ..graph.labels import listed
 from ..graph.nodes import FactorNode, Variable
 from ..graph.plates import Plate
 from .cases import in_order

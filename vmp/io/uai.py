@@ -10,8 +10,8 @@ import numpy as np
 
 from ..factors import Potential, Table
 from ..families import Categorical
+from ..graph.data.labels import listed
 from ..graph.factor_graph import FactorGraph
-from ..graph.labels import listed
 from .cases import case_plate, in_order
 from .text import MOST_AXES, MOST_ENTRIES, MOST_STATES, Source, numbers, shown, unsummed, whole
 

@@ -7,7 +7,7 @@ inv(R) is one pass over them.
 
 import numpy as np
 
-from .grids import Curve, Densities
+from .quadrature.grids import Curve, Densities
 from .special import log_cosh
 
 _TOLERANCE = 1e-9  # sds

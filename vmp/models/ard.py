@@ -6,8 +6,8 @@ import numpy as np
 from scipy import sparse
 
 from ..factors import NoisePrior, Normal
+from ..graph.data.tables import together
 from ..graph.factor_graph import FactorGraph
-from ..graph.tables import together
 from .inputs import design_table, name_columns, numeric, stays_lazy
 from .priors import Priors, add_spread, weak_precision, with_priors
 from .scaling import units

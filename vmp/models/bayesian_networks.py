@@ -8,10 +8,10 @@ from typing import Any
 
 from ..errors import DataError, ModelError, about
 from ..factors import Dirichlet, Table
-from ..graph.arrays import require_memory
+from ..graph.data.arrays import require_memory
+from ..graph.data.labels import listed
+from ..graph.data.tables import by_column
 from ..graph.factor_graph import FactorGraph
-from ..graph.labels import listed
-from ..graph.tables import by_column
 from ..io.cases import case_plate, in_order
 from ..options import require_count
 from .inputs import categories

@@ -9,9 +9,9 @@ from scipy import sparse
 from .. import families
 from ..errors import DataError, ModelError
 from ..factors import Exponential, MultivariateNormal, Normal
+from ..graph.data.tables import Table, by_column, together
 from ..graph.design.columns import Coded, coded
 from ..graph.factor_graph import FactorGraph
-from ..graph.tables import Table, by_column, together
 from .inputs import name_columns, row_data
 from .priors import Priors, add_covariance, add_spread
 from .scaling import FAR, Units, rarity, units

@@ -6,8 +6,8 @@ import numpy as np
 
 from ..errors import ModelError
 from ..factors import Gamma, Normal, Poisson
+from ..graph.data.tables import together
 from ..graph.factor_graph import FactorGraph
-from ..graph.tables import together
 from .inputs import count_table, distinct, numeric, require_size, row_data, stays_lazy, table
 from .priors import Priors, add_spread, weak_precision, with_priors
 from .scaling import units

@@ -8,7 +8,7 @@ import numpy as np
 from ..errors import DataError, ModelError
 from ..factors import ICAR, Exponential, HalfNormal, Normal
 from ..factors.random_walk import differences
-from ..graph.arrays import as_numbers, require_memory
+from ..graph.data.arrays import as_numbers, require_memory
 from ..graph.evaluate import evaluate
 from ..graph.expressions import Expression
 from ..graph.factor_graph import FactorGraph

@@ -8,9 +8,9 @@ import numpy as np
 
 from ..errors import DataError, ModelError, about
 from ..factors import Bernoulli, Categorical, Normal
-from ..graph.arrays import as_numbers, require_memory
+from ..graph.data.arrays import as_numbers, require_memory
+from ..graph.data.tables import Table, read, together
 from ..graph.factor_graph import FactorGraph
-from ..graph.tables import Table, read, together
 from .effects import Predictor, add_intercept, columns_of, on_rows
 from .inputs import categories, column, design_table, name_columns, row_data, stays_lazy, table
 from .priors import Priors, with_priors

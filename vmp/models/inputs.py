@@ -13,11 +13,11 @@ import numpy as np
 from scipy import sparse
 
 from ..errors import DataError, about
-from ..graph.arrays import as_array, as_numbers, at, first, gaps, require_memory
+from ..graph.data.arrays import as_array, as_numbers, at, first, gaps, require_memory
+from ..graph.data.partitions import Partitions, on_all_rows
+from ..graph.data.tables import Table, by_column, is_dask, read
 from ..graph.factor_graph import FactorGraph
-from ..graph.partitions import Partitions, on_all_rows
 from ..graph.plates import Plate
-from ..graph.tables import Table, by_column, is_dask, read
 from ..options import require_count
 
 P = ParamSpec("P")

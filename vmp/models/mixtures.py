@@ -6,9 +6,9 @@ import numpy as np
 
 from ..errors import ModelError
 from ..factors import Categorical, Dirichlet, Gamma, MultivariateNormal, Normal, StickBreaking, Wishart
-from ..graph.arrays import require_memory
+from ..graph.data.arrays import require_memory
+from ..graph.data.tables import together
 from ..graph.factor_graph import FactorGraph
-from ..graph.tables import together
 from ..kernels import linalg
 from .clusters import guess_from_neighbours, guess_from_spread
 from .inputs import categories, distinct, label_table, name_columns, require_size, row_data, stays_lazy, table

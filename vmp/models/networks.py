@@ -7,7 +7,7 @@ import numpy as np
 from .. import families
 from ..errors import DataError, ModelError, about
 from ..factors import Bernoulli, Beta, Categorical, Dirichlet, Potential
-from ..graph.arrays import require_memory
+from ..graph.data.arrays import require_memory
 from ..graph.factor_graph import FactorGraph
 from .inputs import numeric, require_size, table
 from .priors import Priors, with_priors

@@ -8,13 +8,13 @@ from scipy.special import ndtri
 
 from ..errors import DataError, ModelError, about
 from ..factors import Normal, Ordinal
-from ..graph.arrays import as_array, at, gaps
-from ..graph.arrays import first as first_of
+from ..graph.data.arrays import as_array, at, gaps
+from ..graph.data.arrays import first as first_of
+from ..graph.data.labels import Labels
+from ..graph.data.tables import Table, together
 from ..graph.factor_graph import FactorGraph
 from ..graph.functions import plate_sum
-from ..graph.labels import Labels
 from ..graph.plates import Plate
-from ..graph.tables import Table, together
 from .inputs import column, distinct
 from .priors import Priors, with_priors
 

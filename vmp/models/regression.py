@@ -10,12 +10,12 @@ from scipy import special
 
 from .. import factors as distributions
 from ..errors import DataError, ModelError
+from ..graph.data.tables import is_dask
 from ..graph.design import ROWS, Design
 from ..graph.design.columns import Columns
 from ..graph.design.transforms import Evaluator
 from ..graph.factor import Distribution
 from ..graph.factor_graph import FactorGraph
-from ..graph.tables import is_dask
 from .effects import Predictor
 from .formulas.factors import Factors
 from .formulas.lazy import LazyFrame

@@ -19,10 +19,10 @@ from ..factors import (
     Poisson,
     Wishart,
 )
+from ..graph.data.tables import Table, is_dask, read
+from ..graph.data.timeline import require_regular
 from ..graph.factor_graph import FactorGraph
 from ..graph.functions import plate_sum
-from ..graph.tables import Table, is_dask, read
-from ..graph.timeline import require_regular
 from .inputs import Builder, P, categories, column, name_columns, numeric, require_size, stays_lazy, table
 from .mixtures import gaussian_components
 from .priors import Priors, add_spread, weak_precision, with_priors

@@ -11,10 +11,10 @@ from scipy.linalg import block_diag
 
 from ..errors import DataError, ModelError
 from ..factors import Exponential, NoisePrior, Normal, Stationary
-from ..graph.arrays import require_memory
+from ..graph.data.arrays import require_memory
+from ..graph.data.tables import Table, together
 from ..graph.expressions import Indexed, Position
 from ..graph.factor_graph import FactorGraph
-from ..graph.tables import Table, together
 from ..options import require_count
 from .inputs import column, numeric, row_data
 from .priors import Priors, add_spread, with_priors

@@ -7,10 +7,10 @@ from scipy import sparse
 
 from ..errors import DataError
 from ..factors import Categorical, Dirichlet
+from ..graph.data.new_data import Codes
+from ..graph.data.tables import Table
 from ..graph.factor_graph import FactorGraph
-from ..graph.new_data import Codes
 from ..graph.plates import Plate
-from ..graph.tables import Table
 from .inputs import count_table, require_size
 from .priors import Priors, with_priors
 

@@ -9,10 +9,10 @@ import numpy as np
 from ..engine.core import Core
 from ..engine.snapshot import Snapshot
 from ..families import Gaussian
-from ..graph.axes import flat_positions, looked_up_from
 from ..graph.batching import Place
+from ..graph.expansion.axes import flat_positions, looked_up_from
+from ..graph.expansion.polynomial import Moment, Table
 from ..graph.nodes import Variable, sizes
-from ..graph.polynomial import Moment, Table
 
 Draws = dict[Variable, np.ndarray]
 Aliases = Mapping[Any, Any]

@@ -30,7 +30,32 @@ def _arviz() -> Any:
     return arviz
 
 
-def to_arviz(fit: Any, names: Any, draws: int, seed: Any, likelihood: bool | None, predictive: bool | None) -> Any:
+def to_arviz(
+    fit: Any,
+    names: Any = None,
+    draws: int = 1000,
+    seed: Any = 0,
+    *,
+    log_likelihood: bool | None = None,
+    posterior_predictive: bool | None = None,
+) -> Any:
+    """Joint draws and the observed data, labelled by plate, for ArviZ's `loo`, plots and summaries.
+
+    Parameters
+    ----------
+    names : str or Variable, or a list of them, optional
+        What the posterior group holds. By default, every latent variable and defined quantity.
+    draws : int
+    seed : int or numpy.random.Generator
+    log_likelihood, posterior_predictive : bool, optional
+        Whether to add those groups. By default each is added if it can be made, up to 16 million numbers.
+        In the log likelihood, a row's own variables are integrated out, as in `loo`.
+
+    Returns
+    -------
+    xarray.DataTree or arviz.InferenceData
+        The first under ArviZ 1. Arrays are (1, draws, *plates, *value), and a log likelihood has no value's axes.
+    """
     require_count("draws", draws)
     names = [*fit, *fit.graph.definitions] if names is None else names if isinstance(names, list | tuple) else [names]
     query, rng = Query(fit.graph, fit), generator(seed)
@@ -38,7 +63,7 @@ def to_arviz(fit: Any, names: Any, draws: int, seed: Any, likelihood: bool | Non
     observed = [x for x in fit.graph.variables if isinstance(x.observed, np.ndarray)]
     require_room(draws, variables)
     small = draws * sum(map(entries, observed)) <= _MOST_ENTRIES
-    wanted = [option if option is not None or small else False for option in (likelihood, predictive)]
+    wanted = [option if option is not None or small else False for option in (log_likelihood, posterior_predictive)]
     drawn, logs, replicates = _draws(fit, [x for one in variables for x in variables_of(one)], draws, rng, *wanted)
     posterior = {x.name: np.broadcast_to(evaluate(x, drawn), (draws, *sizes(x.plates), *x.shape)) for x in variables}
 

@@ -11,8 +11,8 @@ from ..engine.response.plan import Target
 from ..engine.response.solve import Correction, end_to_end
 from ..errors import DataError, ModelError, NumericalError, about
 from ..families.categorical import Discrete
-from ..graph.absent import is_absent
-from ..graph.arrays import require_memory
+from ..graph.data.absent import is_absent
+from ..graph.data.arrays import require_memory
 from ..graph.groups import AUTO
 from ..graph.nodes import Variable, sizes
 from .marginal import Marginal
@@ -30,7 +30,19 @@ def marginals_of(fit: Any, names: Iterable[Any]) -> dict[str, Marginal]:
 
 
 def linear_response(fit: Any, name: Any, *others: Any) -> "LinearResponse":
-    """The covariance of some latent variables, with the dependence that q leaves out put back."""
+    """The covariances of variables, with the dependence that q leaves out put back.
+
+    Parameters
+    ----------
+    name, *others : str or Variable
+        Latent variables.
+
+    Returns
+    -------
+    LinearResponse
+        For one variable, `mean`, `sd` and `cov` shaped as in `fit[name]`, and `matrix` (coordinates, coordinates).
+        For several, `response[name]` is one of them, and `between(a, b)` is the covariance of two.
+    """
     marginals = marginals_of(fit, (name, *others))
     if any(map(fit.graph.defines, marginals)):
         return _through_draws(fit, list(marginals))

@@ -12,12 +12,12 @@ from ..families.base import Summary
 from ..families.categorical import Discrete
 from ..families.densities import log_density
 from ..families.widened import PROPORTIONS
-from ..graph.arrays import as_numbers, require_memory
-from ..graph.labels import Labels, listed
-from ..graph.matching import on_plate
+from ..graph.data.arrays import as_numbers, require_memory
+from ..graph.data.labels import Labels, listed
+from ..graph.data.matching import on_plate
+from ..graph.data.tables import Table, read
 from ..graph.nodes import Variable, sizes
 from ..graph.plates import Plate
-from ..graph.tables import Table, read
 from ..options import generator, require_count
 
 

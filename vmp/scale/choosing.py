@@ -14,11 +14,11 @@ from ..engine.choosing.barren import barren_variables, left_out
 from ..engine.rules.kinds import RULES, choose_rules, require_vmp
 from ..fitting.conditioning.choosing import conditionable
 from ..graph.batching import Batching
+from ..graph.data.rebind import in_memory
 from ..graph.factor import VMP
 from ..graph.factor_graph import FactorGraph
 from ..graph.groups import AUTO, CHAIN, FACTORIZED, GAUSSIAN, PREDICTIVE, Group, Groups
 from ..graph.nodes import Variable, sizes
-from ..graph.rebind import in_memory
 from .split import Split
 
 Apart = Callable[[Variable], bool]

@@ -15,7 +15,7 @@ from ..families.domains import REAL
 from ..graph.expressions import Choice, Opaque, referent
 from ..graph.nodes import Data, Variable
 from ..graph.plates import Plate
-from ..kernels.tensors import cut
+from ..kernels.contraction.tensors import cut
 from .split import Piece, Split
 
 ROWS = 4096  # that are kept

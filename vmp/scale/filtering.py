@@ -16,7 +16,7 @@ from ..fitting.fit import Fit
 from ..graph.factor_graph import FactorGraph
 from ..graph.nodes import Data, FactorNode, Variable
 from ..graph.plates import Plate
-from ..kernels.tensors import cut
+from ..kernels.contraction.tensors import cut
 from .split import Split, appended, on_piece
 
 

@@ -8,12 +8,12 @@ import numpy as np
 from ..engine.remote import NamedMessages
 from ..engine.shard import Globals
 from ..errors import DataError, about
-from ..graph.arrays import as_array, is_missing
+from ..graph.data.arrays import as_array, is_missing
+from ..graph.data.rebind import Rebound
 from ..graph.factor_graph import FactorGraph
 from ..graph.groups import GAUSSIAN
 from ..graph.nodes import Data, Variable, sizes
 from ..graph.plates import Plate
-from ..graph.rebind import Rebound
 from .split import Split
 
 

@@ -21,11 +21,12 @@ from ..engine.transfer import take_last_rows
 from ..errors import NumericalError, about
 from ..families import Dirichlet
 from ..fitting.engine import Engine
-from ..fitting.fit import Fit, History
+from ..fitting.fit import Fit
+from ..fitting.history import History
 from ..fitting.run import Run
+from ..graph.data.timeline import require_continues
 from ..graph.factor_graph import FactorGraph
 from ..graph.nodes import Variable
-from ..graph.timeline import require_continues
 from . import caveats, coreset, filtering
 from .choosing import choose
 from .coreset import weights_of

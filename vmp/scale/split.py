@@ -8,14 +8,14 @@ import numpy as np
 from scipy import sparse
 
 from ..errors import ModelError, about
-from ..graph.arrays import is_unloaded
+from ..graph.data.arrays import is_unloaded
+from ..graph.data.rebind import Rebound
 from ..graph.expressions import Expression, Indexed, PlateSum, Previous, referent
 from ..graph.factor_graph import FactorGraph
 from ..graph.nodes import Data, FactorNode, Variable
 from ..graph.plates import Plate
-from ..graph.rebind import Rebound
-from ..kernels.lookups import runs as ranges
-from ..kernels.tensors import cut
+from ..kernels.contraction.lookups import runs as ranges
+from ..kernels.contraction.tensors import cut
 
 Piece = dict[str, Any]  # new data for every local plate and array, as `Rebound` takes it
 

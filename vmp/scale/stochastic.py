@@ -15,7 +15,8 @@ from ..engine.shard import ROUGHLY, Globals, Shard, combined, named
 from ..errors import ConvergenceWarning, DataError, ModelError
 from ..fitting.checkpoints import checkpointing
 from ..fitting.engine import Engine
-from ..fitting.fit import Fit, History, on_host
+from ..fitting.fit import Fit, on_host
+from ..fitting.history import History
 from ..graph.factor_graph import FactorGraph
 from ..graph.groups import AUTO
 from ..kernels.device import is_on, using_device

@@ -9,11 +9,11 @@ from ..engine.shard import Shard
 from ..errors import ConvergenceWarning, DataError, ModelError
 from ..fitting import saving
 from ..fitting.fit import Fit
+from ..graph.data.new_data import with_states
+from ..graph.data.rebind import Rebound, in_memory
 from ..graph.factor_graph import FactorGraph
 from ..graph.groups import AUTO
-from ..graph.new_data import with_states
 from ..graph.plates import Plate
-from ..graph.rebind import Rebound, in_memory
 from ..kernels.threads import using_threads
 from ..options import generator, require_count
 from .caveats import SORTED

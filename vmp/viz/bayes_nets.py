@@ -7,7 +7,7 @@ import numpy as np
 
 from ..factors import Table
 from ..fitting.fit import Fit
-from ..graph.absent import is_absent
+from ..graph.data.absent import is_absent
 from ..graph.factor_graph import FactorGraph
 from ..graph.nodes import Data, FactorNode, Variable
 from .diagram import Card, Diagram, Edge, Node, copies

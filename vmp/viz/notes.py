@@ -13,7 +13,7 @@ from ..families.categorical import Bernoulli, Categorical
 from ..families.gamma import Gamma
 from ..families.wishart import Wishart
 from ..fitting.fit import Fit
-from ..graph.absent import is_absent
+from ..graph.data.absent import is_absent
 from ..graph.factor import VMP
 from ..graph.factor_graph import FactorGraph
 from ..graph.groups import DISCRETE, PREDICTIVE

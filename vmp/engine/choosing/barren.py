@@ -8,11 +8,11 @@ from collections.abc import Hashable, Iterator
 
 from ...families import Gaussian
 from ...families.categorical import Discrete
-from ...graph.expand import Expander
+from ...graph.expansion.expand import Expander
+from ...graph.expansion.polynomial import Function
 from ...graph.factor_graph import FactorGraph
 from ...graph.groups import CHAIN, FACTORIZED, SCALED
 from ...graph.nodes import FactorNode, Variable, sizes
-from ...graph.polynomial import Function
 from ..checks import parents_first
 from ..rules.slots import is_asked
 

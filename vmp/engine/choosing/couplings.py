@@ -10,12 +10,12 @@ from typing import NamedTuple
 from ...errors import about
 from ...families import Gaussian
 from ...families.categorical import Discrete
-from ...graph.expand import Expander
+from ...graph.expansion.expand import Expander
+from ...graph.expansion.polynomial import Function, Moment, Polynomial, Term
 from ...graph.expressions import Indexed, PlateSum, Previous
 from ...graph.factor import VMP
 from ...graph.factor_graph import FactorGraph
 from ...graph.nodes import FactorNode, Variable, sizes
-from ...graph.polynomial import Function, Moment, Polynomial, Term
 from ..terms import nested
 
 

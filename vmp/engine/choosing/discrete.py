@@ -13,15 +13,15 @@ from typing import NamedTuple
 
 from ...errors import about
 from ...families.categorical import Discrete
-from ...graph.axes import Axis, Lookup, looked_up_from
-from ...graph.expand import Expander
+from ...graph.expansion.axes import Axis, Lookup, looked_up_from
+from ...graph.expansion.expand import Expander
+from ...graph.expansion.polynomial import Function, Moment, Term
 from ...graph.expressions import Choice, PlateSum, Previous
 from ...graph.factor import VMP
 from ...graph.factor_graph import FactorGraph
 from ...graph.groups import CHAIN, DISCRETE, FACTORIZED, Group
 from ...graph.nodes import FactorNode, Variable, sizes
 from ...graph.plates import Plate
-from ...graph.polynomial import Function, Moment, Term
 from ..qfactors.references import along
 from ..qfactors.scopes import Nodes, states_of
 from ..rules.slots import Slots, is_asked

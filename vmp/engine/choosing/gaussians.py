@@ -14,13 +14,13 @@ import numpy as np
 
 from ...families import Gaussian
 from ...families.categorical import Discrete
-from ...graph.axes import Lookup, flat_positions, looked_up_from
+from ...graph.expansion.axes import Lookup, flat_positions, looked_up_from
 from ...graph.factor_graph import FactorGraph
 from ...graph.groups import CHAIN, FACTORIZED, GAUSSIAN, Group
 from ...graph.nodes import Variable, sizes
 from ...graph.plates import Plate
-from ...kernels.crossed import crossed_work
-from ...kernels.patterns import ENTRY_WORK, dense_work, sparse_work
+from ...kernels.precision.crossed import crossed_work
+from ...kernels.precision.patterns import ENTRY_WORK, dense_work, sparse_work
 from ..qfactors.crossed_gaussian import hubs_if_crossed
 from ..qfactors.joint_with_gaps import is_leaf_with_gaps
 from ..qfactors.references import along

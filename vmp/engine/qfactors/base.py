@@ -18,17 +18,16 @@ from ...errors import ModelError
 from ...families import Family
 from ...families.base import Summary
 from ...families.categorical import Discrete
-from ...graph.axes import Axes, aligned
-from ...graph.expand import Expander
+from ...graph.expansion.axes import Axes, aligned
+from ...graph.expansion.expand import Expander
+from ...graph.expansion.polynomial import Moment, Polynomial, Term
 from ...graph.factor_graph import FactorGraph
 from ...graph.groups import Group
 from ...graph.nodes import FactorNode, Variable, sizes
 from ...graph.plates import Plate
-from ...graph.polynomial import Moment, Polynomial, Term
 from ...kernels import special
-from ...kernels.dense import aligner
-from ...kernels.planner import Operand
-from ...kernels.tensors import Cell, Rows, Source
+from ...kernels.contraction.tensors import Cell, Source
+from .inbox import Inbox
 from .references import along
 
 Key = tuple[Variable, str]  # a statistic of a variable
@@ -51,34 +50,6 @@ def mixed(old: Messages, new: Messages, length: float) -> Messages:
 def unsure(logs: np.ndarray) -> np.ndarray:
     """With small probabilities for the zeros, which no damped step would leave. A factor's own zeros come back."""
     return np.where(logs < special.IMPOSSIBLE, _UNSURE, logs)
-
-
-class Inbox:
-    """The sum of the messages to one statistic, whose axes are 0, 1, ... and whose full shape is `shape`.
-
-    Its first `plates` axes have length 1 where the message does not vary along them.
-    """
-
-    def __init__(self, operand: Operand | None, shape: tuple[int, ...], plates: int) -> None:
-        self.operand, self.shape, self.plates = operand, shape, plates
-        if operand is not None:
-            operand.tensor.stored = True
-            self._align = aligner(operand.axes, tuple(range(len(shape))))  # type: ignore[arg-type]
-            self._complete = set(operand.axes) >= set(range(plates, len(shape)))
-
-    def zeros(self) -> np.ndarray:
-        return np.zeros((1,) * self.plates + self.shape[self.plates :])
-
-    def read(self, rows: Rows | None = None) -> np.ndarray:
-        """The message; with `rows`, at those positions of the first axis."""
-        if self.operand is None:
-            return self.zeros()
-        tensor, axes = self.operand
-        array = tensor.get() if rows is None or 0 not in axes else tensor.take(0, rows)
-        array = self._align(array)
-        if self._complete:
-            return array
-        return np.broadcast_to(array, array.shape[: self.plates] + self.shape[self.plates :])
 
 
 class QFactor(ABC):

@@ -17,18 +17,19 @@ from ...families.chain import Layout
 from ...families.discrete_chain import DiscreteChain, DiscretePath
 from ...families.gaussian_chain import GaussianChain, GaussianPath, Precision
 from ...families.state_space import SHOCK_OUTERS, StateSpaceChain, Transitions
-from ...graph.arrays import require_memory
-from ...graph.axes import Axes, Axis, Lookup
+from ...graph.data.arrays import require_memory
+from ...graph.expansion.axes import Axes, Axis, Lookup
+from ...graph.expansion.polynomial import Mask, Moment, Term
 from ...graph.factor_graph import FactorGraph
 from ...graph.groups import Group
 from ...graph.nodes import FactorNode, Variable
 from ...graph.plates import Plate
-from ...graph.polynomial import Mask, Moment, Term
 from ...kernels import device, special
-from ...kernels.lazy import LazyArray, frozen
-from ...kernels.tensors import SMALL
+from ...kernels.contraction.lazy import LazyArray, frozen
+from ...kernels.contraction.tensors import SMALL
 from ...kernels.threads import split
-from .base import Inbox, Key, Messages, Parameters, QFactor, by_statistic, where
+from .base import Key, Messages, Parameters, QFactor, by_statistic, where
+from .inbox import Inbox
 
 STATE_SPACE = "state space"  # the kind of a belief in a file
 _LARGE = 2**20  # probabilities

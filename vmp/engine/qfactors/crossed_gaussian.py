@@ -1,4 +1,4 @@
-"""A joint Gaussian over large groupings that may be crossed, which `kernels/crossed.py` solves without fill."""
+"""A joint Gaussian over large, perhaps crossed groupings, which `kernels/precision/crossed.py` solves without fill."""
 
 import math
 from collections.abc import Collection
@@ -9,9 +9,10 @@ from ...graph.factor import subspace_of
 from ...graph.factor_graph import FactorGraph
 from ...graph.groups import AUTO, Group
 from ...graph.nodes import Variable, sizes
-from ...kernels.crossed import Block, CrossedPattern, crossed_if_quicker, hubs_among
+from ...kernels.precision.crossed import Block, CrossedPattern, crossed_if_quicker, hubs_among
 from ...kernels.special import LOG_2PI
-from .base import Inbox, Key
+from .base import Key
+from .inbox import Inbox
 from .joint_gaussian import JointGaussian, JointGaussianQ
 
 

@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...graph.axes import Axes, Axis
-from ...graph.polynomial import Link
+from ...graph.expansion.axes import Axes, Axis
+from ...graph.expansion.polynomial import Link
 from ...kernels import device
-from ...kernels.planner import Operand, Planner
-from ...kernels.tensors import Input, Tensor
+from ...kernels.contraction.planner import Operand, Planner
+from ...kernels.contraction.tensors import Input, Tensor
 from ...kernels.threads import split
 
 

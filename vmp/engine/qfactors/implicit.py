@@ -17,15 +17,16 @@ from scipy import sparse
 
 from ...families.base import Summary
 from ...families.categorical import Discrete, DiscreteBelief
-from ...graph.axes import unique
+from ...graph.expansion.axes import unique
+from ...graph.expansion.polynomial import Atom, Link, Moment, Table, Term
 from ...graph.nodes import Variable
-from ...graph.polynomial import Atom, Link, Moment, Table, Term
 from ...kernels import special
-from ...kernels.changing import current
-from ...kernels.planner import Operand, Planner
-from ...kernels.tensors import Cell
-from .base import Inbox, Key, Messages, Parameters, QFactor, unsure, where
+from ...kernels.contraction.changing import current
+from ...kernels.contraction.planner import Operand, Planner
+from ...kernels.contraction.tensors import Cell
+from .base import Key, Messages, Parameters, QFactor, unsure, where
 from .features import Feature
+from .inbox import Inbox
 from .parameters import belief_from, parameters_of
 from .passes import TiledPass, plate_pass
 

@@ -13,12 +13,12 @@ from ...families.base import Shape
 from ...families.correlated import CorrelatedGaussian
 from ...families.gaussian import tangents
 from ...families.gaussian_chain import GaussianPath
-from ...graph.arrays import require_memory
-from ...graph.axes import aligned
+from ...graph.data.arrays import require_memory
+from ...graph.expansion.axes import aligned
 from ...graph.nodes import Variable, sizes
 from ...kernels import linalg
+from ...kernels.contraction.tensors import SMALL
 from ...kernels.special import LOG_2PI
-from ...kernels.tensors import SMALL
 from .base import Draws, Key, Messages, Parameters
 from .joint_layout import JointLayout, own_square
 

@@ -13,19 +13,20 @@ from scipy import sparse
 
 from ...errors import ModelError, about
 from ...families.base import Shape
-from ...graph.arrays import require_memory
-from ...graph.axes import Axes, Axis, Lookup, aligned, flat_positions, looked_up_from
+from ...graph.data.arrays import require_memory
+from ...graph.expansion.axes import Axes, Axis, Lookup, aligned, flat_positions, looked_up_from
+from ...graph.expansion.polynomial import Function, Moment, Polynomial, Term
 from ...graph.factor import subspace_of
 from ...graph.factor_graph import FactorGraph
 from ...graph.groups import Group
 from ...graph.nodes import Variable, sizes
 from ...graph.plates import Plate
-from ...graph.polynomial import Function, Moment, Polynomial, Term
-from ...kernels.lookups import distinct, positions_among
-from ...kernels.patterns import Pattern
-from ...kernels.subspaces import ConstrainedPattern, Subspace
+from ...kernels.contraction.lookups import distinct, positions_among
+from ...kernels.precision.patterns import Pattern
+from ...kernels.precision.subspaces import ConstrainedPattern, Subspace
 from ..terms import nested
-from .base import Inbox, Key, QFactor
+from .base import Key, QFactor
+from .inbox import Inbox
 from .references import along, parted_by_element
 
 

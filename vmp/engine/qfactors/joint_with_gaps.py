@@ -11,10 +11,11 @@ from ...families.partly_observed import PartlyObserved
 from ...graph.factor_graph import FactorGraph
 from ...graph.groups import Group
 from ...graph.nodes import Variable
-from ...kernels.patterns import Pattern
+from ...kernels.precision.patterns import Pattern
+from ...kernels.precision.subspaces import ConstrainedPattern
 from ...kernels.special import LOG_2PI
-from ...kernels.subspaces import ConstrainedPattern
-from .base import Draws, Inbox, Key, QFactor
+from .base import Draws, Key, QFactor
+from .inbox import Inbox
 from .joint_gaussian import JointGaussian, JointGaussianQ
 
 

@@ -12,16 +12,17 @@ import numpy as np
 from ...errors import ModelError, about
 from ...families.base import Shape, sum_last
 from ...families.junction_tree import TreeBelief, TreeForm, TreeMarginal
-from ...graph.arrays import require_memory
-from ...graph.axes import Axes, Axis, Lookup, aligned
+from ...graph.data.arrays import require_memory
+from ...graph.expansion.axes import Axes, Axis, Lookup, aligned
+from ...graph.expansion.polynomial import Function, Moment, Polynomial, Term
 from ...graph.factor_graph import FactorGraph
 from ...graph.groups import SCOPES, Group
 from ...graph.nodes import Variable, sizes
 from ...graph.plates import Plate
-from ...graph.polynomial import Function, Moment, Polynomial, Term
 from ...kernels import special
 from ..terms import nested
-from .base import Draws, Inbox, Key, Messages, Parameters, QFactor
+from .base import Draws, Key, Messages, Parameters, QFactor
+from .inbox import Inbox
 from .references import along, parted_by_element
 from .scopes import Nodes, sortable, states_of
 

@@ -13,8 +13,9 @@ from ...families.categorical import DiscreteBelief
 from ...families.gaussian import FullGaussian, tangents
 from ...graph.nodes import Variable
 from ...kernels import device, linalg
-from ...kernels.tensors import Rows
-from .base import Inbox, Key, Messages, Parameters, QFactor, by_statistic
+from ...kernels.contraction.tensors import Rows
+from .base import Key, Messages, Parameters, QFactor, by_statistic
+from .inbox import Inbox
 from .parameters import belief_from, parameters_of
 
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from ...graph.axes import aligned
+from ...graph.expansion.axes import aligned
 from ...graph.plates import Plate
 from ...kernels import device, special
-from ...kernels.lookups import Codes
-from ...kernels.planner import Operand, Planner
-from ...kernels.tensors import Input, Pass, Source, stream_into, sums_along
+from ...kernels.contraction.lookups import Codes
+from ...kernels.contraction.planner import Operand, Planner
+from ...kernels.contraction.tensors import Input, Pass, Source, stream_into, sums_along
 from .features import Feature, Stack, stacked
 
 Tables = list[np.ndarray]
@@ -155,7 +155,7 @@ class LookupPass(TiledPass):
         ]
 
     def run(self, tables: Tables) -> tuple[float, Tables]:
-        from ...kernels.lookup_pass import lookup_pass
+        from ...kernels.assignments.lookup_pass import lookup_pass
 
         counts = np.broadcast_to(1.0, self.plate.size) if self.plate.counts is None else self.plate.counts
         rows = [own.get() for own in self._rows]
@@ -206,7 +206,7 @@ class ProductPass(TiledPass):
         return self._data.get(), self._pairs, np.add.reduceat(rows.take(self._order, 0), self._starts)
 
     def run(self, tables: Tables, labels: np.ndarray | None = None) -> tuple[float, Tables]:
-        from ...kernels.product_pass import product_pass
+        from ...kernels.assignments.product_pass import product_pass
 
         normalizer, sums = product_pass(*self._arguments(tables), self.plate.counts, labels)
         return normalizer, [sums.take(places, 0) for places in self._places]
@@ -215,11 +215,11 @@ class ProductPass(TiledPass):
         return self.run([np.zeros(feature.shape) for feature in self.features], labels)[1]
 
     def drawn(self, tables: Tables, levels: np.ndarray) -> np.ndarray:
-        from ...kernels.product_pass import draw
+        from ...kernels.assignments.product_pass import draw
 
         return draw(*self._arguments(tables), levels)
 
     def logits(self, tables: Tables) -> np.ndarray:
-        from ...kernels.product_pass import all_logits
+        from ...kernels.assignments.product_pass import all_logits
 
         return all_logits(*self._arguments(tables))

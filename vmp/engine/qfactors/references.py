@@ -5,10 +5,10 @@ from itertools import combinations
 
 import numpy as np
 
-from ...graph.axes import Axes, Chosen
-from ...graph.expectation import OffDiagonal
+from ...graph.expansion.axes import Axes, Chosen
+from ...graph.expansion.expectation import OffDiagonal
+from ...graph.expansion.polynomial import Moment, Term, renamed
 from ...graph.nodes import Variable
-from ...graph.polynomial import Moment, Term, renamed
 
 
 def along(moment: Moment, plates: Axes) -> Axes:

@@ -15,7 +15,8 @@ from ...graph.factor_graph import FactorGraph
 from ...graph.groups import Group
 from ...graph.nodes import Variable, sizes
 from ...kernels import linalg, special
-from .base import Draws, Inbox, Key, Messages, Parameters, QFactor, by_statistic
+from .base import Draws, Key, Messages, Parameters, QFactor, by_statistic
+from .inbox import Inbox
 from .parameters import belief_from, parameters_of
 
 

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from ...graph.axes import Axes, flat_positions, looked_up_from
+from ...graph.expansion.axes import Axes, flat_positions, looked_up_from
+from ...graph.expansion.polynomial import Moment, Term
 from ...graph.nodes import Variable, sizes
 from ...graph.plates import Plate
-from ...graph.polynomial import Moment, Term
 from .references import along
 
 

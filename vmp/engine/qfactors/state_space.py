@@ -8,12 +8,12 @@ import numpy as np
 
 from ...families.base import Natural, Shape
 from ...families.state_space import SHOCK_OUTERS, StateSpaceChain, Transitions
-from ...graph.expand import Expander
+from ...graph.expansion.expand import Expander
+from ...graph.expansion.polynomial import Moment, Polynomial, Term
 from ...graph.expressions import Expression
 from ...graph.factor import Factor
 from ...graph.factor_graph import FactorGraph
 from ...graph.nodes import FactorNode, Variable
-from ...graph.polynomial import Moment, Polynomial, Term
 from .base import Messages, QFactor
 from .chains import GaussianChainQ
 from .transitions import Step, steps_of

@@ -12,11 +12,11 @@ from scipy import sparse
 
 from ...families.categorical import Discrete
 from ...families.gamma import GEOMETRIC
-from ...graph.axes import aligned, unique, with_sources
+from ...graph.expansion.axes import aligned, unique, with_sources
+from ...graph.expansion.polynomial import Moment, Table, Term
 from ...graph.nodes import Variable
-from ...graph.polynomial import Moment, Table, Term
 from ...kernels import device
-from ...kernels.changing import current
+from ...kernels.contraction.changing import current
 from .. import terms
 from ..contractions import Contractions
 from ..core import Core

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from ...graph.axes import aligned
+from ...graph.expansion.axes import aligned
 from ...graph.plates import Plate
 from ...kernels import device, special
-from ...kernels.lookups import Codes
-from ...kernels.planner import Operand, Planner
-from ...kernels.tensors import Rows
+from ...kernels.contraction.lookups import Codes
+from ...kernels.contraction.planner import Operand, Planner
+from ...kernels.contraction.tensors import Rows
 from ...kernels.threads import parallel_map, split
 from ..qfactors.features import Feature
 

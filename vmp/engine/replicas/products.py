@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...graph.axes import Axes, unique
-from ...graph.polynomial import Moment, Term
+from ...graph.expansion.axes import Axes, unique
+from ...graph.expansion.polynomial import Moment, Term
 from ..contractions import Contractions
 from ..qfactors.base import Key
 

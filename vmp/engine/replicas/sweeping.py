@@ -9,8 +9,9 @@ from functools import cached_property
 import numpy as np
 
 from ...graph.plates import Plate
-from ..core import IMPOSSIBLE
-from ..qfactors.base import Inbox, Key, QFactor
+from ...kernels.special import IMPOSSIBLE
+from ..qfactors.base import Key, QFactor
+from ..qfactors.inbox import Inbox
 from .form import Form
 from .passes import ChainPass, IndependentPass, PairPass, Sample
 

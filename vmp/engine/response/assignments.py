@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from ...graph.axes import aligned
-from ...kernels.planner import Planner
-from ...kernels.tensors import Rows
+from ...graph.expansion.axes import aligned
+from ...kernels.contraction.planner import Planner
+from ...kernels.contraction.tensors import Rows
 from ...kernels.threads import parallel_map, split
 from ..qfactors.base import Messages
 from .variation import Variation, Wanted, dimension

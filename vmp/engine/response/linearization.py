@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from ...errors import ModelError, NumericalError
-from ...graph.arrays import require_memory
+from ...graph.data.arrays import require_memory
 from ...graph.factor_graph import FactorGraph
 from ...kernels.threads import using_threads
 from ..core import State

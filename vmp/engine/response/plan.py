@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...graph.axes import Gate
+from ...graph.expansion.axes import Gate
+from ...graph.expansion.polynomial import Function
 from ...graph.nodes import Variable
-from ...graph.polynomial import Function
-from ...kernels.tensors import Operation, Tensor
+from ...kernels.contraction.tensors import Operation, Tensor
 from ..program import Program
 from ..qfactors.base import Key, QFactor
 from .assignments import has_matrix, in_doubt, matrix_work

@@ -13,12 +13,13 @@ import numpy as np
 
 from ...families.base import with_ndim
 from ...families.gamma import GEOMETRIC
-from ...graph.axes import Axes, Axis
-from ...graph.polynomial import Atom, Function, Moment, Part, Polynomial, Rule, Table, Term
-from ...kernels.changing import Changing
-from ...kernels.planner import Operand
+from ...graph.expansion.axes import Axes, Axis
+from ...graph.expansion.polynomial import Atom, Function, Moment, Part, Polynomial, Rule, Table, Term
+from ...kernels.contraction.changing import Changing
+from ...kernels.contraction.planner import Operand
 from ..program import Program
-from ..qfactors.base import Inbox, Key, Messages, QFactor
+from ..qfactors.base import Key, Messages, QFactor
+from ..qfactors.inbox import Inbox
 
 Reading = tuple[Key, tuple[int, ...]]  # a statistic, and the plates that it is summed over
 _STORED = 2**21  # entries of a function's change, which several messages read

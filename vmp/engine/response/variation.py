@@ -14,7 +14,7 @@ import numpy as np
 from ...families import Wishart
 from ...families.base import with_ndim
 from ...families.categorical import RARE, Discrete
-from ...graph.axes import aligned
+from ...graph.expansion.axes import aligned
 from ...graph.nodes import Variable, sizes
 from ...graph.plates import Plate
 from ..qfactors.base import Key, Messages, QFactor

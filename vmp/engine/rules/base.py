@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from ...graph.axes import aligned
+from ...graph.expansion.axes import aligned
+from ...graph.expansion.polynomial import Polynomial
 from ...graph.factor_graph import FactorGraph
 from ...graph.nodes import FactorNode, Variable, sizes
-from ...graph.polynomial import Polynomial
-from ...kernels.changing import Changing
-from ...kernels.tensors import Cell, Source
+from ...kernels.contraction.changing import Changing
+from ...kernels.contraction.tensors import Cell, Source
 from ..qfactors.base import QFactor
 from .damping import Damping
 

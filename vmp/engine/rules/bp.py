@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from ...errors import DataError
-from ...graph.arrays import at, require_memory
-from ...graph.axes import Axis, aligned, flat_positions
+from ...graph.data.arrays import at, require_memory
+from ...graph.expansion.axes import Axis, aligned, flat_positions
+from ...graph.expansion.polynomial import Moment, Polynomial, Table, Term
 from ...graph.factor_graph import FactorGraph
 from ...graph.nodes import FactorNode, Variable, sizes
-from ...graph.polynomial import Moment, Polynomial, Table, Term
 from ...kernels import special
-from ...kernels.changing import Changing, derived
-from ...kernels.tensors import Cell, Source
+from ...kernels.contraction.changing import Changing, derived
+from ...kernels.contraction.tensors import Cell, Source
 from ..choosing.discrete import LOOPY
 from ..qfactors.base import QFactor
 from .base import StoredMessages, Tables

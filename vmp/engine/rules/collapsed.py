@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from ...families import Categorical, Dirichlet
-from ...graph.axes import Axis
+from ...graph.expansion.axes import Axis
+from ...graph.expansion.polynomial import Moment, Polynomial, Table, Term, summed
 from ...graph.factor_graph import FactorGraph
 from ...graph.nodes import FactorNode, Variable, sizes
-from ...graph.polynomial import Moment, Polynomial, Table, Term, summed
 from ...kernels import device, special
-from ...kernels.changing import Changing, derived
+from ...kernels.contraction.changing import Changing, derived
 from .. import terms
 from ..qfactors.base import QFactor
 from ..qfactors.implicit import LARGE

@@ -11,8 +11,8 @@ import numpy as np
 from scipy import sparse
 from scipy.special import gammaln
 
-from ...kernels import collapsed
-from ...kernels.collapsed import Corpus, padded
+from ...kernels.assignments import collapsed
+from ...kernels.assignments.collapsed import Corpus, padded
 from ...kernels.compiled import read_only
 
 STORED = 2**22  # shares; a larger corpus rebuilds them in each pass

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ...graph.axes import Axes, Axis, Chosen, aligned, flat_positions, looked_up_from
-from ...graph.expand import Expander
-from ...graph.expectation import expected
+from ...graph.expansion.axes import Axes, Axis, Chosen, aligned, flat_positions, looked_up_from
+from ...graph.expansion.expand import Expander
+from ...graph.expansion.expectation import expected
+from ...graph.expansion.polynomial import Moment, Polynomial, Table, Term, product, renamed
 from ...graph.expressions import Expression
-from ...graph.polynomial import Moment, Polynomial, Table, Term, product, renamed
-from ...kernels.changing import Changing, derived
+from ...kernels.contraction.changing import Changing, derived
 from ..held import with_held
 from ..qfactors.base import QFactor
 from ..qfactors.references import along

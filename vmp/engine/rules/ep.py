@@ -14,12 +14,12 @@ import numpy as np
 
 from ...errors import DataError, ModelError, NumericalError
 from ...families.base import with_ndim
-from ...graph.arrays import at, first
-from ...graph.axes import Axis
+from ...graph.data.arrays import at, first
+from ...graph.expansion.axes import Axis
+from ...graph.expansion.polynomial import Polynomial
 from ...graph.factor_graph import FactorGraph
 from ...graph.nodes import FactorNode, sizes
-from ...graph.polynomial import Polynomial
-from ...kernels.tensors import Cell
+from ...kernels.contraction.tensors import Cell
 from . import ep_choice
 from .base import StoredMessages, Tables
 from .edges import Edge, split

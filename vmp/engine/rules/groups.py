@@ -18,8 +18,8 @@ from ...graph.expressions import Expression, Indexed, PlateSum
 from ...graph.factor_graph import FactorGraph
 from ...graph.groups import GAUSSIAN
 from ...graph.nodes import FactorNode, Variable, sizes
+from ...kernels.contraction.tensors import Cell
 from ...kernels.links import hermite
-from ...kernels.tensors import Cell
 from ..qfactors.base import Messages
 from .base import Tables
 from .ep import ExpectationPropagation

@@ -21,7 +21,7 @@ from ...graph.expressions import Add, Apply, Choice, Expression, Opaque, PlateSu
 from ...graph.factor import Threshold
 from ...graph.factor_graph import FactorGraph
 from ...graph.nodes import FactorNode, Variable, sizes
-from ...kernels import thresholds, tilted
+from ...kernels.quadrature import thresholds, tilted
 
 Test = Callable[[Expression], bool]
 _MOST_SPARSE = 2**22  # entries

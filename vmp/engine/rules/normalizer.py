@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ...errors import ModelError
-from ...graph import polynomial
-from ...graph.axes import Axis
-from ...graph.expectation import expected
+from ...graph.expansion import polynomial
+from ...graph.expansion.axes import Axis
+from ...graph.expansion.expectation import expected
+from ...graph.expansion.polynomial import Polynomial, Table, Term
 from ...graph.factor_graph import FactorGraph
 from ...graph.fields import Normalizer
 from ...graph.nodes import FactorNode
-from ...graph.polynomial import Polynomial, Table, Term
-from ...kernels.changing import Changing, derived
+from ...kernels.contraction.changing import Changing, derived
 from .base import StoredMessages, Tables
 from .free_field import FreeField, shape_of
 

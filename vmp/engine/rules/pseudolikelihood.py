@@ -8,7 +8,7 @@ import math
 import numpy as np
 from scipy.special import log_softmax
 
-from ...graph.arrays import require_memory
+from ...graph.data.arrays import require_memory
 from ...graph.factor_graph import FactorGraph
 from ...graph.fields import free_field
 from ...graph.groups import Groups

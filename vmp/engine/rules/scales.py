@@ -11,18 +11,19 @@ from typing import Any
 import numpy as np
 
 from ...families import Gamma, Gaussian
-from ...graph.axes import Axis
 from ...graph.evaluate import evaluate
-from ...graph.expectation import expected
+from ...graph.expansion.axes import Axis
+from ...graph.expansion.expectation import expected
+from ...graph.expansion.polynomial import Polynomial, Table, Term, product, summed
 from ...graph.expressions import Choice, Expression, PlateSum
 from ...graph.factor import traits_of
 from ...graph.factor_graph import FactorGraph
 from ...graph.functions import log
 from ...graph.nodes import FactorNode
-from ...graph.polynomial import Polynomial, Table, Term, product, summed
 from ...graph.traits import PRECISION_POWERS
-from ...kernels import special, tilted
-from ...kernels.changing import Changing
+from ...kernels import special
+from ...kernels.contraction.changing import Changing
+from ...kernels.quadrature import tilted
 from .base import StoredMessages, Tables
 from .ep import ExpectationPropagation
 from .likelihoods import Likelihood, Tilt, Unsuited, scalar_tilt

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from ...errors import ModelError
-from ...graph.axes import Gate, Lookup, looked_up_from
-from ...graph.expand import Expander
+from ...graph.expansion.axes import Gate, Lookup, looked_up_from
+from ...graph.expansion.expand import Expander
+from ...graph.expansion.polynomial import Function, Moment, Polynomial, Term
 from ...graph.expressions import Expression, as_expression
 from ...graph.factor import VMP
 from ...graph.factor_graph import FactorGraph
 from ...graph.groups import CHAIN, DISCRETE
 from ...graph.logic import Logic, is_formula, is_operation, is_reference
 from ...graph.nodes import FactorNode, Variable, sizes
-from ...graph.polynomial import Function, Moment, Polynomial, Term
 from ...graph.validate import is_unknown
 
 _MOST_ENTRIES, _MOST_WORK = 2**24, 2**31  # joint states of one element, and of all

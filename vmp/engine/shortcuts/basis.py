@@ -17,11 +17,11 @@ import numpy as np
 from scipy.linalg import expm
 
 from ...families import Gaussian, Wishart
-from ...graph.axes import Axis
+from ...graph.expansion.axes import Axis
+from ...graph.expansion.polynomial import Function, Moment, Polynomial, Table, Term
 from ...graph.expressions import Add, Expression, Indexed, PlateSum, Product
 from ...graph.factor_graph import FactorGraph
 from ...graph.nodes import Variable, sizes
-from ...graph.polynomial import Function, Moment, Polynomial, Table, Term
 from .. import terms
 from ..core import Core, State
 from ..program import Program

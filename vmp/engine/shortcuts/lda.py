@@ -49,7 +49,7 @@ def fit_documents(
     weights: Variable, groups: Data, seen: Variable, prior: np.ndarray, logs: np.ndarray, tol: float, max_sweeps: int
 ) -> tuple[Any, bool]:
     """The weights' belief, and whether it settled, from their prior concentrations and the table's expected logs."""
-    from ...kernels.admixture import fit_groups
+    from ...kernels.assignments.admixture import fit_groups
 
     documents, counts = groups.codes(weights.plates[0]), seen.plates[0].counts
     prior = np.broadcast_to(prior, sizes(weights.plates) + weights.shape)
@@ -62,7 +62,7 @@ def fold_in(
     weights: Variable, groups: Data, seen: Variable, prior: np.ndarray, topics: np.ndarray, *options: Any
 ) -> tuple[Any, np.ndarray, bool]:
     """As `fit_documents`, by the collapsed rule, and with the documents' scores. See `collapsed.fit_documents`."""
-    from ...kernels import collapsed
+    from ...kernels.assignments import collapsed
 
     documents, counts, size = groups.codes(weights.plates[0]), seen.plates[0].counts, weights.plates[0].size
     order = np.argsort(documents * np.int64(len(topics)) + seen.codes(0), kind="stable")  # whatever the columns' order

@@ -21,7 +21,8 @@ from ...posterior.conditioned.cloud import Cloud
 from ...posterior.conditioned.coordinates import Space
 from ...posterior.conditioned.mixture import FitMixture
 from ..engine import Engine
-from ..fit import Fit, History
+from ..fit import Fit
+from ..history import History
 from ..search.restarts import search
 from ..settings import Settings
 from ..stopping import entangled, work

@@ -22,7 +22,8 @@ from ...posterior.conditioned.coordinates import Coordinates, Space, coordinates
 from ...posterior.conditioned.mixture import FitMixture
 from ...posterior.prediction.conditional import known_distribution
 from ..engine import Engine
-from ..fit import Fit, History, Restart
+from ..fit import Fit
+from ..history import History, Restart
 from ..settings import Settings
 from .fit import ConditionedFit
 from .importance import Proposal, representatives, sample

@@ -13,12 +13,12 @@ from ...engine.rules.scales import LocalScales
 from ...factors import Normal
 from ...families import Gamma, Gaussian
 from ...graph.evaluate import along, evaluate
+from ...graph.expansion.smooth import Smooth
 from ...graph.expressions import Apply, Indexed, Position
 from ...graph.factor import traits_of
 from ...graph.factor_graph import FactorGraph
 from ...graph.functions import total
 from ...graph.nodes import FactorNode, Variable, sizes
-from ...graph.smooth import Smooth
 from ...posterior.beliefs import Posterior, entries
 from ...posterior.conditioned.coordinates import Coordinates
 from ..engine import Engine

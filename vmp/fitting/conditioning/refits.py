@@ -7,16 +7,18 @@ from typing import Any, Self
 
 import numpy as np
 
-from ...engine.core import IMPOSSIBLE, Core, State
+from ...engine.core import Core, State
 from ...errors import DataError, ModelError, NumericalError
 from ...families import Gaussian
+from ...graph.data.rebind import Rebound
 from ...graph.factor_graph import FactorGraph
-from ...graph.rebind import Rebound
 from ...io.posterior import Stated
+from ...kernels.special import IMPOSSIBLE
 from ...posterior.beliefs import Posterior
 from ...posterior.conditioned.coordinates import Space
 from ..acceleration.accelerator import Accelerator
-from ..fit import Fit, History
+from ..fit import Fit
+from ..history import History
 from ..saving import beliefs_of, posteriors_of
 from ..settings import Settings
 from ..stopping import remaining

@@ -9,10 +9,10 @@ from itertools import combinations, islice
 
 import numpy as np
 
-from ...engine.core import IMPOSSIBLE
 from ...errors import NumericalError
 from ...families.categorical import Discrete
 from ...graph.nodes import Variable, sizes
+from ...kernels.special import IMPOSSIBLE
 from ...schedules import Cyclic
 from ..engine import Engine
 from ..run import Run

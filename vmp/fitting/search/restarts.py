@@ -4,13 +4,15 @@ import math
 import warnings
 from dataclasses import dataclass
 
-from ...engine.core import IMPOSSIBLE, State
+from ...engine.core import State
 from ...engine.states import are_coupled, discrete_qfactors, possible_states, sure_of
 from ...errors import ConvergenceWarning, ModelError, NumericalError
 from ...families import Gaussian
 from ...graph.expressions import Opaque
+from ...kernels.special import IMPOSSIBLE
 from ..engine import Engine
-from ..fit import Fit, Restart
+from ..fit import Fit
+from ..history import Restart
 from ..progress import Progress
 from ..run import Run
 from ..settings import Settings

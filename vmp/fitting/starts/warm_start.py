@@ -11,11 +11,11 @@ from ...engine.qfactors.base import QFactor
 from ...errors import DataError, ModelError, about
 from ...families.categorical import Discrete
 from ...families.domains import POSITIVE, SIMPLEX
-from ...graph.arrays import as_numbers, outside, require_finite
+from ...graph.data.arrays import as_numbers, outside, require_finite
+from ...graph.data.new_data import starting_value
 from ...graph.factor_graph import FactorGraph
 from ...graph.functions import as_power
 from ...graph.groups import DISCRETE
-from ...graph.new_data import starting_value
 from ...graph.nodes import Variable, sizes
 from ..fit import Fit
 

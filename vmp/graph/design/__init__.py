@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from ...errors import DataError, ModelError
+from ..data.labels import Labels, listed
+from ..data.tables import by_column
 from ..definitions import Coordinates, Definition
-from ..labels import Labels, listed
 from ..plates import Plate
-from ..tables import by_column
 from .columns import Coded, Columns
 from .transforms import Evaluator, Recipe, columns_in, require_known_steps
 

@@ -10,9 +10,9 @@ from typing import Any, Self
 import numpy as np
 
 from ...errors import DataError, about
-from ..arrays import gaps
-from ..labels import Labels, listed
-from ..tables import Table, by_column, categories_of, read, together
+from ..data.arrays import gaps
+from ..data.labels import Labels, listed
+from ..data.tables import Table, by_column, categories_of, read, together
 
 
 @dataclass(eq=False)

@@ -12,7 +12,7 @@ import numpy as np
 from scipy import sparse, special
 
 from ...errors import DataError
-from ..labels import Labels, listed
+from ..data.labels import Labels, listed
 from ..named_functions import function_named
 from .columns import Coded, Column, Columns, coded
 

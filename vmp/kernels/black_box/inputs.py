@@ -12,7 +12,8 @@ from functools import cached_property
 import numpy as np
 from scipy import special
 
-from .. import gamma_moments, linalg
+from .. import linalg
+from ..quadrature import gamma_moments
 
 Shape = tuple[int, ...]
 _NUDGE = 1e-6

@@ -137,7 +137,7 @@ def _with_components(ratings: Ratings, point: Point, taste: np.ndarray, doubt: A
 
 
 def _grown(ratings: Ratings, step: Step, count: int, rng: np.random.Generator, steps: int = _POWER_STEPS) -> Point:
-    from ..gathered_loops import dots
+    from ..contraction.gathered_loops import dots
 
     point, users, items = step.point, ratings.users, ratings.items
     sides = np.column_stack([point.taste, np.ones(len(point.bias))]), users, step.items, items

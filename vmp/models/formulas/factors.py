@@ -12,9 +12,9 @@ import numpy as np
 from scipy import sparse
 
 from ...errors import DataError, ModelError, about
+from ...graph.data.labels import Labels, listed
 from ...graph.design.columns import Coded
 from ...graph.design.transforms import Evaluator, Recipe
-from ...graph.labels import Labels, listed
 from ...graph.named_functions import function_named
 from . import splines
 from .syntax import Syntax, function_of

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from ...graph.data.partitions import Key, Partitions, on_all_rows
 from ...graph.design import ROWS
 from ...graph.design.columns import Coded, Columns
 from ...graph.design.transforms import Evaluator, Recipe, columns_in
 from ...graph.factor_graph import FactorGraph
-from ...graph.partitions import Key, Partitions, on_all_rows
 from ...graph.plates import Plate
 
 _MOST_LEVELS = 1024  # of a column of numbers that may yet be read as labels

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from ...errors import DataError, ModelError
+from ...graph.data.labels import Labels, listed
 from ...graph.design import ROWS, Design
 from ...graph.design.columns import Coded
 from ...graph.design.transforms import Recipe, columns_in
 from ...graph.factor_graph import FactorGraph
-from ...graph.labels import Labels, listed
 from ...graph.plates import Plate
 from .factors import Categorical, Factors, apply
 from .syntax import Syntax, function_of

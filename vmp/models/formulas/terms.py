@@ -10,12 +10,12 @@ import numpy as np
 
 from ...errors import DataError, ModelError
 from ...factors import ICAR, Exponential, Normal
+from ...graph.data.labels import Labels, listed
 from ...graph.definitions import Definition
 from ...graph.design import ROWS, Design, Grouping, compact
 from ...graph.design.transforms import Recipe
 from ...graph.evaluate import evaluate
 from ...graph.expressions import Constant, as_expression
-from ...graph.labels import Labels, listed
 from ..effects import Predictor, add_levels
 from ..fields import add_bym2
 from . import splines

@@ -14,7 +14,7 @@ from ...engine.response.solve import TooSlow
 from ...errors import DataError, ModelError, NumericalError
 from ...families.categorical import Discrete
 from ...families.widened import can_widen, widest
-from ...graph.absent import is_absent
+from ...graph.data.absent import is_absent
 from ...graph.groups import AUTO
 from ...graph.nodes import Data, Variable, sizes
 from ..beliefs import entries

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from scipy.special import logsumexp
 
-from ...graph.arrays import require_memory
+from ...graph.data.arrays import require_memory
 from ...graph.nodes import sizes
 from ...options import require_count
 from ..pareto import smoothed_weights

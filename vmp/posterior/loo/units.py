@@ -8,9 +8,9 @@ import numpy as np
 
 from ...errors import DataError, ModelError
 from ...families.base import sum_last
-from ...graph.absent import is_absent
-from ...graph.axes import aligned
+from ...graph.data.absent import is_absent
 from ...graph.evaluate import Values
+from ...graph.expansion.axes import aligned
 from ...graph.expressions import Opaque
 from ...graph.factor_graph import FactorGraph
 from ...graph.nodes import FactorNode, Variable, sizes

@@ -9,7 +9,7 @@ from ...errors import DataError, about
 from ...families.densities import log_density
 from ...families.derived import Probabilities
 from ...families.mixture import shares
-from ...graph.arrays import at, first
+from ...graph.data.arrays import at, first
 from ...graph.nodes import FactorNode, Variable, sizes
 from ...graph.plates import Plate
 from ...kernels import special

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ...families.categorical import Discrete
-from ...graph.arrays import require_memory
+from ...graph.data.arrays import require_memory
 from ...graph.evaluate import Values, along, evaluate
 from ...graph.expressions import Expression, Indexed
 from ...graph.factor import Distribution

@@ -47,7 +47,7 @@ class Documents:
             learned = {x: query.posterior_of(x).moment(x, "x")[None] for x in found.prior.parents if not x.complete}  # type: ignore[union-attr]
             argument = found.prior.factor.arguments["concentration"]
             prior = along(evaluate(argument, learned), argument.plates, target.plates)[0]
-            from ...kernels.collapsed import padded
+            from ...kernels.assignments.collapsed import padded
 
             return cls(*names, prior, padded(posterior.marginal(table).mean.T), reusable, True)
         logs = posterior.moment(table, "log") if posterior else special.log(table.numbers)

@@ -16,14 +16,15 @@ from ...families.categorical import Discrete
 from ...families.domains import REAL
 from ...families.spliced import Taken
 from ...families.student import Student
-from ...graph.arrays import as_array, require_memory
+from ...graph.data.arrays import as_array, require_memory
+from ...graph.data.new_data import future
+from ...graph.data.tables import read
 from ...graph.expressions import Expression, Indexed
-from ...graph.factor import Distribution, Factor, Port
+from ...graph.factor import Distribution, Factor
 from ...graph.groups import DISCRETE
-from ...graph.new_data import future
 from ...graph.nodes import Data, FactorNode, Variable, sizes
 from ...graph.plates import Plate
-from ...graph.tables import read
+from ...graph.port import Port
 from ...options import require_count
 from ..expressions import defined_in
 from ..marginal import Marginal

@@ -17,11 +17,11 @@ from ...engine.rules.bp import BeliefPropagation
 from ...engine.rules.kinds import choose_rules
 from ...errors import ConvergenceWarning
 from ...graph.batching import Batching
+from ...graph.data.rebind import graph_of
 from ...graph.factor_graph import FactorGraph
 from ...graph.groups import AUTO, PREDICTIVE, SCALED, Group, Groups
 from ...graph.nodes import Data, FactorNode, Variable, sizes
 from ...graph.plates import Plate
-from ...graph.rebind import graph_of
 from ..beliefs import Posterior, entries
 from .query import Query
 

@@ -13,13 +13,13 @@ from ...families.base import Belief, with_ndim
 from ...families.categorical import Discrete
 from ...families.gaussian import DiagonalGaussian, GaussianBelief
 from ...families.student import CorrelatedStudent, Student
-from ...graph.axes import Axes, Axis, looked_up_from
-from ...graph.expand import Expander
-from ...graph.expectation import expected
+from ...graph.expansion.axes import Axes, Axis, looked_up_from
+from ...graph.expansion.expand import Expander
+from ...graph.expansion.expectation import expected
+from ...graph.expansion.polynomial import Moment, Polynomial, Table, Term
 from ...graph.expressions import Apply, Expression, Product, referent
 from ...graph.nodes import Variable, sizes
 from ...graph.plates import Plate
-from ...graph.polynomial import Moment, Polynomial, Table, Term
 from ...graph.validate import is_unknown
 from ...kernels.threads import split
 from ..beliefs import Draws, entries

@@ -22,9 +22,9 @@ from ...families.densities import given_seen
 from ...families.derived import Probabilities
 from ...families.mixture import Mixture, Part
 from ...families.spliced import ExactMarginals, Spliced, Taken
+from ...graph.data.tables import by_column
 from ...graph.gaps import KnownCovariance, marginals_of
 from ...graph.nodes import FactorNode, Variable, sizes
-from ...graph.tables import by_column
 from ...options import generator, require_count
 from ..marginal import Marginal
 from .closed_form import closed_form, gate_probs

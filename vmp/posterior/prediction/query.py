@@ -16,15 +16,15 @@ from ...families import Gamma, Gaussian
 from ...families.base import with_ndim
 from ...families.categorical import Discrete
 from ...families.densities import given_seen
-from ...graph.arrays import require_memory
 from ...graph.conditions import Condition
+from ...graph.data.arrays import require_memory
+from ...graph.data.new_data import with_states
+from ...graph.data.recall import Recalling
 from ...graph.evaluate import evaluate
 from ...graph.expressions import Expression, Product
 from ...graph.factor_graph import FactorGraph
 from ...graph.groups import AUTO, PREDICTIVE
-from ...graph.new_data import with_states
 from ...graph.nodes import FactorNode, Variable
-from ...graph.recall import Recalling
 from ...graph.validate import check_values, is_unknown
 from ...kernels.threads import split
 from ...options import generator, require_count

@@ -20,10 +20,22 @@ _DEFINED = "it is a defined quantity, which is summarised from draws."
 
 
 def summarize(fit: Any, *names: Any, level: float = 0.95, correct: bool | None = None) -> Table:
-    """The named variables; by default all but the large ones. `level` is the intervals' probability.
+    """A table of means, sds and central intervals.
 
-    The sds are corrected by linear response where that is quick, wherever it can be done if `correct` is True, and
-    nowhere if it is False.
+    Parameters
+    ----------
+    *names : str or Variable
+        By default, all but the large variables.
+    level : float
+        The intervals' probability.
+    correct : bool, optional
+        By default, sds are corrected by linear response where that is quick; under `q="auto"` they are then those
+        of `fit[name]`. True waits up to a minute or two for the rest, and False shows q's own.
+
+    Returns
+    -------
+    Table
+        A row for each coordinate. It prints, shows as HTML in Jupyter, and has `to_pandas()`.
     """
     require_level(level)
     if not isinstance(correct, bool | None):

@@ -48,7 +48,22 @@ class ImportanceCheck:
         ) + f"\n  {self.objection}" * bool(self.objection)
 
 
-def psis(fit: Any, draws: int, seed: Any) -> ImportanceCheck:
+def psis(fit: Any, draws: int = 4000, seed: Any = 0) -> ImportanceCheck:
+    """How well q stands in for the joint posterior, by Pareto-smoothed importance sampling.
+
+    It weighs q's own draws, before any correction by linear response. `check` judges each variable.
+
+    Parameters
+    ----------
+    draws : int
+        At least 100.
+    seed : int or numpy.random.Generator
+
+    Returns
+    -------
+    ImportanceCheck
+        The `verdict`, the Pareto shape `k`, `effective_draws`, and an estimate of the `log_evidence`.
+    """
     require_count("draws", draws, 100)  # for the tail of the weights
     ratios, _ = log_ratios(fit, draws, seed)
     evidence, (weights, k) = float(special.softmax(ratios)[1][0] - np.log(draws)), weighed(ratios)

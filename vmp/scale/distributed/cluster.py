@@ -24,8 +24,8 @@ from dask.optimization import cull
 
 from ...engine.transfer import RowArrays
 from ...errors import ModelError
+from ...graph.data.rebind import in_memory
 from ...graph.factor_graph import FactorGraph
-from ...graph.rebind import in_memory
 from ..split import Split
 from .worker import Forgotten, Ref, Request, Worker, serve
 

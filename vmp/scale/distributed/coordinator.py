@@ -21,14 +21,15 @@ from ...engine.transfer import natural_of, row_arrays
 from ...errors import ModelError
 from ...families.categorical import Discrete
 from ...fitting.engine import Engine
-from ...fitting.fit import Fit, History
+from ...fitting.fit import Fit
+from ...fitting.history import History
 from ...fitting.settings import Settings
 from ...fitting.starts.start import Start
+from ...graph.data.partitions import Partitions
+from ...graph.data.rebind import in_memory
 from ...graph.factor_graph import FactorGraph
 from ...graph.nodes import Variable
-from ...graph.partitions import Partitions
-from ...graph.rebind import in_memory
-from ...kernels.tensors import Cell
+from ...kernels.contraction.tensors import Cell
 from ...options import generator
 from ..choosing import choose
 from ..split import Split

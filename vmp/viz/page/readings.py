@@ -11,9 +11,9 @@ import numpy as np
 from ...errors import DataError, ModelError
 from ...families.categorical import Categorical
 from ...fitting.fit import Fit
+from ...graph.data.rows import holds_values, row_plates
 from ...graph.nodes import sizes
 from ...graph.plates import Plate
-from ...graph.rows import holds_values, row_plates
 from ...posterior.marginal import Marginal
 from ...posterior.summary.estimates import Estimates
 from ..components import EMPTY, TELLING, held, scarce

@@ -1,0 +1,1 @@
+"""From a log-density to a polynomial in expected statistics."""

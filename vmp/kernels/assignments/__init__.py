@@ -1,0 +1,1 @@
+"""Compiled passes over the assignments of mixtures and topic models."""

@@ -1,0 +1,1 @@
+"""Planning a product of arrays, and the cached tensors that evaluate it."""

@@ -1,0 +1,126 @@
+"""Loops over sparse designs: those of `designs`, over the rows `start` to `stop`, and the search for equal rows.
+
+A design comes as its CSR pointers, columns and values. A flat table has `block` entries for each of the `codes`, if
+there are any, and for two designs a block has rows of that `width`.
+"""
+
+import numpy as np
+from numba import uint64
+from numpy import ndarray as Array
+
+from ..compiled import kernel
+
+SINGLE, PAIR, TRIANGLE = range(3)
+
+
+@kernel
+def gather(
+    pointers: Array,
+    columns: Array,
+    values: Array,
+    pointers2: Array,
+    columns2: Array,
+    values2: Array,
+    codes: Array,
+    block: int,
+    width: int,
+    form: int,
+    start: int,
+    stop: int,
+    table: Array,
+    out: Array,
+) -> None:
+    for n in range(start, stop):
+        base, total = codes[n] * block if len(codes) else 0, 0.0
+        for p in range(uint64(pointers[n]), uint64(pointers[n + 1])):
+            if form == SINGLE:
+                total += values[p] * table[uint64(base + columns[p])]
+                continue
+            line, inner = base + columns[p] * width, 0.0
+            for q in range(p if form == TRIANGLE else uint64(pointers2[n]), uint64(pointers2[n + 1])):
+                inner += values2[q] * table[uint64(line + columns2[q])]
+            total += values[p] * inner
+        out[n] = total
+
+
+@kernel
+def scatter(
+    pointers: Array,
+    columns: Array,
+    values: Array,
+    pointers2: Array,
+    columns2: Array,
+    values2: Array,
+    codes: Array,
+    block: int,
+    width: int,
+    form: int,
+    start: int,
+    stop: int,
+    weights: Array,
+    size: int,
+) -> Array:
+    table = np.zeros(size)
+    for n in range(start, stop):
+        base = codes[n] * block if len(codes) else 0
+        for p in range(uint64(pointers[n]), uint64(pointers[n + 1])):
+            weight = weights[n] * values[p]
+            if form == SINGLE:
+                table[uint64(base + columns[p])] += weight
+                continue
+            line = base + columns[p] * width
+            for q in range(p if form == TRIANGLE else uint64(pointers2[n]), uint64(pointers2[n + 1])):
+                table[uint64(line + columns2[q])] += weight * values2[q]
+    return table
+
+
+@kernel
+def gram_times(pointers: Array, columns: Array, values: Array, vectors: Array) -> Array:
+    """X' X times (columns, 4) vectors, in one pass over X that costs little more than it would for one."""
+    out = np.zeros_like(vectors)
+    flat, sums = vectors.ravel(), out.ravel()
+    one, two, three = uint64(1), uint64(2), uint64(3)
+    for n in range(len(pointers) - 1):
+        a = b = c = d = 0.0
+        for p in range(uint64(pointers[n]), uint64(pointers[n + 1])):
+            at, x = uint64(4 * columns[p]), values[p]
+            a, b, c, d = a + x * flat[at], b + x * flat[at + one], c + x * flat[at + two], d + x * flat[at + three]
+        for p in range(uint64(pointers[n]), uint64(pointers[n + 1])):
+            at, x = uint64(4 * columns[p]), values[p]
+            new = sums[at] + x * a, sums[at + one] + x * b, sums[at + two] + x * c, sums[at + three] + x * d
+            sums[at], sums[at + one], sums[at + two], sums[at + three] = new
+    return out
+
+
+@kernel
+def refine(groups: Array, pointers: Array, columns: Array, bits: Array, most: int) -> Array:
+    """Splits the `groups` in place until each holds equal rows, and returns each one's first; none, if over `most`.
+
+    `bits` are the values as unsigned integers. A dense array has no `columns`.
+    """
+    firsts, parents, count = np.empty(most, np.int64), np.empty(most, np.int32), 0
+    power = max(1, int(np.log2(max(most, 1))) + 2)
+    slots, mask, odd = np.zeros(1 << power, np.int32), uint64((1 << power) - 1), uint64(0x9E3779B97F4A7C15)
+    for n in range(len(groups)):
+        start, stop, key = uint64(pointers[n]), uint64(pointers[n + 1]), uint64(groups[n]) * odd
+        for p in range(start, stop):
+            key = (key ^ (key >> uint64(32))) + bits[p] + (bits[p] >> uint64(32))
+            key = (key + (uint64(columns[p]) if len(columns) else uint64(0))) * odd
+        slot = key >> uint64(64 - power)
+        while slots[slot]:
+            known = uint64(slots[slot] - 1)
+            other = uint64(pointers[firsts[known]])
+            same = parents[known] == groups[n] and uint64(pointers[firsts[known] + 1]) - other == stop - start
+            for p in range(start, stop if same else start):
+                same &= bits[p] == bits[p - start + other]
+                same &= len(columns) == 0 or columns[p] == columns[p - start + other]
+            if same:
+                break
+            slot = (slot + uint64(1)) & mask
+        if not slots[slot]:
+            if count == most:
+                return firsts[:0]
+            firsts[count], parents[count], slots[slot] = n, groups[n], count + 1
+            count += 1
+        groups[n] = slots[slot] - 1
+    return firsts[:count]

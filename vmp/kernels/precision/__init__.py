@@ -1,0 +1,1 @@
+"""Gaussians that are known by a large, sparse precision matrix."""

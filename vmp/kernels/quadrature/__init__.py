@@ -1,0 +1,1 @@
+"""Integrals over one or a few numbers, for many rows at once."""
