@@ -29,14 +29,12 @@ OTHER_WORK = {
     "Bayes nets: 1,000 cases": "networks.many_cases",
     "Bayes nets: new evidence": "networks.new_evidence",
     "Skills through time": "propagation",
-    "A sweep of belief propagation": "fields",
-    "A sweep of a large mixture": "mixtures.sweep mixtures.sweep_other_shapes",
-    "A sweep of a small mixture": "mixtures.small_sweep",
-    "A sweep of PCA": "linear_models.pca_sweep linear_models.pca_missing_sweep",
-    "A sweep of LDA": "topics.sweep topics.sweep_other_shape",
-    "A sweep of an HMM": "chains.hmm_sweep chains.hmm_sweep_short_sequences chains.hmm_sweep_other_shape",
-    "A sweep of a dynamical system": "chains.dynamical_sweep chains.dynamical_sweep_other_shape",
-    "A graph built in a loop": "growth.loop",
+    "A sweep of a large mixture, or of LDA": "mixtures.sweep mixtures.sweep_other_shapes "
+    "topics.sweep topics.sweep_other_shape",
+    "A sweep of a small mixture, or of PCA": "mixtures.small_sweep "
+    "linear_models.pca_sweep linear_models.pca_missing_sweep",
+    "A sweep of a chain or a grid": "chains.hmm_sweep chains.hmm_sweep_short_sequences chains.hmm_sweep_other_shape "
+    "chains.dynamical_sweep chains.dynamical_sweep_other_shape fields",
     "Prediction": "prediction",
 }
 
@@ -135,5 +133,5 @@ def write_page(cases):
     head, rest = PAGE.read_text(encoding="utf-8").split(MARK)
     parts = [head + MARK, "## Real data that played no part in tuning", _races(unseen)]
     parts += ["## Real data that vmp was tuned on", _races(tuned), "## Other work", _ranges()]
-    parts += ["## Hardware and versions", _kept()[real[0]]["machine"], END + rest.split(END)[1]]
+    parts += ["## Method", _kept()[real[0]]["machine"], END + rest.split(END)[1]]
     PAGE.write_text("\n\n".join(parts), encoding="utf-8")
