@@ -5,6 +5,7 @@ The first cell to use a kernel includes its compilation.
 """
 
 import argparse
+import importlib.util
 import resource
 import signal
 import sys
@@ -47,6 +48,10 @@ class Problem:
     over: str
     outputs: dict
     inputs: dict = field(default_factory=dict)
+
+    @property
+    def is_series(self):
+        return self.over == "time"
 
 
 def _mixture(model, **options):
@@ -158,16 +163,46 @@ def _stochastic_block_model(rng, n, d, k):
     return Problem(lambda: models.stochastic_block_model(network, k), "pair", links, new)
 
 
-def _formula(family, respond, left="y"):
+def _formula(family, respond, left="y", terms="(1 | group)", **options):
     def problem(rng, n, d, k):
         X, group = rng.normal(size=(n, d)), np.arange(n) % k
         table = {f"x{i}": x for i, x in enumerate(X.T)}
-        formula = f"{left} ~ {' + '.join(table)} + (1 | group)"
+        formula = f"{left} ~ {' + '.join(table)} + {terms}"
         y = respond(rng, X @ rng.normal(size=d) / np.sqrt(d) + 0.5 * rng.normal(size=k)[group], 4)
-        table |= {"group": group, "seen": rng.random(n) < 0.7}
-        return Problem(lambda: models.regression(formula, table | {"y": y}, family=family), "row", {"y": y}, table)
+        table |= {"group": group, "seen": rng.random(n) < 0.7, "age": rng.random(n)}
+        build = partial(models.regression, formula, table | {"y": y}, family, **options)
+        return Problem(build, "row", {"y": y}, table)
 
     return problem
+
+
+def _counts(rng, eta, k):
+    return rng.negative_binomial(3, 3 / (3 + np.exp(eta + 1)))
+
+
+def _bym2(rng, n, d, k):
+    side, X = int(np.sqrt(n)) + 1, rng.normal(size=(n, d))
+    network, area = nx.convert_node_labels_to_integers(nx.grid_2d_graph(side, side)), np.arange(n)
+    y = rng.poisson(np.exp(1 + 0.3 * X[:, 0] + np.sin(area // side / 5) + 0.2 * rng.normal(size=n)))
+    return Problem(lambda: models.bym2(y, network, X, area=area), "row", {"y": y}, {"X": X, "area": area})
+
+
+def _submodels(rng, n, d, k):
+    X = rng.normal(size=(n, d))
+    y = _real(rng, X[:, 0] / np.sqrt(n), k)
+
+    def build():
+        g = vmp.FactorGraph()
+        row, matters = g.plate("row", n), g.add("matters", vmp.Bernoulli(0.5))
+        x, precision = g.data("X", X, row), g.add("precision", vmp.Gamma(1, rate=1))
+        with g.when(matters, 1):
+            weights = g.add("weights", vmp.Normal(np.zeros(d), sd=1))
+            g.add("y", vmp.Normal(x @ weights, precision=precision), row, observed=y)
+        with g.when(matters, 0):
+            g.add("y", vmp.Normal(0, precision=precision), row, observed=y)
+        return g
+
+    return Problem(build, "row", {"y": y}, {"X": X})
 
 
 def _structural(rng, n, d, k):
@@ -197,6 +232,17 @@ PROBLEMS = {
     "regression, zero-inflated": _formula(
         "zero_inflated_poisson", lambda rng, eta, k: rng.poisson(np.exp(eta + 1)) * (rng.random(len(eta)) < 0.7)
     ),
+    "regression, Student": _formula("student", lambda rng, eta, k: eta + rng.standard_t(4, len(eta))),
+    "regression, negative binomial": _formula("negative_binomial", _counts),
+    "regression, gamma": _formula("gamma", lambda rng, eta, k: rng.gamma(3, np.exp(eta) / 3)),
+    "regression, beta": _formula("beta", lambda rng, eta, k: rng.beta(8 * expit(eta) + 1, 9 - 8 * expit(eta))),
+    "regression, probit": _formula("probit", _binary),
+    "regression, censored": _formula("gaussian", _real, censored=(-0.5, None)),
+    "regression, noise": _formula("gaussian", _real, noise="~ x0"),
+    "regression, slopes": _formula("gaussian", _real, terms="(1 + x0 | group)"),
+    "regression, smooth": _formula("logistic", _binary, terms="s(age)"),
+    "bym2": _bym2,
+    "submodels": _submodels,
     "structural_time_series": _structural,
     "skill_rating": _skill_rating,
     "bayesian_network": _bayesian_network,
@@ -231,13 +277,33 @@ CELLS = {
     "residual": lambda p, got, path: vmp.infer(got["build"], "residual", restarts=1, max_sweeps=10),
     "stochastic": lambda p, got, path: vmp.infer_stochastic(got["build"], p.over, epochs=1),
     "stream": lambda p, got, path: vmp.Stream(got["build"], p.over).update(p.inputs | p.outputs).posterior(),
-    "predict": lambda p, got, path: _fit(got).predict(_target(p, got), p.inputs or None).mean,
-    "score": lambda p, got, path: _fit(got).score(p.inputs | p.outputs),
+    "sd": lambda p, got, path: [getattr(_fit(got)[name], "sd", None) for name in _fit(got)],
     "summary": lambda p, got, path: str(_fit(got).summary()),
+    "predict": lambda p, got, path: _read(_fit(got).predict(_target(p, got), p.inputs or None)),
+    "interval": lambda p, got, path: got["predict"].interval(),
+    "forecast": lambda p, got, path: p.is_series and _read(_fit(got).forecast(_target(p, got), 20)).interval(),
+    "score": lambda p, got, path: _fit(got).score(p.inputs | p.outputs),
+    "sample": lambda p, got, path: _fit(got).sample(100, seed=0),
+    "check": lambda p, got, path: _fit(got).check(),
+    "psis": lambda p, got, path: _fit(got).psis(),
+    "loo": lambda p, got, path: _fit(got).loo(),
+    "arviz": lambda p, got, path: bool(importlib.util.find_spec("arviz")) and _fit(got).to_arviz(draws=100),
     "save": lambda p, got, path: _fit(got).save(path),
     "load": lambda p, got, path: (got["save"], vmp.load(path)),
     "draw": lambda p, got, path: _fit(got).draw().svg,
+    "report": lambda p, got, path: _fit(got).report(path.with_suffix(".html")),
 }
+NEEDS = {"load": "save", "interval": "predict"}
+CLOCKS = {
+    "wall": (time.perf_counter, signal.ITIMER_REAL, signal.SIGALRM),
+    "cpu": (time.process_time, signal.ITIMER_PROF, signal.SIGPROF),
+}
+
+
+def _read(prediction):
+    """It is lazy, and keeps what was read."""
+    np.asarray(prediction.mean)
+    return prediction
 
 
 def _fit(got):
@@ -267,15 +333,17 @@ class Results(dict):
         raise Missing
 
 
-def run_cell(name, problem, got, path, cap):
+def run_cell(name, problem, got, path, cap, clock):
     """What to print in the cell, and a note if it failed."""
-    began = time.perf_counter()
+    now, timer, alarm = CLOCKS[clock]
+    signal.signal(alarm, _out_of_time)
+    began = now()
     try:
-        signal.setitimer(signal.ITIMER_REAL, cap, cap)
+        signal.setitimer(timer, cap, cap)
         try:
             got[name] = CELLS[name](problem, got, path)
         finally:
-            signal.setitimer(signal.ITIMER_REAL, 0)
+            signal.setitimer(timer, 0)
     except Missing:
         return "", None
     except OutOfTime:
@@ -285,16 +353,17 @@ def run_cell(name, problem, got, path, cap):
     except Exception as error:
         place = traceback.extract_tb(error.__traceback__)[-1]
         return "CRASH", f"CRASH: {error!r} at {place.filename}:{place.lineno}"
-    return f"{time.perf_counter() - began:.2f}" + "*" * (name == "default" and not got[name].converged), None
+    if got[name] is False:  # it does not apply
+        return "", None
+    return f"{now() - began:.2f}" + "*" * (name == "default" and not got[name].converged), None
 
 
-def run(models=tuple(PROBLEMS), shapes=tuple(SHAPES), cells=tuple(CELLS), cap=CAP, memory=8):
+def run(models=tuple(PROBLEMS), shapes=tuple(SHAPES), cells=tuple(CELLS), cap=CAP, memory=8, clock="wall"):
     """Prints the cells as it goes. Returns them by shape's title, model and cell."""
-    signal.signal(signal.SIGALRM, _out_of_time)
     resource.setrlimit(resource.RLIMIT_DATA, (int(memory * 1e9),) * 2)
     warnings.simplefilter("error", RuntimeWarning)
     warnings.simplefilter("ignore", vmp.ConvergenceWarning)
-    needed = {"build", "2 sweeps", *cells, *["save"] * ("load" in cells)}
+    needed = {"build", "2 sweeps", *cells, *map(NEEDS.get, cells)}
     chosen, tables = [name for name in CELLS if name in needed], {}
     for shape in shapes:
         title = "{}: N {:,}, D {}, K {}".format(shape, *SHAPES[shape])
@@ -302,7 +371,7 @@ def run(models=tuple(PROBLEMS), shapes=tuple(SHAPES), cells=tuple(CELLS), cap=CA
         for model in models:
             problem, got = PROBLEMS[model](np.random.default_rng(0), *SHAPES[shape]), Results()
             with tempfile.TemporaryDirectory() as folder:
-                found = {name: run_cell(name, problem, got, Path(folder, "fit.vmp"), cap) for name in chosen}
+                found = {name: run_cell(name, problem, got, Path(folder, "fit.vmp"), cap, clock) for name in chosen}
             notes = [f"    {name} {note}" for name, (_, note) in found.items() if note]
             print(f"{model:34}" + "".join(f"{text:>11}" for text, _ in found.values()), *notes, sep="\n", flush=True)
             tables.setdefault(title, {})[model] = {name: text for name, (text, _) in found.items()}
@@ -316,6 +385,7 @@ def main():
     parser.add_argument("--cells", nargs="+", choices=CELLS, default=list(CELLS), help="and those that they need")
     parser.add_argument("--cap", type=float, default=CAP, help="seconds for each cell")
     parser.add_argument("--memory", type=float, default=8, help="GB for the process")
+    parser.add_argument("--clock", choices=CLOCKS, default="wall", help="cpu suits a busy machine")
     options = parser.parse_args()
     if unknown := set(options.models) - set(PROBLEMS):
         parser.error(f"no such model: {', '.join(sorted(unknown))}.")
