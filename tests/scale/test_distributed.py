@@ -9,6 +9,7 @@ import warnings
 
 import numpy as np
 import pytest
+from scipy import sparse
 
 import vmp
 from vmp.graph.data import partitions
@@ -190,6 +191,25 @@ def test_the_client_never_holds_a_parquet_data_set(name, client, tmp_path, monke
     for x in ["mean", "weights"] if name == "mixture" else ["weights", "noise_sd", "shop_effect"]:
         gap = np.sort(fit[x].mean, None) - np.sort(local[x].mean, None)
         assert np.abs(gap).max() < 0.1 * np.max(local[x].sd)
+
+
+@pytest.mark.parametrize("chunk", [np.asarray, sparse.csr_matrix])
+def test_the_client_never_holds_a_corpus(chunk, client, monkeypatch):
+    rng, fetched = np.random.default_rng(0), []
+    counts = rng.multinomial(100, rng.dirichlet(np.full(2, 0.2), 400) @ np.kron(np.eye(2), np.full(40, 1 / 40)))
+
+    def scheduler(*arguments, **options):
+        fetched.append(len(pickle.dumps(results := dask.get(*arguments, **options))))
+        return results
+
+    monkeypatch.setattr(module, "_EXACT_START", 20_000)
+    with dask.config.set(scheduler=scheduler):
+        graph = vmp.models.lda(da.from_array(counts, chunks=(150, 30)).map_blocks(chunk), 2)
+        fit = vmp.infer(graph, over="documents", client=client, restarts=1, accelerate=False, max_sweeps=20)
+        halves = fit["topics"].mean[:, :40].sum(1)
+    assert 0 < max(fetched) < 2 * np.count_nonzero(counts)  # bytes: a quarter of one array
+    assert np.sort(halves) == pytest.approx([0, 1], abs=0.02)
+    assert fit.resume().elbo() == pytest.approx(fit.elbo)
 
 
 def test_a_ready_made_regression_leaves_its_covariates_lazy():

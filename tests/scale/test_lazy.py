@@ -1,5 +1,6 @@
 """Ready-made models on Dask data, against the same models on the same data in memory."""
 
+import networkx as nx
 import numpy as np
 import pandas as pd
 import pytest
@@ -46,6 +47,12 @@ MODELS = {
     "switching": lambda t: M.switching_linear_dynamical_system(t[["a", "y"]], 2, 1, lengths=[100, 300]),
     "formula": lambda t: regression("y ~ scale(a) * kind + I(b - median(b)) + C(count) + (a | shop:tag)", t),
     "dropped": lambda t: regression("tag == 'x' ~ c + kind", t, "logistic", missing="drop", weights="count"),
+    "network": lambda t: M.bayesian_network([("hidden", "kind"), ("kind", "tag"), ("tag", "won")], t, {"hidden": 2}),
+    "declared": lambda t: M.bayesian_network([("kind", "count")], t.astype({"kind": pd.CategoricalDtype([*"zwyx"])})),
+    "duels": lambda t: M.skill_rating(t.kind, t.shop, t.won),
+    "teams": lambda t: M.skill_rating(t.assign(mate=t.c * 0 - 1)[["shop", "mate"]], t["count"] + 50, t.shop % 3 - 1),
+    "map": lambda t: M.bym2(t["count"], nx.path_graph(21), t[["a", "b"]], area=t.shop, exposure=t.b**2 + 1),
+    "topics": lambda t: M.lda(t[["count", "shop"]].values, 2),
     "survival": lambda t: regression("Surv(exp(y), won) ~ a + offset(b)", t, "weibull"),
 }
 
@@ -70,6 +77,9 @@ def test_a_model_built_on_a_sample_holds_all_the_rows_lazily(name, monkeypatch):
         found, wanted = values(loaded[own]), values(node)
         (np.testing.assert_allclose if wanted.dtype.kind == "f" else np.testing.assert_array_equal)(found, wanted)
         assert loaded[own].columns == node.columns
+        np.testing.assert_array_equal(loaded[own].plates[0].counts, node.plates[0].counts)
+    if name == "teams":  # the share of draws is of all the games
+        assert vmp.infer(lazy).log_evidence == pytest.approx(vmp.infer(held).log_evidence)
 
 
 @pytest.mark.parametrize("name", ["mixture", "ard", "softmax", "dropped"])

@@ -13,7 +13,7 @@ from scipy import sparse
 
 from ..errors import ModelError, about
 from ..graph.batching import Batching
-from ..graph.data.rebind import Rebound
+from ..graph.data.rebind import Rebound, given_values
 from ..graph.factor_graph import FactorGraph
 from ..graph.groups import PREDICTIVE
 from ..graph.nodes import Data, FactorNode, Variable
@@ -45,12 +45,6 @@ def with_changing(graph: FactorGraph, names: Iterable[str] = (), regroup: bool =
         own = copy[node.name]
         own.columns, own.changing = node.columns, Changing(own) if node.name in names else None
     return copy
-
-
-def given_values(node: Known) -> Any:
-    if isinstance(node, Data):
-        return node.values
-    return node.observed if node.missing is None else node.with_gaps
 
 
 class Inputs:

@@ -6,9 +6,10 @@ from functools import cached_property, partial
 from typing import Any, Self
 
 from ..engine.core import Core, State
-from ..engine.inputs import given_values, layout
+from ..engine.inputs import layout
 from ..engine.shortcuts.topic_model import free_concentrations
 from ..families.categorical import Discrete
+from ..graph.data.rebind import given_values
 from ..graph.factor_graph import FactorGraph
 from ..graph.groups import AUTO
 from ..graph.nodes import Data, Variable

@@ -12,7 +12,7 @@ from ..errors import DataError, ModelError
 from ..families.domains import COUNT, NOT_NEGATIVE
 from .data.arrays import as_array, as_numbers, at, first, frozen, outside, require_finite
 from .data.labels import Labels, keys_of, listed
-from .data.tables import read
+from .data.tables import is_dask, read
 from .expansion.axes import Axis
 
 
@@ -115,13 +115,15 @@ class Plate(Sealed, Axis):
         return np.ones(self.size) if self.counts is None else self.counts
 
     def changed(self, **attributes: Any) -> Self:
-        """Another plate like this one, but for its `name`, `table_index` or `onward`."""
+        """Another plate like this one, but for its `name`, `table_index`, `onward` or checked `counts`."""
         plate = copy(self)
         vars(plate).update(attributes)
         return plate
 
     def _checked_counts(self, counts: Any) -> np.ndarray:
         table = read(counts)
+        if is_dask(table.values) and table.shape == (self.size,):
+            return table.values  # checked as its pieces are computed
         given = table.labels(0)
         beside = given is None or (self.table_index is not None and given.equals(self.table_index))
         if not beside and given is not None and self.labels is not None and (self._own.find(given) >= 0).all():

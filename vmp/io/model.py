@@ -106,7 +106,7 @@ class ModelWriter:
         if isinstance(node, Plate):
             self._written.add(node)
             given = {"lengths": node.lengths} | ({} if absent else {"labels": node.labels, "counts": node.counts})
-            arrays = self.values.each({key: value for key, value in given.items() if value is not None})
+            arrays = self.values.each({key: np.asarray(value) for key, value in given.items() if value is not None})
             return {"plate": node.name, "size": node.size} | arrays | self._table_index(node, absent)
         plates = {"plates": _names(node.plates)} | ({} if node.owner is None else {"owner": node.owner})
         if not (absent and not node.plates and len(node.shape) == 1):  # a lone series' names may be its rows'

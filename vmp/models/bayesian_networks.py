@@ -10,11 +10,11 @@ from ..errors import DataError, ModelError, about
 from ..factors import Dirichlet, Table
 from ..graph.data.arrays import require_memory
 from ..graph.data.labels import listed
-from ..graph.data.tables import by_column
+from ..graph.data.tables import by_column, is_dask
 from ..graph.factor_graph import FactorGraph
 from ..io.cases import case_plate, in_order
 from ..options import require_count
-from .inputs import categories
+from .inputs import categories, stays_lazy
 
 
 def bayesian_network(
@@ -62,17 +62,30 @@ def bayesian_network(
     declared = {str(x): own for x, own in (nx.get_node_attributes(dag, "states") | dict(states or {})).items()}
     if strangers := [name for name in declared if name not in parents]:
         raise ModelError(f"states has {listed(strangers)}, which are not nodes of the network.")
-    given = {str(name): column for name, column in (by_column(table) or {}).items()}
+    columns = (
+        {name: table[name] for name in table.columns}
+        if is_dask(table) and hasattr(table, "columns")
+        else by_column(table)
+    )
+    given = {str(name): column for name, column in (columns or {}).items()}
     _require_columns(parents, given, declared)
+    given = {name: given[name] for name in parents if name in given}
+    for name, column in given.items():
+        if name not in declared and hasattr(getattr(column, "dtype", None), "categories"):
+            declared[name] = (column.cat.as_known() if is_dask(column) else column).dtype.categories
+    return _learned(given, parents, declared, concentration)
 
+
+@stays_lazy("case", labels=["cases"], cases="{}", unless=lambda given: "case" in given["parents"])
+def _learned(cases: Any, parents: dict[str, list[str]], declared: dict[str, Any], concentration: float) -> FactorGraph:
     g = FactorGraph()
-    plates, observed = case_plate(g, {name: given[name] for name in parents if name in given}, parents)
+    plates, observed = case_plate(g, cases, parents)
     try:
         order = list(in_order(parents))
     except CycleError as error:
         raise ModelError(f"the network has a cycle, {listed(error.args[1])}. Remove one of its edges.") from None
     for name in order:
-        own = declared.get(name, getattr(getattr(given.get(name), "dtype", None), "categories", None))
+        own = declared.get(name)
         own = own if own is not None else categories(name, observed[name]) if name in observed else 2
         with about(name):
             if isinstance(own, numbers.Number):

@@ -16,7 +16,7 @@ from ..graph.nodes import Data
 from ..graph.plates import Plate
 from ..options import require_count
 from .effects import Predictor, on_rows
-from .inputs import column, row_data
+from .inputs import column, row_data, stays_lazy
 from .priors import Priors, with_priors
 from .responses import FAMILIES, REACH
 
@@ -63,6 +63,9 @@ def add_bym2(g: FactorGraph, name: str, network: Any, plate: Plate | str, scale:
     return effect
 
 
+@stays_lazy(
+    "row", "y", "X", "area", "exposure", "trials", "se", labels=["area"], unless=lambda x: x.get("area") is None
+)
 def bym2(
     y: Any,
     network: Any,

@@ -3,7 +3,7 @@
 import inspect
 import math
 import numbers
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import wraps
@@ -22,15 +22,23 @@ from ..options import require_count
 
 P = ParamSpec("P")
 Builder = Callable[P, FactorGraph]
+Recipes = Mapping[str, tuple[str, Callable[[Any], Any]]]
 
 
 def stays_lazy(
-    plate: str, *same: str, labels: Collection[str] = (), **nodes: str
+    plate: str,
+    *same: str,
+    labels: Collection[str] = (),
+    recipes: Recipes = {},  # noqa: B006
+    unless: Callable[[dict[str, Any]], bool] = lambda given: False,
+    **nodes: str,
 ) -> Callable[[Builder[P]], Builder[P]]:
     """Lets a ready-made model take Dask data. It is built on a sample, and then given lazy arrays of all the rows.
 
     `nodes` names the node on `plate` that each argument becomes, unless it is one of the `same` name. An argument
     whose node has `{}` in its name holds several, by name. The sample has each value of the `labels` arguments.
+    A node that is not its argument as it stands has one of the `recipes`: that argument, and a function of a partition.
+    `unless` is given the arguments by name, and says whether they must be loaded.
     """
     nodes |= {name: name for name in same}
 
@@ -40,7 +48,8 @@ def stays_lazy(
             if not any(_has_dask(x) for x in (*args, *options.values())):
                 return build(*args, **options)
             call = inspect.signature(build).bind(*args, **options)
-            return _from_sample(build, call, plate, nodes, labels) or build(*args, **options)
+            lazy = None if unless(call.arguments) else _from_sample(build, call, plate, nodes, labels, recipes)
+            return lazy or build(*args, **options)
 
         return model
 
@@ -51,7 +60,9 @@ def _has_dask(given: Any) -> bool:
     return any(map(is_dask, given.values())) if isinstance(given, dict) else is_dask(given)
 
 
-def _from_sample(build: Any, call: Any, plate: str, nodes: dict[str, str], labels: Collection[str]) -> Any:
+def _from_sample(
+    build: Any, call: Any, plate: str, nodes: dict[str, str], labels: Collection[str], recipes: Recipes
+) -> Any:
     """None unless the rows go by position. Those that are matched by an index must be loaded."""
     given, tables, homes = call.arguments, dict[str, Any](), dict[str, tuple[str, Any]]()
     for argument, node in nodes.items():
@@ -78,7 +89,9 @@ def _from_sample(build: Any, call: Any, plate: str, nodes: dict[str, str], label
     lengths = given.pop("lengths", None)  # the sample is one sequence
     with about("a sample of the rows") if len(rows) != whole.size else nullcontext():
         g = build(*call.args, **call.kwargs)
-    return on_all_rows(g, plate, Plate(whole.size, lengths=lengths), {x: whole.for_node(g[x], x) for x in tables})
+    recipes = {x: (x, as_array) for x in tables} | {x: recipe for x, recipe in recipes.items() if x in g}
+    arrays = {x: whole.for_node(g[x], *recipe) for x, recipe in recipes.items()}
+    return on_all_rows(g, plate, Plate(whole.size, lengths=lengths), arrays)
 
 
 def numeric(name: str, data: Any) -> Table:

@@ -11,16 +11,31 @@ from ..factors import Normal, Ordinal
 from ..graph.data.arrays import as_array, at, gaps
 from ..graph.data.arrays import first as first_of
 from ..graph.data.labels import Labels
-from ..graph.data.tables import Table, together
+from ..graph.data.partitions import computed
+from ..graph.data.tables import Table, is_dask, read, together
 from ..graph.factor_graph import FactorGraph
 from ..graph.functions import plate_sum
 from ..graph.plates import Plate
-from .inputs import column, distinct
+from .inputs import column, distinct, stays_lazy
 from .priors import Priors, with_priors
 
-_DAY = np.timedelta64(1, "D")
+_DAY, _SIDES = np.timedelta64(1, "D"), ("first", "second")
 
 
+def _must_load(given: dict[str, Any]) -> bool:
+    """Skills in time are as many as the games, and only a look at every list shows the size of the largest team."""
+    lists = (is_dask(x := given[side]) and getattr(x, "dtype", None) == np.dtype(object) for side in _SIDES)
+    return given.get("time") is not None or any(lists)
+
+
+_RECIPES = {
+    "outcome": ("outcome", lambda part: _signed(read(part))),
+    **{x: (x, lambda part, x=x: _filled(_roster(x, read(part)))) for x in _SIDES},
+    **{f"{x}_plays": (x, lambda part, x=x: ~gaps(_roster(x, read(part)))) for x in _SIDES},
+}
+
+
+@stays_lazy("game", *_SIDES, "outcome", labels=[*_SIDES, "outcome"], recipes=_RECIPES, unless=_must_load)
 def skill_rating(
     first: Any,
     second: Any,
@@ -84,9 +99,9 @@ def skill_rating(
     g = FactorGraph()
     game = g.plate("game", rows)
     for name, found in given.items():
-        if found.shape[:1] != (len(game),) or found.ndim > 1 + (name in ("first", "second")):
+        if found.shape[:1] != (len(game),) or found.ndim > 1 + (name in _SIDES):
             raise DataError(f"{name!r} has shape {found.shape}, and needs one entry for each of {len(game):,} games.")
-    sides = {name: _roster(name, given[name]) for name in ("first", "second")}
+    sides = {name: _roster(name, given[name]) for name in _SIDES}
     rosters = np.concatenate(list(sides.values()), 1)
     player = g.plate("player", distinct(rosters))
     places = np.nan_to_num(player.states(rosters), nan=-1).astype(np.intp)
@@ -101,9 +116,8 @@ def skill_rating(
 
     ours, theirs = np.split(places, [sides["first"].shape[1]], 1)
     (one, size), (other, rivals) = _side(g, "first", ours, skill), _side(g, "second", theirs, skill)
-    results = column("outcome", given["outcome"]).values
-    is_flag = as_array(given["outcome"]).dtype.kind == "b"
-    results, cutpoints = _results(2.0 * results - 1 if is_flag else results, draw_probability)
+    results = _signed(given["outcome"])
+    cutpoints = _cutpoints(results, given["outcome"].whole, draw_probability)
     result = g.plate("result", [-1, 0, 1] if len(cutpoints) > 1 else [-1, 1])
     density = Ordinal(probits=(one - other) * ((size + rivals) ** -0.5 / performance_sd), cutpoints=cutpoints)
     g.add("outcome", density, game, observed=result.states(results), rule="ep").categories = result
@@ -128,6 +142,12 @@ def _roster(name: str, side: Table) -> np.ndarray:
     if (empty := gaps(labels).all(1)).any():
         raise DataError(f"{name!r} has no player{at(first_of(empty))}. Drop that game.")
     return labels
+
+
+def _filled(roster: np.ndarray) -> np.ndarray:
+    """With a team's first player in each of its gaps."""
+    absent = gaps(roster)
+    return np.where(absent, np.take_along_axis(roster, absent.argmin(1)[:, None], 1), roster)
 
 
 def _require_each_once(places: np.ndarray, player: Any) -> None:
@@ -176,7 +196,7 @@ def _career(elapsed: np.ndarray, starts: np.ndarray) -> float:
 
 def _side(g: FactorGraph, name: str, places: np.ndarray, skill: Any) -> tuple[Any, Any]:
     """The sum of a side's skills, and their number."""
-    labels = skill.plates[0].index[np.where(places < 0, places.max(1, keepdims=True), places)]
+    labels = skill.plates[0].index[_filled(np.where(places < 0, np.nan, places)).astype(np.intp)]
     if places.shape[1] == 1:
         return skill[g.data(name, labels[:, 0], "game")], 1
     plates = "game", g.plate(f"{name}_slot", places.shape[1])
@@ -187,22 +207,29 @@ def _side(g: FactorGraph, name: str, places: np.ndarray, skill: Any) -> tuple[An
     return plate_sum(plays * each, plates[1]), plate_sum(plays, plates[1])
 
 
-def _results(outcome: np.ndarray, draw_probability: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The outcomes, checked; and the cutpoints between them, in sds of the difference of performances."""
+def _signed(outcome: Table) -> np.ndarray:
+    values = column("outcome", outcome).values
+    return 2.0 * values - 1 if as_array(outcome).dtype.kind == "b" else values
+
+
+def _cutpoints(outcome: np.ndarray, whole: Any, draw_probability: Any) -> np.ndarray:
+    """In sds of the difference of performances. If `outcome` is a sample with every value, `whole` is all of them."""
     if (bad := ~(np.isin(outcome, (-1, 0, 1)) | np.isnan(outcome))).any():
         raise DataError(
             f"'outcome' is {outcome[bad][0]:g}{at(first_of(bad))}, and must be 1, 0 or -1. For scores, pass the sign "
             "of their difference."
         )
     drawn = outcome == 0
-    if draw_probability is None and drawn.sum() > max(0.5 * (outcome == 1).sum(), 4) and not (outcome == -1).any():
+    whole = whole if whole is not None and drawn.any() else outcome
+    draws, wins, games = computed((whole == 0).sum(), (whole == 1).sum(), np.isfinite(whole).sum())
+    if draw_probability is None and draws > max(0.5 * wins, 4) and not (outcome == -1).any():
         raise DataError(
             "'outcome' holds only 1 and 0, and 0 is a draw. If it stands for a loss, make it -1. If those games were "
             "drawn, pass draw_probability=."
         )
-    chance = drawn.sum() / (np.isfinite(outcome).sum() + 1) if draw_probability is None else draw_probability
+    chance = draws / (games + 1) if draw_probability is None else draw_probability
     if not (isinstance(chance, Real) and 0 <= float(chance) < 1):
         raise ModelError(f"draw_probability must be at least 0 and under 1, and {chance!r} is not.")
     if not chance and drawn.any():
         raise DataError(f"'outcome' is a draw{at(first_of(drawn))}, and draw_probability is 0. A loss is -1.")
-    return outcome, ndtri(0.5 + 0.5 * float(chance) * np.array([-1, 1])) if chance else np.zeros(1)
+    return ndtri(0.5 + 0.5 * float(chance) * np.array([-1, 1])) if chance else np.zeros(1)

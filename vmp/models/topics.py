@@ -7,8 +7,10 @@ from scipy import sparse
 
 from ..errors import DataError
 from ..factors import Categorical, Dirichlet
+from ..graph.data.labels import Labels
 from ..graph.data.new_data import Codes
-from ..graph.data.tables import Table
+from ..graph.data.partitions import nonzeros, on_all_rows
+from ..graph.data.tables import Table, is_dask
 from ..graph.factor_graph import FactorGraph
 from ..graph.plates import Plate
 from .inputs import count_table, require_size
@@ -23,7 +25,8 @@ def lda(
     Parameters
     ----------
     counts : (documents, words)
-        Usually a SciPy sparse matrix. The cost follows the nonzeros.
+        Usually a SciPy sparse matrix. A Dask frame or array, dense or of sparse chunks, stays lazy. The cost
+        follows the nonzeros.
     topics
         Their number.
     alpha, eta
@@ -45,6 +48,12 @@ def lda(
     (2, 4)
     """
     require_size("topics", topics)
+    if is_dask(counts) and counts.ndim == 2:
+        size, (rows, columns, values) = nonzeros(counts, lambda part: _nonzeros(part)[0])
+        names = getattr(counts, "columns", None)
+        blank = Table(np.zeros((1, counts.shape[1])), () if names is None else (None, Labels.of(names)))
+        tokens = {"token": Plate(len(values), values), "document": rows, "word": columns}
+        return on_all_rows(lda(blank, topics, alpha=alpha, eta=eta, priors=priors), "documents", Plate(size), tokens)
     entries, counts = _nonzeros(counts)
     g = FactorGraph()
     documents, topic = g.plate("documents", counts.elements(0)), g.plate("topic", topics)

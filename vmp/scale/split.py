@@ -3,13 +3,16 @@
 from collections import Counter
 from functools import cached_property
 from typing import Any
+from uuid import uuid4
 
 import numpy as np
 from scipy import sparse
 
 from ..errors import ModelError, about
-from ..graph.data.arrays import is_unloaded
+from ..graph.data.partitions import computed
 from ..graph.data.rebind import Rebound
+from ..graph.data.rebind import loaded as loaded
+from ..graph.data.tables import is_dask
 from ..graph.expressions import Expression, Indexed, PlateSum, Previous, referent
 from ..graph.factor_graph import FactorGraph
 from ..graph.nodes import Data, FactorNode, Variable
@@ -124,11 +127,13 @@ class Split:
         if not any(node.name in self.local for node in graph.factors):
             raise self.refusal(self.over.name, "no factor lies on that plate or looks it up.")
         for index, plate in list(self.lookups.items())[1:]:
-            if not np.array_equal(self._units(plate)[index.codes(plate)], self._units(index.plates[0])):
+            if not np.array_equal(
+                np.asarray(self._units(plate))[index.codes(plate)], np.asarray(self._units(index.plates[0]))
+            ):
                 raise self._linked(next(node for node in graph.factors if index in node.inputs))
         for node in graph.factors:
             if node.steps == "later" and (along := node.plates[-1]) in self.plates[1:]:
-                units = self._units(along)
+                units = np.asarray(self._units(along))
                 if (units != units[along.previous]).any():
                     raise self._linked(node)
         for members in (group.variables for group in graph.groups.declared().joints):
@@ -158,8 +163,8 @@ class Split:
         if plate is self.over:
             return np.repeat(np.arange(self.size), np.diff(plate.starts)) if self.chained else np.arange(self.size)
         index, target = next((index, target) for index, target in self.lookups.items() if index.plates[0] is plate)
-        codes = index.codes(target)
-        return codes if target is self.over and not self.chained else self._units(target)[codes]
+        codes = _codes(index, target)
+        return codes if target is self.over and not self.chained else np.asarray(self._units(target))[codes]
 
     @cached_property
     def _members(self) -> dict[Plate, tuple[np.ndarray, np.ndarray | None]]:
@@ -167,8 +172,9 @@ class Split:
         members: dict[Plate, Any] = {self.over: (self.over.starts, None)} if self.chained else {}
         for plate in self.plates[1:]:
             units = self._units(plate)
-            order = None if (units[1:] >= units[:-1]).all() else np.argsort(units, kind="stable")
-            members[plate] = np.concatenate([[0], np.cumsum(np.bincount(units, minlength=self.size))]), order
+            is_sorted, sizes = computed((units[1:] >= units[:-1]).all(), np.bincount(units, minlength=self.size))
+            order = None if is_sorted else np.argsort(np.asarray(units), kind="stable")
+            members[plate] = np.concatenate([[0], np.cumsum(sizes)]), order
         return members
 
     def rows(self, units: Any) -> dict[Plate, Any]:
@@ -239,8 +245,8 @@ class Split:
         for node in self.arrays:
             axis, plate = self.home(node)
             if (target := self.lookups.get(node)) is not None and target not in self.labelled:
-                codes, kept = node.codes(target)[rows[plate]], rows[target]
-                piece[node.name] = codes - kept.start if isinstance(kept, slice) else np.searchsorted(kept, codes)
+                codes, kept = _codes(node, target)[rows[plate]], rows[target]
+                piece[node.name] = codes - kept.start if isinstance(kept, slice) else kept.searchsorted(codes)
                 continue
             values = cut(self.sources[node], axis, rows[plate])
             if isinstance(node, Variable) and node.missing is not None:
@@ -277,8 +283,12 @@ def on_piece(graph: FactorGraph, piece: Piece) -> FactorGraph:
     return own
 
 
-def loaded(piece: Piece) -> Piece:
-    return {name: np.asarray(x) if is_unloaded(x) else x for name, x in piece.items()}
+def _codes(index: Data, target: Plate) -> Any:
+    """An index's positions in a plate, which are lazy if it is."""
+    if not is_dask(index.values):
+        return index.codes(target)
+    name, key = index.name, f"codes-{uuid4().hex}"  # Dask complains of a shared task that is fused in two ways
+    return index.values.map_blocks(lambda x: Data(name, x, ()).codes(target), name=key, meta=np.zeros(0, np.int32))
 
 
 def appended(early: Piece, split: Split) -> Piece:

@@ -86,13 +86,12 @@ class Partitions:
 
     def array(self, name: str, function: Callable[[Any], np.ndarray], shape: tuple[int, ...], dtype: Any) -> Any:
         """(rows, *shape): a function of each partition of one table, and lazy if that is."""
-        import dask.array
+        import dask
 
         if not is_dask(self.tables[name]):
             return function(self.tables[name])
         pieces = (dask.delayed(function)(part[name]) for part in self._parts)
-        sizes = np.diff(self._ends).tolist()
-        return dask.array.concatenate([dask.array.from_delayed(x, (n, *shape), dtype) for x, n in zip(pieces, sizes)])
+        return _stacked(pieces, np.diff(self._ends).tolist(), shape, dtype)
 
     def for_node(self, node: Data | Variable, name: str, function: Callable[[Any], Any] = as_array) -> Any:
         """All the values of a node that was made from the sample, by a function of each partition of one table."""
@@ -112,6 +111,45 @@ class Partitions:
 def on_all_rows(graph: FactorGraph, name: str, rows: Plate, arrays: Mapping[str, Any]) -> FactorGraph:
     """A model that was built on a sample, with all the `rows` on that plate."""
     return Rebound(graph, {name: rows, **arrays}, renew=False).graph
+
+
+def computed(*values: Any) -> tuple[Any, ...]:
+    """In one pass over whatever Dask data they are made from."""
+    if not any(hasattr(x, "__dask_graph__") for x in values):
+        return values
+    import dask
+
+    return dask.compute(*values)
+
+
+def nonzeros(table: Any, entries: Callable[[Any], Any]) -> tuple[int, list[Any]]:
+    """A Dask table's number of rows, and lazy arrays of its nonzeros' rows, columns and values.
+
+    `entries` gives a partition as a checked COO matrix.
+    """
+    import dask
+
+    def found(part: Any) -> tuple[np.ndarray, ...]:
+        with about("a partition of the data"):
+            own = entries(part)
+        return (
+            own.row.astype(np.int64),
+            own.col.astype(float),
+            own.data.astype(float),
+            np.array([own.shape[0], own.nnz]),
+        )
+
+    parts = list(map(dask.delayed(found), _parts_of(table)))
+    heights, sizes = np.transpose(dask.compute(*(part[3] for part in parts))).tolist()
+    starts = np.cumsum([0, *heights]).tolist()
+    pieces = ([(part[0] + start, part[1], part[2])[k] for part, start in zip(parts, starts)] for k in range(3))
+    return starts[-1], [_stacked(own, sizes, (), kind) for own, kind in zip(pieces, (np.int64, float, float))]
+
+
+def _stacked(pieces: Iterable[Any], sizes: list[int], shape: tuple[int, ...], dtype: Any) -> Any:
+    import dask.array
+
+    return dask.array.concatenate([dask.array.from_delayed(x, (n, *shape), dtype) for x, n in zip(pieces, sizes)])
 
 
 def _parts_of(table: Any) -> list[Any]:

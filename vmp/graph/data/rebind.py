@@ -15,14 +15,34 @@ from ..groups import CHAIN, Group, Groups
 from ..nodes import Data, FactorNode, Variable, sizes
 from ..plates import Plate
 from ..validate import check_values
-from .arrays import as_array, frozen
+from .arrays import as_array, frozen, is_unloaded
 
 
 def in_memory(graph: FactorGraph) -> FactorGraph:
     """A copy of the graph, with the arrays that it left in memory maps or Dask arrays read and checked."""
-    nodes = [node for node in graph.nodes.values() if isinstance(node, Data | Variable) and node.unloaded]
-    arrays = {node.name: np.asarray(node.values if isinstance(node, Data) else node.observed) for node in nodes}
-    return Rebound(graph, arrays, renew=False).graph if arrays else graph.copy()
+    data = {name: x for name, x in graph.nodes.items() if isinstance(x, Plate) and is_unloaded(x.counts)}
+    renewed = bool(data)  # a new plate keeps only what is given
+    for name, node in graph.nodes.items():
+        if isinstance(node, Data | Variable) and (node.unloaded or renewed) and given_values(node) is not None:
+            data[name] = given_values(node)
+    return Rebound(graph, loaded(data), renew=False).graph if data else graph.copy()
+
+
+def given_values(node: Data | Variable) -> Any:
+    if isinstance(node, Data):
+        return node.values
+    return node.observed if node.missing is None else node.with_gaps
+
+
+def loaded(data: Mapping[str, Any]) -> dict[str, Any]:
+    """New data, with its memory maps and Dask arrays read."""
+    counted = {name: x for name, x in data.items() if isinstance(x, Plate) and is_unloaded(x.counts)}
+    arrays = {name: np.asarray(x) if is_unloaded(x) else x for name, x in data.items()}
+    return arrays | {name: with_counts(plate, plate.counts) for name, plate in counted.items()}
+
+
+def with_counts(plate: Plate, counts: Any) -> Plate:
+    return plate.changed(counts=Plate(plate.size, np.asarray(counts)).counts)
 
 
 class Rebound:

@@ -45,7 +45,7 @@ class LazyFrame:
         design: Any = g.design
         recipes = {name: x for name, x in (design.inputs | design.outcomes).items() if name in g.nodes}
         arrays = {name: self._whole.for_node(g[name], "", partial(_replayed, x)) for name, x in recipes.items()}
-        counts = np.asarray(self._numbers(design.counts)) if design.counts else None
+        counts = self._numbers(design.counts) if design.counts else None
         return on_all_rows(g, ROWS, Plate(self._whole.size, counts), arrays)
 
 

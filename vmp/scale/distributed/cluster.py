@@ -24,8 +24,9 @@ from dask.optimization import cull
 
 from ...engine.transfer import RowArrays
 from ...errors import ModelError
-from ...graph.data.rebind import in_memory
+from ...graph.data.rebind import in_memory, with_counts
 from ...graph.factor_graph import FactorGraph
+from ...graph.plates import Plate
 from ..split import Split
 from .worker import Forgotten, Ref, Request, Worker, serve
 
@@ -157,7 +158,9 @@ class Cluster:
     def _build(self, place: _Place) -> None:
         client, workers, loads = self.client, self._workers(), Counter(x.worker for x in self.places if x is not place)
         piece = self.split.piece(place.units)
-        lazy = {name: piece.pop(name) for name, values in list(piece.items()) if dask.is_dask_collection(values)}
+        arrays = {name: x.counts if isinstance(x, Plate) else x for name, x in piece.items()}
+        lazy = {name: values for name, values in arrays.items() if dask.is_dask_collection(values)}
+        piece |= {name: x.changed(counts=None) if isinstance(x := piece[name], Plate) else None for name in lazy}
         chunks = [chunk for array in lazy.values() for chunk in _persisted(array)]
         held = Counter(x for holders in client.who_has(chunks).values() for x in holders) if chunks else Counter[str]()
         place.worker = min(sorted(workers), key=lambda worker: (loads[worker], -held[worker]))
@@ -235,4 +238,5 @@ def _persisted(array: Any) -> list[Any]:
 
 def _worker(model: bytes, eager: SimpleNamespace, computed: dict[str, Any]) -> Worker:
     graph, plates, names = pickle.loads(model)
-    return Worker(graph, eager.piece | computed, plates, names)
+    counted = {name: with_counts(x, computed[name]) for name in computed if (x := eager.piece[name]) is not None}
+    return Worker(graph, eager.piece | computed | counted, plates, names)
