@@ -109,16 +109,22 @@ def case_zero_inflated():
             work, formula, t, family, lambda model=model: model.from_formula(formula, t).fit(disp=0, maxiter=500)
         )
 
+        def rival(model=model):
+            return model.from_formula(formula, t, exog_infl=sm.add_constant(t[["lpi", "idp"]])).fit(disp=0, maxiter=500)
+
+        yield _race(f"{work}, with predictors of zero", formula, t, family, rival, zero="~ lpi + idp")
+
 
 def case_ordinal():
     t, formula = data("lme4", "InstEval"), "y ~ service + C(studage) + C(lectage)"
 
-    def rival():
-        return OrderedModel.from_formula(formula, t, distr="logit").fit(method="bfgs", disp=0)
+    def rival(link="logit"):
+        return OrderedModel.from_formula(formula, t, distr=link).fit(method="bfgs", disp=0)
 
     yield _race("Ordinal, factors", formula, t, "ordinal", rival)
     t, formula = _visits().assign(often=lambda t: t.mdvis.clip(upper=4)), f"often ~ {_PATIENT}"
     yield _race("Ordinal, numbers", formula, t, "ordinal", rival)
+    yield _race("Ordinal probit", formula, t, "ordinal_probit", lambda: rival("probit"))
 
 
 def case_survival():
