@@ -8,6 +8,7 @@ from scipy import stats
 import vmp
 from vmp import extend
 from vmp.extend import log, ports, statistic
+from vmp.graph.nodes import FactorNode
 
 LOG_2PI = np.log(2 * np.pi)
 
@@ -290,3 +291,62 @@ def test_a_copy_of_a_gaussian_has_its_missing_coordinates_integrated_out():
     fit = vmp.infer(g)
     assert_allclose(fit.elbo, stats.norm(0, np.sqrt(11)).logpdf(1.5), rtol=1e-9)
     assert_allclose([fit["y"].mean[1], fit["y"].var[1]], [1.8 * 1.5 / 11, 11 - 1.8**2 / 11], rtol=1e-9)
+
+
+def _copy(factor):
+    """Of a class of its own, with the same log-density under other names, and with nothing else."""
+
+    class Copy(extend.Distribution):
+        ports = {f"own_{port}": kind for port, kind in factor.ports.items()}
+        family = factor.family
+
+        def log_density(self, x, **arguments):
+            return factor.log_density(x, **{port.removeprefix("own_"): value for port, value in arguments.items()})
+
+    return Copy(**{f"own_{port}": value for port, value in factor.arguments.items()})
+
+
+def _topics(rng):
+    counts = rng.poisson(40 * rng.dirichlet([0.3] * 3, 20) @ rng.dirichlet([0.2] * 15, 3))
+    g, (documents, words) = vmp.FactorGraph(), counts.nonzero()
+    token = g.plate("token", len(words), counts=counts[documents, words])
+    mix = g.add("mix", vmp.Dirichlet(g.add("alpha", vmp.Gamma(1, rate=1)) * np.ones(3)), g.plate("document", 20))
+    topics = g.add("topics", vmp.Dirichlet(np.full(15, 0.2)), g.plate("topic", 3))
+    z = g.add("z", vmp.Categorical(mix[g.data("where", documents, token)]), token)
+    g.add("word", vmp.Categorical(topics[z]), token, words)
+    return g
+
+
+def _dynamics(rng):
+    series = rng.normal(size=(40, 2)).cumsum(0) @ rng.normal(size=(2, 4)) + rng.normal(size=(40, 4))
+    return vmp.models.linear_dynamical_system(series, 2)
+
+
+def _schools(rng):
+    g = vmp.FactorGraph()
+    school, spread = g.plate("school", 6), g.add("spread", vmp.HalfNormal(3))
+    g.add("y", vmp.Normal(g.add("effect", vmp.Normal(0, sd=spread), school), sd=1), school, rng.normal(0, 2, 6))
+    return g
+
+
+@pytest.mark.parametrize("model", [_topics, _dynamics, _schools])
+def test_copies_of_a_models_factors_take_the_same_rules_and_shortcuts(model):
+    g = model(np.random.default_rng(0))
+    copied = g.without_nodes()
+    for x in g.nodes.values():
+        copied.put(FactorNode(x.name, _copy(x.factor), x.plates, x.out, x.steps) if isinstance(x, FactorNode) else x)
+    theirs, ours = vmp.infer(g), vmp.infer(copied)
+    assert (str(ours.approximation), ours.sweeps) == (str(theirs.approximation), theirs.sweeps)
+    assert_allclose(ours.log_evidence, theirs.log_evidence, rtol=1e-8)
+
+
+def test_a_subclass_with_another_density_inherits_no_closed_form():
+    class Wider(vmp.LogNormal):
+        def log_density(self, x, mean, sd):
+            return super().log_density(x, mean, 2 * sd)
+
+    wider = Wider(0, sd=0.25)
+    found = wider.at(wider.family, {"mean": np.zeros(1), "sd": np.full(1, 0.25)})
+    assert_allclose(found.var, stats.lognorm(0.5).var(), rtol=1e-3)
+    with pytest.raises(vmp.ModelError, match="Censored takes a Normal"):
+        vmp.Censored(wider, upper=1)

@@ -11,9 +11,6 @@ from . import terms
 from .core import Core
 from .qfactors.base import QFactor
 from .qfactors.chains import DiscreteChainQ
-from .qfactors.crossed_gaussian import CrossedGaussianQ
-from .qfactors.joint_gaussian import JointGaussianQ
-from .qfactors.junction_tree import JunctionTreeQ
 from .qfactors.mean_field import MeanFieldQ
 
 
@@ -42,8 +39,8 @@ def elbo_shares(engine: Core, along: Callable[[tuple[Plate, ...]], Any], without
     for node, stored in program.stored.items():
         yield Share(np.broadcast_to(stored.corrections(), stored.shape)[None], node.plates)
     for qfactor in program.qfactors:
-        if type(qfactor) is JointGaussianQ or type(qfactor) is CrossedGaussianQ or type(qfactor) is JunctionTreeQ:
-            yield from (Share(x[None], member.plates) for member, x in qfactor.conditional_entropies(qfactor.belief))
+        if (parts := qfactor.conditional_entropies(qfactor.belief)) is not None:
+            yield from (Share(x[None], member.plates) for member, x in parts)
             continue
         values = _log_normalizers(qfactor) if qfactor in summed else _entropies(qfactor)
         yield Share(values, qfactor.plates, qfactor.name, qfactor.variables[0].plates)

@@ -24,6 +24,7 @@ from .traits import Arguments, Traits
 
 VMP = "vmp"
 IMPROPER = "its prior is flat in some direction, so nothing can be drawn or predicted from that alone."
+_CLOSED_FORMS = "threshold", "tabulated", "to_scipy", "at"
 _RULES = (VMP, "ep", "bp")
 
 
@@ -76,10 +77,10 @@ class Factor(ABC):
     message_rule: str | None = None  # as `rule=` gave it
 
     def __init_subclass__(cls) -> None:
-        if "log_density" in vars(cls) and "threshold" not in vars(cls):  # the inherited one is of another function
-            cls.threshold = vars(Factor)["threshold"]
-        if "log_density" in vars(cls) and "tabulated" not in vars(cls):
-            cls.tabulated = vars(Factor)["tabulated"]  # type: ignore[method-assign]
+        """A class with a log-density of its own inherits no closed form of another's."""
+        for name in _CLOSED_FORMS if "log_density" in vars(cls) else ():
+            if name not in vars(cls) and hasattr(cls, name):
+                setattr(cls, name, next(vars(base)[name] for base in reversed(cls.__mro__) if name in vars(base)))
 
     def __init__(self, **arguments: Any) -> None:
         self.arguments = {port: as_expression(value) for port, value in arguments.items()}
@@ -146,6 +147,7 @@ class Distribution(Factor):
 
     undirected = False
     predicts_gaps: ClassVar[bool] = False  # whether `fit[name]` answers for gaps that left the model
+    to_scipy: Any = None
 
     @property
     @abstractmethod
@@ -209,7 +211,7 @@ class Distribution(Factor):
 
     def is_integrated(self, family: Family) -> bool:
         """Whether `at` has nothing but the log-density to go by, which makes moments and draws slow."""
-        declared = hasattr(self, "to_scipy") or type(self).at is not Distribution.at
+        declared = self.to_scipy or type(self).at is not Distribution.at
         return not (declared or self.traits(family).exponential)
 
     def at(self, family: Family, arguments: Arguments) -> Summary:
@@ -240,8 +242,8 @@ class Distribution(Factor):
         batch = max((array.ndim - len(self.arguments[port].shape) for port, array in arguments.items()), default=0)
         ndim = batch + len(family.shape)
         aligned = {port: with_ndim(array, ndim) for port, array in arguments.items()}
-        if to_scipy := getattr(self, "to_scipy", None):
-            return SciPyDistribution(family, to_scipy(**aligned))
+        if self.to_scipy:
+            return SciPyDistribution(family, self.to_scipy(**aligned))
         if not traits.univariate:
             raise ModelError(
                 f"{type(self).__name__} is a joint density of several numbers outside their family, so it cannot be "

@@ -96,6 +96,15 @@ class Traits:
         return None
 
     @cached_property
+    def concentration(self) -> str | None:
+        """The argument that is a Dirichlet's concentration."""
+        if not (isinstance(self.family, families.Dirichlet) and self.exponential):
+            return None
+        probes = self._probe(), self._probe(*self._starts)
+        ports = (port for port in self._starts if probes[0][port].ndim == 2)
+        return next((x for x in ports if all(_agree(self.natural(y)["log"], y[x]) for y in probes)), None)
+
+    @cached_property
     def covariance(self) -> str | None:
         """The argument that is a Gaussian vector's covariance."""
         probes = (self._probe(), self._probe(*self._starts)) if self.correlated else ()

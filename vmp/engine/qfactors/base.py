@@ -192,6 +192,10 @@ class QFactor(ABC):
         marginal: Any = self.marginal(belief, variable)
         return marginal.log_density(values[variable]).reshape(len(values[variable]), -1).sum(1)
 
+    def conditional_entropies(self, belief: Any) -> Iterable[tuple[Variable, np.ndarray]] | None:
+        """Each member's part of the entropy (*plates,) by the chain rule, if that can be had."""
+        return None
+
     def covariance(self, belief: Any, a: Variable, b: Variable) -> np.ndarray | None:
         """(*a.plates, *a.shape, *b.plates, *b.shape), if it can be had directly."""
         return None

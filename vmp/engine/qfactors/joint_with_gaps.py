@@ -90,6 +90,9 @@ class JointWithGapsQ(JointGaussianQ):
     def entropies(self, belief: JointGaussian) -> np.ndarray:
         return super().entropies(belief) - 0.5 * (LOG_2PI + 1) * self._seen
 
+    def conditional_entropies(self, belief: JointGaussian) -> Any:
+        return None
+
     def log_density(self, belief: JointGaussian, values: Draws) -> np.ndarray:
         return super().log_density(belief, values) + 0.5 * LOG_2PI * self._seen.sum()
 

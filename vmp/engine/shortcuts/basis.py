@@ -20,6 +20,7 @@ from ...families import Gaussian, Wishart
 from ...graph.expansion.axes import Axis
 from ...graph.expansion.polynomial import Function, Moment, Polynomial, Table, Term
 from ...graph.expressions import Add, Expression, Indexed, PlateSum, Product
+from ...graph.factor import traits_of
 from ...graph.factor_graph import FactorGraph
 from ...graph.nodes import Variable, sizes
 from .. import terms
@@ -37,10 +38,11 @@ def _ties(graph: FactorGraph) -> Iterator[tuple[Slot, Slot, int]]:
     """Axes that are in the same basis (+1), or that are contracted with each other (-1)."""
     for node in graph.factors:
         if node.out is not None and isinstance(node.out.family, Gaussian):
+            traits = traits_of(node)
             for port, argument in node.factor.arguments.items():
-                if argument.shape == node.out.shape and port == "mean":
+                if argument.shape == node.out.shape and port == (traits.mean or "mean"):
                     yield from (((node.out, i), (argument, i), 1) for i in range(len(argument.shape)))
-                elif argument.shape == node.out.shape * 2 and port == "precision":
+                elif argument.shape == node.out.shape * 2 and port == traits.precision:
                     yield from (((node.out, 0), (argument, i), -1) for i in range(len(argument.shape)))
         for part in node.walk():
             if isinstance(part, Product):

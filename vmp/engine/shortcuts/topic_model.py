@@ -32,7 +32,7 @@ class Side(NamedTuple):
         if variable.plates[0].counts is not None:
             return None
         densities = graph.densities(variable)
-        if len(densities) != 1 or type(densities[0].factor) is not factors.Dirichlet:
+        if len(densities) != 1 or traits_of(densities[0]).concentration is None:
             return None
         side = cls(variable, densities[0], next((x for x in densities[0].parents if not x.complete), None))
         if (key := ("collapses", side.prior)) not in graph.compiled:
@@ -50,7 +50,7 @@ class Side(NamedTuple):
             return False
         if not isinstance(learned.family, Gamma) or learned.shape not in ((), self.variable.shape):
             return False
-        if [type(node.factor) in (factors.Gamma, factors.Exponential) for node in graph.densities(learned)] != [True]:
+        if [traits_of(node).exponential for node in graph.densities(learned)] != [True]:
             return False
         values = 2.0 + np.arange(np.prod(learned.shape)).reshape(learned.shape)
         return np.allclose(self.concentration(values), self.concentration() * values)
@@ -58,7 +58,7 @@ class Side(NamedTuple):
     def concentration(self, value: Any = 1.0) -> np.ndarray:
         """(1 or the plate's size, size), at a value of what is learned."""
         values = {} if self.learned is None else {self.learned: np.broadcast_to(value, (1, *self.learned.shape))}
-        argument = self.prior.factor.arguments["concentration"]
+        argument = self.prior.factor.arguments[str(traits_of(self.prior).concentration)]
         return along(evaluate(argument, values), argument.plates, self.variable.plates)[0]
 
 

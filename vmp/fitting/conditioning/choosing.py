@@ -10,6 +10,7 @@ from ...engine.choosing.couplings import Couplings
 from ...errors import NumericalError
 from ...families import Correlation, Gamma, Gaussian
 from ...families.categorical import Discrete
+from ...graph.factor import traits_of
 from ...graph.factor_graph import FactorGraph
 from ...graph.groups import DISCRETE, FACTORIZED, GAUSSIAN
 from ...graph.nodes import FactorNode, Variable
@@ -121,8 +122,11 @@ def has_local_scale(node: FactorNode, scale: Variable) -> bool:
 
 def _is_sd(variable: Variable, graph: FactorGraph) -> bool:
     """Whether its log moves half as far as that of the precision that it sets."""
-    arguments = (pair for node in graph.factors_of(variable) for pair in node.factor.arguments.items())
-    return any(port in ("sd", "scale") and variable in argument.walk() for port, argument in arguments)
+    for node in graph.factors_of(variable):
+        for port in (port for port, argument in node.factor.arguments.items() if variable in argument.walk()):
+            if port in ("sd", "scale") or (node.out is not None and traits_of(node).spread == (port, "sd")):
+                return True
+    return False
 
 
 def located(posterior: Posterior, variable: Variable, reason: str) -> Chosen:

@@ -9,6 +9,7 @@ from ...engine.local import MAX_SWEEPS, STILL
 from ...engine.rules.collapsed import is_collapsed
 from ...engine.shortcuts.lda import Admixture, are_possible, fit_documents, fold_in
 from ...graph.evaluate import along, evaluate
+from ...graph.factor import traits_of
 from ...graph.nodes import FactorNode, Variable
 from ...graph.validate import is_unknown
 from ...kernels import special
@@ -45,7 +46,7 @@ class Documents:
         )
         if posterior and is_collapsed(query.model):
             learned = {x: query.posterior_of(x).moment(x, "x")[None] for x in found.prior.parents if not x.complete}  # type: ignore[union-attr]
-            argument = found.prior.factor.arguments["concentration"]
+            argument = found.prior.factor.arguments[str(traits_of(found.prior).concentration)]
             prior = along(evaluate(argument, learned), argument.plates, target.plates)[0]
             from ...kernels.assignments.collapsed import padded
 
