@@ -11,6 +11,10 @@ class DataError(ValueError):
     """The data does not fit the model."""
 
 
+class ImpossibleData(DataError):
+    """The data has probability zero. A state that is conditioned on then has no weight, which is no fault."""
+
+
 class ArgumentError(ModelError, DataError):
     """A known argument of a factor lies outside its domain: a fault of the model and of its numbers."""
 

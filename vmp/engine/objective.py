@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..errors import DataError, NumericalError
+from ..errors import ImpossibleData, NumericalError
 from ..graph.nodes import FactorNode, Variable
 from ..kernels.special import IMPOSSIBLE
 from .rules import passing
@@ -89,7 +89,7 @@ def require_possible(engine: "Core", elbo: float | None = None) -> None:
     """Refuses an ELBO that holds a log 0; with none, the terms that no update changes."""
     elbo = engine.program.known_energy() if elbo is None else elbo
     if -math.inf < elbo < IMPOSSIBLE:  # an overflow is a NumericalError, which `elbo` raises
-        raise DataError(
+        raise ImpossibleData(
             f"{engine.worst_factor()!r}: the data has probability zero under this factor. "
             "Correct the data, or replace the exact zeros in the model by small numbers."
         )

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import ModelError
 from .checking import checked, require_distribution, variable_of
+from .conditions import describe, require_same
 from .data.timeline import require_regular
 from .expressions import Expression, Indexed, Previous
 from .factor import Distribution
@@ -60,23 +61,28 @@ def chain(
     (Plate('time', 4),)
     """
     name = graph._scoped(name)
-    names = name, f"p({name}[0])", f"p({name})"
+    same = graph._in_other_submodels(name)
+    label = name if same is None else f"{name} | {describe(graph._open)}"
+    names = label, f"p({label}[0])", f"p({label})"
     with graph._adding(*names):
         listed = graph._plates((*graph._plates(plates), along))
         if (time := listed[-1]).counts is not None:
             raise ModelError(f"a chain cannot run along {time.name!r}, which has counts.")
-        first = graph._placed(first, name, "first")
+        first = graph._placed(first, label, "first")
         variable = variable_of(first, name, listed, observed)
+        if same is not None:
+            require_same(same, variable)
+            variable = same
         if not time.is_uneven:
             require_regular(dict(variable.indexes).get(time) if time.naming is None else time.naming, time.starts)
-        later = graph._placed(step_density(step, variable), name)
+        later = graph._placed(step_density(step, variable), label)
         nodes = [FactorNode(names[1], first, listed, variable, "first")]
         nodes.append(FactorNode(names[2], later, listed, variable, "later"))
         nodes = [checked(graph, node) for node in nodes]
     with graph._adding(*names):  # again, because `step` may have added nodes
-        for node in (variable, *nodes):
+        for node in (variable, *nodes) if same is None else nodes:
             graph.put(node)
-    if not variable.complete:
+    if not variable.complete and not graph.groups.of(variable):
         graph.groups.add(Group(CHAIN if joint else FACTORIZED, (variable,)))
     return variable
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from ..errors import DataError, ModelError, about
 from ..families.categorical import Discrete
+from .groups import CHAIN, Groups
 from .nodes import FactorNode, Variable
 
 if TYPE_CHECKING:
@@ -52,10 +53,14 @@ def outermost_gate(graph: "FactorGraph") -> Variable:
 
 def submodel(graph: "FactorGraph", gate: str, state: int) -> "FactorGraph":
     """The graph as it is in one state of a gate."""
-    conditions = graph.conditions
+    conditions = dict(graph.conditions)
     gone = {name for name, condition in conditions.items() if are_exclusive(condition, ((gate, state),))}
+    unchained = set()
     for variable in (x for x in graph.variables if graph.densities(x)):
-        gone = gone | {variable.name} if {x.name for x in graph.densities(variable)} <= gone else gone - {variable.name}
+        if kept := [x for x in graph.densities(variable) if x.name not in gone]:  # it is where its first density is
+            conditions[variable.name] = conditions.get(kept[0].name, ())
+            unchained |= {variable} if variable.name in graph.conditions and not any(x.steps for x in kept) else set()
+        (gone.discard if kept else gone.add)(variable.name)
     other = graph.without_nodes()
     for node in (node for node in graph.nodes.values() if node.name not in gone):
         for absent in (x for x in node.variables if x.name in gone) if isinstance(node, FactorNode) else ():
@@ -64,7 +69,8 @@ def submodel(graph: "FactorGraph", gate: str, state: int) -> "FactorGraph":
                 "Add both under the same g.when, or add the variable outside it."
             )
         other.put(node)
-    other.groups = graph.groups.mapped(lambda node: None if node.name in gone else node)
+    groups = Groups(x for x in graph.groups if x.kind != CHAIN or x.variables[0] not in unchained)
+    other.groups = groups.mapped(lambda node: None if node.name in gone else node)
     left = {name: tuple(x for x in own if x[0] != gate) for name, own in conditions.items() if name not in gone}
     other.conditions = {name: own for name, own in left.items() if own}
     return other

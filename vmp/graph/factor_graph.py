@@ -234,7 +234,7 @@ class FactorGraph:
         2.0
         """
         name = self._scoped(name)
-        if self._open and name in self.nodes and (same := self._in_other_submodels(name)) is not None:
+        if (same := self._in_other_submodels(name)) is not None:
             with about(name):
                 distribution = self._placed(distribution, f"{name} | {describe(self._open)}", plates=same.plates)
                 require_same(same, variable_of(distribution, name, self._plates(plates), observed))
@@ -283,7 +283,8 @@ class FactorGraph:
 
     def _in_other_submodels(self, name: str) -> Variable | None:
         """The variable of this name, if it has densities and none of them holds here."""
-        densities = self.densities(node) if isinstance(node := self.nodes[name], Variable) else []
+        node = self.nodes.get(name) if self._open and isinstance(name, str) else None
+        densities = self.densities(node) if isinstance(node, Variable) else []
         return densities[0].out if densities and all(map(self._is_elsewhere, densities)) else None
 
     def _scoped(self, name: str) -> str:

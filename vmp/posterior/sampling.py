@@ -78,6 +78,10 @@ def checked(query: Query, given: Any) -> Expression:
 
 def most_probable(fit: Any) -> dict[str, np.ndarray]:
     """The states of each latent discrete variable; see `Fit.most_probable`."""
+    return {variable.name: named_states(variable, best) for variable, best in likeliest_states(fit).items()}
+
+
+def likeliest_states(fit: Any) -> dict[Variable, np.ndarray]:
     found, by_posterior = dict[Variable, np.ndarray](), cache(lambda posterior: posterior.snapshot.most_probable())
     for variable in (fit.graph[name] for name in fit if isinstance(fit.graph[name].family, Discrete)):
         posterior = fit._posterior_of(variable.name)
@@ -88,7 +92,7 @@ def most_probable(fit: Any) -> dict[str, np.ndarray]:
         else:
             best = _predicted_probs(fit, variable, found).argmax(-1)
         found[variable] = best
-    return {variable.name: named_states(variable, best) for variable, best in found.items()}
+    return found
 
 
 def _predicted_probs(fit: Any, variable: Variable, states: dict[Variable, np.ndarray]) -> np.ndarray:

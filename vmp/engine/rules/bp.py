@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ...errors import DataError
+from ...errors import ImpossibleData
 from ...graph.data.arrays import at, require_memory
 from ...graph.expansion.axes import Axis, aligned, flat_positions
 from ...graph.expansion.polynomial import Moment, Polynomial, Table, Term
@@ -225,7 +225,7 @@ class BeliefPropagation(StoredMessages):
         arrays = self.potentials(), self._starts, places, beliefs, messages, joints, np.array(chosen, np.int64)
         normalizers = propagate(*arrays, float(step), in_turn, maximum, gains)
         if normalizers.min(initial=0.0) == -np.inf:
-            raise DataError(
+            raise ImpossibleData(
                 f"{self.node.name!r}: the data has probability zero under this factor"
                 f"{at(np.unravel_index(chosen[normalizers.argmin()], self.shape))}, given the others. "
                 "Correct the data, or replace the exact zeros in the model by small numbers."

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ...errors import DataError, ModelError, NumericalError
+from ...errors import ImpossibleData, ModelError, NumericalError
 from ...families.base import with_ndim
 from ...graph.data.arrays import at, first
 from ...graph.expansion.axes import Axis
@@ -154,7 +154,7 @@ class ExpectationPropagation(StoredMessages):
 
     def _require_possible(self, logs: np.ndarray) -> None:
         if self._likelihood.is_hard and (bad := logs < _IMPOSSIBLE).any():
-            raise DataError(
+            raise ImpossibleData(
                 f"{self.node.name!r} cannot hold{at(first(bad))} together with the other constraints and the priors. "
                 "Drop one that contradicts the rest, or add noise, as vmp.Bernoulli(probits=...) does."
             )

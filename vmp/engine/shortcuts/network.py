@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from ...errors import DataError, ModelError
+from ...errors import ImpossibleData, ModelError
 from ...families.categorical import Discrete
 from ...families.junction_tree import TreeBelief, TreeForm
 from ...graph.factor_graph import FactorGraph
@@ -104,11 +104,11 @@ class KnownNetwork:
                 parts += np.array_split(part, 2)
         given = [(variables[number], state) for number, state in enumerate(states[0].tolist()) if state >= 0]
         if not given:
-            raise DataError("every joint state has probability zero under these tables. Correct their exact zeros.")
+            raise ImpossibleData("every joint state has probability zero under these tables. Correct their zeros.")
         words = [f"{x.name!r} = {(i if x.categories is None else x.categories.index.tolist()[i])!r}" for x, i in given]
         places = zip(self.plates, np.unravel_index(case, sizes(self.plates)))
         where = "".join(f"at {plate.name} {plate.shown.values[i]}, " for plate, i in places)
-        raise DataError(
+        raise ImpossibleData(
             f"{where}the data has probability zero: the tables rule out {' with '.join(words[:_SHOWN])}"
             f"{' and more' * (len(words) > _SHOWN)}. Correct the data, or replace the tables' zeros by small numbers."
         )

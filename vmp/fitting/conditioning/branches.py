@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import ConvergenceWarning, DataError, ModelError
+from ...errors import ConvergenceWarning, ImpossibleData, ModelError
 from ...families.categorical import Discrete
 from ...families.mixture import log_sum
 from ...graph.conditions import outermost_gate, submodel
@@ -19,6 +19,7 @@ from ...posterior.conditioned.mixture import FitMixture
 from ...schedules import Cyclic
 from ..fit import Fit
 from ..settings import Settings
+from ..starts.improper import is_flat
 from .fit import ConditionedFit
 from .refits import observing
 
@@ -58,8 +59,8 @@ def over_choices(first: Fit, gates: Sequence[Variable], settings: Settings, fitt
     for state in states:
         try:
             part = fitter(observing(first.graph, state), None, own, floor)
-        except DataError:
-            continue  # this state makes the data impossible
+        except ImpossibleData:
+            continue
         if part.stop_reason == "interrupted":
             first.history.stop_reason = part.stop_reason
             return first
@@ -83,6 +84,7 @@ def over_submodels(graph: FactorGraph, init: Any, settings: Settings, fitter: Fi
         return fitter(own, _start(init, own, {}), _within(settings, graph), -math.inf)
     states = list(_each_state([gate]))
     graphs = [observing(submodel(graph, gate.name, int(state[gate.name])), state) for state in states]
+    _require_comparable(gate, graphs)
     fitted, faults, stopped = [], [], False
     for state, own in zip(states, graphs):
         try:
@@ -93,7 +95,7 @@ def over_submodels(graph: FactorGraph, init: Any, settings: Settings, fitter: Fi
                 tempered = any(isinstance(x.family, Discrete) and not x.complete for x in own.variables)
                 each = replace(each, anneal=settings.anneal * tempered)
                 part = fitter(own, _start(init, own, state), each, -math.inf)
-        except DataError as error:
+        except ImpossibleData as error:
             faults.append(error)
             continue
         stopped |= part.stop_reason in _STOPS[:2]
@@ -103,6 +105,17 @@ def over_submodels(graph: FactorGraph, init: Any, settings: Settings, fitter: Fi
     whole = graph.copy()
     whole.q = fitted[0][1].graph.q
     return _weighed(whole, None, fitted, "g.when gives its states submodels of their own")
+
+
+def _require_comparable(gate: Variable, graphs: Sequence[FactorGraph]) -> None:
+    """A flat direction gives the evidence an arbitrary factor, which cancels only if every submodel has it."""
+    flat = [{node.out.name for node in own.factors if node.out is not None and is_flat(node)} for own in graphs]
+    if len(set(map(len, flat))) > 1:
+        raise ModelError(
+            f"{min(max(flat, key=len) - min(flat, key=len))!r} has a prior with a flat direction in only some "
+            f"states of {gate.name!r}, so their evidences cannot be compared. Give it a proper prior, as "
+            'constrain="all" does, or add it outside g.when.'
+        )
 
 
 def _start(init: Any, graph: FactorGraph, state: Mapping[str, Any]) -> Any:

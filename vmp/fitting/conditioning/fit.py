@@ -7,9 +7,13 @@ from typing import Any
 import numpy as np
 
 from ...graph.nodes import Variable
+from ...kernels.threads import using_threads
 from ...posterior.approximation import Approximation, Choice
 from ...posterior.conditioned.mixture import FitMixture
 from ...posterior.marginal import Marginal
+from ...posterior.prediction.query import Query
+from ...posterior.sampling import likeliest_states, named_states
+from ...posterior.trust.importance import log_q
 from ..fit import Fit
 
 _FEW = 4  # parts, each of which can afford its own linear response
@@ -76,9 +80,9 @@ class ConditionedFit(Fit):
         return Approximation(self.graph.q, tuple(choices), tuple(dict.fromkeys(x for one in within for x in one.rules)))
 
     def most_probable(self) -> dict[str, np.ndarray]:
-        best = int(self.mixture.weights.argmax())
-        states = {name: own[best][()] for name, own in self.mixture.states.items()}
-        return states | self.mixture.parts[best].most_probable()
+        with using_threads():
+            states = _likeliest(self, set())[1]
+        return {x.name: named_states(x, states[x.name]) for x in self.graph.variables if x.name in states}
 
     def linear_response(self, name: Any, *others: Any) -> Any:
         from ...posterior.conditioned.covariance import MixedCovariance
@@ -100,3 +104,25 @@ class ConditionedFit(Fit):
 
     def _score(self, data: Any, over: Any, draws: int | None, seed: Any) -> Any:
         return self.mixture.score(data, over, draws, seed)
+
+
+def _likeliest(fit: Fit, free: set[str]) -> tuple[float, dict[str, np.ndarray]]:
+    """The most probable states, and their log probability but for the `free` variables.
+
+    Those are on plates and in only some submodels, each of which would otherwise lose for having many joint states.
+    """
+    if (mixture := fit.mixture) is None:
+        states, query = likeliest_states(fit), Query(fit.graph, fit)
+        counted = [x for x in states if x.name not in free and query.posterior_of(x)]
+        log = log_q(query, {x: np.asarray(own)[None] for x, own in states.items()}, 1, counted)[0]
+        return float(log), {x.name: own for x, own in states.items()}
+    if mixture.states:
+        plated = (x.name for x in fit.graph.variables if x.plates and x.is_discrete)
+        free = free | {name for name in plated if not all(name in part.graph for part in mixture.parts)}
+    best: tuple[float, dict[str, np.ndarray]] = -np.inf, {}
+    for k in np.argsort(-mixture.log_weights, kind="stable"):
+        if mixture.log_weights[k] > best[0]:
+            log, own = _likeliest(mixture.parts[k], free)
+            given = {name: values[k] for name, values in mixture.states.items()}
+            best = max(best, (mixture.log_weights[k] + log, given | own), key=lambda pair: pair[0])
+    return best

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ...errors import ModelError
 from ...families.averaged import Averaged, averaged
 from ...families.derived import Probabilities
 from ...families.mixture import log_sum
@@ -88,13 +89,26 @@ class FitMixture:
         return {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "cache"}
+        return {name: value for name, value in vars(self).items() if name not in ("cache", "_leaves")}
 
     def _holding(self, name: str) -> tuple[np.ndarray, list[Any]]:
         """The parts in which a node exists, and their weights given that."""
-        held = [k for k, part in enumerate(self.parts) if self.cloud or name in part.graph] or range(len(self.parts))
-        weights = np.exp(self.log_weights[held] - log_sum(self.log_weights[held]))
-        return weights[weights > 1e-12], [self.parts[k] for k, weight in zip(held, weights) if weight > 1e-12]
+        logs = self.log_weights
+        if self.graph.conditions and any(name in leaf.graph for _, _, leaf in self._leaves):
+            logs = np.full(len(self.parts), -np.inf)
+            for k, log, _ in (x for x in self._leaves if name in x[2].graph):
+                logs[k] = np.logaddexp(logs[k], log)
+        weights = np.exp(logs - log_sum(logs))
+        return weights[weights > 1e-12], [part for part, weight in zip(self.parts, weights) if weight > 1e-12]
+
+    @cached_property
+    def _leaves(self) -> list[tuple[int, float, Any]]:
+        """The fits that have no submodels of their own, each after the number of its part and its log weight."""
+        leaves = []
+        for k, part in enumerate(self.parts):
+            own = part.mixture._leaves if self.states and part.graph.conditions else [(0, 0.0, part)]
+            leaves += [(k, self.log_weights[k] + log, leaf) for _, log, leaf in own]
+        return leaves
 
     # As a `Posterior`, in which all variables are joint
 
@@ -134,13 +148,13 @@ class FitMixture:
         if self.cloud:
             drawn, choices = self.cloud.draw(n, rng)
         else:
-            choices = rng.choice(len(self.parts), n, p=self.weights)
-            drawn = {name: states[choices] for name, states in self.states.items()}
+            drawn, choices = {}, rng.choice(len(self._leaves), n, p=np.exp([log for _, log, _ in self._leaves]))
 
         def from_part(position: int, count: int) -> dict[str, np.ndarray]:
-            part = self.parts[position]
+            part = self._leaves[position][2]
             own = [part.graph[name] for name in names if name in part.graph]
             found = Query(part.graph, part).draw(own, count, rng, mirrored=noise is not rng)
+            found |= {x: np.broadcast_to(x.observed, (count, *x.observed.shape)) for x in own if x.complete}
             absent = (self.graph[name] for name in names if name not in part.graph)
             return {x.name: found[x] for x in own} | {x.name: self._given_it_exists(x, count, rng) for x in absent}
 
@@ -180,6 +194,11 @@ class FitMixture:
             self.log_weights[k] + self.parts[k].score(self.known_to(self.parts[k], data), over, **options)
             for k, options in zip(kept, self._shared(self.weights[kept], draws, seed))
         ]
+        if len(set(map(np.shape, scores))) > 1:
+            raise ModelError(
+                "the submodels divide the new data differently, as when a chain makes whole sequences the elements of "
+                "only some. Score each on its own: observe the variable of g.when, and fit again."
+            )
         return log_sum(np.array(scores))[()]
 
     def known_to(self, part: Any, data: Any) -> Any:

@@ -42,17 +42,18 @@ def log_ratios(fit: Any, draws: int, seed: Any, kept: Collection[Variable] = ())
     ratios, found = [], []
     for size in np.diff(np.arange(count + 1) * draws // count):
         values = query.draw(latent, size, rng)
-        ratios.append(log_factors(nodes, gate, values, whole)[:, 0] - _log_q(query, values, size))
+        ratios.append(log_factors(nodes, gate, values, whole)[:, 0] - log_q(query, values, size, values))
         found.append({x: values[x] for x in kept if x in values})
     return np.concatenate(ratios), {x: np.concatenate([part[x] for part in found]) for x in found[0]}
 
 
-def _log_q(query: Query, draws: Draws, size: int) -> np.ndarray:
+def log_q(query: Query, draws: Draws, size: int, variables: Collection[Variable]) -> np.ndarray:
+    """(size,), under the q-factors of those variables."""
     total, done = np.zeros(size), set()
-    for variable, values in draws.items():
+    for variable in variables:
         posterior: Any = query.posterior_of(variable)
         if not posterior.is_joint(variable):
-            total += log_density(query.marginal(variable), values).reshape(size, -1).sum(1)
+            total += log_density(query.marginal(variable), draws[variable]).reshape(size, -1).sum(1)
         elif posterior.qfactor(variable) not in done:
             done.add(posterior.qfactor(variable))
             total += posterior.log_density(variable, draws)
