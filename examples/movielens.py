@@ -21,6 +21,5 @@ print(f"Held-out RMSE {np.sqrt(np.mean(errors**2)):.3f}; the average rating alon
 print(f"{np.mean(np.abs(errors) < 1.96 * predicted.sd):.1%} of held-out ratings lie within 1.96 predicted sds")
 
 titles = ratings.drop_duplicates("movieId").set_index("movieId").title
-appeal = fit["item_bias"].to_pandas() + fit["traits"].mean @ fit["taste"].mean.mean(0)  # to the average user
-best = appeal.nlargest(5)
+best = fit["item_bias"].to_pandas().nlargest(5)
 print("Best liked, allowing for who rated them:", *titles[best.index], sep="\n  ")

@@ -126,12 +126,15 @@ def test_a_predicted_rating_has_the_exact_moments(rng, priors):
     fit = vmp.infer(g, q="mean-field")
     who, what = np.array([user[0], 60]), np.array([0, 0])
     predicted = fit.predict("rating", {"user": who, "item": g["items"].labels[what]})
-    terms = [(fit["mean"], ()), (fit["user_bias"], who), (fit["item_bias"], what)]
+    terms = [(fit["mean"], ()), (fit["user_bias"], who)]
+    gain, bias = fit["sensitivity"], fit["item_bias"]
+    own, square = gain.mean[who] * bias.mean[0], (gain.mean**2 + gain.var)[who] * (bias.mean**2 + bias.var)[0]
     consistency = fit["consistency"].params
     noise = (fit["noise_sd"].var + fit["noise_sd"].mean ** 2) * consistency["rate"] / (consistency["shape"] - 1)
-    product = fit["taste"].mean[who] @ fit["traits"].mean[0]
+    product = fit["taste"].mean[who] @ fit["traits"].mean[0] + own
+    noise = noise[who] + square - own**2
     np.testing.assert_allclose(predicted.mean, product + sum(np.asarray(x.mean)[at] for x, at in terms), rtol=1e-9)
-    np.testing.assert_allclose(predicted.var, noise[who] + sum(np.asarray(x.var)[at] for x, at in terms), rtol=5e-3)
+    np.testing.assert_allclose(predicted.var, noise + sum(np.asarray(x.var)[at] for x, at in terms), rtol=5e-3)
 
 
 @pytest.mark.parametrize("priors", ["known", "shared", "each"])
@@ -159,6 +162,20 @@ def test_movielens_converges_and_beats_the_biases():
     assert fit.converged and fit.sweeps < 5
     assert np.sqrt(np.mean(errors**2)) < 0.87  # Surprise's BaselineOnly gives 0.898
     assert np.mean(np.abs(errors) < 1.96 * predicted.sd) == pytest.approx(0.95, abs=0.015)
+    films = seen.groupby("movieId").rating.agg(["mean", "size"]).query("size > 50")
+    bias = fit["item_bias"].to_pandas()[films.index]
+    assert np.polyfit(films["mean"], bias, 1)[0] == pytest.approx(1, abs=0.2)
+
+
+def test_a_new_user_gets_the_items_biases(rng):
+    user, item, rating, _ = _ratings(rng, [], 0.3)
+    bias, sensitivity = rng.normal(size=50), rng.normal(1, 0.4, 60)
+    fit = vmp.infer(
+        models.matrix_factorization(user, item, rating + sensitivity[user] * bias[item], 3, users=range(61))
+    )
+    predicted = fit.predict("rating", {"user": np.full(50, 60), "item": np.arange(50)}).mean
+    assert fit.converged and (predicted - bias).std() < 0.1 and (fit["item_bias"].mean - bias).std() < 0.1
+    assert np.corrcoef(fit["sensitivity"].mean[:60], sensitivity)[0, 1] > 0.95
 
 
 @pytest.mark.parametrize("rank", [0, 1, 9])
@@ -166,14 +183,15 @@ def test_the_rating_pass_is_the_dense_algebra(rng, rank):
     counts = rng.integers(0, 6, 11)
     ends, others, values = np.r_[0, counts.cumsum()], rng.integers(5, size=counts.sum()), rng.normal(size=counts.sum())
     vectors, weights, offsets = rng.normal(size=(5, rank)), rng.uniform(0.5, 2, 5), rng.normal(size=5)
-    table = rating_pass.statistics(vectors, np.tile(0.3 * np.eye(rank), (5, 1, 1)), weights)
+    design = np.c_[vectors, rng.normal(1, 0.3, 5)]
+    table = rating_pass.statistics(design, np.tile(0.3 * np.eye(rank + 1), (5, 1, 1)), weights)
     means, prior = np.empty((11, rank + 1)), 2 * np.eye(rank + 1)
     packed = prior[np.tri(rank + 1, dtype=bool)]
     sums, _, logdet = rating_pass.update_and_sum(ends, others, values, table, offsets, packed, 0.7, rank, means)
-    design, expected = np.c_[vectors, np.ones(5)], np.zeros((5, rank + 1, rank + 1))
+    expected = np.zeros((5, rank + 1, rank + 1))
     for n, own in enumerate(np.split(np.arange(len(values)), ends[1:-1])):
         rows, weight = design[others[own]], weights[others[own]]
-        precision = prior + (rows.T * weight) @ rows + np.diag([0.3] * rank + [0]) * weight.sum()
+        precision = prior + (rows.T * weight) @ rows + 0.3 * np.eye(rank + 1) * weight.sum()
         mean = np.linalg.solve(precision, (weight * (values[own] - offsets[others[own]])) @ rows)
         np.testing.assert_allclose(means[n], mean, atol=1e-12)
         second = np.outer(*[np.r_[mean[:-1], 1]] * 2)

@@ -2,8 +2,11 @@
 
 from ..families import Gaussian
 from ..families.gamma import GEOMETRIC
+from ..graph.evaluate import evaluate
 from ..graph.expansion.polynomial import Moment, Term
+from ..graph.factor import traits_of
 from ..graph.nodes import FactorNode, Variable
+from ..graph.validate import is_unknown
 from .core import Core
 from .program import Program
 from .terms import nested
@@ -29,7 +32,21 @@ def products(program: Program) -> Products:
 
 
 def products_of(engine: Core) -> Products:
-    return products(engine.program)
+    """Less any number about 1 times a term beside another product: that term starts as if it stood alone."""
+    found = products(engine.program)
+    nodes = list(found.values())
+    gained = (key for key, node in found.items() if nodes.count(node) > 1 and len(key) == 2)
+    plain = [key for key in gained if any(not x.shape and lies_about(engine, x, 1.0) for x in key)]
+    return {key: node for key, node in found.items() if key not in plain}
+
+
+def lies_about(engine: Core, variable: Variable, centre: float) -> bool:
+    """Whether its one density is a Gaussian with that known mean."""
+    densities = engine.folded.densities(variable)
+    if len(densities) != 1 or not (port := traits_of(densities[0]).mean):
+        return False
+    mean = densities[0].factor.arguments[port]
+    return not is_unknown(mean) and bool((evaluate(mean) == centre).all())
 
 
 def summed_rates(engine: Core) -> set[Variable]:

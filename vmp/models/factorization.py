@@ -111,7 +111,7 @@ def _linear_factors(X: Any, rank: int, priors: Priors, by_column: bool) -> Facto
 def matrix_factorization(
     user: Any, item: Any, rating: Any, rank: int = 10, *, users: Any = None, items: Any = None, priors: Priors = None
 ) -> FactorGraph:
-    """Ratings as `mean + user_bias + item_bias + taste @ traits` plus noise.
+    """Ratings as `mean + user_bias + sensitivity * item_bias + taste @ traits` plus noise.
 
     Parameters
     ----------
@@ -130,7 +130,8 @@ def matrix_factorization(
     -------
     FactorGraph
         With `taste` (users, rank), `traits` (items, rank), `user_bias`, `item_bias`, `mean`, and a typical user's
-        `noise_sd` and its precision `noise`. Each user's `consistency`, which is about 1, multiplies that precision.
+        `noise_sd` and its precision `noise`. Two numbers for each user are about 1: `consistency` multiplies that
+        precision, and `sensitivity` is how far the user follows the common opinion of items.
 
     Examples
     --------
@@ -154,9 +155,9 @@ def matrix_factorization(
     pair = g.plate("pair", rows)
     who, what = row_data(g, "user", user, "pair"), row_data(g, "item", item, "pair")
 
-    def effect(name: str, plate: Any, scale: np.ndarray, floor: float = 0.03) -> Any:
+    def effect(name: str, plate: Any, scale: Any, floor: float = 0.03, centre: float = 0.0) -> Any:
         spread = add_spread(g, priors, f"{name}_sd", f"{name}_precision", weak_precision(scale, floor))
-        return g.add(name, Normal(0, **spread), plates=plate)
+        return g.add(name, Normal(centre, **spread), plates=plate)
 
     mean = g.add("mean", Normal(data.centre, sd=data.scale))
     user_bias, item_bias = effect("user_bias", users, data.scale), effect("item_bias", items, data.scale)
@@ -166,7 +167,9 @@ def matrix_factorization(
     # With one noise for all, components are spent on the few users who rate erratically, and predict worse.
     consistency = g.add("consistency", Gamma(4.0, rate=4.0), plates=users)
     noise = {port: spread * (consistency[who] if port == "precision" else consistency[who] ** -0.5)}
-    expected = mean + user_bias[who] + item_bias[what] + taste[who] @ traits[what]
+    # Without this, the items' biases move into a component that all users share, and a new user does not get them.
+    sensitivity = effect("sensitivity", users, 0.3, floor=0.1, centre=1.0)
+    expected = mean + user_bias[who] + sensitivity[who] * item_bias[what] + taste[who] @ traits[what]
     g.add("rating", Normal(expected, **noise), plates=pair, observed=rating)
     return with_priors(g, priors)
 

@@ -13,7 +13,7 @@ from ...graph.nodes import FactorNode, Variable, sizes
 from ...graph.traits import PRECISION_POWERS
 from ...kernels.low_rank.spreads import Spread
 from ..core import Core
-from ..products import Products
+from ..products import Products, lies_about
 
 
 class Precision(NamedTuple):
@@ -77,14 +77,12 @@ def _is_plain(engine: Core, variable: Variable) -> bool:
     return qfactor.elementwise and variable.observed is None and len(engine.folded.densities(variable)) == 1
 
 
-def is_centred(engine: Core, variable: Variable) -> bool:
-    """Whether its only factors are one child and a prior about zero, whose precision `precision_of` can read."""
+def is_centred(engine: Core, variable: Variable, centre: float = 0.0) -> bool:
+    """Whether its only factors are one child and a prior about `centre`, whose precision `precision_of` can read."""
     densities = engine.folded.densities(variable)
     if variable.observed is not None or len(densities) != 1 or len(engine.folded.factors_of(variable)) != 2:
         return False
-    if not precision_of(engine, densities[0]) or latent_in(engine, mean := mean_of(densities[0])):
-        return False
-    return not evaluate(mean).any()
+    return bool(precision_of(engine, densities[0])) and lies_about(engine, variable, centre)
 
 
 def low_rank(engine: Core, products: Products) -> LowRank | None:

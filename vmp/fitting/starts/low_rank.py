@@ -12,7 +12,7 @@ from ...engine.core import Core
 from ...engine.products import Products
 from ...engine.shortcuts.low_rank import LowRank, Precision, is_centred, latent_in, low_rank, precision_of, spread_of
 from ...graph.evaluate import along, choices, evaluate
-from ...graph.expressions import Expression, Indexed, referent
+from ...graph.expressions import Expression, Indexed, Product, referent
 from ...graph.nodes import Variable, sizes
 from ...kernels.low_rank import ratings, spectral
 from ...kernels.low_rank.growing import best_factorization
@@ -21,6 +21,7 @@ from .bilinear import settle_without
 
 _FILLINGS = 3  # of a wide table's gaps, each from the factors of the last
 _FEW_GAPS = 0.01  # of a table; with more, the best optimum depends on what fills them
+_TERMS = ("mean",), ("user_bias",), ("item_bias",), ("item_bias", "sensitivity")  # the ratings' solver knows these
 _SEARCHES = 3  # starts, of a table with gaps; later ones are at random
 
 
@@ -60,10 +61,11 @@ def _sum_of(engine: Core, terms: list[Expression], plates: Any, drawn: Any = Non
     return sum(along(evaluate(term, values), term.plates, plates)[0] for term in terms)
 
 
-def _set_vectors(engine: Core, variable: Variable, mean: np.ndarray, precision: np.ndarray) -> None:
+def _set_gaussian(engine: Core, variable: Variable, mean: np.ndarray, precision: np.ndarray) -> None:
     qfactor = engine.qfactor_of[variable]
-    linear = np.einsum("...ij,...j->...i", precision, mean - qfactor.origins.get(variable, 0.0))
-    engine.assign(qfactor, qfactor.propose({(variable, "x"): linear, (variable, "outer"): -0.5 * precision}))
+    mean, square = mean - qfactor.origins.get(variable, 0.0), "outer" if variable.shape else "square"
+    linear = np.einsum("...ij,...j->...i", precision, mean) if variable.shape else precision * mean
+    engine.assign(qfactor, qfactor.propose({(variable, "x"): linear, (variable, square): -0.5 * precision}))
 
 
 def _set_near(engine: Core, values: dict[Variable, Any]) -> None:
@@ -129,8 +131,8 @@ def _start_table(start: Any, found: LowRank, attempt: int) -> set[Variable] | No
         table -= centred * table.mean(0)
         solved = spectral.best_factors(table, rank, priors, engine.rng, attempt >= (1 if gaps is None else _SEARCHES))
         precisions = np.diag(1 / solved.score_variance)[None], np.eye(rank) / solved.loading_variance[..., None]
-        _set_vectors(engine, scores, solved.scores * stretch, precisions[0] / stretch**2)
-        _set_vectors(engine, loadings, solved.loadings / stretch, precisions[1] * stretch**2)
+        _set_gaussian(engine, scores, solved.scores * stretch, precisions[0] / stretch**2)
+        _set_gaussian(engine, loadings, solved.loadings / stretch, precisions[1] * stretch**2)
         for x, power in noise.powers.items():
             _set_near(engine, {x: ((solved.noise * known) ** (-1 / power))[slice(None) if x.plates else 0]})
         start.update(prior.powers)
@@ -203,16 +205,24 @@ def _start_ratings(start: Any, found: LowRank, attempt: int) -> set[Variable] | 
 
     # The mean and the biases are the solver's. Any other term is held where it settles without the product.
     roles: dict[str, Variable] = {}
+
+    def role(part: Expression) -> str:
+        variable: Any = referent(part)
+        if variable not in engine.qfactor_of or len(engine.folded.factors_of(variable)) != 2:
+            return ""
+        for name, side, centre in (("user_bias", taste, 0), ("item_bias", traits, 0), ("sensitivity", taste, 1)):
+            same = variable.plates == side.plates and np.array_equal(_codes(part, variable), codes[side])  # type: ignore[arg-type]
+            if same and is_centred(engine, variable, centre):
+                return name
+        return "mean" if not variable.plates and variable is part else ""
+
+    rest = []
     for term in found.others:
-        variable: Any = referent(term)
-        if variable in engine.qfactor_of and len(engine.folded.factors_of(variable)) == 2:
-            if not variable.plates and referent(term) is term:
-                roles.setdefault("mean", variable)
-            for name, side in (("user_bias", taste), ("item_bias", traits)):
-                same = variable.plates == side.plates and np.array_equal(_codes(term, variable), codes[side])  # type: ignore[arg-type]
-                if same and is_centred(engine, variable):
-                    roles.setdefault(name, variable)
-    rest = [term for term in found.others if referent(term) not in roles.values()]
+        parts: Any = term.children if isinstance(term, Product) else [term]
+        if tuple(sorted(names := list(map(role, parts)))) in _TERMS and roles.keys().isdisjoint(names):
+            roles |= zip(names, map(referent, parts))  # type: ignore[arg-type]
+        else:
+            rest.append(term)
     spreads, variance = _Spreads(engine), float(out.numbers[seen].var()) or 1.0
     shared = {x: power for x, power in noise.powers.items() if x not in weighted}
     read: dict[str, Any] = {
@@ -221,7 +231,8 @@ def _start_ratings(start: Any, found: LowRank, attempt: int) -> set[Variable] | 
         "taste": None if each[taste] else spreads.of("taste", taste, 1.0),
         "traits": spreads.of("traits", traits, variance),
     }
-    read |= {x: spreads.of(x, roles[x], variance) if x in roles else ABSENT for x in ("user_bias", "item_bias")}
+    for name, size in (("user_bias", variance), ("item_bias", variance), ("sensitivity", 1.0)):
+        read[name] = spreads.of(name, roles[name], size) if name in roles else ABSENT
     if None in read.values():
         return None
     mean = 0.0, ABSENT.known
@@ -238,14 +249,17 @@ def _start_ratings(start: Any, found: LowRank, attempt: int) -> set[Variable] | 
     problem = ratings.Ratings(values - centre, codes[taste][seen], codes[traits][seen], shape, priors)
     solved = best_factorization(problem, rank, engine.rng, attempt > 0)
     point = solved.point
-    variances = dict(zip(("noise", "user_bias", "item_bias", "taste"), np.exp(point.log_variances)))
+    variances = dict(zip(("noise", "user_bias", "item_bias", "taste", "sensitivity"), np.exp(point.log_variances)))
     variances |= {"weight": np.exp(-point.log_weight), "traits": np.exp(point.log_traits.diagonal())}
     means = {"mean": point.mean + centre, "user_bias": point.bias, "item_bias": solved.items[:, -1]}
     wider = (0, 0), (0, rank - point.taste.shape[1])
-    _set_near(engine, {roles[name]: means[name] for name in roles} | {traits: np.pad(solved.items[:, :-1], wider)})
+    added = {roles[name]: means[name] for name in means if name in roles}
+    _set_near(engine, added | {traits: np.pad(solved.items[:, :-1], wider)})
+    if "sensitivity" in roles:
+        _set_gaussian(engine, roles["sensitivity"], 1 + point.excess, np.exp(-point.log_doubt))
     for variable, value in (positive := dict(spreads.values(**variances))).items():
         _set_positive(engine, variable, value)
     precision = ratings.bordered(np.linalg.inv(point.covariance), np.exp(-point.log_off), rank)
-    _set_vectors(engine, taste, np.pad(point.taste, wider), precision)
-    start.update([*roles.values(), traits])  # the dear update comes last, so that the first sweep finds it made
+    _set_gaussian(engine, taste, np.pad(point.taste, wider), precision)
+    start.update([*added, traits])  # the dear update comes last, so that the first sweep finds it made
     return {taste, traits, *roles.values(), *positive}

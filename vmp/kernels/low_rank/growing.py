@@ -42,9 +42,11 @@ def best_factorization(ratings: Ratings, rank: int, rng: np.random.Generator, at
 
     if _live(best) == min(rank, _FIRST):
         grow()
-    if ratings.priors.item_bias is not ABSENT and rank > 1:
+    if ratings.priors.item_bias is not ABSENT and ratings.priors.sensitivity is ABSENT and rank > 1:
         improves(_absorbed(ratings, best))
     grow()
+    if 1 < _live(best) < rank and not ratings.priors.sensitivity.known:
+        improves(_alike(ratings, best))
     while _live(best) and improves(_kept(ratings, best.following, _strongest(best)[:, :-1])):
         pass
     best = _climb(ratings, best.following, _FINE)
@@ -108,9 +110,11 @@ def _biases_alone(ratings: Ratings, rank: int) -> Point:
     taste = 1 / (priors.taste.known or priors.traits.known * 10 / variance or 1.0)
     spreads = (priors.noise, 1.0), (priors.user_bias, 0.2), (priors.item_bias, 0.2), (priors.traits, 1e-4 / taste)
     *first, traits = (-math.log(x.known) if x.known else math.log(share * variance) for x, share in spreads)
-    zeros, logs = np.zeros(users), np.array([*first, math.log(taste)])
+    zeros, logs = np.zeros(users), np.array([*first, math.log(taste), -math.log(priors.sensitivity.known or 25.0)])
     empty = np.zeros((users, 0)), np.zeros((users, 0, 0))
-    return Point(np.zeros(()), zeros, *empty, zeros + logs[3], zeros, logs, traits * np.eye(rank))
+    return Point(
+        np.zeros(()), zeros, *empty, zeros + logs[3], zeros, zeros, zeros + logs[4], logs, traits * np.eye(rank)
+    )
 
 
 def _kept(ratings: Ratings, point: Point, axes: np.ndarray) -> Point:
@@ -140,7 +144,7 @@ def _grown(ratings: Ratings, step: Step, count: int, rng: np.random.Generator, s
     from ..contraction.gathered_loops import dots
 
     point, users, items = step.point, ratings.users, ratings.items
-    sides = np.column_stack([point.taste, np.ones(len(point.bias))]), users, step.items, items
+    sides = np.column_stack([point.taste, 1 + point.excess]), users, step.items, items
     residuals = ratings.values - (point.mean + point.bias)[users] - dots(*sides)
     user_weight, item_weight = ((counts + _FEW) ** -0.5 for counts in ratings.counts)
     table = ratings.table(residuals * (user_weight * np.exp(point.log_weight / 2))[users] * item_weight[items])
@@ -153,11 +157,21 @@ def _grown(ratings: Ratings, step: Step, count: int, rng: np.random.Generator, s
     return _with_components(ratings, point, taste, _FEW * user_weight**2 / 2, variance)
 
 
+def _alike(ratings: Ratings, step: Step) -> Point:
+    """The sensitivities as one more component. Where the items are few, q gains by having it joint with the others."""
+    point, prior = step.following, ratings.priors.sensitivity
+    (_, _, item_bias, _, variance), least = np.exp(point.log_variances), math.log(prior.updated(0.0, 0))
+    taste, doubt = point.excess[:, None] / variance**0.5, np.exp(point.log_doubt) / variance
+    point = _with_components(ratings, point, taste, doubt, item_bias * variance)
+    logs = np.append(point.log_variances[:4], least)
+    return point._replace(excess=0 * doubt, log_doubt=0 * doubt + least, log_variances=logs)
+
+
 def _absorbed(ratings: Ratings, step: Step) -> Point:
-    """The items' biases as a component that all users share. It may then count for more with some than with others."""
+    """The items' biases as a component that all users share, whose tastes then stand in for sensitivities."""
     point, users = step.following, ratings.shape[0]
     if _live(step) == len(point.log_traits):
         point = _kept(ratings, point, _strongest(step)[:, :-1])
-    variance, less = np.exp(point.log_variances[2]), [0, 0, 0 if ratings.priors.item_bias.known else 7, 0]
+    variance, less = np.exp(point.log_variances[2]), [0, 0, 0 if ratings.priors.item_bias.known else 7, 0, 0]
     point = point._replace(log_variances=point.log_variances - less)
     return _with_components(ratings, point, np.full((users, 1), 0.95), np.full(users, 0.03), variance)

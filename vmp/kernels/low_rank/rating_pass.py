@@ -1,7 +1,8 @@
 """One side of a sparse matrix factorisation, updated and summed for the other side without being stored.
 
-An element's statistics are the packed lower triangle of the outer product of (vector, 1), and then (vector, 1) itself,
-which each rating weighs by its residual. Both parts are padded to whole SIMD vectors.
+An element's statistics are the packed lower triangle of the outer product of (vector, s), and then (vector, s) itself,
+which each rating weighs by its residual. Both parts are padded to whole SIMD vectors. s multiplies the other side's
+bias, and is 1 in the sums.
 """
 
 from functools import cache
@@ -15,8 +16,8 @@ from ..simd import LANES
 
 
 def statistics(vectors: np.ndarray, covariances: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """(N, width), from means (N, rank), covariances (N, rank, rank) and weights (N,)."""
-    count, rank = vectors.shape
+    """(N, width), from the means (N, rank + 1) and covariances (N, rank + 1, rank + 1) of (vector, s), and weights."""
+    count, rank = len(vectors), vectors.shape[1] - 1
     size = (rank + 1) * (rank + 2) // 2
     linear = size + -size % LANES
     table = _zeros(count * (linear + rank + 1 + -(rank + 1) % LANES)).reshape(count, -1)
@@ -44,14 +45,12 @@ def _zeros(length: int) -> np.ndarray:
 
 @kernel
 def _fill(table: np.ndarray, vectors: np.ndarray, covariances: np.ndarray, weights: np.ndarray, linear: int) -> None:
-    rank = vectors.shape[1]
     for n, weight in enumerate(weights):
-        row, last = table[n], rank * (rank + 1) // 2
-        for i in range(rank):
-            row[last + i] = row[linear + i] = weight * vectors[n, i]
+        row = table[n]
+        for i in range(vectors.shape[1]):
+            row[linear + i] = weight * vectors[n, i]
             for j in range(i + 1):
                 row[i * (i + 1) // 2 + j] = weight * (vectors[n, i] * vectors[n, j] + covariances[n, i, j])
-        row[last + rank] = row[linear + rank] = weight
 
 
 @inlined

@@ -1,6 +1,6 @@
 """Variational matrix factorisation of scattered entries: one step of coordinate ascent, and its ELBO.
 
-    rating = mean + user's bias + item's bias + taste @ traits + noise / sqrt(user's weight)
+    rating = mean + user's bias + sensitivity * item's bias + taste @ traits + noise / sqrt(user's weight)
 
 The items are maximised out in each pass, so a point holds only the users and the spreads. Components that are switched
 off are all alike and have zero means, so one stands for them all. A learned precision is held at its posterior mean.
@@ -15,7 +15,7 @@ from scipy import sparse
 
 from .. import linalg
 from ..threads import parallel_map
-from .spreads import Spread
+from .spreads import ABSENT, Spread
 
 _WORK_PER_PART = 2_000_000  # ratings times statistics
 _MOST_SUMS = 2**24  # entries, in all the parts
@@ -31,6 +31,7 @@ class Priors(NamedTuple):
     item_bias: Spread
     taste: Spread  # one for all components
     traits: Spread
+    sensitivity: Spread  # about 1
 
 
 class Point(NamedTuple):
@@ -42,7 +43,9 @@ class Point(NamedTuple):
     covariance: np.ndarray  # (users, live, live)
     log_off: np.ndarray  # (users,): the variance in a component that is off
     log_weight: np.ndarray  # (users,)
-    log_variances: np.ndarray  # of the noise, the users' biases, the items' biases and the tastes
+    excess: np.ndarray  # (users,): the sensitivity less 1
+    log_doubt: np.ndarray  # (users,): its variance
+    log_variances: np.ndarray  # of the noise, the users' biases, the items' biases, the tastes and the sensitivities
     log_traits: np.ndarray  # (rank, rank): the matrix logarithm of the traits' prior covariance
 
 
@@ -88,7 +91,8 @@ class Ratings:
         from . import rating_pass as kernel
 
         live = x.taste.shape[1]
-        table, offsets = kernel.statistics(x.taste, x.covariance, np.exp(x.log_weight)), x.bias + x.mean
+        vectors = np.column_stack([x.taste, 1 + x.excess]), bordered(x.covariance, np.exp(x.log_doubt), live + 1)
+        table, offsets = kernel.statistics(*vectors, np.exp(x.log_weight)), x.bias + x.mean
         prior, items = noise * precision[np.tri(live + 1, dtype=bool)], np.empty((self.shape[1], live + 1))
         count = max(min(len(self.values) * table.shape[1] // _WORK_PER_PART, _MOST_SUMS // table.size, 16), 1)
         work = self._ends + (2 + live) * np.arange(len(self._ends))
@@ -106,7 +110,7 @@ class Ratings:
     def step(self, x: Point) -> Step:
         priors, (users, items), rank, live = self.priors, self.shape, len(x.log_traits), x.taste.shape[1]
         off, counts, weight = rank - live, self.counts[0], np.exp(x.log_weight)
-        noise, user_bias, item_bias, taste = np.exp(x.log_variances)
+        noise, user_bias, item_bias, taste, sensitivity = np.exp(x.log_variances)
         precision, scaled = function_of(x.log_traits, lambda logs: np.exp(-logs)), weight / noise
 
         # The items
@@ -114,23 +118,28 @@ class Ratings:
             x, bordered(precision[:live, :live], 1 / item_bias, live + 1), noise
         )
         traits, bias = means[:, :live], means[:, live].copy()
-        item_load, idle = self._by_item @ scaled, np.exp(x.log_off)
+        second, idle = scaled * ((1 + x.excess) ** 2 + np.exp(x.log_doubt)), np.exp(x.log_off)
+        item_load = self._by_item @ second
         bias_variance = 1 / (item_load + 1 / item_bias)
         item_idle = 1 / (self._by_item @ (scaled * idle) + precision[-1, -1]) if off else np.ones(items)
         pull = self._by_user @ item_idle if off else np.zeros(users)
         user_variance = 1 / (counts * scaled + 1 / user_bias)
-        fixed = self._squares - 2 * (self._rated @ bias) + self._by_user @ (bias**2 + bias_variance)
+        # The excess is one more of a user's coordinates, which multiplies the item's bias.
+        row = self._by_user @ np.column_stack([traits * bias[:, None], bias, bias**2 + bias_variance])
+        gram, agreed = bordered(gram, row[:, -1], live + 2), self._rated @ bias - row[:, -1]
+        gram[:, -1] = gram[:, :, -1] = row
+        linear, fixed = np.column_stack([linear, agreed]), self._squares - 2 * agreed - row[:, -1]
         squares, spread = bordered(traits.T @ traits, 0.0, rank), bordered(spread, item_idle.sum(), rank)
 
         def errors(y: Point) -> np.ndarray:
             """Each user's expected sum of squared errors."""
-            mean = np.column_stack([y.taste, y.bias + y.mean])
+            mean = _coordinates(y)
             fitted = np.einsum("ni,ni->n", mean, np.einsum("nij,nj->ni", gram, mean) - 2 * linear)
             unsure = np.einsum("nij,nij->n", y.covariance, gram[:, :live, :live]) + off * np.exp(y.log_off) * pull
-            return fixed + fitted + unsure + counts * user_variance
+            return fixed + fitted + unsure + counts * user_variance + row[:, -1] * np.exp(y.log_doubt)
 
         own = np.vdot(x.taste, x.taste) + np.einsum("nii->", x.covariance) + off * idle.sum()
-        entropy = np.log(bias_variance).sum() + np.log(user_variance).sum() - logdet
+        entropy = np.log(bias_variance).sum() + np.log(user_variance).sum() + x.log_doubt.sum() - logdet
         entropy += off * (np.log(item_idle).sum() + x.log_off.sum()) + _inverse(x.covariance)[1].sum()
         elbo = (
             0.5 * (entropy + counts @ x.log_weight - priors.mean[1] * (x.mean - priors.mean[0]) ** 2)
@@ -138,43 +147,50 @@ class Ratings:
             + priors.weight.energy(weight, 0.0, 0).sum()
             + priors.user_bias.energy(1 / user_bias, x.bias @ x.bias + user_variance.sum(), users)
             + priors.item_bias.energy(1 / item_bias, bias @ bias + bias_variance.sum(), items)
+            + priors.sensitivity.energy(1 / sensitivity, x.excess @ x.excess + np.exp(x.log_doubt).sum(), users)
             + priors.taste.energy(1 / taste, own, users * rank)
             + self._traits_energy(precision, squares + spread)
         )
 
-        # The users, each with its vector and its bias solved together, and the mean that the biases share
+        # The users, each with all its means solved together, and the mean that the biases share
         covariance = _inverse(gram[:, :live, :live] * scaled[:, None, None] + np.eye(live) / taste)[0]
-        cross, linear_part = gram[:, live, :live] * scaled[:, None], (linear - x.mean * gram[:, live]) * scaled[:, None]
-        alone, slope = (np.einsum("nij,nj->ni", covariance, side) for side in (linear_part[:, :live], cross))
-        own_bias = linear_part[:, live] - np.einsum("ni,ni->n", cross, alone)
-        own_bias /= 1 / user_variance - np.einsum("ni,ni->n", cross, slope)
-        log_off = -np.log(scaled * pull + 1 / taste)
-        y = x._replace(bias=own_bias, taste=alone - slope * own_bias[:, None], covariance=covariance, log_off=log_off)
+        whole = gram * scaled[:, None, None] + np.diag(1 / np.array([*[taste] * live, user_bias, sensitivity]))
+        solved = np.einsum("nij,nj->ni", _inverse(whole)[0], (linear - x.mean * gram[:, live]) * scaled[:, None])
+        log_off, doubt = -np.log(scaled * pull + 1 / taste), 1 / whole[:, -1, -1]
+        y = x._replace(taste=solved[:, :live], covariance=covariance, log_off=log_off, bias=solved[:, live])
+        y = y._replace(excess=solved[:, -1], log_doubt=np.log(doubt))
         new_noise, weight = self._noise(errors(y), noise)
 
         # Where the data is firm, it lets either side's vectors shift only as the other side's biases make up for it.
-        slopes = scaled[:, None] * (linear - np.einsum("nij,nj->ni", gram, np.column_stack([x.taste, x.bias + x.mean])))
-        firm, loads = np.tensordot(scaled, gram[:, :live, :live], 1), counts * scaled
+        slopes = scaled[:, None] * (linear - np.einsum("nij,nj->ni", gram, _coordinates(x)))
+        firm, loads = np.tensordot(second, gram[:, :live, :live], 1), counts * scaled
         soft = firm - (traits.T * (item_load - 1 / item_bias)) @ traits + users / taste * np.eye(live)
-        tastes = y.taste + _beyond(slopes[:, :live].sum(0) - x.taste.sum(0) / taste, firm, soft)
+        tastes = y.taste + np.outer(
+            1 + x.excess, _beyond((1 + x.excess) @ (slopes[:, :live] - x.taste / taste), firm, soft)
+        )
         soft = x.taste.T @ x.taste / user_bias + items * precision[:live, :live] + np.tensordot(loads, x.covariance, 1)
-        own_bias = own_bias + x.taste @ _beyond(
+        own_bias = y.bias + x.taste @ _beyond(
             (slopes[:, live] - x.bias / user_bias) @ x.taste, (x.taste.T * loads) @ x.taste, soft
         )
         y = y._replace(taste=tastes)
-        mean, moved = x.mean, list[np.ndarray]()
-        for effects, variance in ((own_bias, user_bias), (bias, item_bias)):
-            shift = effects.sum() / variance - priors.mean[1] * (mean - priors.mean[0])
-            shift /= len(effects) / variance + priors.mean[1]
-            mean, moved = mean + shift, [*moved, effects - shift]
+        (centre, held), excess = priors.mean, y.excess
+        shift = (own_bias.sum() / user_bias - held * (x.mean - centre)) / (users / user_bias + held)
+        mean, own_bias = x.mean + shift, own_bias - shift
+        shift = bias.sum() / item_bias - own_bias @ excess / user_bias + (scaled * doubt) @ row[:, live]
+        shift -= held * (mean - centre)
+        shift /= items / item_bias + excess @ excess / user_bias + loads @ doubt + held
+        mean, own_bias, bias = mean + shift, own_bias + shift * excess, bias - shift
+        gain = self._gain(1 + excess, doubt, sensitivity, item_bias)
+        excess, doubt = excess + (gain - 1) * (1 + excess), doubt * gain**2
 
         # The spreads, and the best change of basis
         own_squares, own_spread = y.taste.T @ y.taste, bordered(covariance.sum(0), np.exp(log_off).sum(), rank)
         variances = [
             new_noise,
-            priors.user_bias.settled(user_bias, moved[0] @ moved[0], user_variance.sum(), users),
-            priors.item_bias.settled(item_bias, moved[1] @ moved[1], bias_variance.sum(), items),
+            priors.user_bias.settled(user_bias, own_bias @ own_bias, user_variance.sum(), users),
+            priors.item_bias.settled(item_bias, bias @ bias, bias_variance.sum(), items) / gain**2,
             priors.taste.settled(taste, own_squares.trace(), own_spread.trace(), users * rank),
+            priors.sensitivity.settled(sensitivity, excess @ excess, doubt.sum(), users),
         ]
         second = (bordered(own_squares, 0.0, rank) + own_spread) / variances[3]
         prior, stretch = self._basis(precision, squares, spread, second)
@@ -182,15 +198,25 @@ class Ratings:
         back = shrink[:live, :live]
         following = Point(
             mean,
-            moved[0],
+            own_bias,
             y.taste @ back,
             back @ covariance @ back,
             log_off + 2 * np.log(shrink[-1, -1]),
             np.log(weight),
+            excess,
+            np.log(doubt),
             np.log(variances),
             function_of(prior, np.log),
         )
         return Step(x, float(elbo), means, following)
+
+    def _gain(self, means: np.ndarray, doubts: np.ndarray, variance: float, item_bias: float) -> float:
+        """The best factor for all sensitivities, where the items' biases and their spread shrink to make up for it."""
+        prior = self.priors.item_bias
+        if prior.known or self.priors.sensitivity is ABSENT:
+            return 1.0
+        square, total = means @ means + doubts.sum() + 2 * variance * prior.rate / item_bias, means.sum()
+        return (total + math.sqrt(total**2 + 4 * square * variance * (len(means) + 2 * prior.shape))) / (2 * square)
 
     def _traits_energy(self, precision: np.ndarray, second: np.ndarray) -> float:
         prior, items = self.priors.traits, self.shape[1]
@@ -223,6 +249,10 @@ class Ratings:
         stretch = (second + 2 * prior.rate * np.linalg.inv(covariance)) / (users + 2 * prior.shape)
         root = function_of(stretch, np.sqrt)
         return root @ covariance @ root, stretch
+
+
+def _coordinates(x: Point) -> np.ndarray:
+    return np.column_stack([x.taste, x.bias + x.mean, x.excess])
 
 
 def _beyond(slope: np.ndarray, firm: np.ndarray, soft: np.ndarray) -> np.ndarray:
