@@ -1,5 +1,6 @@
 """The library's exceptions and warnings."""
 
+from collections.abc import Sequence
 from typing import Any
 
 
@@ -31,6 +32,11 @@ class NumericalError(ArithmeticError):
 
 class ConvergenceWarning(UserWarning):
     """A run ended before it converged."""
+
+
+def abridged(names: Sequence[str], most: int) -> str:
+    """The first few names, and how many more there are."""
+    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)
 
 
 class about:

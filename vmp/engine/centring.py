@@ -15,7 +15,7 @@ from ..errors import NumericalError
 from ..families import Gamma, Wishart
 from ..families.powers import is_further, power_of
 from ..graph.expansion.axes import Gate
-from ..graph.nodes import Variable, sizes
+from ..graph.nodes import Variable
 from ..kernels import linalg
 from .program import Program
 from .qfactors.base import Messages, QFactor
@@ -43,7 +43,7 @@ class Centring:
             variable for qfactor in program.qfactors for variable in qfactor.gaussians if variable not in fixed
         )
         self._limits = {v: _LOAD_PER_ENTRY * scale * self._entries(v) for v in gaussians}
-        self._sizes = {v: math.prod(sizes(v.plates) + v.shape) for v in self._limits}
+        self._sizes = {v: math.prod(v.full_shape) for v in self._limits}
         self._strain = dict.fromkeys(self._limits, 1.0)  # an upper bound on load / limit
         self._scaled = {
             qfactor: [
@@ -127,7 +127,7 @@ class Centring:
             raise NumericalError(SINGULAR.format(variable.name))
         if not deviation.any():
             return {}
-        self._strain[variable], shape = 1.0, sizes(variable.plates) + variable.shape
+        self._strain[variable], shape = 1.0, variable.full_shape
         mean = np.broadcast_to(self._program.origins.get(variable, 0.0) + deviation, shape)
         if self._is_gated(qfactor, variable) and not force:
             # One origin for all the components keeps the data's features free of the component axis.

@@ -13,7 +13,7 @@ from ..graph.expansion.polynomial import Moment, Term
 from ..graph.factor import VMP
 from ..graph.factor_graph import FactorGraph
 from ..graph.groups import CHAIN, Groups
-from ..graph.nodes import FactorNode, Variable, sizes
+from ..graph.nodes import FactorNode, Variable
 from ..kernels.special import IMPOSSIBLE
 from .choosing.discrete import join_discrete
 from .core import Core, State
@@ -127,7 +127,7 @@ def possible_states(engine: Core) -> Draws | None:
     found = milp(np.zeros(total), constraints=constraints, integrality=1, bounds=Bounds(lowest, 1), options=_PATIENCE)
     if found.x is not None:
         chosen = np.flatnonzero(found.x > 0.5) - firsts
-        return {x: chosen[nodes.of(x)].reshape(sizes(x.plates) + x.shape) for x in variables}
+        return {x: chosen[nodes.of(x)].reshape(x.full_shape) for x in variables}
     if found.status == 2:  # infeasible
         return None
     raise ModelError(

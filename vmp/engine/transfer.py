@@ -7,7 +7,6 @@ import numpy as np
 
 from ..families import Gaussian
 from ..families.categorical import Discrete
-from ..graph.nodes import sizes
 from ..kernels import linalg
 from ..kernels.contraction.tensors import cut
 from ..kernels.roots import is_singular
@@ -52,9 +51,7 @@ def row_arrays(qfactor: QFactor, messages: Messages, plates: Collection[str]) ->
     """Some messages to a q-factor, with the origins that they are about."""
     members, arrays = {variable.name: variable for variable in qfactor.variables}, named(messages)
     for variable in (variable for variable in qfactor.gaussians if variable in qfactor.origins):
-        arrays[variable.name, ORIGIN] = np.broadcast_to(
-            qfactor.origins[variable], sizes(variable.plates) + variable.shape
-        )
+        arrays[variable.name, ORIGIN] = np.broadcast_to(qfactor.origins[variable], variable.full_shape)
     (plate,) = (plate for plate in qfactor.variables[0].plates if plate.name in plates)
     axes = {(name, x): qfactor.plates_of((members[name], x)).index(plate) for name, x in arrays}
     return RowArrays(plate.name, arrays, axes)
@@ -66,7 +63,7 @@ def take_origins(engine: Core, qfactor: QFactor, given: RowArrays) -> QFactor:
     for variable in qfactor.gaussians:
         origin = given.arrays.get((variable.name, ORIGIN), 0.0)
         if np.any(origin != qfactor.origins.get(variable, 0.0)):
-            moves[variable] = np.broadcast_to(origin, sizes(variable.plates) + variable.shape).copy()
+            moves[variable] = np.broadcast_to(origin, variable.full_shape).copy()
     if moves:
         engine.move_origins(moves)
     return engine.program.qfactor_of[qfactor.variables[0]]

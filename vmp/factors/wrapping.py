@@ -75,7 +75,7 @@ class Wrapping(Distribution):
 
 def require_continuous(wrapper: str, distribution: Any, others: tuple[type, ...] = ()) -> None:
     """Its `law` must be that of its own log-density, and not of a base class's."""
-    stated = next((vars(base) for base in type(distribution).__mro__ if "log_density" in vars(base)), {})
+    stated: Any = next((vars(base) for base in type(distribution).__mro__ if "log_density" in vars(base)), {})
     if not (isinstance(distribution, others) or (isinstance(distribution, Continuous) and "law" in stated)):
         raise ModelError(f"{wrapper} takes {CONTINUOUS}, and {distribution!r} is none of them.")
 

@@ -152,9 +152,6 @@ def given_seen(distribution: Any, values: np.ndarray) -> Any:
     return Student.correlated(family, learned[..., None], centre, matrix)
 
 
-def full_gaussian(family: Any, location: np.ndarray, cov: Any = None, precision: Any = None) -> FullGaussian:
-    """From one of its two matrices."""
-    inverse, logdet = linalg.invert(precision if cov is None else cov)
-    if cov is None:
-        return FullGaussian(family, location, inverse, precision, logdet)
+def full_gaussian(family: Any, location: np.ndarray, cov: np.ndarray) -> FullGaussian:
+    inverse, logdet = linalg.invert(cov)
     return FullGaussian(family, location, cov, inverse, -logdet)

@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ..errors import abridged
+
 if TYPE_CHECKING:
     from .fit import Fit
 
@@ -54,8 +56,7 @@ def mimebundle(fit: "Fit", include: Any = None, exclude: Any = None) -> Any:
 
 
 def listing(fit: "Fit") -> str:
-    names = list(fit)
-    listed = ", ".join(names[:12]) + (f" and {len(names) - 12:,} more" if len(names) > 12 else "")
+    listed = abridged(list(fit), 12)
     error = f" ± {fit.elbo_se:.2g}" if fit.elbo_se else ""
     bound = f"log_evidence={fit.log_evidence:.10g}" if fit.elbo == -np.inf else f"elbo={fit.elbo:.10g}"
     return f"Fit({bound}{error}, {fit.stop_reason} after {fit.sweeps} sweeps; variables: {listed})"

@@ -144,7 +144,10 @@ class Fit:
         variable = self.graph[name]
         if self._is_predicted(variable):
             return self._predictive(variable)
-        own = Marginal(name, variable.plates, self._posterior_of(name).marginal(variable), variable)
+        return self._marginal(variable, self._posterior_of(name))
+
+    def _marginal(self, variable: Variable, posterior: Posterior) -> Marginal:
+        own = Marginal(variable.name, variable.plates, posterior.marginal(variable), variable)
         plain = self.graph.q != AUTO or isinstance(variable.family, Discrete)
         return own if plain else CorrectedMarginal(own, lambda: self._corrections)
 

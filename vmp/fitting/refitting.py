@@ -8,14 +8,11 @@ from typing import Any, Self
 from ..engine.core import Core, State
 from ..engine.inputs import layout
 from ..engine.shortcuts.topic_model import free_concentrations
-from ..families.categorical import Discrete
 from ..graph.data.rebind import given_values
 from ..graph.factor_graph import FactorGraph
-from ..graph.groups import AUTO
 from ..graph.nodes import Data, Variable
 from ..options import generator
 from ..posterior.beliefs import Posterior
-from ..posterior.correction.marginals import CorrectedMarginal
 from ..posterior.correction.shifts import Corrections
 from ..posterior.marginal import Marginal
 from .engine import Engine
@@ -165,9 +162,7 @@ class Refit(Fit):
         key = getattr(name, "name", name)
         if not self._holds(key) or self._beliefs.qfactor(variable := self.graph[key]) not in self._whole:
             return super().__getitem__(name)
-        own = Marginal(key, variable.plates, self._beliefs.marginal(variable), variable)
-        plain = self.graph.q != AUTO or isinstance(variable.family, Discrete)
-        return own if plain else CorrectedMarginal(own, lambda: self._corrections)
+        return self._marginal(variable, self._beliefs)
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = {"saved": self.saved} | super().__getstate__() | {"_beliefs": None, "_whole": set()}

@@ -19,7 +19,7 @@ from ..graph.data.absent import is_absent, refuse
 from ..graph.data.rows import holds_values, row_plates
 from ..graph.factor_graph import FactorGraph
 from ..graph.groups import AUTO, SCOPES
-from ..graph.nodes import FactorNode, Variable, sizes
+from ..graph.nodes import FactorNode, Variable
 from ..io import archive
 from ..io.model import ModelReader, ModelWriter
 from ..io.posterior import Stated, origins_of, set_beliefs, state_beliefs
@@ -149,7 +149,7 @@ def fit_of(document: dict[str, Any], values: Reader, custom: list[str]) -> Fit:
     vars(fit).update(elbo_se=float(run["elbo_se"]), holds_all_data=bool(run["holds_all_data"]))
     fit.caveat = str(run.get("caveat", ""))
     if (stated := values.decode(document.get("corrections"))) is not None:
-        fit._corrections = Corrections.restored(stated, lambda name: sizes(graph[name].plates) + graph[name].shape)
+        fit._corrections = Corrections.restored(stated, lambda name: graph[name].full_shape)
         fit._uncorrected = fit._corrections.otherwise
     return fit
 

@@ -276,4 +276,4 @@ def _family(variable: Any) -> Any:
 
 
 def _with_leaves(factor: Factor, leaves: Mapping[Expression, Expression]) -> Factor:
-    return factor.with_arguments({port: x.rewritten(leaves.get) for port, x in factor.arguments.items()})
+    return factor.rewritten(leaves.get)

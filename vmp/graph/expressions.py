@@ -75,6 +75,11 @@ class Expression:
     __pandas_priority__ = 10_000
     __iter__ = None
 
+    @property
+    def full_shape(self) -> Shape:
+        """(*plates, *shape): that of its values at all the plates' elements."""
+        return tuple([plate.size for plate in self.plates]) + self.shape
+
     def with_children(self, *children: "Expression") -> "Expression":
         """The same operation on other operands."""
         return self

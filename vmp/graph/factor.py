@@ -128,6 +128,10 @@ class Factor(ABC):
         changed.arguments = dict(arguments)
         return changed
 
+    def rewritten(self, replacement: Callable[[Any], Expression | None]) -> Self:
+        """With each argument rewritten, as by `Expression.rewritten`."""
+        return self.with_arguments({port: x.rewritten(replacement) for port, x in self.arguments.items()})
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{port}={value}' for port, value in self.arguments.items())})"
 

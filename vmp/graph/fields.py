@@ -102,8 +102,7 @@ def free_field(graph: FactorGraph) -> FactorGraph:
                         f"{node.name!r} reads {other.name!r}, so the normalising constant of the learned Potentials "
                         "would depend on that too. Give it a known value, or make it a variable of a Potential."
                     )
-            arguments = {port: argument.rewritten(free.get) for port, argument in node.factor.arguments.items()}
-            factor = node.factor.with_arguments(arguments)
+            factor = node.factor.rewritten(free.get)
             nodes.append(FactorNode(node.name, factor, node.plates, free.get(node.out), node.steps))
     field = graph_of(nodes)
     field.groups = Groups(x for x in graph.groups.declared() if x.kind == CHAIN).mapped(free.get)

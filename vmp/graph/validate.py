@@ -1,7 +1,7 @@
 """Finding the faults in a factor when it is added."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from ..families.categorical import Discrete
 from ..families.domains import NOT_NEGATIVE, POSITIVE, POSITIVE_DEFINITE, POSITIVE_SEMIDEFINITE, REAL, Domain
 from .data.arrays import culprit, outside, require_memory
 from .evaluate import evaluate
-from .expressions import Apply, Choice, Constant, Expression, Pick, Position, Previous, Product, referent
+from .expressions import Add, Apply, Choice, Constant, Expression, Pick, PlateSum, Position, Previous, Product, referent
 from .factor import Distribution
 from .functions import as_power
 from .nodes import Data, FactorNode, Variable
@@ -94,6 +94,15 @@ def _quietly(expression: Expression) -> np.ndarray:
 def is_unknown(expression: Expression) -> bool:
     """Whether it reads or indexes by a variable that is not wholly observed."""
     return not expression.complete if isinstance(expression, Variable) else any(map(is_unknown, expression.children))
+
+
+def is_linear(expression: Expression, reads: Callable[[Expression], bool]) -> bool:
+    """Whether it only adds, indexes and scales the parts for which `reads` holds."""
+    children = [child for child in expression.children if reads(child)]
+    if not children:
+        return True
+    allowed = isinstance(expression, Add | Choice | PlateSum) or (isinstance(expression, Product) and len(children) < 2)
+    return allowed and all(is_linear(child, reads) for child in children)
 
 
 def known_parts(expression: Expression) -> Iterator[Expression]:

@@ -9,7 +9,7 @@ import numpy as np
 from ..engine.qfactors.base import Parameters, QFactor
 from ..families import Gaussian
 from ..graph.batching import Batching
-from ..graph.nodes import Variable, sizes
+from ..graph.nodes import Variable
 from ..posterior.beliefs import Posterior
 from .values import Reader, Writer
 
@@ -77,7 +77,7 @@ def origins_of(beliefs: list[Stated], batching: Batching) -> dict[Variable, np.n
         variables = dict.fromkeys(batching.place(batching.original[name]).node for name in stated.variables)
         origins |= {variable: origin for variable, origin in zip(variables, stated.origins) if origin is not None}
     for variable, origin in origins.items():
-        fits = origin.shape[::-1] == (sizes(variable.plates) + variable.shape)[::-1][: origin.ndim]
+        fits = origin.shape[::-1] == variable.full_shape[::-1][: origin.ndim]
         if not (isinstance(variable.family, Gaussian) and fits and np.isfinite(origin).all()):
             raise ValueError(f"{variable.name!r} cannot have the origin that it is given")
     return origins
@@ -103,7 +103,7 @@ def _receive(qfactor: QFactor, stated: Stated) -> None:
     if not np.isfinite(qfactor.entropy()):
         raise ValueError(f"the belief of {qfactor.name!r} is not a distribution")
     for variable in () if qfactor.implicit else qfactor.variables:
-        np.broadcast_to(qfactor.marginal(qfactor.belief, variable).mean, sizes(variable.plates) + variable.shape)
+        np.broadcast_to(qfactor.marginal(qfactor.belief, variable).mean, variable.full_shape)
 
 
 # The release that reads a file may fold like nodes into other groups than the one that wrote it.
@@ -143,6 +143,6 @@ def _stack(parts: list[Stated], like: Variable) -> Stated:
         name: np.stack(np.broadcast_arrays(*(x.parameters[name] for x in parts))) for name in first.parameters
     }
     if any(part.origins[0] is not None for part in parts):
-        zero = np.zeros(sizes(like.plates) + like.shape)
+        zero = np.zeros(like.full_shape)
         origin = np.stack([zero if part.origins[0] is None else zero + part.origins[0] for part in parts])
     return Stated([part.variables[0] for part in parts], True, first.kind, parameters, [origin], first.given)

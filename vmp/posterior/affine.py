@@ -9,27 +9,19 @@ from ..families.averaged import averaged
 from ..families.densities import full_gaussian
 from ..families.gaussian import DiagonalGaussian
 from ..graph.definitions import Definition
-from ..graph.expressions import Add, Choice, Expression, PlateSum, Product
-from ..graph.nodes import Variable, sizes
-from ..graph.validate import is_unknown
+from ..graph.expressions import Expression, PlateSum
+from ..graph.nodes import Variable
+from ..graph.validate import is_linear, is_unknown
 from .prediction.moments import gaussian_moments
 from .prediction.query import Query
 
 
-def _is_affine(expression: Expression) -> bool:
-    if isinstance(expression, Variable) and not expression.complete:
-        return isinstance(expression.family, Gaussian) and expression.observed is None
-    if not (unknown := list(filter(is_unknown, expression.children))):
-        return True
-    if isinstance(expression, Choice):
-        return not any(map(is_unknown, expression.children[1:])) and _is_affine(unknown[0])
-    linear = isinstance(expression, Add | PlateSum) or (isinstance(expression, Product) and len(unknown) == 1)
-    return linear and all(map(_is_affine, unknown))
-
-
 def affine_distribution(query: Query, expression: Expression) -> Any:
     """Each element's own, (*plates, *value); None if it takes draws."""
-    if not (is_unknown(expression) and _is_affine(expression)) or len(expression.shape) > 1:
+    latent = [x for x in expression.walk() if isinstance(x, Variable) and not x.complete]
+    if not (latent and all(isinstance(x.family, Gaussian) and x.observed is None for x in latent)):
+        return None
+    if len(expression.shape) > 1 or not is_linear(expression, is_unknown):
         return None
     if any(isinstance(x, PlateSum) for x in expression.walk()):  # it would read the covariance of every pair
         return None
@@ -43,7 +35,7 @@ def affine_distribution(query: Query, expression: Expression) -> Any:
     found = gaussian_moments(query, expression, expression.plates, full=bool(expression.shape))
     if found is None or found.scaled is not None:
         return None
-    family, shape = Gaussian(expression.shape), sizes(expression.plates) + expression.shape
+    family, shape = Gaussian(expression.shape), expression.full_shape
     mean = np.broadcast_to(found.mean, shape)
     if expression.shape:
         return full_gaussian(family, mean, found.spread)

@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 
 from ..engine.choosing.discrete import LOOPY
 from ..engine.rules.kinds import RULES
+from ..errors import abridged
 from ..graph.factor_graph import FactorGraph
 from ..graph.groups import CHAIN, DISCRETE, FACTORIZED, GAUSSIAN, PREDICTIVE, SCALED, Group
 from ..graph.nodes import Variable
@@ -114,6 +115,4 @@ def _form(group: Group, graph: FactorGraph) -> str:
 
 def _listed(names: Iterable[str]) -> str:
     names = list(names)
-    if len(names) > _MOST_NAMES:
-        return f"{', '.join(names[: _MOST_NAMES - 1])} and {len(names) - _MOST_NAMES + 1:,} more"
-    return ", ".join(names)
+    return abridged(names, _MOST_NAMES - (len(names) > _MOST_NAMES))

@@ -23,7 +23,7 @@ _FEW = 64  # numbers, of a much larger joint, that are cheaper to draw from thei
 
 def entries(node: Any) -> int:
     """How many numbers one value of a variable or an expression holds, across its plates."""
-    return math.prod(sizes(node.plates) + node.shape)
+    return math.prod(node.full_shape)
 
 
 class Posterior:
@@ -153,9 +153,7 @@ class Posterior:
         cov = np.block([[block.reshape(entries(a), -1) for block in row] for a, row in zip(variables, rows)])
         flat = noise.standard_normal((n, len(cov))) @ np.linalg.cholesky(cov).T
         parts = np.split(flat, np.cumsum([entries(variable) for variable in variables[:-1]], dtype=int), 1)
-        return {
-            x: self.marginal(x).mean + part.reshape(n, *sizes(x.plates), *x.shape) for x, part in zip(variables, parts)
-        }
+        return {x: self.marginal(x).mean + part.reshape(n, *x.full_shape) for x, part in zip(variables, parts)}
 
     def log_density(self, variable: Variable, draws: Draws) -> np.ndarray:
         """log q (n,) of a joint q-factor's draws."""

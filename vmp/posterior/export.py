@@ -65,7 +65,7 @@ def to_arviz(
     small = draws * sum(map(entries, observed)) <= _MOST_ENTRIES
     wanted = [option if option is not None or small else False for option in (log_likelihood, posterior_predictive)]
     drawn, logs, replicates = _draws(fit, [x for one in variables for x in variables_of(one)], draws, rng, *wanted)
-    posterior = {x.name: np.broadcast_to(evaluate(x, drawn), (draws, *sizes(x.plates), *x.shape)) for x in variables}
+    posterior = {x.name: np.broadcast_to(evaluate(x, drawn), (draws, *x.full_shape)) for x in variables}
 
     def dim(plate: Any) -> str:  # ArviZ keeps two names for itself
         return plate.name + "_" * (plate.name in ("chain", "draw"))

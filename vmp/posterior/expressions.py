@@ -11,7 +11,6 @@ from ..families.spliced import Picked
 from ..graph.definitions import Coordinates, Definition
 from ..graph.evaluate import evaluate
 from ..graph.expressions import Expression
-from ..graph.nodes import sizes
 from .affine import affine_distribution
 from .conditioned.mixture import MixedMarginal
 from .marginal import Marginal
@@ -26,7 +25,7 @@ def _distribution(query: Query, expression: Expression) -> Marginal:
         own = Marginal(repr(expression), expression.plates, exact, labelled)
         return MixedMarginal(own, own.distribution, partial(_draws, query, expression), labelled, own._title())
     shape, batches = (
-        (*sizes(expression.plates), *expression.shape),
+        expression.full_shape,
         Batches(query, [expression], variables_of(expression)),
     )
     draws = np.concatenate([np.broadcast_to(evaluate(expression, x), (size, *shape)) for size, x in batches])
@@ -35,7 +34,7 @@ def _distribution(query: Query, expression: Expression) -> Marginal:
 
 def _draws(query: Query, expression: Expression, n: int, rng: np.random.Generator) -> np.ndarray:
     values = evaluate(expression, query.draw(variables_of(expression), n, rng))
-    return np.array(np.broadcast_to(values, (n, *sizes(expression.plates), *expression.shape)))
+    return np.array(np.broadcast_to(values, (n, *expression.full_shape)))
 
 
 def marginal_of(fit: Any, expression: Expression) -> Marginal:

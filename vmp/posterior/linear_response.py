@@ -179,7 +179,7 @@ class LinearResponse:
         total = first.added.T @ second.added - first.removed.T @ second.removed
         own = qfactor.covariance(qfactor.belief, a.variable, b.variable) if b.variable in qfactor.variables else None
         if own is not None:
-            return total + own.reshape(math.prod(sizes(a.variable.plates) + a.variable.shape), -1)[a.place, b.place]
+            return total + own.reshape(math.prod(a.variable.full_shape), -1)[a.place, b.place]
         if a.name != b.name:
             return total
         own = self._linearization.own_covariance(a) if qfactor.time is not None else np.zeros(total.shape)

@@ -10,7 +10,7 @@ from ..families.categorical import Discrete
 from ..graph.evaluate import evaluate
 from ..graph.expressions import Expression
 from ..graph.factor_graph import FactorGraph
-from ..graph.nodes import Named, Variable, sizes
+from ..graph.nodes import Named, Variable
 from ..options import generator, require_count
 from .prediction.conditional import conditional
 from .prediction.query import Query, require_room
@@ -56,7 +56,7 @@ def sample(query: Query, names: list[str], n: int, of: Any, seed: Any, labels: b
     require_room(n, wanted)
     query.decimates = True
     draws = query.draw([part for x in wanted for part in variables_of(x)], n, generator(seed))
-    arrays = [np.array(np.broadcast_to(evaluate(x, draws), (n, *sizes(x.plates), *x.shape))) for x in wanted]
+    arrays = [np.array(np.broadcast_to(evaluate(x, draws), (n, *x.full_shape))) for x in wanted]
     if labels:
         arrays = [named_states(x, own) if isinstance(x, Variable) else own for x, own in zip(wanted, arrays)]
     return dict(zip(names, arrays)) if of is None else arrays if several else arrays[0]
@@ -104,7 +104,7 @@ def _predicted_probs(fit: Any, variable: Variable, states: dict[Variable, np.nda
         return fit[variable.name].probs
     given = {x: np.asarray(states[x] if x in states else fit[x.name].mean)[None] for x in parents}
     probs = conditional(density, given).probs
-    return np.broadcast_to(probs[0], (*sizes(variable.plates), *variable.shape, probs.shape[-1]))
+    return np.broadcast_to(probs[0], (*variable.full_shape, probs.shape[-1]))
 
 
 def named_states(variable: Variable, states: Any) -> Any:

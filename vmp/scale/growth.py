@@ -110,7 +110,7 @@ def widened(
 
     origins = dict(known.origins)
     for name in origins.keys() & shapes:
-        origins[name] = padded(name, np.broadcast_to(origins[name], sizes(old[name].plates) + old[name].shape))
+        origins[name] = padded(name, np.broadcast_to(origins[name], old[name].full_shape))
     larger = {*shapes, *(joint[0].name for joint in _gaussian_joints(old) if any(v.name in shapes for v in joint))}
     beliefs = {name: belief for name, belief in known.beliefs.items() if name not in larger}
     held = {key: (on_shared if key in known.pairs else padded)(key[0], x) for key, x in held.items()}

@@ -17,7 +17,6 @@ from ..graph.data.absent import is_absent
 from ..graph.factor import VMP
 from ..graph.factor_graph import FactorGraph
 from ..graph.groups import DISCRETE, PREDICTIVE
-from ..graph.nodes import sizes
 from ..graph.plates import Plate
 from ..options import require_count
 from .bayes_nets import as_cards, is_bayes_net, without_table_plates
@@ -137,7 +136,7 @@ def _apart(subject: FactorGraph | Fit, graph: FactorGraph) -> dict[str, str]:
 def summarised(fit: Fit, node: Node) -> list[Any]:
     """A node's latent variables, unless their beliefs are too large to build for a picture."""
     latent = [x for x in node.sources if node.kind == "variable" and x.name in fit]
-    size = sum(math.prod(sizes(x.plates) + x.shape) * getattr(x.family, "states", 1) for x in latent)
+    size = sum(math.prod(x.full_shape) * getattr(x.family, "states", 1) for x in latent)
     if size > _LARGEST or node.source.name in getattr(fit, "deferred", ()):
         return []
     return [x for x in latent if fit.graph.groups.kind_of(x) != PREDICTIVE or _can_predict(fit, x.name)]

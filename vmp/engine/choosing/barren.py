@@ -12,7 +12,7 @@ from ...graph.expansion.expand import Expander
 from ...graph.expansion.polynomial import Function
 from ...graph.factor_graph import FactorGraph
 from ...graph.groups import CHAIN, FACTORIZED, SCALED
-from ...graph.nodes import FactorNode, Variable, sizes
+from ...graph.nodes import FactorNode, Variable
 from ..checks import parents_first
 from ..rules.slots import is_asked
 
@@ -47,7 +47,7 @@ def left_out(barren: list[Variable], graph: FactorGraph, inexact: set[Variable])
             stays = len(graph.factors_of(variable)) == 1 and all(x.observed is None for x in parents)
         else:
             sort = Discrete if isinstance(variable.family, Discrete) else Gaussian
-            small = sort is Discrete or math.prod(sizes(variable.plates) + variable.shape) <= _SMALL
+            small = sort is Discrete or math.prod(variable.full_shape) <= _SMALL
             stays = not parents or (small and all(isinstance(x.family, sort) for x in (variable, *parents)))
             for node in graph.densities(variable) if stays else ():
                 if node.form not in conjugate:

@@ -267,4 +267,4 @@ class _Chooser:
 
 
 def _width(members: Iterable[Variable]) -> int:
-    return sum(math.prod(sizes(member.plates) + member.shape) for member in members)
+    return sum(math.prod(member.full_shape) for member in members)

@@ -90,7 +90,7 @@ def _across(members: Members, couplings: Iterable[Coupling]) -> tuple[Plate, ...
 
 
 def _width(members: Iterable[Variable]) -> int:
-    return sum(math.prod(sizes(member.plates) + member.shape) for member in members)
+    return sum(math.prod(member.full_shape) for member in members)
 
 
 class _Chooser:

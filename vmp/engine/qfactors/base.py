@@ -83,7 +83,7 @@ class QFactor(ABC):
         self.variables, self.plates, self.layout, self.shape = variables, plates, plates, sizes(plates)
         self.name = ", ".join(variable.name for variable in variables)
         self.size = math.prod(self.shape)
-        self.weight = sum(math.prod(sizes(v.plates) + v.shape) for v in variables)  # its number of coordinates
+        self.weight = sum(math.prod(v.full_shape) for v in variables)  # its number of coordinates
         self.source = Source()
         self.belief: Any = None
         self.origins: dict[Variable, np.ndarray] = {}
@@ -166,7 +166,7 @@ class QFactor(ABC):
     def mean_of(self, variable: Variable) -> np.ndarray:
         """Its present mean (*plates, *shape), with its origin put back."""
         mean = self.marginal(self.belief, variable).mean + self.origins.get(variable, 0.0)
-        return np.broadcast_to(mean, sizes(variable.plates) + variable.shape)
+        return np.broadcast_to(mean, variable.full_shape)
 
     def near(self, values: dict[Variable, np.ndarray]) -> Any:
         """A proper belief with almost no spread about the values (*plates, *shape), less their origins."""
@@ -183,7 +183,7 @@ class QFactor(ABC):
         `noise`, if given, stands in for `rng` where standard normals are drawn. A `correlated` kind overrides this.
         """
         (variable,) = self.variables
-        size = (samples, *sizes(variable.plates), *variable.shape)
+        size = (samples, *variable.full_shape)
         return {variable: self.marginal(belief, variable).draw(noise if noise and self.gaussians else rng, size)}
 
     def log_density(self, belief: Any, values: Draws) -> np.ndarray:
@@ -281,7 +281,7 @@ class QFactor(ABC):
         (variable,) = self.variables
         marginal: Any = self.marginal(belief, variable)
         states = marginal.most_probable_path if self.correlated else marginal.probs.argmax(-1)
-        return {variable: np.broadcast_to(states, sizes(variable.plates) + variable.shape)}
+        return {variable: np.broadcast_to(states, variable.full_shape)}
 
     # What a q-factor with Gaussians adds
 

@@ -13,7 +13,7 @@ from ...families.powers import is_further
 from ...families.scaled_gaussian import SCALED, NormalGamma, NormalWishart, ScaledGaussian
 from ...graph.factor_graph import FactorGraph
 from ...graph.groups import Group
-from ...graph.nodes import Variable, sizes
+from ...graph.nodes import Variable
 from ...kernels import linalg, special
 from .base import Draws, Key, Messages, Parameters, QFactor, by_statistic
 from .inbox import Inbox
@@ -30,7 +30,7 @@ class ScaledGaussianQ(QFactor):
     def __init__(self, gaussian: Variable, precision: Variable) -> None:
         super().__init__((gaussian, precision), precision.plates)
         self.gaussian, self.precision, self.gaussians, self.layout = gaussian, precision, (gaussian,), gaussian.plates
-        self._copies = sizes(gaussian.plates) + gaussian.shape
+        self._copies = gaussian.full_shape
         # A Gamma precision is held with the Gaussian's axes, of length 1 where one precision is shared.
         self._shared = tuple(i for i, plate in enumerate(gaussian.plates) if plate not in precision.plates)
         if not precision.shape:
@@ -122,7 +122,7 @@ class ScaledGaussianQ(QFactor):
 
     def draw(self, belief: Any, rng: np.random.Generator, samples: int, noise: Any = None) -> Draws:
         precision, gaussian = self.precision, self.gaussian
-        scales = self.marginal(belief, precision).draw(rng, (samples, *sizes(precision.plates), *precision.shape))
+        scales = self.marginal(belief, precision).draw(rng, (samples, *precision.full_shape))
         values = self._given(belief, scales).draw(noise or rng, (samples, *self._copies))
         return {precision: scales, gaussian: values}
 

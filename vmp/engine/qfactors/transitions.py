@@ -44,7 +44,7 @@ def _on_plates(expression: Expression, node: FactorNode, shape: tuple[int, ...],
 
 def _parents_at(expression: Expression, value: Callable[[Variable], Any]) -> dict[Variable, np.ndarray]:
     latent = dict.fromkeys(x for x in expression.walk() if isinstance(x, Variable) and not x.complete)
-    return {x: np.broadcast_to(value(x), (1, *sizes(x.plates), *x.shape)) for x in latent}
+    return {x: np.broadcast_to(value(x), (1, *x.full_shape)) for x in latent}
 
 
 def affine_map(
@@ -203,7 +203,7 @@ class Step:
         states = max(getattr(x.family, "states", 0) for x in self.node.variables)
 
         def value(trial: int, parent: Variable) -> Any:
-            shape = sizes(parent.plates) + parent.shape
+            shape = parent.full_shape
             if isinstance(parent.family, Discrete):
                 return (
                     trial % parent.family.states if trial < states else rng.integers(parent.family.states, size=shape)

@@ -15,7 +15,7 @@ from ...families import Wishart
 from ...families.base import with_ndim
 from ...families.categorical import RARE, Discrete
 from ...graph.expansion.axes import aligned
-from ...graph.nodes import Variable, sizes
+from ...graph.nodes import Variable
 from ...graph.plates import Plate
 from ..qfactors.base import Key, Messages, QFactor
 from .tangents import STEP, Reading
@@ -122,7 +122,7 @@ def _read(qfactor: QFactor, natural: Messages, wanted: dict[Wanted, Wanted]) -> 
 
 
 def _mean(qfactor: QFactor, variable: Variable) -> np.ndarray:
-    return np.broadcast_to(qfactor.marginal(qfactor.belief, variable).mean, sizes(variable.plates) + variable.shape)
+    return np.broadcast_to(qfactor.marginal(qfactor.belief, variable).mean, variable.full_shape)
 
 
 class Basis(NamedTuple):

@@ -20,7 +20,7 @@ from ...kernels.contraction.changing import Changing, derived
 from .. import terms
 from ..qfactors.base import QFactor
 from ..qfactors.implicit import LARGE
-from ..shortcuts.topic_model import Side, TopicModel, emits_words
+from ..shortcuts.topic_model import DirichletRows, TopicModel, emits_words
 from .base import StoredMessages, Tables
 
 if TYPE_CHECKING:
@@ -109,7 +109,7 @@ class CollapsedTopics(StoredMessages):
 
     @property
     def _shapes(self) -> list[tuple[int, ...]]:
-        return [sizes(side.variable.plates) + side.variable.shape for side in self._sides]
+        return [side.variable.full_shape for side in self._sides]
 
     @cached_property
     def _tokens(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -160,7 +160,7 @@ class CollapsedTopics(StoredMessages):
 
         return [Term(x.coefficient, tuple(map(known, x.atoms))) for x in self.program.expander.factor(node, True)]
 
-    def _to_concentration(self, side: Side, message: Changing) -> Polynomial:
+    def _to_concentration(self, side: DirichletRows, message: Changing) -> Polynomial:
         learned: Any = side.learned
         own, share = tuple(map(Axis, learned.shape)), 1 / side.variable.plates[0].size
         rows = [Table(derived(lambda both, i=i: np.asarray(both[i]), message), own) for i in range(2)]

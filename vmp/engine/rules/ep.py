@@ -18,7 +18,7 @@ from ...graph.data.arrays import at, first
 from ...graph.expansion.axes import Axis
 from ...graph.expansion.polynomial import Polynomial
 from ...graph.factor_graph import FactorGraph
-from ...graph.nodes import FactorNode, sizes
+from ...graph.nodes import FactorNode
 from ...kernels.contraction.tensors import Cell
 from . import ep_choice
 from .base import StoredMessages, Tables
@@ -273,7 +273,7 @@ def _moved_by(site: np.ndarray, shift: np.ndarray) -> np.ndarray:
 def _common_precision(qfactor: Any) -> float:
     """The sum of all the entries of the precision of a q-factor with one Gaussian."""
     belief, (variable,) = qfactor.belief, qfactor.variables
-    shape = sizes(variable.plates) + variable.shape
+    shape = variable.full_shape
     raised, present = (
         qfactor.natural(x)[variable, "x"] for x in (qfactor.shifted(belief, variable, np.ones(shape)), belief)
     )

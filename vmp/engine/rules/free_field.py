@@ -14,15 +14,11 @@ from ...graph.batching import Batching
 from ...graph.factor_graph import FactorGraph
 from ...graph.fields import free_field
 from ...graph.groups import AUTO
-from ...graph.nodes import Variable, sizes
+from ...graph.nodes import Variable
 
 _MOST_SWEEPS, _STILL = 400, 1e-9  # and the last move in sds
 _PHASE_SWEEPS = 20  # from each start. Near a transition no number is enough, and a fixed one keeps Z smooth.
 _NUDGE = 1e-4
-
-
-def shape_of(weight: Variable) -> tuple[int, ...]:
-    return sizes(weight.plates) + weight.shape
 
 
 class FreeField:
@@ -47,7 +43,7 @@ class FreeField:
         """Whether the messages settle in so many sweeps."""
         engine = self.engine
         for weight, span in self._weights.items():
-            qfactor, values = engine.qfactor_of[weight], point[span].reshape(shape_of(weight))
+            qfactor, values = engine.qfactor_of[weight], point[span].reshape(weight.full_shape)
             engine.assign(
                 qfactor, qfactor.propose({(weight, "x"): values, (weight, "square"): np.full(values.shape, -0.5)})
             )
@@ -62,7 +58,7 @@ class FreeField:
         return False
 
     def _sent(self) -> np.ndarray:
-        sent = (np.broadcast_to(self.engine.qfactor_of[x].messages()[x, "x"], shape_of(x)) for x in self._weights)
+        sent = (np.broadcast_to(self.engine.qfactor_of[x].messages()[x, "x"], x.full_shape) for x in self._weights)
         return np.concatenate([message.ravel() for message in sent])
 
     def _evidence(self) -> float:

@@ -17,10 +17,11 @@ from scipy import sparse
 from ...families import Gaussian
 from ...families.base import with_ndim
 from ...graph.evaluate import along, evaluate
-from ...graph.expressions import Add, Apply, Choice, Expression, Opaque, PlateSum, Product, as_expression
+from ...graph.expressions import Apply, Choice, Expression, Opaque, PlateSum, Product, as_expression
 from ...graph.factor import Threshold
 from ...graph.factor_graph import FactorGraph
 from ...graph.nodes import FactorNode, Variable, sizes
+from ...graph.validate import is_linear
 from ...kernels.quadrature import thresholds, tilted
 
 Test = Callable[[Expression], bool]
@@ -163,7 +164,7 @@ def _likelihood(node: FactorNode, latent: set[Expression], closed: bool) -> Like
         return any(part in latent for part in as_expression(expression).walk())
 
     form = node.factor.threshold(*(() if node.out is None else (node.out,)), **node.factor.arguments)
-    linear = form is not None and all(_is_linear(as_expression(x), reads) for x in form[:3])
+    linear = form is not None and all(is_linear(as_expression(x), reads) for x in form[:3])
     if closed and form is not None and linear and not any(x is not None and reads(x) for x in form[3:]):
         return ByThreshold(node, form, reads(form.low) or reads(form.high))
     for predictor, stand_in, density in _substitutions(node, reads):
@@ -188,18 +189,10 @@ def _latent_gaussians(node: FactorNode, graph: FactorGraph) -> set[Expression]:
     return set(latent)
 
 
-def _is_linear(expression: Expression, reads: Test) -> bool:
-    children = [child for child in expression.children if reads(child)]
-    if not children:
-        return True
-    allowed = isinstance(expression, Add | Choice | PlateSum) or (isinstance(expression, Product) and len(children) < 2)
-    return allowed and all(_is_linear(child, reads) for child in children)
-
-
 def _outermost_linear(expression: Expression, reads: Test) -> Iterator[Expression]:
     """The linear expressions on the way down to the first latent variable."""
     while True:
-        if _is_linear(expression, reads):
+        if is_linear(expression, reads):
             yield expression
         if not expression.children:
             return
@@ -216,8 +209,7 @@ def _substitutions(node: FactorNode, reads: Test) -> Iterator[tuple[Expression, 
             if root is density:
                 yield predictor, stand_in, density.rewritten(swap)
             else:  # before the density is formed, which may merge the predictor into a longer sum
-                factor = node.factor.with_arguments({port: x.rewritten(swap) for port, x in arguments.items()})
-                yield predictor, stand_in, replace(node, factor=factor).log_density()
+                yield predictor, stand_in, replace(node, factor=node.factor.rewritten(swap)).log_density()
 
 
 def _is_pointwise(expression: Expression, stand_in: Variable) -> bool:

@@ -21,7 +21,7 @@ from ...graph.fields import Normalizer
 from ...graph.nodes import FactorNode
 from ...kernels.contraction.changing import Changing, derived
 from .base import StoredMessages, Tables
-from .free_field import FreeField, shape_of
+from .free_field import FreeField
 
 if TYPE_CHECKING:
     from ..program import Program
@@ -47,7 +47,7 @@ class LaplaceNormalizer(StoredMessages):
         super().__init__(node, program)
         if program.held:
             raise ModelError("new elements cannot have weights of their own in a Potential. Fit them with the rest.")
-        ends = list(accumulate((math.prod(shape_of(weight)) for weight in node.variables), initial=0))
+        ends = list(accumulate((math.prod(weight.full_shape) for weight in node.variables), initial=0))
         if (count := ends[-1]) > _MOST_WEIGHTS:
             raise ModelError(
                 f"the Potentials have {count:,} weights, such as {node.variables[0].name!r}, and at most "
@@ -60,7 +60,7 @@ class LaplaceNormalizer(StoredMessages):
         def references() -> list[tuple[Polynomial, tuple[Axis, ...], slice]]:
             found = []
             for weight, span in zip(self.node.variables, self._spans):
-                axes, count = tuple(map(Axis, shape_of(weight))), len(weight.plates)
+                axes, count = tuple(map(Axis, weight.full_shape)), len(weight.plates)
                 found.append(
                     (self.program.expander.expand(weight, dict(zip(weight.plates, axes)), axes[count:]), axes, span)
                 )

@@ -14,7 +14,6 @@ from ...graph.fields import free_field
 from ...graph.groups import Groups
 from ...graph.nodes import Variable
 from ..program import Program
-from .free_field import shape_of
 
 _POWER = 0.5  # each coupling counts at both its ends, which would make the weights too sure
 
@@ -33,7 +32,7 @@ class PseudoLikelihood:
         field.groups = Groups()
         self._weights, self._free = weights, Program(field, {}, collapse=False)
         self._states = [variable for variable in self._free.qfactor_of if variable.is_discrete]
-        self._shapes, self._seen = list(map(shape_of, weights)), []
+        self._shapes, self._seen = [weight.full_shape for weight in weights], []
         self._size = sum(map(math.prod, self._shapes))
         for variable in self._states:
             seen = variable.family.statistics["onehot"](program.graph[variable.name].observed)

@@ -10,7 +10,7 @@ from ...families import Gamma
 from ...families.powers import power_name
 from ...graph.expressions import Add, Apply, Indexed, Pick
 from ...graph.factor import traits_of
-from ...graph.nodes import Variable, sizes
+from ...graph.nodes import Variable
 from ...graph.traits import PRECISION_POWERS
 from ..core import Core, State
 from ..program import Program
@@ -35,7 +35,7 @@ class ARDUpdate:
         self._side, self._leads, self._parent = Side(program, variable), leads, program.qfactor_of[precision]
         own = [plate in precision.plates for plate in variable.plates] + [bool(precision.shape)] * len(variable.shape)
         self._shared = tuple(axis for axis, is_own in enumerate(own) if not is_own)
-        self._shapes = tuple(sizes(x.plates) + x.shape for x in (variable, precision))
+        self._shapes = tuple(x.full_shape for x in (variable, precision))
 
     def _spread(self, array: np.ndarray) -> np.ndarray:
         """From the precision's axes to the Gaussian's."""

@@ -11,7 +11,7 @@ import numpy as np
 from ...families import Categorical, Dirichlet
 from ...graph.expressions import Indexed
 from ...graph.factor import traits_of
-from ...graph.nodes import Data, FactorNode, Variable, sizes
+from ...graph.nodes import Data, FactorNode, Variable
 from ...kernels import special
 
 
@@ -52,7 +52,7 @@ def fit_documents(
     from ...kernels.assignments.admixture import fit_groups
 
     documents, counts = groups.codes(weights.plates[0]), seen.plates[0].counts
-    prior = np.broadcast_to(prior, sizes(weights.plates) + weights.shape)
+    prior = np.broadcast_to(prior, weights.full_shape)
     counts = np.ones(len(documents)) if counts is None else counts
     fitted, settled = fit_groups(prior, logs.T, seen.codes(0), documents, counts, tol, max_sweeps)
     return weights.family.belief({"log": fitted}), settled

@@ -9,7 +9,7 @@ from ...families import Gamma, Gaussian
 from ...graph.evaluate import along, evaluate
 from ...graph.expressions import Add, Expression, Product, referent
 from ...graph.factor import traits_of
-from ...graph.nodes import FactorNode, Variable, sizes
+from ...graph.nodes import FactorNode, Variable
 from ...graph.traits import PRECISION_POWERS
 from ...kernels.low_rank.spreads import Spread
 from ..core import Core
@@ -51,7 +51,7 @@ def precision_of(engine: Core, node: FactorNode) -> Precision | None:
         return None
 
     def at(values: dict[Variable, Any]) -> np.ndarray:
-        given = {x: np.broadcast_to(values.get(x, 1.0), (1, *sizes(x.plates), *x.shape)) for x in variables}
+        given = {x: np.broadcast_to(values.get(x, 1.0), (1, *x.full_shape)) for x in variables}
         return np.asarray(along(evaluate(argument, given), argument.plates, node.plates)[0] ** power)
 
     known = at({})

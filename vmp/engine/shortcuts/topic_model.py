@@ -18,7 +18,7 @@ _LEAST = 1e-6  # a smaller concentration is lost in the rounding of counts less 
 _PRIOR = 0.5, 2.0  # the shape and rate of a learned concentration's Gamma
 
 
-class Side(NamedTuple):
+class DirichletRows(NamedTuple):
     """A Dirichlet `variable` on one plate. The concentration of its `prior` is known, or known times `learned`."""
 
     variable: Variable
@@ -26,7 +26,7 @@ class Side(NamedTuple):
     learned: Variable | None
 
     @classmethod
-    def of(cls, variable: Any, graph: FactorGraph) -> "Side | None":
+    def of(cls, variable: Any, graph: FactorGraph) -> "DirichletRows | None":
         if not isinstance(variable, Variable) or variable.observed is not None or len(variable.plates) != 1:
             return None
         if variable.plates[0].counts is not None:
@@ -65,8 +65,8 @@ class Side(NamedTuple):
 class TopicModel(NamedTuple):
     """By the factor `choice`, each token takes a topic from its document's proportions; and by `emission`, a word."""
 
-    documents: Side
-    topics: Side
+    documents: DirichletRows
+    topics: DirichletRows
     choice: FactorNode
     emission: FactorNode
 
@@ -92,7 +92,7 @@ class TopicModel(NamedTuple):
             return None
         if reads[choice] is None or any(isinstance(x, Pick | Previous) for x in reads[choice].walk()):
             return None
-        documents, topics = Side.of(referent(reads[choice]), graph), Side.of(shown.children[0], graph)
+        documents, topics = DirichletRows.of(referent(reads[choice]), graph), DirichletRows.of(shown.children[0], graph)
         if not (documents and topics) or {x for x in choice.parents if not x.complete} != {documents.variable}:
             return None
         model = cls(documents, topics, choice, emission)

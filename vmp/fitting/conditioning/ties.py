@@ -6,7 +6,7 @@ from ...engine.rules.likelihoods import Unsuited, by_quadrature
 from ...errors import DataError
 from ...families import Gamma, Gaussian
 from ...graph.evaluate import along, evaluate
-from ...graph.nodes import FactorNode, sizes
+from ...graph.nodes import FactorNode
 from ..fit import Fit
 from .refits import observing
 
@@ -23,7 +23,7 @@ def require_no_collapse(fit: Fit, node: FactorNode) -> None:
     values, counts = np.unique(out.numbers[seen], return_counts=True)
     if not 1 < len(values) < seen.sum() or not all(x in fit._posterior and x.observed is None for x in latent):
         return
-    means = {x: np.broadcast_to(fit._posterior.marginal(x).mean, sizes(x.plates) + x.shape) for x in latent}
+    means = {x: np.broadcast_to(fit._posterior.marginal(x).mean, x.full_shape) for x in latent}
     known = observing(fit.graph, {x.name: means[x] for x in spreads})
     try:
         likelihood = by_quadrature(known[node.name], known)

@@ -183,7 +183,7 @@ class Mover:
         return len(elbos) < 2 or IMPOSSIBLE < min(elbos) > max(elbos) - SAME_OPTIMUM
 
     def _drawn(self, gate: Variable, median: bool = False) -> np.ndarray:
-        shape = sizes(gate.plates) + gate.shape
+        shape = gate.full_shape
         return self.engine.qfactor_of[gate].states_at(
             gate, np.full(shape, 0.5) if median else self.engine.rng.random(shape)
         )

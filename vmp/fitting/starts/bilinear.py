@@ -29,7 +29,7 @@ def _curvature(engine: Core, variable: Variable, senders: Collection[Any]) -> fl
 
 def _scatter(engine: Core, variable: Variable, rng: np.random.Generator, other: Variable, node: FactorNode) -> None:
     """Moves a variable's mean at random, so far that the product could explain the data with `other` at its prior."""
-    qfactor, shape = engine.qfactor_of[variable], sizes(variable.plates) + variable.shape
+    qfactor, shape = engine.qfactor_of[variable], variable.full_shape
     marginal = qfactor.marginal(qfactor.belief, variable)
     step = np.sqrt(marginal.var) * rng.standard_normal(shape)
     prior, mean = qfactor.snapshot(), marginal.mean
@@ -59,7 +59,7 @@ def _start_linked(engine: Core, variables: tuple[Variable, ...], rng: np.random.
     for variable in small or [large]:
         qfactor = engine.qfactor_of[variable]
         if not np.any(qfactor.deviation(qfactor.belief, variable) + qfactor.origins.get(variable, 0.0)):
-            step = 0.5 * rng.standard_normal(sizes(variable.plates) + variable.shape)
+            step = 0.5 * rng.standard_normal(variable.full_shape)
             engine.assign(qfactor, qfactor.shifted(qfactor.belief, variable, step))
     for block in engine.blocks_of[large]:
         engine.update(block)

@@ -104,7 +104,7 @@ def _evidence(engine: Core, out: Variable) -> Any:
         else:
             engine.assign(*engine.trusted(out))
         qfactor = engine.qfactor_of[out]
-        return np.broadcast_to(qfactor.marginal(qfactor.belief, out).mean, sizes(out.plates) + out.shape).reshape(shape)
+        return np.broadcast_to(qfactor.marginal(qfactor.belief, out).mean, out.full_shape).reshape(shape)
     if sparse.issparse(out.observed):
         return out.observed.reshape(shape)
     return (out.observed if out.missing is None else np.where(out.missing, np.nan, out.observed)).reshape(shape)
@@ -112,9 +112,7 @@ def _evidence(engine: Core, out: Variable) -> Any:
 
 def _completed(engine: Core, out: Variable, rng: np.random.Generator) -> np.ndarray:
     qfactor = engine.qfactor_of[out]
-    values = qfactor.marginal(qfactor.belief, out).draw(rng, sizes(out.plates) + out.shape) + qfactor.origins.get(
-        out, 0
-    )
+    values = qfactor.marginal(qfactor.belief, out).draw(rng, out.full_shape) + qfactor.origins.get(out, 0)
     return np.reshape(values, (_size(out), math.prod(out.shape))).astype(float)
 
 

@@ -120,7 +120,7 @@ class Start:
 
     def parameters(self, gate: Variable) -> int:
         """How many numbers its states choose among, all told."""
-        return sum(math.prod(sizes(x.plates) + x.shape) for x in {variable for variable, _ in self.gates[gate]})
+        return sum(math.prod(x.full_shape) for x in {variable for variable, _ in self.gates[gate]})
 
     def is_gaussian(self, gate: Variable) -> bool:
         """Whether each state is any Gaussian over the gate's features, which then show all that the model can."""
@@ -335,7 +335,7 @@ class Start:
         blends = {v: blend for v in rates if (blend := row_blends(self.graph, v, engine.rng)) is not None}
         for variable in rates:
             qfactor = self._qfactor(variable)
-            shape = sizes(variable.plates) + variable.shape
+            shape = variable.full_shape
             factors = blends.get(variable, engine.rng.gamma(*((1e3, 1e-3) if blends else (4.0, 0.25)), shape))
             engine.assign(qfactor, qfactor.near({variable: factors * qfactor.belief.mean}))
         self.update(v for v in rates if blends and v not in blends)

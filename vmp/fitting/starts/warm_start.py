@@ -24,7 +24,7 @@ def _checked(variable: Variable, given: Any) -> np.ndarray:
     """A starting value (*plates, *shape); for a discrete variable, probabilities (*plates, *shape, states)."""
     given = starting_value(variable, given)
     given = given.holding(given.values) if isinstance(variable.family, Discrete) else given  # states are categories
-    values, family, shape = as_numbers(given), variable.family, sizes(variable.plates) + variable.shape
+    values, family, shape = as_numbers(given), variable.family, variable.full_shape
     require_finite(values)
     soft = isinstance(family, Discrete) and values.shape == (*shape, family.states)
     if not soft and values.shape not in (shape, variable.shape):

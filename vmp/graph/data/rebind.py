@@ -12,7 +12,7 @@ from ..design import Zero
 from ..expressions import Expression, Indexed, PlateSum, Position, Previous, referent
 from ..factor_graph import FactorGraph
 from ..groups import CHAIN, Group, Groups
-from ..nodes import Data, FactorNode, Variable, sizes
+from ..nodes import Data, FactorNode, Variable
 from ..plates import Plate
 from ..validate import check_values
 from .arrays import as_array, frozen, is_unloaded
@@ -79,7 +79,7 @@ class Rebound:
         if renew:
             self._renew_plates(over)
         self._made: dict[Any, Any] = dict(self.new_plates)
-        self._made |= {x: Data(x.name, np.zeros(sizes(x.plates) + x.shape), x.plates) for x in self.zeroed}
+        self._made |= {x: Data(x.name, np.zeros(x.full_shape), x.plates) for x in self.zeroed}
 
     def _replaceable(self, name: Any) -> Plate | Data | Variable:
         node = self.original.nodes.get(name)

@@ -16,7 +16,7 @@ from ...families.categorical import Discrete
 from ...families.widened import can_widen, widest
 from ...graph.data.absent import is_absent
 from ...graph.groups import AUTO
-from ...graph.nodes import Data, Variable, sizes
+from ...graph.nodes import Data, Variable
 from ..beliefs import entries
 from ..linear_response import BUDGET, LinearResponse, Responder
 from ..marginal import Marginal
@@ -36,7 +36,7 @@ def is_heavy(fit: Any) -> bool:
     """Whether even a look at the messages would be slow. A run that did not converge is seldom worth one."""
     nodes = [node for node in fit.graph.nodes.values() if isinstance(node, Data | Variable) and not is_absent(node)]
     dense = (node for node in nodes if not sparse.issparse(getattr(node, "observed", None)))
-    count = sum(math.prod(sizes(node.plates) + node.shape) for node in dense)
+    count = sum(math.prod(node.full_shape) for node in dense)
     return count > (QUICK if fit.converged else QUICK / 60) or any(node.unloaded for node in nodes)
 
 

@@ -44,7 +44,7 @@ def _draws(corrections: Corrections, variable: Variable, own: Any, values: Any, 
 
 
 def _noise(corrections: Corrections, variable: Variable, own: Any, rng: np.random.Generator, n: int) -> np.ndarray:
-    values = own.draw(rng, (n, *sizes(variable.plates), *variable.shape))
+    values = own.draw(rng, (n, *variable.full_shape))
     return _draws(corrections, variable, own, values, rng) - own.mean
 
 

@@ -132,7 +132,7 @@ def _at_prior_mean(query: Query, argument: Expression) -> Expression | None:
         return None
     batches = Batches(query, list(densities[0].factor.arguments.values()), parents_of(densities))
     total = sum((size * conditional(densities[0], draws).mean.mean(0) for size, draws in batches), np.zeros(()))
-    mean = np.broadcast_to(total / batches.count, sizes(variable.plates) + variable.shape)
+    mean = np.broadcast_to(total / batches.count, variable.full_shape)
     stand_in = query.auxiliary(variable, DiagonalGaussian(Gaussian(variable.shape), mean, np.ones_like(mean)))
     return argument.rewritten(lambda part: stand_in if part is variable else None)
 

@@ -27,7 +27,7 @@ class Known(Data):
 
 def value_of(expression: Expression, plates: tuple[Plate, ...], values: Values) -> np.ndarray:
     """(samples, *plates, *expression.shape), of length 1 where it does not vary."""
-    require_memory(3 * math.prod(sizes(expression.plates) + expression.shape), "this answer")
+    require_memory(3 * math.prod(expression.full_shape), "this answer")
     return along(evaluate(expression, values), expression.plates, plates)
 
 
@@ -90,7 +90,7 @@ def _steps(chain: Variable, densities: list[FactorNode]) -> Iterator[tuple[Facto
 def paths(chain: Variable, densities: list[FactorNode], draws: Values, n: int, rng: Any, seen: Any) -> np.ndarray:
     """(n, *plates, *shape), given draws of the other parents. Entries that are `seen` keep their values."""
     axis, whole = len(chain.plates), isinstance(chain.family, Discrete)
-    values = np.zeros((n, *sizes(chain.plates), *chain.shape), dtype=np.intp if whole else float)
+    values = np.zeros((n, *chain.full_shape), dtype=np.intp if whole else float)
     for node, now, running in _steps(chain, densities):
         step = np.array(np.nan) if seen is None else seen.take(now, axis - 1)[None]
         if (gaps := np.isnan(step)).any():

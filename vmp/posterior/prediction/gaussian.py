@@ -134,7 +134,7 @@ def _spread_nodes(beliefs: dict[Variable, Any]) -> tuple[np.ndarray, dict[Variab
     weights = np.prod([own[chosen] for (_, own), chosen in zip(rules, grid)], 0)
     values = {}
     for (source, belief), (points, _), chosen in zip(beliefs.items(), rules, grid):
-        levels = np.add.outer(ndtr(points), np.zeros(sizes(source.plates) + source.shape))
+        levels = np.add.outer(ndtr(points), np.zeros(source.full_shape))
         values[source] = np.exp(belief.log_quantiles(levels))[chosen]
     return weights, values
 

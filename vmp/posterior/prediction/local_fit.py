@@ -20,7 +20,7 @@ from ...graph.batching import Batching
 from ...graph.data.rebind import graph_of
 from ...graph.factor_graph import FactorGraph
 from ...graph.groups import AUTO, PREDICTIVE, SCALED, Group, Groups
-from ...graph.nodes import Data, FactorNode, Variable, sizes
+from ...graph.nodes import Data, FactorNode, Variable
 from ...graph.plates import Plate
 from ..beliefs import Posterior, entries
 from .query import Query
@@ -130,15 +130,10 @@ def _local_graph(query: Query, nodes: list[FactorNode], keeps: Any) -> tuple[Fac
 def _chosen(nodes: list[FactorNode], groups: Groups, held: Iterable[Variable], model: FactorGraph) -> FactorGraph:
     """With the groups and rules that the model's options choose. To those, a held variable is as good as observed."""
     known: dict[Any, Variable] = {
-        x: Variable(x.name, x.family, x.plates, np.broadcast_to(x.family.example, sizes(x.plates) + x.shape))
-        for x in held
+        x: Variable(x.name, x.family, x.plates, np.broadcast_to(x.family.example, x.full_shape)) for x in held
     }
 
-    def on_known(node: FactorNode) -> FactorNode:
-        arguments = {port: argument.rewritten(known.get) for port, argument in node.factor.arguments.items()}
-        return FactorNode(node.name, node.factor.with_arguments(arguments), node.plates, node.out, node.steps)
-
-    graph = graph_of(list(map(on_known, nodes)))
+    graph = graph_of([FactorNode(x.name, x.factor.rewritten(known.get), x.plates, x.out, x.steps) for x in nodes])
     graph.groups, graph.rule = groups, model.rule
     choose_rules(choose_q(graph, model.q, partial(Batching, graph, fold=False)))
     return graph

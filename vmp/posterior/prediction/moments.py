@@ -18,7 +18,7 @@ from ...graph.expansion.expand import Expander
 from ...graph.expansion.expectation import expected
 from ...graph.expansion.polynomial import Moment, Polynomial, Table, Term
 from ...graph.expressions import Apply, Expression, Product, referent
-from ...graph.nodes import Variable, sizes
+from ...graph.nodes import Variable
 from ...graph.plates import Plate
 from ...graph.validate import is_unknown
 from ...kernels.threads import split
@@ -49,7 +49,7 @@ def independent_belief(query: Query, variable: Variable) -> Any:
 
 def mean_of(distribution: Any, variable: Variable) -> np.ndarray:
     """(*plates, *shape)."""
-    return np.broadcast_to(distribution.mean, sizes(variable.plates) + variable.shape)
+    return np.broadcast_to(distribution.mean, variable.full_shape)
 
 
 def as_gaussians(query: Query, expression: Expression) -> Expression | None:
@@ -200,5 +200,5 @@ def scaled_variable(query: Query, argument: Expression) -> tuple[Expression, Any
 def read_at(reference: Expression, array: np.ndarray, plates: tuple[Plate, ...], within: Any = None) -> np.ndarray:
     """`within`, or else the reference, with an array in place of its variable: (*plates, *shape)."""
     source: Any = referent(reference)
-    full = np.broadcast_to(with_ndim(array, len(source.plates + source.shape)), sizes(source.plates) + source.shape)
+    full = np.broadcast_to(with_ndim(array, len(source.plates + source.shape)), source.full_shape)
     return value_of(reference if within is None else within, plates, {source: full[None]})[0]

@@ -129,7 +129,7 @@ def predictive(query: Query, target: Variable) -> Any:
         return Probabilities(target.family, probs)
     distribution, *later = (_from_parents(query, node) for node in densities)
     if later:
-        mask = np.broadcast_to(first_steps(densities), sizes(target.plates) + target.shape)
+        mask = np.broadcast_to(first_steps(densities), target.full_shape)
         distribution = Spliced(target.family, mask, distribution, *later)
     if own is not None and target.missing is not None:
         return Spliced(target.family, target.missing, own, distribution)

@@ -12,7 +12,7 @@ from ...families.densities import full_gaussian
 from ...families.gaussian import DiagonalGaussian
 from ...graph.expressions import Expression, Pick
 from ...graph.factor import traits_of
-from ...graph.nodes import FactorNode, Variable, sizes
+from ...graph.nodes import FactorNode, Variable
 from ...graph.validate import is_unknown
 from .conditional import Known, known_distribution, restated
 from .gates import is_gate, used_up
@@ -60,7 +60,7 @@ def _average_noise(query: Query, density: FactorNode) -> Any:
     if not (spreads := _spreads(density)):
         return noise_of(density)
     (spread,), levels = spreads, ndtr([-1.0, 1.0])
-    ends = query.marginal(spread).log_quantiles(np.add.outer(levels, np.zeros(sizes(spread.plates) + spread.shape)))
+    ends = query.marginal(spread).log_quantiles(np.add.outer(levels, np.zeros(spread.full_shape)))
     low, high = (noise_of(density, {spread: np.exp(end)[None]}) for end in ends)
     return replace(low, variance=(low.var + high.var) / 2)
 

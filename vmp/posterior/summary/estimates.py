@@ -9,7 +9,7 @@ from scipy import special
 from ...families import Bernoulli, Beta, Correlation, Dirichlet, Gamma, StickBreaking, Wishart
 from ...families.categorical import Discrete
 from ...families.gamma import GammaBelief
-from ...graph.nodes import Variable, sizes
+from ...graph.nodes import Variable
 from ..marginal import Marginal, coordinate_labels
 
 COLUMNS = ("mean", "sd", "q_sd", "lower", "upper")
@@ -48,7 +48,7 @@ def _lists_states(variable: Variable) -> bool:
 
 def row_shape(variable: Variable) -> tuple[int, ...]:
     family: Any = variable.family
-    return sizes(variable.plates) + variable.shape + ((family.states,) if _lists_states(variable) else ())
+    return variable.full_shape + ((family.states,) if _lists_states(variable) else ())
 
 
 def estimates(variable: Variable, marginal: Marginal, corrected: Any, level: float, note: str) -> Estimates:

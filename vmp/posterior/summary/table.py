@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ...errors import abridged
 from .estimates import COLUMNS, Estimates
 
 _SHOWN = 40  # rows of one variable; of a longer one, only the ends are printed
@@ -58,10 +59,7 @@ class Table:
             lines.append("sd and the interval are corrected by linear response; q's sd is before that correction.")
         lines += [f"({i}) Not corrected: {note}" for i, note in enumerate(dict.fromkeys(self.notes.values()), 1)]
         if self.omitted:
-            more = f" and {len(self.omitted) - 8:,} more" if len(self.omitted) > 8 else ""
-            lines.append(
-                f"Not listed: {', '.join(self.omitted[:8])}{more}. Name one: fit.summary({self.omitted[0]!r})."
-            )
+            lines.append(f"Not listed: {abridged(self.omitted, 8)}. Name one: fit.summary({self.omitted[0]!r}).")
         return [printable(line) for line in lines]
 
     def __repr__(self) -> str:

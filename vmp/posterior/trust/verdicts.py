@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ...errors import UnknownName
+from ...errors import UnknownName, abridged
 from ..summary.table import printable
 
 VERDICTS = EXACT, GOOD, UNCHECKED, DOUBTFUL, POOR = "exact", "good", "unchecked", "doubtful", "poor"
@@ -83,7 +83,6 @@ class Check(Mapping[str, Finding]):
             alike.setdefault((x.verdict, x.reason), []).append(name)
         lines = [f"{sum(map(bool, self.values())):,} of {len(self):,} variables can be trusted"]
         for (verdict, reason), names in list(alike.items())[:_MOST_LINES]:
-            more = f" and {len(names) - _MOST_NAMES:,} more" * (len(names) > _MOST_NAMES)
-            line = printable(f"  {verdict:9}  {', '.join(names[:_MOST_NAMES])}{more}: {reason}")
+            line = printable(f"  {verdict:9}  {abridged(names, _MOST_NAMES)}: {reason}")
             lines.append(textwrap.fill(line, 100, subsequent_indent=" " * 13))
         return "\n".join(lines + ["  ..."] * (len(alike) > _MOST_LINES))

@@ -8,6 +8,7 @@ from typing import Any
 
 from ...errors import ModelError
 from ...fitting.fit import Fit
+from ...posterior.beliefs import entries
 from ...posterior.trust.verdicts import Check, worst
 from ..diagram import Node
 from ..drawing import Picture
@@ -16,7 +17,7 @@ from ..runs import record_of
 from ..text import number, short
 from . import figures, overview, tables
 from .markup import data, inline, paragraphs, text
-from .readings import MOST_ENTRIES, Readings, entries
+from .readings import MOST_ENTRIES, Readings
 from .replay import replay
 
 _MOST_PLOTS = 24

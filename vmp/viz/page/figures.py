@@ -15,6 +15,7 @@ from ...families.categorical import Categorical, Discrete
 from ...fitting.fit import Fit
 from ...fitting.recording import Record
 from ...graph.nodes import sizes
+from ...posterior.beliefs import entries
 from ...posterior.summary.estimates import Estimates
 from ..axes import axes, literal
 from ..components import held
@@ -22,7 +23,7 @@ from ..posteriors import MOST_BANDS, draw_bands, draw_intervals, plot_density, p
 from ..runs import plot_elbo, plot_residuals, plot_schedule
 from ..text import extra, number, short
 from .markup import inline, paragraphs, table, text
-from .readings import Readings, assigns, entries
+from .readings import Readings, assigns
 
 _WIDTH = 4.8  # inches, at which the text can still be read on a phone
 _MOST_ROWS, _MOST_PANELS = 40, 4
@@ -150,7 +151,7 @@ def _ends(variable: Any, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray, n
 def _long(readings: Readings, first: Any, parts: list[Estimates], ax: Any) -> None:
     """Like nodes and plates lie along the horizontal axis; but a matrix of modest size is drawn as one."""
     parts = [part for part in parts if len(part.positions) == len(parts[0].positions)]
-    numbers, whole = np.concatenate([x.numbers for x in parts]), sizes(first.plates) + first.shape
+    numbers, whole = np.concatenate([x.numbers for x in parts]), first.full_shape
     is_whole = len(parts) == 1 and len(numbers) == math.prod(whole)
     shape = whole if is_whole else (len(parts), -1) if len(parts) > 1 else (-1, *first.shape)
     grid = np.arange(len(numbers)).reshape(shape)

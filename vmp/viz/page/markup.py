@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from html import escape
 from typing import Any
 
+from ...errors import abridged
 from ..text import short
 
 PAGE = 25  # rows
@@ -21,8 +22,7 @@ def paragraphs(lines: Iterable[str]) -> str:
 
 def listed(names: Sequence[Any], most: int = 6) -> str:
     most += len(names) == most + 1
-    shown = ", ".join(short(name, 60) for name in names[:most])
-    return shown + f" and {len(names) - most:,} more" * (len(names) > most)
+    return abridged([*(short(name, 60) for name in names[:most]), *names[most:]], most)
 
 
 def data(value: Any) -> str:

@@ -12,18 +12,14 @@ from ...errors import DataError, ModelError
 from ...families.categorical import Categorical
 from ...fitting.fit import Fit
 from ...graph.data.rows import holds_values, row_plates
-from ...graph.nodes import sizes
 from ...graph.plates import Plate
+from ...posterior.beliefs import entries
 from ...posterior.marginal import Marginal
 from ...posterior.summary.estimates import Estimates
 from ..components import EMPTY, TELLING, held, scarce
 from ..coordinates import Coordinates
 
 MOST_ENTRIES = 250_000  # of one variable
-
-
-def entries(variable: Any) -> int:
-    return math.prod(sizes(variable.plates) + variable.shape)
 
 
 def assigns(variable: Any) -> bool:

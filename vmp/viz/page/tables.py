@@ -9,6 +9,7 @@ import numpy as np
 from ...families import Dirichlet
 from ...families.categorical import Discrete
 from ...graph.nodes import sizes
+from ...posterior.beliefs import entries
 from ...posterior.marginal import coordinate_labels
 from ...posterior.summary.estimates import Estimates
 from ..components import held
@@ -16,7 +17,7 @@ from ..coordinates import Coordinates
 from ..diagram import element_name
 from ..text import digits_for, number, short
 from .markup import PAGE, listed, paragraphs, table
-from .readings import MOST_ENTRIES, Readings, assigns, entries
+from .readings import MOST_ENTRIES, Readings, assigns
 
 _TOP, _MOST_TOPICS, _MOST_ASSIGNED = 10, 1000, 20_000
 _LABEL = 120  # characters
