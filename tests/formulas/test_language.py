@@ -112,7 +112,7 @@ def test_one_wild_covariate_does_not_set_the_prior():
 def test_any_table_gives_the_same_graph(convert):
     usual, other = (regression("hwy ~ displ * drv + (1 | cyl)", t) for t in (CARS, convert(CARS)))
     assert other["weights"].columns == usual["weights"].columns
-    assert (other["X"].values != usual["X"].values).nnz == 0
+    np.testing.assert_array_equal(other["X"].numbers, usual["X"].numbers)
     assert other["cyl_label"].values.tolist() == usual["cyl_label"].values.tolist()
     assert other["hwy"].observed.tolist() == usual["hwy"].observed.tolist()
 
@@ -207,7 +207,14 @@ def test_a_fault_is_named(formula, options, message):
 def test_without_formulaic_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "formulaic.parser", None)
     with pytest.raises(ImportError, match="pip install formulaic"):
-        regression("hwy ~ displ", CARS)
+        regression("hwy ~ displ * drv", CARS)
+
+
+@pytest.mark.parametrize("terms", ["displ + drv + displ", "1 + cyl + (1 + displ | drv) + year", "1", "(1 | drv)"])
+def test_a_plain_sum_is_read_as_formulaic_reads_it(terms):
+    plain, parsed = (regression(f"hwy ~ {terms}{more}", CARS) for more in ("", " - cty"))
+    assert list(plain.nodes) == list(parsed.nodes)
+    assert [x.columns for x in plain.variables] == [x.columns for x in parsed.variables]
 
 
 def test_a_binary_response_in_other_codes_is_refused_with_remedies_that_work():

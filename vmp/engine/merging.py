@@ -10,6 +10,7 @@ from scipy import sparse
 from ..graph.expansion.axes import Axes, Axis, Chosen, Lookup, with_sources
 from ..graph.expansion.polynomial import Atom, Function, Link, Table, Term
 from ..kernels.contraction.changing import Changing
+from ..kernels.contraction.tensors import cut
 from .terms import nested
 
 FEWEST_ROWS = 2**14
@@ -80,12 +81,12 @@ def _distinct(arrays: list[Any], most: int) -> tuple[np.ndarray, np.ndarray] | N
     groups = np.zeros(arrays[0].shape[0], np.int32)
     for array in arrays:
         if sparse.issparse(array):
-            parts = array.indptr, array.indices, array.data
+            width, parts = 0, (array.indptr, array.indices, array.data)
         else:
-            parts = np.arange(len(array) + 1) * array[0].size, (), np.ravel(array)
+            width, parts = array[0].size, (np.zeros(0 if array.size else len(array) + 1), (), np.ravel(array, "F"))
         pointers, columns, values = (np.ascontiguousarray(x, kind).view() for x, kind in zip(parts, ("i8", "i4", "f8")))
         pointers.flags.writeable = columns.flags.writeable = values.flags.writeable = False  # one signature for Numba
-        if not len(firsts := refine(groups, pointers, columns, values.view(np.uint64), most)):
+        if not len(firsts := refine(groups, pointers, columns, values.view(np.uint64), width, most)):
             return None
     return groups, firsts
 
@@ -98,7 +99,7 @@ class _Merger:
 
     def _take(self, array: Any) -> Any:
         if id(array) not in self._taken:
-            self._taken[id(array)] = array[self._firsts]
+            self._taken[id(array)] = cut(array, 0, self._firsts)
         return self._taken[id(array)]
 
     def _axes(self, axes: Axes) -> Axes:

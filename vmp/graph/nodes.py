@@ -27,7 +27,7 @@ from .plates import Plate, Sealed
 if TYPE_CHECKING:
     from .factor import Factor
 
-_SPARSE_RATIO = 4  # entries for each stored one; BLAS is quicker on a fuller table
+SPARSE_RATIO = 4  # entries for each stored one; BLAS is quicker on a fuller table
 _SMALL_DESIGN, _LARGE_DESIGN = 2**15, 2**18  # entries that repay loading Numba; and looking for the zeros too
 
 
@@ -105,7 +105,8 @@ class Data(Named):
                 raise DataError(f"{show(array.data[entry])}{at(position)} is not finite. Correct it, or drop that row.")
             return
         kind = array.dtype.kind
-        self.values = frozen({"f": as_numbers, "i": arrays.compact}.get(kind, np.array)(array))
+        copied = np.asarray if table.is_private else {"f": as_numbers, "i": arrays.compact}.get(kind, np.array)
+        self.values = frozen(copied(array))
         self.finite = kind in "biu" or (kind == "f" and arrays.all_finite(self.values))
         if not self.finite and (gaps := arrays.gaps(self.values)).any():
             raise DataError(
@@ -129,12 +130,12 @@ class Data(Named):
         """Whether products with it are quicker through its `matrix`. A dense table of indicators is sparse too."""
         values, size = self.values, math.prod(self.values.shape)
         if sparse.issparse(values):
-            return size > max(_SMALL_DESIGN, _SPARSE_RATIO * values.nnz)
+            return size > max(_SMALL_DESIGN, SPARSE_RATIO * values.nnz)
         is_table = isinstance(values, np.ndarray) and len(self.plates) == len(self.shape) == 1 and not self.unloaded
         if not (is_table and self.finite and not self.changing and size > _LARGE_DESIGN):
             return False
         sample = values[:: max(len(values) // 256, 1)]
-        return sample.size > 2 * _SPARSE_RATIO * np.count_nonzero(sample)
+        return sample.size > 2 * SPARSE_RATIO * np.count_nonzero(sample)
 
     @cached_property
     def matrix(self) -> sparse.csr_array:

@@ -1,10 +1,13 @@
 """Priors in the data's own units, so that neither units nor offsets change a fit."""
 
+import math
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
+
+from ..kernels.contraction.tensors import cut, scattered
 
 FAR = 1e4  # sds from zero; beyond that, rounding blurs an intercept at zero with a covariate's effect
 _RARE = 0.01  # of the rows
@@ -25,7 +28,7 @@ def units(values: Any) -> Units:
     """
     if sparse.issparse(values):
         return _sparse_units(sparse.csr_array(values))
-    flat = values.reshape(len(values), int(np.prod(values.shape[1:])))
+    flat = values.reshape(len(values), math.prod(values.shape[1:]))
     # Measured from one of its own entries, a column far from zero keeps its digits, and a constant one is zero.
     lazy = not isinstance(flat, np.ndarray)  # a Dask array, which is read a chunk at a time
     head = np.asarray(flat[: 1 + _BLOCK // max(flat.shape[1], 1)]) if lazy else flat
@@ -35,7 +38,8 @@ def units(values: Any) -> Units:
         sums = flat.rechunk({1: -1}).map_blocks(partial(_sums, origin), chunks=(3, flat.shape[1]), dtype=float)
         count, total, squares = np.asarray(sums).reshape(-1, 3, flat.shape[1]).sum(0)
     else:
-        count, total, squares = np.sum([_sums(origin, x) for x in np.array_split(flat, 1 + flat.size // _BLOCK)], 0)
+        step = 1 + _BLOCK // max(flat.shape[1], 1)
+        count, total, squares = sum(_sums(origin, flat[i : i + step]) for i in range(0, max(len(flat), 1), step))
     with np.errstate(all="ignore"):
         mean, mean_square = np.array([total, squares]) / np.maximum(count, 1)
         scale = np.sqrt(np.where(mean_square > mean**2, mean_square - mean**2, 1.0))
@@ -46,10 +50,10 @@ def _sums(origin: np.ndarray, block: np.ndarray) -> Any:
     """(3, columns): the powers 0, 1 and 2 of the entries that are seen, less the origin."""
     with np.errstate(all="ignore"):
         moved, count = np.asarray(block) - origin, np.full(len(origin), len(block))
-        if not (seen := np.isfinite(moved)).all():
-            moved[~seen] = 0
-            count = seen.sum(0)
-        return np.array([count, np.einsum("nc->c", moved), np.einsum("nc,nc->c", moved, moved)])
+        if not math.isfinite((total := np.einsum("nc->c", moved)).sum()):
+            moved[~(seen := np.isfinite(moved))] = 0
+            count, total = seen.sum(0), np.einsum("nc->c", moved)
+        return np.array([count, total, np.einsum("nc,nc->c", moved, moved)])
 
 
 def rarity(values: Any, inputs: Units) -> np.ndarray:
@@ -88,8 +92,9 @@ def unexplained(columns: Any, response: np.ndarray) -> np.ndarray:
     if not len(rows) > 2 * (width + 1) > 2:
         return units(response).scale
     if len(rows) > (enough := 5000 + 10 * width):
-        rows = np.sort(np.random.default_rng(0).choice(rows, enough, replace=False))
-    columns, response = columns[rows], response[rows] - units(response[rows]).centre
+        rows = rows[scattered(len(rows), enough)]
+    columns, response = cut(columns, 0, rows), response[rows]
+    response = response - response.mean()
     centre, scale = units(columns := columns if sparse.issparse(columns) else np.asarray(columns))
     if not sparse.issparse(columns):
         columns, centre = columns - centre, 0 * centre

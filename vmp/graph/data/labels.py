@@ -100,6 +100,8 @@ class Labels:
     def are_distinct(self) -> bool:
         """Whether each is there, and tells its element from the others."""
         if self.values.dtype.kind in "iuMm":
+            if (self.values[1:] > self.values[:-1]).all() and len(self) > 1:
+                return True
             ordered = np.sort(self.values)
             return bool((ordered[1:] > ordered[:-1]).all() and (ordered[-1:] == ordered[-1:]).all())
         return len(self.positions) == len(self) and None not in self.positions

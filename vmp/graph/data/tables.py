@@ -23,7 +23,8 @@ class Table:
 
     `axes` holds each axis's labels or None, and `dims` its name or None; both are empty for a bare array.
     `categorical` names the columns that hold categories, with None for a single column. If it is a sample that a
-    ready-made model is being built on, `whole` is a lazy array of all the rows.
+    ready-made model is being built on, `whole` is a lazy array of all the rows. `is_private` says that nothing else
+    holds the values, so that a graph need not copy them.
     """
 
     values: Any
@@ -31,6 +32,7 @@ class Table:
     dims: tuple[Any, ...] = ()
     categorical: tuple[Any, ...] = ()
     whole: Any = None
+    is_private: bool = False
 
     @property
     def all_rows(self) -> Any:

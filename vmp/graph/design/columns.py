@@ -14,6 +14,8 @@ from ..data.arrays import gaps
 from ..data.labels import Labels, listed
 from ..data.tables import Table, by_column, categories_of, read, together
 
+_SAMPLE = 512  # rows, which show all the levels of most columns
+
 
 @dataclass(eq=False)
 class Coded:
@@ -37,6 +39,9 @@ class Coded:
     def used(self) -> Self:
         """Without the levels that no row has."""
         present = np.zeros(len(self.levels) + 1, bool)
+        present[self.codes[:: 1 + len(self.codes) // _SAMPLE]] = True
+        if present[:-1].all():
+            return self
         present[self.codes] = True
         return self.among(self.levels[present[:-1]], np.cumsum(present[:-1]) - 1)
 
@@ -71,11 +76,17 @@ def _sorted(column: Coded) -> Coded:
     return column.among(levels[order], positions)
 
 
+def _values(series: Any) -> np.ndarray:
+    """Without a copy of its index, if it is a pandas series of plain numbers."""
+    is_plain = type(values := getattr(series, "values", None)) is np.ndarray and values.dtype.kind in "biuf"
+    return values if is_plain else np.asarray(read(series).values)  # type: ignore[return-value]
+
+
 def read_column(series: Any) -> Column:
     if (found := categories_of(series)) is not None:
         column = Coded(*found)
         column = column if column.declared else _sorted(column)
-    elif (values := np.asarray(read(series).values)).ndim != 1:
+    elif (values := _values(series)).ndim != 1:
         raise DataError(f"it has shape {values.shape}, and a column has one value for each row.")
     elif values.dtype.kind in "OUST":
         column = coded(values)

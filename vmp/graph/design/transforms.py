@@ -138,8 +138,10 @@ def _combined(run: Evaluator, *recipes: Recipe) -> Coded:
     return Coded(codes, np.fromiter(keys, object, len(keys)))
 
 
-def _contrasts(run: Evaluator, recipe: Recipe, coding: Any) -> sparse.csr_array:
+def _contrasts(run: Evaluator, recipe: Recipe, coding: Any) -> Block:
     """Each row's own row of `coding`, which is (levels, columns)."""
+    if isinstance(coding, np.ndarray):
+        return coding.T.take(run(recipe).codes, 1).T
     table, codes = sparse.csr_array(coding), run(recipe).codes
     if not table.shape[1] or np.diff(table.indptr).max(initial=0) > 1:
         return table[codes]
@@ -163,7 +165,7 @@ def _by_row(left: Block, right: Block) -> Block:
     """Every product of a column of each. Those of `left` vary fastest, as in R."""
     shape = left.shape[0], left.shape[1] * right.shape[1]
     if not sparse.issparse(left) and not sparse.issparse(right):
-        return (right[:, :, None] * left[:, None, :]).reshape(shape)
+        return (right.T[:, None] * left.T).reshape(shape[::-1]).T
     a, b = _as_sparse(left), _as_sparse(right)
     counts = np.diff(a.indptr) * np.diff(b.indptr)
     starts, rows = np.append(0, np.cumsum(counts)), np.repeat(np.arange(shape[0]), counts)
@@ -197,7 +199,9 @@ def _matrix(run: Evaluator, is_sparse: bool, *recipes: Recipe) -> Block:
     blocks = list(map(run, recipes))
     if is_sparse:
         return _side_by_side(list(map(_as_sparse, blocks)))
-    return np.vstack([(x.toarray() if sparse.issparse(x) else x).T for x in blocks]).T  # each column is one copy
+    # By columns: each is then one copy, and products with a narrow matrix run along long rows.
+    matrix = np.empty((len(run.columns), sum(x.shape[1] for x in blocks)), order="F")
+    return np.concatenate([x.toarray() if sparse.issparse(x) else x for x in blocks], 1, out=matrix)
 
 
 STEPS: dict[str, Callable[..., Any]] = {

@@ -91,16 +91,18 @@ class Operation(Cell):
         extent: int = 0,
         sources: Iterable[Source] = (),
     ) -> None:
-        super().__init__([*sources, *(source for tensor in inputs for source in tensor.sources)])
-        self.function, self.inputs = function, inputs
-        self.subscripts, self.out, self.sizes = subscripts, out, sizes
-        self.shape = tuple(sizes[label] for label in out)
-        self.extent: int = max([extent, *(tensor.extent for tensor in inputs)])
-        self.stored = math.prod(self.shape) <= max(SMALL, 2 * self.extent)
-        self.readers = 0
+        sources = set(sources)
         for tensor in inputs:
+            sources |= tensor.sources
+            extent = max(extent, tensor.extent)
             if isinstance(tensor, Operation):
                 tensor.readers += 1
+        super().__init__(sources)
+        self.function, self.inputs, self.readers = function, inputs, 0
+        self.subscripts, self.out, self.sizes = subscripts, out, sizes
+        self.shape = tuple([sizes[label] for label in out])
+        self.extent: int = extent
+        self.stored = math.prod(self.shape) <= max(SMALL, 2 * extent)
         self._compute: Callable[[], np.ndarray] | None = None
 
     def get(self) -> np.ndarray:
@@ -115,11 +117,7 @@ class Operation(Cell):
 
     def _whole_or_tiled(self) -> Callable[[], np.ndarray]:
         function, inputs = self.function, self.inputs
-        self._absorb_inputs()
-        pairs = zip(inputs, self.subscripts)
-        unstored = [label for x, own in pairs if not x.stored and math.prod(x.shape) > SMALL for label in own]
-        labels = [x for x in unstored or (self.sizes if self.work > _HEAVY else ()) if x not in self.rigid]
-        if labels:
+        if labels := self._labels_to_tile():
             tiled = Pass([(self, max(labels, key=self.sizes.__getitem__))])
             return lambda: tiled.run()[0]
         if len(inputs) == 2:
@@ -127,6 +125,14 @@ class Operation(Cell):
             return lambda: function(left(), right())
         getters = [tensor.get for tensor in inputs]
         return lambda: function(*map(call, getters))
+
+    def _labels_to_tile(self) -> list[int]:
+        if self.work <= _HEAVY and max([math.prod(x.shape) for x in self.inputs], default=0) <= SMALL:
+            return []
+        self._absorb_inputs()
+        pairs = zip(self.inputs, self.subscripts)
+        unstored = [label for x, own in pairs if not x.stored and math.prod(x.shape) > SMALL for label in own]
+        return [x for x in unstored or (self.sizes if self.work > _HEAVY else ()) if x not in self.rigid]
 
     def _absorb_inputs(self) -> None:
         """A large input that nothing else reads is made a tile at a time, and never leaves the cache."""
@@ -188,6 +194,12 @@ def cut(array: Any, axis: int, rows: Any) -> Any:
         if not isinstance(rows, slice):
             return take(array, axis, rows)
     return array[(slice(None),) * axis + (rows,)]
+
+
+def scattered(total: int, count: int) -> np.ndarray:
+    """Rising positions, one in each of `count` equal stretches, which keep step with no period of the data."""
+    ends = np.arange(count + 1) * total // count
+    return ends[:-1] + (np.arange(count) * 40503 & 65535) * np.diff(ends) // 65536  # by the golden ratio
 
 
 def stream_into(tensor: Tensor, dim: int) -> None:

@@ -69,15 +69,24 @@ class Categorical:
     levels: np.ndarray
     contrasts: Any = None
 
-    def coding(self, full: bool) -> tuple[Any, list[str]]:
-        """(levels, columns), and how the columns' names end."""
-        count, names = len(self.levels), [str(x) for x in self.levels]
-        if full or self.contrasts is None or count < 2:
-            first = 0 if full else 1
-            return sparse.eye_array(count, format="csr")[:, first:], [f"[{'T.' * first}{x}]" for x in names[first:]]
+    def _is_indicators(self, full: bool) -> bool:
+        return full or self.contrasts is None or len(self.levels) < 2
+
+    def endings(self, full: bool) -> list[str]:
+        """Of its columns' names."""
+        names = [str(x) for x in self.levels]
+        if self._is_indicators(full):
+            return [f"[{x}]" for x in names] if full else [f"[T.{x}]" for x in names[1:]]
         form = self.contrasts.get_factor_format(names)
-        suffixes = [form.format(name="", field=x) for x in self.contrasts.get_coding_column_names(names)]
-        return sparse.csr_array(self.contrasts.get_coding_matrix(names, sparse=True)), suffixes
+        return [form.format(name="", field=x) for x in self.contrasts.get_coding_column_names(names)]
+
+    def coding(self, full: bool, dense: bool) -> Any:
+        """(levels, columns)."""
+        if self._is_indicators(full):
+            shape, shift = (len(self.levels), len(self.levels) - (not full)), 0 if full else -1
+            return np.eye(*shape, shift) if dense else sparse.eye_array(*shape, k=shift, format="csr")
+        table = sparse.csr_array(self.contrasts.get_coding_matrix([str(x) for x in self.levels], sparse=True))
+        return table.toarray() if dense else table
 
 
 def apply(name: str, *operands: Any) -> Recipe:

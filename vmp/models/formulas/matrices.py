@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from itertools import combinations, product
 from typing import Any
@@ -11,6 +11,7 @@ import numpy as np
 
 from ...errors import DataError
 from ...graph.design.transforms import Recipe, columns_in
+from ...graph.nodes import SPARSE_RATIO
 from ..effects import steady_units
 from ..scaling import FAR, Units
 from .factors import Categorical, Factors, Numeric, apply
@@ -27,8 +28,8 @@ class Block:
 
     widths: dict[Numeric | Categorical, int]
     coded: dict[Categorical, bool]
-    recipe: Recipe
     names: list[str]
+    recipe: Recipe = field(init=False)
 
     @cached_property
     def numeric(self) -> list[Numeric]:
@@ -57,20 +58,28 @@ class Matrix:
                 self.positions.setdefault(term, []).extend(range(len(self.names), len(self.names) + len(block.names)))
                 self.blocks += [block] * bool(block.names)
                 self.names += block.names
+        entries = sum(math.prod(block.widths[x] for x in block.numeric) for block in self.blocks)
+        self._is_wide = len(self.names) > SPARSE_RATIO * entries
+        for block in self.blocks:
+            block.recipe = ["product", *(self._columns(x, block) for x in block.widths)]
+
+    def _columns(self, factor: Numeric | Categorical, block: Block) -> Recipe:
+        if isinstance(factor, Numeric):
+            return factor.recipe
+        return ["contrasts", factor.recipe, factor.coding(block.coded[factor], dense=not self._is_wide)]
 
     def _within_reach(self, factor: Numeric | Categorical) -> Numeric | Categorical:
         if isinstance(factor, Numeric) and self._intercept and self._run(factor.recipe).ndim == 1:
-            low, high = (values := self._run(factor.recipe)).min(), values.max()
-            if low * high > 0 and low < high and abs(centre := values.mean()) > FAR * values.std():
+            values = self._run(factor.recipe)
+            if _may_be_far(values) and np.ptp(values) > 0 and abs(centre := values.mean()) > FAR * values.std():
                 self.shifted = True
                 return Numeric(factor.label, apply("subtract", factor.recipe, float(centre)))
         return factor
 
     def _block(self, factors: list[Numeric | Categorical], coded: dict[Categorical, bool]) -> Block:
-        recipes, names, factors = [], [], [x for x in factors if isinstance(x, Numeric) or x in coded]
+        names, factors = [], [x for x in factors if isinstance(x, Numeric) or x in coded]
         for factor in factors:
-            coding, suffixes = (None, factor.suffixes) if isinstance(factor, Numeric) else factor.coding(coded[factor])
-            recipes.append(factor.recipe if coding is None else ["contrasts", factor.recipe, coding])
+            suffixes = factor.suffixes if isinstance(factor, Numeric) else factor.endings(coded[factor])
             names.append([factor.label + suffix for suffix in suffixes])
         if (width := math.prod(map(len, names))) > _MOST_COLUMNS - len(self.names):
             label = ":".join(x.label for x in factors)
@@ -79,11 +88,10 @@ class Matrix:
                 f"most. Pool so many levels as a grouping: (1 | {label})."
             )
         columns = [":".join(reversed(parts)) for parts in product(*reversed(names))]
-        return Block(dict(zip(factors, map(len, names))), coded, ["product", *recipes], columns)
+        return Block(dict(zip(factors, map(len, names))), coded, columns)
 
     def recipe(self, may_be_sparse: bool = True) -> Recipe:
-        is_sparse = may_be_sparse and any(block.coded for block in self.blocks)
-        return ["matrix", is_sparse, *(block.recipe for block in self.blocks)]
+        return ["matrix", may_be_sparse and self._is_wide, *(block.recipe for block in self.blocks)]
 
     def units(self) -> Units:
         """Each column's mean, and the unit of its coefficient's prior.
@@ -103,8 +111,7 @@ class Matrix:
             shape = [width if isinstance(x, Numeric) else 1 for x, width in block.widths.items()]
             scale = np.broadcast_to(own.reshape(shape[::-1]), list(block.widths.values())[::-1]).ravel()
             scales.append(scale * (_STEP if block.coded else 1.0))
-            sums = np.bincount(values.indices, values.data, len(scale)) if block.coded else None
-            centres.append(self._units(block).centre if sums is None else sums / values.shape[0])
+            centres.append(_sums(values) / values.shape[0] if block.coded else self._units(block).centre)
         return Units(np.concatenate(centres), np.concatenate(scales))
 
     def _unexplained(self, block: Block, siblings: list[Block]) -> np.ndarray:
@@ -129,6 +136,17 @@ class Matrix:
         if not block.numeric:
             return np.ones((len(self._run.columns), 1))
         return self._run(block.recipe if not block.coded else ["product", *(x.recipe for x in block.numeric)])
+
+
+def _may_be_far(values: np.ndarray) -> bool:
+    """No value is over the root of their number of sds from the mean, so a few of them can rule it out."""
+    head, reach = values[:64].tolist(), math.sqrt(len(values))
+    return (max(head) - min(head)) * (FAR - reach) <= 2 * reach * abs(head[0])
+
+
+def _sums(columns: Any) -> np.ndarray:
+    is_dense = isinstance(columns, np.ndarray)
+    return columns.sum(0) if is_dense else np.bincount(columns.indices, columns.data, columns.shape[1])
 
 
 def _codings(factors: list[Numeric | Categorical], spanned: set[Any]) -> list[dict[Categorical, bool]]:

@@ -18,6 +18,7 @@ _TOKEN = re.compile(
     r"""|(?<![\w.])(?P<word>\.?[^\W\d][\w.]*+)(?P<after>\s*(?:\(|=(?!=)))?"""
 )
 _MARK = re.compile(r"\b_v\d+\b")
+_PLAIN_SUM = re.compile(r"\s*(1|_[vg]\d+)\s*(\+\s*_[vg]\d+\s*)*")
 _R_WORDS = {"TRUE": "True", "FALSE": "False", "Inf": "inf", "as.factor": "factor", "pmax": "maximum", "pmin": "minimum"}
 _METHODS = {"mean": "mean", "median": "median", "min": "min", "max": "max", "std": "sd"}  # of a pandas series
 _LOGIC = {"|": " or ", "||": " or ", "&": " and ", "&&": " and ", "!": " not "}
@@ -155,11 +156,13 @@ class Syntax:
         return mark
 
     def _expanded(self, text: str, intercept: bool) -> list[Term]:
+        if _PLAIN_SUM.fullmatch(text):  # as most are, and it needs no algebra
+            return [(x,) for x in dict.fromkeys(["1"] * intercept + text.replace("+", " ").split())]
         try:
             from formulaic.errors import FormulaicError
             from formulaic.parser import DefaultFormulaParser
         except ImportError as error:
-            raise ImportError("a formula needs formulaic. Install it with: pip install formulaic") from error
+            raise ImportError("this formula needs formulaic. Install it with: pip install formulaic") from error
         try:
             found = DefaultFormulaParser(include_intercept=intercept).get_terms(text).root
         except (FormulaicError, SyntaxError, ValueError, StopIteration, TypeError) as error:

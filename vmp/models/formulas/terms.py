@@ -11,6 +11,7 @@ import numpy as np
 from ...errors import DataError, ModelError
 from ...factors import ICAR, Exponential, Normal
 from ...graph.data.labels import Labels, listed
+from ...graph.data.tables import Table
 from ...graph.definitions import Definition
 from ...graph.design import ROWS, Design, Grouping, compact
 from ...graph.design.transforms import Recipe
@@ -98,7 +99,7 @@ class TermBuilder:
 
     def _data(self, name: str, recipe: Recipe, columns: Any = ()) -> Any:
         self._design.inputs[name] = recipe
-        node = self._g.data(name, self._run(recipe), ROWS)
+        node = self._g.data(name, Table(self._run(recipe), is_private=recipe[0] == "matrix"), ROWS)
         node.columns = tuple(columns)
         return node
 
