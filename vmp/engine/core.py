@@ -12,7 +12,7 @@ from ..errors import ModelError, NumericalError
 from ..graph.batching import Batching
 from ..graph.data.rebind import in_memory
 from ..graph.factor_graph import FactorGraph
-from ..graph.nodes import Variable
+from ..graph.nodes import FactorNode, Variable
 from . import objective, residuals, updating
 from .blocks import Block
 from .centring import Centring, Origins
@@ -223,6 +223,10 @@ class Core:
     def is_stepped(self, qfactor: QFactor) -> bool:
         """Whether a non-conjugate factor reads a q-factor, so that its proposal may overshoot."""
         return qfactor in self.stepper.qfactors
+
+    def widest_input(self, node: FactorNode) -> float:
+        """The largest sd under q of a Gaussian inside the links of a factor of `folded`, or else infinity."""
+        return self.stepper.widest_input(node)
 
     def energy(self, qfactor: QFactor) -> tuple[float, float]:
         """The terms of the ELBO that hold a q-factor, less its entropy; and their rounding error."""

@@ -95,7 +95,7 @@ class Program(Contractions):
                     (parts,) = self.operand(atom).tensor.inputs
                     if not parts.stored and len(atom.batch) == 1:
                         heard = (x.operand for qfactor in self.qfactors for x in qfactor.inboxes.values() if x.operand)
-                        in_one_pass(sums_along(parts, [x.tensor for x in (*heard, self._product(term, ())[1])]))
+                        in_one_pass(sums_along(parts, [x.tensor for x in (*heard, self.product(term, ())[1])]))
 
     def _make_implicit(self, latent: list[Variable]) -> None:
         for variable in latent:
@@ -145,8 +145,9 @@ class Program(Contractions):
         if not isinstance(atom, Moment):
             return super().operand(atom)
         qfactor, key = self.qfactor_of[atom.variable], (atom.variable, atom.statistic)
-        over = tuple(i for i, axis in enumerate(atom.axes[: qfactor.plate_count(key)]) if axis in private)
-        axes = tuple(axis for i, axis in enumerate(atom.axes) if i not in over)
+        plates = atom.axes[: qfactor.plate_count(key)] if private else ()
+        over = tuple([i for i, axis in enumerate(plates) if axis in private])
+        axes = tuple([axis for i, axis in enumerate(atom.axes) if i not in over]) if over else atom.axes
         if (key, over) not in self._readings:
             shape = tuple(axis.size for axis in axes)
             self._readings[key, over] = Input(shape, partial(qfactor.moment, key, over), [qfactor.source])
@@ -162,7 +163,7 @@ class Program(Contractions):
         shapes = {}
         for moment, rest in messages:
             key = (moment.variable, moment.statistic)
-            parts.setdefault(key, []).append(self._product(rest, moment.axes))
+            parts.setdefault(key, []).append(self.product(rest, moment.axes))
             shapes[key] = tuple(axis.size for axis in moment.axes)
         sums = {key: self.planner.add(parts[key], tuple(range(len(shape)))) for key, shape in shapes.items()}
         return {key: Inbox(total, shapes[key], qfactor.plate_count(key)) for key, total in sums.items() if total}
@@ -179,7 +180,7 @@ class Program(Contractions):
 
     @cached_property
     def _products(self) -> list[tuple[float, Operand]]:
-        return [self._product(term, ()) for polynomial in self.terms.values() for term in polynomial]
+        return [self.product(term, ()) for polynomial in self.terms.values() for term in polynomial]
 
     @cached_property
     def _energies(self) -> list[Tensor]:

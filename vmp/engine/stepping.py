@@ -16,6 +16,7 @@ from ..errors import NumericalError
 from ..families import Gamma
 from ..families.categorical import Discrete
 from ..families.powers import is_further
+from ..graph.expansion.axes import aligned
 from ..graph.expansion.polynomial import Function, Moment, Rule, Term
 from ..graph.nodes import FactorNode, Variable, sizes
 from ..kernels.contraction.tensors import Tensor
@@ -112,7 +113,7 @@ class Stepper:
             for moment in term.moments()
         }
         self._stalled: dict[QFactor, Any] = {}  # the belief at which its last step gained nothing
-        self._shares: dict[tuple[QFactor, frozenset[Owner] | None], list[Tensor]] = {}
+        self._shares: dict[tuple[QFactor, frozenset[Owner] | None], list[tuple[float, Tensor]]] = {}
         self._errors = [
             program.tensor([Term(term.coefficient, (atom._replace(rule=Rule(atom.rule.error)),))]).tensor
             for term in terms
@@ -136,11 +137,22 @@ class Stepper:
             owners = dict.fromkeys(
                 owner for owner, _, _ in program.incoming[qfactor] if among is None or owner in among
             )
-            tensors = (program.tensor([term]).tensor for owner in owners for term in program.terms[owner])
-            self._shares[qfactor, among] = [tensor for tensor in tensors if qfactor.source in tensor.sources]
-        values = np.array([tensor.get() for tensor in self._shares[qfactor, among]], dtype=float)
-        size = float(np.abs(values).sum())
+            products = (program.product(term, ()) for owner in owners for term in program.terms[owner])
+            self._shares[qfactor, among] = [(w, x) for w, (x, _) in products if w and qfactor.source in x.sources]
+        values = [weight * float(tensor.get()) for weight, tensor in self._shares[qfactor, among]]
+        size = sum(map(abs, values))
         return (math.fsum(values), ROUNDING * size) if size < _OVERFLOW else (-math.inf, 0.0)
+
+    def widest_input(self, node: FactorNode) -> float:
+        """The largest sd of a Gaussian inside a factor's links; infinite if it has any other function of q, or none."""
+        program, variances = self._program, []
+        for atom in (x for term in program.terms[node] for x in term.unknowns if isinstance(x, Function)):
+            if not atom.rule.gaussian:
+                return math.inf
+            inputs = (program.tensor(atom.inputs[i], atom.batch) for i in atom.rule.curved)
+            moments = [aligned(np.asarray(tensor.get()), axes, atom.batch) for tensor, axes in inputs]
+            variances += [np.max(b - a * a, initial=0.0) for a, b in zip(moments[::2], moments[1::2])]
+        return math.sqrt(max(variances, default=math.inf))
 
     def sharpen(self, qfactor: QFactor) -> None:
         """Narrows a belief about its mean. Under a vague one, E[exp(x)] overflows and gradients say little."""

@@ -23,15 +23,17 @@ def base_measure(variable: Variable) -> Polynomial:
 def counted(polynomial: Polynomial, plates: tuple[Plate, ...]) -> Polynomial:
     """The sum over the plates' elements and their copies."""
     counts = [Table(plate.counts, (plate,)) for plate in plates if plate.counts is not None]
-    return summed([term.times(*counts) for term in polynomial], plates)
+    return summed([term.times(*counts) for term in polynomial] if counts else polynomial, plates)
 
 
 def prepared(term: Term, qfactors: dict[Variable, QFactor]) -> Term:
     """The term in the q-factors' own statistics and with its look-ups as links, inside its functions too."""
-    for qfactor in dict.fromkeys(qfactors[atom.variable] for atom in term.atoms if isinstance(atom, Moment)):
+    for qfactor in {qfactors[atom.variable]: None for atom in term.atoms if isinstance(atom, Moment)}:
         term = qfactor.absorb(term)
-    _require_independent(term, qfactors)
-    return linked(term.with_inputs(lambda terms: [prepared(inner, qfactors) for inner in terms]))
+    if Function in map(type, term.atoms):
+        _require_independent(term, qfactors)
+        term = term.with_inputs(lambda terms: [prepared(inner, qfactors) for inner in terms])
+    return linked(term) if term.atoms else term
 
 
 def nested(polynomial: Iterable[Term]) -> Iterator[Term]:
@@ -90,6 +92,7 @@ def messages(polynomial: Iterable[Term]) -> Iterator[tuple[Moment, Term]]:
     """The derivatives for one copy of each element: counts multiply only the messages that leave their plate."""
     for term in polynomial:
         for moment, rest in derivatives(term):
-            own = [plate.counts for plate in moment.variable.plates if plate.counts is not None]
-            within = (i for i, x in enumerate(rest.atoms) if isinstance(x, Table) and any(x.values is c for c in own))
-            yield moment, rest.without(*within)
+            if own := [plate.counts for plate in moment.variable.plates if plate.counts is not None]:
+                tables = ((i, x) for i, x in enumerate(rest.atoms) if isinstance(x, Table))
+                rest = rest.without(*(i for i, x in tables if any(x.values is c for c in own)))
+            yield moment, rest

@@ -15,7 +15,7 @@ from ...errors import ModelError, about
 from ...families.base import Shape
 from ...graph.data.arrays import require_memory
 from ...graph.expansion.axes import Axes, Axis, Lookup, aligned, flat_positions, looked_up_from
-from ...graph.expansion.polynomial import Function, Moment, Polynomial, Term
+from ...graph.expansion.polynomial import Atom, Function, Moment, Polynomial, Term
 from ...graph.factor import subspace_of
 from ...graph.factor_graph import FactorGraph
 from ...graph.groups import Group
@@ -109,15 +109,22 @@ class JointLayout(QFactor):
     def parted(self, term: Term) -> Iterator[Term]:
         return parted_by_element(term, self.plates, self._rest)
 
+    def _is_read_by(self, atom: Atom) -> bool:
+        if isinstance(atom, Function):
+            return any(moment.variable in self._rest for moment in Term(1.0, (atom,)).moments())
+        return isinstance(atom, Moment) and atom.variable in self._rest
+
     def _products(self, term: Term) -> Iterator[tuple[list[int], Moment, Moment]]:
         """The references that meet in one element of q, with their positions in the term."""
+        readers = [x for x in term.atoms if self._is_read_by(x)]
+        if len(readers) < 2:
+            return
         found: dict[Axes, list[tuple[int, Moment]]] = defaultdict(list)
-        readers = [x for x in term.atoms if any(m.variable in self._rest for m in Term(1.0, (x,)).moments())]
         for position, atom in enumerate(term.atoms):
             if isinstance(atom, Moment) and atom.variable in self._rest:
                 found[self.element(atom)].append((position, atom))
         linear = all(len(x) == 1 or [moment.statistic for _, moment in x] == ["x", "x"] for x in found.values())
-        if not linear or (len(readers) > 1 and any(isinstance(atom, Function) for atom in readers)):
+        if not linear or any(isinstance(atom, Function) for atom in readers):
             raise ModelError(
                 f"it is not quadratic in the joint ({self.name}), because the members multiply each other. "
                 "Join only variables that are added together, or that are each other's means."
@@ -132,6 +139,8 @@ class JointLayout(QFactor):
     def _codes(self, a: Moment, b: Moment) -> tuple[np.ndarray, Axes]:
         """The pair of elements that two references read, as one number at each point of some axes."""
         element = self._others(a) + self._others(b)
+        if not element:
+            return np.zeros((), np.intp), ()
         order = looked_up_from(element)
         require_memory(4 * math.prod(axis.size for axis in order), f"the pairs of elements in the joint ({self.name})")
         return np.broadcast_to(flat_positions(element, order), [axis.size for axis in order]), order
@@ -162,7 +171,8 @@ class JointLayout(QFactor):
         self._pairs = {pair: distinct(np.concatenate(list(codes[pair].values()))) for pair in order}
 
     def absorb(self, term: Term) -> Term:
-        products = list(self._products(term))
+        if not (products := list(self._products(term))):
+            return term
         merged = [
             Moment(a.variable, f"{b.variable.name} pair", (*self.element(a), self._lookup(a, b), *a.own, *b.own))
             for _, a, b in products
@@ -174,7 +184,9 @@ class JointLayout(QFactor):
         key = (a.variable, b.variable, self._others(a), self._others(b))
         if key not in self._lookups:
             pairs, (codes, order) = self._pairs[a.variable, b.variable], self._codes(a, b)
-            if len(order) == 1 and order[0] not in self.element(a) and np.array_equal(codes, pairs):
+            if len(pairs) == 1 and not order:
+                self._lookups[key] = Axis(1)
+            elif len(order) == 1 and order[0] not in self.element(a) and np.array_equal(codes, pairs):
                 self._lookups[key] = order[0]
             else:
                 self._lookups[key] = Lookup(positions_among(pairs, codes), order, len(pairs))
@@ -207,7 +219,8 @@ class JointLayout(QFactor):
         for key, a, b, left, right, axes in blocks:
             with about(self.name):
                 require_memory(12 * self.size * len(left) * math.prod(a.shape + b.shape), "its precision")
-            grid = np.broadcast_arrays(self._positions(a, left)[:, :, None], self._positions(b, right)[:, None, :])
+            grid = np.empty((2, len(left), math.prod(a.shape), math.prod(b.shape)), np.intp)
+            grid[0], grid[1] = self._positions(a, left)[:, :, None], self._positions(b, right)[:, None, :]
             rows.append(grid[0].ravel())
             columns.append(grid[1].ravel())
             self._entries[key] = _Span(slice(count, count := count + grid[0].size), axes, a.shape + b.shape)

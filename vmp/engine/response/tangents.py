@@ -98,7 +98,7 @@ class Tangents:
             for _, moment, rest in program.incoming[qfactor]:
                 if (key := (moment.variable, moment.statistic)) in parts:
                     keep = (self._directions, *moment.axes)
-                    parts[key] += [program._product(self._tabled(x, keep), keep) for x in self._changed(rest)]
+                    parts[key] += [program.product(self._tabled(x, keep), keep) for x in self._changed(rest)]
         self._inboxes = {key: self._inbox(program.qfactor_of[key[0]], key, own) for key, own in parts.items()}
 
     def _inbox(self, qfactor: QFactor, key: Key, parts: list[tuple[float, Operand]]) -> Inbox:

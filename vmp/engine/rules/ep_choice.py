@@ -54,6 +54,8 @@ def _events(out: Variable) -> float:
     for axis, plate in enumerate(out.plates):
         if plate.counts is not None:
             weights = weights * plate.counts.reshape(-1, *(1,) * (out.numbers.ndim - axis - 1))
+    if not np.ndim(weights):  # a plain sort is several times quicker
+        return float(out.numbers.size - np.unique(out.numbers, return_counts=True)[1].max())
     values = np.unique(out.numbers.ravel(), return_inverse=True)[1]
     totals = np.bincount(values, np.broadcast_to(weights, out.numbers.shape).ravel(), 1)
     return float(totals.sum() - totals.max())

@@ -25,6 +25,7 @@ from .base import Tables
 from .ep import ExpectationPropagation
 from .likelihoods import ByQuadrature, Unsuited, by_quadrature
 
+_NO_EFFECT = "it reads no effect of a group that only it informs"
 _NODES = {1: 13, 2: 7}  # along each coordinate, by the effect's length
 _ENTRIES = 2**16  # evaluations at a time
 
@@ -73,6 +74,8 @@ def _latent(expression: Expression) -> list[Variable]:
 
 def grouping_of(node: FactorNode, graph: FactorGraph) -> Grouping:
     """The finest grouping of a factor's rows. Raises `Unsuited`."""
+    if not any(x.plates and not x.complete for x in node.parents):
+        raise Unsuited(_NO_EFFECT)
     likelihood = by_quadrature(node, graph)
     (predictor,) = likelihood.predictors
     read, parts = _latent(predictor), predictor.walk()
@@ -86,7 +89,7 @@ def grouping_of(node: FactorNode, graph: FactorGraph) -> Grouping:
         plain = all(x.children[0] is effect for x in lookups) and not any(isinstance(x, PlateSum) for x in parts)
         if effect.plates and read.count(effect) == 1 and alone and plain and math.prod(effect.shape) in _NODES:
             return Grouping(likelihood, effect, lookups[0] if lookups else effect)
-    raise Unsuited("it reads no effect of a group that only it informs")
+    raise Unsuited(_NO_EFFECT)
 
 
 @cache

@@ -21,11 +21,11 @@ from ..functions import as_power, exp, log, placed_scalars
 from ..gaps import marginals_of
 from ..nodes import Data, FactorNode, Named, Variable, sizes
 from ..plates import Plate
-from .axes import Axes, Axis, Chosen, Gate, Lookup, aligned, looked_up_from, next_depth
+from .axes import Axes, Axis, Chosen, Gate, Lookup, aligned, looked_up_from, next_depth, with_sources
 from .expectation import expected
 from .nonlinear import Expand, OfMeans, applied, is_pointwise, of_known, of_latent, of_means, parted
 from .opaque import opaque_terms
-from .polynomial import Link, Moment, Polynomial, Rule, Table, Term, alone, constant, product, summed
+from .polynomial import Function, Link, Moment, Polynomial, Rule, Table, Term, alone, constant, product, squared, summed
 from .rules import Nonlinear, Reads
 from .scaled import scaled
 from .smooth import Smooth, of_predictors
@@ -63,16 +63,18 @@ class Expander:
         """The expected log of a factor at one element of its plates.
 
         If its variable is `childless`, a mask removes what is wholly missing. Adding a factor, choosing q and each
-        compilation all ask for the same terms, so a small factor keeps them.
+        compilation all ask for the same terms, so a factor keeps them, unless they hold large copies of its data.
         """
-        moves = any(x in self.origins or getattr(x, "changing", None) for x in node.leaves)
-        if moves or math.prod(sizes(node.plates)) > _KEPT:
+        if any(x in self.origins or getattr(x, "changing", None) for x in node.leaves):
             return self._about(node)._factor(node, childless)[0]
         gaps = [x in self.dropped for x in node.variables if x.missing is not None]
         key = (bool(gaps) and childless, *gaps, *map(self.scales.get, node.variables))
         if (terms := node.expansions.get(key)) is None:
-            terms, own = Expander(self.dropped, self.scales, together=self._together)._factor(node, childless)
-            node.expansions.update({key: terms} if own else {})
+            is_small = math.prod(sizes(node.plates)) <= _KEPT
+            expander = Expander(self.dropped, self.scales, together=self._together) if is_small else self
+            terms, own = expander._factor(node, childless)
+            if own and (is_small or _reads_only(terms, {id(x) for leaf in node.leaves for x in _arrays(leaf)})):
+                node.expansions[key] = terms
         return list(terms)
 
     def _about(self, node: FactorNode) -> "Expander":
@@ -246,7 +248,9 @@ class Expander:
         ]
         if sum(len(factor) > 1 or bool(factor and factor[0].atoms) for factor in factors) > 1:  # not just a rescaling
             factors = [_collected(factor, depth) if len(factor) > 1 else factor for factor in factors]
-        return summed(reduce(product, factors), tuple(inner.values()))
+        children, subscripts = expression.children, expression.subscripts
+        is_square = len(children) == 2 and children[0] is children[1] and subscripts[0] == subscripts[1]
+        return summed(reduce(squared if is_square else product, factors), tuple(inner.values()))
 
     # Indices
 
@@ -303,6 +307,22 @@ class Expander:
         depth, self._geometric = next_depth(), True
         geometric, self._geometric = self.expand(rate, scope, own), False
         return product(weights, applied(_LOG, [geometric], depth))
+
+
+def _arrays(leaf: Expression) -> list[Any]:
+    """What a node or a constant holds anyway."""
+    return [*vars(leaf).values(), *vars(leaf).get("_codes", {}).values()]
+
+
+def _reads_only(terms: Polynomial, held: set[int]) -> bool:
+    """Whether all their large arrays are among some, which are given by their ids."""
+    for atom in (atom for term in terms for atom in term.atoms):
+        if isinstance(atom, Function) and not all(_reads_only(inner, held) for inner in atom.inputs):
+            return False
+        arrays = [axis.table for axis in with_sources(atom.axes) if isinstance(axis, Lookup)]
+        if any(id(x) not in held and x.size > _KEPT for x in [*arrays, *atom[: isinstance(atom, Table | Link)]]):
+            return False
+    return True
 
 
 def _axes(leaf: Expression, scope: Scope, own: Axes) -> Axes:

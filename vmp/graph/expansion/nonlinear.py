@@ -15,7 +15,7 @@ from ..expressions import Apply, Expression
 from . import gamma_terms
 from .axes import Axes, Axis, Chosen, Gate, Lookup, next_depth, unique
 from .expectation import expected
-from .polynomial import Function, Link, Polynomial, Rule, Term, alone, constant, product
+from .polynomial import Function, Link, Polynomial, Rule, Term, alone, constant, product, squared
 from .rules import Kernel, Reads, rule_of
 
 Expand = Callable[[Expression, Axes], Polynomial]  # an expression's terms, given the axes of its value
@@ -80,8 +80,8 @@ def of_latent(function: Apply, kernel: Kernel, reads: tuple[Reads, ...], expand:
             raise ModelError(f"{child} must be made of sums and products alone, as it stands inside a link.")
         # Expanded again, so that the axes summed inside the two copies are distinct.
         _, copy = parted(expand(child, own + core[1:]), is_settled, depth)
-        spread = gamma_terms.variance(latent, copy) if kind is Reads.GAMMA else product(latent, copy)
-        inputs += [known, latent, spread]
+        spread = gamma_terms.variance if kind is Reads.GAMMA else product if core else squared
+        inputs += [known, latent, spread(latent, copy)]
     return applied(rule_of(kernel, tuple(kinds)), inputs, depth, core, len(core))
 
 

@@ -68,7 +68,8 @@ class Rule:
 
     `curved` are the inputs in which its tangent is not a lower bound, so that a full step may lower the ELBO.
     A value that is only an estimate has an `error`. A `dear` one is stored, however large it is. A `rough` one
-    is by a short quadrature in two moments, so its derivatives agree with its value only to a few digits.
+    is by a short quadrature in two moments, so its derivatives agree with its value only to a few digits. `gaussian`
+    says that the curved inputs are pairs of a Gaussian's first two moments.
     """
 
     value: Callable[..., np.ndarray] | Part
@@ -77,6 +78,7 @@ class Rule:
     error: Part | None = None
     dear: bool = False
     rough: bool = False
+    gaussian: bool = False
 
     @staticmethod
     def together(
@@ -141,6 +143,8 @@ class Term(NamedTuple):
 
     def with_inputs(self, change: Callable[["Polynomial"], "Polynomial"]) -> "Term":
         """With each input of its functions changed."""
+        if Function not in map(type, self.atoms):
+            return self
         atoms = (x._replace(inputs=tuple(map(change, x.inputs))) if isinstance(x, Function) else x for x in self.atoms)
         return Term(self.coefficient, tuple(atoms))
 
@@ -159,7 +163,12 @@ class Term(NamedTuple):
 
     @property
     def known(self) -> bool:
-        return next(self.moments(), None) is None
+        for atom in self.atoms:
+            if isinstance(atom, Moment) or (
+                isinstance(atom, Function) and not all(term.known for inner in atom.inputs for term in inner)
+            ):
+                return False
+        return True
 
     @property
     def unknowns(self) -> list[Atom]:
@@ -186,6 +195,18 @@ def product(left: Polynomial, right: Polynomial) -> Polynomial:
     if len(left) * len(right) > 100_000:
         raise ModelError(f"it multiplies out to {len(left) * len(right):,} terms. Write a long sum with @ or vmp.sum.")
     return [Term(a.coefficient * b.coefficient, a.atoms + b.atoms) for a in left for b in right]
+
+
+def squared(left: Polynomial, right: Polynomial) -> Polynomial:
+    """The `product` of two expansions of one expression, with a b + b a as one term if no variable is in both."""
+    if len(left) != len(right) or len(left) > 300:
+        return product(left, right)
+    read, terms = [{moment.variable for moment in term.moments()} for term in left], []
+    for i, a in enumerate(left):
+        for j, b in enumerate(right):
+            if (copies := 1 if i == j or not read[i].isdisjoint(read[j]) else 2 * (i < j)) > 0:
+                terms.append(Term(copies * a.coefficient * b.coefficient, a.atoms + b.atoms))
+    return terms
 
 
 def summed(polynomial: Polynomial, axes: Axes) -> Polynomial:
@@ -216,8 +237,11 @@ def renamed(term: Term, names: Mapping[Axis, Axis]) -> Term:
 def linked(term: Term) -> Term:
     """The term with its look-ups spelled out as links, and no axis twice in one atom."""
     atoms: list[Atom] = []
-    lookups = dict.fromkeys(axis for atom in term.atoms for axis in atom.axes if isinstance(axis, Lookup))
+    lookups = {axis: None for atom in term.atoms for axis in atom.axes if isinstance(axis, Lookup)}
     for atom in (*term.atoms, *(Link(axis.table, (*axis.source, axis)) for axis in lookups)):
+        if len(atom.axes) < 2:
+            atoms.append(atom)
+            continue
         if isinstance(atom, Link) and len(set(source := atom.axes[:-1])) < len(source):  # both its indices met
             codes = atom.codes[tuple(aligned(np.arange(axis.size), (axis,), unique(source)) for axis in source)]
             atom = Link(codes, unique(atom.axes))

@@ -6,7 +6,7 @@ derivatives by each MEAN, GAUSSIAN or VECTOR argument, in the form in which it w
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cache, partial
 from typing import Any
@@ -111,4 +111,5 @@ def rule_of(kernel: Kernel, reads: tuple[Reads, ...]) -> Rule:
     inputs = [part for kind in reads for part in layouts.get(kind, [None, kind, kind])]
     curved = tuple(i for i, kind in enumerate(inputs) if kind not in (None, Reads.MEAN))
     evaluate = partial(_of_vector, kernel) if reads == (Reads.VECTOR,) else partial(_elementwise, kernel, reads)
-    return Rule.together(evaluate, [kind is not None for kind in inputs], curved)
+    rule = Rule.together(evaluate, [kind is not None for kind in inputs], curved)
+    return replace(rule, gaussian=set(reads) - {Reads.VALUE} == {Reads.GAUSSIAN})

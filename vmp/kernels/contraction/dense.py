@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from operator import call, itemgetter, methodcaller
 from string import ascii_letters
 from typing import Any
@@ -15,6 +15,7 @@ Function = Callable[..., np.ndarray]
 _TINY = 700  # multiplications; under this, einsum's one call beats reshaping for BLAS
 
 
+@lru_cache(maxsize=4096)
 def aligner(labels: Labels, out: Labels) -> Function:
     """Puts an array's axes in the order `out`, with length 1 for those it lacks."""
     if labels == out:
@@ -79,19 +80,21 @@ def _by_columns(whole: Function, a: Any, b: Any) -> Any:
     return whole(a, b) if a.strides == b.strides or 0 in a.strides + b.strides else sum(map(np.dot, a.T, b.T))
 
 
+@lru_cache(maxsize=4096)
 def reduction(labels: Labels, out: Labels) -> Function:
     on_host, axes = _einsum([labels], out), tuple(dim for dim, label in enumerate(labels) if label not in out)
     return lambda array: on_host(array) if isinstance(array, np.ndarray) else array.sum(axes)
 
 
-def contraction(left: Labels, right: Labels, out: Labels, sizes: dict[int, int]) -> Function:
+@lru_cache(maxsize=4096)
+def contraction(left: Labels, right: Labels, out: Labels, sizes: tuple[int, ...]) -> Function:
     """The product of two arrays, summed over the labels that `out` lacks: a matrix product where it can be."""
     inner = tuple(label for label in left if label not in out)
     batch = tuple(label for label in out if label in left and label in right)
     rows, columns = (tuple(x for x in own if x not in inner + batch) for own in (left, right))
     if not inner:
         return pointwise(np.multiply, (left, right), out)
-    tiny = math.prod(sizes.values()) <= _TINY
+    tiny = math.prod(sizes) <= _TINY
     if tiny and not out and sorted(left) == sorted(right):
         order = tuple(map(right.index, left))
         return np.vdot if left == right else lambda a, b: np.vdot(a, b.transpose(order))

@@ -28,8 +28,12 @@ class _Plan(NamedTuple):
     entries: int  # of a sparse result; 0 for a dense one
 
 
-def members(subset: int) -> list[int]:
-    return [i for i in range(subset.bit_length()) if subset >> i & 1]
+@lru_cache(maxsize=4096)
+def members(tree: Tree) -> tuple[int, ...]:
+    """The positions of the bits of a set, or of all a tree's leaves."""
+    if isinstance(tree, int):
+        return tuple(i for i in range(tree.bit_length()) if tree >> i & 1)
+    return members(tree[0]) + members(tree[1])
 
 
 def stays_sparse(size: int, entries: int) -> bool:

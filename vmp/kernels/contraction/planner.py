@@ -17,7 +17,7 @@ from .gathered import row_dots, weighted_scatter
 from .lookups import Codes, Entries, SparseProduct
 from .ordering import Sketch, Tree, best_order, members, stays_sparse
 from .stacking import stacked_sum
-from .tensors import SMALL, Cell, Input, Labels, Operation, Source
+from .tensors import SMALL, Input, Labels, Operation, Source
 
 Names = tuple[Hashable, ...]
 Built = TypeVar("Built")
@@ -44,9 +44,8 @@ def _sizes(operands: Iterable[Operand], subscripts: Iterable[Labels]) -> dict[in
     return {label: size for x, own in zip(operands, subscripts) for label, size in zip(own, x.tensor.shape)}
 
 
-def _needed(subset: int, operands: list[Operand], keep: Names) -> set[Hashable]:
-    """The axes that the product of a subset must not sum out."""
-    return {*keep, *(axis for i, x in enumerate(operands) if not subset >> i & 1 for axis in x.axes)}
+def _is_dense(parts: list[Operand]) -> bool:
+    return len(parts) == 1 and type(parts[0].tensor) is not Codes
 
 
 def _oriented(operand: Operand, operands: list[Operand], keep: Names) -> Operand:
@@ -62,12 +61,7 @@ def _is_short(operand: Operand) -> bool:
 
 
 def _exact_sum(parts: list[float]) -> float:
-    return math.fsum(parts) if all(map(math.isfinite, parts)) else sum(parts)
-
-
-def _identity(operand: Operand) -> tuple[int, int]:
-    tensor = operand.tensor
-    return (id(tensor.codes), tensor.size) if isinstance(tensor, Codes) else (id(tensor), -1)
+    return math.fsum(parts) if len(parts) > 1 and all(map(math.isfinite, parts)) else sum(parts)
 
 
 def _contiguous(array: np.ndarray) -> np.ndarray:
@@ -79,7 +73,7 @@ class Planner:
 
     def __init__(self) -> None:
         self._made: dict[Hashable, Any] = {}
-        self._ranks: dict[tuple[int, int], tuple[int, Any]] = {}
+        self._ranks: dict[Hashable, tuple[int, Any]] = {}
 
     def once(self, key: Hashable, make: Callable[[], Built]) -> Built:
         if key not in self._made:
@@ -88,7 +82,9 @@ class Planner:
 
     def rank(self, operand: Operand) -> int:
         """A number for each tensor, which orders operands the same way on every run."""
-        return self._ranks.setdefault(_identity(operand), (len(self._ranks), operand.tensor))[0]
+        tensor = operand.tensor
+        key = (id(tensor.codes), tensor.size) if type(tensor) is Codes else tensor
+        return self._ranks.setdefault(key, (len(self._ranks), tensor))[0]
 
     def _sources(self, values: Changing) -> list[Source]:
         return [self.once(("source", root), root.source) for root in values.roots]
@@ -101,7 +97,7 @@ class Planner:
 
     def constant(self, values: np.ndarray | Changing) -> Input:
         """The tensor of a known array."""
-        if sparse.issparse(current(values)):
+        if type(values) is not np.ndarray and sparse.issparse(current(values)):
             sources = self._sources(values) if isinstance(values, Changing) else ()
             return self.once(id(values), lambda: Design(values.shape, partial(current, values), sources))
         if isinstance(values, Changing):
@@ -147,15 +143,16 @@ class Planner:
         if not totals:
             return None
         operands = sorted(totals, key=lambda operand: math.prod(operand.tensor.shape))
-        axes = tuple(axis for axis in order if any(axis in operand.axes for operand in operands))
+        present = {axis for operand in operands for axis in operand.axes}
+        axes = tuple([axis for axis in order if axis in present])
         if totals == {Operand(operands[0].tensor, axes): 1}:
             operands[0].tensor.held = True
             return operands[0]
-        _, (out, *subscripts) = _numbered(axes, *(operand.axes for operand in operands))
-        tensors, scales = tuple(x.tensor for x in operands), tuple(totals[x] for x in operands)
+        _, (out, *subscripts) = _numbered(axes, *[operand.axes for operand in operands])
+        tensors, scales = tuple([x.tensor for x in operands]), tuple([totals[x] for x in operands])
 
         def make() -> Operation:
-            if not device.is_on() and (stacked := stacked_sum(totals, axes)):
+            if len(axes) > 1 and not device.is_on() and (stacked := stacked_sum(totals, axes)):
                 add, sides, inner = stacked
                 operation = self.apply(add, [Operand(*x) for x in sides], axes[:-1], axes[-1:] + inner, 1).tensor
                 operation.held, operation.work = True, 0  # tiles would only add a copy
@@ -173,14 +170,16 @@ class Planner:
         """The product of the operands, summed over every axis not in `keep`."""
         if not operands:
             return Operand(self.constant(_ONE), ())
-        if any(isinstance(operand.tensor, Design) for operand in operands):
-            operands = without_designs(self, sorted(operands, key=self.rank), keep)
         operands = sorted(operands, key=self.rank)
-        operands = chosen = [_oriented(operand, operands, keep) for operand in operands]
-        if len(operands) < 3 and all(isinstance(x.tensor, Cell) and _is_short(x) for x in operands):
+        if Design in (kinds := [type(x.tensor) for x in operands]):
+            operands = sorted(without_designs(self, operands, keep), key=self.rank)
+            kinds = [type(x.tensor) for x in operands]
+        operands = chosen = [_oriented(x, operands, keep) if len(x.axes) > 1 else x for x in operands]
+        twins = [(a, b) for a, b in combinations(range(len(operands)), 2) if operands[a].tensor is operands[b].tensor]
+        if len(operands) < 3 and Codes not in kinds and (not twins or _is_short(operands[0])):
             return self._plainly(operands, keep)
         least, tree = self._order(operands, keep) if len(operands) > 1 else (0.0, 1)
-        for a, b in combinations(range(len(operands)), 2):
+        for a, b in twins:
             if packed := self._packed(operands[a], operands[b]):
                 option = [x for i, x in enumerate(operands) if i not in (a, b)] + packed
                 cost, order = self._order(option, keep)
@@ -188,31 +187,31 @@ class Planner:
                 cost += 0 if pairs.stored and not pairs.varies else math.prod(pairs.shape)
                 if cost < least:
                     least, tree, chosen = cost, order, option
-        return self._dense(*self._build(tree, chosen, keep)[1])
+        return self._dense(*self._build(tree, chosen, {*keep}))
 
     def _plainly(self, operands: list[Operand], keep: Names) -> Operand:
-        """One or two short dense operands, which leave no order to choose."""
-        needed = {*keep, *(set(operands[0].axes) & set(operands[1].axes) if len(operands) > 1 else ())}
-        sides = [self._dense([x], tuple([axis for axis in x.axes if axis in needed])) for x in operands]
-        return self._dense_product(sides[0], sides[1], keep) if len(sides) > 1 else sides[0]
+        """One or two dense operands, which leave no order to choose."""
+        if len(operands) == 1:
+            return self._summed(operands[0], keep)
+        a, b = operands
+        return self._dense_product(self._summed(a, keep + b.axes), self._summed(b, keep + a.axes), keep)
 
     def _order(self, operands: list[Operand], keep: Names) -> tuple[float, Tree]:
-        numbers, subscripts = _numbered(*(operand.axes for operand in operands))
-        bits: dict[Source, int] = {}
-        sketches = []
-        for (tensor, _), labels in zip(operands, subscripts):
-            is_lookup = isinstance(tensor, Codes)
-            sources = [source for source in tensor.sources if source.often and not is_lookup]
-            sketches.append(Sketch(labels, sum(1 << bits.setdefault(s, len(bits)) for s in sources), is_lookup))
-        sizes = _sizes(operands, subscripts)
-        out = tuple(sorted(numbers[axis] for axis in set(keep) if axis in numbers))
-        return best_order(tuple(sketches), out, tuple(sizes[label] for label in range(len(sizes))))
+        numbers, sizes, bits, sketches = dict[Hashable, int](), dict[Hashable, int](), dict[Source, int](), []
+        for tensor, axes in operands:
+            sizes.update(zip(axes, tensor.shape))
+            mask, is_lookup = 0, type(tensor) is Codes
+            for source in () if is_lookup else tensor.sources:
+                mask |= 1 << bits.setdefault(source, len(bits)) if source.often else 0
+            sketches.append(Sketch(tuple([numbers.setdefault(axis, len(numbers)) for axis in axes]), mask, is_lookup))
+        out = tuple([number for axis, number in numbers.items() if axis in keep])
+        return best_order(tuple(sketches), out, tuple(sizes.values()))
 
     def _packed(self, a: Operand, b: Operand) -> list[Operand] | None:
         """x[n, i] x[n, j] as its distinct products, and a look-up of (i, j) among them."""
         tensor = a.tensor
         differing = [dim for dim, (i, j) in enumerate(zip(a.axes, b.axes)) if i != j]
-        if tensor is not b.tensor or isinstance(tensor, Codes) or len(differing) != 1:
+        if isinstance(tensor, Codes) or len(differing) != 1:
             return None
         (dim,) = differing
         order, pair = tensor.shape[dim], object()
@@ -232,14 +231,15 @@ class Planner:
             Operand(Codes(dense.pair_positions(order), count), (a.axes[dim], b.axes[dim], pair)),
         ]
 
-    def _build(self, tree: Tree, operands: list[Operand], keep: Names) -> tuple[int, _Pending]:
-        """The subset of the operands that a tree covers, and its product."""
+    def _build(self, tree: Tree, operands: list[Operand], needed: set[Hashable]) -> _Pending:
+        """The product of the operands that a tree covers, summed over the axes that are not `needed`."""
         if isinstance(tree, int):
-            parts, needed = [operands[i] for i in members(tree)], _needed(tree, operands, keep)
-            return tree, (parts, tuple(dict.fromkeys(axis for part in parts for axis in part.axes if axis in needed)))
-        (a, left), (b, right) = (self._build(branch, operands, keep) for branch in tree)
-        product = self._multiply(left, right, _needed(a | b, operands, keep))
-        return a | b, ([product], product.axes)
+            parts = [operands[i] for i in members(tree)]
+            return parts, tuple({axis: None for part in parts for axis in part.axes if axis in needed})
+        left = self._build(tree[0], operands, needed.union(*[operands[i].axes for i in members(tree[1])]))
+        right = self._build(tree[1], operands, needed.union(*[operands[i].axes for i in members(tree[0])]))
+        product = self._multiply(left, right, needed)
+        return [product], product.axes
 
     def _entries(self, parts: list[Operand], *more: Operand) -> tuple[dict[Hashable, int], Entries, Hashable]:
         numbers, subscripts = _numbered(*(x.axes for x in (*parts, *more)))
@@ -247,26 +247,28 @@ class Planner:
         return numbers, entries, (tuple(map(self.rank, (*parts, *more))), tuple(subscripts))
 
     def _dense(self, parts: list[Operand], axes: Names) -> Operand:
-        if any(isinstance(part.tensor, Codes) for part in parts):
-            numbers, entries, key = self._entries(parts)
-            out = tuple(numbers[axis] for axis in axes)
-            shape = tuple(entries.sizes[label] for label in out)
-            read = partial(Input, shape, lambda: device.placed(entries.dense(out)), entries.sources)
-            return Operand(self.once((key, out), read), axes)
-        (operand,) = parts
-        if len(axes) == len(operand.axes):
+        if _is_dense(parts):
+            return self._summed(parts[0], axes)
+        numbers, entries, key = self._entries(parts)
+        out = tuple(numbers[axis] for axis in axes)
+        shape = tuple(entries.sizes[label] for label in out)
+        read = partial(Input, shape, lambda: device.placed(entries.dense(out)), entries.sources)
+        return Operand(self.once((key, out), read), axes)
+
+    def _summed(self, operand: Operand, needed: Container[Hashable]) -> Operand:
+        if len(axes := tuple([axis for axis in operand.axes if axis in needed])) == len(operand.axes):
             return operand
         _, (labels, out) = _numbered(operand.axes, axes)
-        sizes = _sizes(parts, [labels])
+        sizes = _sizes([operand], [labels])
         make = partial(Operation, dense.reduction(labels, out), (operand.tensor,), (labels,), out, sizes)
         return Operand(self.once(("sum", operand.tensor, out), make), axes)
 
     def _sparse_count(self, parts: list[Operand], axes: Names) -> int:
-        if not any(isinstance(part.tensor, Codes) for part in parts):
+        if _is_dense(parts):
             return 0
-        numbers, entries, _ = self._entries(parts)
-        size = math.prod(entries.sizes[numbers[axis]] for axis in axes)
-        return max(entries.count, 1) if stays_sparse(size, entries.count) else 0
+        sizes = {axis: size for part in parts for axis, size in zip(part.axes, part.tensor.shape)}
+        count = math.prod(max([x.shape for x, _ in parts if type(x) is Codes], key=len)[:-1])
+        return max(count, 1) if stays_sparse(math.prod([sizes[axis] for axis in axes]), count) else 0
 
     def _multiply(self, left: _Pending, right: _Pending, needed: set[Hashable]) -> Operand:
         counts = self._sparse_count(*left), self._sparse_count(*right)
@@ -277,14 +279,15 @@ class Planner:
 
     def _dense_product(self, a: Operand, b: Operand, needed: Container[Hashable]) -> Operand:
         a, b = (a, b) if self.rank(a) <= self.rank(b) else (b, a)
-        axes = tuple([axis for axis in dict.fromkeys(a.axes + b.axes) if axis in needed])
-        _, (first, second, out) = _numbered(a.axes, b.axes, axes)
+        numbers, (first, second) = _numbered(a.axes, b.axes)
+        kept = {axis: number for axis, number in numbers.items() if axis in needed}
+        axes, out = tuple(kept), tuple(kept.values())
 
         def make() -> Operation:
             if first == second == (0, 1) and out == (0,) and (dots := row_dots(a.tensor, b.tensor)):
                 return dots
-            sizes = _sizes((a, b), (first, second))
-            function = dense.contraction(first, second, out, sizes)
+            sizes = dict(zip(first + second, a.tensor.shape + b.tensor.shape))
+            function = dense.contraction(first, second, out, tuple(sizes.values()))
             operation = Operation(function, (a.tensor, b.tensor), (first, second), out, sizes)
             operation.work, operation.is_product = math.prod(sizes.values()) // 8, True
             return operation

@@ -8,7 +8,7 @@ import numpy as np
 
 from .. import linalg
 
-_DENSE = 48  # up to this order, inverting the whole matrix is quicker than following its pattern
+_DENSE = 80  # up to this order, inverting the whole matrix is as quick as following its pattern, which needs Numba
 _SOLVED = 2**22  # entries of the inverse that are solved for at once
 
 ENTRY_WORK = 10  # nanoseconds, roughly, to assemble one entry and read its moment; the other works are in this unit too
