@@ -85,7 +85,7 @@ def _learned(cases: Any, parents: dict[str, list[str]], declared: dict[str, Any]
     except CycleError as error:
         raise ModelError(f"the network has a cycle, {listed(error.args[1])}. Remove one of its edges.") from None
     for name in order:
-        own = declared.get(name)
+        own: Any = declared.get(name)
         own = own if own is not None else categories(name, observed[name]) if name in observed else 2
         with about(name):
             if isinstance(own, numbers.Number):

@@ -42,7 +42,8 @@ def _lazy_sequences(argument: str, node: str) -> Callable[[Builder[P]], Builder[
             if options.get("lengths") is None or getattr(getattr(index, "dtype", None), "kind", "") == "M":
                 return build(*args, **options)
             labels = [argument] if options.get("emission") == "categorical" else []
-            return stays_lazy("time", labels=labels, **{argument: node})(build)(*args, **options)
+            nodes: dict[str, Any] = {argument: node}
+            return stays_lazy("time", labels=labels, **nodes)(build)(*args, **options)
 
         return model
 
