@@ -47,6 +47,15 @@ def test_one_sd_is_exact(name, unit):
     assert density == pytest.approx(np.log(weights @ stats.norm.pdf(3, 0, GRID) / unit), abs=2e-3)
 
 
+def test_the_density_of_a_vector_of_sds_leaves_out_only_its_gaps():
+    g, y = vmp.FactorGraph(), np.column_stack([Y, 0.5 * Y[::-1]])
+    g.add("y", vmp.Normal(0, sd=g.add("s", vmp.HalfNormal([3.0, 3.0]))), g.plate("row", len(y)), observed=y)
+    joint = PRIORS["HalfNormal"][1].logpdf(GRID) + stats.norm.logpdf(Y[:, None], 0, GRID).sum(0)
+    expected = np.interp(2.0, GRID, joint) - on_grid(joint)[0]
+    found = vmp.infer(g, q="mean-field")["s"].log_density([[2.0, np.nan], [0.0, np.nan], [np.nan, np.nan]])
+    assert found == pytest.approx([expected, -np.inf, 0.0], abs=1e-4)
+
+
 def censored(s):
     return np.where(Y[:, None] > 1, stats.norm.logsf(1, 0, s), stats.norm.logpdf(Y[:, None], 0, s))
 

@@ -11,10 +11,9 @@ from scipy.special import ndtr, ndtri
 from ..errors import ModelError
 from ..kernels import linalg
 from ..kernels.special import LOG_2PI
-from .base import Belief, Shape, Summary, sum_last
+from .base import Belief, Shape, Summary, central_ends, sum_last
 from .beta import Beta
 from .categorical import Discrete
-from .densities import full_gaussian, log_density
 from .derived import Derived, Probabilities, central
 from .gamma import Gamma, GammaBelief
 from .gaussian import DiagonalGaussian, Gaussian, GaussianBelief
@@ -35,7 +34,7 @@ class _Matched(Derived):
             cov = getattr(self, "cov", None) if family.shape else None
             if cov is None:
                 return DiagonalGaussian(family, mean, var)
-            return full_gaussian(family, mean, family.flat(cov, 2))
+            return family.from_covariance(mean, family.flat(cov, 2))
         if isinstance(family, Gamma):
             return GammaBelief(family, mean**2 / var, mean / var)
         if isinstance(family, Wishart):
@@ -133,7 +132,7 @@ class Averaged(_Matched):
         return self._average(moment)
 
     def log_density_of_seen(self, values: np.ndarray) -> np.ndarray:
-        logs = [np.log(weight) + log_density(part, values) for weight, part in zip(self.weights, self.parts)]
+        logs = [np.log(weight) + part.log_density_of_seen(values) for weight, part in zip(self.weights, self.parts)]
         return log_sum(np.stack(np.broadcast_arrays(*logs)))
 
     def draw(self, rng: np.random.Generator, size: Shape) -> np.ndarray:
@@ -264,7 +263,7 @@ class Tabulated(_Matched):
         return np.exp(self.logpdf(at))
 
     def interval(self, level: float) -> tuple[np.ndarray, np.ndarray]:
-        return self.ppf((1 - level) / 2), self.ppf((1 + level) / 2)
+        return central_ends(self.ppf, level)
 
     def draw(self, rng: np.random.Generator, size: Shape) -> np.ndarray:
         return self.matched().draw(rng, size) if self.family.support.ndim else self.ppf(rng.random(size))
@@ -272,7 +271,7 @@ class Tabulated(_Matched):
     def log_density_of_seen(self, values: np.ndarray) -> np.ndarray:
         """Of a vector or a matrix, with its coordinates' dependence left out."""
         if self.family.support.ndim:
-            return log_density(self.matched(), values)
+            return self.matched().log_density_of_seen(values)
         missing = np.isnan(values)
         logs = np.where(missing, 0.0, self.logpdf(np.where(missing, self.location, values)))
         return sum_last(logs, len(self.family.shape))

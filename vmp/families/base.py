@@ -157,6 +157,27 @@ class Summary(ABC):
         """Values of shape `size`, which is (*samples, *plates, *value)."""
         return np.asarray(self.to_scipy().rvs(size, random_state=rng))
 
+    @np.errstate(all="ignore")
+    def log_density_of_seen(self: Any, values: np.ndarray) -> np.ndarray:
+        """(..., *plates, *value) to (..., *plates). An entry that is NaN is integrated out.
+
+        Where the support ties the coordinates together, the default reads a method `log_density` of whole values.
+        """
+        family, own, missing = self.family, len(self.family.shape), np.isnan(values)
+        if not family.support.ndim:
+            return sum_last(np.where(missing, 0.0, self.coordinate_logs(values)), own)
+        inside = family.support.contains(np.where(missing, family.example, values))
+        return np.where(sum_last(missing, own), 0.0, np.where(inside, self.log_density(values), -np.inf))
+
+    def coordinate_logs(self, values: np.ndarray) -> np.ndarray:
+        """Each coordinate's own log density, with the shape of the values."""
+        frozen = self.coordinates()
+        return frozen.logpmf(values) if hasattr(frozen.dist, "pmf") else frozen.logpdf(values)
+
+    def given_seen(self, values: np.ndarray) -> "Summary":
+        """With each coordinate that is NaN conditioned on those seen in its vector. Those keep their marginals."""
+        return self
+
     def arrays(self) -> dict[str, np.ndarray]:
         return {field.name: getattr(self, field.name) for field in fields(self)[1:]}
 

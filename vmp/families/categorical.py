@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from ..kernels import device, linalg, special
-from .base import Belief, Family, Natural, Shape, Statistics, each, scipy_stats, sum_last
+from .base import Belief, Family, Natural, Shape, Statistics, central_ends, each, scipy_stats, sum_last
 from .domains import Domain
 
 RARE = 1e-16  # a probability whose logit may change vastly, and to no effect
@@ -115,11 +115,18 @@ class DiscreteBelief(Belief):
         weighted = probs * logits
         return weighted - probs * linalg.sum_rows(weighted)[..., None]
 
+    def coordinate_logs(self, values: np.ndarray) -> np.ndarray:
+        inside, table = self.family.support.contains(values), self.log_probs
+        states = np.where(inside, values, 0).astype(np.intp)[..., None]
+        extra = states.ndim - table.ndim
+        chosen = np.take_along_axis(table[(None,) * extra], states[(None,) * -extra], -1)[..., 0]
+        return np.where(inside & (chosen > -1e90), chosen, -np.inf)
+
     def _quantile(self, level: Any) -> np.ndarray:
         return special.quantile_states(self.probs, np.asarray(level)[..., None])
 
     def interval(self, level: float) -> tuple[np.ndarray, np.ndarray]:
-        return self._quantile((1 - level) / 2), self._quantile((1 + level) / 2)
+        return central_ends(self._quantile, level)
 
     def draw(self, rng: np.random.Generator, size: Shape) -> np.ndarray:
         return self._quantile(rng.random(size))

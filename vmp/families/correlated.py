@@ -8,7 +8,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..kernels import linalg
 from .base import Natural, Shape
 from .gaussian import DenseGaussian, DiagonalGaussian, FullGaussian, GaussianBelief
 
@@ -29,8 +28,7 @@ class CorrelatedGaussian(DenseGaussian):
     def _alone(self) -> GaussianBelief:
         if not self.family.shape:
             return DiagonalGaussian(self.family, self.location, self.var)
-        precision, logdet = linalg.invert(self.covariance)
-        return FullGaussian(self.family, self.location, self.covariance, precision, -logdet)
+        return self.family.from_covariance(self.location, self.covariance)
 
     @property
     def params(self) -> dict[str, Any]:
@@ -42,6 +40,9 @@ class CorrelatedGaussian(DenseGaussian):
 
     def log_density(self, values: np.ndarray) -> np.ndarray:
         return self._alone.log_density(values)
+
+    def log_density_of_seen(self, values: np.ndarray) -> np.ndarray:
+        return self._alone.log_density_of_seen(values)
 
     def full(self) -> FullGaussian:
         return self._alone.full()

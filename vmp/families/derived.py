@@ -11,7 +11,7 @@ from scipy.special import gammaln, xlogy
 
 from ..errors import ModelError
 from ..kernels import special
-from .base import UNNAMED, Shape, Summary, scipy_stats
+from .base import UNNAMED, Shape, Summary, central_ends, scipy_stats
 from .categorical import DiscreteBelief
 from .counts import poisson_draws
 
@@ -76,7 +76,7 @@ class Altered(Derived):
         return self
 
     def interval(self, level: float) -> tuple[np.ndarray, np.ndarray]:
-        return self.ppf((1 - level) / 2), self.ppf((1 + level) / 2)
+        return central_ends(self.ppf, level)
 
 
 @dataclass(eq=False)

@@ -220,6 +220,11 @@ class TiltedGammaBelief(Belief):
     def entropy_over_base(self) -> np.ndarray:
         return sum_last(self.log_entropy, len(self.family.shape))
 
+    def coordinate_logs(self, values: np.ndarray) -> np.ndarray:
+        logs = np.log(values)
+        exponent = sum(weight * of_log(name)(logs) for name, weight in self.natural().items())
+        return np.where(values > 0, exponent - logs - self.normalizer, -np.inf)
+
     def standardized_change(self, other: Any) -> np.ndarray:
         """Of log x."""
         moves = np.maximum(abs(self.expect("log") - other.expect("log")), abs(self.log_sd - other.log_sd))

@@ -14,6 +14,7 @@ from ..kernels.roots import square_root
 from ..kernels.special import LOG_2PI
 from .base import NARROW, Belief, Family, Natural, Shape, Statistics, each, identity, scipy_stats, sum_last
 from .domains import REAL
+from .elliptical import Ellipsoid, uncorrelated
 
 
 def _has_room(new: Any, other: Any) -> bool:
@@ -91,6 +92,11 @@ class Gaussian(Family):
         """From precision times mean (..., size) and precision (..., size, size)."""
         covariance, logdet = linalg.invert(precision)
         return FullGaussian(self, self.unflat(linalg.apply(covariance, linear)), covariance, precision, logdet)
+
+    def from_covariance(self, location: np.ndarray, covariance: np.ndarray) -> "FullGaussian":
+        """From the mean (..., *shape) and the covariance (..., size, size)."""
+        precision, logdet = linalg.invert(covariance)
+        return FullGaussian(self, location, covariance, precision, -logdet)
 
 
 def tangents(
@@ -188,6 +194,9 @@ class DiagonalGaussian(GaussianBelief):
     def log_density(self, values: np.ndarray) -> np.ndarray:
         return -0.5 * self._total((values - self.location) ** 2 / self.variance + np.log(self.variance) + LOG_2PI)
 
+    def log_density_of_seen(self, values: np.ndarray) -> np.ndarray:
+        return uncorrelated(values, self.family.shape, self.location, self.variance)
+
     def draw(self, rng: np.random.Generator, size: Shape) -> np.ndarray:
         return self.location + np.sqrt(self.variance) * rng.standard_normal(size)
 
@@ -242,6 +251,17 @@ class FullGaussian(DenseGaussian):
 
     def log_density(self, values: np.ndarray) -> np.ndarray:
         return 0.5 * (self.logdet - self.family.size * LOG_2PI - self._mahalanobis(values))
+
+    @cached_property
+    def _ellipsoid(self) -> Ellipsoid:
+        return Ellipsoid(self.family.flat(self.location), self.covariance)
+
+    def log_density_of_seen(self, values: np.ndarray) -> np.ndarray:
+        return self._ellipsoid.log_density(self.family.flat(values))
+
+    def given_seen(self, values: np.ndarray) -> "FullGaussian":
+        given = self._ellipsoid.given(self.family.flat(values))
+        return self.family.from_covariance(self.family.unflat(given.centre), given.matrix)
 
     def draw(self, rng: np.random.Generator, size: Shape) -> np.ndarray:
         noise = self.family.flat(rng.standard_normal(size))

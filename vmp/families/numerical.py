@@ -12,7 +12,7 @@ from scipy.special import expit
 from ..errors import ModelError
 from ..kernels.memory import require_memory
 from ..kernels.threads import split
-from .base import Shape, sum_last
+from .base import Shape, central_ends
 from .derived import Derived
 from .domains import COUNT, NOT_NEGATIVE, POSITIVE, PROBABILITY, PROPORTION
 
@@ -53,8 +53,8 @@ class Numerical(Derived):
     def draw(self, rng: np.random.Generator, size: Shape) -> np.ndarray:
         return self._coordinates.ppf(rng.random(size))
 
-    def log_density_of_seen(self, values: np.ndarray) -> np.ndarray:
-        return sum_last(np.where(np.isnan(values), 0.0, self._coordinates.logs(values)), len(self.family.shape))
+    def coordinate_logs(self, values: np.ndarray) -> np.ndarray:
+        return self._coordinates.logs(values)
 
 
 class _Coordinates:
@@ -104,7 +104,7 @@ class _Coordinates:
         return self._moments[1].reshape(self._shape)
 
     def interval(self, level: float) -> tuple[np.ndarray, np.ndarray]:
-        return self.ppf((1 - level) / 2), self.ppf((1 + level) / 2)
+        return central_ends(self.ppf, level)
 
 
 class _Counts(_Coordinates):

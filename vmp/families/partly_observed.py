@@ -63,5 +63,8 @@ class PartlyObserved(Summary):
     def draw(self, rng: np.random.Generator, size: Shape) -> np.ndarray:
         return self._pin(self.belief.draw(rng, size))
 
+    def log_density_of_seen(self, values: np.ndarray) -> np.ndarray:
+        return self.belief.log_density_of_seen(np.where(self.free, values, np.nan))
+
     def to_scipy(self) -> Any:
         raise ModelError("SciPy has no partly observed distribution. Use .mean, .sd, .interval() or .sample().")

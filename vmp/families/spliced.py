@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from .base import Shape, with_ndim
-from .densities import log_density
 from .derived import Derived
 
 
@@ -55,7 +54,7 @@ class Spliced(Combined):
 
     def log_density_of_seen(self, values: np.ndarray) -> np.ndarray:
         inside, outside = np.where(self.mask, values, np.nan), np.where(self.mask, np.nan, values)
-        return log_density(self.chosen, inside) + log_density(self.other, outside)
+        return self.chosen.log_density_of_seen(inside) + self.other.log_density_of_seen(outside)
 
 
 @dataclass(eq=False)
@@ -76,7 +75,7 @@ class Taken(Combined):
         whole = np.full(values.shape[: max(values.ndim - len(shape), 0)] + shape, np.nan)
         where: Any = (..., self.positions) + (slice(None),) * (len(shape) - self.axis - 1)
         np.fmax.at(whole, where, values)  # of a position that is taken twice, one value may be missing
-        return log_density(self.distribution, whole).take(self.positions, self.axis - len(self.plates))
+        return self.distribution.log_density_of_seen(whole).take(self.positions, self.axis - len(self.plates))
 
 
 @dataclass(eq=False)
@@ -100,7 +99,7 @@ class Picked(Combined):
     def log_density_of_seen(self, values: np.ndarray) -> np.ndarray:
         whole = np.full(values.shape[: values.ndim - len(self.family.shape)] + self.distribution.family.shape, np.nan)
         whole[..., self.positions] = values
-        return log_density(self.distribution, whole)
+        return self.distribution.log_density_of_seen(whole)
 
 
 @dataclass(eq=False)
@@ -118,4 +117,4 @@ class ExactMarginals(Combined):
         return self.sampled.cov
 
     def log_density_of_seen(self, values: np.ndarray) -> np.ndarray:
-        return log_density(self.sampled, values)
+        return self.sampled.log_density_of_seen(values)

@@ -1,6 +1,7 @@
 """Student's t: the marginal of a Gaussian that is joint with its precision."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -8,6 +9,7 @@ from scipy.special import stdtrit
 
 from ..kernels import linalg
 from .base import Shape, Summary, central_ends, each, scipy_stats
+from .elliptical import Ellipsoid, uncorrelated
 from .gaussian import Gaussian
 
 
@@ -56,6 +58,9 @@ class Student(Summary):
     def interval(self, level: float) -> tuple[np.ndarray, np.ndarray]:
         return central_ends(lambda p: self.location + self.scale * stdtrit(self.df, p), level)
 
+    def log_density_of_seen(self, values: np.ndarray) -> np.ndarray:
+        return uncorrelated(values, self.family.shape, self.location, self.scale**2, self.df)
+
     def _noise(self, rng: np.random.Generator, size: Shape) -> np.ndarray:
         return self.scale * rng.standard_normal(size)
 
@@ -79,6 +84,17 @@ class CorrelatedStudent(Student):
     def cov(self) -> np.ndarray:
         inflation = self._inflation.reshape(self.params["df"].shape + (1, 1))
         return self.family.unflat(self.matrix * np.where(self.matrix == 0, 0.0, inflation), 2)
+
+    @cached_property
+    def _ellipsoid(self) -> Ellipsoid:
+        return Ellipsoid(self.family.flat(self.location), self.matrix, self.params["df"])
+
+    def log_density_of_seen(self, values: np.ndarray) -> np.ndarray:
+        return self._ellipsoid.log_density(self.family.flat(values))
+
+    def given_seen(self, values: np.ndarray) -> Student:
+        given: Any = self._ellipsoid.given(self.family.flat(values))
+        return self.correlated(self.family, given.df[..., None], self.family.unflat(given.centre), given.matrix)
 
     def _noise(self, rng: np.random.Generator, size: Shape) -> np.ndarray:
         noise = self.family.flat(rng.standard_normal(size))

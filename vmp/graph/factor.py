@@ -12,7 +12,6 @@ import numpy as np
 from ..errors import ModelError
 from ..families import Family, compound
 from ..families.base import Shape, Summary, with_ndim
-from ..families.densities import full_gaussian
 from ..families.derived import SciPyDistribution
 from ..families.numerical import Numerical
 from ..kernels.precision.subspaces import Subspace
@@ -262,7 +261,7 @@ class Distribution(Factor):
             mean = with_ndim(mean, mean.ndim + len(family.shape) - len(self.arguments[traits.mean].shape))
             zero = np.zeros((1,) * (mean.ndim - len(family.shape)) + family.shape)
             if traits.covariance is not None:
-                return full_gaussian(family, mean + zero, arguments[traits.covariance])
+                return family.from_covariance(mean + zero, arguments[traits.covariance])
             centred = family.belief(traits.natural(arguments, "square", "outer") | {"x": zero})
             return replace(centred, location=mean + zero)
         member = family.belief(traits.natural(arguments))

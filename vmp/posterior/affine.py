@@ -6,7 +6,6 @@ import numpy as np
 
 from ..families import Gaussian
 from ..families.averaged import averaged
-from ..families.densities import full_gaussian
 from ..families.gaussian import DiagonalGaussian
 from ..graph.definitions import Definition
 from ..graph.expressions import Expression, PlateSum
@@ -38,5 +37,5 @@ def affine_distribution(query: Query, expression: Expression) -> Any:
     family, shape = Gaussian(expression.shape), expression.full_shape
     mean = np.broadcast_to(found.mean, shape)
     if expression.shape:
-        return full_gaussian(family, mean, found.spread)
+        return family.from_covariance(mean, found.spread)
     return DiagonalGaussian(family, mean, np.maximum(found.spread, 0.0))

@@ -10,7 +10,6 @@ from ..errors import DataError, ModelError, about
 from ..families import Gamma, Gaussian
 from ..families.base import Summary
 from ..families.categorical import Discrete
-from ..families.densities import log_density
 from ..families.widened import PROPORTIONS
 from ..graph.data.arrays import as_numbers, require_memory
 from ..graph.data.labels import Labels, listed
@@ -206,7 +205,7 @@ class Marginal:
             if not whole_values or any(x not in (1, y) for x, y in zip(values.shape[::-1], self.shape[::-1])):
                 raise DataError(f"the values have shape {values.shape}, which must end with {self.shape}.")
             lead = values.shape[: max(values.ndim - len(self.shape), 0)]
-            logs = log_density(self.distribution, np.broadcast_to(values, lead + self.shape))
+            logs = self.distribution.log_density_of_seen(np.broadcast_to(values, lead + self.shape))
         return _own(np.broadcast_to(logs, lead + sizes(self.plates)))
 
     def _matched(self, values: Any) -> Table:

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from ...errors import DataError, about
-from ...families.densities import log_density
 from ...families.derived import Probabilities
 from ...families.mixture import shares
 from ...graph.data.arrays import at, first
@@ -102,7 +101,7 @@ class Classifier:
             logs = self.prior
             for variable, distribution, array in zip(seen, self.distributions.values(), values):
                 tile = array[(slice(None),) * (1 + variable.plates.index(plates[0])) + (rows,)] if plates else array
-                logs = summed_to(log_density(distribution, tile), variable.plates, plates) + logs
+                logs = summed_to(distribution.log_density_of_seen(tile), variable.plates, plates) + logs
             own, totals[rows] = shares(logs)
             if classify:
                 np.multiply(own, own > 1e-200, out=probs[rows])  # softmax's floor stands for an exact zero

@@ -8,7 +8,6 @@ import numpy as np
 from ...families import Correlation, Gamma, Gaussian, Poisson, StickBreaking, Wishart
 from ...families.base import Belief, with_ndim
 from ...families.categorical import Discrete
-from ...families.densities import log_density
 from ...families.derived import Probabilities
 from ...families.gamma import GammaBelief, TiltedGammaBelief
 from ...families.gaussian import DiagonalGaussian
@@ -67,7 +66,8 @@ def log_predictive(query: Query, node: FactorNode) -> np.ndarray | None:
         seen = node.factor.arguments[port][..., Known(out.codes(0), out.plates)]  # no other state's is ever made
         if (mean := _mean_probability(query, seen, node.plates)) is not None:
             return special.log(mean) if out.missing is None else special.log(mean) * ~out.missing
-    return None if (distribution := closed_form(query, node)) is None else log_density(distribution, out.with_gaps)
+    distribution = closed_form(query, node)
+    return None if distribution is None else distribution.log_density_of_seen(out.with_gaps)
 
 
 # Gates

@@ -9,7 +9,6 @@ from scipy.special import gammainccinv, gammaincinv, ndtr
 
 from ...families import Gamma, Gaussian, Wishart
 from ...families.base import with_ndim
-from ...families.densities import full_gaussian
 from ...families.gamma import TiltedGamma
 from ...families.gaussian import DiagonalGaussian
 from ...families.mixture import Mixture
@@ -23,7 +22,7 @@ from ...kernels import links
 from ...kernels.threads import split
 from .conditional import value_of
 from .gates import is_gate
-from .moments import gaussian_moments, independent_belief, mean_of, read_at, scaled_variable
+from .moments import gaussian_moments, gaussian_of, independent_belief, mean_of, read_at, scaled_variable
 from .query import Query
 from .reparameterize import noise_of
 
@@ -64,7 +63,7 @@ def gaussian_predictive(query: Query, node: FactorNode, jointly: bool) -> Any:
     location = np.broadcast_to(location, location.shape[: len(plates)] + family.shape)
     spread = with_ndim(moments.spread, own.ndim)
     if df is None:
-        return _normal(family, location, own + spread, full)
+        return gaussian_of(family, location, own + spread, full)
     if isinstance(precision.family, Wishart):
         own = own * ((df + (family.size - 1)) / df)[..., None]
     own = own if moments.scaled is None else own + with_ndim(moments.scaled, own.ndim)
@@ -76,7 +75,7 @@ def gaussian_predictive(query: Query, node: FactorNode, jointly: bool) -> Any:
 
     def distributions(tile: slice) -> Any:
         variance = spread + own / with_ndim(scales[tile], 1 + own.ndim)
-        return _normal(Gaussian() if apart else family, location[None], variance, full)
+        return gaussian_of(Gaussian() if apart else family, location[None], variance, full)
 
     return quadrature(node, logs, max(location.size, own.size, spread.size), distributions)
 
@@ -120,7 +119,7 @@ def _over_spread(query: Query, node: FactorNode, jointly: bool) -> Any:
         at = {source: own[tile] for source, own in values.items()}
         own = value_of(argument, plates, at) ** -PRECISION_POWERS[kind]
         own = with_ndim(own, 1 + ndim)[..., None] * np.eye(family.shape[0]) if full else with_ndim(own, 1 + ndim)
-        return _normal(family, location[None], own + with_ndim(moments.spread, ndim + full), full)
+        return gaussian_of(family, location[None], own + with_ndim(moments.spread, ndim + full), full)
 
     width = max(math.prod(sizes(plates) + family.shape), moments.spread.size)
     return quadrature(node, with_ndim(np.log(weights), 1 + len(plates)), width, distributions)
@@ -152,10 +151,6 @@ def _has_independent_coordinates(query: Query, mean: Expression) -> bool:
         elif isinstance(part, Pick) or (isinstance(part, Product) and not part.elementwise):
             return False
     return True
-
-
-def _normal(family: Any, location: np.ndarray, spread: np.ndarray, full: bool) -> Any:
-    return full_gaussian(family, location, spread) if full else DiagonalGaussian(family, location, spread)
 
 
 def _precision_nodes(df: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -37,6 +37,11 @@ class Moments(NamedTuple):
     scaled: np.ndarray | None
 
 
+def gaussian_of(family: Any, location: np.ndarray, spread: np.ndarray, full: bool) -> GaussianBelief:
+    """`spread` holds variances, or `full` covariances."""
+    return family.from_covariance(location, spread) if full else DiagonalGaussian(family, location, spread)
+
+
 def independent_belief(query: Query, variable: Variable) -> Any:
     """The variable's own distribution; or its prior, if that depends on nothing uncertain; or None."""
     distribution = query.marginal(variable)

@@ -18,7 +18,6 @@ import numpy as np
 from ...errors import ModelError
 from ...families.base import with_ndim
 from ...families.categorical import Discrete
-from ...families.densities import given_seen
 from ...families.derived import Probabilities
 from ...families.mixture import Mixture, Part
 from ...families.spliced import ExactMarginals, Spliced, Taken
@@ -160,7 +159,7 @@ def _from_parents(query: Query, node: FactorNode) -> Any:
     if partial:
         distribution, gaps = distribution or _sampled(query, node), out.with_gaps
         weighed = isinstance(distribution, Mixture) and (distribution.sampled or bool(gates_of(node)))
-        return distribution.given_seen(gaps, reweigh=False) if weighed else given_seen(distribution, gaps)
+        return distribution.given_seen(gaps, reweigh=False) if weighed else distribution.given_seen(gaps)
     if distribution is not None:
         return distribution
     sampled = _sampled(query, node)

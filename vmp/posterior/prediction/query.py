@@ -15,7 +15,6 @@ from ...errors import DataError, ModelError, about
 from ...families import Gamma, Gaussian
 from ...families.base import with_ndim
 from ...families.categorical import Discrete
-from ...families.densities import given_seen
 from ...graph.conditions import Condition
 from ...graph.data.arrays import require_memory
 from ...graph.data.new_data import with_states
@@ -273,7 +272,7 @@ class Query:
             return paths(variable, densities, draws, n, rng, seen)
         values, *later = (
             drawn(
-                given_seen(distribution, seen[None]) if seen is not None and variable.shape else distribution,
+                distribution.given_seen(seen[None]) if seen is not None and variable.shape else distribution,
                 variable.plates,
                 n,
                 rng,

@@ -8,15 +8,13 @@ import numpy as np
 from scipy.special import ndtr
 
 from ...families import Gamma
-from ...families.densities import full_gaussian
-from ...families.gaussian import DiagonalGaussian
 from ...graph.expressions import Expression, Pick
 from ...graph.factor import traits_of
 from ...graph.nodes import FactorNode, Variable
 from ...graph.validate import is_unknown
 from .conditional import Known, known_distribution, restated
 from .gates import is_gate, used_up
-from .moments import gaussian_moments
+from .moments import gaussian_moments, gaussian_of
 from .query import Query, multiplies_unknowns
 
 _SHARP = 0.07  # the sd of a spread's log, under which the tails that it gives are a Gaussian's to about 1%
@@ -101,4 +99,4 @@ def _marginal(query: Query, expression: Expression, variable: Variable) -> Any:
     full = bool(variable.shape)
     if len(variable.shape) > 1 or not (moments := gaussian_moments(query, expression, variable.plates, full)):
         return None
-    return (full_gaussian if full else DiagonalGaussian)(variable.family, moments.mean, moments.spread)
+    return gaussian_of(variable.family, moments.mean, moments.spread, full)

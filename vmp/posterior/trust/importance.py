@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from ...errors import ModelError
-from ...families.densities import log_density
 from ...graph.groups import PREDICTIVE
 from ...graph.nodes import FactorNode, Variable, sizes
 from ...options import generator
@@ -53,7 +52,7 @@ def log_q(query: Query, draws: Draws, size: int, variables: Collection[Variable]
     for variable in variables:
         posterior: Any = query.posterior_of(variable)
         if not posterior.is_joint(variable):
-            total += log_density(query.marginal(variable), draws[variable]).reshape(size, -1).sum(1)
+            total += query.marginal(variable).log_density_of_seen(draws[variable]).reshape(size, -1).sum(1)
         elif posterior.qfactor(variable) not in done:
             done.add(posterior.qfactor(variable))
             total += posterior.log_density(variable, draws)
