@@ -112,6 +112,20 @@ def test_a_ready_made_model_is_refilled_only_where_that_changes_nothing(name, mo
     np.testing.assert_allclose(reused.trace, fresh.trace, rtol=1e-9)
 
 
+@pytest.mark.parametrize("users", [6, 300])
+def test_groups_of_any_sizes_share_a_few_compilations(users, monkeypatch):
+    rng, compiled, compile_ = np.random.default_rng(0), [], Core._compile
+    user, item = rng.integers(users, size=1500), rng.integers(8, size=1500)
+    table = {"user": user, "item": item, "y": np.sin(user) + np.cos(item) + rng.normal(size=1500)}
+    graph = vmp.models.regression("y ~ (1 | user) + (1 | item)", table)
+    options = {"batch_size": 100, "epochs": 1, "step_size": 0.3, "init": vmp.infer(graph, q="mean-field")}
+    monkeypatch.setattr(Core, "_compile", lambda *given: (compiled.append(1), compile_(*given)))
+    reused = vmp.infer_stochastic(graph, "row", **options, callback=lambda run: run.steps == 15)
+    assert len(compiled) < 10
+    monkeypatch.setattr(minibatches, "_PATIENCE", -100)
+    np.testing.assert_allclose(reused.trace, vmp.infer_stochastic(graph, "row", **options).trace, rtol=1e-7)
+
+
 def test_a_refilled_shard_of_many_rows_takes_the_steps_of_a_new_one(monkeypatch):
     graph = models.mixture(200_000)
     reused = vmp.infer_stochastic(graph, "row", 50_000, epochs=1)

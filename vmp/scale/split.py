@@ -202,12 +202,29 @@ class Split:
 
     @cached_property
     def is_regular(self) -> bool:
-        """Whether any two pieces with as many units have like plates and dense arrays."""
+        """Whether any two pieces with as many units have like plates and dense arrays, once they are padded."""
         sequences = [self.over] * self.chained
         plain = all(x.counts is None and (x.lengths is None or x in sequences) for x in self.plates)
         dense = not any(map(sparse.issparse, self.sources.values()))
-        even = all(np.ptp(np.diff(offsets)) == 0 for offsets, _ in self._members.values())
+        even = self.paddable.issuperset(self.uneven)
         return plain and dense and even and not self.labelled
+
+    @cached_property
+    def uneven(self) -> list[Plate]:
+        """The plates of which some units have more elements than others."""
+        return [plate for plate, (offsets, _) in self._members.items() if np.ptp(np.diff(offsets))]
+
+    @cached_property
+    def paddable(self) -> set[Plate]:
+        """The plates where a row of gaps changes nothing: it holds only observed numbers that no other factor reads."""
+        graph = self.graph
+
+        def is_leaf(x: Any) -> bool:
+            return x in self.sources and not x.shape and all(node.out is x for node in graph.factors_of(x))
+
+        others = [*(x for x in graph.variables if not is_leaf(x)), *(x for x in graph.factors if not is_leaf(x.out))]
+        taken = {*(plate for x in others for plate in x.plates), *self.lookups.values()}
+        return {x for x in self.plates if x not in taken and x.lengths is None}
 
     @property
     def fewest(self) -> int:

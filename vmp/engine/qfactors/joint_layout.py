@@ -21,6 +21,7 @@ from ...graph.factor_graph import FactorGraph
 from ...graph.groups import Group
 from ...graph.nodes import Variable, sizes
 from ...graph.plates import Plate
+from ...kernels.contraction.changing import Changing, derived
 from ...kernels.contraction.lookups import distinct, positions_among
 from ...kernels.precision.patterns import Pattern
 from ...kernels.precision.subspaces import ConstrainedPattern, Subspace
@@ -136,14 +137,19 @@ class JointLayout(QFactor):
     def _others(self, moment: Moment) -> Axes:
         return along(moment, self._rest[moment.variable])
 
-    def _codes(self, a: Moment, b: Moment) -> tuple[np.ndarray, Axes]:
-        """The pair of elements that two references read, as one number at each point of some axes."""
+    def _codes(self, a: Moment, b: Moment) -> tuple[Any, Axes]:
+        """The pair of elements that two references read, as one number at each point of some axes. It may change."""
         element = self._others(a) + self._others(b)
         if not element:
             return np.zeros((), np.intp), ()
         order = looked_up_from(element)
         require_memory(4 * math.prod(axis.size for axis in order), f"the pairs of elements in the joint ({self.name})")
-        return np.broadcast_to(flat_positions(element, order), [axis.size for axis in order]), order
+
+        def flat(*tables: Any) -> np.ndarray:
+            now = tuple(x if own is None else Lookup(own, x.source, x.size) for x, own in zip(element, tables))
+            return np.broadcast_to(flat_positions(now, order), [axis.size for axis in order])
+
+        return derived(flat, *(x.table if isinstance(x, Lookup) else None for x in element)), order
 
     def _steps(self, chain: Variable) -> np.ndarray:
         """The code of the step before with each step of a chain."""
@@ -155,20 +161,24 @@ class JointLayout(QFactor):
 
         `extra` holds more, as `pairs` gives them, by variable's name and statistic: shards need one layout.
         """
-        codes: dict[tuple[Variable, Variable], dict[Any, np.ndarray]] = defaultdict(dict)
+        codes: dict[tuple[Variable, Variable], dict[Any, Any]] = defaultdict(dict)
         for name, polynomial in polynomials.items():
             with about(name):
                 for _, a, b in (found for term in nested(polynomial) for found in self._products(term)):
                     seen = codes[a.variable, b.variable]
                     if (a.element, b.element) not in seen:
-                        seen[a.element, b.element] = self._codes(a, b)[0].ravel()
+                        seen[a.element, b.element] = self._codes(a, b)[0]
         for left, right in product(self.variables, repeat=2):
             if more := extra.get((left.name, f"{right.name} pair")):
-                codes[left, right][None] = np.ravel_multi_index(more, (self._counts[left], self._counts[right]))
+                given = np.ravel_multi_index(more, (self._counts[left], self._counts[right]))
+                others = {key: x for key, x in codes[left, right].items() if not _stays_among(x, given)}
+                codes[left, right] = others | {None: given}
         for chain in self._chains:
             codes[chain, chain]["steps"] = self._steps(chain)
         order = sorted(codes, key=lambda pair: tuple(map(self.variables.index, pair)))
-        self._pairs = {pair: distinct(np.concatenate(list(codes[pair].values()))) for pair in order}
+        self._pairs = {
+            pair: distinct(np.concatenate([np.asarray(x).ravel() for x in codes[pair].values()])) for pair in order
+        }
 
     def absorb(self, term: Term) -> Term:
         if not (products := list(self._products(term))):
@@ -186,10 +196,10 @@ class JointLayout(QFactor):
             pairs, (codes, order) = self._pairs[a.variable, b.variable], self._codes(a, b)
             if len(pairs) == 1 and not order:
                 self._lookups[key] = Axis(1)
-            elif len(order) == 1 and order[0] not in self.element(a) and np.array_equal(codes, pairs):
+            elif len(order) == 1 and order[0] not in self.element(a) and _is_fixed_at(codes, pairs):
                 self._lookups[key] = order[0]
             else:
-                self._lookups[key] = Lookup(positions_among(pairs, codes), order, len(pairs))
+                self._lookups[key] = Lookup(derived(positions_among, pairs, codes), order, len(pairs))
         return self._lookups[key]
 
     def pairs(self, key: Key) -> tuple[np.ndarray, np.ndarray] | None:
@@ -257,6 +267,15 @@ class JointLayout(QFactor):
         for member, value in values.items():
             self._view(stacked, self._coordinates[member])[...] = value
         return stacked
+
+
+def _stays_among(codes: Any, pairs: np.ndarray) -> bool:
+    """Whether changing codes need no pair but those given. The layout then serves until they do."""
+    return isinstance(codes, Changing) and bool(np.asarray(derived(lambda x: np.isin(x, pairs).all(), codes)))
+
+
+def _is_fixed_at(codes: Any, pairs: np.ndarray) -> bool:
+    return not isinstance(codes, Changing) and np.array_equal(codes, pairs)
 
 
 def own_square(member: Variable) -> Key:

@@ -1,5 +1,7 @@
 """Which message rule a factor gets. A new rule is one line of `RULES`."""
 
+from collections.abc import Collection
+
 from ...errors import ModelError
 from ...graph.batching import Batching
 from ...graph.factor import VMP, require_rule
@@ -86,9 +88,9 @@ def _serving(node: FactorNode, graph: FactorGraph, rule: str | None) -> type[Sto
     raise ModelError(f"{node.name!r}: {because}. {node.factor.needs_ep() or 'Leave out rule=, and it takes VMP.'}")
 
 
-def require_vmp(graph: FactorGraph, driver: str) -> None:
-    """For a driver that keeps no messages. A rule that was only chosen falls back to VMP, and is no fault."""
-    for node in (node for node in graph.factors if declared_rule(node, graph) not in (None, VMP)):
+def require_vmp(graph: FactorGraph, driver: str, but: Collection[str] = ()) -> None:
+    """For a driver that keeps no messages `but` some factors'. A rule that was only chosen falls back to VMP."""
+    for node in (x for x in graph.factors if x.name not in but and declared_rule(x, graph) not in (None, VMP)):
         remedy = node.factor.needs_ep() or "Leave out rule=, if you gave it, and it takes VMP."
         raise ModelError(
             f"{node.name!r} stores a message for each of its elements, which {driver} cannot keep. "
