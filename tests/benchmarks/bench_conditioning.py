@@ -52,7 +52,7 @@ def case_skipped():
         "logistic regression, 1,000 rows": vmp.models.glm(X[:1000], y[:1000] > 0),
         "Gaussian mixture, 1,000 rows": vmp.models.gaussian_mixture(X[:1000], 3),
     }
-    settings = Settings.checked("cyclic", 2000, 1e-4, 1e-3, True)
+    settings = Settings()
     for work, graph in models.items():
         whole, run = Call(lambda g=graph: vmp.infer(g)), Call(lambda g=graph: search(vmp.Engine(g), settings))
         times = in_turn(whole, run, repeats=3)

@@ -6,7 +6,6 @@ from functools import cached_property
 
 import numpy as np
 
-from ..families.categorical import Discrete
 from ..graph.batching import Batching
 from ..graph.nodes import FactorNode, Variable
 from ..kernels.contraction.tensors import Rows
@@ -65,7 +64,7 @@ def leading_qfactors(qfactors: list[QFactor]) -> list[QFactor]:
     taken: set[object] = set()
 
     def precedence(qfactor: QFactor) -> tuple[bool, int, bool]:
-        return not isinstance(qfactor.variables[0].family, Discrete), -qfactor.weight, not qfactor.gaussians
+        return not qfactor.discrete, -qfactor.weight, not qfactor.gaussians
 
     for qfactor in sorted(qfactors, key=precedence):
         if qfactor.source not in qfactor.heard and taken.isdisjoint(qfactor.heard):

@@ -6,7 +6,6 @@ from typing import Any
 from ..families.categorical import Discrete
 from ..graph.nodes import Variable
 from .core import Core
-from .qfactors.implicit import ImplicitCategoricalQ
 
 _FAINT = 0.01, 0.2  # weights of a gated Gaussian's prior at its start; neither suits every switching system
 
@@ -20,7 +19,7 @@ def take_priors(engine: Core, variables: Iterable[Variable], faint: float = _FAI
     engine.program.start_messages()
     for variable in variables:
         qfactor = engine.program.qfactor_of.get(variable)
-        if qfactor is not None and variable is qfactor.variables[0] and not isinstance(qfactor, ImplicitCategoricalQ):
+        if qfactor is not None and variable is qfactor.variables[0] and not qfactor.implicit:
             densities = [node for member in qfactor.variables for node in graph.densities(member)]
             if len(densities) >= len(qfactor.variables):
                 engine.assign(*engine.trusted(variable, [*densities, *qfactor.variables]))

@@ -7,7 +7,6 @@ import numpy as np
 from scipy import sparse
 
 from ..errors import ModelError
-from ..families.categorical import Discrete
 from ..graph.expansion.axes import aligned, flat_positions, positions, unique
 from ..graph.expansion.polynomial import Moment, Term
 from ..graph.factor import VMP
@@ -30,7 +29,7 @@ _PATIENCE = {"node_limit": 10_000, "time_limit": 60}  # of the search for a poss
 
 
 def discrete_qfactors(qfactors: list[QFactor]) -> list[QFactor]:
-    return [qfactor for qfactor in qfactors if isinstance(qfactor.variables[0].family, Discrete)]
+    return [qfactor for qfactor in qfactors if qfactor.discrete]
 
 
 def are_coupled(qfactors: list[QFactor]) -> bool:

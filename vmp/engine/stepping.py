@@ -14,7 +14,6 @@ from scipy.special import gammaincinv
 
 from ..errors import NumericalError
 from ..families import Gamma
-from ..families.categorical import Discrete
 from ..families.powers import is_further
 from ..graph.expansion.axes import aligned
 from ..graph.expansion.polynomial import Function, Moment, Rule, Term
@@ -194,7 +193,7 @@ class Stepper:
 
     def _narrow_while_it_pays(self, qfactor: QFactor) -> None:
         """A black box is known only by its values, which a point would not tell apart."""
-        if isinstance(qfactor.variables[0].family, Discrete):
+        if qfactor.discrete:
             return
         natural, best, most = qfactor.natural(qfactor.belief), qfactor.belief, -math.inf
         for power in 100.0 ** np.arange(12):

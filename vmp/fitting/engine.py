@@ -62,9 +62,8 @@ class Engine(Core):
     negligible = 1e-15
     extrapolating = False
     make_fit: Callable[..., Fit] = Fit  # of the engine and a history; a driver may set its own
-    traffic: Any = property(
-        lambda self: self.remote and self.remote.traffic
-    )  #: on a cluster, requests and bytes so far
+    #: on a cluster, requests and bytes so far
+    traffic: Any = property(lambda self: self.remote and self.remote.traffic)
 
     def __init__(
         self,

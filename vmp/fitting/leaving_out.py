@@ -18,7 +18,6 @@ from .conditioning.refits import observing
 from .settings import Settings
 
 _MOST_REFITS, _WORK = 20, 5e6  # by default; and observations times sweeps, over all of them
-_SETTINGS = ("cyclic", 2000, 1e-4, 1e-3, True, 1)
 
 
 def leave_one_out(fit: Any, names: Any, over: Any, draws: int | None, refits: int | None, seed: Any) -> LeaveOneOut:
@@ -85,7 +84,7 @@ def _refitted(fit: Any, units: Units, result: LeaveOneOut, most: int, seed: Any)
         values = np.array(variable.with_gaps)
         values.reshape(units.size, -1)[unit] = np.nan
         driver = Driver(0, fit.graph.q, fit.graph.rule)
-        again = driver.fit(observing(fit.graph, {variable.name: values}), fit, Settings.checked(*_SETTINGS))
+        again = driver.fit(observing(fit.graph, {variable.name: values}), fit, Settings(restarts=1))
         logs = again.predict(variable.name, seed=seed).log_density(variable.with_gaps)
         pointwise[unit], shapes[unit] = np.ravel(logs)[unit], -np.inf
     shape = result.pointwise.shape

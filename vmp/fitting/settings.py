@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from .. import schedules
@@ -15,11 +15,13 @@ _NAMED = {x.__name__.lower(): x for x in (schedules.Cyclic, schedules.Random, sc
 
 @dataclass(frozen=True)
 class Settings:
-    schedule: Schedule
-    max_sweeps: int
-    tol: float
-    param_tol: float
-    accelerate: bool
+    """The defaults ask for the fixed point."""
+
+    schedule: Schedule = field(default_factory=schedules.Cyclic)
+    max_sweeps: int = 2000
+    tol: float = 1e-4
+    param_tol: float = 1e-3
+    accelerate: bool = True
     restarts: int | None = None
     callback: Callable[[Any], Any] | None = None
     progress: bool | None = False
@@ -34,7 +36,7 @@ class Settings:
         schedule = schedule() if schedule in _NAMED.values() else schedule
         if not callable(schedule):
             raise ModelError(f"schedule is one of {list(_NAMED)} or a callable, and {schedule!r} is not.")
-        tolerances = 1e-4 if tol is None else tol, 1e-3 if param_tol is None else param_tol
+        tolerances = cls.tol if tol is None else tol, cls.param_tol if param_tol is None else param_tol
         settings = replace(cls(schedule, max_sweeps, *tolerances, *options), statistical=tol is param_tol is None)
         require_count("max_sweeps", settings.max_sweeps, 0)
         require_count("anneal", settings.anneal, 0)

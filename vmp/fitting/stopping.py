@@ -13,7 +13,6 @@ from functools import cached_property
 from typing import Any
 
 from ..engine.core import Core
-from ..families.categorical import Discrete
 from ..graph.nodes import sizes
 from .settings import Settings
 
@@ -69,7 +68,7 @@ class Stopping:
     def __init__(self, engine: Core, settings: Settings, cold: bool, symmetric: bool = False) -> None:
         self.engine, self.tol, self.param_tol = engine, settings.tol, settings.param_tol
         # Among discrete variables alone, sweeps may reach the exact answer, and nothing rotates.
-        continuous = any(not isinstance(x.variables[0].family, Discrete) for x in engine.qfactors)
+        continuous = any(not x.discrete for x in engine.qfactors)
         self._statistical, self._symmetric = settings.statistical and continuous, symmetric
         self._enough = max(_LEAST, _TYPICAL**2 / 2 * sum(qfactor.weight for qfactor in engine.qfactors))  # nats
         self._coupled = sum(block.size for block in engine.blocks if block.elements is not None) if cold else 0
@@ -99,9 +98,7 @@ class Stopping:
         self._orbit: list[Any] = []  # the states at the start of this spell, and after the last sweep
         self._sweeps, self._path, self._last_path = 0, 0.0, math.inf
         self._falls = 0  # sweeps in a row, each of which lost more than the last
-        self._arrivals: dict[
-            float, Any
-        ] = {}  # by tolerance, the state in which the run first seemed near, and its sweep
+        self._arrivals: dict[float, Any] = {}  # by tolerance, the state and sweep at which the run first seemed near
         self._deadline = math.inf  # the sweep after which no more digits are sought
 
     @property

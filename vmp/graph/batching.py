@@ -1,7 +1,7 @@
 """Folding like nodes, added one at a time in a loop, onto hidden plates."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -134,7 +134,7 @@ class Batching:
             home, position = self.place(parent)
             if position is not None:
                 leaves[parent] = Indexed((home, Position(np.array(position))), home.plates[:1])
-        self._homes[node] = replace(node, factor=_with_leaves(node.factor, leaves))
+        self._homes[node] = replace(node, factor=node.factor.rewritten(leaves.get))
         return self._homes[node]
 
     def place(self, node: Any) -> Place:
@@ -215,7 +215,7 @@ class Batching:
             else:
                 each = self._fold_leaves(column, plate)
                 leaves[leaf] = Indexed((each, owners), (plate,)) if plate in each.plates else each
-        factor = _with_leaves(first.factor, leaves)
+        factor = first.factor.rewritten(leaves.get)
         out = None if first.out is None else leaves[first.out]
         if out is not None and not (isinstance(out, Variable) and plates[0] in out.plates):
             factor, out = LookedUpDensity(factor, out), None
@@ -273,7 +273,3 @@ def _family(variable: Any) -> Any:
     """Observed counts are alike whatever their numbers of trials."""
     varies = variable.complete and hasattr(variable.family, "trials")
     return replace(variable.family, trials=None) if varies else variable.family
-
-
-def _with_leaves(factor: Factor, leaves: Mapping[Expression, Expression]) -> Factor:
-    return factor.rewritten(leaves.get)

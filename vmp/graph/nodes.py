@@ -223,7 +223,7 @@ class Variable(Named):
         return other
 
     def _require_shape(self, shape: Shape) -> None:
-        if shape != (needed := sizes(self.plates) + self.shape):
+        if shape != (needed := self.full_shape):
             raise DataError(
                 f"observed has shape {shape}, and the plates {[plate.name for plate in self.plates]} with a "
                 f"value of shape {self.shape} need {needed}. Nothing is broadcast: reshape the array, list "
@@ -355,12 +355,10 @@ class FactorNode(Sealed):
 
     def reading(self, old: Named, new: Any) -> "FactorNode":
         """The same factor with one node in the place of another."""
-        successor: Any = {old: new}.get
-        arguments = {port: x.rewritten(successor) for port, x in self.factor.arguments.items()}
         other = FactorNode.__new__(FactorNode)
         vars(other).update(
             vars(self),
-            factor=self.factor.with_arguments(arguments),
+            factor=self.factor.rewritten({old: new}.get),
             out=new if self.out is old else self.out,
             leaves=tuple([new if leaf is old else leaf for leaf in self.leaves]),
             variables=tuple([new if variable is old else variable for variable in self.variables]),

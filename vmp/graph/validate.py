@@ -96,6 +96,12 @@ def is_unknown(expression: Expression) -> bool:
     return not expression.complete if isinstance(expression, Variable) else any(map(is_unknown, expression.children))
 
 
+def unknowns_in(*expressions: Expression) -> list[Variable]:
+    """The variables that make them unknown, each once."""
+    parts = (part for expression in expressions for part in expression.walk())
+    return list(dict.fromkeys(part for part in parts if isinstance(part, Variable) and not part.complete))
+
+
 def is_linear(expression: Expression, reads: Callable[[Expression], bool]) -> bool:
     """Whether it only adds, indexes and scales the parts for which `reads` holds."""
     children = [child for child in expression.children if reads(child)]

@@ -10,14 +10,14 @@ from ..families.gaussian import DiagonalGaussian
 from ..graph.definitions import Definition
 from ..graph.expressions import Expression, PlateSum
 from ..graph.nodes import Variable
-from ..graph.validate import is_linear, is_unknown
+from ..graph.validate import is_linear, is_unknown, unknowns_in
 from .prediction.moments import gaussian_moments
 from .prediction.query import Query
 
 
 def affine_distribution(query: Query, expression: Expression) -> Any:
     """Each element's own, (*plates, *value); None if it takes draws."""
-    latent = [x for x in expression.walk() if isinstance(x, Variable) and not x.complete]
+    latent = unknowns_in(expression)
     if not (latent and all(isinstance(x.family, Gaussian) and x.observed is None for x in latent)):
         return None
     if len(expression.shape) > 1 or not is_linear(expression, is_unknown):

@@ -84,6 +84,7 @@ class QFactor(ABC):
         self.name = ", ".join(variable.name for variable in variables)
         self.size = math.prod(self.shape)
         self.weight = sum(math.prod(v.full_shape) for v in variables)  # its number of coordinates
+        self.discrete = all(v.is_discrete for v in variables)  # whether it is over states alone
         self.source = Source()
         self.belief: Any = None
         self.origins: dict[Variable, np.ndarray] = {}

@@ -18,7 +18,7 @@ from ...graph.factor_graph import FactorGraph
 from ...graph.nodes import Data, FactorNode, Variable, sizes
 from ...graph.noiseless import noise_masks
 from ...graph.traits import PRECISION_POWERS
-from ...graph.validate import is_unknown
+from ...graph.validate import is_unknown, unknowns_in
 from ...kernels import linalg
 from ...kernels.roots import Root, square_root
 from ...kernels.special import LOG_2PI
@@ -43,8 +43,7 @@ def _on_plates(expression: Expression, node: FactorNode, shape: tuple[int, ...],
 
 
 def _parents_at(expression: Expression, value: Callable[[Variable], Any]) -> dict[Variable, np.ndarray]:
-    latent = dict.fromkeys(x for x in expression.walk() if isinstance(x, Variable) and not x.complete)
-    return {x: np.broadcast_to(value(x), (1, *x.full_shape)) for x in latent}
+    return {x: np.broadcast_to(value(x), (1, *x.full_shape)) for x in unknowns_in(expression)}
 
 
 def affine_map(

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from ...families.categorical import Discrete
 from ...families.gamma import GEOMETRIC
 from ...graph.expansion.axes import aligned, unique, with_sources
 from ...graph.expansion.polynomial import Moment, Table, Term
@@ -69,7 +68,7 @@ def suits(engine: Core, gate: Variable) -> bool:
         and (len(gate.plates) == 1 and own.variables == (gate,) and own.weight > 1)
         and (own.counts is None or own.counts.sum() > 1)
         and (not own.correlated or (is_chain and gate.plates[0].counts is None))
-        and not any(x.source in x.heard or isinstance(x.variables[0].family, Discrete) for x in others)
+        and not any(x.source in x.heard or x.discrete for x in others)
         and all(x.batches for x in others)
         and sum(x.weight for x in others) <= _MOST_PARAMETERS
         and all(_is_plain(term, gate, is_chain) for term in _latent_terms(engine))

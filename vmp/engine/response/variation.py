@@ -13,7 +13,7 @@ import numpy as np
 
 from ...families import Wishart
 from ...families.base import with_ndim
-from ...families.categorical import RARE, Discrete
+from ...families.categorical import RARE
 from ...graph.expansion.axes import aligned
 from ...graph.nodes import Variable
 from ...graph.plates import Plate
@@ -41,7 +41,7 @@ class Variation:
 
     def __init__(self, qfactor: QFactor) -> None:
         self.qfactor = qfactor
-        self.has_logits = isinstance(qfactor.variables[0].family, Discrete) and not qfactor.implicit
+        self.has_logits = qfactor.discrete and not qfactor.implicit
 
     @cached_property
     def natural(self) -> Messages:

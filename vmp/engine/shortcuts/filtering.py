@@ -14,6 +14,7 @@ from ...graph.factor_graph import FactorGraph
 from ...graph.groups import CHAIN
 from ...graph.nodes import FactorNode, Variable
 from ...graph.traits import PRECISION_POWERS
+from ...graph.validate import unknowns_in
 from ..qfactors.transitions import Step, affine_map, is_gaussian, steps_of
 
 _MOST = 16  # numbers in all the parameters
@@ -53,9 +54,7 @@ class StateSpaceModel:
         return model if all(map(model._is_simple, steps)) and model._read() else None
 
     def _is_simple(self, step: Step) -> bool:
-        in_mean, in_spread = (
-            {x for x in part.walk() if isinstance(x, Variable) and not x.complete} for part in (step.mean, step.spread)
-        )
+        in_mean, in_spread = set(unknowns_in(step.mean)), set(unknowns_in(step.spread))
         is_later = step.node.steps == "later"
         if (
             traits_of(step.node).correlated

@@ -14,7 +14,6 @@ import numpy as np
 from ...engine.core import Core, State
 from ...engine.rules.damping import dot
 from ...errors import NumericalError
-from ...families.categorical import Discrete
 from .extrapolation import is_signed, log_size, shortest_mix
 
 _MEMORY = 12  # steps
@@ -31,7 +30,7 @@ class Mixer:
         self.engine, self._qfactors = engine, engine.qfactors
         self._stored = list(dict.fromkeys(engine.stored(block) for block in engine.blocks if block.factor))
         others = [x for x in engine.qfactors if not any(x in stored.receivers for stored in self._stored)]
-        gated = any(isinstance(x.variables[0].family, Discrete) for x in others)  # where a mix would settle on saddles
+        gated = any(x.discrete for x in others)  # where a mix would settle on saddles
         self._carried = [x for x in others if x.elementwise and x.weight <= _SMALL and x.heard and not gated]
         self._best: State | None = None  # where the residual was least
         self._used: dict[Any, Any] | None = None  # the beliefs as the last sweep began

@@ -10,7 +10,7 @@ from .tuning import FIRST_TEMPERATURE
 
 def anneal(engine: Engine, sweeps: int) -> None:
     """Part of the start: these sweeps climb a tempered bound, so they are not in the trace."""
-    discrete = {x for x in engine.qfactors if isinstance(x.variables[0].family, Discrete)}
+    discrete = {x for x in engine.qfactors if x.discrete}
     if not discrete:
         raise ModelError("anneal tempers discrete variables, and this model has no latent ones. Leave it out.")
     if discrete <= {x for block in engine.blocks if block.factor for x in engine.stored(block).receivers}:

@@ -7,7 +7,6 @@ Any other component then looks far worse than it is, and no single update moves 
 import numpy as np
 
 from ...engine.qfactors.base import QFactor
-from ...families.categorical import Discrete
 from ...graph.nodes import Variable
 from ..engine import Engine
 from ..starts.gates import states_of
@@ -24,7 +23,7 @@ def followers(engine: Engine, gate: Variable) -> list[QFactor]:
         for qfactor in engine.qfactors
         if qfactor.elementwise
         and qfactor.plates == own.plates
-        and not isinstance(qfactor.variables[0].family, Discrete)
+        and not qfactor.discrete
         and own.source in qfactor.heard
         and qfactor.source not in qfactor.heard
         and not engine.is_stepped(qfactor)

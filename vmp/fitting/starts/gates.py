@@ -16,7 +16,7 @@ from ...graph.evaluate import along, choices, evaluate
 from ...graph.expressions import Expression, Indexed, Pick, Previous, referent
 from ...graph.factor_graph import FactorGraph
 from ...graph.nodes import Data, FactorNode, Variable, sizes
-from ...graph.validate import is_unknown
+from ...graph.validate import is_unknown, unknowns_in
 from .clustering import draw_by_group, embedded, embedded_counts, k_means, nearest, shares
 
 _DENSE_COLUMNS = 64
@@ -186,7 +186,7 @@ def gate_features(
             index = part.children[1 + place]
             if any(plate not in node.plates for one in part.children[1:] for plate in one.plates):
                 continue  # inside a sum or another index, no row of the data belongs to one element of the gate
-            others = {x for x in index.walk() if isinstance(x, Variable) and not x.complete} - {gate, *seeded}
+            others = set(unknowns_in(index)) - {gate, *seeded}
             if others or repr(index) in done or _is_step(index) or node.out is None:
                 continue
             done.add(repr(index))
@@ -222,7 +222,7 @@ def _paired(
         if (out := node.out) is None or out is gate or out.observed is None:
             continue
         gates = (x for x in node.variables if x in engine.qfactor_of and any(selections(node, x)))
-        ends = {x: found for x in gates if x.plates == gate.plates and (found := _groups(x, graph.densities(x)))}
+        ends = {x: found for x in gates if x.plates == gate.plates and (found := _groups(graph.densities(x)))}
         if len(ends) == 2 and gate in ends:
             (parent, own), (other, (across, far)) = ends.pop(gate), ends.popitem()
             values, labels = _evidence(engine, out), np.zeros(_size(parent), np.intp)
@@ -252,7 +252,7 @@ def _pooled(graph: FactorGraph, gate: Variable, rng: np.random.Generator) -> Fea
     out = nodes[0].out if len(nodes) == 1 else None
     if out is None or not isinstance(out.family, Categorical) or out.observed is None or out.plates != gate.plates:
         return None
-    if (found := _groups(gate, graph.densities(gate))) is None:
+    if (found := _groups(graph.densities(gate))) is None:
         return None
     groups = found[1]
     counts = gate.plates[0].counts if len(gate.plates) == 1 else None
@@ -315,16 +315,15 @@ def _combined(
     )
 
 
-def _groups(gate: Variable, densities: list[FactorNode]) -> tuple[Variable, np.ndarray] | None:
-    """The gate's parent, and the element of it that each of the gate's elements reads, where that varies."""
+def _groups(densities: list[FactorNode]) -> tuple[Variable, np.ndarray] | None:
+    """A gate's parent, and the element of it that each of the gate's elements reads, where that varies."""
     for node in densities:
         for argument in node.factor.arguments.values():
             parent = referent(argument)
-            if isinstance(parent, Variable) and parent.plates and not parent.complete:
-                latent = {x for x in argument.walk() if isinstance(x, Variable) and not x.complete}
-                if latent == {parent} and not any(isinstance(x, Pick) for x in argument.walk()):
-                    numbers = _numbering(parent).astype(np.int32)[(...,) + (None,) * len(parent.shape)]
-                    read = evaluate(argument, {parent: numbers})[(...,) + (0,) * len(parent.shape)]
-                    read = along(read, argument.plates, node.plates)[0]
-                    return parent, np.broadcast_to(read, sizes(node.plates)).ravel()
+            plain = set(unknowns_in(argument)) == {parent} and not any(isinstance(x, Pick) for x in argument.walk())
+            if plain and isinstance(parent, Variable) and parent.plates:
+                numbers = _numbering(parent).astype(np.int32)[(...,) + (None,) * len(parent.shape)]
+                read = evaluate(argument, {parent: numbers})[(...,) + (0,) * len(parent.shape)]
+                read = along(read, argument.plates, node.plates)[0]
+                return parent, np.broadcast_to(read, sizes(node.plates)).ravel()
     return None

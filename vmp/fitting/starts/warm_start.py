@@ -107,7 +107,7 @@ def set_from_fit(engine: Core, fit: Fit) -> set[Variable]:
         if not any(variable in pairs for variable in qfactor.variables):
             continue
         source, belief = fit.belief(next(pairs[v] for v in qfactor.variables if v in pairs))
-        if isinstance(qfactor.variables[0].family, Discrete) and qfactor.source not in qfactor.heard and not same_data:
+        if qfactor.discrete and qfactor.source not in qfactor.heard and not same_data:
             continue  # its rows may be other rows now, and one update restores it
         alike = _layout(source) == _layout(qfactor) and tuple(map(pairs.get, qfactor.variables)) == source.variables
         if alike and (qfactor.implicit or qfactor.can_compare(qfactor.belief, belief, True)):

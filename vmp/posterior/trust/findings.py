@@ -143,7 +143,7 @@ class _Examination:
         best = self._fit.restarts and max(start.elbo for start in self._fit.restarts)
         if any(x.optimum not in (0, None) and 0.01 < best - x.elbo < _RIVAL for x in self._fit.restarts):
             return "another start found a different optimum that is nearly as good, and q describes only one."
-        if _is_discrete(qfactor):
+        if qfactor.discrete:
             return self._discrete_fault(qfactor)
         for variable in (x for x in self._members[qfactor] if x.name in self._sds):
             own, sd = self._fit[variable.name].uncorrected, self._sds[variable.name]
@@ -154,7 +154,7 @@ class _Examination:
 
     def _discrete_fault(self, qfactor: Any) -> str | None:
         for other in self._heard[qfactor]:
-            if _is_discrete(other):
+            if other.discrete:
                 whom = "its own elements" if other is qfactor else repr(self._name(other))
                 return f"q is apart from {whom}, and discrete variables then lock into one of their joint states."
             own_plates = set(other.variables[0].plates) & set(qfactor.variables[0].plates)
@@ -254,11 +254,7 @@ class _Examination:
         return any(multiplies_unknowns(part) and variable in part.walk() for part in parts)
 
     def _is_sharp(self, qfactor: Any) -> bool:
-        if qfactor.gaussians or _is_discrete(qfactor):
+        if qfactor.gaussians or qfactor.discrete:
             return False
         marginals = ((x, self._fit[x.name]) for x in self._members[qfactor])
         return all(largest(_vagueness(x, np.asarray(own.mean), own.sd)) < _SHARP for x, own in marginals)
-
-
-def _is_discrete(qfactor: Any) -> bool:
-    return isinstance(qfactor.variables[0].family, Discrete)
