@@ -43,8 +43,13 @@ def with_changing(graph: FactorGraph, names: Iterable[str] = (), regroup: bool =
         copy.groups = graph.groups.mapped(lambda node: copy.nodes.get(node.name))
     for node in nodes:
         own = copy[node.name]
-        own.columns, own.changing = node.columns, Changing(own) if node.name in names else None
+        own.columns, own.changing = node.columns, Changing(own, _is_parameter(own)) if node.name in names else None
     return copy
+
+
+def _is_parameter(node: Known) -> bool:
+    """Whether it is a few real numbers. Planned as a belief is, a new value of one costs no pass over the data."""
+    return isinstance(node, Variable) and not node.plates and not node.is_discrete
 
 
 class Inputs:
