@@ -85,14 +85,17 @@ class TiltedGamma(Gamma):
         return self._padded(super().near(values, prior))
 
     def _padded(self, natural: Natural) -> Natural:
-        return {name: natural.get(name, np.zeros(self.shape)) for name in self.names}
+        return {name: natural[name] if name in natural else np.zeros(self.shape) for name in self.names}
 
     def belief(self, natural: Natural) -> Any:
         if not set(natural) <= set(self.names):  # as in a file that has left out some factors with their data
             return self.receiving({*natural, *self.names}).belief(natural)
-        weights = np.stack(np.broadcast_arrays(*self._padded(natural).values()), -1)
+        parts = self._padded(natural).values()
+        weights = np.empty((*np.broadcast(*parts).shape, len(parts)))
+        for position, part in enumerate(parts):
+            weights[..., position] = part
         found = self.densities(weights).summaries().reshape(*weights.shape[:-1], len(self.names) + 5)
-        return TiltedGammaBelief(self, weights, found[..., :-5], *(found[..., i] for i in range(-5, 0)))
+        return TiltedGammaBelief(self, weights, found[..., :-5], *[found[..., i] for i in range(-5, 0)])
 
     def densities(self, weights: np.ndarray) -> Densities:
         """Those of log x, at natural parameters (..., statistics)."""
@@ -201,7 +204,7 @@ class TiltedGammaBelief(Belief):
         for rows, part in self.family.densities(self.weights).parts():
             low, high = Densities(part.curves, part.weights + tilt).ends()
             ends = np.fmin(low, self.low.reshape(-1)[rows]), np.fmax(high, self.high.reshape(-1)[rows])
-            points, logs, _ = part.grid(*ends)
+            points, logs = part.grid(*ends)
             shares, values = np.exp(logs), np.exp(power * points)
             mean = (shares * values).sum(1)
             found[:, rows] = mean, np.where(np.isnan(low), np.inf, (shares * (values - mean[:, None]) ** 2).sum(1))

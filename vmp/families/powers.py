@@ -1,9 +1,11 @@
 """The further statistics of a positive number x, by name: its powers, and the square of its log."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 
 import numpy as np
+
+from ..kernels.quadrature.grids import Power
 
 LOG_SQUARE = "log square"
 _POWER = "power "
@@ -31,12 +33,7 @@ def is_further(statistic: str) -> bool:
     return statistic == LOG_SQUARE or statistic.startswith(_POWER)
 
 
-def _exp(power: float, logs: np.ndarray) -> np.ndarray:
-    return np.exp(np.minimum(power * logs, 500.0))
-
-
 @cache
 def of_log(statistic: str) -> Callable[[np.ndarray], np.ndarray]:
     """A statistic as a function of log x."""
-    named: dict[str, Callable[..., np.ndarray]] = {"log": np.positive, LOG_SQUARE: np.square}
-    return named[statistic] if statistic in named else partial(_exp, power_of(statistic) or 0.0)
+    return np.square if statistic == LOG_SQUARE else Power(power_of(statistic) or 0.0)

@@ -39,7 +39,8 @@ def units(values: Any) -> Units:
         count, total, squares = np.asarray(sums).reshape(-1, 3, flat.shape[1]).sum(0)
     else:
         step = 1 + _BLOCK // max(flat.shape[1], 1)
-        count, total, squares = sum(_sums(origin, flat[i : i + step]) for i in range(0, max(len(flat), 1), step))
+        blocks = (_sums(origin, flat[i : i + step]) for i in range(step, len(flat), step))
+        count, total, squares = sum(blocks, _sums(origin, flat[:step]))
     with np.errstate(all="ignore"):
         mean, mean_square = np.array([total, squares]) / np.maximum(count, 1)
         scale = np.sqrt(np.where(mean_square > mean**2, mean_square - mean**2, 1.0))

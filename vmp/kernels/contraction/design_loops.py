@@ -93,7 +93,7 @@ def gram_times(pointers: Array, columns: Array, values: Array, vectors: Array) -
 
 
 @inlined
-def _span(pointers: Array, width: int, row: int) -> tuple[int, int]:
+def _span(pointers: Array, width: int, row: int) -> tuple[np.uint64, np.uint64]:
     """Where a row's entries start, and how many they are."""
     if width:
         return uint64(row), uint64(width)

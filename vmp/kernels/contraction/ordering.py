@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from functools import cache, lru_cache
+from functools import lru_cache
 from itertools import combinations
 from typing import NamedTuple
 
@@ -26,6 +26,18 @@ class _Plan(NamedTuple):
     cost: float
     tree: Tree
     entries: int  # of a sparse result; 0 for a dense one
+    kept: int  # the result's labels, a bit each
+
+
+class _Sizes(dict[int, int]):
+    """The number of entries of an array, by its labels' bits."""
+
+    def __init__(self, lengths: tuple[int, ...]) -> None:
+        self._lengths = lengths
+
+    def __missing__(self, mask: int) -> int:
+        size = self[mask] = math.prod([self._lengths[label] or 1 for label in members(mask)])
+        return size
 
 
 @lru_cache(maxsize=4096)
@@ -47,55 +59,56 @@ def best_order(operands: tuple[Sketch, ...], out: Labels, sizes: tuple[int, ...]
     A step is charged once for each belief that it depends on, since each one's update undoes it.
     That draws data and one belief together first, which is what the messages and the ELBO share.
     """
-    full, wanted = (1 << len(operands)) - 1, sum(1 << label for label in out)
+    full, wanted, size = (1 << len(operands)) - 1, sum([1 << label for label in out]), _Sizes(sizes)
+    masks = [sum([1 << label for label in x.labels]) for x in operands]
+    extent = max([math.prod([sizes[label] for label in x.labels[: len(x.labels) - x.is_lookup]]) for x in operands])
+    lookups = sum([x.is_lookup << i for i, x in enumerate(operands)])
 
-    @cache
-    def union(subset: int) -> tuple[int, int]:
-        """The labels and the sources of some operands, a bit each."""
-        if not subset:
-            return 0, 0
-        low, (labels, sources) = operands[(subset & -subset).bit_length() - 1], union(subset & subset - 1)
-        return labels | sum(1 << label for label in low.labels), sources | low.sources
+    def reach(subset: int) -> tuple[int, int]:
+        """The labels that the product of some operands keeps, and its sources, a bit each."""
+        inside, outside, sources = 0, wanted, 0
+        for i in members(subset):
+            inside, sources = inside | masks[i], sources | operands[i].sources
+        for i in members(full ^ subset):
+            outside |= masks[i]
+        return inside & outside, sources
 
-    kept = cache(lambda subset: union(subset)[0] & (union(full ^ subset)[0] | wanted))
-    size = cache(lambda mask: math.prod(max(sizes[label], 1) for label in members(mask)))
-    extent = max(math.prod(sizes[label] for label in x.labels[: len(x.labels) - x.is_lookup]) for x in operands)
-
-    def step(a: int, b: int) -> float:
-        left, right, result = kept(a), kept(b), size(kept(a | b))
-        if plans[a].entries or plans[b].entries:
-            if plans[a].entries < plans[b].entries:
-                a, b, left, right = b, a, right, left
-            return 2 * _CALL + plans[a].entries * (4 + 2 * size(right & ~left)) + size(right) + result
-        work, batch = size(left | right), left & right & kept(a | b)
-        if left & right & ~batch and left & ~right and right & ~left:
-            return _CALL + work / 10 + (size(left) + size(right) + result) / 2 + 400 * size(batch)
-        return _CALL + work + result
+    def step(a: _Plan, b: _Plan, kept: int) -> float:
+        if a.entries or b.entries:
+            a, b = (b, a) if a.entries < b.entries else (a, b)
+            return 2 * _CALL + a.entries * (4 + 2 * size[b.kept & ~a.kept]) + size[b.kept] + size[kept]
+        left, right = a.kept, b.kept
+        if left & right & ~kept and left & ~right and right & ~left:
+            moved = size[left] + size[right] + size[kept]
+            return _CALL + size[left | right] / 10 + moved / 2 + 400 * size[left & right & kept]
+        return _CALL + size[left | right] + size[kept]
 
     def plan(subset: int, cuts: Iterable[int]) -> _Plan:
         """The cheapest product of a subset, as one of the planned `cuts` of it times the rest."""
-        if (entries := _entry_count([operands[i] for i in members(subset)], sizes)) is not None:
-            return _Plan(_ONCE * entries, subset, max(entries, 1) if stays_sparse(size(kept(subset)), entries) else 0)
-        sources, best = union(subset)[1], _Plan(math.inf if subset & subset - 1 else 0.0, subset, 0)
-        share = _ONCE if not sources and size(kept(subset)) <= max(SMALL, 2 * extent) else 1
-        for a in cuts:
-            b = subset ^ a
-            cost = (plans[a].cost + plans[b].cost + max(1, sources.bit_count()) * step(a, b)) * share
-            if cost < best.cost:
-                best = _Plan(cost, (plans[a].tree, plans[b].tree), 0)
-        return best
+        kept, sources = reach(subset)
+        rows = None if sources or not subset & lookups else _entry_count([operands[i] for i in members(subset)], sizes)
+        if rows is not None:
+            return _Plan(_ONCE * rows, subset, max(rows, 1) if stays_sparse(size[kept], rows) else 0, kept)
+        share = _ONCE if not sources and size[kept] <= max(SMALL, 2 * extent) else 1
+        least, times = math.inf if subset & subset - 1 else 0.0, max(1, sources.bit_count())
+        tree: Tree = subset
+        for cut in cuts:
+            a, b = plans[cut], plans[subset ^ cut]
+            if (cost := (a.cost + b.cost + times * step(a, b, kept)) * share) < least:
+                least, tree = cost, (a.tree, b.tree)
+        return _Plan(least, tree, 0, kept)
 
     parts = [1 << i for i in range(len(operands))]
     plans = {part: plan(part, ()) for part in parts}
     while len(parts) > _EXHAUSTIVE:  # take first the product that shrinks its operands most
-        a, b = min(combinations(parts, 2), key=lambda x: size(kept(sum(x))) - size(kept(x[0])) - size(kept(x[1])))
+        a, b = min(combinations(parts, 2), key=lambda x: size[reach(sum(x))[0]] - sum(size[plans[i].kept] for i in x))
         plans[a | b], parts = plan(a | b, [a]), [*(part for part in parts if part not in (a, b)), a | b]
     subsets = [0]
     for part in parts:
         subsets += [subset | part for subset in subsets]
     for chosen, subset in enumerate(subsets):
         if chosen & chosen - 1:
-            plans[subset] = plan(subset, (subsets[cut] for cut in _cuts(chosen)))
+            plans[subset] = plan(subset, map(subsets.__getitem__, _cuts(chosen)))
     return plans[full].cost, plans[full].tree
 
 
@@ -107,10 +120,8 @@ def _cuts(subset: int) -> Iterator[int]:
 
 
 def _entry_count(operands: list[Sketch], sizes: tuple[int, ...]) -> int | None:
-    """If the operands are look-ups from the same rows and known weights on them: the number of those rows."""
+    """If known operands are look-ups from the same rows and weights on them: the number of those rows."""
     lookups = [x.labels for x in operands if x.is_lookup]
-    if not lookups or any(x.sources for x in operands):
-        return None
     rows, targets = set(max(lookups, key=len)[:-1]), {labels[-1] for labels in lookups}
     nested = all(rows.issuperset(x.labels[: len(x.labels) - x.is_lookup]) for x in operands)
     if not nested or len(targets) < len(lookups) or targets & rows:

@@ -78,6 +78,7 @@ class Operation(Cell):
 
     rigid: Labels = ()
     work = 0
+    readers = 0  # among the operations
     is_product = False  # of its two inputs, summed over the labels that it lacks
     held = False  # whether code outside the operations reads it
 
@@ -98,7 +99,7 @@ class Operation(Cell):
             if isinstance(tensor, Operation):
                 tensor.readers += 1
         super().__init__(sources)
-        self.function, self.inputs, self.readers = function, inputs, 0
+        self.function, self.inputs = function, inputs
         self.subscripts, self.out, self.sizes = subscripts, out, sizes
         self.shape = tuple([sizes[label] for label in out])
         self.extent: int = extent
