@@ -51,6 +51,9 @@ def update(engine: "Core", block: Any, elements: Any = None, step: float | None 
         _update_together(engine, parts, checked_step(block.step if step is None else step))
         return
     span = engine.names.span(block)
+    if elements is None and step is None and span.is_belief and span.offset is None:
+        _update_whole(engine, span.blocks)
+        return
     position = span.single(elements) if step is None else None
     if position is None or not engine.tracker.update(engine.qfactor(span.blocks[0]), position):
         _update_in_turn(engine, block, elements, None if step is None else checked_step(step))
@@ -67,6 +70,12 @@ def checked_step(step: Any) -> float:
 def _with_feeders(engine: "Core", block: Any, elements: Any) -> list[Part]:
     parts, feeders = engine.names.parts(block, elements), engine.names.span(block).feeders
     return engine.neighborhood.feeding(feeders, parts) + parts if feeders else parts
+
+
+@np.errstate(all="ignore")
+def _update_whole(engine: "Core", blocks: list[Block]) -> None:
+    for block in blocks:
+        _update_belief(engine, block, None)
 
 
 @np.errstate(all="ignore")

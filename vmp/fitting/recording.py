@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from ..engine.blocks import Block
+from ..engine.centring import Origins
 from ..engine.core import Core, State
 from ..engine.qfactors.base import QFactor
 from ..families import Belief
@@ -66,7 +67,7 @@ class _Change(NamedTuple):
     anchor: Any
     rows: np.ndarray | None
     updated: int
-    states: list[State]
+    states: list[tuple[Origins, Any]]
 
 
 class Recorder:
@@ -77,6 +78,7 @@ class Recorder:
         self._schedule = "" if schedule is None else str(getattr(schedule, "__name__", type(schedule).__name__))
         self._watched: dict[int, tuple[Any, list[_Change], bool]] = {}  # by step: elements, changes, and if it is plain
         self._pending: list[_Change] = []
+        self._whole: dict[Block, Any] = {}  # the anchors of blocks whose beliefs have proved small enough to keep whole
         self._room, self._places = _WATCHED_BYTES, MOST_POSITIONS
         self._sizes: dict[Any, int] = {}  # of beliefs, by anchor
         self._held: dict[Any, Any] = {}  # the last that was kept of each
@@ -98,7 +100,14 @@ class Recorder:
     def watch(self, block: Any, elements: Any) -> None:
         if len(self._steps) >= 3 * MOST_WATCHED:
             return
-        engine, together = self._engine, getattr(block, "requests", None)
+        engine, is_block = self._engine, elements is None and type(block) is Block
+        if is_block and self._room > 0 and (anchor := self._whole.get(block)) is not None:
+            qfactor = engine.qfactor_of[anchor]
+            self._pending = [_Change(anchor, None, qfactor.size, [(engine.origins, qfactor.snapshot())])]
+            self._room -= self._sizes[anchor] * (qfactor.belief is not self._held[anchor])
+            self._watched[len(self._steps) // 3] = None, self._pending, True
+            return
+        together = getattr(block, "requests", None)
         for step, request in enumerate(together or [(block, elements)], len(self._steps) // 3):
             whole = isinstance(request[0], Block) and request[1] is None
             if not (parts := [request] if whole else engine.parts(*request)):
@@ -115,7 +124,9 @@ class Recorder:
                 self._places -= len(chosen)
                 chosen = chosen if self._places >= 0 else None
             self._watched[step] = chosen, kept, not (together or first.factor)
-            self._pending += kept
+            self._pending = self._pending + kept
+            if is_block and self.sweeps and kept and chosen is None and not first.factor and kept[0].rows is None:
+                self._whole[block] = kept[0].anchor
 
     def _change(self, qfactor: QFactor, chosen: np.ndarray | None, may_sample: bool) -> _Change | None:
         if self._room <= 0 or not qfactor.at_hand:
@@ -135,25 +146,28 @@ class Recorder:
         return self._sizes[qfactor.variables[0]]
 
     def _hold(self, change: _Change) -> bool:
-        qfactor, rows = self._engine.qfactor_of[change.anchor], change.rows
-        size = self._bytes(qfactor)
+        (anchor, rows, _, states), engine = change, self._engine
+        size = self._bytes(qfactor := engine.qfactor_of[anchor])
         if rows is None and size > _SMALL:
             return False
         belief = qfactor.snapshot() if rows is None else _rows(qfactor.belief, rows)
-        if belief is not self._held.get(change.anchor):
+        if belief is not self._held.get(anchor):
             self._room -= size if rows is None else size * len(rows) // qfactor.size
-        self._held[change.anchor] = belief
-        change.states.append(State(self._engine.origins, [belief]))
+        self._held[anchor] = belief
+        states.append((engine.origins, belief))
         return True
 
     def note(self, *blocks: Any) -> None:
         """Blocks that were updated together share the elements, in proportion to their sizes."""
-        while self._pending:
-            self._hold(self._pending.pop())
+        for change in self._pending:
+            self._hold(change)
+        self._pending = []
         self._complete = self._complete and len(self._steps) + 3 * len(blocks) <= 3 * MOST_STEPS
-        if self._complete:
-            made, self._updates = self._engine.updates - self._updates, self._engine.updates
-            sizes = [self._size(block) for block in blocks] if len(blocks) > 1 else [1]
+        made, self._updates = self._engine.updates - self._updates, self._engine.updates
+        if self._complete and len(blocks) == 1:
+            self._steps += blocks[0], self.sweeps, made
+        elif self._complete:
+            sizes = [self._size(block) for block in blocks]
             each = made / max(sum(sizes), 1)
             for block, size in zip(blocks, sizes):
                 self._steps += block, self.sweeps, round(each * size)
@@ -240,7 +254,8 @@ class Recorder:
             if step >= steps or not changes or any(len(x.states) < 2 for x in changes):
                 continue
             gains[step] = 0.0
-            for anchor, rows, count, (before, after) in changes:
+            for anchor, rows, count, states in changes:
+                before, after = (State(origins, [belief]) for origins, belief in states)
                 if (qfactor := engine.qfactor_of.get(anchor)) is None:
                     gains[step] = np.nan
                     break
