@@ -1,8 +1,14 @@
-"""Refusing work that the machine could never hold."""
+"""Reusing freed memory, and refusing work that the machine could never hold."""
 
 import os
 
+import numpy as np
+
 from ..errors import ModelError
+
+# glibc returns a freed block to the system unless it has freed a larger one before, of up to 32 MiB. Each sweep would
+# then fault its temporaries in again, which is a third of a middling fit. This block's pages are never touched.
+np.empty(30 * 2**20, np.uint8)
 
 
 def require_memory(entries: int, what: str) -> None:

@@ -23,6 +23,7 @@ Names = tuple[Hashable, ...]
 Built = TypeVar("Built")
 _ONE = np.ones(())
 _PACK_ROWS = 1024  # fewer rows than this do not repay packing a symmetric product
+_KEPT_PAIRS = 2**19  # entries; up to so many are read back sooner than they are made again
 
 
 class Operand(NamedTuple):
@@ -187,6 +188,7 @@ class Planner:
                 cost += 0 if pairs.stored and not pairs.varies else math.prod(pairs.shape)
                 if cost < least:
                     least, tree, chosen = cost, order, option
+                    pairs.stored |= not pairs.varies and math.prod(pairs.shape) <= _KEPT_PAIRS
         return self._dense(*self._build(tree, chosen, {*keep}))
 
     def _plainly(self, operands: list[Operand], keep: Names) -> Operand:

@@ -15,6 +15,7 @@ from . import softplus
 
 _SETTLED = 1e-11
 _NARROW = 0.3  # a total variance under which plain iteration beats Newton's method
+_WIDE = 100.0  # and under which compiled, damped iteration is tried first
 
 
 def _bound(base: np.ndarray, cov: np.ndarray, tilt: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -76,13 +77,15 @@ def log_sum_exp(logits: tuple[np.ndarray, np.ndarray]) -> tuple[np.ndarray, tupl
     return value.reshape(shape), (probs.T.reshape(*shape, size), by_cov.transpose(2, 0, 1).reshape(*shape, size, size))
 
 
-def _fused(mean: np.ndarray, cov: np.ndarray) -> tuple[np.ndarray, ...]:
+def _fused(mean: np.ndarray, cov: np.ndarray, widest: float = _NARROW) -> tuple[np.ndarray, ...]:
+    """Wide elements take more steps, so they are gathered, and hold up no narrow ones."""
     from ..compiled import read_only
-    from .softmax_loop import narrow
+    from .softmax_loop import iterated
 
-    results = narrow(read_only(mean), read_only(cov), _NARROW, _SETTLED)
+    results = iterated(read_only(mean), read_only(cov), widest, _SETTLED)
     if len(wide := np.flatnonzero(np.isnan(results[0]))):
-        for result, part in zip(results, _by_arrays(mean[:, wide], cov[..., wide])):
+        left = mean.take(wide, -1), cov.take(wide, -1)
+        for result, part in zip(results, _fused(*left, _WIDE) if widest < _WIDE else _by_arrays(*left)):
             result[..., wide] = part
     return results
 
