@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -70,7 +70,9 @@ class JointGaussianQ(JointLayout):
         own = slice(self._entries[own_square(self.variables[-1])].place.stop)
         identity[..., own] = self.pattern.rows[own] == self.pattern.columns[own]
         zeros = np.zeros((*self.shape, self._width))
-        return JointGaussian(zeros, identity, zeros, self.pattern.on_diagonal * np.ones(identity.shape), zeros.sum(-1))
+        return JointGaussian(
+            zeros, identity, zeros, self.pattern.on_diagonal * np.ones((*self.shape, 1)), zeros.sum(-1)
+        )
 
     def near(self, values: dict[Variable, np.ndarray]) -> JointGaussian:
         """A member that is given no value keeps its mean."""
@@ -219,8 +221,12 @@ class JointGaussianQ(JointLayout):
     def solving_work(self) -> float:
         return self.pattern.cubic_work
 
+    @cached_property
+    def _diagonal(self) -> np.ndarray:
+        return np.flatnonzero(self.pattern.on_diagonal)
+
     def inflation(self, belief: JointGaussian) -> np.ndarray:
-        return (belief.precision * belief.covariance)[..., self.pattern.on_diagonal]
+        return belief.precision.take(self._diagonal, -1) * belief.covariance.take(self._diagonal, -1)
 
     def deviation(self, belief: JointGaussian, variable: Variable) -> np.ndarray:
         return self._view(belief.location, self._coordinates[variable])

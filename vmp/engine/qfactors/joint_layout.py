@@ -142,6 +142,8 @@ class JointLayout(QFactor):
         element = self._others(a) + self._others(b)
         if not element:
             return np.zeros((), np.intp), ()
+        if len(element) == 1 and isinstance(element[0], Lookup):
+            return element[0].table, element[0].source
         order = looked_up_from(element)
         require_memory(4 * math.prod(axis.size for axis in order), f"the pairs of elements in the joint ({self.name})")
 
@@ -177,7 +179,8 @@ class JointLayout(QFactor):
             codes[chain, chain]["steps"] = self._steps(chain)
         order = sorted(codes, key=lambda pair: tuple(map(self.variables.index, pair)))
         self._pairs = {
-            pair: distinct(np.concatenate([np.asarray(x).ravel() for x in codes[pair].values()])) for pair in order
+            pair: distinct(np.concatenate([np.asarray(x).ravel() for x in codes[pair].values()], dtype=np.intp))
+            for pair in order
         }
 
     def absorb(self, term: Term) -> Term:
@@ -194,10 +197,13 @@ class JointLayout(QFactor):
         key = (a.variable, b.variable, self._others(a), self._others(b))
         if key not in self._lookups:
             pairs, (codes, order) = self._pairs[a.variable, b.variable], self._codes(a, b)
+            own = next(iter(key[2] + key[3]), None)
             if len(pairs) == 1 and not order:
                 self._lookups[key] = Axis(1)
             elif len(order) == 1 and order[0] not in self.element(a) and _is_fixed_at(codes, pairs):
                 self._lookups[key] = order[0]
+            elif isinstance(own, Lookup) and codes is own.table and len(pairs) == own.size:
+                self._lookups[key] = own
             else:
                 self._lookups[key] = Lookup(derived(positions_among, pairs, codes), order, len(pairs))
         return self._lookups[key]
@@ -248,7 +254,9 @@ class JointLayout(QFactor):
     def _positions(self, member: Variable, elements: np.ndarray) -> np.ndarray:
         """(elements, size): the coordinates of some of a member's elements."""
         size = math.prod(member.shape)
-        return self._coordinates[member].place.start + size * elements[:, None] + np.arange(size)
+        return (size * elements if size > 1 else elements)[:, None] + (
+            self._coordinates[member].place.start + np.arange(size)
+        )
 
     # Between a statistic's axes and the belief's
 

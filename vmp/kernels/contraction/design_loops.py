@@ -75,8 +75,21 @@ def scatter(
 
 
 @kernel
+def gram_times_one(pointers: Array, columns: Array, values: Array, vector: Array) -> Array:
+    """X' X times a vector, in one pass over X."""
+    out = np.zeros_like(vector)
+    for n in range(len(pointers) - 1):
+        total = 0.0
+        for p in range(uint64(pointers[n]), uint64(pointers[n + 1])):
+            total += values[p] * vector[uint64(columns[p])]
+        for p in range(uint64(pointers[n]), uint64(pointers[n + 1])):
+            out[uint64(columns[p])] += values[p] * total
+    return out
+
+
+@kernel
 def gram_times(pointers: Array, columns: Array, values: Array, vectors: Array) -> Array:
-    """X' X times (columns, 4) vectors, in one pass over X that costs little more than it would for one."""
+    """The same for (columns, 4) vectors, at about twice the cost."""
     out = np.zeros_like(vectors)
     flat, sums = vectors.ravel(), out.ravel()
     one, two, three = uint64(1), uint64(2), uint64(3)

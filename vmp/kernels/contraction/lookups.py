@@ -45,7 +45,9 @@ class Entries:
         self._product = Cell(self.sources)
 
     def _spread(self, array: np.ndarray, labels: Labels) -> np.ndarray:
-        return np.broadcast_to(aligner(labels, self.source)(array), [self.sizes[x] for x in self.source]).reshape(-1)
+        if labels != self.source:
+            array = np.broadcast_to(aligner(labels, self.source)(array), [self.sizes[x] for x in self.source])
+        return array.reshape(-1)
 
     def coordinate(self, label: int) -> np.ndarray:
         """(count,): each entry's position along an axis."""
@@ -193,7 +195,9 @@ def runs(offsets: np.ndarray, index: np.ndarray) -> tuple[np.ndarray, np.ndarray
 
 
 def distinct(codes: np.ndarray) -> np.ndarray:
-    """`np.unique` of integers, whose hashing is many times slower than this sort."""
+    """`np.unique` of positions, whose hashing is many times slower than flags or a sort."""
+    if len(codes) and codes.min() >= 0 and (size := int(codes.max()) + 1) <= len(codes):
+        return np.flatnonzero(np.bincount(codes, minlength=size))
     codes = np.sort(codes)
     return codes[np.append(True, codes[1:] != codes[:-1])[: len(codes)]]
 
@@ -206,8 +210,14 @@ def positions_among(rising: np.ndarray, codes: np.ndarray) -> np.ndarray:
         table = np.zeros(rising[-1] + 1, np.intp)
         table[rising] = np.arange(len(rising))
         return table[codes]
-    order, found = np.argsort(codes, None), np.empty(codes.size, np.intp)
-    found[order] = np.searchsorted(rising, codes.ravel()[order])
+    found, bits = np.empty(codes.size, np.intp), codes.size.bit_length()
+    if int(rising[-1]).bit_length() + bits < 63:  # with its place in its low bits, a plain sort orders a code
+        ordered = np.sort(codes.astype(np.int64).ravel() << bits | np.arange(codes.size))
+        order, ordered = ordered & (1 << bits) - 1, ordered >> bits
+    else:
+        ordered = codes.ravel()[order := np.argsort(codes, None)]
+    ranks = np.cumsum(np.diff(ordered, prepend=ordered[0]) > 0)
+    found[order] = ranks if ranks[-1] + 1 == len(rising) else np.searchsorted(rising, ordered)
     return found.reshape(codes.shape)
 
 

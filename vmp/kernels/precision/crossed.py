@@ -185,8 +185,12 @@ def _dots(table: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarra
 
 
 def _gram_times(matrix: sparse.csr_array, vectors: np.ndarray) -> np.ndarray:
-    from ..contraction.design_loops import gram_times
+    from ..contraction.design_loops import gram_times, gram_times_one
 
+    if not vectors.size:
+        return vectors
+    if vectors.size == len(vectors):
+        return gram_times_one(matrix.indptr, matrix.indices, matrix.data, vectors.ravel()).reshape(vectors.shape)
     padded = np.zeros((len(vectors), -(-vectors.shape[1] // 4), 4))
     padded.reshape(len(vectors), -1)[:, : vectors.shape[1]] = vectors
     fours = list(np.ascontiguousarray(padded.swapaxes(0, 1)))
@@ -196,6 +200,14 @@ def _gram_times(matrix: sparse.csr_array, vectors: np.ndarray) -> np.ndarray:
 
 def _times(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     return left * right if left.shape[-1] == 1 else left @ right
+
+
+def _taken_times(table: np.ndarray, rows: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """`table[rows] @ right`, with no second array as long as the links."""
+    taken = table.take(rows, 0)
+    return (
+        np.multiply(taken, right, out=taken) if right.shape[1:] == (1, 1) == taken.shape[1:] else _times(taken, right)
+    )
 
 
 def _totals(matrices: np.ndarray, owners: np.ndarray, count: int) -> np.ndarray:
@@ -225,17 +237,17 @@ class _Factor:
         a, b, h = pattern.a, pattern.b, pattern.h
 
         def matrices(x: Block) -> np.ndarray:
-            return 0.5 * values[x.place].reshape(len(x.left), shapes[x.a][1], shapes[x.b][1])
+            return values[x.place].reshape(len(x.left), shapes[x.a][1], shapes[x.b][1])
 
-        own = {m: (half := matrices(pattern.own[m])) + half.mT for m in (first, *pattern.others)}
+        own = {m: (half := 0.5 * matrices(pattern.own[m])) + half.mT for m in (first, *pattern.others)}
         self._within = pattern.in_b([own[m] for m in pattern.others])
         if pattern.between:
-            between = pattern.within(list(map(matrices, pattern.between)))
+            between = pattern.within([0.5 * matrices(x) for x in pattern.between])
             self._within = self._within + between + between.T
         self._whiten, self._links = {first: _whiteners(own[first])}, []
         for x in pattern.links:
             m, left, right = (x.b, x.left, x.right) if x.a == first else (x.a, x.right, x.left)
-            link = _times(self._whiten[first].take(left, 0), matrices(x) if x.a == first else matrices(x).mT)
+            link = _taken_times(0.5 * self._whiten[first], left, matrices(x) if x.a == first else matrices(x).mT)
             own[m] = own[m] - _totals(_times(link.mT, link), right, shapes[m][0])
             self._links.append((x, m, left, right, link))
         self._whiten |= {m: _whiteners(own[m]) for m in pattern.others}
@@ -260,8 +272,7 @@ class _Factor:
     def _schur(self, vectors: np.ndarray) -> np.ndarray:
         """S times vectors of B, in units that give it an identity for each diagonal block."""
         vectors = self._wb_t @ vectors
-        through = self._g_t @ (self._g @ vectors) if vectors.size <= len(vectors) else _gram_times(self._g, vectors)
-        return self._wb @ (self._within @ vectors - through)
+        return self._wb @ (self._within @ vectors - _gram_times(self._g, vectors))
 
     def _narrowest(self) -> tuple[np.ndarray, np.ndarray]:
         """The least Ritz values of that matrix, up to 1, and their vectors. Each small one earns further steps."""
@@ -324,9 +335,9 @@ class _Factor:
         own = {m: _times(self._whiten[m].mT, self._whiten[m]) for m in pattern.others}
         inner = np.eye(white.shape[-1])
         for x, m, left, right, link in self._links:
-            passed = _times(link, own[m].take(right, 0))
+            passed = _taken_times(own[m], right, link.mT).mT
             inner = inner + _totals(_times(passed, link.mT), left, len(white))
-            shared = _times(white.take(left, 0).mT, passed)
+            shared = _taken_times(white.mT, left, passed)
             inverse[x.place] -= (shared if x.a == first else shared.mT).ravel()
         for m, covariance in (own | {first: _times(white.mT, _times(inner, white))}).items():
             inverse[pattern.own[m].place] += covariance.ravel()

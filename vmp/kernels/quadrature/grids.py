@@ -16,7 +16,7 @@ Curve = Callable[[np.ndarray], np.ndarray]
 LIMIT = 150.0  # every density is restricted to within this of zero, so that exp(2 u) can still be multiplied
 _DROP = 42.0  # nats under the mode at which a grid ends
 _VALLEY = 12.0  # nats
-_STEP = 0.2  # the longest that resolves exp(-exp(2 u))
+_STEP, _FINE = 0.2, 0.14  # the longest that resolves exp(-exp(2 u)); and to rounding, which one density can afford
 _NODES = 56, 640
 _ROUNDS = 14
 _CHUNK = 1024  # densities at a time
@@ -62,7 +62,7 @@ def _reach(terms: list[tuple[float, float]], side: float) -> float:
 
 def _even(low: np.ndarray, high: np.ndarray, refinement: int = 1) -> tuple[np.ndarray, np.ndarray]:
     """Points (n, m) between some ends, and their steps (n,)."""
-    count = math.ceil(np.fmax.reduce(widths := high - low, initial=0.0) / _STEP)
+    count = math.ceil(np.fmax.reduce(widths := high - low, initial=0.0) / (_FINE if len(low) == 1 else _STEP))
     step = widths / (count := refinement * min(max(count, _NODES[0]), _NODES[1]))
     return low[:, None] + step[:, None] * np.arange(0.5, count), step
 
