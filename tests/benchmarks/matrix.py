@@ -319,8 +319,9 @@ class OutOfTime(BaseException):
 
 
 def _out_of_time(_, frame):
-    """Numba must not be stopped while it compiles. The timer comes round again."""
-    if not any(caller.f_globals.get("__name__", "").startswith("numba") for caller, _ in traceback.walk_stack(frame)):
+    """An import or a compilation must not be cut short. The timer comes round again."""
+    callers = (caller.f_globals.get("__name__", "") for caller, _ in traceback.walk_stack(frame))
+    if not any(name.startswith(("numba", "importlib")) for name in callers):
         raise OutOfTime
 
 
