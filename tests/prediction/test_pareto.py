@@ -27,3 +27,14 @@ def test_the_weights_are_those_of_arviz(sd):
     logs, found = smoothed_weights(ratios)
     assert found == pytest.approx(k, abs=1e-9)
     np.testing.assert_allclose(logs, expected, atol=1e-8)
+
+
+def test_many_rows_are_smoothed_as_each_is_alone():
+    ratios = np.random.default_rng(0).normal(size=(4, 500)) * [[0.5], [3], [1], [1]]
+    ratios[2], ratios[3] = ratios[2].round(), ratios[3] > 2.6  # ties shorten a tail, or leave none
+    logs, shapes = smoothed_weights(ratios)
+    for row, own, shape in zip(ratios, logs, shapes):
+        alone, k = smoothed_weights(row)
+        np.testing.assert_allclose(np.sort(own), np.sort(alone), atol=1e-10)
+        assert shape == pytest.approx(k)
+    assert np.isinf(shapes).tolist() == [False, False, False, True]

@@ -9,6 +9,9 @@ from pytest import approx
 from scipy import special, stats
 
 import vmp
+from vmp.posterior.loo.likelihood import Likelihood
+from vmp.posterior.loo.units import units_of
+from vmp.posterior.prediction.query import Query
 
 
 def gaussian_loo(cov, y):
@@ -196,3 +199,16 @@ def test_a_factor_model_against_a_grid():
     grid = np.linspace(1, 7, 301)
     exact = grid_loo(stats.norm.logpdf(y, 0, np.hypot(grid[:, None], 1)), stats.norm.logpdf(grid, 3, 2))
     assert vmp.infer(g).loo().elpd == approx(exact.sum(), abs=0.25)
+
+
+def test_rare_draws_of_almost_no_noise_leave_the_densities_of_a_small_group_sound():
+    rng, who = np.random.default_rng(0), np.arange(8) // 2
+    g, row, _ = with_rows(8)
+    effect, y = g.add("u", vmp.Normal(0, sd=2), g.plate("group", 4)), rng.normal(size=8)
+    g.add("y", vmp.Normal(effect[g.data("who", who, row)], sd=g.add("sd", vmp.HalfNormal(1))), row, observed=y)
+    fit = vmp.infer(g)
+    likelihood = Likelihood(Query(fit.graph, fit), units_of(fit.graph, ["y"])[0])
+    sds = np.array([0.5, 1e-7, 0.8, 3e-5])
+    found = likelihood({likelihood.variables[0]: sds}, 4)
+    exact = [gaussian_loo(4 * (who[:, None] == who) + sd**2 * np.eye(8), y) for sd in (0.5, 0.5, 0.8, 3e-5)]
+    assert_allclose(found, exact, rtol=1e-5)

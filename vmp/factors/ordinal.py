@@ -150,5 +150,7 @@ class Ordinal(Distribution):
     def at(self, family: Family, arguments: Arguments) -> Summary:
         """As `Distribution.at`. Drawn cutpoints that cross are put in order."""
         cutpoints, link = np.sort(arguments["cutpoints"]), self._link
+        if link == "logits":
+            return Probabilities(family, thresholds.logistic_levels(arguments[link], cutpoints))
         ends = np.pad(cutpoints, [(0, 0)] * (cutpoints.ndim - 1) + [(1, 1)], constant_values=(-np.inf, np.inf))
         return Probabilities(family, np.exp(_LOGS[link](arguments[link][..., None], ends[..., :-1], ends[..., 1:])))

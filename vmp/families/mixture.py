@@ -32,20 +32,25 @@ def shares(logs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def log_sum(logs: np.ndarray) -> np.ndarray:
     """The log of the sum of exp over the first axis."""
-    return shares(logs)[1]
+    peak = np.maximum(logs.max(0), special.LOG_ZERO)
+    terms = np.maximum(logs - peak, special.EXP_FLOOR)
+    return np.where(peak < IMPOSSIBLE, -np.inf, np.log(np.exp(terms, out=terms).sum(0)) + peak)
 
 
-def settled_mean(batches: Iterable[tuple[int, np.ndarray]], square: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+def settled_mean(
+    batches: Iterable[tuple[int, np.ndarray]], square: Callable[[np.ndarray], np.ndarray], weight: float
+) -> np.ndarray:
     """The mean of the means of some batches of draws, each with its size. It stops once their spread shows it settled.
 
-    `square(mean)` is the square of the unit that an error is judged in.
+    `square(mean)` is the square of the unit that an error is judged in. The mean has a `weight` in an average of
+    others like it, whose errors are independent.
     """
     draws, total, squares = 0, np.zeros(()), np.zeros(())
     for count, (size, own) in enumerate(batches):
         draws, total, squares = draws + size, total + size * own, squares + size * own**2
         mean = total / draws
-        errors = squares / draws - mean**2
-        if count > 1 and draws >= _FEWEST and (errors <= count * _SETTLED**2 * square(mean) + 1e-15).all():
+        errors = weight * (squares / draws - mean**2)
+        if count > 1 and draws >= weight * _FEWEST and (errors <= count * _SETTLED**2 * square(mean) + 1e-15).all():
             break
     return mean
 
@@ -61,7 +66,7 @@ class Mixture(Derived):
     plates: Shape
     parts: Callable[[], Iterable[Part]]
     sampled: bool = False
-    may_stop: bool = False  # whether its mean may leave out the last of many batches of draws
+    settles: float = 0.0  # its weight for `settled_mean`, if its mean may leave out the last batches of draws
 
     def _average(self, quantity: Callable[[Any], np.ndarray]) -> np.ndarray:
         total = np.zeros(())
@@ -74,10 +79,10 @@ class Mixture(Derived):
 
     @cached_property
     def mean(self) -> np.ndarray:
-        if not self.may_stop:
+        if not self.settles:
             return self._average(lambda distribution: distribution.mean)
         noise = np.nan_to_num(next(iter(self.parts()))[1].var.min(0), posinf=0.0)
-        return settled_mean(((len(logs), x.mean.mean(0)) for logs, x in self.parts()), lambda _: noise)
+        return settled_mean(((len(logs), x.mean.mean(0)) for logs, x in self.parts()), lambda _: noise, self.settles)
 
     @cached_property
     def var(self) -> np.ndarray:
@@ -100,9 +105,10 @@ class Mixture(Derived):
     def probs(self) -> np.ndarray:
         if not isinstance(self.family, Discrete):
             raise AttributeError("probs")
-        if not self.may_stop:
+        if not self.settles:
             return self._average(lambda distribution: distribution.probs)
-        return settled_mean(((len(logs), x.probs.mean(0)) for logs, x in self.parts()), lambda p: p * (1 - p))
+        means = ((len(logs), x.probs.mean(0)) for logs, x in self.parts())
+        return settled_mean(means, lambda p: p * (1 - p), self.settles)
 
     def log_density_of_seen(self, values: np.ndarray) -> np.ndarray:
         ndim = len(self.plates) + len(self.family.shape)

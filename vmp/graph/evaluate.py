@@ -1,8 +1,10 @@
 """The value of an expression at given values of its variables."""
 
+import math
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from types import MappingProxyType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -15,6 +17,7 @@ from .nodes import Data, Variable, sizes
 from .plates import Plate
 
 Values = Mapping[Variable, np.ndarray]
+Memo = dict[Expression, np.ndarray | None]
 _SAMPLES = "samples"
 
 
@@ -22,7 +25,68 @@ def evaluate(expression: Expression, values: Values = MappingProxyType({})) -> n
     """(samples, *expression.plates, *expression.shape), with one sample if nothing is drawn.
 
     `values` holds (samples, *plates, *shape) for each variable that is not to take its observed value.
+    One that is the same all along a plate may have length 1 there, which saves work.
     """
+    if not expression.children:
+        return _operation(expression, values, {})
+    return _whole(_operation(expression, values, _repeated(expression) if values else {}), expression)
+
+
+class Evaluator:
+    """`evaluate` for many values of an expression's unknowns. Functions of known values are taken only once."""
+
+    def __init__(self, expression: Expression) -> None:
+        self.expression, self._repeated = expression, _repeated(expression)
+        self._known: list[Expression] = []
+        self.width = self._survey(expression)  # the most numbers that an array holds for one sample
+
+    def _survey(self, part: Expression, made: bool = True) -> int:
+        if not any(isinstance(x, Variable) and not x.complete for x in part.walk()):
+            self._known += [part] if isinstance(part, Apply) else []
+            return 1
+        inner = (self._survey(x, i > 0 or not _is_fused(part)) for i, x in enumerate(part.children))
+        return max([1, made * math.prod(part.full_shape), *inner])
+
+    @cached_property
+    def _memo(self) -> Memo:
+        return self._repeated | {part: evaluate(part) for part in self._known}
+
+    def __call__(self, values: Values) -> np.ndarray:
+        return _whole(_value(self.expression, values, dict(self._memo)), self.expression)
+
+
+def _is_fused(part: Expression) -> bool:
+    """`table[a][..., b]` is one look-up, so that a word does not gather its topic's whole vocabulary."""
+    return isinstance(part, Choice) and not isinstance(part, Indexed) and isinstance(part.children[0], Indexed)
+
+
+def _whole(array: np.ndarray, expression: Expression) -> np.ndarray:
+    shape = (len(array), *sizes(expression.plates), *array.shape[1 + len(expression.plates) :])
+    return array if array.shape == shape else np.broadcast_to(array, shape)
+
+
+def _repeated(expression: Expression) -> Memo:
+    """An empty place for each operation that is read twice, such as the difference in a square."""
+    waiting, seen, found = [expression], set[Expression](), Memo()
+    while waiting:
+        if (part := waiting.pop()) in seen:
+            found[part] = None
+        elif part.children:
+            seen.add(part)
+            waiting += part.children
+    return found
+
+
+def _value(expression: Expression, values: Values, memo: Memo) -> np.ndarray:
+    """As `evaluate`, but it may have length 1 along a plate."""
+    if (array := memo.get(expression)) is None:
+        array = _operation(expression, values, memo)
+        if expression in memo:
+            memo[expression] = array
+    return array
+
+
+def _operation(expression: Expression, values: Values, memo: Memo) -> np.ndarray:
     match expression:
         case Constant():
             return expression.values[None]
@@ -34,21 +98,24 @@ def evaluate(expression: Expression, values: Values = MappingProxyType({})) -> n
             return _call(expression, values)
         case PlateSum():
             (inner,) = expression.children
-            return evaluate(inner, values).sum(1 + inner.plates.index(expression.over))
+            return _whole(_value(inner, values, memo), inner).sum(1 + inner.plates.index(expression.over))
         case Choice():
-            return _choose(expression, evaluate(expression.children[0], values), values)
+            return _choose(expression, lambda table: _value(table, values, memo), values)
         case Product(children=(left, right), subscripts=((1,), (1, *_))) if _holds_design(left) and not right.plates:
-            return _times(left, evaluate(right, values), values)
+            return _times(left, _value(right, values, memo), values)
         case Product(children=(left, right), subscripts=((1,), (1,))) if _holds_design(right) and not left.plates:
-            return _times(right, evaluate(left, values), values)
-    arrays = [along(evaluate(child, values), child.plates, expression.plates) for child in expression.children]
+            return _times(right, _value(left, values, memo), values)
+    arrays = [along(_value(child, values, memo), child.plates, expression.plates) for child in expression.children]
     if isinstance(expression, Product):
         pairs: list[Any] = [part for array, own in zip(arrays, expression.subscripts) for part in (array, [..., *own])]
-        return np.einsum(*pairs, [..., *expression.out], optimize=not expression.elementwise)
+        # Pair by pair, sums go to BLAS. NumPy's own search would leave a quadratic form as one slow loop.
+        path = [] if expression.elementwise else [(0, 1)] * (len(arrays) - 1)
+        return np.einsum(*pairs, [..., *expression.out], optimize=bool(path) and ["einsum_path", *path])
     ndim = max(array.ndim for array in arrays)
     arrays = [with_ndim(array, ndim) for array in arrays]
     if isinstance(expression, Add):
-        return sum(arrays[1:], arrays[0])
+        first, *others = sorted(arrays, key=np.size) if values else arrays
+        return sum(others, first)
     assert isinstance(expression, Apply)
     return expression.function(*arrays)
 
@@ -86,27 +153,53 @@ def _call(box: Opaque, values: Values) -> np.ndarray:
 
 def along(array: np.ndarray, plates: tuple[Plate, ...], order: tuple[Plate, ...]) -> np.ndarray:
     """(samples, *plates, ...) as (samples, *order, ...), of length 1 along a plate that it lacks."""
+    if not plates or plates == order:
+        return array[(slice(None), *[None] * (len(order) - len(plates)))]
     return aligned(array, (_SAMPLES, *plates), (_SAMPLES, *order))
 
 
 def choices(index: Any, target: Plate | int, values: Values) -> np.ndarray:
     """The positions (samples, *index.plates) that an index chooses."""
+    found = _positions(index, target, values)
+    return _whole(found, index) if index.children else found
+
+
+def _positions(index: Any, target: Plate | int, values: Values) -> np.ndarray:
     if isinstance(index, Choice):
-        return _choose(index, choices(index.children[0], target, values), values)
+        return _choose(index, lambda table: _positions(table, target, values), values)
     if isinstance(index, Variable) and index in values:
         return values[index].astype(np.intp, copy=False)
     return index.codes(target)[None]
 
 
-def _choose(expression: Choice, array: np.ndarray, values: Values) -> np.ndarray:
-    inner, order = expression.children[0], expression.plates
-    picks = [along(choices(x, target, values), x.plates, order) for x, target in expression.indices]
-    chosen = dict(zip(expression.used, picks))
-    samples = along(np.arange(len(array)), (), order)
-    keys = [chosen[p] if p in chosen else along(np.arange(p.size)[None], (p,), order) for p in inner.plates]
+def _choose(expression: Choice, read: Callable[[Expression], np.ndarray], values: Values) -> np.ndarray:
+    order, table = expression.plates, cast(Any, expression.children[0])
+
+    def picks(choice: Choice) -> list[np.ndarray]:
+        return [along(_positions(x, target, values), x.plates, order) for x, target in choice.indices]
+
+    if isinstance(expression, Indexed):
+        chosen, coordinates = dict(zip(expression.used, picks(expression))), []
+    elif _is_fused(expression):
+        chosen, coordinates, table = dict(zip(table.used, picks(table))), picks(expression), table.children[0]
+    else:
+        chosen, coordinates = {}, picks(expression)
+    keys = [chosen[p] if p in chosen else along(np.arange(p.size)[None], (p,), order) for p in table.plates]
+    array = _whole(read(table), table)
     if isinstance(expression, Pick):
         array = np.moveaxis(array, -1, 1 + len(keys))
-    if not isinstance(expression, Indexed):
-        keys += picks
-    result = array[(samples, *keys)]
-    return np.broadcast_to(result, (len(result), *sizes(order), *expression.shape))
+    return _gathered(array, keys + coordinates)
+
+
+def _gathered(array: np.ndarray, keys: list[np.ndarray]) -> np.ndarray:
+    """Each sample's entries at its `keys`. `take` is several times the quicker, but would copy a strided array."""
+    samples = with_ndim(np.arange(len(array)), keys[0].ndim)
+    if len(array) == 1 or not array.flags.c_contiguous or not array.size:
+        return array[(samples, *keys)] if len(array) > 1 else array[0][tuple(keys)]
+    flat, size = keys[0], array.shape[1]
+    for key, length in zip(keys[1:], array.shape[2:]):
+        flat, size = flat * np.intp(length) + key, size * length
+    rest = array.shape[1 + len(keys) :]
+    if len(flat) == 1:
+        return array.reshape(len(array), size, *rest).take(flat[0], 1)
+    return array.reshape(-1, *rest).take(samples * size + flat, 0)

@@ -10,18 +10,31 @@ from typing import Any
 import numpy as np
 
 from .. import links
-from ..special import LOG_2PI
+from ..special import LOG_2PI, log_add
 from .tilted import Tilted, hermite_count, interval, legendre, mixed, quadrature, truncated
 
 NARROWEST = 1e-4  # half the width of an ordinal level; under this, its log goes on as a parabola for VMP to climb
 _NARROW = 2.0  # sds of a cavity, up to which Gauss-Hermite resolves a logistic curve
+_ZERO = np.zeros(())
 _TAIL = -20.0  # the log probability under which the scale mixture's tails are too light
 
 
 def log_logistic(points: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
     """F(b) - F(a) is F(b) F(-a) (1 - exp(a - b)), which loses no digits in the tails."""
     with np.errstate(divide="ignore"):
-        return np.log(-np.expm1(low - high)) - np.logaddexp(0, points - high) - np.logaddexp(0, low - points)
+        return np.log(-np.expm1(low - high)) - log_add(_ZERO, points - high) - log_add(_ZERO, low - points)
+
+
+def logistic_levels(points: np.ndarray, cutpoints: np.ndarray) -> np.ndarray:
+    """Every level's probability (..., K), by the same product, with one exponential for each cutpoint (..., K - 1)."""
+    cuts = np.moveaxis(cutpoints, -1, 0)  # NumPy is slow along a short last axis
+    probs = np.ones((len(cuts) + 1, *np.broadcast_shapes(points.shape, cuts.shape[1:])))
+    for level, cut in enumerate(cuts):
+        odds = np.exp(np.clip(points - cut, -700.0, 700.0))
+        under = 1 / (1 + odds)
+        probs[level] *= under * -np.expm1(cuts[level - 1] - cut) if level else under
+        probs[level + 1] = odds * under
+    return np.moveaxis(probs, 0, -1)
 
 
 def log_normal(points: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:

@@ -1,22 +1,25 @@
 """Leave-one-out by Pareto-smoothed importance sampling (Vehtari, Gelman and Gabry, 2017)."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-from scipy.special import logsumexp
 
+from ...families.mixture import log_sum
 from ...graph.data.arrays import require_memory
 from ...graph.nodes import sizes
+from ...kernels.threads import parallel_map, split
 from ...options import require_count
 from ..pareto import smoothed_weights
 from ..prediction.query import Batches, Query
-from .likelihood import FEWEST, Likelihood, suited
+from .likelihood import FEWEST, Likelihood, mended, suited
 from .units import Units
 
 UNRELIABLE = 0.7  # of the Pareto shape
 _EVEN = 2.0  # nats; weights within this range have no tail to smooth
+_TILE = 2**18  # entries
 
 
 @dataclass(frozen=True, repr=False)
@@ -85,23 +88,42 @@ class LeaveOneOut:
 def _at_draws(fit: Any, likelihood: Likelihood, draws: int, seed: Any) -> np.ndarray:
     """(draws, units)."""
     query, units = suited(Query(fit.graph, fit, None, draws, seed), [likelihood]), likelihood.units
-    batches = Batches(query, units.nodes, likelihood.variables)
-    require_memory(3 * batches.count * units.size, "leave-one-out")
-    return np.concatenate([likelihood(values, size) for size, values in batches])
+    batches = Batches(query, units.nodes, likelihood.variables, tiled=True)
+    require_memory(batches.count * units.size, "leave-one-out")
+    logs, start = np.empty((batches.count, units.size)), 0
+    for _, values in batches:
+        for tile in likelihood.tiles(values):
+            logs[start : (start := start + len(tile))] = tile
+    return mended(logs)
+
+
+def _log_mean(logs: np.ndarray) -> np.ndarray:
+    return log_sum(logs) - math.log(len(logs))
+
+
+def _weighed(logs: np.ndarray) -> np.ndarray:
+    """(3, units): the log density with each unit, that without it, and its Pareto shape."""
+    found = np.stack([_log_mean(logs), -_log_mean(-logs), np.full(logs.shape[1], -np.inf)])
+    if (uneven := np.ptp(logs, 0) > _EVEN).any():
+        weights, found[2, uneven] = smoothed_weights(-(own := logs.T[uneven]))
+        found[1, uneven] = log_sum((weights + own).T)
+    return found
+
+
+def _by_units(function: Callable[[np.ndarray], np.ndarray], logs: np.ndarray) -> np.ndarray:
+    tiles = split(logs.shape[1], logs.size // _TILE)
+    return np.concatenate(parallel_map(lambda units: function(logs[:, units].copy()), tiles), -1)
 
 
 def estimated(fit: Any, units: Units, draws: int | None, seed: Any) -> LeaveOneOut:
     if draws is not None:
         require_count("draws", draws, FEWEST)  # for the tail of the weights
     likelihood = Likelihood(Query(fit.graph, fit), units)
-    logs = seen = _at_draws(fit, likelihood, draws or likelihood.draws, seed)
+    draws = draws or likelihood.draws
+    fitted, pointwise, shapes = _by_units(_weighed, _at_draws(fit, likelihood, draws, seed))
     if likelihood.pools:  # its densities have already left each unit out of its group's effect
-        seen = _at_draws(fit, Likelihood(Query(fit.graph, fit), units, integrates=False), len(logs), seed)
-    fitted, pointwise = logsumexp(seen, 0) - math.log(len(seen)), math.log(len(logs)) - logsumexp(-logs, 0)
-    shapes = np.full(units.size, -np.inf)
-    for unit in np.flatnonzero(np.ptp(logs, 0) > _EVEN):
-        weights, shapes[unit] = smoothed_weights(-logs[:, unit])
-        pointwise[unit] = logsumexp(weights + logs[:, unit])
+        plain = Likelihood(Query(fit.graph, fit), units, integrates=False)
+        fitted = _by_units(_log_mean, _at_draws(fit, plain, draws, seed))
     shape = sizes(units.plates)
     return LeaveOneOut(
         pointwise.reshape(shape), shapes.reshape(shape), units.copies.reshape(shape), fitted.reshape(shape)

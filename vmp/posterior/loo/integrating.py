@@ -5,7 +5,8 @@ the shared variables alone: the integral of all the factors over its group's var
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from itertools import combinations, product
 from typing import Any
 
@@ -14,19 +15,22 @@ from scipy import special
 
 from ...families import Beta, Gamma, Gaussian
 from ...families.categorical import Discrete
+from ...families.mixture import log_sum
 from ...graph.expressions import Indexed, Previous, referent
 from ...graph.groups import PREDICTIVE
 from ...graph.nodes import FactorNode, Variable, sizes
 from ...graph.plates import Plate
 from ...kernels import linalg
 from ..beliefs import Draws, entries
+from ..prediction.log_factors import LogFactor
 from ..prediction.query import Query, parents_of
-from ..prediction.score import Elements, log_factor
+from ..prediction.score import Elements
 from .units import Units
 
 _MOST_UNITS, _MOST_STATES, _MOST_COORDINATES = 50, 64, 12  # of one group
 _STEPS = np.linspace(-4, 4, 21)  # of the trapezoid rule in the inverse sinh, which reaches 27 sds
 _RECENTRINGS = 2
+_SHARPEST = 1e10  # times q's precision; past it, rounding swamps a unit's part of a quadratic
 
 Integrand = Callable[[np.ndarray], np.ndarray]  # coordinates (samples, groups, d) to logs (samples, columns)
 
@@ -54,6 +58,11 @@ class Groups:
         self._width = sum(map(entries, reals)) // max(plate.size, 1)
         self._quadratic = quadratic
 
+    @cached_property
+    def factors(self) -> list[LogFactor]:
+        """Of the `others`."""
+        return list(map(LogFactor, self.others))
+
     @property
     def evaluations(self) -> int:
         """Of the factors, for one draw."""
@@ -80,13 +89,12 @@ class Groups:
         colours = [np.arange(self._size) % 2 == i for i in (0, 1)] if self.chains else [np.ones(self._size, bool)]
         found = np.zeros(())
         for colour in colours:  # a chain's steps are apart given their neighbours
-            total = np.array(-np.inf)
-            for integrand in self._integrands(draws, colour):
-                total = np.logaddexp(total, np.nan_to_num(self._integral(integrand), nan=-np.inf, neginf=-np.inf))
-            without = np.where(self._alone(), 0.0, total[:, self._size :])
-            found = np.where(colour[self._owners], total[:, self._owners] - without, found)
+            total = _log_total(map(self._integral, self._integrands(draws, colour)))
+            without = np.where(self._alone, 0.0, total[:, self._size :])
+            found = np.where(colour[self._owners], total.take(self._owners, 1) - without, found)
         return found
 
+    @cached_property
     def _alone(self) -> np.ndarray:
         """The units without which only a prior is left, whose integral is known."""
         priors = not self.chains and all(node.out in self.variables for node in self.others)
@@ -97,7 +105,7 @@ class Groups:
     def _integrands(self, draws: Draws, colour: np.ndarray) -> Iterator[Integrand]:
         """One for each joint state of the gates. A chain keeps its drawn values outside the `colour`."""
         for states in product(*(range(x.family.states) for x in self._gates)):
-            known = {x: np.full((1, *sizes(x.plates), *x.shape), state) for x, state in zip(self._gates, states)}
+            known = {x: np.full((1,) * (1 + len(x.plates + x.shape)), state) for x, state in zip(self._gates, states)}
 
             def integrand(coordinates: np.ndarray, known: Draws = known) -> np.ndarray:
                 own, log_jacobian = self._values(coordinates)
@@ -129,13 +137,13 @@ class Groups:
 
     def _columns(self, values: Draws, log_jacobian: Any) -> np.ndarray:
         rest = np.zeros((1, self._size)) + log_jacobian
-        for node in self.others:
-            logs = self._elements.total(log_factor(node, values), node.plates)
+        for node, factor in zip(self.others, self.factors):
+            logs = self._elements.total(factor(values), node.plates)
             onward = node.steps == "later" and node.out in self.chains  # the next step reads this one
             rest = rest + logs + (np.pad(logs[:, 1:], ((0, 0), (0, 1))) if onward else 0.0)
-        own = self._units.logs(values)
+        own = self._units.logs(values, floored=not self._quadratic)
         seen = self._units.total(own, self._elements)
-        return np.hstack([rest + seen, rest[:, self._owners] + (seen[:, self._owners] - own)])
+        return np.hstack([rest + seen, rest.take(self._owners, 1) + (seen.take(self._owners, 1) - own)])
 
     def _integral(self, integrand: Integrand) -> np.ndarray:
         centre = np.zeros((1, self._size, self._width))
@@ -144,20 +152,21 @@ class Groups:
         if self._quadratic:
             value, slope, curve = _fitted(integrand, centre, 1.0)
             inverse, logdet = linalg.invert(curve)
-            return value + 0.5 * (
-                np.vecdot(slope, linalg.apply(inverse, slope)) - logdet + self._width * np.log(2 * np.pi)
-            )
+            gain = np.vecdot(slope, linalg.apply(inverse, slope)) - logdet + self._width * np.log(2 * np.pi)
+            return np.where((np.abs(curve) < _SHARPEST).all((-2, -1)), value + 0.5 * gain, np.nan)
         scale = np.ones(centre.shape)
         for _ in range(_RECENTRINGS):  # Newton's steps, so that the rule adapts to each draw
             _, slope, curve = (x[:, : self._size] for x in _fitted(integrand, centre, scale))
             sound = np.isfinite(slope) & (curve[..., 0] > 1e-2)
             sd = np.where(sound, curve[..., 0], 1.0) ** -0.5
             centre, scale = centre + scale * np.clip(np.where(sound, slope * sd**2, 0.0), -5, 5), scale * sd
-        total = np.array(-np.inf)
-        for step in _STEPS:
-            logs = np.nan_to_num(integrand(centre + scale * np.sinh(step)), nan=-np.inf, neginf=-np.inf)
-            total = np.logaddexp(total, logs + np.log(np.cosh(step)))
+        total = _log_total(integrand(centre + scale * np.sinh(step)) + np.log(np.cosh(step)) for step in _STEPS)
         return total + np.log(scale[..., 0] * (_STEPS[1] - _STEPS[0]))[:, np.r_[np.arange(self._size), self._owners]]
+
+
+def _log_total(terms: Iterable[np.ndarray]) -> np.ndarray:
+    """One that is NaN counts for nothing."""
+    return log_sum(np.fmax(np.stack(np.broadcast_arrays(*terms)), -np.inf))
 
 
 def _fitted(integrand: Integrand, centre: np.ndarray, scale: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -1,12 +1,13 @@
 """The log density of each unit at draws of the posterior."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from ...graph.nodes import sizes
-from ...kernels.threads import split
 from ..beliefs import Draws, entries
+from ..prediction.log_factors import in_tiles
 from ..prediction.query import Query, multiplies_unknowns, parents_of
 from .integrating import own_variables
 from .units import Units
@@ -14,7 +15,6 @@ from .units import Units
 WORK = 4e7  # numbers that are evaluated by default
 FEWEST, _MOST = 100, 10_000  # draws
 _TRIAL = 32  # draws
-_CHUNK = 2**19  # entries
 
 
 class Likelihood:
@@ -43,12 +43,27 @@ class Likelihood:
 
     def __call__(self, draws: Draws, n: int) -> np.ndarray:
         """(n, units)."""
-        logs = np.empty((n, self.units.size))
-        with np.errstate(all="ignore"):
-            for rows in split(n, -(-n * (self._width + self.work // 8) // _CHUNK)):
-                part = {x: draws[x][rows] for x in self.variables}
-                logs[rows] = self._groups.logs(part) if self._groups else self.units.logs(part)
-        return np.where(self.units.copies > 0, logs, 0.0)
+        return np.broadcast_to(mended(np.concatenate(self.tiles(draws))), (n, self.units.size))
+
+    def tiles(self, draws: Draws) -> list[np.ndarray]:
+        """The logs (samples, units) of a few draws at a time."""
+
+        def logs(values: Any) -> Any:
+            with np.errstate(all="ignore"):
+                found = self._groups.logs(values) if self._groups else self.units.logs(values)
+                return found if self.units.copies.all() else np.where(self.units.copies > 0, found, 0.0)
+
+        factors = self.units.factors + (self._groups.factors if self._groups else [])
+        return in_tiles(logs, {x: draws[x] for x in self.variables}, factors, 1 + self.work // (32 * self._width))
+
+
+def mended(logs: np.ndarray) -> np.ndarray:
+    """Logs (draws, units), with a unit's other draws in place of the rare ones at which its integral failed."""
+    sound = np.isfinite(logs)
+    for unit in np.flatnonzero(~sound.all(0) & sound.any(0)):
+        own = sound[:, unit]
+        logs[~own, unit] = np.resize(logs[own, unit], (~own).sum())
+    return logs
 
 
 def suited(query: Query, readers: list[Likelihood]) -> Query:

@@ -15,8 +15,10 @@ from ...graph.expressions import Opaque
 from ...graph.factor_graph import FactorGraph
 from ...graph.nodes import FactorNode, Variable, sizes
 from ...graph.plates import Plate
+from ...kernels.special import IMPOSSIBLE
 from ..prediction.classifier import summed_to
-from ..prediction.score import Elements, log_factor
+from ..prediction.log_factors import LogFactor
+from ..prediction.score import Elements
 
 _LEAST = -1e8  # stands for a log 0, which has to be subtracted again
 
@@ -33,10 +35,19 @@ class Units:
         array = np.broadcast_to(array, (len(array), *sizes(node.plates)))
         return self.grouped.total(array, node.plates) if self.grouped else array.reshape(len(array), self.size)
 
-    def logs(self, values: Values) -> np.ndarray:
-        """(samples, units): each one's log density, given values of its parents."""
-        parts = (np.where(_is_seen(node), np.maximum(log_factor(node, values), _LEAST), 0.0) for node in self.nodes)
-        return reduce(np.add, map(self._gathered, parts, self.nodes))
+    @cached_property
+    def factors(self) -> list[LogFactor]:
+        return list(map(LogFactor, self.nodes))
+
+    def logs(self, values: Values, floored: bool = True) -> np.ndarray:
+        """(samples, units): each one's log density, given values of its parents. Only if `floored` is a tiny one 0."""
+
+        def finite(logs: np.ndarray) -> np.ndarray:
+            return np.maximum(logs, _LEAST) if floored else np.where(logs < IMPOSSIBLE, _LEAST, logs)
+
+        parts = [(finite(x(values)), _is_seen(x.node)) for x in self.factors]
+        masked = (logs if seen.all() else np.where(seen, logs, 0.0) for logs, seen in parts)
+        return reduce(np.add, map(self._gathered, masked, self.nodes))
 
     @cached_property
     def copies(self) -> np.ndarray:

@@ -177,4 +177,4 @@ def _sampled(query: Query, node: FactorNode) -> Mixture:
             yield np.full((size, *(1,) * len(plates)), -np.log(batches.count)), conditional(node, draws)
 
     remembered = cache(lambda: list(parts()))
-    return Mixture(node.out.family, plates, remembered if len(batches.sizes) <= 2 else parts, True, batches.may_stop)
+    return Mixture(node.out.family, plates, remembered if len(batches.sizes) <= 2 else parts, True, batches.settles)

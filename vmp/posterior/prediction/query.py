@@ -1,5 +1,6 @@
 """What is known about each variable when a question is asked, and joint draws that follow from it."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from copy import copy
@@ -23,7 +24,7 @@ from ...graph.evaluate import evaluate
 from ...graph.expressions import Expression, Product
 from ...graph.factor_graph import FactorGraph
 from ...graph.groups import AUTO, PREDICTIVE
-from ...graph.nodes import FactorNode, Variable
+from ...graph.nodes import FactorNode, Variable, sizes
 from ...graph.validate import check_values, is_unknown
 from ...kernels.threads import split
 from ...options import generator, require_count
@@ -36,7 +37,16 @@ from .gates import is_gate
 _CHUNK = 2**22  # entries of the largest array that one batch of draws makes
 _INTEGRATED = 64  # times the cost of a named distribution, for one that is known by its log-density alone
 _FEWEST, _MOST = 1000, 40_000  # draws behind an answer that has no closed form
+_MOST_SHARED, _LEAST_PORTION = 8000, 0.004
+_FIRST = 8  # draws in the first batches of an average that may stop early
 _ENDLESS = 10**9
+
+
+class Portion(float):
+    """In place of a count of draws: the weight of one of many parts of a mixture, which share the default count."""
+
+    def of(self, count: int) -> int:
+        return math.ceil(max(self, _LEAST_PORTION) * min(count, _MOST_SHARED))
 
 
 class Query:
@@ -52,7 +62,8 @@ class Query:
     def __init__(
         self, graph: FactorGraph, fit: Any, data: Any = None, count: Any = None, seed: Any = 0, over: str | None = None
     ) -> None:
-        if count is not None:
+        self.portion = count if isinstance(count, Portion) else None
+        if (count := None if self.portion is not None else count) is not None:
             require_count("draws", count)
             if count > _ENDLESS:
                 raise ModelError(
@@ -287,29 +298,50 @@ class Batches:
     """Draws of some variables, enough to average the factors or expressions `averaged` over.
 
     It yields a count and that many draws, the same each time. Mirrored pairs cancel the Gaussians' linear error.
+    Where the factors' logs are `tiled`, a batch need hold only the draws and those logs.
     """
 
-    def __init__(self, query: Query, averaged: list[Any], variables: list[Variable], fewest: int = _FEWEST) -> None:
+    def __init__(
+        self, query: Query, averaged: list[Any], variables: list[Variable], fewest: int = _FEWEST, tiled: bool = False
+    ) -> None:
         ancestry = query.ancestry(variables)
         simulated = [x for one in ancestry if not query.has_belief(one) for x in query.densities(one)]
-        parts = [part for x in averaged + simulated for part in (*getattr(x, "variables", ()), *x.walk())]
         joints = {id(members): (posterior, members) for posterior, members in query.joints(ancestry).values()}
-        widths = [*map(entries, ancestry + parts), *(q.draw_size(members) for q, members in joints.values())]
-        width = max([1, *widths, *(_INTEGRATED * entries(x.out) for x in averaged + simulated if is_integrated(x))])
+        drawn = [*map(entries, ancestry), *(q.draw_size(members) for q, members in joints.values())]
+        held = max([1, *drawn, *map(_width, simulated)])
+        width = max([held, *map(_width, averaged)])
+        held = max([held, *(math.prod(sizes(x.plates)) for x in averaged)]) if tiled else width
         self._mirrors = (False, True) if any(isinstance(x.family, Gaussian) for x in ancestry) else (False,)
-        count = int(query.count or np.clip(_CHUNK // width, fewest, _MOST)) if ancestry else 1
-        each = -(-count // len(self._mirrors))
+        whole, weight = int(np.clip(_CHUNK // width, fewest, _MOST)), query.portion or 1.0
+        count = query.count or (query.portion.of(whole) if query.portion else whole)
+        each = -(-int(count if ancestry else 1) // len(self._mirrors))
         self.count, self._query, self._variables = each * len(self._mirrors), query, variables
-        self.sizes = [part.stop - part.start for part in split(each, -(-self.count * width // _CHUNK))]
+        self.sizes = [part.stop - part.start for part in split(each, -(-self.count * held // _CHUNK))]
         # Mirrored draws of narrow Gaussians need be few. Other draws may hide a rare state, so none is left out.
         smooth = all(isinstance(x.family, Gaussian | Gamma) and query.has_belief(x) for x in ancestry)
-        self.may_stop = smooth and query.count is None and len(self.sizes) > 2
+        self.settles = weight * (smooth and query.count is None and each > 2 and whole * width > 2 * _CHUNK)
+        if self.settles:
+            self.sizes = list(_growing(math.ceil(weight * _FIRST / len(self._mirrors)), max(self.sizes), each))
         self._seeds = generator(query.seed).integers(2**63, size=len(self.sizes))
 
     def __iter__(self) -> Iterator[tuple[int, Draws]]:
         for size, seed in zip(self.sizes, self._seeds):
             sides = [self._query.draw(self._variables, size, np.random.default_rng(seed), x) for x in self._mirrors]
             yield len(sides) * size, {x: np.concatenate([side[x] for side in sides]) for x in sides[0]}
+
+
+def _width(averaged: Any) -> int:
+    """The entries of the largest array that a factor or an expression makes for one draw."""
+    parts = (*getattr(averaged, "variables", ()), *averaged.walk())
+    return max([_INTEGRATED * entries(averaged.out) if is_integrated(averaged) else 1, *map(entries, parts)])
+
+
+def _growing(first: int, largest: int, total: int) -> Iterator[int]:
+    """Sizes of batches: small ones, to stop soon after an average settles, and then larger ones, to cost less."""
+    done = 0
+    while done < total:
+        yield (size := min(max(first, done // 3), largest, total - done))
+        done += size
 
 
 class _Mirror(np.random.Generator):

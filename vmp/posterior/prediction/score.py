@@ -9,22 +9,20 @@ import numpy as np
 from ...engine.pointwise import Share
 from ...engine.rules.collapsed import is_collapsed
 from ...errors import DataError, ModelError
-from ...families.densities import log_density
 from ...families.mixture import log_sum, settled_mean
-from ...graph.evaluate import Values
 from ...graph.expressions import Indexed, Opaque, PlateSum, Previous, referent
 from ...graph.fields import learned_weights
 from ...graph.groups import DISCRETE, GAUSSIAN, Group
-from ...graph.nodes import Data, FactorNode, Variable, sizes
+from ...graph.nodes import Data, FactorNode, Variable
 from ...graph.plates import Plate
 from ...kernels.special import IMPOSSIBLE
 from .classifier import Classifier, are_independent, summed_to
 from .closed_form import log_predictive
-from .conditional import conditional, value_of
 from .documents import Documents
 from .gates import lone_gate
 from .local import evidence, with_priors
 from .local_fit import local_fit
+from .log_factors import LogFactors, masked
 from .query import Batches, Query, parents_of
 
 _UNLIKELY = -100.0  # a log density under which later draws may be far larger than the first
@@ -147,47 +145,19 @@ def _exact(query: Query, nodes: list[FactorNode], gate: Variable | None, element
     for node in others:
         if (logs := log_predictive(query, node)) is None:
             return None
-        parts.append(elements.total(_masked(logs[None], node), node.plates))
+        parts.append(elements.total(masked(logs[None], node), node.plates))
     return sum(parts[1:], parts[0])[0]
 
 
-def log_factors(nodes: list[FactorNode], gate: Any, draws: Values, elements: Elements) -> np.ndarray:
-    """(samples, elements): the factors' log at draws of their variables, with the gate summed out."""
-    parts = [elements.total(log_factor(x, draws), x.plates) for x in nodes if gate not in x.variables]
-    if gate is not None:
-        by_state = []
-        for state in range(gate.family.states):
-            values = {**draws, gate: np.full((1, *sizes(gate.plates)), state)}
-            own = (summed_to(log_factor(x, values), x.plates, gate.plates) for x in nodes if gate in x.variables)
-            by_state.append(sum(own, np.zeros((1, *sizes(gate.plates)))))
-        parts.append(elements.total(log_sum(np.stack(by_state)), gate.plates))
-    return sum(parts, np.zeros((1, elements.size)))
-
-
-def log_factor(node: FactorNode, values: Values) -> np.ndarray:
-    """(samples, *plates)."""
-    out = node.out
-    with np.errstate(all="ignore"):
-        if out is not None and out.missing is not None and out not in values:
-            logs = log_density(conditional(node, values), out.with_gaps[None])
-        else:
-            logs = value_of(node.log_density(), node.plates, values)
-            logs = logs.sum(tuple(range(1 + len(node.plates), logs.ndim)))
-    return _masked(logs, node)
-
-
-def _masked(logs: np.ndarray, node: FactorNode) -> np.ndarray:
-    return logs if node.mask is None else np.where(node.mask, logs, 0.0)
-
-
 def _sampled(query: Query, nodes: list[FactorNode], gate: Any, elements: Elements) -> np.ndarray:
-    batches = Batches(query, nodes, [x for x in parents_of(nodes) if x is not gate])
-    each = ((size, log_factors(nodes, gate, draws, elements)) for size, draws in batches)
+    batches = Batches(query, nodes, [x for x in parents_of(nodes) if x is not gate], tiled=True)
+    log_factors = LogFactors(nodes, gate, elements)
+    each = ((size, log_factors(draws)) for size, draws in batches)
     means = ((size, log_sum(logs) - np.log(len(logs))) for size, logs in each)
     size, first = next(means)
-    if batches.may_stop and (first > _UNLIKELY).all():
+    if batches.settles and (first > _UNLIKELY).all():
         ratios = ((own, np.exp(np.minimum(logs - first, 300.0))) for own, logs in chain([(size, first)], means))
-        return first + np.log(settled_mean(ratios, np.square))
+        return first + np.log(settled_mean(ratios, np.square, batches.settles))
     total = first + np.log(size)
     for size, logs in means:
         total = np.logaddexp(total, logs + np.log(size))
@@ -206,8 +176,9 @@ def _bound(query: Query, nodes: list[FactorNode], elements: Elements) -> np.ndar
         shares = fitted.shares(elements.anchor, [node.name for node in opaque])
         total = sum((_by_element(share, elements) for share in shares), np.zeros(elements.size))
         if opaque:
+            log_factors = LogFactors(opaque, None, elements)
             for size, draws in (batches := Batches(query.with_beliefs(fitted.posterior()), opaque, parents_of(opaque))):
-                total += log_factors(opaque, None, draws, elements).mean(0) * (size / batches.count)
+                total += log_factors(draws).mean(0) * (size / batches.count)
         return total
 
 

@@ -12,8 +12,9 @@ from ...options import generator
 from ..beliefs import Draws
 from ..pareto import smoothed_weights
 from ..prediction.gates import lone_gate
+from ..prediction.log_factors import LogFactors
 from ..prediction.query import Batches, Query
-from ..prediction.score import Elements, log_factors
+from ..prediction.score import Elements
 
 
 def fitted_factors(fit: Any) -> list[FactorNode]:
@@ -37,11 +38,12 @@ def log_ratios(fit: Any, draws: int, seed: Any, kept: Collection[Variable] = ())
     for variable in latent:
         if any(plate.counts is not None for plate in variable.plates):
             raise ModelError(f"each copy has its own {variable.name!r}. To check q, repeat the plate's elements.")
-    whole, count = Elements(None, nodes, []), len(Batches(query, nodes, latent).sizes)
+    log_factors = LogFactors(nodes, gate, Elements(None, nodes, []))
+    count = len(Batches(query, nodes, latent, tiled=True).sizes)
     ratios, found = [], []
     for size in np.diff(np.arange(count + 1) * draws // count):
         values = query.draw(latent, size, rng)
-        ratios.append(log_factors(nodes, gate, values, whole)[:, 0] - log_q(query, values, size, values))
+        ratios.append(log_factors(values)[:, 0] - log_q(query, values, size, values))
         found.append({x: values[x] for x in kept if x in values})
     return np.concatenate(ratios), {x: np.concatenate([part[x] for part in found]) for x in found[0]}
 

@@ -11,8 +11,9 @@ from ...graph.groups import AUTO
 from ...graph.nodes import Variable, sizes
 from ..beliefs import entries
 from ..correction.choosing import MOST_VARIABLES, QUICK, affordable, coupled, is_heavy
+from ..prediction.log_factors import LogFactors
 from ..prediction.query import Batches, Query
-from ..prediction.score import Elements, log_factors
+from ..prediction.score import Elements
 from .importance import fitted_factors, log_ratios, weighed
 
 _WORK, _FEWEST, _MOST = 1e7, 100, 10_000  # numbers that draws may touch; and those draws
@@ -100,10 +101,10 @@ def asymmetry(fit: Any, members: list[Variable]) -> float:
     nodes = [node for node in fitted_factors(fit) if not set(members).isdisjoint(node.variables)]
     others = {x for node in nodes for x in node.variables if x not in members and query.posterior_of(x)}
     held = {x: typical(fit, x) for x in others}
-    whole, odd = Elements(None, nodes, []), []
+    log_factors, odd = LogFactors(nodes, None, Elements(None, nodes, [])), []
     with np.errstate(all="ignore"):
-        for size, values in Batches(query, nodes, members):  # its second half mirrors its first
-            logs = log_factors(nodes, None, {**held, **{x: values[x] for x in members}}, whole)[:, 0]
+        for size, values in Batches(query, nodes, members, tiled=True):  # its second half mirrors its first
+            logs = log_factors({**held, **{x: values[x] for x in members}})[:, 0]
             odd.append((logs[: size // 2] - logs[size // 2 :]) / 2)
         return float(np.nan_to_num(np.mean(np.concatenate(odd) ** 2), nan=np.inf))
 

@@ -6,11 +6,14 @@ from typing import Any
 import numpy as np
 
 from ...kernels import special
-from ...options import require_count
+from ...options import generator, require_count
+from ..beliefs import entries
 from .findings import findings_of
 from .importance import log_ratios, weighed
 from .verdicts import DOUBTFUL, POOR
 
+_DRAWS, _TRIAL, _LARGE = 4000, 200, 2000  # draws; and the numbers in a model that repay a trial
+_HOPELESS, _FEW = 1.5, 5.0  # a Pareto shape and effective draws; 200 draws give the shape to about 0.3
 _REPAIRABLE = 0.4  # sds; weights can make up for a smaller error
 
 
@@ -48,15 +51,26 @@ class ImportanceCheck:
         ) + f"\n  {self.objection}" * bool(self.objection)
 
 
-def psis(fit: Any, draws: int = 4000, seed: Any = 0) -> ImportanceCheck:
+def _enough_ratios(fit: Any, seed: Any) -> np.ndarray:
+    if sum(map(entries, fit.graph.variables)) < _LARGE:
+        return log_ratios(fit, _DRAWS, seed)[0]
+    trial = log_ratios(fit, _TRIAL, rng := generator(seed))[0]
+    weights, k = weighed(trial)
+    if k > _HOPELESS and weights @ weights > 1 / _FEW:
+        return trial
+    return np.concatenate([trial, log_ratios(fit, _DRAWS - _TRIAL, rng)[0]])
+
+
+def psis(fit: Any, draws: int | None = None, seed: Any = 0) -> ImportanceCheck:
     """How well q stands in for the joint posterior, by Pareto-smoothed importance sampling.
 
     It weighs q's own draws, before any correction by linear response. `check` judges each variable.
 
     Parameters
     ----------
-    draws : int
-        At least 100.
+    draws : int, optional
+        At least 100. By default 4,000; or 200 for a large model, if those already show that a few draws have all
+        the weight.
     seed : int or numpy.random.Generator
 
     Returns
@@ -64,8 +78,10 @@ def psis(fit: Any, draws: int = 4000, seed: Any = 0) -> ImportanceCheck:
     ImportanceCheck
         The `verdict`, the Pareto shape `k`, `effective_draws`, and an estimate of the `log_evidence`.
     """
-    require_count("draws", draws, 100)  # for the tail of the weights
-    ratios, _ = log_ratios(fit, draws, seed)
+    if draws is not None:
+        require_count("draws", draws, 100)  # for the tail of the weights
+    ratios = _enough_ratios(fit, seed) if draws is None else log_ratios(fit, draws, seed)[0]
+    draws = len(ratios)
     evidence, (weights, k) = float(special.softmax(ratios)[1][0] - np.log(draws)), weighed(ratios)
     verdict, objection = "good" if k < 0.5 else "usable" if k < 0.7 else "unreliable", ""
     findings = findings_of(fit) if verdict != "unreliable" else {}
