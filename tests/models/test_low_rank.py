@@ -54,6 +54,50 @@ def test_pca_of_raw_columns_is_near_maximum_likelihood(wild):
     assert _live(fit) == 7 and fit["noise"].mean == pytest.approx(1 / peer.noise_variance_, rel=0.1)
 
 
+def _gibbs_noise_sds(X, rank, rng, steps=2000):
+    """Of `pca`'s model, for columns of sd 1."""
+    (rows, columns), (_, values, axes) = X.shape, np.linalg.svd(X := X - X.mean(0), full_matrices=False)
+    loadings, noise, sds = axes[:rank].T * values[:rank] / rows**0.5, rows / values[rank] ** 2, []
+
+    def drawn(prior, design, table):
+        root = np.linalg.cholesky(np.diag(prior) + noise * design.T @ design)
+        white = np.linalg.solve(root, noise * design.T @ table)
+        return np.linalg.solve(root.T, white + rng.normal(size=white.shape)).T
+
+    for _ in range(steps):
+        relevance = rng.gamma(0.25 + columns / 2, 1 / (1e-6 + (loadings**2).sum(0) / 2))
+        mean = np.linalg.cholesky((loadings @ loadings.T + np.eye(columns) / noise) / rows) @ rng.normal(size=columns)
+        scores = drawn(np.ones(rank), loadings, (X - mean).T)
+        loadings = drawn(relevance, scores, X - mean)
+        noise = rng.gamma(0.25 + X.size / 2, 1 / (1e-6 + np.square(X - mean - scores @ loadings.T).sum() / 2))
+        sds.append(noise**-0.5)
+    return np.array(sds[steps // 4 :])
+
+
+@pytest.mark.parametrize("source, rows, rank", [(("dslabs", "olive"), 40, 7), (("openintro", "bdims"), 150, 20)])
+def test_pca_of_a_small_table_has_the_noise_that_gibbs_sampling_finds(rng, source, rows, rank):
+    X = stats.zscore(rng.permutation(_table(*source))[:rows])
+    g, sds = models.pca(X, rank), _gibbs_noise_sds(X, rank, rng)
+    fit, textbook = vmp.infer(g), vmp.infer(g, rule="vmp")
+    assert abs(fit["noise_sd"].mean - sds.mean()) < 1.5 * sds.std() < (textbook["noise_sd"].mean - sds.mean()) / 4
+    assert fit.converged and fit.elbo < textbook.elbo < fit.log_evidence
+    again = vmp.infer(g, init=fit, tol=1e-6)
+    assert again.converged and again["noise_sd"].mean == pytest.approx(fit["noise_sd"].mean, rel=1e-3)
+
+
+def test_pca_of_a_small_table_with_gaps_keeps_its_components(rng):
+    X = stats.zscore(rng.permutation(_table("openintro", "bdims"))[:150])
+    gaps = rng.random(X.shape) < 0.1
+    fits = [vmp.infer(models.pca(np.where(gaps, np.nan, X), 20), rule=rule) for rule in (None, "vmp")]
+    errors = [(x["scores"].mean @ x["loadings"].mean.T + x["mean"].mean - X)[gaps].std() for x in fits]
+    assert fits[0].converged and _live(fits[0]) > _live(fits[1]) and errors[0] < errors[1]
+
+
+@pytest.mark.parametrize("shape", [(30, 8), (12, 40), (200, 5)])
+def test_pca_finds_no_component_in_noise(rng, shape):
+    assert _live(vmp.infer(models.pca(rng.normal(size=shape), 10))) == 0
+
+
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("share", [0.0, 0.2])
 def test_factor_analysis_finds_the_pair_of_columns_that_a_factor_copies(seed, share):

@@ -132,7 +132,7 @@ class Run:
         trace = self._recent()
         if len(trace) < 3 or not self.engine.monotone:
             return False
-        gains = [after - before for before, after in pairwise(trace)]
+        gains = [abs(after - before) for before, after in pairwise(trace)]
         return target - trace[-1] > 20 * max(gains[-2:]) and gains[-1] <= gains[0]
 
     def _is_confirmed(self) -> bool:

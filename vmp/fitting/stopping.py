@@ -75,7 +75,7 @@ class Stopping:
         self._largest_gain, self._fewest = 0.0, _FEWEST if entangled(engine) else 0
         self.unsettled: str | None = None  # a block that the schedule is leaving behind
         self.restless = ""  # the q-factor that moved most, while the run is watched
-        self._relaxed = engine.relaxed
+        self._relaxed, self._has_messages = engine.relaxed, any(block.factor for block in engine.blocks)
         self.reset()
 
     @property
@@ -132,7 +132,8 @@ class Stopping:
         if self.tol == 0:
             return False
         self._falls = self._falls + 1 if self._gains and self._elbo - elbo > max(self._gains[-1], self.tol) else 0
-        gain, self._elbo = max(elbo - self._elbo, 0.0) if self.climbs else abs(elbo - self._elbo), elbo
+        rises = self.climbs and not self._has_messages  # so that a fall is rounding
+        gain, self._elbo = max(elbo - self._elbo, 0.0) if rises else abs(elbo - self._elbo), elbo
         before, self._before = self._before, self.engine.state()
         self._gains.append(gain)
         if self._statistical and not self.is_relaxed and self.engine.has_settled(before, gain):
@@ -163,7 +164,7 @@ class Stopping:
 
     def confirms(self, gain: float) -> bool:
         """Whether a whole sweep from a solver's answer gained so little that it was the answer."""
-        return gain <= self._enough / 1000
+        return abs(gain) <= self._enough / 1000
 
     def _is_near(self, tol: float, param_tol: float, slowness: float, noise: float) -> bool:
         """Whether the steps still to come add up to less than `tol` nats, and `param_tol` sds."""

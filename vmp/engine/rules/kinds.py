@@ -14,6 +14,7 @@ from .collapsed import CollapsedTopics
 from .ep import ExpectationPropagation
 from .groups import GroupQuadrature
 from .normalizer import LaplaceNormalizer
+from .ridges import Ridges
 from .scales import LocalScales
 
 Rules = dict[FactorNode, type[StoredMessages]]
@@ -26,6 +27,7 @@ RULES: list[type[StoredMessages]] = [
     GroupQuadrature,
     LocalScales,
     CollapsedTopics,
+    Ridges,
 ]
 
 

@@ -91,7 +91,7 @@ class Accelerator:
             if not change():
                 for block in self._leading:
                     engine.update(block)
-            reached = engine.elbo()
+            reached = engine.log_evidence()
             if reached >= elbo or reached >= elbo - 0.25 * min(engine.rounding(), 1e-12 * abs(elbo)):
                 engine.updates = counted  # the sweep will count them, and find them already made
                 return True
@@ -125,17 +125,17 @@ class Accelerator:
     def _drop(self, rotation: Rotation, direction: int, target: float) -> None:
         """Sweeps after the drop while the ELBO may reach the target. A spare's loss is mostly made up at once."""
         rotation.drop(self.engine, direction)
-        reached = dropped = self.engine.elbo()
+        reached = dropped = self.engine.log_evidence()
         for remaining in reversed(range(_RECOVERY)):
             for block in self.engine.blocks:
                 self.engine.update(block)
-            before, reached = reached, self.engine.elbo()
+            before, reached = reached, self.engine.log_evidence()
             if not 0 < target - reached < min(remaining * (reached - before), 0.3 * (target - dropped)):
                 break
 
     def _prune(self, pace: float) -> bool:
         """Drops a spare direction of a product, if that gains more than going on at this pace would."""
-        target = self.engine.elbo() + 3 * pace
+        target = self.engine.log_evidence() + 3 * pace
         for x in (x for x in self._expansions if isinstance(x, Rotation) and self.is_current):
             if (spare := x.spare()) is not None and self._succeeds(partial(self._drop, x, spare, target), target):
                 self.forget()

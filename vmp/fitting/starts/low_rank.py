@@ -125,7 +125,8 @@ def _start_table(start: Any, found: LowRank, attempt: int) -> set[Variable] | No
         spread = spread_of(engine, x, power, each * known + 1e-300)
         spread = spread._replace(rate=(spread.rate / known)[slice(None if x.plates else 1)])
     centred = any(x.plates == plates[1:] for term in found.others for x in latent_in(engine, term))
-    priors = spectral.Priors(spread, relevance, unit, centred)
+    corrections = [x for x in engine.blocks if x.factor and x.factor.out in noise.powers]
+    priors = spectral.Priors(spread, relevance, unit, centred, has_ridges=bool(corrections))
 
     for remaining in reversed(range(1 if gaps is None or is_tall else 1 + _FILLINGS)):
         table -= centred * table.mean(0)
@@ -136,6 +137,9 @@ def _start_table(start: Any, found: LowRank, attempt: int) -> set[Variable] | No
         for x, power in noise.powers.items():
             _set_near(engine, {x: ((solved.noise * known) ** (-1 / power))[slice(None) if x.plates else 0]})
         start.update(prior.powers)
+        for block in corrections:
+            engine.stored(block).follow()
+            start.update(prior.powers)
         with engine.centring_once():
             start.update([scores, *(x for x in others if x not in noise.powers), *[loadings] * (not remaining)])
         if remaining and gaps is not None:  # a draw for each gap, so that the table keeps its covariance
@@ -144,6 +148,8 @@ def _start_table(start: Any, found: LowRank, attempt: int) -> set[Variable] | No
             filled = drawn @ _mean(engine, loadings).T + engine.rng.standard_normal(table.shape) * solved.noise**0.5
             table = np.where(gaps, filled, flip(out.numbers) - _sum_of(engine, found.others, plates))
     start.update([*noise.powers, *prior.powers, *held.powers])
+    for block in corrections:
+        engine.stored(block).follow()
     return {*found.vectors, *others, *prior.powers, *held.powers}
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from . import ridges
 from .spreads import Spread
 
 _SPARE = 30  # singular vectors that are kept, beyond twice the rank
@@ -28,6 +29,7 @@ class Priors(NamedTuple):
     relevance: Spread
     unit: np.ndarray
     centred: bool  # whether each column's mean is learned
+    has_ridges: bool = False  # whether the objective counts what `ridges` gives back
 
 
 class Factors(NamedTuple):
@@ -67,6 +69,10 @@ class _Profile:
         self.size = min(*table.shape, 2 * rank + _SPARE)
         self._gram = table.T @ table if self.columns <= min(self.rows, _GRAM) else None
         self.is_free = priors.noise.each and not np.any(priors.noise.known)
+        # A weak prior on each relevance shrinks a component as so many more rows and columns would.
+        self.extra = np.full(min(rank, self.size), 2 * min(priors.relevance.shape, 0.25) * priors.relevance.each)
+        self.extra -= priors.has_ridges * np.arange(len(self.extra))
+        self.aspect = (self.columns + self.extra) / (self.rows + self.extra)
 
     def sketch(self, noise: np.ndarray) -> None:
         """Keeps `size` combinations of the rows: those that hold the most of the table, whitened by this noise."""
@@ -98,24 +104,25 @@ class _Profile:
         return values, root.mT @ (vectors[..., ::-1] / np.sqrt(values)[:, None])[..., : self.rank]
 
     def tried(self, logs: np.ndarray, ranks: np.ndarray) -> _Trials:
-        (noise_prior, relevance, unit, centred), rows, columns = self.priors, self.rows, self.columns
-        noise, aspect = np.exp(logs) * np.ones(columns), columns / rows
+        (noise_prior, relevance, unit, centred, has_ridges), rows, columns = self.priors, self.rows, self.columns
+        noise, aspect, longer = np.exp(logs) * np.ones(columns), self.aspect, rows + self.extra
         everything, axes = self.spectrum(noise)
         values = everything[:, : self.rank]
-        half = (values / rows - 1 - aspect) / 2
-        live = (half > aspect**0.5) & (np.arange(values.shape[1]) < ranks[:, None])
+        half = (values / longer - 1 - aspect) / 2
+        live = np.logical_and.accumulate(half > aspect**0.5, 1) & (np.arange(values.shape[1]) < ranks[:, None])
         signal = np.where(live, half + np.sqrt(half**2 - aspect), 1.0)
         told, shares = signal / (signal + aspect), axes**2 * live[:, None]
+        means, unexplained = signal - columns * told / longer, longer * (1 + aspect + aspect / signal)
 
         # The relevances, which pay for what the data says of each loading
         noise_in_units = (unit * noise)[..., None]
-        prior = (noise_in_units * (shares * (signal * told)[:, None] + told[:, None] / rows)).mean(1)
+        prior = (noise_in_units * (shares * means[:, None] + told[:, None] / longer)).sum(1) / (aspect * longer)
         load, rate = rows / noise_in_units, relevance.rate or 1e-12 * prior.min()
         idle = 2 * rate / (relevance.shape + np.sqrt(relevance.shape**2 + 2 * rate * load.sum(1)))
         prior = np.column_stack([np.where(live, prior, idle), idle])
-        ratios = load * prior[:, None]
+        ratios = load * (prior * np.column_stack([np.where(live, longer / rows, 1.0), np.ones(len(live))]))[:, None]
         costs = 0.5 * np.log1p(ratios).sum(1) - relevance.energy(1 / prior, 0.0, 0)
-        left = np.where(live, rows * (1 + aspect + aspect / signal + np.log1p(signal)), values)
+        left = np.where(live, unexplained + rows * np.log1p(signal), values)
         freedom, off = rows - centred, self.rank - values.shape[1]
         tail = everything[:, self.rank :].sum(1) + (self.rest / noise).sum(1)
         elbo = -0.5 * (tail + left.sum(1) + freedom * np.log(noise).sum(1)) - costs[:, :-1].sum(1) - off * costs[:, -1]
@@ -123,12 +130,14 @@ class _Profile:
 
         # Each column's expected squared error, over its noise
         ratios /= 1 + ratios
-        errors = np.einsum("bdk,bk->bd", shares, rows * (1 + aspect + aspect / signal) - columns * told)
+        errors = np.einsum("bdk,bk->bd", shares, unexplained - 2 * self.extra - columns * told)
         errors += ratios[..., :-1].sum(2) + off * ratios[..., -1]
         if self.is_free:
             errors += self.squares / noise - np.einsum("bdk,bk->bd", shares, values)
         else:
             errors += ((tail + (values * ~live).sum(1)) / columns)[:, None]
+        if has_ridges:
+            errors -= ridges.ways(live.sum(1, keepdims=True), centred) / columns
         step, promise = self._step((errors - freedom) / 2, logs, axes * live[:, None])
         gains = 0.5 * (values - left) - costs[:, :-1] + costs[:, -1:]
         return _Trials(logs, np.nan_to_num(elbo, nan=-np.inf), step, promise, gains, signal * live, axes, prior)
@@ -173,6 +182,8 @@ class _Profile:
 def _shared_noise(profile: _Profile) -> _Trials:
     """Every rank is tried, with the noise that it leaves."""
     prior, ranks = profile.priors.noise, np.arange(min(profile.rank, profile.size) + 1)
+    if profile.priors.has_ridges:  # which would leave the noise no degree of freedom, at the full rank
+        ranks = ranks[: max(min(profile.rows - 1, profile.columns), 1)]
     known = np.any(prior.known)
     profile.sketch(np.ones(profile.columns) / (prior.known if known else 1.0))
     if known:
@@ -180,7 +191,16 @@ def _shared_noise(profile: _Profile) -> _Trials:
     values = profile.spectrum(np.ones((1, 1)))[0][0]
     tails = np.append(np.cumsum(values[::-1])[::-1], 0.0)[ranks] + profile.rest.sum()
     freedom = np.maximum((profile.rows - 1 - ranks) * (profile.columns - ranks), 1)
-    return profile.climbed(prior.updated(tails, freedom)[:, None], ranks, pace=1e-4)
+    noise = prior.updated(tails, freedom)[:, None]
+    if not profile.priors.has_ridges:
+        return profile.climbed(noise, ranks, pace=1e-6)
+    trials = profile.tried(np.log(noise), ranks)
+    for _ in range(_MOST_STEPS):  # no line search, which would stop where a component is about to die
+        if (trials.promise < 1e-6).all():
+            break
+        trials = profile.tried(trials.logs + trials.step, (trials.signal > 0).sum(1))
+    evidence = trials.elbo + ridges.missed(trials.signal, profile.table.shape, profile.rank, profile.priors.centred)
+    return trials.at(np.argsort(-evidence))
 
 
 def _shaken(shares: np.ndarray, count: int, rank: int, rng: np.random.Generator) -> np.ndarray:
@@ -254,9 +274,14 @@ def best_factors(table: np.ndarray, rank: int, priors: Priors, rng: np.random.Ge
     least = 0.0 if priors.relevance.each else 0.3 * (columns / rows) ** 0.5  # another prior may keep more
     signal, axes = np.pad(np.maximum(best.signal, least), wider), np.pad(best.axes, ((0, 0), wider))
     scores = table @ (axes / np.sqrt(noise)[:, None])
-    scores *= np.sqrt(rows * signal / (1 + signal) / np.maximum(np.einsum("nk,nk->k", scores, scores), 1e-300))
-    loadings = axes * np.sqrt(noise[:, None] * signal**2 / (signal + columns / rows))
+    extra = np.pad(profile.extra, wider) * (signal > 0)
+    longer = rows + extra
+    squares = (signal > 0) * (longer - rows / (1 + signal))
+    scores *= np.sqrt(squares / np.maximum(np.einsum("nk,nk->k", scores, scores), 1e-300))
+    loadings = axes * np.sqrt(
+        noise[:, None] * signal * np.maximum(1 - columns / (longer * signal + columns + extra), 0)
+    )
     prior = np.pad(best.prior[:-1], wider, constant_values=best.prior[-1])
     prior = np.maximum(prior, np.mean(priors.unit[:, None] * loadings**2, 0))
-    variance = 1 / (priors.unit[:, None] / prior + rows / noise[:, None])
+    variance = 1 / (priors.unit[:, None] / prior + longer / noise[:, None])
     return Factors(scores, 1 / (1 + signal), loadings, variance, noise)
