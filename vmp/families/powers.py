@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -34,6 +35,6 @@ def is_further(statistic: str) -> bool:
 
 
 @cache
-def of_log(statistic: str) -> Callable[[np.ndarray], np.ndarray]:
+def of_log(statistic: str) -> Callable[..., Any]:
     """A statistic as a function of log x."""
     return np.square if statistic == LOG_SQUARE else Power(power_of(statistic) or 0.0)

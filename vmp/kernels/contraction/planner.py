@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Container, Hashable, Iterable, Sequence
-from functools import partial
+from functools import partial, reduce
 from itertools import combinations
 from typing import Any, NamedTuple, TypeVar
 
@@ -59,6 +59,12 @@ def _oriented(operand: Operand, operands: list[Operand], keep: Names) -> Operand
 
 def _is_short(operand: Operand) -> bool:
     return math.prod(operand.tensor.shape) < 2 * _PACK_ROWS
+
+
+def _is_small(operands: list[Operand], keep: Names) -> bool:
+    """Whether their product costs no more to scale than any of them does."""
+    sizes = {axis: size for tensor, axes in operands for axis, size in zip(axes, tensor.shape) if axis in keep}
+    return math.prod(sizes.values()) < _PACK_ROWS
 
 
 def _exact_sum(parts: list[float]) -> float:
@@ -172,6 +178,10 @@ class Planner:
         if not operands:
             return Operand(self.constant(_ONE), ())
         operands = sorted(operands, key=self.rank)
+        if len(operands) > 2 and (scalars := [x for x in operands if not x.axes]) and _is_small(operands, keep):
+            # They come last, which leaves fewer orders to search, and a product that other terms share.
+            arrays = [x for x in operands if x.axes] or [scalars.pop(0)]
+            return reduce(partial(self._dense_product, needed=keep), scalars, self.contract(arrays, keep))
         if Design in (kinds := [type(x.tensor) for x in operands]):
             operands = sorted(without_designs(self, operands, keep), key=self.rank)
             kinds = [type(x.tensor) for x in operands]
