@@ -5,16 +5,15 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
 from ..graph.expansion.axes import Axes, Axis, Chosen, Lookup, with_sources
 from ..graph.expansion.polynomial import Atom, Function, Link, Table, Term
 from ..kernels.contraction.changing import Changing
 from ..kernels.contraction.tensors import cut
+from ..kernels.equal_rows import equal_rows
 from .terms import nested
 
 FEWEST_ROWS = 2**14
-_SAMPLE = 8  # times the root of the number of rows; if half are repeats, such a sample holds 32 pairs or more
 
 
 class _Kept(Exception):
@@ -34,11 +33,7 @@ def with_rows_merged(term: Term) -> Term:
         arrays = list({id(array): array for array in _arrays(rest, rows)}.values())
     except _Kept:
         return term
-    count = min(int(_SAMPLE * math.sqrt(rows.size)), rows.size)
-    sample = np.sort(np.random.default_rng(0).choice(rows.size, count, replace=False))
-    if not arrays or not _distinct([x[sample] for x in arrays], count - 12):
-        return term
-    if not (found := _distinct(arrays, rows.size // 2)):
+    if not (arrays and (found := equal_rows(arrays))):
         return term
     groups, firsts = found
     counts = np.bincount(groups, math.prod(factors) if factors else None).astype(float)
@@ -72,23 +67,6 @@ def _arrays(term: Term, rows: Axis) -> Iterator[Any]:
             if not isinstance(atom, Table) or isinstance(atom.values, Changing) or rows in atom.axes[1:]:
                 raise _Kept
             yield atom.values
-
-
-def _distinct(arrays: list[Any], most: int) -> tuple[np.ndarray, np.ndarray] | None:
-    """Each row's group of equal rows, and each group's first row; None if there are more groups than `most`."""
-    from ..kernels.contraction.design_loops import refine
-
-    groups = np.zeros(arrays[0].shape[0], np.int32)
-    for array in arrays:
-        if sparse.issparse(array):
-            width, parts = 0, (array.indptr, array.indices, array.data)
-        else:
-            width, parts = array[0].size, (np.zeros(0 if array.size else len(array) + 1), (), np.ravel(array, "F"))
-        pointers, columns, values = (np.ascontiguousarray(x, kind).view() for x, kind in zip(parts, ("i8", "i4", "f8")))
-        pointers.flags.writeable = columns.flags.writeable = values.flags.writeable = False  # one signature for Numba
-        if not len(firsts := refine(groups, pointers, columns, values.view(np.uint64), width, most)):
-            return None
-    return groups, firsts
 
 
 class _Merger:

@@ -12,6 +12,7 @@ import numpy as np
 from scipy import sparse, special
 
 from ...errors import DataError
+from ...kernels.threads import split
 from ..data.labels import Labels, listed
 from ..named_functions import function_named
 from .columns import Coded, Column, Columns, coded
@@ -185,12 +186,13 @@ def _side_by_side(blocks: list[sparse.csr_array]) -> sparse.csr_array:
     if not 0 < rows * sum(lengths) < 2**31 or any((np.diff(x.indptr) != n).any() for x, n in zip(blocks, lengths)):
         return sparse.hstack(blocks, format="csr")
     values, columns = (np.empty((rows, sum(lengths)), kind) for kind in (float, np.int32))
-    start = width = 0
-    for block, length in zip(blocks, lengths):
-        own = slice(start, start := start + length)
-        values[:, own] = block.data.reshape(rows, length)
-        np.add(block.indices.reshape(rows, length), width, out=columns[:, own], casting="unsafe")
-        width += block.shape[1]
+    for tile in split(rows, values.size >> 15):  # which stays in the cache while its columns are written
+        start = width = 0
+        for block, length in zip(blocks, lengths):
+            own = tile, slice(start, start := start + length)
+            values[own] = block.data.reshape(rows, length)[tile]
+            np.add(block.indices.reshape(rows, length)[tile], width, out=columns[own], casting="unsafe")
+            width += block.shape[1]
     pointers = np.arange(0, values.size + 1, start, dtype=np.int32)
     return sparse.csr_array((values.ravel(), columns.ravel(), pointers), (rows, width))
 

@@ -8,7 +8,7 @@ import numpy as np
 from numba import uint64
 from numpy import ndarray as Array
 
-from ..compiled import inlined, kernel
+from ..compiled import kernel
 
 SINGLE, PAIR, TRIANGLE = range(3)
 
@@ -103,49 +103,3 @@ def gram_times(pointers: Array, columns: Array, values: Array, vectors: Array) -
             new = sums[at] + x * a, sums[at + one] + x * b, sums[at + two] + x * c, sums[at + three] + x * d
             sums[at], sums[at + one], sums[at + two], sums[at + three] = new
     return out
-
-
-@inlined
-def _span(pointers: Array, width: int, row: int) -> tuple[np.uint64, np.uint64]:
-    """Where a row's entries start, and how many they are."""
-    if width:
-        return uint64(row), uint64(width)
-    return uint64(pointers[row]), uint64(pointers[row + 1] - pointers[row])
-
-
-@kernel
-def refine(groups: Array, pointers: Array, columns: Array, bits: Array, width: int, most: int) -> Array:
-    """Splits the `groups` in place until each holds equal rows, and returns each one's first; none, if over `most`.
-
-    `bits` are the values as unsigned integers. A dense array has a `width`, no `pointers` and no `columns`, and lies by
-    columns.
-    """
-    firsts, parents, count = np.empty(most, np.int64), np.empty(most, np.int32), 0
-    power = max(1, int(np.log2(max(most, 1))) + 2)
-    slots, mask, odd = np.zeros(1 << power, np.int32), uint64((1 << power) - 1), uint64(0x9E3779B97F4A7C15)
-    step = uint64(len(groups) if width else 1)
-    for n in range(len(groups)):
-        start, length = _span(pointers, width, n)
-        key = uint64(groups[n]) * odd
-        for j in range(length):
-            p = start + j * step
-            key = (key ^ (key >> uint64(32))) + bits[p] + (bits[p] >> uint64(32))
-            key = (key + (uint64(columns[p]) if len(columns) else uint64(0))) * odd
-        slot = key >> uint64(64 - power)
-        while slots[slot]:
-            known = uint64(slots[slot] - 1)
-            other, others = _span(pointers, width, firsts[known])
-            same = parents[known] == groups[n] and others == length
-            for j in range(length if same else uint64(0)):
-                same &= bits[start + j * step] == bits[other + j * step]
-                same &= len(columns) == 0 or columns[start + j] == columns[other + j]
-            if same:
-                break
-            slot = (slot + uint64(1)) & mask
-        if not slots[slot]:
-            if count == most:
-                return firsts[:0]
-            firsts[count], parents[count], slots[slot] = n, groups[n], count + 1
-            count += 1
-        groups[n] = slots[slot] - 1
-    return firsts[:count]

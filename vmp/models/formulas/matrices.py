@@ -93,6 +93,10 @@ class Matrix:
     def recipe(self, may_be_sparse: bool = True) -> Recipe:
         return ["matrix", may_be_sparse and self._is_wide, *(block.recipe for block in self.blocks)]
 
+    @cached_property
+    def _shares(self) -> np.ndarray:
+        return np.full(rows := len(self._run.columns), 1 / max(rows, 1))
+
     def units(self) -> Units:
         """Each column's mean, and the unit of its coefficient's prior.
 
@@ -111,7 +115,7 @@ class Matrix:
             shape = [width if isinstance(x, Numeric) else 1 for x, width in block.widths.items()]
             scale = np.broadcast_to(own.reshape(shape[::-1]), list(block.widths.values())[::-1]).ravel()
             scales.append(scale * (_STEP if block.coded else 1.0))
-            centres.append(_sums(values) / values.shape[0] if block.coded else self._units(block).centre)
+            centres.append(self._shares @ values if block.coded else self._units(block).centre)
         return Units(np.concatenate(centres), np.concatenate(scales))
 
     def _unexplained(self, block: Block, siblings: list[Block]) -> np.ndarray:
@@ -142,11 +146,6 @@ def _may_be_far(values: np.ndarray) -> bool:
     """No value is over the root of their number of sds from the mean, so a few of them can rule it out."""
     head, reach = values[:64].tolist(), math.sqrt(len(values))
     return (max(head) - min(head)) * (FAR - reach) <= 2 * reach * abs(head[0])
-
-
-def _sums(columns: Any) -> np.ndarray:
-    is_dense = isinstance(columns, np.ndarray)
-    return columns.sum(0) if is_dense else np.bincount(columns.indices, columns.data, columns.shape[1])
 
 
 def _codings(factors: list[Numeric | Categorical], spanned: set[Any]) -> list[dict[Categorical, bool]]:
