@@ -12,9 +12,8 @@ from scipy.special import ndtri
 from ..kernels import special
 from ..kernels.memory import require_memory
 from ..kernels.special import IMPOSSIBLE
-from .base import Shape, sum_last, with_ndim
+from .base import Shape, central_ends, sum_last, with_ndim
 from .categorical import Discrete
-from .densities import given_seen, log_density
 from .derived import Derived, Probabilities, central
 from .gaussian import Gaussian
 
@@ -117,7 +116,7 @@ class Mixture(Derived):
         if lead and self.sampled:
             return np.array([self.log_density_of_seen(one) for one in values])
         for logs, distribution in self.parts():
-            terms = log_density(distribution, np.expand_dims(values, lead)) + logs
+            terms = distribution.log_density_of_seen(np.expand_dims(values, lead)) + logs
             part = log_sum(np.moveaxis(terms, lead, 0))
             total = part if total is None else np.logaddexp(total, part)
         assert total is not None
@@ -128,13 +127,13 @@ class Mixture(Derived):
         if next(iter(self.parts()))[1].family != self.family:
             return self
         partly = sum_last(np.isnan(values), len(self.family.shape)) > 0
-        evidence = log_density(self, values) if reweigh else None
+        evidence = self.log_density_of_seen(values) if reweigh else None
 
         def parts() -> Iterator[Part]:
             for logs, distribution in self.parts():
                 if evidence is not None:
-                    logs = logs + partly * (log_density(distribution, values[None]) - evidence)
-                yield logs, given_seen(distribution, values[None])
+                    logs = logs + partly * (distribution.log_density_of_seen(values[None]) - evidence)
+                yield logs, distribution.given_seen(values[None])
 
         return Mixture(self.family, self.plates, parts, self.sampled)
 
@@ -143,7 +142,7 @@ class Mixture(Derived):
             return Probabilities(self.family, self.probs).interval(level)
         if self.sampled:
             return central(self._draws(), level)
-        return self._quantile((1 - level) / 2), self._quantile((1 + level) / 2)
+        return central_ends(self._quantile, level)
 
     def _draws(self) -> np.ndarray:
         """One seeded draw from each component."""

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from ...families.base import sum_last
-from ...families.densities import log_density
 from ...families.mixture import log_sum
 from ...graph.evaluate import Evaluator, Values, along
 from ...graph.expressions import Opaque
@@ -34,7 +33,7 @@ class LogFactor:
         node: Any = self.node
         with np.errstate(all="ignore"):
             if self._has_gaps and node.out not in values:
-                return masked(log_density(conditional(node, values), node.out.with_gaps[None]), node)
+                return masked(conditional(node, values).log_density_of_seen(node.out.with_gaps[None]), node)
             require_memory(3 * entries(density := self._density.expression), "this answer")
             logs = along(self._density(values), density.plates, node.plates)
             return masked(sum_last(logs, logs.ndim - 1 - len(node.plates)), node)
