@@ -246,3 +246,18 @@ def test_draws_on_a_tree_are_exact_and_keep_its_zeros():
     )
     probs = np.exp(logs - exact(logs)[1])
     assert (np.abs(counts - 20_000 * probs) <= 4.5 * np.sqrt(20_000 * probs)).all()
+
+
+def test_residuals_that_are_renewed_only_near_a_change_are_those_of_a_fresh_engine():
+    rng = np.random.default_rng(0)
+    g = ising(grid_edges(6), rng.uniform(-1, 1, 60), rng.uniform(-1, 1, 36))
+    watched, updates = vmp.Engine(g, rule="bp"), [rng.choice(60, 3, replace=False) for _ in range(6)]
+    block = next(block for block in watched.blocks if block.factor)
+    for count, elements in enumerate(updates, 1):
+        watched.update(block.name, elements=elements)
+        fresh = vmp.Engine(g, rule="bp")
+        for earlier in updates[:count]:
+            fresh.update(block.name, elements=earlier)
+        found, expected = (x.residual(block.name, per_element=True) for x in (watched, fresh))
+        np.testing.assert_allclose(found, expected, atol=1e-14)
+        assert expected.max() > 1e-3

@@ -13,6 +13,12 @@ RARE = 1e-16  # a probability whose logit may change vastly, and to no effect
 _NEGLIGIBLE = 1e-200  # softmax's floor lies under this, and stands for an exact zero
 
 
+def entries_at(table: np.ndarray, states: np.ndarray) -> np.ndarray:
+    """From a table (..., K) and states (..., 1), which broadcast."""
+    extra = states.ndim - table.ndim
+    return np.take_along_axis(table[(None,) * extra], states[(None,) * -extra], -1)[..., 0]
+
+
 class Discrete(Family):
     """The one statistic, "onehot", has shape (*shape, states)."""
 
@@ -116,11 +122,12 @@ class DiscreteBelief(Belief):
         return weighted - probs * linalg.sum_rows(weighted)[..., None]
 
     def coordinate_logs(self, values: np.ndarray) -> np.ndarray:
-        inside, table = self.family.support.contains(values), self.log_probs
-        states = np.where(inside, values, 0).astype(np.intp)[..., None]
-        extra = states.ndim - table.ndim
-        chosen = np.take_along_axis(table[(None,) * extra], states[(None,) * -extra], -1)[..., 0]
+        inside = self.family.support.contains(values)
+        chosen = self._logs_at(np.where(inside, values, 0).astype(np.intp)[..., None])
         return np.where(inside & (chosen > -1e90), chosen, -np.inf)
+
+    def _logs_at(self, states: np.ndarray) -> np.ndarray:
+        return entries_at(self.log_probs, states)
 
     def _quantile(self, level: Any) -> np.ndarray:
         return special.quantile_states(self.probs, np.asarray(level)[..., None])

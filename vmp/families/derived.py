@@ -12,7 +12,7 @@ from scipy.special import gammaln, xlogy
 from ..errors import ModelError
 from ..kernels import special
 from .base import UNNAMED, Shape, Summary, central_ends, scipy_stats
-from .categorical import DiscreteBelief
+from .categorical import DiscreteBelief, entries_at
 from .counts import poisson_draws
 
 
@@ -32,6 +32,9 @@ class Probabilities(DiscreteBelief):
     @cached_property
     def log_probs(self) -> np.ndarray:  # type: ignore[override]
         return special.log(self.probs)
+
+    def _logs_at(self, states: np.ndarray) -> np.ndarray:
+        return special.log(entries_at(self.probs, states))
 
     def map(self, function: Callable[[np.ndarray], np.ndarray]) -> Self:
         return type(self)(self.family, function(self.probs))

@@ -41,11 +41,12 @@ class Evaluator:
         self.width = self._survey(expression)  # the most numbers that an array holds for one sample
 
     def _survey(self, part: Expression, made: bool = True) -> int:
-        if not any(isinstance(x, Variable) and not x.complete for x in part.walk()):
-            self._known += [part] if isinstance(part, Apply) else []
+        parts = part.walk()
+        if made and not _holds_design(part) and all(x.complete for x in parts if isinstance(x, Variable)):
+            self._known += [part] if any(isinstance(x, Apply) for x in parts) else []
             return 1
         inner = (self._survey(x, i > 0 or not _is_fused(part)) for i, x in enumerate(part.children))
-        return max([1, made * math.prod(part.full_shape), *inner])
+        return max([1, (made and not _holds_design(part)) * math.prod(part.full_shape), *inner])
 
     @cached_property
     def _memo(self) -> Memo:

@@ -41,6 +41,15 @@ class Pass(NamedTuple):
     normalizers: np.ndarray
 
 
+class _Gains(NamedTuple):
+    """With all that they were worked out from."""
+
+    potentials: Any
+    beliefs: np.ndarray
+    tables: Tables
+    gains: np.ndarray
+
+
 class BeliefPropagation(StoredMessages):
     """`tables` are the messages (states of all slots, *plates); and, if its table is learned, its joint belief."""
 
@@ -73,6 +82,7 @@ class BeliefPropagation(StoredMessages):
         if self._slots.learned:
             self.tables.append(Changing(np.full(self._states + self.shape, 1 / math.prod(self._states)), often=True))
         self._patience, self._all = Patience(), np.arange(self.size)
+        self._last: _Gains | None = None
         self._pairs: BinaryPairs | None = None
         self._updated = 0  # elements, since the damping last looked at the beliefs
 
@@ -307,11 +317,25 @@ class BeliefPropagation(StoredMessages):
     def _gains(self) -> Cell:
         return Cell(self.heard)
 
+    def _stale(self, now: _Gains) -> np.ndarray | None:
+        """The factors whose inputs have changed, if not all. The others' gains are copied into `now`."""
+        if (last := self._last) is None or last.potentials is not now.potentials:
+            return None
+        moved, stale = now.beliefs != last.beliefs, np.zeros(self.size, bool)
+        for places, states in zip(self._places, self._states):
+            for state in range(states):
+                stale |= moved[state:].take(places)
+        for new, old in zip(now.tables, last.tables):
+            stale |= (new != old).reshape(-1, self.size).any(0)
+        now.gains[:] = last.gains
+        return np.flatnonzero(stale)
+
     def gains(self) -> np.ndarray:
         """They are not linearised, since a message may overturn a belief that is almost sure."""
         if self._gains.value is None:
-            self.send(self.values(), self._places, self._beliefs(), gains=(gains := np.zeros(self.size)))
-            self._gains.value = gains
+            now = _Gains(self.potentials(), self._beliefs(), list(map(np.copy, self.values())), np.zeros(self.size))
+            self.send(now.tables, self._places, now.beliefs, self._stale(now), gains=now.gains)
+            self._gains.value, self._last = now.gains, now
         return self._gains.value
 
     # The evidence
