@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import numpy as np
 
@@ -35,6 +34,8 @@ def is_further(statistic: str) -> bool:
 
 
 @cache
-def of_log(statistic: str) -> Callable[..., Any]:
+def of_log(statistic: str) -> Callable[[np.ndarray], np.ndarray]:
     """A statistic as a function of log x."""
-    return np.square if statistic == LOG_SQUARE else Power(power_of(statistic) or 0.0)
+    if statistic == LOG_SQUARE:
+        return np.square
+    return Power(power_of(statistic) or 0.0)

@@ -279,7 +279,7 @@ class JointLayout(QFactor):
 
 def _stays_among(codes: Any, pairs: np.ndarray) -> bool:
     """Whether changing codes need no pair but those given. The layout then serves until they do."""
-    return isinstance(codes, Changing) and bool(np.asarray(derived(lambda x: np.isin(x, pairs).all(), codes)))
+    return isinstance(codes, Changing) and bool(np.asarray(derived(lambda x: np.array(np.isin(x, pairs).all()), codes)))
 
 
 def _is_fixed_at(codes: Any, pairs: np.ndarray) -> bool:

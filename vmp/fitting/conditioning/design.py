@@ -13,7 +13,9 @@ from functools import cache
 import numpy as np
 from scipy.special import ndtri
 
+from ...kernels.linalg import sum_rows
 from ...kernels.special import LOG_2PI, softmax
+from ...kernels.threads import split
 from .profiles import Profile, walk
 
 _ALONE, _TOGETHER = (0.8, 10.0), (1.5, 12.0)  # a walk's pace in sds and its depth in nats, for one axis and for several
@@ -50,12 +52,35 @@ def _normals(count: int, dimensions: int) -> np.ndarray:
     return np.stack([half, -half], 1).reshape(count, dimensions)
 
 
+@cache
+def _proposed(count: int, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Points (count, size) of the `_PROPOSAL`, and its log density there but for the 2 pi."""
+    offsets = np.vstack([width * _normals(int(share * count), size) for width, share in _PROPOSAL])
+    squares = _lengths(offsets)
+    return offsets, np.logaddexp.reduce([math.log(x / w**size) - 0.5 * squares / w**2 for w, x in _PROPOSAL])
+
+
+def _lengths(points: np.ndarray) -> np.ndarray:
+    """Squared."""
+    return sum_rows(points * points)
+
+
 def _squares(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return np.maximum((a * a).sum(1)[:, None] + (b * b).sum(1) - 2 * a @ b.T, 0.0)
+    """The squared distances (len(a), len(b)), as one matrix product."""
+    left, right = np.ones((a.shape[1] + 2, len(a))), np.ones((a.shape[1] + 2, len(b)))
+    left[2:], right[2:] = a.T, -2 * b.T
+    left[0], right[1] = np.einsum("in,in->n", left[2:], left[2:]), 0.25 * np.einsum("in,in->n", right[2:], right[2:])
+    return np.abs(squares := left.T @ right, out=squares)
+
+
+_pairs = cache(np.triu_indices)
 
 
 def _quadratic(x: np.ndarray) -> np.ndarray:
-    return np.hstack([np.ones((len(x), 1)), x, *(x[:, i : i + 1] * x[:, i:] for i in range(x.shape[1]))])
+    """(n, features): 1, each coordinate, and each product of two."""
+    rows, (first, second) = np.ones((x.shape[1] + 1, len(x))), _pairs(x.shape[1] + 1)
+    rows[1:] = x.T
+    return (rows[first] * rows[second]).T
 
 
 class _Surrogate:
@@ -81,35 +106,38 @@ class _Surrogate:
 
     def _kernel(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         """Matern's of order 5/2, and that of a quadratic."""
-        distance = np.sqrt(_squares(a @ self._scaling, b @ self._scaling))
-        return (9 + distance * (9 + 3 * distance)) * np.exp(-distance) + (0.1 * _quadratic(a)) @ _quadratic(b).T
+        distance = np.sqrt(squares := _squares(a @ self._scaling, b @ self._scaling))
+        squares += 3 * distance + 3
+        squares *= np.exp(np.subtract(math.log(3), distance, out=distance), out=distance)
+        squares += _quadratic(a) @ (0.1 * _quadratic(b)).T
+        return squares
 
     def _variances(self, points: np.ndarray, cross: np.ndarray) -> np.ndarray:
-        return np.maximum(9 + 0.1 * (_quadratic(points) ** 2).sum(1) - ((cross @ self._inverse) * cross).sum(1), 0.0)
+        return np.maximum(9 + 0.1 * _lengths(_quadratic(points)) - sum_rows((cross @ self._inverse) * cross), 0.0)
 
     def __call__(self, points: np.ndarray) -> np.ndarray:
         logs = []
-        for tile in np.array_split(points, 1 + len(points) // 300):  # that fit the cache
+        for tile in (points[rows] for rows in split(len(points), len(points) * len(self._points) >> 14)):  # in cache
             cross = self._kernel(tile, self._points)
             doubt = np.maximum(self._variances(tile, cross) - 0.3, 0.0) if self.is_cautious else 0.0
             logs.append(cross @ self._weights - 10 * doubt)
-        return self._peak + np.minimum(np.concatenate(logs) - 0.5 * (points**2).sum(1), 1.0)
+        return self._peak + np.minimum(np.concatenate(logs) - 0.5 * _lengths(points), 1.0)
 
     def cloud(self, count: int, centre: np.ndarray, root: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
         """Points about a centre, their masses and the log of the integral, by importance sampling."""
         size = len(centre)
-        offsets = np.vstack([width * _normals(int(share * count), size) for width, share in _PROPOSAL])
-        squares = (offsets**2).sum(1)
-        proposal = np.logaddexp.reduce([math.log(x / w**size) - 0.5 * squares / w**2 for w, x in _PROPOSAL])
-        points = centre + offsets @ root.T
+        offsets, proposal = _proposed(count, size)
+        points = (centre[:, None] + root @ offsets.T).T  # by columns, along which all that follows runs
         logs = self(points) - proposal + 0.5 * size * LOG_2PI + np.log(np.diag(root)).sum()
-        masses, total = softmax(np.minimum(logs, np.quantile(logs, 0.995) + 2))  # no one point holds much of the mass
+        masses, total = softmax(
+            np.minimum(logs, np.partition(logs, -count // 200)[-count // 200] + 2)
+        )  # so none holds much
         return points, masses, float(total[0]) - math.log(count)
 
     def doubtful(self, candidates: np.ndarray, count: int) -> np.ndarray:
         """Those whose values would say most, each allowing for the ones before: a pivoted Cholesky factorisation."""
         cross = self._kernel(candidates, self._points)
-        solved, logs = cross @ self._inverse, cross @ self._weights - 0.5 * (candidates**2).sum(1)
+        solved, logs = cross @ self._inverse, cross @ self._weights - 0.5 * _lengths(candidates)
         variances = self._variances(candidates, cross)
         importance, chosen, columns = np.exp(0.5 * np.minimum(logs, 0.0)), [], np.zeros((count, len(candidates)))
         for column in columns:
