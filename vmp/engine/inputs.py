@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from ..errors import ModelError, about
+from ..errors import DataError, ModelError, about
 from ..graph.batching import Batching
+from ..graph.data.arrays import all_finite
 from ..graph.data.rebind import Rebound, given_values
 from ..graph.factor_graph import FactorGraph
 from ..graph.groups import PREDICTIVE
@@ -95,9 +96,9 @@ class Inputs:
     ) -> bool:
         """Takes new values, or none if they are refused. Returns whether the program serves them with no `rebuild`.
 
-        `check` says whether the factors that read them check their arguments.
+        Without `check`, they are whole values of variables, and are taken on trust if they are finite.
         """
-        new = self._checked(values)
+        new = self._checked(values) if check else self._unchecked(values)
         self._swap(new)
         try:
             self._check(new if check else ())
@@ -116,6 +117,12 @@ class Inputs:
         for name in (name for name in values.keys() if name not in self.nodes):  # noqa: SIM118 (a table will do)
             raise ModelError(f"{name!r} was compiled as a constant. List it in changing= when the engine is made.")
         return {node: rebound[node] for node in rebound.given}
+
+    def _unchecked(self, values: Mapping[str, Any]) -> dict[Known, Known]:
+        nodes: dict[Any, np.ndarray] = {self.nodes[name]: np.array(x, float) for name, x in values.items()}
+        if not all(map(all_finite, nodes.values())):
+            raise DataError("a value is not finite.")
+        return {node: node.holding(x) for node, x in nodes.items()}
 
     @staticmethod
     def _swap(new: Mapping[Known, Known]) -> None:

@@ -40,16 +40,6 @@ class Precision(NamedTuple):
         before = apply_blocks(self.previous, previous) + apply_blocks(self.cross, current)
         return own + apply_blocks(self.cross.mT, previous) + np.roll(before, -1, -2)
 
-    def diagonal(self, layout: Layout) -> np.ndarray:
-        """(*plates, time, D)."""
-        every, first, current, previous = (linalg.diagonal(block) for block in self[:4])
-        following = np.roll(previous, -1, -2)
-        shape = (*layout.plates, layout.length, every.shape[-1])
-        result = np.array(np.broadcast_to(every + current + following, shape))
-        result[..., layout.firsts, :] += np.broadcast_to(first - current, shape)[..., layout.firsts, :]
-        result[..., layout.lasts, :] -= np.broadcast_to(following, shape)[..., layout.lasts, :]
-        return result
-
     def restricted(self, free: np.ndarray) -> Self:
         """With the identity in place of the rows and columns that are not `free` (*plates, time, D)."""
         before = np.roll(free, 1, -2)
@@ -65,6 +55,17 @@ class Precision(NamedTuple):
     def for_kernel(self, layout: Layout) -> tuple[list[np.ndarray], np.ndarray]:
         every, first, *between = self
         return [layout.by_step(every), layout.by_sequence(first), *map(layout.by_step, between)], layout.all_starts
+
+
+def curvature(family: Gaussian, layout: Layout, natural: Natural) -> np.ndarray:
+    """The diagonal of the precision, (*plates, time, D)."""
+    first, current, following = (-2 * linalg.diagonal(family.flat(natural[f"{x} outer"], 2)) for x in STAGES)
+    following = np.roll(following, -1, -2) if layout.varies(following) else following
+    result = np.empty((*layout.plates, layout.length, family.size))
+    np.add(family.flat(family.curvature(natural)), current + following, out=result)
+    for steps, change in (layout.firsts, first - current), (layout.lasts, -following):
+        result[..., steps, :] += layout.at(change, steps) if layout.varies(change) else change
+    return result
 
 
 def apply_blocks(blocks: np.ndarray, vectors: np.ndarray) -> np.ndarray:

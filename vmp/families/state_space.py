@@ -54,7 +54,19 @@ class Transitions:
         used = self.later.used.reshape(-1, self.move.shape[-1]).any(0)
         return np.flatnonzero(used) if used.any() else np.zeros(1, np.intp)
 
-    def totals(self, layout: Layout, first: np.ndarray, later: np.ndarray) -> np.ndarray:
+    @cached_property
+    def padding(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """By stage, the pairs of shocks that are used, and an identity for the others."""
+        return [(linalg.outer(root.used), np.eye(self.move.shape[-1])) for root in (self.first, self.later)]
+
+    def volumes(self, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
+        """(*plates, sequences): the number of shocks, and the log volume of their roots. It has only one layout."""
+        if "_volumes" not in vars(self):
+            count = self._totals(layout, self.first.used.sum(-1), self.later.used.sum(-1))
+            self._volumes = count, self._totals(layout, self.first.log_volume, self.later.log_volume)
+        return self._volumes
+
+    def _totals(self, layout: Layout, first: np.ndarray, later: np.ndarray) -> np.ndarray:
         """(*plates, sequences): the sum of a number for each step, given by stage."""
         is_first = np.zeros(layout.length, bool)
         is_first[layout.firsts] = True
@@ -129,9 +141,7 @@ class StateSpaceChain(GaussianChain):
     @cached_property
     def _log_normalizers(self) -> tuple[np.ndarray, np.ndarray]:
         """(*plates, sequences): the number of shocks, and minus log q at the mean."""
-        own = self.transitions
-        count = own.totals(self.layout, own.first.used.sum(-1), own.later.used.sum(-1))
-        volume = own.totals(self.layout, own.first.log_volume, own.later.log_volume)
+        count, volume = self.transitions.volumes(self.layout)
         return count, volume + 0.5 * (count * LOG_2PI - self.logdets)
 
     def sequence_entropies(self) -> np.ndarray:
@@ -209,8 +219,8 @@ def _model(family: Gaussian, layout: Layout, natural: Natural, transitions: Tran
     from ..kernels.chains.state_space import Model
 
     first, later = (
-        np.where(linalg.outer(root.used), family.precision({"outer": natural[name]}), np.eye(family.size))
-        for root, name in zip((transitions.first, transitions.later), SHOCK_OUTERS)
+        np.where(used, family.precision({"outer": natural[name]}), unit)
+        for (used, unit), name in zip(transitions.padding, SHOCK_OUTERS)
     )
     live, (blocks, starts) = transitions.live, Precision.of(family, natural).for_kernel(layout)
     move, root = layout.by_step(transitions.move), layout.by_step(transitions.later.root[..., live])

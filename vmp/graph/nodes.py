@@ -217,9 +217,13 @@ class Variable(Named):
                 return None
             if (position := self.categories.shown.positions.get(state)) is None:
                 return None
+        return self.holding(None if position is None else np.array(position, np.int32))
+
+    def holding(self, observed: np.ndarray | None) -> "Variable":
+        """The same variable, latent or with complete values that it may keep, and does not check."""
         other = Variable.__new__(Variable)
         vars(other).update({key: value for key, value in vars(self).items() if key in _KEPT}, missing=None)
-        vars(other)["observed"] = None if position is None else frozen(np.array(position, np.int32))
+        vars(other)["observed"] = None if observed is None else frozen(observed)
         return other
 
     def _require_shape(self, shape: Shape) -> None:

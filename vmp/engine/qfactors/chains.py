@@ -15,7 +15,7 @@ from ...families.base import Natural, Shape, Summary
 from ...families.categorical import Discrete
 from ...families.chain import Layout
 from ...families.discrete_chain import DiscreteChain, DiscretePath
-from ...families.gaussian_chain import GaussianChain, GaussianPath, Precision
+from ...families.gaussian_chain import GaussianChain, GaussianPath, curvature
 from ...families.state_space import SHOCK_OUTERS, StateSpaceChain, Transitions
 from ...graph.data.arrays import require_memory
 from ...graph.expansion.axes import Axes, Axis, Lookup
@@ -319,5 +319,4 @@ class GaussianChainQ(ChainQ):
         return self.family.unflat(belief.means)
 
     def curvature(self, belief: GaussianChain, messages: Messages, variable: Variable) -> np.ndarray:
-        precision = Precision.of(self.family, by_statistic(messages))
-        return self.family.unflat(precision.diagonal(self.steps))
+        return self.family.unflat(curvature(self.family, self.steps, by_statistic(messages)))
