@@ -12,7 +12,7 @@ import vmp
 from tests.random_regressions import RandomRegression
 
 pytestmark = pytest.mark.filterwarnings("error")
-SEEDS = [1, 2, 5, 7, 9, 16, 63]
+SEEDS = [1, 2, 5, 7, 9, 16, 44, 63]
 if "VMP_CROSSED" in os.environ:
     SEEDS = list(range(*map(int, os.environ["VMP_CROSSED"].split(":"))))
 
@@ -23,10 +23,7 @@ def test_the_answer_is_the_posterior(seed, tmp_path):
     fit, exact = vmp.infer(model.graph(), **model.options), model.posterior(12_000)
     errors, evidence = model.errors(fit, exact), exact[2]
     assert fit.converged and fit.elbo < evidence + 0.1, model
-    if "gate" in model.features:  # a mixture is not conditioned, and q keeps its gates apart
-        assert max(errors.values()) < 0.8 and evidence - 4 < fit.log_evidence, model
-    else:
-        assert max(errors.values()) < 0.3 and fit.log_evidence == approx(evidence, abs=0.25), model
+    assert max(errors.values()) < 0.3 and fit.log_evidence == approx(evidence, abs=0.25), model
 
     fit.save(tmp_path / "fit.vmp")
     new = {"X": model.X[:3]} | ({} if model.effect == "none" else {"group": model.group[:3]})

@@ -33,11 +33,6 @@ def test_survival_with_no_event():
     rng = np.random.default_rng(0)
     time, x = rng.exponential(size=300), rng.normal(size=300)
     table = {"time": time, "x": (x := (x - x.mean()) / x.std()), "died": np.zeros(300)}
-    with pytest.raises(vmp.DataError, match='censored in every row.*family="exponential"'):
-        vmp.models.regression("Surv(time, died) ~ x", table, "weibull")
-    vmp.models.regression("Surv(time, died) ~ 1", table, "weibull")
-    vmp.models.regression("Surv(time, died) ~ x", table | {"died": np.arange(300) == 7}, "weibull")
-
     found = vmp.infer(vmp.models.regression("Surv(time, died) ~ x", table, "exponential"))["intercept"]
     b, w = np.linspace(2, 18, 400)[:, None], np.linspace(-6, 6, 300)
     logs = -((b - np.log(time.mean())) ** 2 + w**2) / (2 * 2.5**2) - np.exp(-b) * (np.exp(-np.outer(w, x)) @ time)

@@ -15,6 +15,7 @@ from .base import Belief, Shape, Summary, central_ends, sum_last
 from .beta import Beta
 from .categorical import Discrete
 from .derived import Derived, Probabilities, central
+from .dirichlet import Dirichlet
 from .gamma import Gamma, GammaBelief
 from .gaussian import DiagonalGaussian, Gaussian, GaussianBelief
 from .mixture import log_sum, solve_quantile
@@ -215,6 +216,7 @@ class Tabulated(_Matched):
     variance: np.ndarray
     table: np.ndarray
     logged: np.ndarray
+    covariance: np.ndarray | None = None
 
     def map(self, function: Callable[[np.ndarray], np.ndarray]) -> Self:
         return Summary.map(self, function)
@@ -226,6 +228,18 @@ class Tabulated(_Matched):
     @property
     def var(self) -> np.ndarray:
         return self.variance
+
+    @property
+    def cov(self) -> np.ndarray:
+        if self.covariance is None:
+            raise AttributeError("cov")
+        return self.covariance
+
+    def _otherwise(self) -> Any:
+        if not isinstance(self.family, Dirichlet):
+            return super()._otherwise()
+        total = (self.mean * (1 - self.mean)).sum(-1) / self.var.sum(-1) - 1
+        return self.family.belief({"log": self.mean * total[..., None]})
 
     def coordinates(self) -> Self:
         return self

@@ -174,8 +174,6 @@ def regression(
         other.add_others(1.0 if name == "noise" else 2.0, network)
         own[name] = other.predictor.value
     _observe(g, design, outcome, _limited(kind.likelihood(predictor, spread, **own), g, outcome))
-    if family == "weibull" and not lazy and "shape" not in priors:
-        _require_an_event(g, outcome)
     if network is not None and not any(name.endswith("_area") for name in design.inputs):
         raise ModelError("no term reads the network. Add bym2(area) or icar(area) to the formula.")
     design.inputs |= {f"levels of {x.label}": x.recipe for x in factors.lone()}  # so that a new level is refused
@@ -239,19 +237,6 @@ def _limited(likelihood: Distribution, g: FactorGraph, outcome: Outcome) -> Dist
     if bounds := outcome.bounds(g, "truncated"):
         likelihood = distributions.Truncated(likelihood, **bounds)
     return distributions.Censored(likelihood, **how) if (how := outcome.censoring(g)) else likelihood
-
-
-def _require_an_event(g: FactorGraph, outcome: Outcome) -> None:
-    """With none the shape is vague, and the coefficients' posterior is their prior cut off by walls, as no q is."""
-    if "censored_event" not in g or "censored_until" in g or "censored_lower" in g:
-        return
-    events = g["censored_event"].numbers[np.isfinite(outcome.values)]
-    has_effects = any(x.observed is None and (x.shape or x.plates) for x in g.variables)
-    if len(events) and not events.any() and has_effects:
-        raise DataError(
-            f"{outcome.name!r} is censored in every row, and with no event a Weibull's shape and coefficients cannot "
-            'be fitted. Check that 1 marks an event; if there was none, use family="exponential".'
-        )
 
 
 def _observe(g: FactorGraph, design: Design, outcome: Outcome, likelihood: Distribution) -> None:

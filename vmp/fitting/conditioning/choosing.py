@@ -8,7 +8,7 @@ import numpy as np
 
 from ...engine.choosing.couplings import Couplings
 from ...errors import NumericalError
-from ...families import Correlation, Gamma, Gaussian
+from ...families import Correlation, Gamma, Gaussian, Wishart
 from ...families.categorical import Discrete
 from ...graph.factor import traits_of
 from ...graph.factor_graph import FactorGraph
@@ -27,6 +27,7 @@ _VAGUE = (8000, SMALL), (0.04, 0.3)  # by the model's `work`, the sd of a log pr
 _ERROR = 0.05  # of an sd, by which q may be off
 _INFORMED = 0.75  # the share of q's information that is in the data, under which its sd is over 13% too small
 _NUDGE = 0.2  # of a coordinate
+_SPREADS = Gamma | Wishart | Correlation
 
 
 class Chosen(NamedTuple):
@@ -36,6 +37,12 @@ class Chosen(NamedTuple):
     start: np.ndarray
     scales: np.ndarray
     reason: str
+
+
+def laid_out(chosen: list[Chosen]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For all their coordinates (d,): the start, the scales and the longest steps."""
+    longest = np.concatenate([np.full(len(x.start), x.coordinates.longest) for x in chosen])
+    return np.concatenate([x.start for x in chosen]), np.concatenate([x.scales for x in chosen]), longest
 
 
 def _free(engine: Engine, *kinds: str) -> Iterator[Variable]:
@@ -57,7 +64,7 @@ def conditionable(graph: FactorGraph) -> list[Variable]:
         return any(y.observed is None and (own is None or graph.groups.of(y) is not own) for y in others)
 
     def is_spread(x: Variable) -> bool:
-        own = None if has_gates or isinstance(x.family, Gaussian) else coordinates_for(x)
+        own = coordinates_for(x) if isinstance(x.family, _SPREADS) and not has_gates else None
         return own is not None and own.size <= MOST
 
     return [x for x in latent if not x.plates and (x.is_discrete or is_spread(x)) and is_apart(x)]
@@ -186,7 +193,7 @@ def continuous_choices(engine: Engine) -> tuple[list[Chosen], list[Chosen]] | No
     spreads = {
         variable: located(posterior, variable, "")
         for variable in _free(engine)
-        if (own := coordinates_for(variable)) and own.size <= MOST and not isinstance(variable.family, Gaussian)
+        if isinstance(variable.family, _SPREADS) and (own := coordinates_for(variable)) and own.size <= MOST
         if (qfactor := engine.qfactor_of[variable]).heard or engine.is_stepped(qfactor)
         if not any(has_local_scale(node, variable) for node in engine.folded.factors_of(variable))
     }

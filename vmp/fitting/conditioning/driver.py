@@ -2,6 +2,8 @@
 
 import math
 import warnings
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,9 +12,11 @@ import numpy as np
 
 from ...engine.choosing import choose_q
 from ...engine.core import Core, State
-from ...errors import ConvergenceWarning
+from ...engine.rules.ep import ExpectationPropagation as EP
+from ...errors import ConvergenceWarning, ModelError, NumericalError
 from ...families import Gaussian
 from ...graph.batching import Batching
+from ...graph.factor import VMP
 from ...graph.factor_graph import FactorGraph
 from ...graph.groups import AUTO
 from ...graph.nodes import FactorNode
@@ -27,14 +31,18 @@ from ..search.restarts import search
 from ..settings import Settings
 from ..stopping import entangled, work
 from . import links
+from .apart import Copy, integrate_apart
 from .branches import over_choices, over_submodels
-from .choosing import MOST, SMALL, Chosen, continuous_choices, global_choices, has_one_optimum, located
+from .choosing import MOST, SMALL, Chosen, continuous_choices, global_choices, has_one_optimum, laid_out, located
 from .design import integrate
 from .fit import ConditionedFit
 from .refits import Circling, PointFit, Points, Refits, converge, observing
+from .sampled import PATIENT, QUICK, of_any_shape, sampled
 from .ties import require_no_collapse
 
 _POINTS = {True: 40, False: 15}  # for each coordinate at the most, in a small model and in a large one
+_LOOSE, _BOUNDING, _ENDLESS = 10.0, 15, 1000  # nats; sweeps; sweeps
+_MISFIT = "their posterior is too far from a Gaussian"
 
 
 @dataclass
@@ -52,8 +60,10 @@ class Driver:
             return over_submodels(graph, init, settings, self.fit)
         engine = self.make_engine(graph, self.seed, init, q=self.q, rule=self.rule)
         early = engine.state() if self.q == AUTO and links.local_scales(engine) else None
-        fit = search(engine, settings)
         nodes = links.linked(engine) if self.q == AUTO else []
+        fit = search(engine, settings, partial(self._rescued, nodes, settings))
+        if fit.mixture is not None:
+            return self._bounded(graph, engine, fit)
         for node in nodes if fit.stop_reason in ("converged", "max_sweeps") else ():
             require_no_collapse(fit, node)
         if self.q != AUTO or not fit.converged or fit.log_evidence < floor:
@@ -61,13 +71,35 @@ class Driver:
         try:
             if gates := global_choices(engine):
                 return over_choices(fit, gates, settings, self.fit)
-            return _refined(fit, engine, nodes, early, settings) if has_one_optimum(engine) else fit
+            if (better := of_any_shape(fit, engine)) is None and has_one_optimum(engine):
+                better = _refined(fit, engine, nodes, early, settings)
+            return self._bounded(graph, engine, better or fit)
         except Circling:  # under a rule that the run itself had
             return fit
         except KeyboardInterrupt:
             fit.history.stop_reason = "interrupted"
             warnings.warn("the run was interrupted; the fit holds its last posterior.", ConvergenceWarning, 3)
             return fit
+
+    def _rescued(self, nodes: list[FactorNode], settings: Settings, fit: Fit) -> Fit | None:
+        """A run on links may crawl along a wall, or circle, where the user set it no limit and chose no rule."""
+        is_free = settings.statistical and self.rule is None and not any(x.factor.message_rule for x in nodes)
+        if not (nodes and is_free) or (fit.stop_reason == "max_sweeps" and fit.sweeps < _ENDLESS):
+            return None
+        for node in nodes:
+            require_no_collapse(fit, node)
+        return sampled(fit, _MISFIT, PATIENT)
+
+    def _bounded(self, graph: FactorGraph, engine: Engine, fit: Fit) -> Fit:
+        """EP's q reaches past a wall, which makes its ELBO absurd. A few sweeps of VMP give a bound worth having."""
+        if fit.mixture is None or engine.monotone or not -math.inf < fit.elbo < fit.log_evidence - _LOOSE:
+            return fit
+        with suppress(NumericalError, ModelError):
+            plain = Engine(graph, 0, rule=VMP)
+            for block in list(plain.blocks) * _BOUNDING:
+                plain.update(block)
+            fit.elbo = min(max(fit.elbo, plain.elbo()), fit.log_evidence)
+        return fit
 
 
 def _values(chosen: list[Chosen]) -> dict[str, np.ndarray]:
@@ -87,18 +119,31 @@ def _refined(fit: Fit, engine: Engine, nodes: list[FactorNode], early: State | N
         engine.restore(early)
         chosen = [located(Posterior.of(engine), engine.graph[x.coordinates.name], x.reason) for x in chosen]
     graph = observing(fit.graph, _values(chosen))
-    chosen += links.pin_skewed(engine, nodes, graph, (MOST if small else 2) - sum(len(x.start) for x in chosen))
+    skews = links.skewed(engine, nodes, graph)
+    walled = any(x.wall for x in skews)
+    if (walled or len(skews) > 1) and (exact := sampled(fit, _MISFIT, QUICK if links.can_pin(skews) else PATIENT)):
+        return exact
+    pins, copies = links.pin_skewed(engine, skews, graph, (MOST if small else 2) - sum(len(x.start) for x in chosen))
+    if walled and not pins and engine.graph.rule is None:  # EP's Gaussians reach past a wall, where a rate overflows
+        graph.rules, rules = ({name: x for name, x in own.items() if x[0] != EP.name} for own in (graph.rules, rules))
+    refitted = partial(_refitted, fit, engine, chosen + pins, copies, settings)
     try:
-        return _refitted(fit, engine, graph.copy(), chosen, rules, settings)
-    except Circling:
-        return _refitted(fit, engine, graph, chosen, {}, settings)
+        return refitted(graph.copy(), rules)
+    except (Circling, NumericalError):
+        return sampled(fit, _MISFIT, PATIENT) or refitted(graph, {})
 
 
 def _refitted(
-    fit: Fit, engine: Engine, graph: FactorGraph, chosen: list[Chosen], rules: links.Rules, settings: Settings
+    fit: Fit,
+    engine: Engine,
+    together: list[Chosen],
+    copies: list[Copy],
+    settings: Settings,
+    graph: FactorGraph,
+    rules: links.Rules,
 ) -> Fit:
-    """In the `graph`, the `chosen` variables are observed."""
-    if not chosen and not rules:
+    """In the `graph`, the variables that are integrated `together` are observed, and so are the `copies`."""
+    if not (chosen := together + [x.chosen for x in copies]) and not rules:
         return fit
     regroup = any(x.coordinates.name in fit and isinstance(graph[x.coordinates.name].family, Gaussian) for x in chosen)
     if regroup:
@@ -112,24 +157,34 @@ def _refitted(
     for block in (block for block in inner.blocks if block.factor and block.factor.name in rules):
         getattr(inner.stored(block), "match_beliefs", partial(inner.update, block))()
     if chosen:
-        return _integrated(fit, inner, graph, chosen, settings, _POINTS[work(engine) <= SMALL])
+        return integrated(fit, inner, graph, together, settings, _POINTS[work(engine) <= SMALL], copies)
     converge(inner, settings)
     part = Fit(inner, History(stop_reason="converged"))
     return ConditionedFit(fit, FitMixture(fit.graph, [part], np.zeros(1)), {}, part.log_evidence)
 
 
-def _integrated(fit: Fit, inner: Core, graph: FactorGraph, chosen: list[Chosen], settings: Settings, each: int) -> Fit:
-    space = Space([x.coordinates for x in chosen])
-    start, scales = np.concatenate([x.start for x in chosen]), np.concatenate([x.scales for x in chosen])
-    longest = np.concatenate([np.full(x.coordinates.size, x.coordinates.longest) for x in chosen])
+def integrated(
+    fit: Fit,
+    inner: Core,
+    graph: FactorGraph,
+    together: list[Chosen],
+    settings: Settings,
+    each: int = _POINTS[False],
+    copies: Sequence[Copy] = (),
+) -> Fit:
+    """Refits the `inner` engine of the `graph` at up to about so many points for `each` coordinate, and weighs them."""
+    chosen = together + [x.chosen for x in copies]
+    space, (start, scales, longest) = Space([x.coordinates for x in chosen]), laid_out(chosen)
     refits = Refits(inner, space, scales, settings)
-    design = integrate(refits, start, scales, longest, each * len(start))
+    if copies:
+        design = integrate_apart(refits, together, list(copies), each)
+    else:
+        design = integrate(refits, start, scales, longest, each * len(start))
     if design.log_total < fit.elbo - 1:  # it has missed mass, as in a tail that only an all but improper prior ends
         return fit
     posteriors = [x for k in design.kept if (x := refits.posteriors[k])]
     points = Points(graph, space.values(design.points), posteriors)
     cloud = Cloud(space, design.cloud, design.masses, design.points, design.weights)
     parts = [PointFit(points, position, refits.evidences[k]) for position, k in enumerate(design.kept)]
-    reasons = {x.coordinates.name: x.reason for x in chosen}
-    evidence = max(design.log_total, fit.elbo)
+    reasons, evidence = {x.coordinates.name: x.reason for x in chosen}, max(design.log_total, fit.elbo)
     return ConditionedFit(fit, FitMixture(fit.graph, parts, np.log(design.weights), cloud), reasons, evidence)

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from ...engine.core import Core
 from ...engine.shortcuts.filtering import StateSpaceModel
 from ...errors import NumericalError
 from ...graph.factor_graph import FactorGraph
@@ -16,7 +15,6 @@ from ...graph.nodes import FactorNode
 from ...kernels.special import softmax
 from ...kernels.threads import using_threads
 from ...options import generator
-from ...posterior.beliefs import Posterior
 from ...posterior.conditioned.cloud import Cloud
 from ...posterior.conditioned.coordinates import Coordinates, Space, coordinates_for
 from ...posterior.conditioned.mixture import FitMixture
@@ -28,7 +26,7 @@ from ..settings import Settings
 from .fit import ConditionedFit
 from .importance import Proposal, representatives, sample
 from .modes import find_modes
-from .refits import PointFit, Points, observing
+from .refits import ExactPoints, PointFit
 
 _BATCH = 4e7, 160, 640  # the work of a batch of filters; and the fewest and the most in one, for six parameters
 _PARTS = 1e6, 3, 12  # the same for the smoothers that are kept
@@ -100,27 +98,7 @@ def _at_modes(search: _Search, steps: int, rng: np.random.Generator) -> Proposal
     if not len(found.logs):
         return wide
     points, logs, covariances = find_modes(log_density, found.points[:_FINALISTS], 15.0)
-    shares = softmax(0.5 * (logs + 0.5 * np.linalg.slogdet(covariances)[1]))[0]
-    return Proposal(np.r_[shares, shares / 3], np.r_[points, points], np.r_[1.2 * covariances, 3 * covariances])
-
-
-class _Smoothed(Points):
-    """The chain's beliefs are found when they are first read."""
-
-    def __init__(self, graph: FactorGraph, values: dict[str, np.ndarray], count: int) -> None:
-        self.graph, self.values, self._count = graph, values, count
-
-    @cached_property
-    def posteriors(self) -> list[Posterior]:
-        if "_beliefs" in vars(self):
-            return super().posteriors
-        found = []
-        with using_threads():
-            for position in range(self._count):
-                engine = Core(self.graph_at(position))
-                engine.update(engine.blocks[0])
-                found.append(Posterior.of(engine))
-        return found
+    return Proposal.at(softmax(0.5 * (logs + 0.5 * np.linalg.slogdet(covariances)[1]))[0], points, covariances)
 
 
 class FilteredFit(ConditionedFit):
@@ -141,7 +119,7 @@ class FilteredFit(ConditionedFit):
         count = 1 if model.work > _HUGE else int(np.clip(_PARTS[0] // model.work, *_PARTS[1:]))
         chosen = representatives(np.where(skewed, np.exp(cloud * skewed), cloud), masses, count)
         values, weights = space.values(cloud[chosen]), np.full(count, 1 / count)
-        points = _Smoothed(observing(graph, {name: x[0] for name, x in values.items()}), values, count)
+        points = ExactPoints.of(graph, values)
         parts = [PointFit(points, position, float(log)) for position, log in enumerate(model.log_joint(values))]
         self.mixture = FitMixture(graph, parts, np.log(weights), Cloud(space, cloud, masses, cloud[chosen], weights))
         self.reasons, self.log_evidence, self.updates = dict.fromkeys(values, _REASON), totals[-1], len(totals)

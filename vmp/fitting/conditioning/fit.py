@@ -11,6 +11,7 @@ from ...kernels.threads import using_threads
 from ...posterior.approximation import Approximation, Choice
 from ...posterior.conditioned.mixture import FitMixture
 from ...posterior.marginal import Marginal
+from ...posterior.prediction.local import evidence, with_priors
 from ...posterior.prediction.query import Query
 from ...posterior.sampling import likeliest_states, named_states
 from ...posterior.trust.importance import log_q
@@ -70,6 +71,8 @@ class ConditionedFit(Fit):
         for name, reason in self.reasons.items():
             own.setdefault(reason, []).append(name)
         form = f"conditioned on, at {len(mixture.parts)} " + ("points" if mixture.cloud else "states")
+        if mixture.cloud and mixture.is_sampled:
+            form = f"integrated exactly, at {len(mixture.cloud.masses):,} points"
         choices = [Choice(tuple(names), form, reason) for reason, names in own.items()]
         order = np.argsort(-mixture.weights)[: 1 if mixture.cloud else None]
         within = [mixture.parts[k].approximation for k in order]
@@ -93,6 +96,8 @@ class ConditionedFit(Fit):
     def _predict(self, name: Any, data: Any, draws: int | None, seed: Any) -> Marginal:
         if getattr(name, "name", name) in self.mixture.names:
             return self[name]
+        if self._is_for_the_cloud(data):
+            return super()._predict(name, data, draws, seed)
         name, known = getattr(name, "name", name), self.mixture.known_to
         return self.mixture.predictive(name, lambda x, **each: x.predict(name, known(x, data), **each), draws, seed)
 
@@ -103,7 +108,15 @@ class ConditionedFit(Fit):
         return self.mixture.predictive(name, ask, draws, seed)
 
     def _score(self, data: Any, over: Any, draws: int | None, seed: Any) -> Any:
-        return self.mixture.score(data, over, draws, seed)
+        ask = super()._score if self._is_for_the_cloud(data, over) else self.mixture.score
+        return ask(data, over, draws, seed)
+
+    def _is_for_the_cloud(self, data: Any, over: Any = None) -> bool:
+        """Whether draws alone answer a question. If new elements must learn from their data, each part does that."""
+        if not self.mixture.is_sampled:
+            return False
+        query = Query(self.graph, self, data, over=getattr(over, "name", over))
+        return not with_priors(query, evidence(query))[1]
 
 
 def _likeliest(fit: Fit, free: set[str]) -> tuple[float, dict[str, np.ndarray]]:

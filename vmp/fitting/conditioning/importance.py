@@ -18,7 +18,8 @@ _PLAIN = 1e-9  # the power that changes nothing
 _KEPT = 0.12, 0.3  # of a batch, the effective size that tempering leaves: more in a larger one, which is a cheaper one
 _WIDE = 0.12, 2.0  # the share and the width of a Gaussian that guards the mixture's tails
 _FLATTER, _DEEP = 0.3, 15.0  # the share that is taken off the log density, down to so many nats under its peak
-_MOST_ROUNDS, _MOST_COMPONENTS = 80, 8
+_NEAR = 0.6  # the power from which earlier rounds are worth keeping
+_MOST_COMPONENTS = 8
 
 
 class Sample(NamedTuple):
@@ -32,6 +33,11 @@ class Sample(NamedTuple):
 
 def _effective(masses: np.ndarray) -> float:
     return float(1 / (masses @ masses))
+
+
+def _caution(size: int) -> float:
+    """The share of the usual widening that so many coordinates can afford, since it costs in each of them."""
+    return min(1.0, 10 / size)
 
 
 def _log_sum(logs: np.ndarray) -> np.ndarray:
@@ -57,18 +63,25 @@ class Proposal:
         self._heights = np.log(self._shares) - volumes
 
     @classmethod
+    def at(cls, shares: np.ndarray, points: np.ndarray, covariances: np.ndarray) -> Self:
+        """About some Gaussians (K,), (K, d), (K, d, d), with heavier tails."""
+        return cls(np.r_[shares, shares / 3], np.r_[points, points], np.r_[1.2 * covariances, 3 * covariances])
+
+    @classmethod
     def fitted(cls, points: np.ndarray, masses: np.ndarray, skewed: np.ndarray, rng: np.random.Generator) -> Self:
         effective, size = _effective(masses), points.shape[1]
         heavy = masses > 1e-3 / len(masses)
         points, masses = points[heavy], masses[heavy] / masses[heavy].sum()
-        trials = _warped(points, centre := masses @ points, _POWERS[:, None, None])
+        centre = masses @ points
+        units = np.where(skewed, 1.0, (masses @ (points - centre) ** 2 + 1e-300) ** -0.5)
+        trials = _warped(points, centre, _POWERS[:, None, None] * units)
         spreads = masses @ trials**2 - (masses @ trials) ** 2
-        powers = np.where(skewed, _POWERS[spreads.argmin(0)], _PLAIN)  # the likeliest under a Gaussian
+        powers = _POWERS[spreads.argmin(0)] * units  # the likeliest under a Gaussian
         warped = _warped(points, centre, powers)
         mean = masses @ warped
         whole = (warped - mean).T @ ((warped - mean) * masses[:, None])
-        whole += np.diag(whole.diagonal() / effective + 1e-14)
-        count = int(np.clip(effective / (6 * size + 6), 1, _MOST_COMPONENTS))
+        whole += np.diag(whole.diagonal() / effective + 1e-14 / units**2)
+        count = int(np.clip(effective / max(6 * size + 6, size**2), 1, _MOST_COMPONENTS))
         shares, covariances = np.full(count, 1 / count), np.tile(whole, (count, 1, 1))
         means = warped[rng.choice(len(masses), count, p=masses)] if count > 1 else mean[None]
         for _ in range(6 * (count > 1)):  # EM, with a prior that keeps a light component wide
@@ -79,7 +92,7 @@ class Proposal:
             gaps, prior = warped - means[:, None], (size + 2) / effective
             covariances = (gaps.mT @ (gaps * owned[..., None]) + prior * whole) / (shares + prior)[:, None, None]
         share, width = _WIDE
-        covariances = np.r_[covariances * (1.15 + size / effective), [width**2 * whole]]
+        covariances = np.r_[covariances * (1 + 0.15 * _caution(size) + size / effective), [width**2 * whole]]
         return cls(np.r_[(1 - share) * shares, share], np.r_[means, [mean]], covariances, centre, powers)
 
     def _components(self, warped: np.ndarray) -> np.ndarray:
@@ -116,7 +129,7 @@ class _Round(NamedTuple):
         return self.logs - _log_sum(np.array([self.known[x.proposal] for x in rounds]))
 
 
-def _tempered(logs: np.ndarray, wanted: float) -> tuple[np.ndarray, float]:
+def tempered(logs: np.ndarray, wanted: float) -> tuple[np.ndarray, float]:
     """Masses with at least that effective size, and the power of the weights that gives them."""
     logs, low, high = logs - logs.max(), -30.0, 0.0
     for _ in range(12 * (_effective(softmax(logs)[0]) < wanted)):
@@ -131,6 +144,7 @@ def sample(
     skewed: np.ndarray,
     batch: int,
     rng: np.random.Generator,
+    most_rounds: int = 80,
 ) -> Sample:
     """`log_density` maps (n, d) to (n,), and `skewed` (d,) marks the logs of positive numbers.
 
@@ -138,19 +152,20 @@ def sample(
     """
     rounds, totals, count = list[_Round](), list[float](), 2 * batch
     kept = batch * float(np.clip(batch / 2000, *_KEPT)) + len(skewed)
-    for _ in range(_MOST_ROUNDS):
+    for _ in range(most_rounds):
         rounds.append(_Round(proposal, count, new := proposal.draw(count, rng), log_density(new), {}))
         points, logs, weights = map(np.concatenate, zip(*((x.points, x.logs, x.weights(rounds)) for x in rounds)))
         if np.isfinite(weights).sum() <= len(skewed):
             raise NumericalError("the likelihood is not finite at the parameters that were tried.")
         totals.append(float(_log_sum(weights)))
-        masses, power = _tempered(weights, min(kept, 0.5 * np.isfinite(weights).sum()))
-        if power == 1 and (_effective(masses) > 3 * batch or len(masses) > 16 * batch):
+        masses, power = tempered(weights, min(kept, 0.5 * np.isfinite(weights).sum()))
+        if (power == 1 and _effective(masses) > 3 * batch) or len(masses) > 16 * batch:
             break
         count = batch * (1 + (_effective(masses) > batch / 2))
         if power == 1:  # it aims at a flatter density, which finds the tails and keeps a minor mode
-            masses = _tempered(weights - _FLATTER * np.maximum(logs - logs.max(), -_DEEP), kept)[0]
-        proposal, rounds = Proposal.fitted(points, masses, skewed, rng), rounds[-1 if power < 1 else 0 :]
+            flatter = _FLATTER * _caution(len(skewed)) * np.maximum(logs - logs.max(), -_DEEP)
+            masses = tempered(weights - flatter, kept)[0]
+        proposal, rounds = Proposal.fitted(points, masses, skewed, rng), rounds[-1 if power < _NEAR else 0 :]
     masses = softmax(weights)[0]
     settled = _effective(masses) > batch / 4
     masses = np.minimum(masses, 1 / math.sqrt(len(masses)))  # so that no one draw holds much (Ionides, 2008)

@@ -63,8 +63,7 @@ def find_modes(log_density: Callable[[np.ndarray], np.ndarray], starts: np.ndarr
         moving[live] = (gains > _SETTLED) & ((turn < 3) | (logs[live] + 30 * gains > logs.max() - depth))
         for k in live:
             gaps = points - points[k]
-            kept[k] = not (
-                kept & (logs > logs[k]) & (np.vecdot(gaps @ np.linalg.inv(covariances[k]), gaps) < size)
-            ).any()
+            rivals = kept & (logs >= logs[k]) & (np.arange(count) != k)
+            kept[k] = not (rivals & (np.vecdot(gaps @ np.linalg.inv(covariances[k]), gaps) < size)).any()
     order = [k for k in np.argsort(-logs) if kept[k] and logs[k] > logs.max() - depth]
     return Modes(points[order], logs[order], covariances[order])

@@ -14,6 +14,7 @@ from ...graph.data.rebind import Rebound
 from ...graph.factor_graph import FactorGraph
 from ...io.posterior import Stated
 from ...kernels.special import IMPOSSIBLE
+from ...kernels.threads import using_threads
 from ...posterior.beliefs import Posterior
 from ...posterior.conditioned.coordinates import Space
 from ..acceleration.accelerator import Accelerator
@@ -154,6 +155,30 @@ class Points:
 
     def graph_at(self, position: int) -> FactorGraph:
         return observing(self.graph, {name: x[position] for name, x in self.values.items()})
+
+
+class ExactPoints(Points):
+    """Values at which one update gives the exact posterior of the rest. It is made when it is first read."""
+
+    @classmethod
+    def of(cls, graph: FactorGraph, values: Mapping[str, np.ndarray]) -> Self:
+        points = cls.__new__(cls)
+        points.graph, points.values = observing(graph, {name: x[0] for name, x in values.items()}), values
+        points.graph.rules = {}
+        return points
+
+    @cached_property
+    def posteriors(self) -> list[Posterior]:
+        if "_beliefs" in vars(self):
+            return super().posteriors
+        found = []
+        with using_threads():
+            for position in range(len(next(iter(self.values.values())))):
+                engine = Core(self.graph_at(position))
+                for block in engine.blocks:
+                    engine.update(block)
+                found.append(Posterior.of(engine))
+        return found
 
 
 class PointFit(Fit):

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ...engine.core import State
@@ -54,7 +55,7 @@ def _is_cheap(engine: Engine) -> bool:
     )
 
 
-def _black_box_inputs(engine: Engine) -> int:
+def black_box_inputs(engine: Engine) -> int:
     """How many latent numbers are read by densities that may be of any shape."""
     boxes = (x for x in engine.folded.factors if x.out is None and isinstance(x.log_density(), Opaque))
     inputs = {x for node in boxes for x in node.variables if x in engine.qfactor_of}
@@ -90,7 +91,7 @@ class _Search:
         if settings.tol == 0 or start.was_given:
             return 1, 1
         if not start.has_many_optima:
-            return STARTS_OF_BLACK_BOX if self.cheap and 0 < _black_box_inputs(self.engine) <= FEW_INPUTS else (1, 1)
+            return STARTS_OF_BLACK_BOX if self.cheap and 0 < black_box_inputs(self.engine) <= FEW_INPUTS else (1, 1)
         topics = any(map(start.is_pooled, start.gates))
         if topics and not self.engine.monotone:  # under the collapsed rule, all starts end alike
             return 1, 1
@@ -162,7 +163,7 @@ class _Search:
         engine, self.run = self.engine, None
         if attempt:
             engine.start.begin(attempt=attempt)
-            if not engine.start.has_many_optima or _black_box_inputs(engine):
+            if not engine.start.has_many_optima or black_box_inputs(engine):
                 disperse(engine, DRAWS[self.cheap])
         if self.settings.anneal:
             anneal(engine, self.settings.anneal)
@@ -268,9 +269,12 @@ class _Search:
         )
 
 
-def search(engine: Engine, settings: Settings) -> Fit:
+def search(engine: Engine, settings: Settings, rescue: Callable[[Fit], Fit | None] = lambda _: None) -> Fit:
+    """`rescue` may find a posterior in place of a run that cannot settle."""
     searcher = _Search(engine, settings)
     fit = searcher.fit()
+    if fit.stop_reason in ("oscillating", "max_sweeps") and (rescued := rescue(fit)):
+        return rescued
     if fit.stop_reason == "interrupted":
         warnings.warn("the run was interrupted; the fit holds its last posterior.", ConvergenceWarning, stacklevel=3)
     elif fit.stop_reason == "oscillating" and engine.monotone:

@@ -5,8 +5,9 @@ from functools import cache, cached_property
 import numpy as np
 from scipy.special import ndtri
 
+from ...families import Dirichlet, Gaussian
 from ...families.averaged import SCORES, Tabulated
-from ...graph.nodes import Variable
+from ...graph.nodes import Variable, sizes
 from .coordinates import Space
 
 _WINDOW = 8  # entries on each side, over which a table of quantiles is smoothed
@@ -56,7 +57,11 @@ class Cloud:
         columns = np.log(values, where=logged, out=values.copy()).reshape(len(values), -1).T
         table = np.array([_quantiles(column, masses, self.coordinates.shape[1] > 1) for column in columns])
         variance = np.tensordot(masses, (values - mean) ** 2, 1)
-        return Tabulated(variable.family, mean, variance, table.reshape(*mean.shape, -1), logged)
+        gaps = (values - mean).reshape(len(values), *sizes(variable.plates), -1)
+        cov = np.einsum("m,m...i,m...j->...ij", masses, gaps, gaps).reshape(mean.shape + variable.shape)
+        is_vector = bool(variable.shape) and isinstance(variable.family, Gaussian | Dirichlet)
+        table = table.reshape(*mean.shape, -1)
+        return Tabulated(variable.family, mean, variance, table, logged, cov if is_vector else None)
 
     @cached_property
     def _coupling(self) -> np.ndarray:
@@ -81,9 +86,9 @@ class Cloud:
         chances = np.cumsum(kernel * scaling, 1)
         return chances / chances[:, -1:]
 
-    def draw(self, n: int, rng: np.random.Generator) -> tuple[dict[str, np.ndarray], np.ndarray]:
-        """Values by name, and the part that goes with each."""
+    def draw(self, n: int, rng: np.random.Generator, blurred: bool) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        """Values by name, and the part that goes with each. Draws that are `blurred` may cross a wall."""
         rows = rng.choice(len(self.masses), n, p=self.masses)
         spread = np.sqrt(self.masses @ (self.coordinates - self.masses @ self.coordinates) ** 2)
-        blurred = self.coordinates[rows] + _BLUR * spread * rng.standard_normal((n, len(spread)))
-        return self.space.values(blurred), (self._coupling[rows] < rng.random((n, 1))).sum(1)
+        found = self.coordinates[rows] + blurred * _BLUR * spread * rng.standard_normal((n, len(spread)))
+        return self.space.values(found), (self._coupling[rows] < rng.random((n, 1))).sum(1)

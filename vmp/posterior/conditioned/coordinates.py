@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 import numpy as np
+from scipy import special
 
-from ...families import Correlation, Gamma, Gaussian, Wishart
+from ...families import Beta, Correlation, Dirichlet, Gamma, Gaussian, Wishart
 from ...graph.nodes import Variable, sizes
 from ...kernels import partial_correlations
 from ...kernels.special import log_cosh
@@ -54,6 +55,31 @@ class Logs(Coordinates):
 
     def log_jacobian(self, coordinates: np.ndarray) -> np.ndarray:
         return coordinates.sum(1)
+
+
+class LogOdds(Coordinates):
+    """Of a proportion against its complement, or of each of a vector of probabilities against its last."""
+
+    def __init__(self, variable: Variable) -> None:
+        super().__init__(variable)
+        self._is_vector = isinstance(variable.family, Dirichlet)
+        self._states = self.shape[-1] if self._is_vector else 2
+        self.size -= self._is_vector * (self.size // self._states)
+
+    def _logs(self, coordinates: np.ndarray) -> np.ndarray:
+        odds = coordinates.reshape(len(coordinates), -1, self._states - 1)
+        return special.log_softmax(np.pad(odds, ((0, 0), (0, 0), (0, 1))), -1)
+
+    def of(self, values: np.ndarray) -> np.ndarray:
+        logs = np.log(values if self._is_vector else np.stack([values, 1 - values], -1))
+        return (logs[..., :-1] - logs[..., -1:]).reshape(len(values), self.size)
+
+    def values(self, coordinates: np.ndarray) -> np.ndarray:
+        logs = self._logs(coordinates)
+        return np.exp(logs if self._is_vector else logs[..., 0]).reshape(len(logs), *self.shape)
+
+    def log_jacobian(self, coordinates: np.ndarray) -> np.ndarray:
+        return self._logs(coordinates).sum((1, 2))
 
 
 class Correlations(Coordinates):
@@ -117,6 +143,8 @@ def coordinates_for(variable: Variable) -> Coordinates | None:
         return Correlations(variable) if family.order > 1 else None
     if isinstance(family, Gamma):
         return Logs(variable)
+    if isinstance(family, Beta) or (isinstance(family, Dirichlet) and family.size > 1):
+        return LogOdds(variable)
     return Coordinates(variable) if isinstance(family, Gaussian) else None
 
 
@@ -125,10 +153,10 @@ class Space:
 
     def __init__(self, parts: Sequence[Coordinates]) -> None:
         ends = list(accumulate((part.size for part in parts), initial=0))
-        self.parts, self._spans = parts, list(map(slice, ends, ends[1:]))
+        self.parts, self.spans = parts, list(map(slice, ends, ends[1:]))
 
     def values(self, coordinates: np.ndarray) -> dict[str, np.ndarray]:
-        return {x.name: x.values(coordinates[:, own]) for x, own in zip(self.parts, self._spans)}
+        return {x.name: x.values(coordinates[:, own]) for x, own in zip(self.parts, self.spans)}
 
     def log_jacobian(self, coordinates: np.ndarray) -> np.ndarray:
-        return sum((x.log_jacobian(coordinates[:, own]) for x, own in zip(self.parts, self._spans)), np.zeros(1))
+        return sum((x.log_jacobian(coordinates[:, own]) for x, own in zip(self.parts, self.spans)), np.zeros(1))

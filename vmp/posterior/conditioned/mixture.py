@@ -13,6 +13,7 @@ from ...families.derived import Probabilities
 from ...families.mixture import log_sum
 from ...families.partly_observed import PartlyObserved
 from ...graph.factor_graph import FactorGraph
+from ...graph.groups import PREDICTIVE
 from ...graph.nodes import Variable
 from ...options import generator, require_count
 from ..beliefs import Draws, entries
@@ -88,6 +89,13 @@ class FitMixture:
     def cache(self) -> dict[Any, Any]:
         return {}
 
+    @cached_property
+    def is_sampled(self) -> bool:
+        """Whether the cloud has every continuous variable that was fitted. The parts are then mere points of it."""
+        graph = self.graph
+        latent = (x for x in graph.variables if x.observed is None and graph.groups.kind_of(x) != PREDICTIVE)
+        return self.cloud is not None and all(x.is_discrete or x.name in self.names for x in latent)
+
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("cache", "_leaves")}
 
@@ -146,7 +154,7 @@ class FitMixture:
 
     def draw(self, variables: Sequence[Variable], n: int, rng: np.random.Generator, noise: Any) -> Draws:
         if self.cloud:
-            drawn, choices = self.cloud.draw(n, rng)
+            drawn, choices = self.cloud.draw(n, rng, blurred=not self.is_sampled)
         else:
             drawn, choices = {}, rng.choice(len(self._leaves), n, p=np.exp([log for _, log, _ in self._leaves]))
 

@@ -42,6 +42,8 @@ def closed_form(query: Query, node: FactorNode, jointly: bool = True) -> Any:
     unknown = {port: x for port, x in node.factor.arguments.items() if is_unknown(x)}
     if not unknown:
         return known_distribution(node, {})
+    if query.fit is not None and query.fit.mixture is not None:  # whose marginals are of no family
+        return None
     (port, argument), *others = unknown.items()
     gated = any(map(choices, unknown.values()))
     tied = jointly and family.shape and (gated or not argument.shape)  # its coordinates share an uncertain number

@@ -72,7 +72,8 @@ def _of_mixture(fit: Any) -> dict[str, Finding]:
     if mixture.names:
         given = Finding(GOOD, f"it is exact given {', '.join(mixture.names)}, over which it is averaged.", 0.0)
         findings = {name: given if x.verdict == EXACT else x for name, x in findings.items()}
-    own = Finding(GOOD, "the rest of the model was fitted again at each of its values.", 0.0)
+    how = "it was weighed by its exact density" if mixture.is_sampled else "the rest of the model was fitted again"
+    own = Finding(GOOD, f"{how} at each of its values.", 0.0)
     rough = [name for name, x in findings.items() if not x and isinstance(fit.graph[name].family, Gaussian)]
     if faulty:
         own = Finding(DOUBTFUL, f"it is weighed by the fit of {faulty[0]!r}, which is in doubt.")

@@ -1,0 +1,133 @@
+"""Posteriors that are far from any Gaussian, against grids, closed forms and weighted draws of the prior."""
+
+import numpy as np
+import pytest
+from pytest import approx
+from scipy import special, stats
+
+import vmp
+from vmp.fitting.conditioning.importance import Proposal
+from vmp.fitting.conditioning.moving import moved
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def assert_near(found, values, logs):
+    """`values` (n, ...) have the log weights `logs`."""
+    weights = special.softmax(logs)
+    mean = np.tensordot(weights, values, 1)
+    sd = np.sqrt(np.tensordot(weights, (values - mean) ** 2, 1))
+    ends = np.quantile(values, [0.025, 0.975], 0, weights=weights, method="inverted_cdf")
+    assert (abs(found.mean - mean) < 0.2 * sd).all() and (abs(found.sd / sd - 1) < 0.15).all()
+    assert (abs(np.array(found.interval()) - ends) < 0.4 * sd).all()
+
+
+def linear(X, sd, likelihood, y):
+    g = vmp.FactorGraph()
+    row = g.plate("row", len(X))
+    g.add("y", likelihood(g.data("X", X, row) @ g.add("w", vmp.Normal(np.zeros(X.shape[1]), sd=sd))), row, observed=y)
+    return g
+
+
+def counts(eta):
+    return vmp.Poisson(vmp.exp(eta))
+
+
+ONE_SIDED = {  # the likelihood, every row's value, and the log of its probability
+    "counts": (counts, 0, lambda eta: -np.exp(np.minimum(eta, 99))),
+    "logits": (lambda eta: vmp.Bernoulli(logits=eta), 1, special.log_expit),
+    "censored": (lambda eta: vmp.Censored(vmp.Normal(eta, sd=1), upper=2), 2, lambda eta: special.log_ndtr(eta - 2)),
+}
+
+
+@pytest.mark.parametrize("name, size, copies", [("counts", 1, 1), ("counts", 3, 500), *((x, 3, 1) for x in ONE_SIDED)])
+def test_walls_cut_off_a_vague_prior(name, size, copies):
+    (likelihood, y, log), rng = ONE_SIDED[name], np.random.default_rng(0)
+    X, draws = np.c_[np.ones(12), rng.normal(size=(12, size - 1))], 1000 * rng.normal(size=(40_000, size))
+    fit = vmp.infer(linear(np.tile(X, (copies, 1)), 1000, likelihood, np.full(12 * copies, y)))
+    logs = copies * log(draws @ X.T).sum(1)
+    assert_near(fit["w"], draws, logs)
+    assert fit.converged and -40 < fit.elbo < fit.log_evidence == approx(special.logsumexp(logs) - np.log(4e4), abs=0.1)
+
+
+@pytest.mark.filterwarnings("ignore:.*Pareto")
+def test_every_read_of_a_sampled_fit_keeps_within_the_walls(tmp_path):
+    X, rng = np.c_[np.ones(20), np.linspace(-1, 1, 20)], np.random.default_rng(0)
+    g, draws = linear(X, 30, counts, np.r_[np.zeros(19), np.nan]), 30 * rng.normal(size=(100_000, 2))
+    g.define("eta", g["X"] @ g["w"])
+    logs, new = -np.exp(draws @ X[:19].T).sum(1), np.array([[1, 0.5], [1, 3.0]])
+    weights = special.softmax(logs)
+    vmp.infer(g).save(tmp_path / "fit.vmp")
+    for fit in (vmp.infer(g), vmp.load(tmp_path / "fit.vmp")):
+        assert fit["w"].cov == approx(np.cov(draws.T, aweights=weights), abs=25)
+        assert_near(fit.predict("eta", {"X": new}), draws @ new.T, logs)
+        assert fit.predict("y", {"X": new[:1]}).mean < 0.01 and fit["w"].sample(2000, seed=0)[:, 0].max() < 0
+        zeros = weights @ np.exp(-np.exp(np.minimum(draws @ new.T, 99)))
+        assert np.exp(fit.score({"X": new, "y": [0, 0]})) == approx(zeros, abs=0.03)
+        assert fit.psis().verdict == "good" and abs(fit.loo(draws=200, refits=0).elpd) < 1
+        assert fit.check()["w"].verdict == "good" and "w[1]" in str(fit.summary()) and fit.predict("y").mean[0] < 1
+
+
+def test_many_levels_with_no_count():
+    """Too many unknowns to sample. Each level's posterior is its own."""
+    level, grid = np.arange(1000) % 50, np.linspace(-5000, 5, 50_000)
+    g = vmp.FactorGraph()
+    row, rate = (
+        g.plate("row", 1000),
+        g.add("rate", vmp.Normal(0, sd=1000), g.plate("level", [f"L{k}" for k in range(50)])),
+    )
+    g.add("y", counts(rate[g.data("which", [f"L{k}" for k in level], row)]), row, observed=3 * (level >= 10))
+    fit = vmp.infer(g)
+    assert_near(fit[rate["L4"]], grid, -20 * np.exp(grid) - grid**2 / 2e6)
+    assert fit["rate"].sd[10:] == approx(60**-0.5, rel=0.02)
+
+
+def test_a_weibull_regression_with_no_event():
+    rng = np.random.default_rng(0)
+    time, x = rng.exponential(size=30), stats.zscore(rng.normal(size=30))
+    fit = vmp.infer(vmp.models.regression("Surv(time, died) ~ x", {"time": time, "x": x, "died": 0 * x}, "weibull"))
+    level, slope = 2.5 * rng.normal(size=(2, 60_000, 1)) + [[[np.log(time.mean())]], [[0]]]
+    shape = rng.gamma(0.5, 1000, (60_000, 1))
+    logs = -np.exp(np.minimum(shape * (np.log(time) - level - slope * x), 99)).sum(1)
+    for name, values in {"intercept": level, "x": slope, "shape": shape}.items():
+        assert_near(fit[name], values[:, 0], logs)
+
+
+def test_a_population_moves_into_a_narrow_cone():
+    def log_density(x):
+        return np.where((x > 0).all(1), stats.norm.logpdf(x).sum(1), -np.inf)
+
+    start = Proposal.at(np.ones(1), np.ones((1, 12)), 0.2 * np.eye(12)[None])
+    found = moved(log_density, start, 1e6, np.random.default_rng(0))
+    assert found.settled and found.log_totals[-1] == approx(-12 * np.log(2), abs=0.3)
+    assert found.points.mean(0) == approx(stats.halfnorm.mean(), abs=0.06)
+    assert found.points.std(0) == approx(stats.halfnorm.std(), rel=0.1)
+
+
+@pytest.mark.parametrize("tilt", [0.0, 0.3])
+def test_a_black_box_keeps_both_its_modes(tilt):
+    def log_density(x):
+        return tilt * x - (x**2 - 9) ** 2 / 2
+
+    g, grid = vmp.FactorGraph(), np.linspace(-5, 5, 4001)
+    g.factor("box", vmp.BlackBox(log_density, g.add("x", vmp.Normal(0, sd=5))))
+    fit, logs = vmp.infer(g), log_density(grid) + stats.norm.logpdf(grid, 0, 5)
+    assert_near(fit["x"], grid, logs)
+    assert fit[g["x"] > 0].mean == approx(special.softmax(logs) @ (grid > 0), abs=0.03)
+    assert fit.log_evidence == approx(special.logsumexp(logs) + np.log(grid[1] - grid[0]), abs=0.05)
+
+
+def test_a_few_outliers_leave_their_share_and_spread_vague():
+    rng = np.random.default_rng(0)
+    y = rng.normal(size=20) * np.r_[6, 6, np.ones(18)]
+    g = vmp.FactorGraph()
+    row, kind = g.plate("row", 20), g.plate("kind", 2)
+    sd = g.add("sd", vmp.HalfNormal(g.data("scale", [1.0, 8.0], kind)), kind)
+    wild = g.add("wild", vmp.Bernoulli(g.add("share", vmp.Beta(1, 6))), row)
+    g.add("y", vmp.Normal(0, sd=sd[wild]), row, observed=y)
+    fit, shares, sds = vmp.infer(g), rng.beta(1, 6, (60_000, 1)), abs(rng.normal(size=(60_000, 2))) * [1, 8]
+    usual, rare = (1 - shares) * stats.norm.pdf(y, 0, sds[:, :1]), shares * stats.norm.pdf(y, 0, sds[:, 1:])
+    logs = np.log(usual + rare + 1e-300).sum(1)
+    assert_near(fit["sd"], sds, logs)
+    assert_near(fit["share"], shares[:, 0], logs)
+    assert fit["wild"].mean == approx(special.softmax(logs) @ (rare / (usual + rare + 1e-300)), abs=0.05)
