@@ -12,7 +12,7 @@ from scipy.special import erfinv
 from ..kernels import linalg
 from ..kernels.roots import square_root
 from ..kernels.special import LOG_2PI
-from .base import NARROW, Belief, Family, Natural, Shape, Statistics, each, identity, scipy_stats, sum_last
+from .base import NARROW, Belief, Family, Natural, Shape, Statistics, each, identity, plate_total, scipy_stats, sum_last
 from .domains import REAL
 from .elliptical import Ellipsoid, uncorrelated
 
@@ -140,7 +140,7 @@ class GaussianBelief(Belief):
     def expect_total(self, statistic: str, plates: Shape, over: tuple[int, ...]) -> np.ndarray:
         if statistic != "outer" or not over or len(over) < len(plates):
             return super().expect_total(statistic, plates, over)
-        rows = np.broadcast_to(self.location, plates + self.family.shape).reshape(-1, self.family.size)
+        rows = plate_total(self.location, plates, ()).reshape(-1, self.family.size)
         cov = self.cov
         sharing = len(rows) // max(1, math.prod(cov.shape[: len(plates)]))
         return self.family.unflat(rows.T @ rows, 2) + sharing * cov.sum(over)

@@ -13,7 +13,7 @@ _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
 def equal_rows(arrays: list[Any]) -> tuple[np.ndarray, np.ndarray] | None:
-    """Each row's group of rows that are equal in all the arrays, and each group's first row.
+    """Each row's group of rows that are equal in all the arrays, and one row of each group.
 
     None if under half are repeats, or if rows that differ have one key, as beside a column 1e16 times as large.
     """
@@ -23,12 +23,12 @@ def equal_rows(arrays: list[Any]) -> tuple[np.ndarray, np.ndarray] | None:
     keys = np.sort(_keys([cut(x, 0, sample) for x in arrays], weights))
     if np.count_nonzero(keys[1:] == keys[:-1]) < 12:
         return None
-    leaders = _first_equals(_keys(arrays, weights))
-    firsts, places = np.flatnonzero(leaders == np.arange(rows, dtype=leaders.dtype)), np.empty(rows, np.intp)
-    places[firsts] = np.arange(len(firsts))
+    leaders = _leaders(_keys(arrays, weights))
+    chosen, places = np.flatnonzero(leaders == np.arange(rows)), np.empty(rows, np.intp)
+    places[chosen] = np.arange(len(chosen))
     groups = places.take(leaders)
-    is_few = 2 * len(firsts) <= rows
-    return (groups, firsts) if is_few and all(_repeats(x, cut(x, 0, firsts), groups) for x in arrays) else None
+    is_few = 2 * len(chosen) <= rows
+    return (groups, chosen) if is_few and all(_repeats(x, cut(x, 0, chosen), groups) for x in arrays) else None
 
 
 @np.errstate(all="ignore")
@@ -38,15 +38,15 @@ def _keys(arrays: list[Any], weights: list[np.ndarray]) -> np.ndarray:
     return sum(others, first).view(np.uint64)
 
 
-def _first_equals(keys: np.ndarray, most_bits: int = 16) -> np.ndarray:
-    """The first position of each key, by a hash table. Those that lose their slot go on to another table."""
+def _leaders(keys: np.ndarray, most_bits: int = 16) -> np.ndarray:
+    """For each key, a position that its equals share. Those that lose their slot in a hash table go on to another."""
     bits = min(len(keys).bit_length() + 1, most_bits)  # the first table stays in the cache
     mixed = keys * _ODD
     slots, table = (mixed >> np.uint64(64 - bits)).view(np.int64), np.empty(1 << bits, np.intp)
-    table[slots[::-1]] = np.arange(len(keys) - 1, -1, -1)
+    table[slots] = np.arange(len(keys))
     leaders = table.take(slots)
     if len(lost := np.flatnonzero(keys.take(leaders) != keys)):
-        leaders[lost] = lost[_first_equals(mixed[lost] ^ (mixed[lost] >> np.uint64(32)), most_bits + 5)]
+        leaders[lost] = lost[_leaders(mixed[lost] ^ (mixed[lost] >> np.uint64(32)), most_bits + 5)]
     return leaders
 
 

@@ -64,6 +64,8 @@ def invert(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             halves = np.linalg.inv(roots)
             return halves.mT @ halves, 2 * np.log(diagonal(roots)).sum(-1)
     matrices = np.asarray(matrices)
+    if not batch and (found := _invert_one(matrices)):
+        return found[0], np.asarray(found[1].sum())
     inverse, logdet = np.full(matrices.shape, np.nan), np.full(batch, np.nan)
     for position in np.ndindex(*batch):
         if found := _invert_one(matrices[position]):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache, partial
-from operator import call, itemgetter, methodcaller
+from operator import call, itemgetter, methodcaller, mul
 from string import ascii_letters
 from typing import Any
 
@@ -93,6 +93,8 @@ def contraction(left: Labels, right: Labels, out: Labels, sizes: tuple[int, ...]
     batch = tuple(label for label in out if label in left and label in right)
     rows, columns = (tuple(x for x in own if x not in inner + batch) for own in (left, right))
     if not inner:
+        if out in (left, right) and all(own == out[len(out) - len(own) :] for own in (left, right)):
+            return mul  # they broadcast as they are, and two numbers need no ufunc
         return pointwise(np.multiply, (left, right), out)
     tiny = math.prod(sizes) <= _TINY
     if tiny and not out and sorted(left) == sorted(right):
