@@ -307,11 +307,6 @@ def test_what_cannot_lack_noise_is_refused():
 
     with pytest.raises(vmp.ModelError, match=r"p\(state\).*one more coordinate"):
         vmp.infer(seasonal(drifting))
-    g = seasonal(emission=lambda g, mean: vmp.Normal(mean + g.add("bias", vmp.Normal(0, sd=1)), sd=0.3))
-    assert "too little noise" in vmp.infer(g).approximation["state"].reason
-    g.joint("state", "bias")
-    with pytest.raises(vmp.ModelError, match="'state' has states with no noise.*g.joint"):
-        vmp.infer(g)
 
 
 @pytest.mark.parametrize(

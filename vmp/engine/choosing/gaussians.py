@@ -15,13 +15,16 @@ import numpy as np
 from ...families import Gaussian
 from ...families.categorical import Discrete
 from ...graph.expansion.axes import Lookup, flat_positions, looked_up_from
+from ...graph.expansion.polynomial import Moment
 from ...graph.factor_graph import FactorGraph
 from ...graph.groups import CHAIN, FACTORIZED, GAUSSIAN, Group
 from ...graph.nodes import Variable, sizes
 from ...graph.plates import Plate
+from ...kernels.precision.bordered import bordered_work
 from ...kernels.precision.crossed import crossed_work
 from ...kernels.precision.patterns import ENTRY_WORK, dense_work, sparse_work
 from ..qfactors.crossed_gaussian import hubs_if_crossed
+from ..qfactors.joint_state_space import obstacle, one_state
 from ..qfactors.joint_with_gaps import is_leaf_with_gaps
 from ..qfactors.references import along
 from ..qfactors.transitions import TOO_STIFF_TO_JOIN, is_stiff
@@ -87,6 +90,13 @@ def _across(members: Members, couplings: Iterable[Coupling]) -> tuple[Plate, ...
     shared = Group(GAUSSIAN, members).shared
     apart = {p for a, b, *_ in couplings for p, x, y in zip(shared, along(a, shared), along(b, shared)) if x != y}
     return tuple(plate for plate in shared if plate in apart and plate.counts is None)
+
+
+def _are_neighbours(a: Moment, b: Moment) -> bool:
+    """Whether two references to variables on a chain's plates are of one step, or of a step and the one before."""
+    time, (*left, x), (*right, y) = a.variable.plates[-1], a.element, b.element
+    before = Lookup(time.previous, (time,), time.size)
+    return left == right and (x == y or all(step in (time, before) for step in (x, y)))
 
 
 def _width(members: Iterable[Variable]) -> int:
@@ -188,6 +198,14 @@ class _Chooser:
         times = {member.plates[-1] for member in members if member in self._graph.groups.chains}
         shared = tuple(plate for plate in group.shared if plate not in times)
         budget = self._budget / math.prod(sizes(shared))
+        if state := one_state(members, self._graph):
+            size, length = sum(math.prod(x.shape) for x in state), math.prod(sizes(state[0].plates))
+            border = (_width(members) - size * length) // (copies := math.prod(sizes(shared)))
+            banded = all(
+                _are_neighbours(a, b) for a, b, *_ in self._within(members) if {a.variable, b.variable} <= {*state}
+            )
+            work = bordered_work(length // copies, size, border)
+            return banded and not obstacle(members, self._graph) and work <= budget
         rest = {member: tuple(plate for plate in member.plates if plate not in shared) for member in members}
         counts = {member: math.prod(sizes(plates)) for member, plates in rest.items()}
         widths = {member: math.prod(member.shape) for member in members}

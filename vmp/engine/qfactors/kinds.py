@@ -10,13 +10,14 @@ from .base import QFactor
 from .chains import ChainQ
 from .crossed_gaussian import CrossedGaussianQ, hubs_if_crossed
 from .joint_gaussian import JointGaussianQ
+from .joint_state_space import JointStateSpaceQ
 from .joint_with_gaps import JointWithGapsQ
 from .junction_tree import JunctionTreeQ
 from .mean_field import MeanFieldQ
 from .partly_observed import PartlyObservedQ
 from .scaled_gaussian import ScaledGaussianQ
 from .state_space import StateSpaceQ
-from .transitions import needs_state_space, require_noise, steps_of
+from .transitions import is_noiseless_chain, needs_state_space, require_noise, steps_of
 
 KINDS: dict[str, Any] = {CHAIN: ChainQ, DISCRETE: JunctionTreeQ, GAUSSIAN: JointGaussianQ, SCALED: ScaledGaussianQ}
 
@@ -26,6 +27,8 @@ def qfactor_for(variable: Variable, graph: FactorGraph) -> QFactor:
     group = graph.groups.of(variable)
     if group and group.kind == CHAIN and not _joins_nothing(group, graph) and needs_state_space(variable, graph):
         return StateSpaceQ(*steps_of(variable, graph) or ())
+    if group and group.kind == GAUSSIAN and any(is_noiseless_chain(x, graph) for x in group.variables):
+        return JointStateSpaceQ.for_group(group, graph)
     for member in group.variables if group else (variable,):
         require_noise(member, graph)
     if group and not _joins_nothing(group, graph):

@@ -115,13 +115,13 @@ class Step:
         return _on_plates(self.spread, self.node, self.chain.shape, {})[0]
 
     def matrices(self) -> tuple[np.ndarray, np.ndarray]:
-        """The covariances and the precisions (*plates, D, D), where they are known and not singular."""
+        """The covariances and the precisions (*plates, D, D), where they are known. With no noise, both are zero."""
+        if not self._is_vector:
+            variances = self.variances()[..., None]
+            return variances * self._eye, self._eye / np.where(variances > 0, variances, np.inf)
         spreads = self._spreads()
-        if self._is_vector:
-            pair = spreads, linalg.invert(spreads)[0]
-        else:
-            spreads = spreads[..., None] ** (2 if self._kind == "sd" else 1)
-            pair = spreads * self._eye, self._eye / spreads
+        whitener = square_root(spreads).whitener if self.node.on_support else None
+        pair = spreads, linalg.invert(spreads)[0] if whitener is None else whitener.mT @ whitener
         return pair[::-1] if self._kind == "precision" else pair
 
     def variances(self) -> np.ndarray:
@@ -232,12 +232,18 @@ def lacks_noise(variable: Variable, graph: FactorGraph) -> bool:
     return any(node.on_support for node in graph.densities(variable))
 
 
+def is_noiseless_chain(variable: Variable, graph: FactorGraph) -> bool:
+    """Whether it lacks noise in some direction, and can take the state-space form."""
+    is_chain = variable in graph.groups.chains and all(sizes(variable.plates))
+    return is_chain and lacks_noise(variable, graph) and steps_of(variable, graph) is not None
+
+
 def require_noise(variable: Variable, graph: FactorGraph) -> None:
     """For a variable that is not to take the state-space form. A chain that has lost a density is only read."""
     if lacks_noise(variable, graph) and len(graph.densities(variable)) == 2 and all(sizes(variable.plates)):
         raise ModelError(
-            f"{variable.name!r} has states with no noise, which only a Gaussian chain with a q of its own can hold. "
-            "Drop joint=False, and leave it out of g.joint. To keep an unknown joint with it, add that to its state."
+            f"{variable.name!r} has states with no noise, which only a q that is joint along its chain can hold. "
+            "Drop joint=False, and leave it out of g.factorize."
         )
 
 
@@ -245,14 +251,12 @@ def needs_state_space(chain: Variable, graph: FactorGraph) -> bool:
     """A spread that can be replaced may become as small as any."""
     if (steps := steps_of(chain, graph)) is None:
         return False
-    return (steps[1].changes and steps[1].has_known_mean) or is_stiff(chain, graph, STIFF)
+    return lacks_noise(chain, graph) or (steps[1].changes and steps[1].has_known_mean) or is_stiff(chain, graph, STIFF)
 
 
 @np.errstate(all="ignore")
 def is_stiff(chain: Variable, graph: FactorGraph, limit: float) -> bool:
     """Whether its stiffness may be over a limit, judged by its prior and then by what one pass of readings tells."""
-    if lacks_noise(chain, graph):
-        return True
     steps = steps_of(chain, graph) if all(sizes(chain.plates)) else None
     if steps is None or not steps[1].has_known_mean or is_unknown(steps[1].spread):
         return False

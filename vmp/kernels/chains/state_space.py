@@ -78,6 +78,18 @@ def smooth(model: Model, offset: np.ndarray, linear: np.ndarray, pull: np.ndarra
     return Moments(means, covariances, lagged, shocks, shock_covariances, first_shocks, first_covariances, logdet)
 
 
+def solve(model: Model, linears: np.ndarray) -> np.ndarray:
+    """The means (n, T, D) for each of n linear terms of that shape, with no offset and no pull."""
+    factor, _, precision = _factorize(model)
+    firsts, paths, zero = factor.starts[:-1], np.array(linears, order="C"), np.zeros(linears.shape[1:])
+    first = model.first_root @ linalg.invert(precision)[0] @ model.first_root.mT
+    for path in paths:
+        _gather(factor, plain(model.blocks[-1]), zero, path, shocks := np.zeros((len(zero), model.root.shape[-1])))
+        path[firsts] = linalg.apply(first, path[firsts])
+        _advance(factor, zero, path, shocks)
+    return paths
+
+
 def sample_paths(model: Model, normals: np.ndarray) -> np.ndarray:
     """Joint draws of the path less its mean (draws, T, D), from standard `normals` of that shape."""
     factor, _, precision = _factorize(model)

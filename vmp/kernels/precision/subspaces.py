@@ -37,7 +37,7 @@ class _Solved(NamedTuple):
     whitener: np.ndarray  # `removed` is this times the constraints' solutions
 
 
-def _whitened(gram: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def whitened(gram: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The inverse Cholesky factors and the log determinants; NaN if a matrix is not positive definite."""
     try:
         root = np.linalg.cholesky(gram)
@@ -46,7 +46,7 @@ def _whitened(gram: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.linalg.inv(root), 2 * np.log(linalg.diagonal(root)).sum(-1)
 
 
-def _products(factor: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+def products(factor: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
     """(..., entries) of `factor' factor`, a few of its rows at a time."""
     total, step = np.zeros(factor.shape[:-2] + rows.shape), max(1, _TILE // max(len(rows), 1))
     for start in range(0, factor.shape[-2], step):
@@ -84,12 +84,12 @@ class ConstrainedPattern(Pattern):
         sides[1 + count + np.arange(len(pins)), ..., pins] = 1.0
         solved, selected, logdet = super().moments(stiffened, sides)
         location, across, pinned = solved[0], *np.split(np.moveaxis(solved[1:], 0, -2), [count], -2)
-        whitener, volume = _whitened(self._constraints(across))
+        whitener, volume = whitened(self._constraints(across))
         removed = whitener @ across
         off = self._constraints(location if self.through is None else location - self.through)
         location = location - (linalg.apply(whitener, off)[..., None, :] @ removed)[..., 0, :]
         pinned = (pinned - removed[..., pins].mT @ removed) * np.sqrt(stiffness)[..., None]
-        loosener, slack = _whitened(np.eye(len(pins)) - pinned[..., pins] * np.sqrt(stiffness)[..., None, :])
+        loosener, slack = whitened(np.eye(len(pins)) - pinned[..., pins] * np.sqrt(stiffness)[..., None, :])
         added = loosener @ pinned
         pull = linalg.apply(loosener, np.sqrt(stiffness) * location[..., pins])
         location = location + (pull[..., None, :] @ added)[..., 0, :]
@@ -99,7 +99,7 @@ class ConstrainedPattern(Pattern):
         if self.subspace is None:
             return super().moments(values, linear)
         found = self._solved(values, linear)
-        added, removed = (_products(x, self.rows, self.columns) for x in (found.added, found.removed))
+        added, removed = (products(x, self.rows, self.columns) for x in (found.added, found.removed))
         return found.location, found.selected - removed + added, found.logdet
 
     def noise(self, values: np.ndarray, rng: np.random.Generator, samples: int) -> np.ndarray:
@@ -123,7 +123,7 @@ class ConstrainedPattern(Pattern):
             return super().inverse_at(values, selected, rows, columns)
         found = self._solved(values)
         flat = (np.moveaxis(x, -2, 0).reshape(x.shape[-2], found.location.size) for x in (found.added, found.removed))
-        added, removed = (_products(x, rows, columns) * (rows // self.size == columns // self.size) for x in flat)
+        added, removed = (products(x, rows, columns) * (rows // self.size == columns // self.size) for x in flat)
         return super().inverse_at(found.stiffened, found.selected, rows, columns) - removed + added
 
     def log_pivots(self, values: np.ndarray) -> np.ndarray:
