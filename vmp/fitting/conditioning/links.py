@@ -219,7 +219,7 @@ def _covariance(posterior: Posterior, a: Variable, b: Variable) -> np.ndarray:
 def skewed(engine: Engine, nodes: list[FactorNode], known: FactorGraph) -> list[Skew]:
     """The badly skewed coefficients that are not alike, the worst first. `known` observes the global spreads."""
     posterior, skews, kept = Posterior.of(engine), list[Skew](), list[Skew]()
-    for node in nodes:
+    for node in (x for x in nodes if not engine.widest_input(x) < _WIDE):  # no coefficient moves a predictor further
         with suppress(Unsuited), np.errstate(all="ignore"):
             skews += _skews(by_quadrature(known[node.name], known), posterior, known)
     covariance = cache(partial(_covariance, posterior))

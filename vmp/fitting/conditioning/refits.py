@@ -147,11 +147,14 @@ class Points:
     @cached_property
     def posteriors(self) -> list[Posterior]:
         each = vars(self)["_beliefs"]
-        steps = (node for name in self.values for node in self.graph.factors_of(name) if node.steps)
-        if any(isinstance(x.family, Gaussian) and x.name in self.values for node in steps for x in node.parents):
-            # A chain's belief may be stated in terms of its transitions, which then differ from point to point.
+        if self._vary_transitions():
             return [posteriors_of(self.graph_at(k), [beliefs])[0] for k, beliefs in enumerate(each)]
         return posteriors_of(self.graph, each)
+
+    def _vary_transitions(self) -> bool:
+        """Whether a chain's differ from point to point. Its belief may be stated in terms of them."""
+        steps = (node for name in self.values for node in self.graph.factors_of(name) if node.steps)
+        return any(isinstance(x.family, Gaussian) and x.name in self.values for node in steps for x in node.parents)
 
     def graph_at(self, position: int) -> FactorGraph:
         return observing(self.graph, {name: x[position] for name, x in self.values.items()})
@@ -171,10 +174,13 @@ class ExactPoints(Points):
     def posteriors(self) -> list[Posterior]:
         if "_beliefs" in vars(self):
             return super().posteriors
-        found = []
+        found, count = [], len(next(iter(self.values.values())))
         with using_threads():
-            for position in range(len(next(iter(self.values.values())))):
-                engine = Core(self.graph_at(position))
+            shared = Core(self.graph, changing=self.values) if count > 1 and not self._vary_transitions() else None
+            for position in range(count):
+                engine = shared or Core(self.graph_at(position))
+                if shared and position:
+                    shared.move_to({name: x[position] for name, x in self.values.items()})
                 for block in engine.blocks:
                     engine.update(block)
                 found.append(Posterior.of(engine))
