@@ -11,7 +11,6 @@ from .fitting.engine import Engine
 from .fitting.fit import Fit, on_host
 from .fitting.network import fit_network
 from .fitting.refitting import Engines
-from .fitting.search.restarts import search
 from .fitting.settings import Schedule, Settings
 from .graph.factor import VMP, require_rule
 from .graph.factor_graph import FactorGraph
@@ -127,11 +126,9 @@ def infer(
         if client is not None:
             if device != "cpu":
                 raise ModelError("a run uses either a cluster or a GPU. Leave out client or device.")
-            if require_rule(rule) not in (None, VMP):
-                raise ModelError("a cluster keeps no stored messages. Leave out rule or client.")
-            from .scale.distributed import distributed_engine
+            from .scale.distributed import fit_on_cluster
 
-            return finished(search(*distributed_engine(graph, q, seed, init, over, client, settings)))
+            return finished(fit_on_cluster(graph, q, require_rule(rule), seed, init, over, client, settings))
         if over is not None:
             raise ModelError("over= splits the data among client's workers. For minibatches, use infer_stochastic.")
         with Engines(graph, reuse=device == "cpu" and callback is None) as engines:

@@ -146,6 +146,9 @@ def test_messages_follow_a_moved_origin(joint):
     assert far.log_evidence == pytest.approx(near.log_evidence, abs=1e-4)
 
 
-def test_drivers_refuse_a_declared_rule():
-    with pytest.raises(vmp.ModelError, match="p\\(y\\).*minibatches"):
-        vmp.infer_stochastic(probit(), over="row", batch_size=4)
+def test_minibatches_reach_the_fixed_point_of_a_declared_rule():
+    fit = vmp.infer_stochastic(probit(), over="row", batch_size=4, epochs=40)
+    whole = vmp.infer(probit(), q="mean-field")
+    assert fit["b"].mean == pytest.approx(whole["b"].mean, abs=0.05 * whole["b"].sd)
+    assert fit["b"].sd == pytest.approx(whole["b"].sd, rel=0.03)
+    assert fit.log_evidence == pytest.approx(whole.log_evidence, abs=0.02)

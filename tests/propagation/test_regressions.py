@@ -177,15 +177,14 @@ def test_under_a_gate(name):
 
 
 @pytest.mark.parametrize("name", ["tobit", "ordered probits"])
-def test_minibatches_and_streams_take_vmp(name):
+def test_minibatches_and_streams_come_near_the_whole_fit(name):
     factor, y, _ = LIKELIHOODS[name]
     g = regression(factor, y)
     whole, stream = vmp.infer(g), vmp.Stream(regression(factor, y[:15], X[:15]), over="row")
     stream.update({"x": X[15:], "y": y[15:]})
-    for fit in (vmp.infer_stochastic(whole.graph, over="row", batch_size=15), stream.posterior()):
-        assert fit.approximation["p(y)"].form == "VMP"
+    for fit in (vmp.infer_stochastic(g, over="row", batch_size=15), stream.posterior()):
         assert (abs(fit["w"].mean - whole["w"].mean) < 0.5 * whole["w"].sd).all()
-    with pytest.raises(vmp.ModelError, match="p\\(y\\).*streams"):
+    with pytest.raises(vmp.ModelError, match="p\\(y\\).*split"):
         vmp.Stream(regression(learned("probits"), LEVELS, rule="ep"), over="row")
 
 

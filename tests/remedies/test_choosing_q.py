@@ -201,9 +201,9 @@ def test_ep_for_a_factor_that_cannot_take_it(way):
 
 @follows("Leave out rule=", "fit all the data at once, with vmp.infer")
 def test_ep_in_minibatches(way):
-    g, row, a, _ = graph()
-    g.add("bit", vmp.Bernoulli(probits=a), row, observed=BITS, rule=None if way == 1 else "ep")
-    return g if way == 2 else vmp.infer_stochastic(g, over="row", batch_size=3)
+    g, _, a, _ = graph()
+    g.add("bit", vmp.Bernoulli(probits=a), observed=1, rule=None if way == 1 else "ep")
+    return seen(g, a) if way == 2 else vmp.infer_stochastic(seen(g, a), over="row", batch_size=3)
 
 
 @follows("Give it a known value")

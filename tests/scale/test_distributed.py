@@ -13,6 +13,7 @@ from scipy import sparse
 
 import vmp
 from vmp.graph.data import partitions
+from vmp.scale import response
 
 from . import models
 from .models import OVER
@@ -25,7 +26,7 @@ from vmp.scale.distributed import coordinator as module  # noqa: E402
 from vmp.scale.distributed import remote  # noqa: E402
 
 pytestmark = [pytest.mark.filterwarnings("ignore::vmp.ConvergenceWarning"), pytest.mark.xdist_group("cluster")]
-PLAIN = {"tol": 0, "max_sweeps": 3, "restarts": 1, "accelerate": False, "rule": "vmp"}  # a cluster has no other rule
+PLAIN = {"tol": 0, "max_sweeps": 3, "restarts": 1, "accelerate": False, "rule": "vmp"}
 
 
 @pytest.fixture(scope="module")
@@ -181,6 +182,7 @@ def test_the_client_never_holds_a_parquet_data_set(name, client, tmp_path, monke
         return results
 
     monkeypatch.setattr(module, "_EXACT_START", 10_000)
+    monkeypatch.setattr(response, "_WHOLE", 10_000)
     monkeypatch.setattr(partitions, "_ROWS", (500, 500))
     with dask.config.set(scheduler=scheduler):
         graph = model(frames.read_parquet(tmp_path))

@@ -24,7 +24,7 @@ def plain(graph, sweeps, **options):
 
 @pytest.mark.parametrize("model", OVER)
 def test_a_full_batch_step_of_size_one_is_a_sweep(model):
-    graph = model(48)
+    graph = model(480 if model is models.logistic else 48)  # whose few rows would take EP
     fit, batch = vmp.infer_stochastic(graph, OVER[model], 10**6, epochs=2, step_size=1), plain(graph, 2, rule="vmp")
     np.testing.assert_allclose(fit.trace, batch.trace, rtol=1e-11)
     for name in batch:

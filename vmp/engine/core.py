@@ -85,7 +85,7 @@ class Core:
         self.batching = self._folded() if q is None else choose_q(self.graph, q, self._folded)
         if q is not None:
             choose_rules(self.batching)
-        self._rules = {} if self.shard else rules_of(self.batching)
+        self._rules = rules_of(self.batching)
         self._compile(self.shard.first_origins(self.batching.graph) if self.shard else {})
         self.names = Names(self.batching, self.program)
         self.blocks: tuple[Block, ...] = self.names.blocks

@@ -6,6 +6,7 @@ import numpy as np
 
 from .blocks import Block
 from .qfactors.base import Key, QFactor
+from .rules.base import StoredMessages
 
 NamedMessages = dict[tuple[str, str], np.ndarray]  # by the names of a variable and a statistic, which shards share
 
@@ -15,6 +16,9 @@ class Remote(Protocol):
 
     def stand_ins(self, local: list[QFactor]) -> dict[QFactor, QFactor]:
         """Called for each compilation: a q-factor that is not `at_hand` for each one whose beliefs stay there."""
+
+    def stored_stand_ins(self, twins: list[StoredMessages]) -> list[StoredMessages]:
+        """Likewise, for the stored messages of each local factor."""
 
     def message(self, qfactor: QFactor, key: Key) -> np.ndarray:
         """To a local q-factor that is updated here."""

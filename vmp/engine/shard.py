@@ -19,10 +19,11 @@ from .local import fit_locally
 from .qfactors.base import Key, Messages, QFactor
 from .qfactors.inbox import Inbox
 from .remote import NamedMessages, Remote
+from .rules import passing
 from .stepping import ROUNDING
 from .updating import take_step
 
-_MOST_ROUNDS = 200
+_MOST_ROUNDS, _MOST_PASSES = 200, 30
 _UNSEEN = 0.5  # observations
 ROUGHLY = 1e-2  # nats a row: settled well enough for a step that is noisy anyway
 
@@ -87,6 +88,7 @@ class Shard:
     """
 
     engine: Any
+    _holding = False
 
     def __init__(
         self,
@@ -161,6 +163,8 @@ class Shard:
                 ]
                 self._connect(qfactor)
         self.shared = list(self._inboxes)
+        self.stored = list(program.stored.values())  # all of local factors
+        self._unsent = [stored.values() for stored in self.stored]
         self._energies: dict[bool, Operand] = {}
         elsewhere = self.global_qfactors if self._follows else [x for x in program.qfactors if not x.at_hand]
         return Centring(program, self.scale, {variable for x in elsewhere for variable in x.variables})
@@ -181,6 +185,7 @@ class Shard:
         program.qfactor_of = {variable: stand_ins.get(x, x) for variable, x in program.qfactor_of.items()}
         program.position = {qfactor: position for position, qfactor in enumerate(program.qfactors)}
         program.incoming |= {other: program.incoming[qfactor] for qfactor, other in stand_ins.items()}
+        program.stored = dict(zip(program.stored, remote.stored_stand_ins(list(program.stored.values()))))
 
     def _connect(self, qfactor: QFactor) -> None:
         """Gives a shared q-factor inboxes that mix its messages, also for statistics that only other data speaks to."""
@@ -268,6 +273,10 @@ class Shard:
         if self.engine.remote:
             return self.engine.remote.local_elbo()
         return self._energy(True) + sum(qfactor.entropy() for qfactor in self.local_qfactors)
+
+    def corrections(self, bound: bool) -> float:
+        """What the stored messages add to `local_elbo`, for a true `bound` or else for their estimate."""
+        return (passing.bound_correction if bound else passing.evidence_correction)(self._program)
 
     def global_elbo(self) -> float:
         return self._energy(False) + sum(qfactor.entropy() for qfactor in self.global_qfactors)
@@ -372,8 +381,39 @@ class Shard:
 
     def settle(self, tol: float) -> None:
         """Fits the local q-factors afresh to the global ones, until a round gains less than `tol` nats a row."""
+        for stored, tables in zip(self.stored, self._unsent):
+            stored.commit(stored.first() or tables)
         variables = filter(self.is_local, self.compiled.variables)
-        fit_locally(self.engine, variables, math.sqrt(tol), _MOST_ROUNDS, self.local_elbo, tol * self.elements)
+        with self._held():
+            fit_locally(self.engine, variables, math.sqrt(tol), _MOST_ROUNDS, self.local_elbo, tol * self.elements)
+        self.match(max(tol, 1e-5))
+
+    def match(self, share: float) -> None:
+        """Passes the stored messages with the global beliefs held, until a move is this `share` of the first one.
+
+        At EP's fixed point the beliefs alone decide each message, so a piece need keep none between visits.
+        """
+        engine, first = self.engine, None
+        passed = [block for block in engine.blocks if block.factor]
+        with self._held(), np.errstate(all="ignore"):
+            for _ in range(_MOST_PASSES if passed else 0):
+                gain = sum(engine.stored(block).gains().sum() for block in passed)
+                for block in (x for x in engine.blocks if x.factor or self.is_local(x.anchor)):
+                    engine.update(block)
+                if gain <= share**2 * (first := gain if first is None else first) + 1e-20:
+                    break
+
+    @contextmanager
+    def _held(self) -> Iterator[None]:
+        self._holding = True
+        try:
+            yield
+        finally:
+            self._holding = False
+
+    def holds(self, qfactor: QFactor) -> bool:
+        """Whether a belief stays as it is, when the stored messages to it move."""
+        return self._holding and qfactor in self._inboxes
 
 
 def _shifted(qfactor: QFactor, messages: Messages, offsets: Origins) -> Messages:

@@ -5,42 +5,64 @@ The choice is made once, and every piece keeps it.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from ..engine.checks import check_graph
 from ..engine.choosing import choose_q
 from ..engine.choosing.barren import barren_variables, left_out
-from ..engine.rules.kinds import RULES, choose_rules, require_vmp
+from ..engine.rules.ep import ExpectationPropagation
+from ..engine.rules.groups import GroupQuadrature, grouping_of
+from ..engine.rules.kinds import RULES, choose_rules, declared_rule, require_vmp
 from ..fitting.conditioning.choosing import conditionable
 from ..graph.batching import Batching
 from ..graph.data.rebind import in_memory
-from ..graph.factor import VMP
+from ..graph.factor import VMP, traits_of
 from ..graph.factor_graph import FactorGraph
 from ..graph.groups import AUTO, CHAIN, FACTORIZED, GAUSSIAN, PREDICTIVE, Group, Groups
 from ..graph.nodes import Variable, sizes
 from .split import Split
 
 Apart = Callable[[Variable], bool]
+Rules = dict[str, tuple[str, str]]
 _MOST_PAIRS = 2**12  # of looked-up elements, in a joint that lists each pair that any batch has multiplied
+_FEW_ROWS, _FEW_EACH = 5000, 16  # in all, for EP to be better than VMP; and in a group, for quadrature to be
+_SMALLER = "So sds may be smaller than those of a run on all the data at once"
+_UNSKEWED = "; the data comes in pieces, which leaves out any skew of their marginals"
+EP = ExpectationPropagation.name
+
+
+class Plan(NamedTuple):
+    """What a driver does after its run: whether it `responds` linearly, and what may be `conditioned` on."""
+
+    responds: bool = False
+    conditioned: Collection[str] = ()
 
 
 def choose(
-    split: Split, q: str, sample: FactorGraph | None = None, apart: Apart | None = None, predicts: bool = True
+    split: Split,
+    q: str,
+    sample: FactorGraph | None = None,
+    apart: Apart | None = None,
+    predicts: bool = True,
+    stores: Collection[str] = (),
+    rule: str | None = None,
+    plan: Callable[[Split], Plan] = lambda _: Plan(),
 ) -> None:
     """Sets the groups of `split.graph`, and of the `sample` that they are chosen on in place of all the data.
 
     With `apart`, no engine sees all the rows: the global variables for which it is true stay out of chosen groups, and
     so do those whose pairs would grow with the data. Without `predicts`, no variable is left to its predictive.
+    The driver `stores` EP's messages for some factors, if `infer` would with this `rule`. `plan` is asked last.
     """
     graph = in_memory(split.graph if sample is None else sample)
     graph.groups = declared = graph.groups.declared()
     check_graph(graph)
-    require_vmp(graph, "minibatches, streams and clusters")
     predicted = _predicted(graph) if q == AUTO and predicts else {}
     fitted = graph.without(predicted)
     fitted.rule = VMP  # so that no group counts on stored messages
-    rules = _rules_left_out(choose_q(fitted, q, lambda: Batching(fitted, split.names)))
+    rules = _rules(choose_q(fitted, q, lambda: Batching(fitted, split.names)), split, stores, rule)
     groups = Groups(declared)
     if predicted:
         groups.add(Group(PREDICTIVE, tuple(predicted), reason="nothing that is observed depends on them"))
@@ -50,32 +72,58 @@ def choose(
                 groups.add(part)
     for target in (split.graph, split.graph if sample is None else sample):
         target.q, target.groups = q, groups.mapped(lambda node: target.nodes.get(node.name))  # noqa: B023
+    rules = (_left_out(fitted, split, plan(split)) if q == AUTO else {}) | rules
+    for target in (split.graph, split.graph if sample is None else sample):
         target.rule, target.rules = None, rules
 
 
-def chosen(graph: FactorGraph, q: str) -> FactorGraph:
-    """A copy with the groups that `infer` would choose, for data that is one piece."""
-    graph = in_memory(graph)
+def chosen(split: Split, q: str, plan: Callable[[Split], Plan]) -> FactorGraph:
+    """The split's graph, loaded and with the groups that `infer` would choose, for data that is one piece."""
+    graph = in_memory(split.graph)
     check_graph(graph)
-    require_vmp(graph, "minibatches, streams and clusters")
     graph.rule = VMP
-    graph.rules = _rules_left_out(choose_q(graph, q, lambda: Batching(graph)))
+    graph.rules = _rules(choose_q(graph, q, lambda: Batching(graph)), split, split.local)
+    if q == AUTO:
+        graph.rules = _left_out(graph, split, plan(Split(graph, split.over))) | graph.rules
     return graph
 
 
-def _rules_left_out(batching: Batching) -> dict[str, tuple[str, str]]:
-    """A record of the factors that `infer` would give another rule than VMP, and of what it might condition on."""
-    batching.original.rule = None
+def _rules(batching: Batching, split: Split, stores: Collection[str], rule: str | None = None) -> Rules:
+    """Each factor's rule, with a record of those that `infer` would give another."""
+    (graph := batching.original).rule = rule
     choose_rules(batching)
-    graph, titles = batching.original, {kind.name: kind.title for kind in RULES} | {"ep": "EP", "bp": "BP"}
-    why = "{} would store a message for each element, and the data comes in pieces"
-    rules = {name: (VMP, own if x == VMP else why.format(titles[x])) for name, (x, own) in graph.rules.items()}
-    if graph.q == AUTO and (given := conditionable(graph)):
-        why = (
-            f"the data comes in pieces, which leaves out conditioning on {_listed(tuple(x.name for x in given))}, and "
-            "linear response. So sds may be smaller than those of a run on all the data at once"
-        )
-        rules = {node.name: (VMP, why) for x in given for node in graph.densities(x)} | rules
+    stores = {name for name, (own, _) in graph.rules.items() if own == EP and name in stores}
+    require_vmp(graph, "this split of the data", stores)
+    titles, rules = {kind.name: kind.title for kind in RULES} | {"ep": "EP", "bp": "BP"}, Rules()
+    is_sample = graph[split.over.name].size < split.over.size
+    for name, (own, why) in graph.rules.items():
+        declared = declared_rule(graph[name], graph) is not None
+        if own == VMP or declared or (name in stores and rule):
+            rules[name] = own, why
+        elif own != EP or not is_sample or split.elements <= _FEW_ROWS:  # else it is only the sample that has few
+            pieces = VMP, f"{titles[own]} would store a message for each element, and the data comes in pieces"
+            rules[name] = (own, why + _UNSKEWED) if name in stores else pieces
+    return rules
+
+
+def _left_out(graph: FactorGraph, split: Split, plan: Plan) -> Rules:
+    """A record of what `infer` might do after its run, and this one cannot."""
+    rules, rows = Rules(), [node for node in graph.factors if node.name in split.local]
+    given = [x for x in conditionable(graph) if x.name not in plan.conditioned]
+    why = f"the data comes in pieces, which leaves out conditioning on {_listed(tuple(x.name for x in given))}"
+    why += "; linear response stands in for it" if plan.responds else ", and linear response. " + _SMALLER
+    rules |= {node.name: (VMP, why) for x in given for node in graph.densities(x)}
+    latent = (x for x in graph.variables if x.observed is None and graph.groups.kind_of(x) != PREDICTIVE)
+    if not (given or plan.responds) and len({graph.groups.of(x) or x for x in latent}) > 1:
+        why = "the data comes in pieces, which leaves out linear response. " + _SMALLER
+        rules |= {node.name: (VMP, why) for node in rows}
+    for node in (x for x in rows if not GroupQuadrature.obstacle(x, graph) and not traits_of(x).gaussian):
+        effect, whole = grouping_of(node, graph).effect, split.graph
+        if math.prod(sizes(whole[node.name].plates)) < _FEW_EACH * math.prod(sizes(whole[effect.name].plates)):
+            why = (
+                f"the data comes in pieces, which leaves out {GroupQuadrature.title}. So their spread may be too small"
+            )
+            rules[node.name] = VMP, why
     return rules
 
 

@@ -222,7 +222,10 @@ class Split:
         def is_leaf(x: Any) -> bool:
             return x in self.sources and not x.shape and all(node.out is x for node in graph.factors_of(x))
 
-        others = [*(x for x in graph.variables if not is_leaf(x)), *(x for x in graph.factors if not is_leaf(x.out))]
+        others: list[Any] = [
+            *(x for x in graph.variables if not is_leaf(x)),
+            *(x for x in graph.factors if not is_leaf(x.out)),
+        ]
         taken = {*(plate for x in others for plate in x.plates), *self.lookups.values()}
         return {x for x in self.plates if x not in taken and x.lengths is None}
 

@@ -1,7 +1,7 @@
 """The `Fit` of a run that never held all the local beliefs in one place."""
 
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -10,18 +10,25 @@ from ..engine.core import Core
 from ..engine.shard import Globals, Shard
 from ..errors import ModelError
 from ..fitting import saving
+from ..fitting.engine import Engine
 from ..fitting.fit import Fit
-from ..graph.groups import PREDICTIVE
+from ..graph.groups import AUTO, PREDICTIVE
 from ..graph.nodes import Variable
 from ..kernels.threads import using_threads
 from ..posterior.approximation import Approximation
+from ..posterior.beliefs import entries
+from ..posterior.correction.choosing import MOST_ROWS, coupled
+from ..posterior.correction.shifts import Corrections
 from ..posterior.marginal import Marginal
 from .minibatches import Shards
+from .response import UNCORRECTED, carried, is_small, on_sample, sample_size, solved
 from .split import Split
 
 _PIECE = 2**19  # numbers that are read at once
 _LARGE = 2**24  # numbers; more data than this is not loaded for a picture
 _TOL = 1e-7  # nats a row
+_CORRECTED = "_corrections", "_uncorrected"
+ENDED = "converged", "max_sweeps", "epochs"
 
 
 class SplitFit(Fit):
@@ -30,7 +37,7 @@ class SplitFit(Fit):
     """
 
     traffic: Any = None  #: on a cluster, the requests and bytes of the run
-    _uncorrected = "its linear response needs all the data at once. To wait for it, use summary(correct=True)."
+    _uncorrected = UNCORRECTED
 
     def __init__(
         self, split: Split, part: Fit, known: Globals, widened: bool = False, gather: Callable[[], Core] | None = None
@@ -38,29 +45,62 @@ class SplitFit(Fit):
         """`part` is a fit to some of the rows that has the global beliefs, which are also `known`.
 
         If the split was `widened` from the one asked for, its local beliefs are saved as global ones are.
-        `gather` gives an engine with all the local beliefs, if they exist somewhere and need not be fitted afresh.
+        `gather` gives an engine with all the local beliefs, if they exist somewhere; `part` then has the whole ELBO.
         """
         self.graph, self.history, self.updates = split.graph, part.history, part.updates
         self._split, self._known, self.part, self._widened = split, known, part, widened
         self._gather = gather
+        if gather:
+            self._bound = [part.elbo, part.log_evidence, part.elbo_se]
+            self.elbo = part.elbo
         self.deferred = split.local if split.entries > _LARGE else frozenset()
 
     @cached_property
-    def _bound(self) -> tuple[float, float]:
-        """The ELBO and its standard error."""
-        split, shards, total, error = self._split, Shards(self._split), 0.0, 0.0
+    def _bound(self) -> list[float]:
+        """The ELBO, the estimate of the log evidence, and their standard error."""
+        split, shards, totals = self._split, Shards(self._split), np.zeros(3)
         with using_threads():
             for units in split.even(1 + split.entries // _PIECE):
                 shard = shards.on(np.arange(units.start, units.stop), self._known)
                 shard.settle(_TOL)
-                total, error = total + shard.local_elbo(), error + shard.engine.elbo_se()
-        shard.engine.require_possible(total)
-        return total + shard.global_elbo(), error
+                totals += [*(shard.local_elbo() + shard.corrections(x) for x in (True, False)), shard.engine.elbo_se()]
+        shard.engine.require_possible(totals[1])
+        return (totals + shard.global_elbo() * np.array([1, 1, 0])).tolist()
 
     elbo: Any = cached_property(lambda self: self._bound[0])
-    elbo_se: Any = cached_property(lambda self: self._bound[1])
+    log_evidence: Any = cached_property(lambda self: self._bound[1])
+    elbo_se: Any = cached_property(lambda self: self._bound[2])
     saved: Any = property(lambda self: self._whole.saved)
     _posterior: Any = property(lambda self: self._whole._posterior)
+
+    @cached_property
+    def _corrections(self) -> Corrections:
+        split, size = self._split, sample_size(self._split)
+        if self.graph.q != AUTO:
+            return Corrections()
+        if self._is_local_fit:
+            return self._whole._corrections
+        moving = [x for x in coupled(self.part) if size == split.size or x.name not in split.local]
+        if not (size and moving and self.stop_reason in ENDED) or entries(moving[0]) > MOST_ROWS:
+            still = {x.name for x in self.graph.variables} - {x.name for x in moving} - split.local
+            return Corrections(notes=dict.fromkeys(still, ""), otherwise=UNCORRECTED)
+        if size == split.size:
+            return carried(*solved(self._resumed), self)
+        return carried(*solved(partial(on_sample, self.at_hand, size, self._known), split.local), self)
+
+    @property
+    def _is_local_fit(self) -> bool:
+        """Whether all of q is at an optimum, and small enough to be corrected as a local run's is."""
+        return self.converged and is_small(self._split)
+
+    def _resumed(self) -> Engine:
+        (engine := Engine.unstarted(self._whole.graph)).load(self.saved)
+        return engine
+
+    @property
+    def at_hand(self) -> Split:
+        """The rows that a sample can be drawn from. A cluster, which may have gone, left some on the client."""
+        return Split(self.part.graph, self._split.over) if self.traffic else self._split
 
     @property
     def approximation(self) -> Approximation:
@@ -80,7 +120,8 @@ class SplitFit(Fit):
         """An ordinary fit, on all the data."""
         with using_threads():
             fit = Fit(self._whole_engine(), self.history)
-        fit.elbo, fit._uncorrected = self.elbo, self._uncorrected
+        fit.elbo, fit.log_evidence = self.elbo, self.log_evidence
+        fit._uncorrected = "" if self._is_local_fit else UNCORRECTED
         return fit
 
     def __getitem__(self, name: Any) -> Marginal:
@@ -109,7 +150,7 @@ class SplitFit(Fit):
         saving.save(self, path, part=None if self._widened else (self.part, self._split.local), **options)
 
     def __reduce__(self) -> Any:
-        return Fit.__new__, (Fit,), self._whole.__getstate__()
+        return Fit.__new__, (Fit,), self._whole.__getstate__() | {x: getattr(self, x) for x in _CORRECTED}
 
     def __repr__(self) -> str:
         if "elbo" in vars(self):

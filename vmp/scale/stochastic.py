@@ -22,15 +22,17 @@ from ..graph.groups import AUTO
 from ..kernels.device import is_on, using_device
 from ..kernels.threads import using_threads
 from ..options import generator, require_count
-from .choosing import choose, chosen
+from .choosing import Plan, choose, chosen
 from .minibatches import Shards
 from .pilot import pilot
+from .response import sample_size
 from .split import Split
 from .split_fit import SplitFit, global_start
 
 StepSize = Callable[[int], float]
 
 _AT_ONCE = 2**15  # units that are shuffled
+_CLOSELY = 1e-5  # nats a row. Natural-gradient steps all stop short on one side, which no averaging undoes.
 _PILOT_UNITS = 8192
 _PILOT_ENTRIES = 2**18
 _PILOT_SWEEPS = 5, 200
@@ -139,6 +141,10 @@ def _by_groups(split: Split, batch_size: int) -> Split:
     return split
 
 
+def _plan(split: Split) -> Plan:
+    return Plan(sample_size(split) > 0)
+
+
 class Stochastic:
     """A run of `total` steps, of which `steps` are done. `posterior()` is q as it is now."""
 
@@ -156,7 +162,8 @@ class Stochastic:
         if step_size is not None and not callable(step_size):
             _checked(step_size)
         self._began, self._rng = time.perf_counter(), generator(seed)
-        self._asked, self._split = split, _by_groups(split, batch_size)
+        self._split = _by_groups(split, batch_size)
+        self._widened = self._split is not split
         self._per_epoch = min(math.ceil(split.over.size / batch_size), self._split.size)
         self.total, self.history = math.ceil(epochs * self._per_epoch), History()
         self._batches = batches(self._split.size, self._per_epoch, self._rng)
@@ -179,9 +186,10 @@ class Stochastic:
             size = max(split.size // self._per_epoch, min(split.size // 4, _PILOT_UNITS, affordable))
             size = min(max(size, split.fewest * split.size // split.elements), split.size)
             graph, init = split.subgraph(split.sample(size, self._rng)), global_start(split, init)
-            choose(split, q, graph, apart=lambda _: False)
+            choose(split, q, graph, apart=lambda _: False, stores=split.local, plan=_plan)
         else:
-            graph = chosen(graph, q)
+            graph = chosen(split, q, _plan)
+            self._split = Split(graph, split.over)
         self._shard = shard = Shard(graph, split.names, scale=split.size / size)
         work = sum(qfactor.weight * getattr(qfactor.variables[0].family, "states", 1) for qfactor in shard.qfactors)
         sweeps = int(np.clip(_PILOT_WORK // max(work, 8 * shard.elements), *_PILOT_SWEEPS))
@@ -198,7 +206,7 @@ class Stochastic:
         now = {key: x for qfactor in shard.shared for key, x in named(qfactor.natural(qfactor.belief)).items()}
         shard.weigh(combined((1 - size, now)), size, size * shard.scale)
         for block in shard.engine.blocks:
-            if local or not shard.is_local(block.anchor):
+            if local or not (block.factor or shard.is_local(block.anchor)):
                 shard.engine.update(block)
         shard.weigh({})
 
@@ -208,11 +216,12 @@ class Stochastic:
         if not whole:
             units = next(self._batches)
             self._shard = self._shards.on(units, known)
-            self._shard.settle(ROUGHLY)
+            stepped = any(map(self._shard.engine.is_stepped, self._shard.local_qfactors))
+            self._shard.settle(_CLOSELY if stepped else ROUGHLY)
         shard, history = self._shard, self.history
         self._sweep(size, local=whole)
         with np.errstate(all="ignore"):
-            estimate = shard.global_elbo() + shard.scale * shard.local_elbo()
+            estimate = shard.global_elbo() + shard.scale * (shard.local_elbo() + shard.corrections(bound=False))
         shard.engine.require_possible(estimate if math.isfinite(estimate) else shard.engine.elbo())
         self._updates, shard.engine.updates = self._updates + shard.engine.updates, 0
         history.trace.append(estimate)
@@ -240,7 +249,7 @@ class Stochastic:
         fit, known = Fit(self._shard.engine, history), self._shard.known()
         if is_on():
             fit, known = on_host(fit), deepcopy(known)
-        return fit if self._per_epoch == 1 else SplitFit(self._split, fit, known, self._split is not self._asked)
+        return SplitFit(self._split, fit, known, self._widened, fit.resume if self._per_epoch == 1 else None)
 
 
 def _shuffled(positions: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:

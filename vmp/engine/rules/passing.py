@@ -68,7 +68,7 @@ def _pass_in_turn(engine: "Core", block: Block, elements: np.ndarray | None, ste
 
 def _receiving(engine: "Core", block: Block, elements: np.ndarray | None) -> Iterator[tuple[Block, np.ndarray | None]]:
     stored = engine.stored(block)
-    for qfactor in stored.receivers:
+    for qfactor in (x for x in stored.receivers if not (engine.shard and engine.shard.holds(x))):
         reached = None if elements is None else stored.reached(qfactor, elements)
         yield from ((own, reached) for own in engine.blocks_of[qfactor.variables[0]])
 

@@ -190,7 +190,9 @@ class Cluster:
         paused = 0
         while future is not None:
             try:
-                return future.result(_PATIENCE if future.done() else _POLL)
+                if not future.done():
+                    future.exception(_POLL)  # only waits: to time out while fetching would cancel other fetches
+                return future.result(_PATIENCE)
             except Forgotten:
                 place.known = set()
                 return None

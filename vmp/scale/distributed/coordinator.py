@@ -16,6 +16,7 @@ from ...engine.blocks import Block
 from ...engine.core import Core
 from ...engine.qfactors.base import Key, QFactor
 from ...engine.remote import NamedMessages
+from ...engine.rules.base import StoredMessages
 from ...engine.shard import Shard, combined
 from ...engine.transfer import natural_of, row_arrays
 from ...errors import ModelError
@@ -23,6 +24,7 @@ from ...families.categorical import Discrete
 from ...fitting.engine import Engine
 from ...fitting.fit import Fit
 from ...fitting.history import History
+from ...fitting.search.restarts import search
 from ...fitting.settings import Settings
 from ...fitting.starts.start import Start
 from ...graph.data.partitions import Partitions
@@ -31,21 +33,22 @@ from ...graph.factor_graph import FactorGraph
 from ...graph.nodes import Variable
 from ...kernels.contraction.tensors import Cell
 from ...options import generator
-from ..choosing import choose
+from ..choosing import Plan, choose
+from ..response import sample_size
 from ..split import Split
 from ..split_fit import SplitFit, global_start
 from .cluster import Cluster, Handle, Instruction, Traffic, request
 from .remote import RemoteQ, total
+from .stored import SummedMessages
 from .worker import Worker
 
 _EXACT_START = 2**25  # entries; the start of more than this that is not in memory sees a sample of about a tenth
 _MIRRORED = 2**20  # coordinates; a larger local belief never travels with a sweep
 
 
-def distributed_engine(
-    graph: FactorGraph, q: str, seed: Any, init: Any, over: Any, client: Any, settings: Settings
-) -> tuple[Engine, Settings]:
-    """The engine, and the settings that it can follow."""
+def fit_on_cluster(
+    graph: FactorGraph, q: str, rule: str | None, seed: Any, init: Any, over: Any, client: Any, settings: Settings
+) -> Fit:
     if settings.anneal:
         raise ModelError("anneal does not run on a cluster. Anneal a fit to a sample, and pass that as init=.")
     split = Split(graph, over)
@@ -53,8 +56,19 @@ def distributed_engine(
     sampled = split.entries > _EXACT_START and any(node.unloaded for node in split.arrays)
     if sampled and settings.moves:
         raise ModelError("moves need all the data on the client. Fit a sample with them, and pass that as init=.")
-    engine = Coordinator(split, client, q, seed, init, sampled, settings).engine
-    return engine, replace(settings, moves=False) if sampled else settings
+    coordinator = Coordinator(split, client, q, rule, seed, init, sampled, settings)
+    return search(coordinator.engine, replace(settings, moves=False) if sampled else settings)
+
+
+def _summable(split: Split) -> set[str]:
+    """The local factors whose stored messages go only to global Gaussians and their like, and so can be added up."""
+    local = (node for node in split.graph.factors if node.name in split.local)
+    read = {node.name: [x for x in node.variables if x.observed is None or x is not node.out] for node in local}
+    return {
+        name
+        for name, own in read.items()
+        if all(x.complete or not (x.is_discrete or x.name in split.local) for x in own)
+    }
 
 
 def _pairing_rows(split: Split) -> np.ndarray | None:
@@ -104,17 +118,26 @@ class Coordinator:
     """
 
     def __init__(
-        self, split: Split, client: Any, q: str, seed: Any, init: Any, sampled: bool, settings: Settings
+        self,
+        split: Split,
+        client: Any,
+        q: str,
+        rule: str | None,
+        seed: Any,
+        init: Any,
+        sampled: bool,
+        settings: Settings,
     ) -> None:
         self._sampled, rng, size = sampled, generator(seed), split.size
+        options: dict[str, Any] = {"stores": _summable(split), "rule": rule, "plan": lambda x: Plan(sample_size(x) > 0)}
         if sampled:
             units = split.sample(max(1, split.size * _EXACT_START // (10 * split.entries)), rng, runs=16)
             if (needed := _pairing_rows(split)) is not None:
                 units = np.union1d(units, needed)
             graph, size, init = split.subgraph(units), len(units), global_start(split, init)
-            choose(split, q, graph, apart=lambda variable: needed is None and bool(variable.plates))
+            choose(split, q, graph, apart=lambda variable: needed is None and bool(variable.plates), **options)
         else:
-            choose(split, q, graph := in_memory(split.graph))
+            choose(split, q, graph := in_memory(split.graph), **options)
         self.shard = shard = Shard(graph, split.names, scale=split.size / size, make=Engine.unstarted)
         self.engine = engine = shard.engine
         paired = (variable for name, _ in shard.pairs() for variable in shard.qfactor_of(name).variables)
@@ -133,7 +156,10 @@ class Coordinator:
         engine.start.begin(init)
         self._colours: dict[Block, Handle] = {}
         for block in engine.blocks:
-            if isinstance(qfactor := engine.qfactor(block), RemoteQ):
+            if block.factor:
+                block.shape = ()
+                vars(block).pop("size", None)
+            elif isinstance(qfactor := engine.qfactor(block), RemoteQ):
                 block.shape = qfactor.shape
                 vars(block).pop("size", None)
                 if block.elements is not None:
@@ -166,14 +192,21 @@ class Coordinator:
         self._answers: dict[Any, Cell] = {}
         return {qfactor: RemoteQ(qfactor, self) for qfactor in local if qfactor.variables[0] not in self._mirrored}
 
+    def stored_stand_ins(self, twins: list[StoredMessages]) -> list[StoredMessages]:
+        receivers = list(dict.fromkeys(qfactor for twin in twins for qfactor in twin.receivers))
+        self._receivers = receivers
+        return [SummedMessages(twin, self, receivers if twin is twins[0] else []) for twin in twins]
+
     @contextmanager
     def on_client(self) -> Iterator[None]:
         """Inside, the engine is an ordinary one with neutral beliefs. What it then holds is handed out."""
         shard = self.shard
         if self.engine.remote:
             shard.delegate(None, {})
+            shard.weigh({})
         yield
-        twins = shard.qfactors
+        twins, receivers = shard.qfactors, {x for stored in shard.stored for x in stored.receivers}
+        shard.weigh({key: x for qfactor in receivers for key, x in shard.local_messages(qfactor).items()})
         shard.delegate(self, {v: x for v, x in shard.origins.items() if v in self._mirrored or not shard.is_local(v)})
         for qfactor, twin in sorted(zip(shard.qfactors, twins), key=lambda pair: not pair[0].at_hand):
             if not isinstance(qfactor, RemoteQ):
@@ -211,9 +244,8 @@ class Coordinator:
         return self.cluster.handle(Worker.context, None, names, *map(self._on_workers, [None, *qfactors]))
 
     def _read_by(self, qfactor: QFactor | None, itself: bool) -> list[QFactor]:
-        return [
-            x for x in self.shard.qfactors if qfactor is None or x.source in qfactor.heard or (itself and x is qfactor)
-        ]
+        always = [*self._receivers, *[qfactor] * itself]
+        return [x for x in self.shard.qfactors if qfactor is None or x.source in qfactor.heard or x in always]
 
     def context(self, qfactor: QFactor | None = None, itself: bool = False) -> Handle:
         """The beliefs that the workers need for a q-factor's messages, or for anything."""
@@ -240,11 +272,19 @@ class Coordinator:
         return heard.arrays.get((key[0].name, key[1]), qfactor.inboxes[key].zeros())
 
     def local_messages(self, qfactor: QFactor) -> NamedMessages:
+        return {} if qfactor in self._receivers else self.summed_messages(qfactor)  # which then come from `outside`
+
+    def summed_messages(self, qfactor: QFactor) -> NamedMessages:
         return self._answer(
             Worker.local_messages, qfactor, itself=False, gather=lambda x: combined(*zip([1] * len(x), x))
         )
 
+    def corrections(self, bound: bool) -> float:
+        return self._answer(Worker.bound_correction if bound else Worker.evidence_correction)
+
     def local_energy(self, qfactor: QFactor) -> tuple[float, float]:
+        if qfactor in self._receivers:
+            return 0.0, 0.0
         return self._answer(Worker.local_energy, qfactor, gather=lambda x: tuple(np.sum(list(filter(None, x)), axis=0)))
 
     def local_elbo(self) -> float:
@@ -297,7 +337,7 @@ class Coordinator:
         remote = {x.variable.name: (x, x.belief) for x in qfactors if isinstance(x, RemoteQ)}
         gather = partial(_gathered, cluster, remote, Instruction(Worker.context, None, names, *beliefs))
         fit = SplitFit(cluster.split, Fit(engine, history), self.shard.known(), gather=gather)
-        fit.elbo, fit.elbo_se, fit.traffic = fit.part.elbo, fit.part.elbo_se, cluster.traffic
+        fit.traffic = cluster.traffic
         return fit
 
 

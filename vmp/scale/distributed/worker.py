@@ -12,10 +12,12 @@ from ...engine.remote import NamedMessages
 from ...engine.shard import ROUGHLY, Shard
 from ...engine.transfer import RowArrays, natural_of, receive, row_arrays, take_origins
 from ...errors import ModelError
+from ...graph.data.rebind import in_memory
 from ...graph.factor_graph import FactorGraph
 from ...kernels.threads import using_threads
 from ..split import Piece, on_piece
 
+_MATCHED = 1e-2  # of the stored messages' move
 _Context = tuple[dict[str, np.ndarray], dict[str, Any]]  # the global origins, and some q-factors' beliefs
 
 
@@ -57,10 +59,11 @@ class Worker:
     """
 
     def __init__(self, graph: FactorGraph, piece: Piece | None, plates: frozenset[str], names: frozenset[str]) -> None:
-        own = on_piece(graph, piece) if piece else graph.copy()
-        own.pairs = graph.pairs  # so that a joint has one layout on every shard
+        own = on_piece(graph, piece) if piece else in_memory(graph)
+        own.pairs, own.rules = graph.pairs, graph.rules  # so that a joint has one layout on every shard
         self.shard, self._made_from = Shard(own, plates, follows=True), (own, None, plates, names)
         self._results: dict[int, Any] = {}
+        self._matched: list[Any] = []  # the beliefs that the stored messages answer to
         for qfactor in self.shard.qfactors:
             if qfactor.variables[0].name not in names:
                 raise ModelError(
@@ -113,6 +116,10 @@ class Worker:
         for name, belief in beliefs.items():
             if (qfactor := self._qfactor(name)) is not None:
                 qfactor.commit(self._current(belief) if isinstance(belief, _Local) else belief)
+        heard = [qfactor.belief for stored in self.shard.stored for qfactor in stored.receivers]
+        if list(map(id, heard)) != list(map(id, self._matched)):
+            self.shard.match(_MATCHED)
+            self._matched = heard
         return self.shard
 
     def answer(self, name: str | None, context: _Context, question: Callable[..., Any], *arguments: Any) -> Any:
@@ -177,6 +184,12 @@ class Worker:
 
     def local_elbo(self) -> float:
         return self.shard.local_elbo()
+
+    def bound_correction(self) -> float:
+        return self.shard.corrections(bound=True)
+
+    def evidence_correction(self) -> float:
+        return self.shard.corrections(bound=False)
 
     def magnitude(self) -> float:
         return self.shard.magnitude()
