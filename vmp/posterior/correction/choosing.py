@@ -27,7 +27,7 @@ MOST_ROWS, MOST_VARIABLES = 1000, 200
 SLOW, REMEDY = "its linear response is too large to solve quickly.", " To wait for it, use summary(correct=True)."
 _NEGLIGIBLE = 1e-3  # of an sd
 _NARROWEST = 1e-4  # of q's variance
-_STORED = "its messages are stored, and they match its variance where linear response would correct it."
+_STORED = "there is no need, since stored messages such as EP's already match its variance."
 _UNFINISHED = "the run has not ended. To try all the same, use summary(correct=True)."
 _FAMILY = "its belief has a shape that a wider one would lose. For its corrected sd, use summary(correct=True)."
 
