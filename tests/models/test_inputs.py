@@ -7,6 +7,7 @@ import networkx as nx
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 from scipy import sparse, special
 
 import vmp
@@ -142,7 +143,7 @@ def test_networks_without_edges(size):
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda: models.gaussian_mixture(X[:, 0]), r"'X' has shape \(80,\)"),
+        (lambda: models.pca(X[:, 0], 1), r"'X' has shape \(80,\)"),
         (lambda: models.gaussian_mixture(X, 0), "components must be"),
         (lambda: models.gaussian_mixture(X, covariance="tied"), "'tied' is neither"),
         (lambda: models.pca(_with((2, 1), np.inf)), r"position \(2, 1\)"),
@@ -220,3 +221,10 @@ def test_categories_cannot_be_read_from_no_labels():
     ):
         with pytest.raises(vmp.DataError, match="holds no label"):
             build()
+
+
+@pytest.mark.parametrize("held", [np.asarray, pd.Series, partial(xr.DataArray, dims="galaxy")])
+def test_a_mixture_of_a_plain_series_is_that_of_one_column(held):
+    column, series = (vmp.infer(models.gaussian_mixture(x, 3)) for x in (X[:, :1], held(X[:, 0])))
+    assert series.elbo == pytest.approx(column.elbo)
+    np.testing.assert_allclose(series.score({"x": held(X[:5, 0])}), column.score({"x": X[:5, :1]}))

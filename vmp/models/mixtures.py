@@ -4,10 +4,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ..errors import ModelError
+from ..errors import ModelError, about
 from ..factors import Categorical, Dirichlet, Gamma, MultivariateNormal, Normal, StickBreaking, Wishart
 from ..graph.data.arrays import require_memory
-from ..graph.data.tables import together
+from ..graph.data.tables import read, together
 from ..graph.factor_graph import FactorGraph
 from ..kernels import linalg
 from .clusters import guess_from_neighbours, guess_from_spread
@@ -30,7 +30,7 @@ def gaussian_mixture(
 
     Parameters
     ----------
-    X : (points, columns)
+    X : (points, columns) or (points,)
         Observed as `x`, with NaN where missing.
     components
         The most components.
@@ -76,7 +76,7 @@ def dirichlet_process_mixture(
 
     Parameters
     ----------
-    X : (points, columns)
+    X : (points, columns) or (points,)
         Observed as `x`, with NaN where missing.
     components
         Where the process is truncated.
@@ -109,13 +109,17 @@ def dirichlet_process_mixture(
 
 @stays_lazy("point", X="x")
 def _mixture(X: Any, components: int, weights_prior: Any, covariance: Covariance, spread: float | None) -> FactorGraph:
-    X = table("X", X, ("point", "column"))
+    with about("X"):
+        given = read(X)
+    X = table("X", given.as_column() if given.ndim == 1 else given, ("point", "column"))
     g = FactorGraph()
     component, point = g.plate("component", components), g.plate("point", X.elements(0))
     weights = g.add("weights", weights_prior)
     emission = gaussian_components(g, component, X.all_rows, covariance, spread)
     z = g.add("z", Categorical(weights), plates=point)
     x = g.add("x", emission(z), plates=point, observed=X)
+    if given.ndim == 1:
+        x.dims = given.dims or (None,)  # so new data may be a plain series too
     name_columns(x, g["mean"], g["precision"])
     return g
 

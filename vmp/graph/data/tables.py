@@ -65,7 +65,8 @@ class Table:
 
     def as_column(self) -> Self:
         """With one more axis, of length 1."""
-        return replace(self, values=self.values[..., None], axes=self.axes and (*self.axes, None))
+        axes, dims = (each and (*each, None) for each in (self.axes, self.dims))
+        return replace(self, values=self.values[..., None], axes=axes, dims=dims)
 
     def matched(self, axis: int, wanted: Labels | None, whose: str, some: bool = False) -> Self:
         """With one axis in the order of the `wanted` labels. With `some`, those that it lacks hold missing values."""
