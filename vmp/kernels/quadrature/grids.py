@@ -6,8 +6,8 @@ A smooth density that dies out at both ends is integrated to about ten digits by
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
@@ -22,7 +22,8 @@ _ROUNDS = 14
 _CHUNK = 1024  # densities at a time
 
 
-class Power(NamedTuple):
+@dataclass(frozen=True)
+class Power:
     """The curve exp(power * u), or u itself for a power of 0."""
 
     power: float
