@@ -8,7 +8,8 @@ from scipy import special, stats
 import vmp
 from vmp.graph.evaluate import Evaluator, evaluate
 from vmp.kernels.quadrature.thresholds import log_logistic, logistic_levels
-from vmp.posterior.prediction import log_factors
+from vmp.kernels.special import quantile_states
+from vmp.posterior.prediction import log_factors, simulation
 from vmp.posterior.prediction.score import Elements
 
 
@@ -66,3 +67,56 @@ def test_importance_sampling_stops_only_where_it_is_hopeless():
     exact, apart = fits["auto"][0].psis(), fits["mean-field"][0].psis()
     assert (exact.draws, exact.verdict, exact.log_evidence) == (4000, "good", pytest.approx(fits["auto"][1]))
     assert (apart.draws, apart.verdict) == (200, fits["mean-field"][0].psis(2000).verdict) == (200, "unreliable")
+
+
+def test_states_by_bisection_are_those_by_counting():
+    rng = np.random.default_rng(0)
+    probs, levels = rng.dirichlet(np.ones(64), (3, 1)), np.r_[0.0, rng.random(48), 1.0][:, None]
+    probs[..., 5:9] = 0.0
+    for own in (probs, probs[..., :33], probs[0, 0]):
+        expected = (np.cumsum(own[..., :-1], -1) <= levels).sum(-1)
+        np.testing.assert_array_equal(quantile_states(own, levels), expected)
+
+
+def test_words_drawn_at_every_state_keep_their_own(topics, monkeypatch):
+    g, (table, _, z, word), *_ = topics
+    monkeypatch.setattr(simulation, "_TILE", 3000)
+    rng = np.random.default_rng(0)
+    chosen, tables = rng.integers(3, size=(200, 50)), np.zeros((200, 3, 40))
+    tables[..., :3], tables[..., 30:33] = 0.25 * np.eye(3), 0.75 * np.eye(3)
+    words = simulation.simulated(g.densities(word)[0], {table: tables, z: chosen}, 200, rng, None)
+    np.testing.assert_array_equal(words % 30, chosen)
+    assert (words >= 30).mean() == pytest.approx(0.75, abs=0.015)
+
+
+def test_vectors_drawn_at_every_state_have_their_own_covariance():
+    rng, g = np.random.default_rng(0), vmp.FactorGraph()
+    roots = rng.normal(size=(2, 4, 4))
+    covariances, cluster, point = roots @ roots.mT + np.eye(4), g.plate("cluster", 2), g.plate("point", 100)
+    z = g.add("z", vmp.Categorical([0.5, 0.5]), point)
+    centres, precisions = g.data("c", 5 * np.eye(2, 4), cluster), g.data("p", np.linalg.inv(covariances), cluster)
+    g.add("x", vmp.MultivariateNormal(centres[z], precision=precisions[z]), point)
+    draws = vmp.sample_prior(g, 1000, seed=0)
+    for k in range(2):
+        own = draws["x"][draws["z"] == k]
+        assert_allclose(own.mean(0), 5 * np.eye(4)[k], atol=0.05)
+        assert_allclose(np.cov(own.T), covariances[k], atol=0.03 * covariances[k].max())
+
+
+@pytest.mark.parametrize("df", [3.0, 9.0, 5000.0])
+def test_the_intervals_of_a_wishart_hold_their_share_of_its_draws(df):
+    scale = np.array([[4.0, 1.9, -0.5], [1.9, 1.0, -0.2], [-0.5, -0.2, 0.5]])
+    lower, upper = vmp.families.Wishart(3).from_scatter(np.array(df), np.linalg.inv(scale)).interval(0.9)
+    draws = stats.wishart(df, scale).rvs(60_000, random_state=0)
+    assert_allclose([(draws < lower).mean(0), (draws > upper).mean(0)], 0.05, atol=0.004)
+
+
+@pytest.mark.parametrize("rows", [3, 3000])
+def test_few_nodes_give_the_tails_of_a_count_whose_predictor_is_narrow(rows):
+    g, counts = vmp.FactorGraph(), np.array([0, 4, 25])
+    level = g.add("level", vmp.Normal(0, sd=3))
+    g.add("y", vmp.Poisson(vmp.exp(level)), g.plate("row", rows), observed=np.resize([3, 4, 5], rows))
+    fit, points = vmp.infer(g, q="mean-field"), np.linspace(-12, 12, 2001)[:, None]
+    logs = stats.poisson.logpmf(counts, np.exp(fit["level"].mean + fit["level"].sd * points))
+    exact = special.logsumexp(logs, 0, special.softmax(-0.5 * points**2))
+    assert_allclose(fit.score({"y": counts}), exact, atol=1e-6 if rows > 3 else 1e-3)

@@ -5,14 +5,16 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from scipy.special import digamma, gammaln
+from scipy.special import digamma, gammainc, gammaincinv, gammaln, ndtr, ndtri
 
 from ..kernels import linalg, special
-from .base import NARROW, Belief, Family, Natural, Shape, each, identity, sampled_interval, scipy_stats
+from .base import NARROW, Belief, Family, Natural, Shape, each, identity, scipy_stats
 from .domains import POSITIVE_DEFINITE
+from .mixture import solve_quantile
 
 _LOG_2 = float(np.log(2))
 _LOG_PI = float(np.log(np.pi))
+_CORRELATIONS, _SCORES = np.linspace(0, 1, 17), np.linspace(-4.8, 4.8, 33)
 
 
 @cache
@@ -52,6 +54,20 @@ class Wishart(Family):
         constant = 0.25 * self.order * (self.order - 1) * _LOG_PI
         normalizer = half * log_volume + linalg.sum_rows(gammaln(halves)) + constant
         return WishartBelief(self, df, scale, scatter, linalg.sum_rows(digamma(halves)) + log_volume, normalizer)
+
+
+def _entry_quantiles(df: np.ndarray, level: float) -> np.ndarray:
+    """(df, correlations r): those of (1 + r) X - (1 - r) Y, for two Gammas of shape df / 2, by quadrature over Y."""
+    shape, r = df[:, None] / 2, _CORRELATIONS[:-1]
+    others, weights = gammaincinv(shape, ndtr(_SCORES))[:, None], special.softmax(-0.5 * _SCORES**2)[0]
+
+    def cdf(at: np.ndarray) -> np.ndarray:
+        reach = (at[..., None] + (1 - r[:, None]) * others) / (1 + r[:, None])
+        return gammainc(shape[..., None], np.maximum(reach, 0.0)) @ weights
+
+    sd = np.sqrt(2 * shape * (1 + r**2))
+    inner = solve_quantile(cdf, level, 2 * shape * r + ndtri(level) * sd, sd, False)
+    return np.hstack([inner, 2 * gammaincinv(shape, level)])
 
 
 @dataclass(eq=False)
@@ -94,7 +110,15 @@ class WishartBelief(Belief):
         root = np.linalg.cholesky(self.scale) @ triangle
         return root @ root.mT
 
-    interval = sampled_interval
+    def interval(self, level: float) -> tuple[np.ndarray, np.ndarray]:
+        """An entry's distribution, in the units of its row and column, depends only on df and on their correlation."""
+        units = linalg.outer(np.sqrt(linalg.diagonal(self.scale)))
+        distinct, which = np.unique(self.df, return_inverse=True)
+        lower, upper = (_entry_quantiles(distinct, tail) for tail in ((1 - level) / 2, (1 + level) / 2))
+        places = np.minimum(np.abs(correlations := self.scale / units), 1.0) * (len(_CORRELATIONS) - 1)
+        below, rows = np.minimum(places.astype(np.intp), len(_CORRELATIONS) - 2), which.reshape(*self.df.shape, 1, 1)
+        low, high = (x[rows, below] + (places - below) * np.diff(x)[rows, below] for x in (lower, upper))
+        return units * np.where(correlations < 0, -high, low), units * np.where(correlations < 0, -low, high)
 
     def to_scipy(self) -> Any:
         return each(scipy_stats().wishart, self.df.shape, self.df, self.scale)

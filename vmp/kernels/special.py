@@ -83,7 +83,14 @@ def fused_softmax(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def quantile_states(probs: np.ndarray, levels: np.ndarray) -> np.ndarray:
     """The states (...) at which the running sums of `probs` (..., K) pass `levels` (..., 1)."""
     states = probs.shape[-1]
-    sums = probs @ np.tri(states)[:-1].T if states <= 32 else np.cumsum(probs[..., :-1], -1)  # BLAS is the quicker
+    if states > 32:  # by bisection, since many levels may share one row
+        shape = np.broadcast_shapes((*probs.shape[:-1], 1), np.shape(levels))
+        sums, found = np.cumsum(probs, -1)[(None,) * (len(shape) - probs.ndim)], np.zeros(shape, np.intp)
+        for bit in reversed(range((states - 1).bit_length())):
+            further = np.minimum(found + 2**bit, states - 1)
+            found = np.where(np.take_along_axis(sums, further - 1, -1) <= levels, further, found)
+        return found[..., 0]
+    sums = probs @ np.tri(states)[:-1].T  # BLAS is quicker than cumsum
     return ((sums <= levels) @ np.ones(states - 1)).astype(np.intp)
 
 

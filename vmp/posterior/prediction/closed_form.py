@@ -18,7 +18,7 @@ from ...graph.factor import traits_of
 from ...graph.nodes import FactorNode, Variable, sizes
 from ...graph.plates import Plate
 from ...graph.validate import is_unknown
-from ...kernels import special
+from ...kernels import links, special
 from ...kernels.elimination import Table, marginalized
 from ..beliefs import entries
 from .conditional import Known, conditional, is_integrated, known_distribution, restated, state_probs, value_of
@@ -29,6 +29,7 @@ from .query import Batches, Query, parents_of
 from .reparameterize import reparameterized
 
 _CHAIN_DRAWS = 100  # at the fewest; each gives exact probabilities, so it is worth many paths
+_ALIKE = 0.1  # sds and log sds that a predictor's sd may move a distribution by, for five nodes to do
 _LARGEST_TABLE = 2**24  # joint states of several gates, times elements
 
 
@@ -268,11 +269,16 @@ def _through_link(query: Query, node: FactorNode, argument: Expression) -> Any:
         values = found.mean + with_ndim(points, 1 + len(shape)) * np.sqrt(found.spread)
         return conditional(linked, {predictor: np.broadcast_to(values, (len(points), *shape))})
 
-    # The trapezoid rule converges fastest of all here, once neighbouring components overlap.
-    probe = at(np.arange(-2.0, 3.0))
+    nodes, weights = links.hermite(5)
+    probe = at(nodes)
     with np.errstate(all="ignore"):
         sds = np.sqrt(np.broadcast_to(probe.var, probe.mean.shape))
-        gap = np.nanmax(np.abs(np.diff(probe.mean, axis=0)) / np.maximum(sds[1:], sds[:-1]), initial=0.0)
-    points = np.linspace(-7, 7, 2 * int(np.clip(20 * gap, 8, 250)) + 1)
+        steps = with_ndim(np.diff(nodes), sds.ndim)
+        gaps = np.abs(np.diff(probe.mean, axis=0)) / (steps * np.maximum(sds[1:], sds[:-1]))
+        if (gaps < _ALIKE).all() and (np.abs(np.diff(np.log(sds), axis=0)) < _ALIKE * steps).all():
+            part = with_ndim(np.log(weights), 1 + len(node.plates)), probe
+            return Mixture(node.out.family, sizes(node.plates), lambda: [part])
+    # The trapezoid rule converges fastest of all here, once neighbouring components overlap.
+    points = np.linspace(-7, 7, 2 * int(np.clip(20 * np.nanmax(gaps, initial=0.0), 8, 250)) + 1)
     logs = with_ndim(np.log(special.softmax(-0.5 * points**2)[0]), 1 + len(node.plates))
     return quadrature(node, logs, math.prod(sizes(node.plates)), lambda tile: at(points[tile]))

@@ -31,8 +31,9 @@ from ...options import generator, require_count
 from ..beliefs import Draws, Posterior, entries
 from ..correction.draws import moved, offsets
 from ..correction.marginals import corrected
-from .conditional import conditional, drawn, is_integrated, paths
+from .conditional import drawn, is_integrated, paths
 from .gates import is_gate
+from .simulation import simulated
 
 _CHUNK = 2**22  # entries of the largest array that one batch of draws makes
 _INTEGRATED = 64  # times the cost of a named distribution, for one that is known by its log-density alone
@@ -281,15 +282,8 @@ class Query:
         seen = variable.with_gaps if variable.observed is not None and self.fit is not None else None
         if densities[0].steps and not self.is_fixed(variable) and variable not in draws:
             return paths(variable, densities, draws, n, rng, seen)
-        values, *later = (
-            drawn(
-                distribution.given_seen(seen[None]) if seen is not None and variable.shape else distribution,
-                variable.plates,
-                n,
-                rng,
-            )
-            for distribution in (conditional(node, draws) for node in densities)
-        )
+        gaps = seen if variable.shape and variable.missing is not None else None
+        values, *later = (simulated(node, draws, n, rng, gaps) for node in densities)
         values = np.where(first_steps(densities), values, *later) if later else values
         return np.where(np.isnan(seen), values, seen) if keep_seen and seen is not None else values
 

@@ -18,23 +18,16 @@ from .importance import fitted_factors, log_ratios, weighed
 
 _WORK, _FEWEST, _MOST = 1e7, 100, 10_000  # numbers that draws may touch; and those draws
 _REACH = 1.15  # times q's sd; its draws cannot measure a posterior that is wider
-_FEW_STATES = 16
 _KEPT = 500  # numbers of one variable whose draws are weighed
 
 
 def _affordable_draws(fit: Any) -> int:
     """0 if even the fewest would take minutes."""
-    size = sum(math.prod(sizes(x.plates) + getattr(x.out, "shape", ())) * _width(x.out) + 20 for x in fit.graph.factors)
+    size = sum(math.prod(sizes(x.plates) + getattr(x.out, "shape", ())) + 20 for x in fit.graph.factors)
     states = max(
         (x.family.states for x in fit.graph.variables if isinstance(x.family, Discrete) and not x.complete), default=1
     )
     return int(np.clip(_WORK / (size * states), _FEWEST, _MOST)) * (size * states * _FEWEST < 80 * _WORK)
-
-
-def _width(out: Any) -> int:
-    """An observed choice among many, such as a word, gathers the probabilities of them all."""
-    states = getattr(out.family, "states", 1) if out is not None and out.complete else 1
-    return states if states > _FEW_STATES else 1
 
 
 def largest(array: Any) -> float:
