@@ -95,3 +95,23 @@ def test_they_follow_edits():
     with g.scope("left"):
         g.define("gap", 2 * g["gap"])
     assert "scaled" not in g and vmp.infer(g)["left/gap"].mean == pytest.approx(-4.8, rel=0.02)
+
+
+def test_a_vector_that_is_known_through_draws_has_a_covariance():
+    g, cov = vmp.FactorGraph(), np.array([[0.1, 0.06], [0.06, 0.2]])
+    g.define("rates", vmp.exp(g.add("logs", vmp.MultivariateNormal(np.zeros(2), cov=cov))))
+    means = np.exp(np.diag(cov) / 2)
+    assert vmp.infer(g)["rates"].cov == pytest.approx(np.outer(means, means) * np.expm1(cov), rel=0.05)
+
+
+def test_a_contrast_of_coefficients_that_q_keeps_apart_has_its_exact_response():
+    X = np.random.default_rng(0).normal(size=(3000, 2)) @ [[1.0, 1.0], [0.0, 0.3]]
+    g = vmp.FactorGraph()
+    row, a, b = g.plate("row", len(X)), g.add("a", vmp.Normal(0, sd=10)), g.add("b", vmp.Normal(0, sd=10))
+    mean = a * g.data("u", X[:, 0], row) + b * g.data("v", X[:, 1], row)
+    g.add("y", vmp.Normal(mean, sd=1), row, observed=X.sum(1))
+    g.factorize(a, b)
+    g.define("gap", a - b)
+    weights = np.array([[1, -1], [1, 0]])
+    exact = weights @ np.linalg.inv(X.T @ X + np.eye(2) / 100) @ weights.T
+    assert vmp.infer(g).linear_response("gap", "a").matrix == pytest.approx(exact, rel=0.03)

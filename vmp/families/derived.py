@@ -179,6 +179,11 @@ class Empirical(Derived):
     def var(self) -> np.ndarray:
         return self.draws.var(0)
 
+    @property
+    def cov(self) -> np.ndarray:
+        offsets = self.family.flat(self.draws - self.mean)
+        return self.family.unflat(np.einsum("n...i,n...j->...ij", offsets, offsets) / len(offsets), 2)
+
     def interval(self, level: float) -> tuple[np.ndarray, np.ndarray]:
         return central(self.draws, level)
 
