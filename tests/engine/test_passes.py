@@ -57,7 +57,7 @@ def test_every_pass_gives_the_same_run(graph, kind, monkeypatch):
         for block in engine.blocks * 3:
             engine.update(block)
         qfactor = engine.program.qfactor_of[graph["z"]]
-        return qfactor, engine.elbo(), qfactor.drawn(np.linspace(0.01, 0.99, ROWS))
+        return qfactor, engine.elbo(), qfactor.states_at(qfactor.variable, np.linspace(0.01, 0.99, ROWS))
 
     _, *stored = run()
     monkeypatch.setattr(collapsed, "LARGE", 1)

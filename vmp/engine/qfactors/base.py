@@ -260,22 +260,13 @@ class QFactor(ABC):
 
     # What a discrete q-factor adds
 
-    def from_states(self, states: np.ndarray) -> Any:
-        """The belief that is sure of the states (*plates,)."""
-        (variable,) = self.variables
+    def with_states(self, variable: Variable, states: np.ndarray) -> Any:
+        """The belief that is sure of a variable's states (*plates,)."""
         return self.near({variable: variable.family.statistics["onehot"](states)})
 
-    def drawn(self, levels: np.ndarray) -> np.ndarray:
+    def states_at(self, variable: Variable, levels: np.ndarray) -> np.ndarray:
         """Each element's state at a level (*plates, *shape) of its distribution function."""
         return special.quantile_states(self.belief.probs, levels[..., None])
-
-    def with_states(self, variable: Variable, states: np.ndarray) -> Any:
-        """`from_states`, for one of its variables."""
-        return self.from_states(states)
-
-    def states_at(self, variable: Variable, levels: np.ndarray) -> np.ndarray:
-        """`drawn`, for one of its variables."""
-        return self.drawn(levels)
 
     def mode(self, belief: Any) -> Draws:
         """The jointly most probable states (*plates, *shape) of each variable."""

@@ -231,7 +231,7 @@ class DiscreteChainQ(ChainQ):
 
         return self._independent({"onehot": LazyArray(unary) if self._is_large else unary()})
 
-    def from_states(self, states: np.ndarray) -> DiscreteChain:
+    def with_states(self, variable: Variable, states: np.ndarray) -> DiscreteChain:
         each = np.arange(self.family.states)  # the states lead in memory, as the kernel wants them
         return self._started(lambda: np.moveaxis(np.not_equal.outer(each, states) * special.LOG_ZERO, 0, -1))
 
@@ -241,7 +241,7 @@ class DiscreteChainQ(ChainQ):
     def marginal(self, belief: DiscreteChain, variable: Variable) -> Summary:
         return DiscretePath(self.family, belief.probs, special.log(belief.probs), belief)
 
-    def drawn(self, levels: np.ndarray) -> np.ndarray:
+    def states_at(self, variable: Variable, levels: np.ndarray) -> np.ndarray:
         probs, flat = self.steps.by_step(self.belief.probs), levels.reshape(-1, 1)
         parts = [special.quantile_states(probs[tile], flat[tile]) for tile in split(len(probs), probs.size // SMALL)]
         return np.concatenate(parts).reshape(levels.shape)

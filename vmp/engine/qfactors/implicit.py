@@ -172,7 +172,9 @@ class ImplicitCategoricalQ(QFactor):
     def _again(self, belief: ImplicitBelief) -> ImplicitBelief:
         if belief.tables is not None:
             return self.propose(self.natural(belief))
-        return self.from_stored(self.expand(belief)) if belief.labels is None else self.from_states(belief.labels)
+        if belief.labels is not None:
+            return self.with_states(self.variable, belief.labels)
+        return self.from_stored(self.expand(belief))
 
     def expand(self, belief: ImplicitBelief | None) -> DiscreteBelief:
         """The belief with its probabilities (N, K)."""
@@ -205,10 +207,10 @@ class ImplicitCategoricalQ(QFactor):
     def near(self, values: dict[Variable, np.ndarray]) -> ImplicitBelief:
         return self.from_stored(self.family.from_probs(values[self.variable]))
 
-    def from_states(self, states: np.ndarray) -> ImplicitBelief:
+    def with_states(self, variable: Variable, states: np.ndarray) -> ImplicitBelief:
         return ImplicitBelief(self._pass.sums_of_labels(states), 0.0, labels=states, data=self._stamp())
 
-    def drawn(self, levels: np.ndarray) -> np.ndarray:
+    def states_at(self, variable: Variable, levels: np.ndarray) -> np.ndarray:
         if self.belief is None or self.belief.tables is None:
             return special.quantile_states(self.expand(self.belief).probs, levels[:, None])
         return self._pass.drawn(self.belief.tables, levels)

@@ -318,9 +318,6 @@ class JunctionTreeQ(QFactor):
             probs[member] = np.where(member.missing[..., None], probs[member], 1.0)  # type: ignore[index]
         return self.propose({(member, "onehot"): special.log(x) for member, x in probs.items()})
 
-    def with_states(self, variable: Variable, states: np.ndarray) -> TreeBelief:
-        return self.near({variable: variable.family.statistics["onehot"](states)})
-
     def states_at(self, variable: Variable, levels: np.ndarray) -> np.ndarray:
         return special.quantile_states(self._probs(self.belief, variable), levels[..., None])
 

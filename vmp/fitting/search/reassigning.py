@@ -39,12 +39,12 @@ def reassign(engine: Engine, gate: Variable) -> None:
     best, states = np.full(own.shape, REASSIGNMENT_GAIN), np.full(own.shape, -1)
     for state in np.argsort(-masses)[: min(np.count_nonzero(masses > 1), MOST_STATES_TO_REASSIGN)]:
         # From the best q(state), being sure of one costs its log probability. Each update then gains its KL.
-        engine.assign(own, own.from_states(np.full(own.shape, state)))
+        engine.assign(own, own.with_states(gate, np.full(own.shape, state)))
         gains = log_probs[..., state]
         for qfactor in qfactors:
             gains = gains + qfactor.divergences(qfactor.belief, qfactor.proposal())
             qfactor.commit(qfactor.proposal())
         best, states = np.fmax(gains, best), np.where(gains > best, state, states)
         engine.restore(before)
-    engine.assign(own, own.blend(own.from_states(np.maximum(states, 0)), np.flatnonzero(states >= 0)))
+    engine.assign(own, own.blend(own.with_states(gate, np.maximum(states, 0)), np.flatnonzero(states >= 0)))
     engine.start.update(qfactor.variables[0] for qfactor in qfactors)

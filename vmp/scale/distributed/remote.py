@@ -8,6 +8,7 @@ import numpy as np
 from ...engine.qfactors.base import Key, Messages, QFactor
 from ...engine.transfer import RowArrays, natural_of, sure_states
 from ...errors import ModelError
+from ...graph.nodes import Variable
 from .cluster import Cluster, Handle
 from .worker import Worker
 
@@ -52,7 +53,7 @@ class RemoteQ(QFactor):
     def sent(self, qfactor: QFactor) -> Handle:
         """The belief of an ordinary q-factor on all the rows, on the workers."""
         if (labels := sure_states(qfactor)) is not None:
-            return self.from_states(labels)
+            return self.with_states(self.variable, labels)
         return self._handle(Worker.given, natural_of(qfactor, qfactor.snapshot(), self._cluster.split.names))
 
     def fetch(self, belief: Handle) -> None:
@@ -68,7 +69,7 @@ class RemoteQ(QFactor):
             self.fetch(belief)
         super().commit(belief, entropy)
 
-    def from_states(self, states: np.ndarray) -> Handle:
+    def with_states(self, variable: Variable, states: np.ndarray) -> Handle:
         small = states.astype(np.min_scalar_type(states.max(initial=0)))
         return self._handle(Worker.states, self._rows(small, self.variable.plates))
 
@@ -122,7 +123,7 @@ class RemoteQ(QFactor):
         rest = [plate for axis, plate in enumerate(key[0].plates) if axis not in over]
         return self.gathered(parts, rest) if self.plate.name in [plate.name for plate in rest] else total(parts)
 
-    def drawn(self, levels: np.ndarray) -> np.ndarray:
+    def states_at(self, variable: Variable, levels: np.ndarray) -> np.ndarray:
         parts = self._ask(Worker.drawn, self.belief, self._rows(levels, self.variable.plates))
         return self.gathered(parts, self.variable.plates).astype(np.intp)
 

@@ -132,7 +132,8 @@ class Worker:
         return _Local(qfactor, qfactor.snapshot())
 
     def states(self, name: str, states: RowArrays) -> _Local:
-        return _Local(qfactor := self._qfactor(name), qfactor.from_states(states.array.astype(np.intp)))
+        qfactor = self._qfactor(name)
+        return _Local(qfactor, qfactor.with_states(qfactor.variables[0], states.array.astype(np.intp)))
 
     def blend(self, name: str, old: _Local, new: _Local, chosen: RowArrays) -> _Local:
         qfactor, beliefs = self._qfactor(name), (self._current(old), self._current(new))
@@ -150,7 +151,8 @@ class Worker:
 
     def drawn(self, name: str, local: _Local, levels: RowArrays) -> np.ndarray:
         (qfactor := self._qfactor(name)).commit(self._current(local))
-        return qfactor.drawn(levels.array).astype(np.min_scalar_type(qfactor.variables[0].family.states))
+        (variable,) = qfactor.variables
+        return qfactor.states_at(variable, levels.array).astype(np.min_scalar_type(variable.family.states))
 
     def moment(self, name: str, local: _Local, member: str, statistic: str, over: tuple[int, ...]) -> np.ndarray:
         (qfactor := self._qfactor(name)).commit(self._current(local))
