@@ -114,7 +114,14 @@ LIKELIHOODS = {  # of a predictor and a positive number, in vmp and in SciPy
     "ordinal probit": (lambda f, a: vmp.Ordinal(probits=f, cutpoints=_CUTS), lambda f, a: _Levels(special.ndtr, f)),
     "probit": (lambda f, a: vmp.Bernoulli(probits=f), lambda f, a: stats.bernoulli(special.ndtr(f))),
 }
-_UNSPREAD = ("inflated Poisson", "ordinal logit", "ordinal probit", "probit")
+POSITIVE = 1000  # from this seed on, the slope has the prior of a spread, and these likelihoods are used too
+MORE = {
+    "Poisson": (lambda f, a: vmp.Poisson(vmp.exp(f)), lambda f, a: stats.poisson(np.exp(f))),
+    "logit": (lambda f, a: vmp.Bernoulli(logits=f), lambda f, a: stats.bernoulli(special.expit(f))),
+    "StudentT": (lambda f, a: vmp.StudentT(4, f, scale=a), lambda f, a: stats.t(4, f, a)),
+    "Laplace": (lambda f, a: vmp.Laplace(f, scale=a), stats.laplace),
+}
+_UNSPREAD = ("Poisson", "logit", "inflated Poisson", "ordinal logit", "ordinal probit", "probit")
 FEATURES = ("sparse", "gaps", "counts", "constraint", "gate", "switch", "ep", "schedule")
 
 
@@ -123,7 +130,10 @@ class RandomRegression:
 
     def __init__(self, seed):
         rng = np.random.default_rng(seed)
-        self.likelihood = list(LIKELIHOODS)[seed % len(LIKELIHOODS)]
+        likelihoods = LIKELIHOODS | (MORE if seed >= POSITIVE else {})
+        self.likelihood = list(likelihoods)[seed % len(likelihoods)]
+        self._density, self._frozen = likelihoods[self.likelihood]
+        self.slope = list(SPREADS.values())[seed % len(SPREADS)] if seed >= POSITIVE else None
         self.effect, *spreads = (str(rng.choice(list(options))) for options in (EFFECTS, SPREADS, SPREADS))
         used = self.effect != "none", self.likelihood not in _UNSPREAD
         self.spreads = {name: x if is_used else "known" for name, x, is_used in zip(("sd", "a"), spreads, used)}
@@ -134,10 +144,12 @@ class RandomRegression:
         self.seen = rng.random(ROWS) > 0.25 * ("gaps" in self.features)
         eta = self.X @ [0.3, 0.5] + (self.effect != "none") * rng.normal(0, 0.5, GROUPS)[self.group]
         eta = eta + ("gate" in self.features) * (rng.random(ROWS) < 0.3)
-        self.y = LIKELIHOODS[self.likelihood][1](eta, 0.7).rvs(random_state=rng).astype(float)
+        self.dose = rng.exponential(size=ROWS) if self.slope else np.zeros(ROWS)
+        eta = eta + 0.2 * self.dose
+        self.y = self._frozen(eta, 0.7).rvs(random_state=rng).astype(float)
 
     def __repr__(self):
-        return f"{self.likelihood}; {self.effect}; {self.spreads}; {sorted(self.features)}"
+        return f"{self.likelihood}; {self.effect}; {self.spreads}; {sorted(self.features)}; {bool(self.slope)}"
 
     def graph(self):
         g = vmp.FactorGraph()
@@ -145,6 +157,8 @@ class RandomRegression:
         sd, a = (g.add(name, SPREADS[x][0]) if SPREADS[x] else 0.7 for name, x in self.spreads.items())
         w = g.add("w", vmp.Normal(np.zeros(2), sd=1.5))
         eta = g.data("X", sparse.csr_array(self.X) if "sparse" in self.features else self.X, row) @ w
+        if self.slope:
+            eta = eta + g.add("slope", self.slope[0]) * g.data("dose", self.dose, row)
         if self.effect != "none":
             effect = g.add("effect", EFFECTS[self.effect][0](sd), g.plate("groups", GROUPS))
             eta = eta + effect[g.data("group", self.group, row)]
@@ -155,7 +169,7 @@ class RandomRegression:
             eta = eta + g.data("jump", [0.0, 0.8], g.plate("position", 2))[switch]
         if "constraint" in self.features:
             g.constrain("rises", w[..., 1] > 0.3)
-        g.add("y", LIKELIHOODS[self.likelihood][0](eta, a), row, np.where(self.seen, self.y, np.nan))
+        g.add("y", self._density(eta, a), row, np.where(self.seen, self.y, np.nan))
         return g
 
     @property
@@ -173,17 +187,18 @@ class RandomRegression:
         return vectors[:, values > 1e-9] * values[values > 1e-9] ** -0.5
 
     def _at(self, u):
-        """The unknowns by name, and the log likelihood, at standard Normal numbers (draws, 4 + the effects' rank)."""
+        """The unknowns by name, and the log likelihood, at standard Normal numbers (draws, coordinates)."""
         found = {"w": 1.5 * u[:, :2]}
         found |= {
             k: SPREADS[x][1].ppf(special.ndtr(t)) for (k, x), t in zip(self.spreads.items(), u.T[2:]) if SPREADS[x]
         }
         sd, a = (np.reshape(found.get(name, 0.7), (-1, 1)) for name in self.spreads)
-        effect = sd * (u[:, 4:] @ self._root.T)
-        eta = (found["w"] @ self.X.T + effect[:, self.group])[:, self.seen]
+        effect = sd * (u[:, 4 : 4 + self._root.shape[1]] @ self._root.T)
+        found |= {"slope": self.slope[1].ppf(special.ndtr(u[:, -1]))} if self.slope else {}
+        eta = (found["w"] @ self.X.T + effect[:, self.group] + np.outer(found.get("slope", 0), self.dose))[:, self.seen]
 
         def rows(eta):
-            frozen = LIKELIHOODS[self.likelihood][1](eta, a)
+            frozen = self._frozen(eta, a)
             return (getattr(frozen, "logpmf", None) or frozen.logpdf)(self.y[self.seen])
 
         def total(eta):
@@ -200,7 +215,7 @@ class RandomRegression:
 
     def posterior(self, draws):
         """Draws by name, their weights, and the log evidence. The proposal follows the funnel in slices of the sd."""
-        rng, size = np.random.default_rng(0), 4 + self._root.shape[1]
+        rng, size = np.random.default_rng(0), 4 + self._root.shape[1] + bool(self.slope)
         parts = [stats.multivariate_t(np.zeros(size), df=6)]
         for count in [400] * 6 + [draws // 2] * 2 + [draws]:
             u = np.vstack([part.rvs(count // len(parts), random_state=rng) for part in parts])

@@ -168,6 +168,7 @@ def test_a_positive_variable_may_scale_a_gaussian_in_a_mean():
     effect, errors = mu + tau * g.add("z", vmp.Normal(0, sd=1), school), [15, 10, 16, 11, 9, 11, 10, 18]
     g.add("y", vmp.Normal(effect, sd=g.data("se", errors, school)), school, observed=[28, 8, -3, 7, -1, 1, 18, 12])
     assert vmp.infer(g)["tau"].interval() == pytest.approx((0.12, 12.0), rel=0.05)
-    for mean in (tau, mu + 2 * tau, effect + tau, vmp.log(tau) * mu):
-        with pytest.raises(vmp.ModelError, match="mean cannot be the Gamma variable 'tau'"):
+    taus = g.add("taus", vmp.HalfCauchy(5), school)
+    for mean in (taus, mu + 2 * taus, effect + taus, vmp.log(tau) * mu, vmp.log(tau)):
+        with pytest.raises(vmp.ModelError, match="mean cannot be the Gamma variable 'tau"):
             g.add("new", vmp.Normal(mean, sd=1), school)

@@ -11,7 +11,7 @@ LOCATION = Port(
     domains.REAL,
     (Gaussian, Discrete),
     "known values, Gaussian, Bernoulli or Categorical variables, and their sums and products; a positive variable may "
-    "multiply one",
+    "multiply one, or stand alone if it is a single number",
     arithmetic=True,
     scales=(Gamma,),
 )

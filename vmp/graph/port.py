@@ -28,7 +28,7 @@ class Port:
     exponent : Port, optional
         What may stand inside `vmp.exp`.
     scales : tuple of Family classes
-        Further families, whose variables may only multiply a latent one of the `parents`, as in `mean + sd * z`.
+        Further families, whose variables must be single numbers, or multiply a latent one of the `parents`.
     start : float, optional
         For an argument with no units, such as a shape: where a positive variable starts, if its prior allows that.
 

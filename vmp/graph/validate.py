@@ -139,10 +139,13 @@ def _check_parents(name: str, argument: Expression, port: Port) -> None:
 
 
 def _stands_alone(scale: Variable, expression: Expression, port: Port) -> bool:
-    """Whether it appears anywhere but in a product with a latent variable of the port's own families."""
+    """Whether it appears anywhere but in a product with a latent variable of the port's own families.
+
+    One number may, since a fit can condition on it. Many would be kept apart from each other and from the Gaussians.
+    """
     leaves = (leaf for child in expression.children if scale not in child.walk() for leaf in child.operands())
     own = (isinstance(x, Variable) and not x.complete and isinstance(x.family, port.parents) for x in leaves)
-    if isinstance(expression, Product) and any(own):
+    if not scale.full_shape or (isinstance(expression, Product) and any(own)):
         return any(isinstance(x, Apply) and not as_power(x) and scale in x.walk() for x in expression.walk())
     return expression is scale or any(_stands_alone(scale, child, port) for child in expression.read)
 
