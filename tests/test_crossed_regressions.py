@@ -2,6 +2,7 @@
 
 import os
 
+import networkx as nx
 import numpy as np
 import pandas as pd
 import pytest
@@ -12,7 +13,7 @@ import vmp
 from tests.random_regressions import RandomRegression
 
 pytestmark = pytest.mark.filterwarnings("error")
-SEEDS = [1, 2, 5, 7, 9, 16, 44, 63]
+SEEDS = [1, 2, 5, 7, 9, 16, 44, 63, 1002]
 if "VMP_CROSSED" in os.environ:
     SEEDS = list(range(*map(int, os.environ["VMP_CROSSED"].split(":"))))
 
@@ -27,6 +28,7 @@ def test_the_answer_is_the_posterior(seed, tmp_path):
 
     fit.save(tmp_path / "fit.vmp")
     new = {"X": model.X[:3]} | ({} if model.effect == "none" else {"group": model.group[:3]})
+    new |= {"dose": model.dose[:3]} if model.slope else {}
     loaded = vmp.load(tmp_path / "fit.vmp")
     assert loaded.predict("y", new, draws=50).mean == approx(fit.predict("y", new, draws=50).mean, rel=1e-4)
     assert np.isfinite(loaded.score(new | {"y": model.y[:3]}, draws=50)).all()
@@ -45,6 +47,22 @@ def test_expectation_propagation_with_one_wild_covariate(family):
     # The wild row alone pins the slope: its predictor is a draw of the noise, about its level's cutpoints.
     noise = stats.logistic if family == "ordinal" else stats.norm
     assert 99999 * fit["x"].sd == approx(noise.std(), rel=0.06)
+
+
+@pytest.mark.parametrize("value", [76.0, 2e-9, 3e9])
+def test_a_constant_covariate_keeps_its_prior_beside_an_exact_fit(value):
+    fit = vmp.infer(vmp.models.regression("y ~ x", {"y": np.full(20, 5.0), "x": np.full(20, value)}))
+    assert fit["x"].sd * value == approx(10, rel=1e-3) and fit.predict("y").mean == approx(5)
+
+
+def test_a_map_with_no_rows_keeps_its_prior():
+    fit = vmp.infer(vmp.models.bym2([], nx.cycle_graph(6), area=np.zeros(0, int)))
+    assert fit.log_evidence == approx(0, abs=0.05) and fit["area_mixing"].mean == approx(0.5, abs=0.03)
+
+
+def test_an_infinite_label_is_refused():
+    with pytest.raises(vmp.DataError, match="'b' is infinite at position 1"):
+        vmp.models.bayesian_network([("a", "b")], {"a": [0, 1], "b": [0, np.inf]})
 
 
 def test_a_prediction_from_a_rate_with_any_prior():

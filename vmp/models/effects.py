@@ -134,7 +134,9 @@ def add_intercept(g: FactorGraph, data: Any, shape: tuple[int, ...] = ()) -> tup
 
 def steady_units(columns: Any) -> Units:
     """As `units`, for covariates (rows, columns); but those of the bulk, where a few wild values inflate the sd."""
-    usual = units(columns)
+    centre, scale = units(columns, unvaried=0.0)
+    # A constant column is an intercept of that size. In units of 1, its coefficient would swamp the real one.
+    usual = Units(centre, np.where(scale > 0, scale, np.where(centre != 0, np.abs(centre), 1.0)))
     if type(columns) is not np.ndarray or len(columns) < 20:
         return usual
     sample = np.sort(columns[:: 1 + len(columns) // 1000], 0)

@@ -125,6 +125,10 @@ def bym2(
     response, predictor = given["y"].values, Predictor(g, priors)
     levels = g.plate("area_levels", np.fromiter(network, dtype=object))
     where = row_data(g, "area", given["area"] if "area" in given else _areas_of(g["row"], levels))
+    try:
+        where.codes(levels)
+    except DataError as error:
+        raise DataError(f"{error} Here the labels are the network's nodes: add one with network.add_node.") from None
     options = {name: row_data(g, name, given[name]) if given[name].ndim else given[name].values for name in known}
     exposure = as_numbers(given["exposure"]) if "exposure" in known else None
     columns = predictor.add_covariates(given.get("X"), *kind.location(response, None, exposure))

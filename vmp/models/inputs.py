@@ -159,6 +159,9 @@ def categories(name: str, labels: Any) -> np.ndarray:
     """The states of a Categorical variable that was given as labels."""
     if not len(found := distinct(labels)):
         raise DataError(f"{name!r} holds no label, so its categories are unknown. Give at least one.")
+    if found.dtype.kind == "f" and np.isinf(found).any():
+        place = at(first(np.isinf(as_array(labels))))
+        raise DataError(f"{name!r} is infinite{place}, which is no label. Correct it, or mark it missing with NaN.")
     if found.dtype.kind == "f" and len(found) > _MOST_FRACTIONS and (found != found.round()).any():
         raise DataError(
             f"{name!r} holds {len(found):,} distinct real numbers, and each would be a category. Use a model of "

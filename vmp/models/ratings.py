@@ -154,7 +154,8 @@ def _require_each_once(places: np.ndarray, player: Any) -> None:
     ordered = np.sort(places, 1)
     if (twice := (ordered[:, 1:] == ordered[:, :-1]) & (ordered[:, 1:] >= 0)).any():
         row, slot = first_of(twice)
-        raise DataError(f"{player.index[ordered[row, slot]]!r} plays twice in the game{at((row,))}. Correct that game.")
+        name = player.index[[ordered[row, slot]]].tolist()[0]
+        raise DataError(f"{name!r} plays twice in the game{at((row,))}. Correct that game.")
 
 
 def _appearances(g: FactorGraph, places: np.ndarray, time: Table) -> tuple[Any, np.ndarray, np.ndarray]:

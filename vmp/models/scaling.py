@@ -21,13 +21,13 @@ class Units(NamedTuple):
     scale: np.ndarray
 
 
-def units(values: Any) -> Units:
+def units(values: Any, unvaried: float = 1.0) -> Units:
     """The mean and sd along the first axis, of the entries that are not NaN.
 
-    A column that does not vary has the scale 1, and one with no entries also has the centre 0.
+    A column that does not vary has the scale `unvaried`, and one with no entries also has the centre 0.
     """
     if sparse.issparse(values):
-        return _sparse_units(sparse.csr_array(values))
+        return _sparse_units(sparse.csr_array(values), unvaried)
     flat = values.reshape(len(values), math.prod(values.shape[1:]))
     # Measured from one of its own entries, a column far from zero keeps its digits, and a constant one is zero.
     lazy = not isinstance(flat, np.ndarray)  # a Dask array, which is read a chunk at a time
@@ -43,7 +43,7 @@ def units(values: Any) -> Units:
         count, total, squares = sum(blocks, _sums(origin, flat[:step]))
     with np.errstate(all="ignore"):
         mean, mean_square = np.array([total, squares]) / np.maximum(count, 1)
-        scale = np.sqrt(np.where(mean_square > mean**2, mean_square - mean**2, 1.0))
+        scale = np.sqrt(np.where(mean_square > mean**2, mean_square - mean**2, unvaried**2))
     return Units((origin + mean).reshape(values.shape[1:]), scale.reshape(values.shape[1:]))
 
 
@@ -76,7 +76,7 @@ def rarity(values: Any, inputs: Units) -> np.ndarray:
     return np.sqrt(_RARE / np.where(shares > 0, np.minimum(shares, _RARE), _RARE))
 
 
-def _sparse_units(values: sparse.csr_array) -> Units:
+def _sparse_units(values: sparse.csr_array, unvaried: float) -> Units:
     (rows, width), columns = values.shape, values.indices
     shares = np.full(rows, 1 / max(rows, 1))
     centre = shares @ values
@@ -84,7 +84,7 @@ def _sparse_units(values: sparse.csr_array) -> Units:
     if (variance < 1e-4 * centre**2).any():  # a column far from zero has lost its digits
         centre, zeros = np.bincount(columns, values.data, width) / rows, rows - np.bincount(columns, minlength=width)
         variance = (np.bincount(columns, (values.data - centre[columns]) ** 2, width) + zeros * centre**2) / rows
-    return Units(centre, np.sqrt(np.where(variance > 1e-28 * centre**2, variance, 1.0)))
+    return Units(centre, np.sqrt(np.where(variance > 1e-28 * centre**2, variance, unvaried**2)))
 
 
 def unexplained(columns: Any, response: np.ndarray) -> np.ndarray:

@@ -74,7 +74,7 @@ def _latent(expression: Expression) -> list[Variable]:
 
 def grouping_of(node: FactorNode, graph: FactorGraph) -> Grouping:
     """The finest grouping of a factor's rows. Raises `Unsuited`."""
-    if not any(x.plates and not x.complete for x in node.parents):
+    if not any(x.plates and not x.complete for x in node.parents) or not all(sizes(node.plates)):
         raise Unsuited(_NO_EFFECT)
     likelihood = by_quadrature(node, graph)
     (predictor,) = likelihood.predictors

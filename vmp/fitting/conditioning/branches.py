@@ -114,7 +114,7 @@ def _require_comparable(gate: Variable, graphs: Sequence[FactorGraph]) -> None:
         raise ModelError(
             f"{min(max(flat, key=len) - min(flat, key=len))!r} has a prior with a flat direction in only some "
             f"states of {gate.name!r}, so their evidences cannot be compared. Give it a proper prior, as "
-            'constrain="all" does, or add it outside g.when.'
+            'constrain="all" does, or use it in every state.'
         )
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import DataError, ModelError
+from ...graph.data.labels import listed
 from ...graph.design.transforms import thin_plates
 from ...options import require_count
 
@@ -35,7 +36,7 @@ def _knots(x: np.ndarray, inner: Any, count: int) -> np.ndarray:
     """With the ends of the data. By default, `count` inner ones lie at quantiles."""
     inner = np.quantile(x, np.linspace(0, 1, count + 2)[1:-1]) if inner is None else np.sort(np.ravel(inner))
     if (np.diff(knots := np.concatenate([[x.min()], inner, [x.max()]])) <= 0).any():
-        raise DataError(f"its knots {knots.tolist()} do not increase. Give fewer, or place them with knots=[...].")
+        raise DataError(f"its knots {listed(knots)} do not increase. Give fewer, or place them with knots=[...].")
     return knots
 
 
