@@ -16,7 +16,17 @@ from .graph.factor import VMP, require_rule
 from .graph.factor_graph import FactorGraph
 from .graph.groups import AUTO
 from .kernels.device import using_device
+from .kernels.memory import Garbage
 from .kernels.threads import using_threads
+
+_SPENT = Garbage(2**25)  # a collection takes about as long as a fit of a tenth of this
+
+
+def _entries(graph: Any) -> int:
+    """Of the data that a graph holds. Anything else is refused later."""
+    nodes = graph.nodes.values() if isinstance(graph, FactorGraph) else ()
+    arrays = (vars(node).get("values", vars(node).get("observed")) for node in nodes)
+    return sum(array.size for array in arrays if array is not None)
 
 
 def infer(
@@ -115,6 +125,7 @@ def infer(
     settings = Settings.checked(
         schedule, max_sweeps, tol, param_tol, accelerate, restarts, callback, progress, threads, moves, anneal
     )
+    _SPENT.expect(_entries(graph))
     rule = VMP if anneal and rule is None else rule
     plain = all(option is None for option in (rule, init, callback, over, client)) and schedule == "cyclic"
     plain = plain and q == AUTO and device == "cpu" and tol != 0 and max_sweeps > 0

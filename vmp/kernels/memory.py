@@ -1,5 +1,6 @@
 """Reusing freed memory, and refusing work that the machine could never hold."""
 
+import gc
 import os
 
 import numpy as np
@@ -9,6 +10,23 @@ from ..errors import ModelError
 # glibc returns a freed block to the system unless it has freed a larger one before, of up to 32 MiB. Each sweep would
 # then fault its temporaries in again, which is a third of a middling fit. This block's pages are never touched.
 np.empty(30 * 2**20, np.uint8)
+
+
+class Garbage:
+    """A spent engine is a cycle of references, which Python collects by a count of objects, however large their arrays.
+
+    This collects them once those made since the last time have read `most` entries of data.
+    """
+
+    def __init__(self, most: int) -> None:
+        self._most, self._entries = most, 0.0
+
+    def expect(self, entries: float) -> None:
+        """Call before making an engine on this much data."""
+        if self._entries > self._most:
+            self._entries = 0.0
+            gc.collect()
+        self._entries += entries
 
 
 def require_memory(entries: int, what: str) -> None:

@@ -1,6 +1,5 @@
 """A shard for each minibatch. Compiling costs more than a small batch does, so batches of one shape share a shard."""
 
-import gc
 import math
 
 import numpy as np
@@ -9,9 +8,10 @@ from ..engine.shard import Globals, Shard
 from ..errors import about
 from ..graph.nodes import Variable
 from ..graph.plates import Plate
+from ..kernels.memory import Garbage
 from .split import Piece, Split, loaded, on_piece
 
-_GARBAGE = 2**23  # entries of data; a spent shard is a cycle of references, which Python is slow to collect
+_GARBAGE = 2**23  # entries of data in spent shards
 _LONG = 2**15  # rows; look-ups from more than this have quicker kernels, which need constant codes
 _PATIENCE = 2  # batches that were compiled after all, beyond the number that were not
 _RETRY = 0.125  # of a try, which each batch then earns: a joint may since have met all its pairs
@@ -22,7 +22,7 @@ class Shards:
     """Gives a shard for each batch: an earlier one with new values, for as long as that saves compiling."""
 
     def __init__(self, split: Split) -> None:
-        self._split, self._spent = split, 0.0
+        self._split, self._garbage = split, Garbage(_GARBAGE)
         self._names = [node.name for node in split.arrays]
         self._spare: dict[tuple[int, ...], Shard] = {}
         self._credit = float(_PATIENCE)
@@ -43,10 +43,7 @@ class Shards:
                 for qfactor in (x for x in shard.local_qfactors if x.source in x.heard):
                     qfactor.commit(qfactor.neutral())  # or its start from its prior would read the last batch's belief
                 return shard
-        self._spent += split.entries * share
-        if self._spent > _GARBAGE:
-            self._spent = 0.0
-            gc.collect()
+        self._garbage.expect(split.entries * share)
         changing = self._names if reuses else ()
         shard = Shard(on_piece(split.graph, piece), split.names, known, split.size / len(units), changing=changing)
         self._spare = self._spare | {shape: shard} if reuses else {}
