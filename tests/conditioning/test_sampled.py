@@ -6,6 +6,7 @@ from pytest import approx
 from scipy import special, stats
 
 import vmp
+from vmp.fitting.conditioning.exact import Exact
 from vmp.fitting.conditioning.importance import Proposal
 from vmp.fitting.conditioning.moving import moved
 
@@ -66,6 +67,15 @@ def test_every_read_of_a_sampled_fit_keeps_within_the_walls(tmp_path):
         assert np.exp(fit.score({"X": new, "y": [0, 0]})) == approx(zeros, abs=0.03)
         assert fit.psis().verdict == "good" and abs(fit.loo(draws=200, refits=0).elpd) < 1
         assert fit.check()["w"].verdict == "good" and "w[1]" in str(fit.summary()) and fit.predict("y").mean[0] < 1
+
+
+def test_repeated_rows_are_counted_by_their_labels_too():
+    g, level, grid = vmp.FactorGraph(), np.resize(["a", "b", "b"], 900), np.linspace(-5000, 5, 50_000)
+    row, rate = g.plate("row", 900), g.add("rate", vmp.Normal(0, sd=1000), g.plate("level", ["a", "b"]))
+    g.add("y", counts(rate[g.data("which", level, row)]), row, observed=3 * (level == "b"))
+    fit = vmp.infer(g)
+    assert Exact.of(fit).rows == 4
+    assert_near(fit[rate["a"]], grid, -300 * np.exp(grid) - grid**2 / 2e6)
 
 
 def test_many_levels_with_no_count():

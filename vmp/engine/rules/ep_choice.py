@@ -16,7 +16,7 @@ from ...graph.expressions import PlateSum
 from ...graph.factor import traits_of
 from ...graph.factor_graph import FactorGraph
 from ...graph.groups import GAUSSIAN
-from ...graph.nodes import FactorNode, Variable, sizes
+from ...graph.nodes import FactorNode, Variable
 from ..choosing.barren import is_conjugate
 
 _EVENTS = 10  # for each coefficient, from which VMP is as good
@@ -45,7 +45,7 @@ def differs(node: FactorNode, graph: FactorGraph) -> bool:
 
 
 def _size(variable: Variable) -> int:
-    return math.prod(sizes(variable.plates) + variable.shape)
+    return math.prod(variable.full_shape)
 
 
 def _events(out: Variable) -> float:

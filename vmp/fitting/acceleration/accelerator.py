@@ -17,7 +17,6 @@ from ...engine.qfactors.base import QFactor
 from ...engine.shortcuts.expansions import expansions
 from ...engine.shortcuts.rotation import Rotation
 from ...errors import NumericalError
-from ...families.categorical import Discrete
 from .extrapolation import Naturals, extrapolation
 
 _FIRST_PRUNING = 8  # the jump; and again after each success, or when their number doubles
@@ -54,16 +53,12 @@ class Accelerator:
     def __init__(self, engine: Core) -> None:
         self.engine, self.qfactors = engine, engine.qfactors
         leaders = leading_qfactors(self.qfactors)
-        gates = [qfactor for qfactor in leaders if isinstance(qfactor.variables[0].family, Discrete)]
+        gates = [qfactor for qfactor in leaders if qfactor.discrete]
         if switched := [x for x in self.qfactors if x not in leaders and _is_long(x, gates)]:
             # They are too long to carry, so they follow the parameters, and the discrete leaders follow them.
             leaders = switched + gates
         self._leading = [block for qfactor in leaders for block in engine.blocks_of[qfactor.variables[0]]]
-        carried = [
-            qfactor
-            for qfactor in self.qfactors
-            if qfactor not in leaders and not isinstance(qfactor.variables[0].family, Discrete)
-        ]
+        carried = [qfactor for qfactor in self.qfactors if qfactor not in leaders and not qfactor.discrete]
         self._expansions = expansions(engine, leaders)
         self._left: State | None = None  # q as the last jump left it
         self._extrapolation = extrapolation(carried)

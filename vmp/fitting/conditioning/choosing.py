@@ -74,9 +74,7 @@ def global_choices(engine: Engine) -> list[Variable]:
     """The discrete variables on no plate that q keeps apart from a neighbour, if their states are few."""
     declared = engine.graph.groups.declared()
     # No junction tree can take in a continuous variable, or the copies of a counted plate's element.
-    apart = {
-        x.source for x in engine.qfactors if x.counts is not None or not isinstance(x.variables[0].family, Discrete)
-    }
+    apart = {x.source for x in engine.qfactors if x.counts is not None or not x.discrete}
 
     def is_apart(variable: Variable) -> bool:
         """Stored messages hide a factor's other variables from what a q-factor has heard."""

@@ -4,7 +4,7 @@ import math
 from typing import Any, Self
 
 import numpy as np
-from scipy import linalg, sparse
+from scipy import linalg
 
 from ...families import Correlation, Gaussian, Wishart
 from ...families.base import with_ndim
@@ -16,6 +16,7 @@ from ...graph.groups import FACTORIZED
 from ...graph.nodes import Data, FactorNode, Variable, sizes
 from ...graph.plates import Plate
 from ...graph.traits import PRECISION_POWERS
+from ...kernels.equal_rows import equal_rows
 from ...posterior.beliefs import entries
 from ...posterior.conditioned.coordinates import Space, coordinates_for
 from ...posterior.prediction.gates import is_gate, lone_gate, used_up
@@ -149,17 +150,10 @@ def _on_distinct_rows(fit: Fit, node: FactorNode) -> FactorNode:
     named = all(isinstance(x, Data | Variable) and fit.graph.nodes.get(x.name) is x for x in leaves)
     if not named or any(x.plates != (plate,) or (isinstance(x, Variable) and not x.complete) for x in leaves):
         return node
-    arrays, keys, rng = {x.name: given_values(x) for x in leaves}, np.zeros(plate.size, int), np.random.default_rng(0)
-    for array in arrays.values():
-        if array.ndim > 1:  # a random mix of the columns tells rows apart
-            flat = array if sparse.issparse(array) else array.reshape(plate.size, -1)
-            if flat.dtype.kind not in "biuf":
-                return node
-            array = flat @ (rng.uniform(1, 2, flat.shape[1]) / (1e-300 + np.ravel(abs(flat).sum(0))))
-        elif array.dtype.kind == "O":
-            array = array.astype(str)
-        keys = np.unique(keys * plate.size + np.unique(array, return_inverse=True)[1], return_inverse=True)[1]
-    if 2 * len(firsts := np.unique(keys, return_index=True)[1]) > plate.size:
+    arrays = {x.name: given_values(x) for x in leaves}
+    coded = [x if x.dtype.kind in "biuf" else np.unique(x.astype(str), return_inverse=True)[1] for x in arrays.values()]
+    if not (coded and (found := equal_rows(coded))):
         return node
+    keys, firsts = found
     data = {name: x[firsts] for name, x in arrays.items()}
     return Rebound(fit.graph, data | {plate.name: Plate(len(firsts), np.bincount(keys, plate.counts))})[node]

@@ -13,7 +13,7 @@ from ...engine.products import Products
 from ...engine.shortcuts.low_rank import LowRank, Precision, is_centred, latent_in, low_rank, precision_of, spread_of
 from ...graph.evaluate import along, choices, evaluate
 from ...graph.expressions import Expression, Indexed, Product, referent
-from ...graph.nodes import Variable, sizes
+from ...graph.nodes import Variable
 from ...kernels.low_rank import ratings, spectral
 from ...kernels.low_rank.growing import best_factorization
 from ...kernels.low_rank.spreads import ABSENT, Spread
@@ -71,7 +71,7 @@ def _set_gaussian(engine: Core, variable: Variable, mean: np.ndarray, precision:
 def _set_near(engine: Core, values: dict[Variable, Any]) -> None:
     for qfactor in dict.fromkeys(engine.qfactor_of[variable] for variable in values):
         own = {x: values[x] - qfactor.origins.get(x, 0.0) for x in qfactor.variables if x in values}
-        engine.assign(qfactor, qfactor.near({x: np.broadcast_to(own[x], sizes(x.plates) + x.shape) for x in own}))
+        engine.assign(qfactor, qfactor.near({x: np.broadcast_to(own[x], x.full_shape) for x in own}))
 
 
 def _set_positive(engine: Core, variable: Variable, mean: Any) -> None:

@@ -19,7 +19,7 @@ class Coordinates:
     longest = math.inf  # the longest step that resolves what depends on a coordinate
 
     def __init__(self, variable: Variable) -> None:
-        self.name, self.shape = variable.name, sizes(variable.plates) + variable.shape
+        self.name, self.shape = variable.name, variable.full_shape
         self.size = math.prod(self.shape)
 
     @property
