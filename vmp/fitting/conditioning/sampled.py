@@ -122,11 +122,11 @@ def _contamination(fit: Fit, engine: Engine) -> float:
     gates, others = [x for x in engine.qfactor_of if is_gate(x)], [x for x in engine.qfactor_of if not is_gate(x)]
     if len(gates) != 1 or not (gate := gates[0]).plates or gate in fit.graph.groups.chains:
         return 0.0
+    if any(fit.graph.nodes.get(x.name) is not x or isinstance(x.family, Wishart) for x in engine.qfactor_of):
+        return 0.0
     if any(node.name in fit.graph.rules for node in fit.graph.densities(gate)):  # as in a collapsed topic model
         return 0.0
     if states_of(gate) > MOST_STATES or sum(map(entries, others)) > MOST_UNKNOWNS:
-        return 0.0
-    if any(fit.graph.nodes.get(x.name) is not x or isinstance(x.family, Wishart) for x in engine.qfactor_of):
         return 0.0
     bounded = ((x, fit._posterior.marginal(x)) for x in others if isinstance(x.family, Gamma | Beta | Dirichlet))
     vagueness = max((float(np.max(np.sqrt(own.var) / _room(x, own.mean))) for x, own in bounded), default=0.0)
