@@ -184,8 +184,6 @@ def test_minibatches_and_streams_come_near_the_whole_fit(name):
     stream.update({"x": X[15:], "y": y[15:]})
     for fit in (vmp.infer_stochastic(g, over="row", batch_size=15), stream.posterior()):
         assert (abs(fit["w"].mean - whole["w"].mean) < 0.5 * whole["w"].sd).all()
-    with pytest.raises(vmp.ModelError, match="p\\(y\\).*split"):
-        vmp.Stream(regression(learned("probits"), LEVELS, rule="ep"), over="row")
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ def absorbing(monkeypatch):
     """Streams absorb from their first batch on, as they do once past their early rows."""
     monkeypatch.setattr(module, "_EARLY_UNITS", 0)
     monkeypatch.setattr("vmp.scale.split._VISITS", 0)
-    monkeypatch.setattr(coreset, "ROWS", 0)
+    monkeypatch.setattr(coreset, "ROWS", 64)
 
 
 def streamed(graph, over, parts, **options):
@@ -195,7 +195,7 @@ def test_a_saved_stream_resumes(model, early, tmp_path, monkeypatch):
 
 @pytest.mark.usefixtures("absorbing")
 def test_absorbed_messages_do_not_grow():
-    stream, sizes = vmp.Stream(models.mixture(1200), "row"), []
+    stream, sizes = vmp.Stream(models.mixture(1200), "row", half_life=1000), []
     for seed in range(8):
         sizes.append(len(pickle.dumps(stream.update({"x": models.points(50, seed)}))))
     assert max(sizes) < 1.1 * min(sizes)

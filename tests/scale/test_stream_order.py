@@ -1,11 +1,15 @@
 """A stream's answer does not hang on the order of its data, and its memory is bounded."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import sparse, stats
+from scipy.special import expit
 
 import vmp
-from vmp.scale import coreset, sequential
+from vmp.scale import coreset, sequential, series
 from vmp.scale.split import Split, on_piece
 
 from . import models
@@ -15,7 +19,7 @@ from .test_stream import streamed
 @pytest.fixture(autouse=True)
 def small_memory(monkeypatch):
     monkeypatch.setattr(coreset, "ROWS", 200)
-    monkeypatch.setattr(sequential, "_EARLY_UNITS", 0)
+    monkeypatch.setattr(sequential, "_EARLY_UNITS", 2)
 
 
 def sorted_data(n, size=1.0):
@@ -119,36 +123,148 @@ def test_a_level_that_the_first_batch_lacked_is_refused():
         vmp.Stream(vmp.models.regression("y ~ x + kind", table[:50]), "row").update(table[50:])
 
 
-def grouped_stream(order, family="gaussian", **options):
-    rng = np.random.default_rng(0)
-    table = pd.DataFrame({"g": np.arange(600) % 5, "y": rng.normal(size=600)})
-    table = order(table.assign(y=1.0 * (table["y"] > 1)) if family == "logistic" else table)
-    stream = vmp.Stream(vmp.models.regression("y ~ (1 | g)", table[:200], family), "row", **options)
-    return stream.update(table[200:400]).update(table[400:])
-
-
-@pytest.mark.filterwarnings("error::vmp.ConvergenceWarning")
-def test_a_stream_that_keeps_no_rows_owns_up_to_sorted_data(monkeypatch, tmp_path):
-    def by_response(table):
-        return table.sort_values("y")
-
-    assert not grouped_stream(by_response).posterior().approximation.caveat
-    monkeypatch.setattr(coreset, "_MOST_LABELS", 2)
-    assert not grouped_stream(by_response, half_life=100).posterior().approximation.caveat
-    for family in ("gaussian", "logistic"):
-        assert "order of the data" in str(grouped_stream(lambda table: table, family).posterior().approximation)
-    with pytest.warns(vmp.ConvergenceWarning, match="sorted") as caught:
-        grouped_stream(by_response).save(tmp_path / "stream.vmp")
-    assert len(caught) == 1
-    for fit in (vmp.load(tmp_path / "stream.vmp"), vmp.Stream.load(tmp_path / "stream.vmp").posterior()):
-        assert "sorted" in str(fit.approximation) and fit.check()["intercept"].verdict == "doubtful"
-
-
-@pytest.mark.parametrize("learns", [False, True])
-def test_a_filter_owns_up_to_its_learned_parameters(learns):
+@pytest.mark.parametrize("order", ["sorted", "shuffled", "ends first"])
+def test_many_groups_and_sparse_rows_give_the_closed_form(order):
+    rng, n = np.random.default_rng(0), 3000
+    X, who = sparse.random_array((n, 20), density=0.1, rng=rng).tocsr(), rng.integers(300, size=n)
+    y = 1e6 + X @ rng.normal(size=20) + rng.normal(size=300)[who] + rng.normal(size=n)
+    rows = np.argsort({"sorted": y, "shuffled": rng.random(n), "ends first": -np.abs(y - 1e6)}[order])
     g = vmp.FactorGraph()
-    time, noise = g.plate("time", 3), g.add("noise", vmp.Gamma(2, rate=2)) if learns else 1.0
-    level = g.chain("level", vmp.Normal(0, sd=10), lambda previous: vmp.Normal(previous, sd=0.3), along=time)
-    g.add("y", vmp.Normal(level, precision=noise), time, observed=[4.1, 3.6, 4.4])
-    fit = vmp.Stream(g, "time").update({"y": [5.0, 4.2]}).posterior()
-    assert ("never revises" in str(fit.approximation)) == (fit.check()["level"].verdict == "doubtful") == learns
+    row, w = g.plate("row", n), g.add("w", vmp.Normal(np.zeros(20), sd=1))
+    u = g.add("u", vmp.Normal(1e6, sd=1), g.plate("group", 300))
+    g.add("y", vmp.Normal(g.data("X", X[rows], row) @ w + u[g.data("who", who[rows], row)], sd=1), row, y[rows])
+    fit, design = streamed(g, "row", 6).posterior(), np.c_[X.toarray(), np.eye(300)[who]]
+    cov = np.linalg.inv(design.T @ design + np.eye(320))
+    np.testing.assert_allclose(np.r_[fit["w"].mean, fit["u"].mean - 1e6], cov @ design.T @ (y - 1e6), atol=1e-7)
+    np.testing.assert_allclose(np.r_[fit["w"].var, fit["u"].var], cov.diagonal())
+
+
+def test_a_conjugate_stream_conditions_on_its_spread_as_a_batch_fit_does(tmp_path):
+    means, g = np.array([-1.0, 0.2, 0.5, 2.0]), vmp.FactorGraph()
+    y, row = np.add.outer(means, [-1, 0, 1]).ravel(), g.plate("row", 12)
+    u = g.add("u", vmp.Normal(0, sd=g.add("spread", vmp.HalfNormal(2.0))), g.plate("group", 4))
+    g.add("y", vmp.Normal(u[g.data("who", np.arange(4).repeat(3), row)], sd=1), row, y)
+    streamed(g, "row", 4).save(tmp_path / "stream.vmp")
+    grid = np.linspace(0, 12, 2001)
+    mass = stats.norm.pdf(grid, 0, 2) * stats.norm.pdf(means[:, None], 0, np.sqrt(grid**2 + 1 / 3)).prod(0)
+    fit = vmp.load(tmp_path / "stream.vmp")
+    assert fit["spread"].mean == pytest.approx(np.average(grid, weights=mass), rel=0.01)
+    assert fit["spread"].var == pytest.approx(np.cov(grid, aweights=mass), rel=0.05)
+    with pytest.raises(vmp.ModelError, match="all the data"):
+        fit.loo()
+
+
+def test_gaps_may_first_come_after_complete_cases():
+    stream = vmp.Stream(vmp.models.bayesian_network([("a", "b")], {"a": [0, 0, 1], "b": [0, 1, 1]}), "case")
+    stream.update({"a": [0], "b": [0]}).update({"a": [np.nan, 1], "b": [np.nan, 1]}).update({"a": [1], "b": [0]})
+    assert stream.seen == 7
+    np.testing.assert_allclose(stream.posterior()["b_table"].mean, [[0.6, 0.4], [0.4, 0.6]], atol=0.02)
+
+
+def test_a_sorted_logistic_model_of_many_groups_is_near_the_mode():
+    from scipy.optimize import minimize
+
+    rng, n, g = np.random.default_rng(0), 8000, vmp.FactorGraph()
+    who, x = rng.integers(60, size=n), rng.normal(size=n)
+    y = rng.random(n) < expit(x + 0.5 * rng.normal(size=60)[who])
+    who, x, y = (column[np.argsort(y, kind="stable")] for column in (who, x, y))
+    row, u = g.plate("row", n), g.add("u", vmp.Normal(0, sd=1), g.plate("group", 60))
+    logits = g.add("slope", vmp.Normal(0, sd=1)) * g.data("x", x, row) + u[g.data("who", who, row)]
+    g.add("y", vmp.Bernoulli(logits=logits), row, y)
+    X, stream = np.c_[x, np.eye(60)[who]], streamed(g, "row", 8)
+
+    def energy(w):
+        return np.logaddexp(0, X @ w).sum() - y @ X @ w + w @ w / 2, (expit(X @ w) - y) @ X + w
+
+    fit, mode = stream.posterior(), minimize(energy, np.zeros(61), jac=True, method="L-BFGS-B").x
+    assert (np.abs(np.r_[fit["slope"].mean, fit["u"].mean] - mode) < 0.6 * np.r_[fit["slope"].sd, fit["u"].sd]).all()
+    assert len(stream._state.memory.rows["y"]) < n / 2
+
+
+def test_subjects_that_come_in_order_of_their_means_give_the_analysis_of_variance(tmp_path):
+    rng, n, g = np.random.default_rng(0), 3000, vmp.FactorGraph()
+    Y = 1 + rng.normal(size=(n, 1)) + 0.5 * rng.normal(size=(n, 3))
+    Y, visit = Y[np.argsort(Y.mean(1))], g.plate("visit", 3 * n)
+    spread, noise = (g.add(name, vmp.Gamma(1, rate=1)) for name in ("spread", "noise"))
+    u = g.add("u", vmp.Normal(g.add("level", vmp.Normal(0, sd=10)), precision=spread), g.plate("subject", n))
+    g.add("y", vmp.Normal(u[g.data("who", np.arange(n).repeat(3), visit)], precision=noise), visit, Y.ravel())
+    split = Split(g, "subject")
+    first, *later, last = split.even(6)
+    stream = vmp.Stream(split.subgraph(first), "subject")
+    for units in later:
+        stream.update(split.piece(units))
+    stream.save(tmp_path / "stream.vmp")
+    stream = vmp.Stream.load(tmp_path / "stream.vmp").update(split.piece(last))
+    fit, within = stream.posterior(), Y.var(1, ddof=1).mean()
+    for name, value in {"level": Y.mean(), "noise": 1 / within, "spread": 1 / (Y.mean(1).var() - within / 3)}.items():
+        assert abs(fit[name].mean - value) < 0.6 * fit[name].sd
+    assert stream._state.memory.sample["subject"].size < n / 2
+
+
+def test_a_state_that_only_late_sequences_visit_is_found():
+    rng = np.random.default_rng(0)
+    states = (rng.integers(2, size=(400, 4)) + (np.arange(400) >= 200)[:, None]).repeat(5, 1)
+    graph = vmp.models.hmm(5 * states.ravel() + rng.normal(size=8000), 3, lengths=[20] * 400)
+    np.testing.assert_allclose(np.sort(streamed(graph, "time", 4).posterior()["mean"].mean, None), [0, 5, 10], atol=0.2)
+
+
+def test_games_in_order_of_their_winners_give_the_skills_of_all_the_games(monkeypatch):
+    from scipy.optimize import minimize
+
+    monkeypatch.setattr(coreset, "ROWS", 600)
+    rng, n = np.random.default_rng(0), 3000
+    first = rng.integers(10, size=n)
+    second = (first + rng.integers(1, 10, size=n)) % 10
+    won = np.sign(0.3 * (first - second) + 2**0.5 * rng.normal(size=n))
+    rows = np.argsort(np.where(won > 0, first, second))
+    early, *later = ({"first": first[x], "second": second[x], "outcome": won[x]} for x in np.split(rows, 6))
+    stream = vmp.Stream(vmp.models.skill_rating(**early, mean=0, sd=1, performance_sd=1), "game")
+    fit = [stream.update(batch) for batch in later][-1].posterior()
+    mode = minimize(lambda x: x @ x / 2 - stats.norm.logcdf(won * (x[first] - x[second]) / 2**0.5).sum(), np.zeros(10))
+    assert fit.approximation["p(outcome)"].form != "VMP"
+    np.testing.assert_allclose(fit["skill"].mean, mode.x, atol=0.04)
+
+
+@pytest.mark.parametrize("window", [1000, 200])
+def test_a_filter_has_the_posterior_of_its_sds(window, monkeypatch, tmp_path):
+    monkeypatch.setattr(series, "WINDOW", window)
+    rng, g = np.random.default_rng(0), vmp.FactorGraph()
+    y, time = np.cumsum(0.4 * rng.normal(size=600)) + rng.normal(size=600), g.plate("time", 20)
+    drift, noise = (g.add(name, vmp.HalfNormal(2.0)) for name in ("drift", "noise"))
+    level = g.chain("level", vmp.Normal(0, sd=3), lambda previous: vmp.Normal(previous, sd=drift), time)
+    g.add("y", vmp.Normal(level, sd=noise), time, y[:20])
+    stream = vmp.Stream(g, "time")
+    for batch in np.split(y[20:-2], 17):
+        stream.update({"y": batch})
+    stream.save(tmp_path / "stream.vmp")
+    fit = vmp.Stream.load(tmp_path / "stream.vmp").update({"y": y[-2:]}).posterior()
+
+    sds = np.meshgrid(np.linspace(0.1, 0.8, 60), np.linspace(0.7, 1.3, 60))
+    mean, var, logs = 0.0, 9 - sds[0] ** 2, stats.halfnorm.logpdf(sds, 0, 2).sum(0)
+    for value in y:  # Kalman's filter at each point of the grid
+        var = var + sds[0] ** 2
+        total = var + sds[1] ** 2
+        logs = logs - 0.5 * (np.log(2 * np.pi * total) + (value - mean) ** 2 / total)
+        mean, var = mean + var / total * (value - mean), var * sds[1] ** 2 / total
+    mass = np.exp(logs - logs.max()).ravel()
+    for name, grid in zip(("drift", "noise"), sds):
+        assert abs(fit[name].mean - np.average(grid.ravel(), weights=mass)) < 0.25 * fit[name].sd
+        assert fit[name].var == pytest.approx(np.cov(grid.ravel(), aweights=mass), rel=0.25)
+    assert fit["level"].mean[-1] == pytest.approx(np.average(mean.ravel(), weights=mass), abs=0.02)
+    assert fit["level"].var[-1] == pytest.approx(np.average(var.ravel(), weights=mass), rel=0.05)
+    assert fit.elbo == pytest.approx(logs.max() + np.log(mass.sum() * 0.7 * 0.6 / 59**2), abs=0.5)
+
+
+def test_a_filter_finds_a_regime_that_comes_late():
+    x = np.repeat([0, 5, 0, 5, 10, 5, 10, 0], 40) + np.random.default_rng(0).normal(size=320)
+    stream = vmp.Stream(vmp.models.hmm(x[:80], 3), "time")
+    for batch in np.split(x[80:], 3):
+        stream.update({"x": batch[:, None]})
+    np.testing.assert_allclose(np.sort(stream.posterior()["mean"].mean, None), [0, 5, 10], atol=0.4)
+
+
+def test_a_stream_from_an_earlier_format_goes_on():
+    data = sorted_data(2400)
+    stream = vmp.Stream.load(Path(__file__).parent / "earlier_stream.vmp")  # of the first 1,200 of those rows
+    found = stream.update({name: x[1200:] for name, x in data.items()}).posterior()["w"]
+    assert (np.abs(found.mean - np.linalg.lstsq(data["X"], data["y"])[0]) < 0.02 * found.sd).all()

@@ -94,12 +94,12 @@ def take_last_rows(shard: Shard, longer: Shard) -> None:
         start = end - shard.graph[given.plate].size
         qfactor = receive(shard.engine, shard.qfactor_of(name), given.at(slice(start, end)))
         if source.time is not None and source.time.name == given.plate and start not in source.time.starts:
-            qfactor.commit(_without_front(qfactor, source))
+            qfactor.commit(_without_front(qfactor, source, start))
 
 
-def _without_front(qfactor: QFactor, longer: QFactor) -> Any:
-    """The belief of the chain `longer` with its first step summed out, for a `qfactor` that holds its later steps'
-    parameters. Those already give the right conditionals, so only the new first step's marginal needs correcting.
+def _without_front(qfactor: QFactor, longer: QFactor, start: int) -> Any:
+    """The belief of the chain `longer` with the steps before `start` summed out, for a `qfactor` that holds the later
+    steps' parameters. Those give the right conditionals, so only the new first step's marginal needs correcting.
     """
     (chain,), time = qfactor.variables, len(qfactor.plates)
     natural = qfactor.natural(qfactor.belief)
@@ -107,7 +107,7 @@ def _without_front(qfactor: QFactor, longer: QFactor) -> Any:
         natural[chain, "first onehot"] = 0 * natural[chain, "first onehot"]
     have = qfactor.marginal(qfactor.propose(natural), chain)
     want = longer.marginal(longer.belief, longer.variables[0])
-    for sign, marginal, step in ((1, want, 1), (-1, have, 0)):
+    for sign, marginal, step in ((1, want, start), (-1, have, 0)):
         own: Any = marginal
         if isinstance(chain.family, Gaussian):
             precision = _precision(chain.family.flat(own.cov.take([step], time), 2))

@@ -49,6 +49,7 @@ class Fit:
 
     elbo_se = 0.0  #: the ELBO's standard error, which is positive only where a black box is estimated
     holds_all_data = True  #: false for a stream's posterior, which has seen more than its graph holds
+    sums_all_data = False  #: true if its graph then has a factor for the sufficient statistics of the rest
     caveat = ""  #: why a stream's posterior may be far from the fit of all its data, if it may
     mixture: Any = None  #: if q is conditioned on some variables, the weighted fits that every answer comes from
     _uncorrected = ""  # why linear response is no part of its answers, if it is not

@@ -127,7 +127,9 @@ def fit_of(document: dict[str, Any], values: Reader, custom: list[str]) -> Fit:
     if "conditioning" in document:
         from .conditioning.storing import conditioned_fit
 
-        return conditioned_fit(document["conditioning"], values, custom)
+        mixed: Any = conditioned_fit(document["conditioning"], values, custom)
+        mixed.holds_all_data = mixed.first.holds_all_data
+        return mixed
     graph = ModelReader(values).graph(document["model"])
     beliefs = [Stated.decoded(entry, values) for entry in document["beliefs"]]
     with_pairs(graph, beliefs)
@@ -147,7 +149,7 @@ def fit_of(document: dict[str, Any], values: Reader, custom: list[str]) -> Fit:
     fit.elbo, fit.updates = float(run["elbo"]), int(run["total_updates"])
     fit.log_evidence = float(run.get("log_evidence", fit.elbo))
     vars(fit).update(elbo_se=float(run["elbo_se"]), holds_all_data=bool(run["holds_all_data"]))
-    fit.caveat = str(run.get("caveat", ""))
+    fit.caveat, fit.sums_all_data = str(run.get("caveat", "")), bool(run.get("sums_all_data"))
     if (stated := values.decode(document.get("corrections"))) is not None:
         fit._corrections = Corrections.restored(stated, lambda name: graph[name].full_shape)
         fit._uncorrected = fit._corrections.otherwise
@@ -201,6 +203,7 @@ def _run(fit: Fit) -> dict[str, Any]:
         "log_evidence": float(fit.log_evidence),
         "elbo_se": float(fit.elbo_se),
         "holds_all_data": fit.holds_all_data,
+        "sums_all_data": fit.sums_all_data,
         "caveat": fit.caveat,
         "trace": np.array(history.trace, dtype=float),
         "seconds": np.array(history.seconds, dtype=float),

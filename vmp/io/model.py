@@ -12,12 +12,14 @@ import numpy as np
 from .. import factors, families
 from ..engine.qfactors.base import QFactor
 from ..errors import ModelError, about
+from ..factors.totals import Totals
 from ..graph.data.absent import AbsentData, AbsentVariable, is_absent
 from ..graph.data.arrays import frozen
 from ..graph.data.labels import Labels
 from ..graph.data.timeline import onward
 from ..graph.definitions import Definition
 from ..graph.design import Design
+from ..graph.expansion.totals import Summed
 from ..graph.expressions import (
     Add,
     Apply,
@@ -46,7 +48,8 @@ _ARGUMENT_OF = {"function": "log_density"}  # the attributes of built-in factors
 
 @cache
 def _public(module: ModuleType) -> dict[str, Any]:
-    return {name: getattr(module, name) for name in module.__all__}
+    """The classes that a file may name. Only a stream makes `Totals`."""
+    return {name: getattr(module, name) for name in module.__all__} | ({"Totals": Totals} if module is factors else {})
 
 
 @cache
@@ -186,6 +189,8 @@ class ModelWriter:
                 return ["row", None, *operands]
             case PlateSum():
                 return ["sum", expression.over.name, *operands]
+            case Summed():
+                return ["totals", self.values.encode([expression.terms, expression.origins]), *operands]
             case Apply() if function_named(expression.name) is expression.function:
                 return [expression.name, None, *operands]
             case Apply() if type(expression) is Apply:
@@ -327,6 +332,8 @@ class ModelReader:
                 return Row(operands)
             case "sum", plate:
                 return PlateSum(operands, self._graph[plate])
+            case "totals", settings:
+                return Summed(operands, *settings)
             case "apply", settings:
                 return Apply(operands, *settings)
         if (function := function_named(entry[0])) is None:

@@ -74,7 +74,7 @@ class Responder:
     def __init__(self, fit: Any) -> None:
         for node in filter(is_absent, fit.graph.nodes.values()):
             raise DataError(f"the linear response needs {node.name!r}, which was left out of the saved file.")
-        if not fit.holds_all_data:
+        if not (fit.holds_all_data or fit.sums_all_data):
             raise ModelError("the linear response needs all the data, and a stream keeps only its latest batch.")
         self._batching = fit._posterior.batching
         self._linearization = fit._posterior.snapshot.linearization(fit.converged)

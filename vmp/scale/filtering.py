@@ -12,12 +12,16 @@ from .. import families
 from ..factors import Bernoulli, Categorical, MultivariateNormal, Normal
 from ..families import Gaussian
 from ..families.categorical import Discrete
-from ..fitting.fit import Fit
 from ..graph.factor_graph import FactorGraph
 from ..graph.nodes import Data, FactorNode, Variable
 from ..graph.plates import Plate
 from ..kernels.contraction.tensors import cut
 from .split import Split, appended, on_piece
+
+
+def continues(split: Split) -> bool:
+    """Whether the batches are stretches of one chain."""
+    return split.chained and split.over.lengths is None
 
 
 def chains(split: Split) -> list[Variable]:
@@ -57,15 +61,15 @@ def require_filterable(split: Split) -> None:
         )
 
 
-def continued(split: Split, earlier: Fit) -> FactorGraph:
-    """The batch `split.graph`, with the last step of `earlier` in front."""
+def continued(split: Split, before: FactorGraph, earlier: Any) -> FactorGraph:
+    """The batch `split.graph`, with the last step of the batch `before` in front. `earlier` has its marginals."""
     over, linked = split.over, chains(split)
     front = split.piece(slice(0, 0)) | {over.name: Plate(1)}
     for node in (node for node in split.arrays if over in node.plates):
         axis = node.plates.index(over)
         step = cut(split.sources[node], axis, slice(1))
         if node in linked:
-            step = earlier.graph[node.name].numbers.take([-1], axis)
+            step = before[node.name].numbers.take([-1], axis)
         elif isinstance(node, Variable):
             step = np.full(step.shape, np.nan)
         front[node.name] = step

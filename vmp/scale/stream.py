@@ -1,32 +1,35 @@
-"""`Stream`: one batch after another, each folded into the messages that the global variables keep."""
+"""`Stream`: one batch after another, each folded into the kind of state that suits the model."""
 
 import numbers
-import warnings
 from collections.abc import Mapping
 from typing import Any, Self
 
-from ..engine.shard import Shard
-from ..errors import ConvergenceWarning, DataError, ModelError
+from ..errors import DataError, ModelError, about
 from ..fitting import saving
 from ..fitting.fit import Fit
 from ..graph.data.new_data import with_states
 from ..graph.data.rebind import Rebound, in_memory
+from ..graph.data.timeline import require_continues
 from ..graph.factor_graph import FactorGraph
 from ..graph.groups import AUTO
 from ..graph.plates import Plate
 from ..kernels.threads import using_threads
 from ..options import generator, require_count
-from .caveats import SORTED
+from . import filtering
+from .exact import Exact
 from .growth import distinct, grown
-from .sequential import Memory, Sequential, State, posterior_of
+from .sequential import Sequential
+from .series import Series
 from .split import Split
+from .state import State
 
 
 class Stream:
     """Online inference in bounded memory, on data that comes in batches.
 
-    Each batch is fitted together with the messages of those before it. A few thousand weighted rows stand for the
-    past, and repair those messages where the order of the data has misled them.
+    A conjugate model with no local variables keeps sufficient statistics, and gives the batch fit. In any other, each
+    batch is fitted together with the messages of those before it. Some weighted rows stand for the past, and repair
+    those messages where the order of the data has misled them.
 
     Parameters
     ----------
@@ -74,7 +77,32 @@ class Stream:
         self.over, self.half_life, self.threads = Split(graph, over).over.name, half_life, threads
         self._seed = int(generator(seed).integers(2**62))
         with using_threads(threads):
-            self._state = Sequential(self._seed, half_life).first(Split(in_memory(graph), over), q, init)
+            self._state = self._first(Split(in_memory(graph), over), q, init)
+
+    def _first(self, split: Split, q: str, init: Any = None) -> State | Exact | Series:
+        if filtering.continues(split):
+            filtering.require_filterable(split)
+        split.graph.q = q
+        if q == AUTO and init is None and not self.half_life and (series := Series.first(split, self._seed)):
+            return series
+        return Exact.first(split, self._seed, init) or Sequential(self._seed, self.half_life).first(split, init)
+
+    def _next(self, state: State | Exact | Series, split: Split) -> State | Exact | Series:
+        rule = Sequential(self._seed, self.half_life)
+        if not state.seen:
+            return self._first(split, split.graph.q)
+        if filtering.continues(split) and (before := state.graph[self.over]).lengths is None:
+            filtering.require_filterable(split)
+            with about(self.over):
+                require_continues(before.naming, split.over.naming)
+        if isinstance(state, State):
+            return rule.next(state, split)
+        if isinstance(state, Series):
+            return state.next(split)
+        keep = rule.kept(split)
+        return state.next(split, keep) or rule.first(
+            Split(state.sums.beside(split.graph, keep), self.over), None, state.seen
+        )
 
     @property
     def seen(self) -> int:
@@ -83,7 +111,8 @@ class Stream:
 
     def posterior(self) -> Fit:
         """q over the global variables and the latest batch's local ones. Later updates do not change it."""
-        return self._state.fit
+        with using_threads(self.threads):
+            return self._state.fit
 
     def update(self, batch: Mapping[str, Any]) -> Self:
         """Fits one more batch. If it raises, the stream is as it was.
@@ -101,14 +130,11 @@ class Stream:
         """
         if (split := self._checked(batch)).over.size:
             with using_threads(self.threads):
-                state = Sequential(self._seed, self.half_life).next(self._state, split)
-            if state.fit.caveat == SORTED != self._state.fit.caveat:
-                warnings.warn(SORTED, ConvergenceWarning, stacklevel=2)
-            self._state = state
+                self._state = self._next(self._state, split)
         return self
 
     def _checked(self, batch: Mapping[str, Any]) -> Split:
-        before = Split(self._state.fit.graph, self.over)
+        before = Split(self._state.graph, self.over)
         if (design := before.graph.design) is not None:
             batch = design.new_data(before.graph, batch, outcomes=True, fits=True)
         graph, data = grown(before, with_states(before.graph, batch, self.over))
@@ -135,15 +161,10 @@ class Stream:
     def save(self, path: Any) -> None:
         """Writes the stream to one file, which `Stream.load` resumes and `vmp.load` reads as its posterior.
 
-        The file holds the latest batch and the rows that the stream keeps.
+        The file holds the latest batch, and the statistics or rows that the stream keeps.
         """
-        state = self._state
-        kept = {name: getattr(state, name) for name in ("held", "constant", "seen")}
-        memory = dict(vars(state.memory)) if state.memory else {"rows": None}
-        kept["early"] = (rows := memory.pop("rows")) and {name: _stated(x) for name, x in rows.items()}
-        kept |= memory
         options = {"over": self.over, "half_life": self.half_life, "_seed": self._seed}
-        saving.save(state.fit, path, extra={"stream": kept, "options": options})
+        saving.save(self.posterior(), path, extra={"stream": self._state.stated(), "options": options})
 
     @classmethod
     def load(cls, path: Any, custom: Any = (), threads: int | None = None) -> Self:
@@ -153,22 +174,13 @@ class Stream:
             raise DataError(f"{str(path)!r} holds a fit, and not a stream. Read it with vmp.load.")
         stream, kept = cls.__new__(cls), extra["stream"]
         vars(stream).update(extra["options"], threads=threads)
-        shard = Shard(loaded.graph, Split(loaded.graph, stream.over).names)
-        shard.engine.load(loaded.saved)
-        fit, memory = posterior_of(shard, loaded.history, loaded.elbo), None
-        fit.caveat = loaded.caveat
-        held, constant, seen, rows = (kept.pop(name) for name in ("held", "constant", "seen", "early"))
-        if rows:
-            memory = Memory(rows | {name: Plate(**x) for name, x in rows.items() if isinstance(x, dict)}, **kept)
-        stream._state = State(fit, shard.known(), held, constant, seen, memory)
+        if "sums" in kept:
+            stream._state = Exact.restored(loaded, stream._seed, **kept)
+        elif "series" in kept:
+            stream._state = Series.restored(loaded, stream._seed, **kept)
+        else:
+            stream._state = State.restored(loaded, stream.over, **kept)
         return stream
 
     def __repr__(self) -> str:
-        return f"Stream(over={self.over!r}, seen={self.seen:,}, elbo={self._state.fit.elbo:.10g})"
-
-
-def _stated(value: Any) -> Any:
-    """An entry of a piece, in the types that a file holds."""
-    if isinstance(value, Plate):
-        return {"size_or_labels": value.size, "counts": value.counts, "lengths": value.lengths}
-    return value
+        return f"Stream(over={self.over!r}, seen={self.seen:,}, elbo={self.posterior().elbo:.10g})"

@@ -1,7 +1,7 @@
 """A graph that is one series under a linear Gaussian state-space model, given a few parameters."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -32,15 +32,15 @@ class StateSpaceModel:
         self._coefficients = [x for x in parameters if isinstance(x.family, Gaussian)]
 
     @classmethod
-    def of(cls, graph: FactorGraph) -> Self | None:
-        """None if the graph is anything else, or declares more of q than its chain."""
+    def of(cls, graph: FactorGraph, ranks: Container[int] = (1,)) -> Self | None:
+        """None if the graph is anything else, or declares more of q than its chain. A state has one of the `ranks`."""
         groups = list(graph.groups.declared())
         if [group.kind for group in groups] != [CHAIN] or graph.conditions:
             return None
         (chain,), factors = groups[0].variables, graph.factors
         parameters = [x for x in graph.variables if x.observed is None and x is not chain]
         readers = [node for node in graph.factors_of(chain) if node.out is not chain]
-        if len(chain.plates) != 1 or len(chain.shape) != 1 or len(readers) != 1 or not len(chain.plates[0]):
+        if len(chain.plates) != 1 or len(chain.shape) not in ranks or len(readers) != 1 or not len(chain.plates[0]):
             return None
         if not (0 < sum(math.prod(x.shape) for x in parameters) <= _MOST and (pair := steps_of(chain, graph))):
             return None
@@ -88,27 +88,34 @@ class StateSpaceModel:
             return False
         self._move, self._slopes = moves[0][0], (np.array(moves) - moves[0])[1 : 1 + width, 0]
         values, time = seen.chain.with_gaps - level[:, 0], self.chain.plates[0]
-        self._series = Series(time.starts, values, loadings[:, 0], start[0], offsets[0][0])
+        self.series = Series(time.starts, values, loadings[:, 0], start[0], offsets[0][0], np.zeros(self._move.shape))
         return np.allclose(self._move + np.tensordot(trials[-1], self._slopes, 1), moves[-1])
 
     @property
     def work(self) -> int:
         """About how many numbers a pass over the series touches."""
-        return self.chain.plates[0].size * (self.chain.shape[0] ** 2 + 20)
+        return len(self.series.values) * (len(self._move) ** 2 + 20)
 
     def log_joint(self, named: Mapping[str, np.ndarray], steps: int | None = None) -> np.ndarray:
         """(n,): the log density of the parameters' values (n, *shape) and of the series, or its first `steps`."""
-        from ...kernels.chains.likelihood import log_likelihoods
+        logs = self.log_prior(named)
+        if len(live := np.flatnonzero(logs > -1e90)):
+            logs[live] += self.filtered({name: x[live] for name, x in named.items()}, self.series.head(steps)).logs
+        return np.where(np.isfinite(logs) & (logs > -1e90), logs, -np.inf)
 
-        values = {x: named[x.name] for x in self.parameters}
-        count = len(named[self.parameters[0].name])
-        logs = sum((evaluate(x, values).reshape(count, -1).sum(1) for x in self._priors), np.zeros(count))
+    def log_prior(self, named: Mapping[str, np.ndarray]) -> np.ndarray:
+        values, count = {x: named[x.name] for x in self.parameters}, len(named[self.parameters[0].name])
+        return sum((evaluate(x, values).reshape(count, -1).sum(1) for x in self._priors), np.zeros(count))
+
+    def filtered(self, named: Mapping[str, np.ndarray], series: Any) -> Any:
+        """A filter at each of the parameters' values. A series with a `first_cov` has that for its first state."""
+        from ...kernels.chains.likelihood import filtered
+
+        values, count = {x: named[x.name] for x in self.parameters}, len(named[self.parameters[0].name])
         first, later, noise = (_variances(step, values, count) for step in self._steps)
         coefficients = np.hstack([np.zeros((count, 0)), *(values[x].reshape(count, -1) for x in self._coefficients)])
-        if len(live := np.flatnonzero(logs > -1e90)):
-            moves = self._move + np.tensordot(coefficients[live], self._slopes, 1)
-            logs[live] += log_likelihoods(self._series.head(steps), moves, first[live], later[live], noise[live, 0])
-        return np.where(np.isfinite(logs) & (logs > -1e90), logs, -np.inf)
+        moves = self._move + np.tensordot(coefficients, self._slopes, 1)
+        return filtered(series, moves, first * (not series.first_cov.any()), later, noise[:, 0])
 
 
 def _variances(step: Step, values: Any, count: int) -> np.ndarray:

@@ -29,6 +29,7 @@ from .polynomial import Function, Link, Moment, Polynomial, Rule, Table, Term, a
 from .rules import Nonlinear, Reads
 from .scaled import scaled
 from .smooth import Smooth, of_predictors
+from .totals import Summed
 
 Scope = Mapping[Plate, Axis]
 _KEPT = 2**14  # elements; a larger factor's terms may hold large copies of its data
@@ -126,6 +127,8 @@ class Expander:
             case PlateSum():
                 axis = Axis(expression.over.size)
                 return summed(self.expand(expression.children[0], {**scope, expression.over: axis}, own), (axis,))
+            case Summed():
+                return expression.expanded(lambda *leaf: _collected(self.expand(*leaf), next_depth()))
             case OfMeans():
                 return of_means(expression, self._within(scope), own)
             case Smooth() if self._reads_latent(expression):

@@ -26,6 +26,7 @@ class Series(NamedTuple):
     loadings: np.ndarray  # (1 or T, D)
     first_mean: np.ndarray  # (D,)
     offset: np.ndarray  # (D,)
+    first_cov: np.ndarray  # (D, D), beside each model's own variances
 
     def head(self, steps: int | None) -> "Series":
         """Up to that many observed values; with None, all."""
@@ -35,20 +36,28 @@ class Series(NamedTuple):
         )
 
 
-def log_likelihoods(
-    series: Series, moves: np.ndarray, first: np.ndarray, later: np.ndarray, noise: np.ndarray
-) -> np.ndarray:
-    """(n,), from `moves` (n, D, D), the variances (n, D) of the `first` and `later` steps, and `noise` (n,)."""
+class Filtered(NamedTuple):
+    """Each model's log likelihood, and its last state given the series."""
+
+    logs: np.ndarray  # (n,)
+    mean: np.ndarray  # (n, D)
+    cov: np.ndarray  # (n, D, D)
+
+
+def filtered(series: Series, moves: np.ndarray, first: np.ndarray, later: np.ndarray, noise: np.ndarray) -> Filtered:
+    """From `moves` (n, D, D), the variances (n, D) of the `first` and `later` steps, and `noise` (n,)."""
     count, size = later.shape
     (rows, columns), read = np.nonzero(moves.any(0)), np.flatnonzero(series.loadings.any(0))
     pattern = np.searchsorted(rows, np.arange(size + 1)), np.ascontiguousarray(columns), read
     table = np.c_[moves[:, rows, columns], first, later, noise]
     groups = plain(np.resize(table, (-(-count // LANES), LANES, table.shape[1])).mT)
     shared = (np.array(series.starts, np.int64), *map(plain, series._replace(loadings=series.loadings[:, read])[1:]))
-    totals = np.zeros((len(groups), LANES))
+    totals, ends = np.zeros((len(groups), LANES)), np.zeros((len(groups), (size + 1) * size * LANES))
     tasks = split(len(groups), int(len(groups) * len(series.values) * (size + 2) ** 2 // _TASK))
-    parallel_map(lambda own: _filter(*shared, *pattern, groups[own], totals[own]), tasks)
-    return -0.5 * (totals.ravel()[:count] + np.isfinite(series.values).sum() * LOG_2PI)
+    parallel_map(lambda own: _filter(*shared, *pattern, groups[own], totals[own], ends[own]), tasks)
+    last = ends.reshape(len(groups), -1, LANES).mT.reshape(-1, size + 1, size)[:count]
+    logs = -0.5 * (totals.ravel()[:count] + np.isfinite(series.values).sum() * LOG_2PI)
+    return Filtered(logs, last[:, 0], last[:, 1:])
 
 
 @kernel
@@ -77,13 +86,18 @@ def _filter(
     loadings: np.ndarray,
     first_mean: np.ndarray,
     offset: np.ndarray,
+    first_cov: np.ndarray,
     pointers: np.ndarray,
     columns: np.ndarray,
     read: np.ndarray,
     groups: np.ndarray,
     totals: np.ndarray,
+    ends: np.ndarray,
 ) -> None:
-    """Adds each model's log variances and squared standardised errors to `totals` (groups, LANES)."""
+    """Adds each model's log variances and squared standardised errors to `totals` (groups, LANES).
+
+    `ends` gets the mean and then the covariance of its last state.
+    """
     size, one, minus = len(offset), splat(1.0), splat(-1.0)
     width, first = size * LANES, len(columns) * LANES
     mean, ahead, cross, gain = scratch(width), scratch(width), scratch(width), scratch(width)
@@ -91,10 +105,12 @@ def _filter(
     for g in range(len(groups)):
         table, squares, product, variance = groups[g], splat(0.0), one, one
         for s in range(len(starts) - 1):
-            cov[:], still = 0.0, 0
+            still = 0
             for i in range(size):
                 store(mean, i * LANES, splat(first_mean[i]))
-                store(cov, i * (width + LANES), load(table, first + i * LANES))
+                for j in range(size):
+                    own = load(table, first + i * LANES) if i == j else splat(0.0)
+                    store(cov, i * width + j * LANES, add(own, splat(first_cov[i, j])))
             for t in range(starts[s], starts[s + 1]):
                 z, seen = min(t, len(loadings) - 1), values[t] == values[t]
                 still *= seen and len(loadings) == 1
@@ -126,6 +142,14 @@ def _filter(
                         multiply_add(error, divide(error, variance), squares),
                         multiply(product, variance),
                     )
+                if t == len(values) - 1:
+                    for i in range(size):
+                        store(ends[g], i * LANES, load(mean, i * LANES))
+                        weight = multiply(minus, load(gain, i * LANES))
+                        for j in range(0, width, LANES):
+                            entry = load(cov, i * width + j)
+                            entry = multiply_add(weight, load(cross, j), entry) if seen else entry
+                            store(ends[g], (i + 1) * width + j, entry)
                 if t % 4 == 3 or t == len(values) - 1:
                     store(lanes, 0, product)
                     product = one
