@@ -11,6 +11,7 @@ from vmp.graph.data.rebind import in_memory
 from vmp.graph.nodes import Data, Variable
 from vmp.models import regression
 
+dask = pytest.importorskip("dask")
 frames = pytest.importorskip("dask.dataframe")
 pytestmark = pytest.mark.filterwarnings("ignore::vmp.ConvergenceWarning")
 M = vmp.models
@@ -51,6 +52,7 @@ MODELS = {
     "declared": lambda t: M.bayesian_network([("kind", "count")], t.astype({"kind": pd.CategoricalDtype([*"zwyx"])})),
     "duels": lambda t: M.skill_rating(t.kind, t.shop, t.won),
     "teams": lambda t: M.skill_rating(t.assign(mate=t.c * 0 - 1)[["shop", "mate"]], t["count"] + 50, t.shop % 3 - 1),
+    "seasons": lambda t: M.skill_rating(t.kind, t.shop, t.won, t["count"].astype("M8[s]").astype("M8[ns]")),
     "map": lambda t: M.bym2(t["count"], nx.path_graph(21), t[["a", "b"]], area=t.shop, exposure=t.b**2 + 1),
     "topics": lambda t: M.lda(t[["count", "shop"]].values, 2),
     "survival": lambda t: regression("Surv(exp(y), won) ~ a + offset(b)", t, "weibull"),
@@ -80,6 +82,19 @@ def test_a_model_built_on_a_sample_holds_all_the_rows_lazily(name, monkeypatch):
         np.testing.assert_array_equal(loaded[own].plates[0].counts, node.plates[0].counts)
     if name == "teams":  # the share of draws is of all the games
         assert vmp.infer(lazy).log_evidence == pytest.approx(vmp.infer(held).log_evidence)
+
+
+@pytest.mark.parametrize("as_frame", [False, True])
+def test_teams_in_lists_stay_lazy(as_frame, monkeypatch):
+    monkeypatch.setattr(partitions, "_ROWS", (60, 60))
+    data = table(400)
+    data["team"] = [[kind, "mate"][: 1 + row % 2] + ["late"] * (row == 399) for row, kind in enumerate(data.kind)]
+    with dask.config.set({"dataframe.convert-string": False}):
+        frame = frames.from_pandas(data, 3, sort=False)
+    columns = [frame[x] if as_frame else frame[x].to_dask_array(lengths=True) for x in ("team", "shop", "won", "count")]
+    lazy, held = M.skill_rating(*columns), M.skill_rating(data.team, data.shop, data.won, data["count"])
+    assert lazy["first"].unloaded and lazy["first"].values.shape == (400, 3)
+    assert vmp.infer(lazy).log_evidence == pytest.approx(vmp.infer(held).log_evidence)
 
 
 @pytest.mark.parametrize("name", ["mixture", "ard", "softmax", "dropped"])

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import wraps
+from itertools import product
 from typing import Any, ParamSpec
 
 import numpy as np
@@ -22,22 +23,25 @@ from ..options import require_count
 
 P = ParamSpec("P")
 Builder = Callable[P, FactorGraph]
-Recipes = Mapping[str, tuple[str, Callable[[Any], Any]]]
+Recipes = Mapping[str, tuple[str | tuple[str, ...], Callable[..., Any]]]
 
 
 def stays_lazy(
     plate: str,
     *same: str,
     labels: Collection[str] = (),
+    pairs: Collection[tuple[str, str]] = (),
     recipes: Recipes = {},  # noqa: B006
+    tabled: Callable[[str, Any], Any] = lambda argument, value: value,
     unless: Callable[[dict[str, Any]], bool] = lambda given: False,
     **nodes: str,
 ) -> Callable[[Builder[P]], Builder[P]]:
     """Lets a ready-made model take Dask data. It is built on a sample, and then given lazy arrays of all the rows.
 
     `nodes` names the node on `plate` that each argument becomes, unless it is one of the `same` name. An argument
-    whose node has `{}` in its name holds several, by name. The sample has each value of the `labels` arguments.
-    A node that is not its argument as it stands has one of the `recipes`: that argument, and a function of a partition.
+    whose node has `{}` in its name holds several, by name. The sample has each value of the `labels` arguments, and
+    each combination of the `pairs`. A node that is not its argument as it stands has one of the `recipes`: arguments,
+    and a function of a partition of each that is given. `tabled` puts an argument in columns beforehand.
     `unless` is given the arguments by name, and says whether they must be loaded.
     """
     nodes |= {name: name for name in same}
@@ -48,8 +52,10 @@ def stays_lazy(
             if not any(_has_dask(x) for x in (*args, *options.values())):
                 return build(*args, **options)
             call = inspect.signature(build).bind(*args, **options)
-            lazy = None if unless(call.arguments) else _from_sample(build, call, plate, nodes, labels, recipes)
-            return lazy or build(*args, **options)
+            if unless(call.arguments):
+                return build(*args, **options)
+            call.arguments.update({name: tabled(name, x) for name, x in call.arguments.items()})
+            return _from_sample(build, call, plate, nodes, labels, pairs, recipes) or build(*args, **options)
 
         return model
 
@@ -61,7 +67,7 @@ def _has_dask(given: Any) -> bool:
 
 
 def _from_sample(
-    build: Any, call: Any, plate: str, nodes: dict[str, str], labels: Collection[str], recipes: Recipes
+    build: Any, call: Any, plate: str, nodes: dict[str, str], labels: Collection[str], pairs: Any, recipes: Recipes
 ) -> Any:
     """None unless the rows go by position. Those that are matched by an index must be loaded."""
     given, tables, homes = call.arguments, dict[str, Any](), dict[str, tuple[str, Any]]()
@@ -79,6 +85,8 @@ def _from_sample(
         return None
     whole = Partitions(tables)
     keys: Any = {(x,): math.inf for name in tables if homes[name][0] in labels for x in whole.columns(name)}
+    for a, b in (pair for pair in pairs if tables.keys() >= set(pair)):
+        keys |= dict.fromkeys(product(whole.columns(a), whole.columns(b)), math.inf)
     if (sample := whole.sample(keys)) is None:
         return None
     for name, (argument, key) in homes.items():
@@ -89,8 +97,8 @@ def _from_sample(
     lengths = given.pop("lengths", None)  # the sample is one sequence
     with about("a sample of the rows") if len(rows) != whole.size else nullcontext():
         g = build(*call.args, **call.kwargs)
-    recipes = {x: (x, as_array) for x in tables} | {x: recipe for x, recipe in recipes.items() if x in g}
-    arrays = {x: whole.for_node(g[x], *recipe) for x, recipe in recipes.items()}
+    recipes = {**{x: (x, as_array) for x in tables}, **recipes}
+    arrays = {x: whole.for_node(g[x], *recipe) for x, recipe in recipes.items() if x in g}
     return on_all_rows(g, plate, Plate(whole.size, lengths=lengths), arrays)
 
 

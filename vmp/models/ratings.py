@@ -1,5 +1,6 @@
 """Skills from the results of games."""
 
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -16,26 +17,62 @@ from ..graph.data.tables import Table, is_dask, read, together
 from ..graph.factor_graph import FactorGraph
 from ..graph.functions import plate_sum
 from ..graph.plates import Plate
-from .inputs import column, distinct, stays_lazy
+from .inputs import Recipes, column, distinct, stays_lazy
 from .priors import Priors, with_priors
 
 _DAY, _SIDES = np.timedelta64(1, "D"), ("first", "second")
 
 
-def _must_load(given: dict[str, Any]) -> bool:
-    """Skills in time are as many as the games, and only a look at every list shows the size of the largest team."""
-    lists = (is_dask(x := given[side]) and getattr(x, "dtype", None) == np.dtype(object) for side in _SIDES)
-    return given.get("time") is not None or any(lists)
+def _tabled(name: str, side: Any) -> Any:
+    """A Dask column that may hold lists of players, with a column for each place in the largest team."""
+    if not (name in _SIDES and is_dask(side) and side.ndim == 1 and side.dtype == np.dtype(object)):
+        return side
+    is_series = hasattr(side, "map_partitions")
+    sizes = (side.values if is_series else side).map_blocks(partial(_most_players, name), chunks=(1,), dtype=int)
+    width = int(sizes.max().compute())
+
+    def spread(part: Any) -> Any:
+        table = np.full((len(part), width), None)
+        if len(part):
+            roster = _roster(name, read(part))
+            table[:, : roster.shape[1]] = roster
+        return type(part.to_frame())(table, part.index, dtype=object) if is_series else table
+
+    if is_series:
+        return side.map_partitions(spread, meta=spread(side.head(0)))
+    return side.map_blocks(spread, new_axis=1, chunks=(side.chunks[0], (width,)), meta=np.zeros((0, 0), object))
 
 
-_RECIPES = {
+def _most_players(name: str, part: np.ndarray) -> np.ndarray:
+    return np.array([_roster(name, read(part)).shape[1] if len(part) else 1])
+
+
+def _skills_of(name: str, side: Any, time: Any = None) -> np.ndarray:
+    """(games, players): the label of each player's skill, which with `time` is that of an appearance."""
+    players = _filled(_roster(name, read(side)))
+    if time is None:
+        return players
+    times = _shown(as_array(read(time))).repeat(players.shape[1])
+    return np.fromiter(zip(players.ravel().tolist(), times.tolist()), object, players.size).reshape(players.shape)
+
+
+_RECIPES: Recipes = {
     "outcome": ("outcome", lambda part: _signed(read(part))),
-    **{x: (x, lambda part, x=x: _filled(_roster(x, read(part)))) for x in _SIDES},
+    **{x: ((x, "time"), partial(_skills_of, x)) for x in _SIDES},
     **{f"{x}_plays": (x, lambda part, x=x: ~gaps(_roster(x, read(part)))) for x in _SIDES},
 }
 
 
-@stays_lazy("game", *_SIDES, "outcome", labels=[*_SIDES, "outcome"], recipes=_RECIPES, unless=_must_load)
+@stays_lazy(
+    "game",
+    *_SIDES,
+    "outcome",
+    "time",
+    labels=[*_SIDES, "outcome"],
+    pairs=[(x, "time") for x in _SIDES],
+    recipes=_RECIPES,
+    tabled=_tabled,
+)
 def skill_rating(
     first: Any,
     second: Any,
@@ -169,13 +206,16 @@ def _appearances(g: FactorGraph, places: np.ndarray, time: Table) -> tuple[Any, 
     keys, found = np.unique((places * len(times) + ticks[:, None])[present], return_inverse=True)
     places = np.full(places.shape, -1)
     places[present], (who, when), player = found, np.divmod(keys, max(len(times), 1)), g["player"]
-    shown = times.astype("M8[us]") if times.dtype.kind == "M" else times
-    pairs = np.fromiter(zip(player.index[who].tolist(), shown[when].tolist()), dtype=object, count=len(keys))
+    pairs = np.fromiter(zip(player.index[who].tolist(), _shown(times)[when].tolist()), dtype=object, count=len(keys))
     plate = Plate(Labels(pairs, ("player", "time")), lengths=np.bincount(who), name="appearance")
     plate = g.put(plate.changed(is_uneven=True))
     g.data("latest", pairs[plate.starts[1:] - 1], player, setting=True)
     clock = _clock(times)[when]
     return plate, places, clock - clock[plate.previous]
+
+
+def _shown(times: np.ndarray) -> np.ndarray:
+    return times.astype("M8[us]") if times.dtype.kind == "M" else times
 
 
 def _clock(times: np.ndarray) -> np.ndarray:

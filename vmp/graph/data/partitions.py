@@ -17,6 +17,7 @@ from .rebind import Rebound
 from .tables import is_dask
 
 Part = dict[str, Any]  # the same rows of each table, in memory
+Names = str | tuple[str, ...]
 Key = tuple[tuple[str, int], ...]  # some columns, each by its table and its position there
 
 _ROWS, _ENTRIES = (1000, 50_000), 2**22  # of a sample
@@ -84,28 +85,29 @@ class Partitions:
         joined = {name: _joined([part[name] for part in parts], slice(None)) for name in self.tables}
         return {name: x.reset_index(drop=True) if hasattr(x, "iloc") else x for name, x in joined.items()}
 
-    def array(self, name: str, function: Callable[[Any], np.ndarray], shape: tuple[int, ...], dtype: Any) -> Any:
-        """(rows, *shape): a function of each partition of one table, and lazy if that is."""
+    def array(self, names: Names, function: Callable[..., np.ndarray], shape: tuple[int, ...], dtype: Any) -> Any:
+        """(rows, *shape): a function of each partition of those named tables that there are, and lazy if any is."""
         import dask
 
-        if not is_dask(self.tables[name]):
-            return function(self.tables[name])
-        pieces = (dask.delayed(function)(part[name]) for part in self._parts)
+        own = [name for name in ([names] if isinstance(names, str) else names) if name in self.tables]
+        if not any(is_dask(self.tables[name]) for name in own):
+            return function(*(self.tables[name] for name in own))
+        pieces = (dask.delayed(function)(*(part[name] for name in own)) for part in self._parts)
         return _stacked(pieces, np.diff(self._ends).tolist(), shape, dtype)
 
-    def for_node(self, node: Data | Variable, name: str, function: Callable[[Any], Any] = as_array) -> Any:
-        """All the values of a node that was made from the sample, by a function of each partition of one table."""
+    def for_node(self, node: Data | Variable, names: Names, function: Callable[..., Any] = as_array) -> Any:
+        """All the values of a node that was made from the sample, by a function of each partition of some tables."""
         like = node.values if isinstance(node, Data) else node.observed
         shape, dtype = like.shape[1:], like.dtype if isinstance(node, Data) else np.dtype(float)
         states = getattr(node, "categories", None)
 
-        def values(part: Any) -> np.ndarray:
+        def values(*parts: Any) -> np.ndarray:
             with about("a partition of the data"):
-                own = as_array(function(part))
+                own = as_array(function(*parts))
                 own = (own if states is None else states.states(own)).reshape(-1, *shape)
                 return as_numbers(own) if dtype.kind == "f" else own.astype(dtype)
 
-        return self.array(name, values, shape, dtype)
+        return self.array(names, values, shape, dtype)
 
 
 def on_all_rows(graph: FactorGraph, name: str, rows: Plate, arrays: Mapping[str, Any]) -> FactorGraph:
