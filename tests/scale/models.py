@@ -1,7 +1,7 @@
 """Small models with seeded data. Each function takes a number of units and gives the graph; `OVER` names its split."""
 
 import numpy as np
-from scipy import sparse
+from scipy import sparse, stats
 
 import vmp
 
@@ -139,6 +139,26 @@ def poisson_mixed(n):
 
 def joint_mixed(n):
     return mixed(12, joint=True, visits=n // 12)
+
+
+def few_groups(n=600, groups=8):
+    """Also, by quadrature: the sd of the mean, the expected spread, and the log evidence."""
+    rng, g = np.random.default_rng(0), vmp.FactorGraph()
+    who = np.arange(n) % groups
+    y = rng.normal(size=groups)[who] + rng.normal(size=n)
+    row, group, mean = g.plate("row", n), g.plate("group", groups), g.add("mean", vmp.Normal(0, sd=10))
+    effect = g.add("effect", vmp.Normal(0, sd=g.add("spread", vmp.HalfNormal(2))), group)
+    g.add("y", vmp.Normal(mean + effect[g.data("who", who, row)], sd=1), row, y)
+
+    each, spreads = n // groups, np.linspace(0.005, 10, 1000)
+    means, variances = np.bincount(who, y) / each, spreads**2 + 1 / each
+    logs = [stats.multivariate_normal.logpdf(means, cov=x * np.eye(groups) + 100) for x in variances]
+    masses = np.exp(logs) * stats.halfnorm.pdf(spreads, scale=2) * (spreads[1] - spreads[0])
+    within = stats.norm.logpdf(y - means[who]).sum() + 0.5 * groups * np.log(2 * np.pi / each)
+    weights, given = masses / masses.sum(), 1 / (groups / variances + 0.01)
+    centres = given * means.sum() / variances
+    sd = np.sqrt(weights @ (given + centres**2) - (weights @ centres) ** 2)
+    return g, (sd, weights @ spreads, np.log(masses.sum()) + within)
 
 
 def ratings(n):

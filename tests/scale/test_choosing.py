@@ -106,7 +106,7 @@ def test_local_variables_that_rows_look_into_stay_apart(discrete):
 
 @drivers
 def test_what_infer_would_add_is_listed(run):
-    assert "conditioning on noise" in str(run(models.regression(60), "row").approximation)
+    assert "conditioning on" in str(run(models.mixed(60), "subject").approximation)
     assert "conditioning" not in str(run(models.regression(60), "row", q="mean-field").approximation)
     assert "conditioning" not in str(run(models.mixture(60), "row").approximation)
     assert "CVB0" in str(run(models.lda(60), "documents").approximation)

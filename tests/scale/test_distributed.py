@@ -83,6 +83,23 @@ def test_a_run_converges_with_acceleration_and_moves(model, size, client):
     assert both(model(size), "row", client, restarts=1).converged
 
 
+def test_a_spread_of_few_groups_is_integrated_out(client):
+    graph, exact = models.few_groups()
+    fit = vmp.infer(graph, over="row", client=client)
+    assert (fit["mean"].sd, fit["spread"].mean, fit.log_evidence) == pytest.approx(exact, rel=0.005)
+    assert fit.traffic.requests > 0
+
+
+def test_skills_reach_the_fixed_point_of_ep(client):
+    rng = np.random.default_rng(0)
+    first, second = np.transpose([rng.permutation(12)[:2] for _ in range(200)])
+    games = first, second, np.sign(np.round((first - second) / 4 + rng.normal(size=200)))
+    fit = vmp.infer(vmp.models.skill_rating(*(da.from_array(x, 70) for x in games)), over="game", client=client)
+    local = vmp.infer(vmp.models.skill_rating(*games))
+    np.testing.assert_allclose([fit["skill"].mean, fit["skill"].sd], [local["skill"].mean, local["skill"].sd], 1e-3)
+    assert fit.log_evidence == pytest.approx(local.log_evidence, abs=1e-3)
+
+
 def test_a_given_start_is_split_as_it_is_locally(client):
     graph, options = models.mixture(300), {"init": {"mean": [[3.0, 0], [0, 6], [50, 50]]}, "restarts": 1}
     fit = vmp.infer(graph, over="row", client=client, **options)
@@ -187,7 +204,7 @@ def test_the_client_never_holds_a_parquet_data_set(name, client, tmp_path, monke
     with dask.config.set(scheduler=scheduler):
         graph = model(frames.read_parquet(tmp_path))
         fit = vmp.infer(graph, over="point" if name == "mixture" else "row", client=client, restarts=1, tol=1e-4)
-        assert ("conditioning on" in str(fit.approximation)) == (name == "crossed") and str(fit.summary())
+        assert ("conditioned on" in str(fit.approximation)) == (name == "crossed") and str(fit.summary())
     assert 0 < max(fetched) < 8 * n / 3  # bytes: a third of one column
     local = vmp.infer(model(table), tol=1e-4)
     for x in ["mean", "weights"] if name == "mixture" else ["weights", "noise_sd", "shop_effect"]:

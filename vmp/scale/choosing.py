@@ -18,10 +18,10 @@ from ..engine.rules.kinds import RULES, choose_rules, declared_rule, require_vmp
 from ..fitting.conditioning.choosing import conditionable
 from ..graph.batching import Batching
 from ..graph.data.rebind import in_memory
-from ..graph.factor import VMP, traits_of
+from ..graph.factor import VMP, Distribution, traits_of
 from ..graph.factor_graph import FactorGraph
 from ..graph.groups import AUTO, CHAIN, FACTORIZED, GAUSSIAN, PREDICTIVE, Group, Groups
-from ..graph.nodes import Variable, sizes
+from ..graph.nodes import FactorNode, Variable, sizes
 from .split import Split
 
 Apart = Callable[[Variable], bool]
@@ -84,7 +84,7 @@ def chosen(split: Split, q: str, plan: Callable[[Split], Plan]) -> FactorGraph:
     graph.rule = VMP
     graph.rules = _rules(choose_q(graph, q, lambda: Batching(graph)), split, split.local)
     if q == AUTO:
-        graph.rules = _left_out(graph, split, plan(Split(graph, split.over))) | graph.rules
+        graph.rules = _left_out(graph, split := Split(graph, split.over), plan(split)) | graph.rules
     return graph
 
 
@@ -113,11 +113,12 @@ def _left_out(graph: FactorGraph, split: Split, plan: Plan) -> Rules:
     why = f"the data comes in pieces, which leaves out conditioning on {_listed(tuple(x.name for x in given))}"
     why += "; linear response stands in for it" if plan.responds else ", and linear response. " + _SMALLER
     rules |= {node.name: (VMP, why) for x in given for node in graph.densities(x)}
-    latent = (x for x in graph.variables if x.observed is None and graph.groups.kind_of(x) != PREDICTIVE)
-    if not (given or plan.responds) and len({graph.groups.of(x) or x for x in latent}) > 1:
+    cut = split.graph.groups
+    latent = (x for x in split.graph.variables if x.observed is None and cut.kind_of(x) != PREDICTIVE)
+    if not (given or plan.responds) and len({cut.of(x) or x for x in latent}) > 1:
         why = "the data comes in pieces, which leaves out linear response. " + _SMALLER
         rules |= {node.name: (VMP, why) for node in rows}
-    for node in (x for x in rows if not GroupQuadrature.obstacle(x, graph) and not traits_of(x).gaussian):
+    for node in (x for x in rows if not GroupQuadrature.obstacle(x, graph) and not is_gaussian(x)):
         effect, whole = grouping_of(node, graph).effect, split.graph
         if math.prod(sizes(whole[node.name].plates)) < _FEW_EACH * math.prod(sizes(whole[effect.name].plates)):
             why = (
@@ -125,6 +126,10 @@ def _left_out(graph: FactorGraph, split: Split, plan: Plan) -> Rules:
             )
             rules[node.name] = VMP, why
     return rules
+
+
+def is_gaussian(node: FactorNode) -> bool:
+    return isinstance(node.factor, Distribution) and node.out is not None and traits_of(node).gaussian
 
 
 def _predicted(graph: FactorGraph) -> dict[Variable, None]:

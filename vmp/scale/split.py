@@ -214,14 +214,14 @@ class Split:
         """The plates of which some units have more elements than others."""
         return [plate for plate, (offsets, _) in self._members.items() if np.ptp(np.diff(offsets))]
 
+    def is_leaf(self, x: Any) -> bool:
+        """Whether a node is a local, observed number that no other factor reads."""
+        return x in self.sources and not x.shape and all(node.out is x for node in self.graph.factors_of(x))
+
     @cached_property
     def paddable(self) -> set[Plate]:
-        """The plates where a row of gaps changes nothing: it holds only observed numbers that no other factor reads."""
-        graph = self.graph
-
-        def is_leaf(x: Any) -> bool:
-            return x in self.sources and not x.shape and all(node.out is x for node in graph.factors_of(x))
-
+        """The plates where a row of gaps changes nothing: all its variables are leaves."""
+        graph, is_leaf = self.graph, self.is_leaf
         others: list[Any] = [
             *(x for x in graph.variables if not is_leaf(x)),
             *(x for x in graph.factors if not is_leaf(x.out)),

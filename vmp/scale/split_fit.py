@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from ..engine.core import Core
-from ..engine.shard import Globals, Shard
+from ..engine.remote import NamedMessages
+from ..engine.shard import Globals, Shard, combined
 from ..errors import ModelError
 from ..fitting import saving
 from ..fitting.engine import Engine
@@ -31,7 +32,37 @@ _CORRECTED = "_corrections", "_uncorrected"
 ENDED = "converged", "max_sweeps", "epochs"
 
 
-class SplitFit(Fit):
+class Loading(Fit):
+    """Questions about the fitted rows read all of them, so they go to a like fit whose data is `loaded` once."""
+
+    loaded: Any
+    split: Split
+
+    @property
+    def _asked(self) -> Any:
+        lazy = any(getattr(node, "unloaded", False) for node in self.graph.nodes.values())
+        return self.loaded if lazy else super()
+
+    def __getitem__(self, name: Any) -> Marginal:
+        node = self.graph.nodes.get(getattr(name, "name", name))
+        if isinstance(node, Variable) and node.unloaded:  # only loading it shows whether it has gaps
+            return self.loaded[node.name]
+        return super().__getitem__(name)
+
+    def _predict(self, name: Any, data: Any, draws: int | None, seed: Any) -> Marginal:
+        known = isinstance(own := getattr(name, "name", name), str) and (own in self.graph or self.graph.defines(own))
+        if data is None and known and any(plate.name in self.split.names for plate in self.graph[own].plates):
+            return self._asked._predict(own, data, draws, seed)
+        return super()._predict(name, data, draws, seed)
+
+    def check(self) -> Any:
+        return self._asked.check()
+
+    def loo(self, *names: Any, **options: Any) -> Any:
+        return self._asked.loo(*names, **options)
+
+
+class SplitFit(Loading):
     """It holds the global beliefs. The ELBO takes a pass over the data, and the local beliefs take memory that
     follows the data, so each is computed when it is first asked for.
     """
@@ -48,7 +79,7 @@ class SplitFit(Fit):
         `gather` gives an engine with all the local beliefs, if they exist somewhere; `part` then has the whole ELBO.
         """
         self.graph, self.history, self.updates = split.graph, part.history, part.updates
-        self._split, self._known, self.part, self._widened = split, known, part, widened
+        self.split, self.known, self.part, self._widened = split, known, part, widened
         self._gather = gather
         if gather:
             self._bound = [part.elbo, part.log_evidence, part.elbo_se]
@@ -58,14 +89,29 @@ class SplitFit(Fit):
     @cached_property
     def _bound(self) -> list[float]:
         """The ELBO, the estimate of the log evidence, and their standard error."""
-        split, shards, totals = self._split, Shards(self._split), np.zeros(3)
+        return self._in_pieces(lambda _: None)
+
+    def _in_pieces(self, visit: Callable[[Shard], None]) -> list[float]:
+        split, shards, totals = self.split, Shards(self.split), np.zeros(3)
         with using_threads():
             for units in split.even(1 + split.entries // _PIECE):
-                shard = shards.on(np.arange(units.start, units.stop), self._known)
+                shard = shards.on(np.arange(units.start, units.stop), self.known)
                 shard.settle(_TOL)
+                visit(shard)
                 totals += [*(shard.local_elbo() + shard.corrections(x) for x in (True, False)), shard.engine.elbo_se()]
         shard.engine.require_possible(totals[1])
         return (totals + shard.global_elbo() * np.array([1, 1, 0])).tolist()
+
+    def heard(self) -> NamedMessages:
+        """The sum of all the rows' messages. The same pass gives the ELBO."""
+        total: NamedMessages = {}
+
+        def add(shard: Shard) -> None:
+            for qfactor in shard.shared:
+                total.update(combined((1, total), (1, shard.local_messages(qfactor))))
+
+        self._bound = self._in_pieces(add)
+        return total
 
     elbo: Any = cached_property(lambda self: self._bound[0])
     log_evidence: Any = cached_property(lambda self: self._bound[1])
@@ -75,9 +121,11 @@ class SplitFit(Fit):
 
     @cached_property
     def _corrections(self) -> Corrections:
-        split, size = self._split, sample_size(self._split)
+        split, size = self.split, sample_size(self.split)
         if self.graph.q != AUTO:
             return Corrections()
+        if self._uncorrected != UNCORRECTED:  # refits have taken its place
+            return Corrections(otherwise=self._uncorrected)
         if self._is_local_fit:
             return self._whole._corrections
         moving = [x for x in coupled(self.part) if size == split.size or x.name not in split.local]
@@ -86,12 +134,12 @@ class SplitFit(Fit):
             return Corrections(notes=dict.fromkeys(still, ""), otherwise=UNCORRECTED)
         if size == split.size:
             return carried(*solved(self._resumed), self)
-        return carried(*solved(partial(on_sample, self.at_hand, size, self._known), split.local), self)
+        return carried(*solved(partial(on_sample, self.at_hand, size, self.known), split.local), self)
 
     @property
     def _is_local_fit(self) -> bool:
         """Whether all of q is at an optimum, and small enough to be corrected as a local run's is."""
-        return self.converged and is_small(self._split)
+        return self.converged and is_small(self.split)
 
     def _resumed(self) -> Engine:
         (engine := Engine.unstarted(self._whole.graph)).load(self.saved)
@@ -100,7 +148,7 @@ class SplitFit(Fit):
     @property
     def at_hand(self) -> Split:
         """The rows that a sample can be drawn from. A cluster, which may have gone, left some on the client."""
-        return Split(self.part.graph, self._split.over) if self.traffic else self._split
+        return Split(self.part.graph, self.split.over) if self.traffic else self.split
 
     @property
     def approximation(self) -> Approximation:
@@ -111,7 +159,7 @@ class SplitFit(Fit):
     def _whole_engine(self) -> Core:
         if self._gather:
             return self._gather()
-        shard = Shard(self.graph, self._split.names, self._known)
+        shard = Shard(self.graph, self.split.names, self.known)
         shard.settle(_TOL)
         return shard.engine
 
@@ -124,18 +172,18 @@ class SplitFit(Fit):
         fit._uncorrected = "" if self._is_local_fit else UNCORRECTED
         return fit
 
-    def __getitem__(self, name: Any) -> Marginal:
-        node = self.graph.nodes.get(getattr(name, "name", name))
-        unread = isinstance(node, Variable) and node.unloaded  # only loading it shows whether it has gaps
-        return self._whole[name] if unread else super().__getitem__(name)
+    @cached_property
+    def loaded(self) -> Fit:
+        self._whole._corrections = self._corrections
+        return self._whole
 
     def __contains__(self, name: object) -> bool:
-        if isinstance(name, str) and name in self._split.local and isinstance(node := self.graph[name], Variable):
+        if isinstance(name, str) and name in self.split.local and isinstance(node := self.graph[name], Variable):
             return not node.complete and (node not in self.graph.dropped() or self._is_predicted(node))
         return self.graph.defines(name) or name in self.part
 
     def _is_predicted(self, variable: Any) -> bool:
-        if variable.name not in self._split.local:
+        if variable.name not in self.split.local:
             return self.part._is_predicted(self.part.graph[variable.name])
         may_be = isinstance(variable, Variable) and variable.has_partial_values()
         return (may_be or any(group.kind == PREDICTIVE for group in self.graph.groups)) and super()._is_predicted(
@@ -144,10 +192,10 @@ class SplitFit(Fit):
 
     def _posterior_of(self, name: str) -> Any:
         """So that answers about new rows never touch the whole data."""
-        return (self._whole if name in self._split.local else self.part)._posterior
+        return (self._whole if name in self.split.local else self.part)._posterior
 
     def save(self, path: Any, **options: Any) -> None:
-        saving.save(self, path, part=None if self._widened else (self.part, self._split.local), **options)
+        saving.save(self, path, part=None if self._widened else (self.part, self.split.local), **options)
 
     def __reduce__(self) -> Any:
         return Fit.__new__, (Fit,), self._whole.__getstate__() | {x: getattr(self, x) for x in _CORRECTED}
@@ -166,4 +214,5 @@ def global_start(split: Split, init: Any) -> Any:
                 f"init names {name!r}, which is local: this run starts on a sample of {split.over.name!r}. "
                 "Give starting values for global variables, or an earlier fit."
             )
+    init = getattr(init, "first", init)  # of a conditioned fit
     return init.part if isinstance(init, SplitFit) else init

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,15 +18,16 @@ from ..fitting.checkpoints import checkpointing
 from ..fitting.engine import Engine
 from ..fitting.fit import Fit, on_host
 from ..fitting.history import History
+from ..fitting.settings import Settings
 from ..graph.factor_graph import FactorGraph
 from ..graph.groups import AUTO
 from ..kernels.device import is_on, using_device
 from ..kernels.threads import using_threads
 from ..options import generator, require_count
-from .choosing import Plan, choose, chosen
+from .choosing import choose, chosen
+from .conditioning import conditioned, planned
 from .minibatches import Shards
 from .pilot import pilot
-from .response import sample_size
 from .split import Split
 from .split_fit import SplitFit, global_start
 
@@ -109,7 +111,9 @@ def infer_stochastic(
     with using_device(device), using_threads(threads), checkpointing(callback) as finished:
         run = Stochastic(Split(graph, over), batch_size, epochs, step_size, q, seed, init)
         run.history.stop_reason = run.finish(callback)
-        return finished(run.posterior())
+        fit = run.posterior()
+        ended = run.sees_all and fit.stop_reason == "epochs"
+        return finished(conditioned(fit, fit.heard, Settings()) if ended else fit)
 
 
 def _default_steps(steps: int, per_epoch: int, head_start: float) -> StepSize:
@@ -139,10 +143,6 @@ def _by_groups(split: Split, batch_size: int) -> Split:
                 if (wider := Split(split.graph, plate)).names >= split.names and wider.size > 1:
                     return wider
     return split
-
-
-def _plan(split: Split) -> Plan:
-    return Plan(sample_size(split) > 0)
 
 
 class Stochastic:
@@ -177,18 +177,23 @@ class Stochastic:
     def steps(self) -> int:
         return len(self.history.trace)
 
+    @property
+    def sees_all(self) -> bool:
+        """Whether the run visits every row, so that one more pass costs little beside it."""
+        return self.total >= self._per_epoch
+
     def _start(self, q: str, seed: Any, init: Any, searching: bool) -> None:
         """From a sample of the units, or from them all if they are one batch."""
         split = self._split
-        graph, size = split.graph, split.size
+        graph, size, plan = split.graph, split.size, partial(planned, conditions=self.sees_all)
         if self._per_epoch > 1:
             affordable = _PILOT_ENTRIES * split.size // max(split.entries, 1)
             size = max(split.size // self._per_epoch, min(split.size // 4, _PILOT_UNITS, affordable))
             size = min(max(size, split.fewest * split.size // split.elements), split.size)
             graph, init = split.subgraph(split.sample(size, self._rng)), global_start(split, init)
-            choose(split, q, graph, apart=lambda _: False, stores=split.local, plan=_plan)
+            choose(split, q, graph, apart=lambda _: False, stores=split.local, plan=plan)
         else:
-            graph = chosen(split, q, _plan)
+            graph = chosen(split, q, plan)
             self._split = Split(graph, split.over)
         self._shard = shard = Shard(graph, split.names, scale=split.size / size)
         work = sum(qfactor.weight * getattr(qfactor.variables[0].family, "states", 1) for qfactor in shard.qfactors)
@@ -243,7 +248,7 @@ class Stochastic:
                 return "interrupted"
         return "epochs"
 
-    def posterior(self) -> Fit:
+    def posterior(self) -> SplitFit:
         now = self.history
         history = History(list(now.trace), list(now.seconds), list(now.updates), now.stop_reason)
         fit, known = Fit(self._shard.engine, history), self._shard.known()

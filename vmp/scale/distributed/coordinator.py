@@ -33,8 +33,8 @@ from ...graph.factor_graph import FactorGraph
 from ...graph.nodes import Variable
 from ...kernels.contraction.tensors import Cell
 from ...options import generator
-from ..choosing import Plan, choose
-from ..response import sample_size
+from ..choosing import choose
+from ..conditioning import conditioned, planned
 from ..split import Split
 from ..split_fit import SplitFit, global_start
 from .cluster import Cluster, Handle, Instruction, Traffic, request
@@ -57,7 +57,8 @@ def fit_on_cluster(
     if sampled and settings.moves:
         raise ModelError("moves need all the data on the client. Fit a sample with them, and pass that as init=.")
     coordinator = Coordinator(split, client, q, rule, seed, init, sampled, settings)
-    return search(coordinator.engine, replace(settings, moves=False) if sampled else settings)
+    fit: Any = search(coordinator.engine, replace(settings, moves=False) if sampled else settings)
+    return conditioned(fit, partial(coordinator.heard, fit), settings) if fit.converged else fit
 
 
 def _summable(split: Split) -> set[str]:
@@ -129,7 +130,7 @@ class Coordinator:
         settings: Settings,
     ) -> None:
         self._sampled, rng, size = sampled, generator(seed), split.size
-        options: dict[str, Any] = {"stores": _summable(split), "rule": rule, "plan": lambda x: Plan(sample_size(x) > 0)}
+        options: dict[str, Any] = {"stores": _summable(split), "rule": rule, "plan": planned}
         if sampled:
             units = split.sample(max(1, split.size * _EXACT_START // (10 * split.entries)), rng, runs=16)
             if (needed := _pairing_rows(split)) is not None:
@@ -278,6 +279,13 @@ class Coordinator:
         return self._answer(
             Worker.local_messages, qfactor, itself=False, gather=lambda x: combined(*zip([1] * len(x), x))
         )
+
+    def heard(self, fit: SplitFit) -> NamedMessages:
+        """The sum of all the rows' messages, under the beliefs of one of the run's fits."""
+        self.engine.load(fit.part.saved)
+        messages = combined(*((1, self.summed_messages(qfactor)) for qfactor in self.shard.shared))
+        fit.traffic = self.traffic
+        return messages
 
     def corrections(self, bound: bool) -> float:
         return self._answer(Worker.bound_correction if bound else Worker.evidence_correction)
