@@ -133,7 +133,7 @@ class SplitFit(Loading):
             still = {x.name for x in self.graph.variables} - {x.name for x in moving} - split.local
             return Corrections(notes=dict.fromkeys(still, ""), otherwise=UNCORRECTED)
         if size == split.size:
-            return carried(*solved(self._resumed), self)
+            return carried(*solved(self._resumed), self._whole)
         return carried(*solved(partial(on_sample, self.at_hand, size, self.known), split.local), self)
 
     @property
