@@ -68,12 +68,16 @@ def errors_in_variables():
     return g
 
 
-def horseshoe():
-    (X, y), g = problems.horseshoe(), vmp.FactorGraph()
+def horseshoe(rows=60):
+    (X, y), g = problems.horseshoe(rows), vmp.FactorGraph()
     row, ones = g.plate("row", len(y)), np.ones(X.shape[1])
     beta = g.add("beta", vmp.Normal(0, sd=spread(g, "global", 1)["sd"] * spread(g, "local", ones)["sd"]))
     g.add("y", vmp.Normal(g.data("X", X, row) @ beta, **spread(g, "noise", 1)), row, observed=y)
     return g
+
+
+def tall_horseshoe():
+    return horseshoe(200)
 
 
 def graph(name):

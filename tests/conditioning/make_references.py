@@ -177,11 +177,11 @@ def generalised(m):
     return model
 
 
-def horseshoe():
+def horseshoe(rows=60):
     import numpyro
     import numpyro.distributions as dist
 
-    X, y = problems.horseshoe()
+    X, y = problems.horseshoe(rows)
 
     def model():
         local = numpyro.sample("_local", dist.HalfCauchy(1.0).expand([X.shape[1]]))
@@ -192,6 +192,10 @@ def horseshoe():
     return nuts(model, 3000, target_accept_prob=0.97)
 
 
+def tall_horseshoe():
+    return horseshoe(200)
+
+
 def reference(name):
     if name not in problems.MIXED:
         return globals()[name]()
@@ -200,7 +204,7 @@ def reference(name):
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or [*problems.MIXED, "nile", "errors_in_variables", "horseshoe"]:
+    for name in sys.argv[1:] or [*problems.MIXED, "nile", "errors_in_variables", "horseshoe", "tall_horseshoe"]:
         found = {key: np.round(value, 5).tolist() for key, value in reference(name).items()}
         known = (json.loads(PATH.read_text()) if PATH.exists() else {}) | {name: found}
         lines = (f" {json.dumps(key)}: {json.dumps(value)}" for key, value in known.items())

@@ -125,8 +125,8 @@ def errors_in_variables():
     return x + 0.7 * rng.normal(size=60), 0.5 + 1.5 * x + rng.normal(size=60)
 
 
-def horseshoe():
+def horseshoe(rows=60):
     """y ~ Normal(X beta, noise_sd), beta ~ Normal(0, global_sd local_sd), and all three sds are HalfCauchy(1)."""
     rng = np.random.default_rng(2)
-    X = rng.normal(size=(60, 20))
-    return X, X[:, :4] @ [2.0, -1.5, 0.8, 0.4] + rng.normal(size=60)
+    X = rng.normal(size=(rows, 20))
+    return X, X[:, :4] @ [2.0, -1.5, 0.8, 0.4] + rng.normal(size=rows)

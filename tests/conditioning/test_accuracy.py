@@ -10,7 +10,6 @@ from . import graphs, problems, simulation
 # Of a mean, in sds; of an sd, relative; and of an end of the 95% interval, in sds.
 LIMITS = dict.fromkeys(graphs.REFERENCES, (0.05, 0.05, 0.25)) | {
     "grouseticks": (0.2, 0.05, 0.3),
-    "horseshoe": (0.05, 0.15, 0.7),  # its coefficients' marginals have heavier tails than the mixture's
 }
 
 
@@ -34,6 +33,16 @@ def test_a_precision_under_a_mixture_of_gammas_gives_the_same_posterior():
     assert fit.mixture.names == ["school_precision"]  # its rate's q is exact, given it
     assert_near_the_reference(fit, "eight_schools")
     assert np.allclose(np.array(fit["school_precision"].interval())[::-1] ** -0.5, [0.124, 11.93], rtol=0.02)
+
+
+def test_draws_and_files_keep_the_tails_of_a_horseshoe(tmp_path):
+    graphs.fitted("horseshoe").save(tmp_path / "fit.vmp", data=False)
+    found = vmp.load(tmp_path / "fit.vmp")["beta"]
+    _, sd, *ends = np.transpose([graphs.REFERENCES["horseshoe"][f"beta[{k}]"] for k in range(20)])
+    draws = found.sample(10_000, seed=0)
+    assert (abs(np.array(found.interval()) - ends) < 0.25 * sd).all()
+    assert (abs(np.quantile(draws, [0.025, 0.975], 0) - ends) < 0.3 * sd).all()
+    assert (abs(found.cov - np.cov(draws.T)) < 0.12 * np.outer(sd, sd)).all()
 
 
 def test_the_units_do_not_matter():

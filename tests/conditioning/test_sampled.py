@@ -51,7 +51,6 @@ def test_walls_cut_off_a_vague_prior(name, size, copies):
     assert fit.converged and -40 < fit.elbo < fit.log_evidence == approx(special.logsumexp(logs) - np.log(4e4), abs=0.1)
 
 
-@pytest.mark.filterwarnings("ignore:.*Pareto")
 def test_every_read_of_a_sampled_fit_keeps_within_the_walls(tmp_path):
     X, rng = np.c_[np.ones(20), np.linspace(-1, 1, 20)], np.random.default_rng(0)
     g, draws = linear(X, 30, counts, np.r_[np.zeros(19), np.nan]), 30 * rng.normal(size=(100_000, 2))
@@ -65,7 +64,7 @@ def test_every_read_of_a_sampled_fit_keeps_within_the_walls(tmp_path):
         assert fit.predict("y", {"X": new[:1]}).mean < 0.01 and fit["w"].sample(2000, seed=0)[:, 0].max() < 0
         zeros = weights @ np.exp(-np.exp(np.minimum(draws @ new.T, 99)))
         assert np.exp(fit.score({"X": new, "y": [0, 0]})) == approx(zeros, abs=0.03)
-        assert fit.psis().verdict == "good" and abs(fit.loo(draws=200, refits=0).elpd) < 1
+        assert fit.psis().verdict == "good" and abs(fit.loo(draws=200).elpd) < 1
         assert fit.check()["w"].verdict == "good" and "w[1]" in str(fit.summary()) and fit.predict("y").mean[0] < 1
 
 

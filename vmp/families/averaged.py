@@ -26,7 +26,7 @@ SCORES = np.linspace(-4.5, 4.5, 181)  # the probits at which quantiles are tabul
 _ENTRIES = 2**22  # of the draws behind an interval that has no distribution function
 
 
-class _Matched(Derived):
+class Matched(Derived):
     """Its `params` are those of the member of its family with the same mean and variance."""
 
     def matched(self) -> Any:
@@ -70,7 +70,7 @@ def averaged(weights: np.ndarray, parts: Sequence[Any]) -> Summary:
 
 
 @dataclass(eq=False)
-class Averaged(_Matched):
+class Averaged(Matched):
     """One of `parts` holds for all the plate elements at once. `sampler(n, rng)` draws, where the parts cannot."""
 
     weights: np.ndarray
@@ -82,7 +82,7 @@ class Averaged(_Matched):
 
     def _otherwise(self) -> Any:
         """Of a family with no such match, the member with the parts' average natural parameters."""
-        members = [part.matched() if isinstance(part, _Matched) else part for part in self.parts]
+        members = [part.matched() if isinstance(part, Matched) else part for part in self.parts]
         if not all(isinstance(member, Belief) for member in members):
             return super()._otherwise()
         each = [member.natural() for member in members]
@@ -145,7 +145,7 @@ class Averaged(_Matched):
     def coordinates(self) -> Any:
         if all(isinstance(part, GaussianBelief) for part in self.parts):
             arrays = np.broadcast_arrays(*(x for part in self.parts for x in (part.mean, part.var)))
-            return _Normals(self.weights, np.stack(arrays[::2], -1), np.sqrt(np.stack(arrays[1::2], -1)))
+            return Normals(self.weights, np.stack(arrays[::2], -1), np.sqrt(np.stack(arrays[1::2], -1)))
         return _Weighted(self.weights, [part.coordinates() for part in self.parts])
 
     def interval(self, level: float) -> tuple[np.ndarray, np.ndarray]:
@@ -188,7 +188,7 @@ class _Weighted:
 
 
 @dataclass
-class _Normals:
+class Normals:
     """The same for Gaussians, along a last axis."""
 
     weights: np.ndarray
@@ -199,14 +199,14 @@ class _Normals:
         return (np.asarray(at)[..., None] - self.means) / np.maximum(self.sds, 1e-300)
 
     def cdf(self, at: np.ndarray) -> np.ndarray:
-        return ndtr(self._scores(at)) @ self.weights
+        return np.vecdot(ndtr(self._scores(at)), self.weights)
 
     def pdf(self, at: np.ndarray) -> np.ndarray:
-        return (np.exp(-0.5 * (self._scores(at) ** 2 + LOG_2PI)) / self.sds) @ self.weights
+        return np.vecdot(np.exp(-0.5 * (self._scores(at) ** 2 + LOG_2PI)) / self.sds, self.weights)
 
 
 @dataclass(eq=False)
-class Tabulated(_Matched):
+class Tabulated(Matched):
     """Each coordinate's quantiles (..., SCORES), as logs where it is `logged`, with its exact mean and variance.
 
     Between and beyond the table, those are linear in the probit.

@@ -29,6 +29,7 @@ from .ep import ExpectationPropagation
 from .likelihoods import Likelihood, Tilt, Unsuited, scalar_tilt
 
 _SCAN, _NODES = np.arange(-100.0, 101, 2.5), np.linspace(0, 1, 64)  # logs of a spread; and shares of its likely range
+_RANGES = 1 / (1 + np.exp(-np.arange(-8.0, 4)))  # of the share of a cavity that a spread keeps
 _DEPTH = 14.0  # nats
 _NARROWING = 0.98  # the most of a cavity's variance that a site leaves, so that every cavity stays proper
 
@@ -58,7 +59,7 @@ class ScaleMixture(Likelihood):
         ):
             raise Unsuited("its coordinates have no spreads of their own, with known priors")
         super().__init__(node, (out - mean,), out.shape)
-        self.local, self._log_prior = local, self.prior.log_density()
+        self.local, self._log_prior, self._mean = local, self.prior.log_density(), mean
         self.precision: Expression = (
             arguments[port] if kind == "precision" else arguments[port] ** PRECISION_POWERS[kind]
         )
@@ -87,9 +88,20 @@ class ScaleMixture(Likelihood):
         weights = np.exp(logs - (peak := logs.max(0)))
         weights, total = weights / weights.sum(0), peak + np.log(weights.sum(0) * (last - first) * _NODES[1])
         kept = variance / (variance + cavity)
+        self._last = weights, kept, centre, cavity
         share, squared = (weights * kept).sum(0), (weights * kept**2).sum(0)
         spread = np.minimum(share + (squared - share**2) * centre**2 / cavity, _NARROWING)
         return scalar_tilt(tilted.Tilted(total, (share - 1) * centre / np.sqrt(cavity), spread), cavity)
+
+    def components(self) -> np.ndarray:
+        """The last tilted density, as `Reshaped.sums`: a Gaussian for each range of shrinkage."""
+        weights, kept, centre, cavity = self._last
+        means, size = self.known(self._mean) + kept * centre, centre.size
+        cells = np.searchsorted(_RANGES, kept).reshape(len(kept), -1) + (len(_RANGES) + 1) * np.arange(size)
+        terms = weights, weights * means, weights * (means**2 + kept * cavity)
+        sums = np.stack([np.bincount(cells.ravel(), x.ravel(), size * (len(_RANGES) + 1)) for x in terms])
+        own = range(1, 1 + len(self.own))
+        return np.moveaxis(sums.reshape(3, *self.shape, -1), own, [x + len(self.node.plates) for x in own])
 
     def expected_log(self, mean: np.ndarray, cov: np.ndarray) -> np.ndarray:
         raise NotImplementedError("it depends on the spreads' beliefs, which the rule has.")
@@ -142,6 +154,11 @@ class LocalScales(ExpectationPropagation):
         """The tilt has integrated the spreads out, so their share of the surrogate's ELBO comes off."""
         share = sum(float(x.get()) for x in self._shares) + self.program.qfactor_of[self._likelihood.local].entropy()
         return super().corrections() - share / self.size
+
+    def marginals(self) -> dict[str, np.ndarray]:
+        """The Gaussian has the moments of these, and lacks their peak and their tails."""
+        self._match()
+        return {self.node.variables[0].name: self._likelihood.components()}
 
     def first(self) -> Tables | None:
         return None

@@ -160,7 +160,14 @@ def _refitted(
         return integrated(fit, inner, graph, together, settings, _POINTS[work(engine) <= SMALL], copies)
     converge(inner, settings)
     part = Fit(inner, History(stop_reason="converged"))
-    return ConditionedFit(fit, FitMixture(fit.graph, [part], np.zeros(1)), {}, part.log_evidence)
+    mixture = FitMixture(fit.graph, [part], np.zeros(1), shapes=_shapes(inner))
+    return ConditionedFit(fit, mixture, {}, part.log_evidence)
+
+
+def _shapes(engine: Core) -> dict[str, np.ndarray]:
+    """The marginals that stored messages know better than q does."""
+    rules = (engine.stored(block) for block in engine.blocks if block.factor)
+    return {name: x for rule in rules for name, x in getattr(rule, "marginals", dict)().items()}
 
 
 def integrated(
@@ -175,11 +182,17 @@ def integrated(
     """Refits the `inner` engine of the `graph` at up to about so many points for `each` coordinate, and weighs them."""
     chosen = together + [x.chosen for x in copies]
     space, (start, scales, longest) = Space([x.coordinates for x in chosen]), laid_out(chosen)
-    refits = Refits(inner, space, scales, settings)
+    refits, shapes = Refits(inner, space, scales, settings), dict[int, dict[str, np.ndarray]]()
+
+    def log_density(point: np.ndarray) -> float:
+        if (log := refits(point)) > -math.inf and not inner.monotone:
+            shapes[len(refits.posteriors) - 1] = _shapes(inner)
+        return log
+
     if copies:
         design = integrate_apart(refits, together, list(copies), each)
     else:
-        design = integrate(refits, start, scales, longest, each * len(start))
+        design = integrate(log_density, start, scales, longest, each * len(start))
     if design.log_total < fit.elbo - 1:  # it has missed mass, as in a tail that only an all but improper prior ends
         return fit
     posteriors = [x for k in design.kept if (x := refits.posteriors[k])]
@@ -187,4 +200,7 @@ def integrated(
     cloud = Cloud(space, design.cloud, design.masses, design.points, design.weights)
     parts = [PointFit(points, position, refits.evidences[k]) for position, k in enumerate(design.kept)]
     reasons, evidence = {x.coordinates.name: x.reason for x in chosen}, max(design.log_total, fit.elbo)
-    return ConditionedFit(fit, FitMixture(fit.graph, parts, np.log(design.weights), cloud), reasons, evidence)
+    kept = [shapes.get(k, {}) for k in design.kept]
+    average = {name: np.average([x[name] for x in kept], 0, design.weights) for name in kept[0]}
+    mixture = FitMixture(fit.graph, parts, np.log(design.weights), cloud, shapes=average)
+    return ConditionedFit(fit, mixture, reasons, evidence)

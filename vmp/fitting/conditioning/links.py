@@ -114,15 +114,18 @@ def _sparseness(variances: np.ndarray, groups: int) -> float:
 
 
 def local_scales(engine: Engine) -> list[FactorNode]:
-    """The Gaussian priors that may have a latent spread for each of so many coordinates that these could fit noise."""
+    """The Gaussian priors with a latent spread for each coordinate, where mean-field q of those misleads.
+
+    It does if the coordinates are so many that they could fit noise, or if they also share a learned spread.
+    """
     rows = sum(entries(x) for x in engine.folded.variables if x.observed is not None)
     priors = (x for x in engine.folded.factors if x.out is not None and x.out.observed is None)
-    many = (x for x in priors if entries(x.out) >= rows / _ROWS_EACH and not x.factor.message_rule)
     return [
         node
-        for node in many
-        if engine.graph.rule is None and engine.graph.nodes.get(node.name) is node
+        for node in priors
+        if engine.graph.rule is None and engine.graph.nodes.get(node.name) is node and not node.factor.message_rule
         if any(has_local_scale(node, x) for x in node.parents)
+        if entries(node.out) >= rows / _ROWS_EACH or sum(not x.complete for x in node.parents) > 1
     ]
 
 
@@ -139,7 +142,7 @@ def finer_rules(engine: Engine, nodes: list[FactorNode], priors: list[FactorNode
             reason = "its noise is not Gaussian" if real else EP.advantage(own, known)
             rules |= {node.name: (EP.name, reason)} if reason else {}
     for node in (node for node in priors if not LocalScales.obstacle(known[node.name], known)):
-        rules[node.name] = LocalScales.name, "its coordinates are many for the data, and each has its own spread"
+        rules[node.name] = LocalScales.name, "each of its coordinates has its own spread"
     return rules
 
 

@@ -22,6 +22,7 @@ def conditioned_document(fit: Any, values: Writer, hidden: Collection[str]) -> d
     mixture = fit.mixture
     entry = values.each({"reasons": fit.reasons, "log_weights": mixture.log_weights, "states": mixture.states})
     entry |= values.each({"elbo": float(fit.elbo), "log_evidence": float(fit.log_evidence), "ended": fit.stop_reason})
+    entry |= values.each({"shapes": mixture.shapes} if mixture.shapes else {})
     if mixture.cloud:
         points = mixture.parts[0].points
         entry["cloud"] = values.each(
@@ -60,7 +61,10 @@ def conditioned_fit(entry: dict[str, Any], values: Reader, custom: list[str]) ->
         raise ValueError("its weights do not match its parts")
     first = fit_of(entry["first"], values, custom) if "first" in entry else parts[log_weights.argmax()]
     whole = ModelReader(values).graph(entry["whole"]) if "whole" in entry else first.graph
-    mixture = FitMixture(whole, parts, log_weights, cloud, values.decode(entry["states"]))
+    shapes = values.decode(entry["shapes"]) if "shapes" in entry else {}
+    if any(x.shape[:-1] != (3, *whole[name].full_shape) or not np.isfinite(x).all() for name, x in shapes.items()):
+        raise ValueError("its marginals do not match its variables")
+    mixture = FitMixture(whole, parts, log_weights, cloud, values.decode(entry["states"]), shapes)
     for name in (name for name in mixture.names if name in whole):  # a damaged file is refused when it is loaded
         if not np.isfinite(mixture.marginal(whole[name]).mean).all():
             raise ValueError(f"the marginal of {name!r} is not a distribution")

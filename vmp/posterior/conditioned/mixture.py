@@ -12,6 +12,7 @@ from ...families.averaged import Averaged, averaged
 from ...families.derived import Probabilities
 from ...families.mixture import log_sum
 from ...families.partly_observed import PartlyObserved
+from ...families.reshaped import Reshaped
 from ...graph.factor_graph import FactorGraph
 from ...graph.groups import PREDICTIVE
 from ...graph.nodes import Variable
@@ -70,6 +71,7 @@ class FitMixture:
 
     A continuous theta has a `cloud`. A discrete one has `states`, (parts, *shape) by name. A part lacks the variables
     that do not exist in its state, and such a variable is read given that it exists.
+    A Gaussian may have truer marginals than its parts give it, which are in `shapes` as `Reshaped.sums`.
     """
 
     def __init__(
@@ -79,7 +81,9 @@ class FitMixture:
         log_weights: np.ndarray,
         cloud: Cloud | None = None,
         states: Mapping[str, np.ndarray] | None = None,
+        shapes: Mapping[str, np.ndarray] | None = None,
     ) -> None:
+        self.shapes = dict(shapes or {})
         self.graph, self.parts, self.cloud, self.states = graph, parts, cloud, dict(states or {})
         self.log_weights = log_weights - log_sum(log_weights)
         self.weights = np.exp(self.log_weights)
@@ -147,6 +151,8 @@ class FitMixture:
             else:
                 weights, parts = self._holding(name)
                 self.cache[name] = averaged(weights, [part[name].distribution for part in parts])
+                if name in self.shapes:
+                    self.cache[name] = Reshaped(variable.family, self.cache[name], self.shapes[name])
         return self.cache[name]
 
     def draw_size(self, variables: Sequence[Variable]) -> int:
@@ -168,6 +174,7 @@ class FitMixture:
 
         if names := [variable.name for variable in variables if variable.name not in drawn]:
             drawn |= _gathered(choices, from_part)
+            drawn |= {x: self.marginal(self.graph[x]).moved(drawn[x]) for x in names if x in self.shapes}
         return {variable: drawn[variable.name] for variable in variables}
 
     def _given_it_exists(self, variable: Variable, n: int, rng: np.random.Generator) -> np.ndarray:
