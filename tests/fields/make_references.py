@@ -57,10 +57,10 @@ def sids(y, network, X, exposure):
     }
 
 
-def metropolis(log_density, point, rng):
+def metropolis(log_density, point, rng, stages):
     """Random-walk steps, and independent proposals from a mixture that was fitted to the stage before."""
     chain, now = point * (1 + 0.3 * rng.normal(size=(200, len(point)))), log_density(point)
-    for draws in 2000, 3000, 5000, 30_000:
+    for draws in 2000, 3000, 5000, *stages:
         mixture = GaussianMixture(12, reg_covar=1e-8, random_state=0).fit(chain)
         laws = [stats.multivariate_t(m, 1.2 * c, df=5) for m, c in zip(mixture.means_, mixture.covariances_)]
         pool = np.concatenate([law.rvs(draws, random_state=rng)[:, None] for law in laws], 1)
@@ -138,7 +138,8 @@ def series(y, trend=True, seasons=(), ar=0, X=None):
         return prior - np.log(root.diagonal()).sum() - 0.5 * errors @ errors
 
     rng, at, drawn = np.random.default_rng(0), np.arange(0, count, 12), {}
-    chain = list(map(named, metropolis(log_density, np.full(len(names) + ar, 0.2), rng)))
+    stages = (20_000, 40_000, 100_000) if trend and ar else (30_000,)  # those two trade places
+    chain = list(map(named, metropolis(log_density, np.full(len(names) + ar, 0.2), rng, stages)))
     found = {name: np.array([given[name] for given in chain]) for name in chain[0]}
     for given in chain[:: len(chain) // 1000]:
         parts, whole = covariances(given)

@@ -27,7 +27,12 @@ def lynx():
     return {"y": np.log10(data("datasets", "lynx").value), "trend": False, "ar": 2}
 
 
-SERIES = {"air": air, "seat belts": seat_belts, "lynx": lynx}
+def huron():
+    """Too short to tell an autoregression from a drifting level."""
+    return {"y": data("datasets", "LakeHuron").value, "ar": 2}
+
+
+SERIES = {"air": air, "seat belts": seat_belts, "lynx": lynx, "huron": huron}
 
 
 def sids():

@@ -17,7 +17,7 @@ from ...graph.traits import PRECISION_POWERS
 from ...graph.validate import unknowns_in
 from ..qfactors.transitions import Step, affine_map, is_gaussian, steps_of
 
-_MOST = 16  # numbers in all the parameters
+_MOST = 32  # numbers in all the parameters
 
 
 class StateSpaceModel:

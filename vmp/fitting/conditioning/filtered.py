@@ -30,6 +30,7 @@ from .refits import ExactPoints, PointFit
 
 _BATCH = 4e7, 160, 640  # the work of a batch of filters; and the fewest and the most in one, for six parameters
 _PARTS = 1e6, 3, 12  # the same for the smoothers that are kept
+_CHEAP = 1e4  # work, under which an autoregression gets more draws and more smoothers
 _HUGE = 8e6  # work, of which one smoother is all that memory should hold
 _LONG = 600  # steps, from which on modes are too narrow and too far apart for tempering to choose among
 _STARTS, _EARLY, _FINALISTS = 8, 16, 6
@@ -112,11 +113,15 @@ class FilteredFit(ConditionedFit):
         space, skewed = search.space, search.skewed
         size = max(len(skewed), 4) / 6
         batch = int(np.clip(_BATCH[0] / model.work, _BATCH[1] * size, _BATCH[2] * min(size, size**2)))
+        # An autoregression may mimic the level or the noise, which gives the posterior thin arms.
+        tails, care = (0.4, 1) if skewed.all() else (1.0, 1 + (model.work < _CHEAP))
         with np.errstate(all="ignore"):
             proposal = search.start() if steps < _LONG else _at_modes(search, steps, rng)
-            cloud, masses, totals, settled = sample(search.log_density, proposal, skewed, batch, rng)
+            cloud, masses, totals, settled = sample(
+                search.log_density, proposal, skewed, care * batch, rng, tails=tails
+            )
         cloud = search.in_space(cloud)[0]
-        count = 1 if model.work > _HUGE else int(np.clip(_PARTS[0] // model.work, *_PARTS[1:]))
+        count = 1 if model.work > _HUGE else care**2 * int(np.clip(_PARTS[0] // model.work, *_PARTS[1:]))
         chosen = representatives(np.where(skewed, np.exp(cloud * skewed), cloud), masses, count)
         values, weights = space.values(cloud[chosen]), np.full(count, 1 / count)
         points = ExactPoints.of(graph, values)

@@ -16,10 +16,10 @@ from ...kernels.special import LOG_2PI, softmax
 _POWERS = np.linspace(-1, 1, 11) + 1e-6  # of Box and Cox's transform
 _PLAIN = 1e-9  # the power that changes nothing
 _KEPT = 0.12, 0.3  # of a batch, the effective size that tempering leaves: more in a larger one, which is a cheaper one
-_WIDE = 0.12, 2.0  # the share and the width of a Gaussian that guards the mixture's tails
-_FLATTER, _DEEP = 0.3, 15.0  # the share that is taken off the log density, down to so many nats under its peak
+_WIDE = 0.2, 2.0  # the share and the width of a Gaussian that guards the mixture's tails
+_FARTHEST = 0.003  # the mass of a tail, down to which it is favoured
 _NEAR = 0.6  # the power from which earlier rounds are worth keeping
-_MOST_COMPONENTS = 8
+_MOST_COMPONENTS, _FEW = 8, 600  # and the points that stand for a sample
 
 
 class Sample(NamedTuple):
@@ -33,6 +33,11 @@ class Sample(NamedTuple):
 
 def _effective(masses: np.ndarray) -> float:
     return float(1 / (masses @ masses))
+
+
+def evenly(masses: np.ndarray, count: int, offset: float = 0.5) -> np.ndarray:
+    """So many positions, each about as often as its mass says."""
+    return np.searchsorted(np.cumsum(masses)[:-1], (np.arange(count) + offset) / count)
 
 
 def _caution(size: int) -> float:
@@ -74,9 +79,8 @@ class Proposal:
         points, masses = points[heavy], masses[heavy] / masses[heavy].sum()
         centre = masses @ points
         units = np.where(skewed, 1.0, (masses @ (points - centre) ** 2 + 1e-300) ** -0.5)
-        trials = _warped(points, centre, _POWERS[:, None, None] * units)
-        spreads = masses @ trials**2 - (masses @ trials) ** 2
-        powers = _POWERS[spreads.argmin(0)] * units  # the likeliest under a Gaussian
+        trials = _warped(points[evenly(masses, _FEW)], centre, _POWERS[:, None, None] * units)
+        powers = _POWERS[trials.var(1).argmin(0)] * units  # the likeliest under a Gaussian
         warped = _warped(points, centre, powers)
         mean = masses @ warped
         whole = (warped - mean).T @ ((warped - mean) * masses[:, None])
@@ -107,7 +111,7 @@ class Proposal:
 
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """Those of `count` draws, in mirrored pairs, that lie within the transform's range."""
-        which = np.searchsorted(np.cumsum(self._shares)[:-1], (np.arange(count // 2) + rng.random()) / (count // 2))
+        which = evenly(self._shares, count // 2, rng.random())
         moves = np.einsum("nij,nj->ni", self._roots[which], rng.standard_normal((len(which), len(self._centre))))
         scaled = self._powers * np.r_[self._means[which] + moves, self._means[which] - moves]
         return self._centre + np.log1p(scaled[(scaled > -1).all(1)]) / self._powers
@@ -138,33 +142,43 @@ def tempered(logs: np.ndarray, wanted: float) -> tuple[np.ndarray, float]:
     return softmax(math.exp(high) * logs)[0], math.exp(high)
 
 
+def _outlying(points: np.ndarray, masses: np.ndarray) -> np.ndarray:
+    """A log weight that favours each coordinate's tails, where an interval ends, and a thin arm may begin."""
+    order, least = points.argsort(0), np.empty(points.shape)
+    below = masses[order].cumsum(0) - masses[order] / 2
+    np.put_along_axis(least, order, np.minimum(below, 1 - below), 0)
+    return -np.log(np.maximum(least.min(1), _FARTHEST))
+
+
 def sample(
     log_density: Callable[[np.ndarray], np.ndarray],
     proposal: Proposal,
     skewed: np.ndarray,
     batch: int,
     rng: np.random.Generator,
-    most_rounds: int = 80,
+    most_rounds: int = 120,
+    tails: float = 0.4,
 ) -> Sample:
     """`log_density` maps (n, d) to (n,), and `skewed` (d,) marks the logs of positive numbers.
 
     The first round draws from `proposal`. The effective size in the end is about three times `batch`.
+    Later rounds seek the `tails`, from not at all at 0, to each tenth of a tail as much as the rest of it at 1.
     """
     rounds, totals, count = list[_Round](), list[float](), 2 * batch
     kept = batch * float(np.clip(batch / 2000, *_KEPT)) + len(skewed)
     for _ in range(most_rounds):
         rounds.append(_Round(proposal, count, new := proposal.draw(count, rng), log_density(new), {}))
-        points, logs, weights = map(np.concatenate, zip(*((x.points, x.logs, x.weights(rounds)) for x in rounds)))
+        points, weights = map(np.concatenate, zip(*((x.points, x.weights(rounds)) for x in rounds)))
         if np.isfinite(weights).sum() <= len(skewed):
             raise NumericalError("the likelihood is not finite at the parameters that were tried.")
         totals.append(float(_log_sum(weights)))
         masses, power = tempered(weights, min(kept, 0.5 * np.isfinite(weights).sum()))
-        if (power == 1 and _effective(masses) > 3 * batch) or len(masses) > 16 * batch:
+        patience = 16 if _effective(masses) > batch else 40
+        if (power == 1 and _effective(masses) > 3 * batch) or len(masses) > patience * batch:
             break
         count = batch * (1 + (_effective(masses) > batch / 2))
-        if power == 1:  # it aims at a flatter density, which finds the tails and keeps a minor mode
-            flatter = _FLATTER * _caution(len(skewed)) * np.maximum(logs - logs.max(), -_DEEP)
-            masses = tempered(weights - flatter, kept)[0]
+        if power == 1:
+            masses = tempered(weights + tails * _caution(len(skewed)) * _outlying(points, masses), kept)[0]
         proposal, rounds = Proposal.fitted(points, masses, skewed, rng), rounds[-1 if power < _NEAR else 0 :]
     masses = softmax(weights)[0]
     settled = _effective(masses) > batch / 4
@@ -178,7 +192,7 @@ def representatives(values: np.ndarray, masses: np.ndarray, count: int) -> np.nd
     scores = np.clip(scores / np.sqrt(masses @ scores**2 + 1e-300), -5, 5)
     pairs = np.triu_indices(scores.shape[1], 1)
     features = np.c_[2 * scores, scores**2, 0.5 * scores[:, pairs[0]] * scores[:, pairs[1]]]
-    candidates = np.searchsorted(np.cumsum(masses)[:-1], np.arange(0.5, 600) / 600)
+    candidates = evenly(masses, _FEW)
     gaps = features[candidates] - masses @ features
     chosen, lengths = np.arange(count) * len(gaps) // count, (gaps**2).sum(1)
     for k in np.tile(np.arange(count), 3):  # each in turn gives way to the best in its place

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ...kernels.special import softmax
-from .importance import Proposal, Sample, tempered
+from .importance import Proposal, Sample, evenly, tempered
 
 _SIZE, _DF = 1000, 8.0  # of the population; and of the t
 _ACCEPTED = 0.25
@@ -25,7 +25,7 @@ class _Population:
         self.points, self.logs, self.steps = points, both(points), 0
 
     def resample(self, masses: np.ndarray) -> None:
-        rows = np.searchsorted(np.cumsum(masses)[:-1], (np.arange(_SIZE) + self._rng.random()) / _SIZE)
+        rows = evenly(masses, _SIZE, self._rng.random())
         self.points, self.logs = self.points[rows], self.logs[:, rows]
 
     def move(self, power: float, distance: float, most_steps: int) -> None:

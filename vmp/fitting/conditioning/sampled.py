@@ -25,7 +25,7 @@ from ..search.tuning import FEW_INPUTS
 from ..starts.gates import states_of
 from .exact import MOST_STATES, MOST_UNKNOWNS, Exact
 from .fit import ConditionedFit
-from .importance import Proposal, Sample, representatives, sample
+from .importance import Proposal, Sample, evenly, representatives, sample
 from .modes import find_modes
 from .moving import moved
 from .refits import ExactPoints, PointFit
@@ -61,7 +61,7 @@ def sampled(fit: Fit, reason: str, most_rows: float, search: bool = False, teste
                 exact.log_density, modes or _about(pilot), exact.logs, 700 + 30 * pilot.shape[1], rng, _ROUNDS
             )
             if not found.settled and most_rows > QUICK:
-                best = found.points[rng.choice(len(found.masses), 3 * _PILOT, p=found.masses / found.masses.sum())]
+                best = found.points[evenly(found.masses, 3 * _PILOT)]
                 start = modes or _about(np.r_[pilot, best])
                 found = moved(exact.log_density, start, min(_MOST_MOVED[0], _MOST_MOVED[1] / exact.rows), rng)
     except _FAILURES:
