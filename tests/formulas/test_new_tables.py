@@ -114,6 +114,17 @@ def test_a_file_with_an_unknown_step_is_refused(tmp_path):
         vmp.load(tmp_path / "bad.vmp")
 
 
+@pytest.mark.parametrize("formula", ["rating ~ temp", "rating ~ temp + (1 | judge)"])
+def test_an_ordinal_prediction_is_in_the_levels_of_the_response(formula):
+    wine = data("ordinal", "wine").assign(rating=lambda t: np.array([2, 3, 5, 10, 20])[t.rating - 1])
+    found = vmp.infer(regression(formula, wine, "ordinal")).predict("rating", wine)
+    draws = found.sample(500, seed=0)
+    assert set(draws.ravel()) == {2, 3, 5, 10, 20} >= set(np.ravel(found.interval()))
+    assert found.mean.mean() == pytest.approx(wine.rating.mean(), rel=0.05) == draws.mean()
+    assert found.var.mean() == pytest.approx(draws.var(0).mean(), rel=0.05)
+    np.testing.assert_allclose(np.exp(found.log_density(np.full(72, 5))), found.probs[:, 2])
+
+
 def test_labels_of_a_response_name_its_states():
     homes = data("MASS", "housing")
     homes["Sat"] = pd.Categorical(homes.Sat, ["Low", "Medium", "High"], ordered=True)
@@ -125,6 +136,7 @@ def test_labels_of_a_response_name_its_states():
     expected = peer.fit(method="bfgs", disp=0).predict(homes[:3])
     np.testing.assert_allclose(probs[["Low", "Medium", "High"]], expected, atol=0.005)
     np.testing.assert_allclose(np.exp(fit.score(homes[:3])), np.diag(probs), atol=0.005)
+    assert set(fit.predict("Sat", homes[:3]).sample(50, seed=0).ravel()) == {"Low", "Medium", "High"}
     binary = vmp.infer(regression("Cont ~ 1", homes, "logistic", weights="Freq")).predict("y", homes[:1])
     assert binary.states == ["High", "Low"] and binary.mean == pytest.approx(713 / 1681, abs=0.002)
 

@@ -25,6 +25,7 @@ from ..posterior.correction.marginals import CorrectedMarginal
 from ..posterior.correction.shifts import Corrections
 from ..posterior.export import to_arviz
 from ..posterior.expressions import marginal_of, predict_defined
+from ..posterior.levels import in_levels
 from ..posterior.linear_response import linear_response
 from ..posterior.loo.estimate import LeaveOneOut
 from ..posterior.marginal import Marginal
@@ -180,7 +181,7 @@ class Fit:
         if variable.missing is None:
             return prediction
         gaps = PartlyObserved(variable.family, prediction.distribution, variable.missing, variable.numbers)
-        return Marginal(variable.name, variable.plates, gaps, variable)
+        return in_levels(self.graph, Marginal(variable.name, variable.plates, gaps, variable))
 
     def __iter__(self) -> Iterator[str]:
         """The names of the latent variables. Those of the defined quantities are in `graph.definitions`."""
@@ -243,7 +244,7 @@ class Fit:
         >>> new.mean, new.var
         (array([0., 4.]), array([1., 2.]))
         """
-        return self._predict(*question(self.graph, name, data, groups), draws, seed)
+        return in_levels(self.graph, self._predict(*question(self.graph, name, data, groups), draws, seed))
 
     def _predict(self, name: Any, data: Any, draws: int | None, seed: Any) -> Marginal:
         with using_threads():

@@ -85,7 +85,7 @@ def _refitted(fit: Any, units: Units, result: LeaveOneOut, most: int, seed: Any)
         values.reshape(units.size, -1)[unit] = np.nan
         driver = Driver(0, fit.graph.q, fit.graph.rule)
         again = driver.fit(observing(fit.graph, {variable.name: values}), fit, Settings(restarts=1))
-        logs = again.predict(variable.name, seed=seed).log_density(variable.with_gaps)
+        logs = again._predict(variable.name, None, None, seed).log_density(variable.with_gaps)
         pointwise[unit], shapes[unit] = np.ravel(logs)[unit], -np.inf
     shape = result.pointwise.shape
     return replace(result, pointwise=pointwise.reshape(shape), pareto_k=shapes.reshape(shape), refits=len(worst))

@@ -99,7 +99,7 @@ class ConditionedFit(Fit):
         if self._is_for_the_cloud(data):
             return super()._predict(name, data, draws, seed)
         name, known = getattr(name, "name", name), self.mixture.known_to
-        return self.mixture.predictive(name, lambda x, **each: x.predict(name, known(x, data), **each), draws, seed)
+        return self.mixture.predictive(name, lambda x, **each: x._predict(name, known(x, data), **each), draws, seed)
 
     def forecast(self, name: Any, steps: int, data: Any = None, *, draws: int | None = None, seed: Any = 0) -> Marginal:
         def ask(part: Fit, **each: Any) -> Marginal:
