@@ -24,7 +24,7 @@ from ...kernels.precision.bordered import bordered_work
 from ...kernels.precision.crossed import crossed_work
 from ...kernels.precision.patterns import ENTRY_WORK, dense_work, sparse_work
 from ..qfactors.crossed_gaussian import hubs_if_crossed
-from ..qfactors.joint_state_space import obstacle, one_state
+from ..qfactors.joint_state_space import one_state, stray_chain
 from ..qfactors.joint_with_gaps import is_leaf_with_gaps
 from ..qfactors.references import along
 from ..qfactors.transitions import TOO_STIFF_TO_JOIN, is_stiff
@@ -205,7 +205,7 @@ class _Chooser:
                 _are_neighbours(a, b) for a, b, *_ in self._within(members) if {a.variable, b.variable} <= {*state}
             )
             work = bordered_work(length // copies, size, border)
-            return banded and not obstacle(members, self._graph) and work <= budget
+            return banded and stray_chain(members, self._graph) is None and work <= budget
         rest = {member: tuple(plate for plate in member.plates if plate not in shared) for member in members}
         counts = {member: math.prod(sizes(plates)) for member, plates in rest.items()}
         widths = {member: math.prod(member.shape) for member in members}

@@ -21,6 +21,7 @@ from ...kernels.special import LOG_2PI
 from .base import Key, QFactor
 from .inbox import Inbox
 from .joint_gaussian import JointGaussian, JointGaussianQ
+from .joint_with_gaps import JointWithGapsQ
 from .state_space import StateSpaceQ
 from .transitions import is_noiseless_chain, steps_of
 
@@ -36,14 +37,10 @@ def one_state(members: Collection[Variable], graph: FactorGraph) -> list[Variabl
     return [first, *(x for x in alike if not any(node.factor.ties_elements for node in graph.densities(x)))]
 
 
-def obstacle(members: Collection[Variable], graph: FactorGraph) -> str | None:
+def stray_chain(members: Collection[Variable], graph: FactorGraph) -> Variable | None:
+    """One that lacks noise too, and is no part of that state."""
     state = one_state(members, graph)
-    for member in members:
-        if member.missing is not None:
-            return f"with {member.name!r}, which is partly observed"
-        if member not in state and is_noiseless_chain(member, graph):
-            return f"with {member.name!r}, which has such states on other plates"
-    return None
+    return next((x for x in members if x not in state and is_noiseless_chain(x, graph)), None)
 
 
 class JointStateSpaceQ(JointGaussianQ):
@@ -54,8 +51,10 @@ class JointStateSpaceQ(JointGaussianQ):
     @classmethod
     def for_group(cls, group: Group, graph: FactorGraph) -> QFactor:
         state = one_state(group.variables, graph)
-        if why := obstacle(group.variables, graph):
-            raise ModelError(_APART.format(state[0].name, why))
+        if (stray := stray_chain(group.variables, graph)) is not None:
+            raise ModelError(
+                _APART.format(state[0].name, f"with {stray.name!r}, which has such states on other plates")
+            )
         qfactor: Any = super().for_group(group, graph)
         qfactor._state = {
             x: StateSpaceQ(*steps_of(x, graph) or ()) if is_noiseless_chain(x, graph) else None for x in state
@@ -118,6 +117,10 @@ class JointStateSpaceQ(JointGaussianQ):
 
     def conditional_entropies(self, belief: JointGaussian) -> Any:
         return None
+
+
+class JointStateSpaceWithGapsQ(JointWithGapsQ, JointStateSpaceQ):
+    """With partly observed members too."""
 
 
 def _diagonal(blocks: list[np.ndarray]) -> np.ndarray:

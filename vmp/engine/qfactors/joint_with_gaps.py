@@ -12,21 +12,28 @@ from ...graph.factor_graph import FactorGraph
 from ...graph.groups import Group
 from ...graph.nodes import Variable
 from ...kernels.precision.patterns import Pattern
-from ...kernels.precision.subspaces import ConstrainedPattern
 from ...kernels.special import LOG_2PI
 from .base import Draws, Key, QFactor
 from .inbox import Inbox
 from .joint_gaussian import JointGaussian, JointGaussianQ
 
 
-class _Conditioned(ConstrainedPattern):
+class _Conditioned(Pattern):
     """Solves with the identity in place of the rows and columns that are not `free`, and gives those no spread."""
 
     def __init__(self, pattern: Pattern, free: np.ndarray, known: np.ndarray) -> None:
-        super().__init__(pattern, pattern.subspace, pattern.through)
-        self.free, self._known = free, known * ~free
+        super().__init__(pattern.rows, pattern.columns, pattern.size, pattern.batch)
+        self._whole, self.free, self._known = pattern, free, known * ~free
         self._kept = free.take(self.rows, -1) & free.take(self.columns, -1)
         self._unit = self.on_diagonal / np.bincount(self.rows[self.on_diagonal])[self.rows]
+
+    @property
+    def stored_entries(self) -> int:
+        return self._whole.stored_entries
+
+    @property
+    def cubic_work(self) -> float:
+        return self._whole.cubic_work
 
     def restricted(self, values: np.ndarray) -> np.ndarray:
         return np.where(self._kept, values, self._unit)
@@ -36,18 +43,18 @@ class _Conditioned(ConstrainedPattern):
         return (linear - self.times(values, self._known)) * self.free
 
     def moments(self, values: np.ndarray, linear: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        solution, inverse, logdet = super().moments(self.restricted(values), self.given(values, linear))
+        solution, inverse, logdet = self._whole.moments(self.restricted(values), self.given(values, linear))
         return np.where(self.free, solution, self._known), inverse * self._kept, logdet
 
     def noise(self, values: np.ndarray, rng: np.random.Generator, samples: int) -> np.ndarray:
-        return super().noise(self.restricted(values), rng, samples) * self.free
+        return self._whole.noise(self.restricted(values), rng, samples) * self.free
 
     def inverse_at(self, values: np.ndarray, selected: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         free = self.free.ravel()
-        return super().inverse_at(self.restricted(values), selected, rows, columns) * (free[rows] & free[columns])
+        return self._whole.inverse_at(self.restricted(values), selected, rows, columns) * (free[rows] & free[columns])
 
     def inverse_rows(self, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        return super().inverse_rows(self.restricted(values), rows) * self.free[..., None, :]
+        return self._whole.inverse_rows(self.restricted(values), rows) * self.free[..., None, :]
 
 
 def is_leaf_with_gaps(variable: Variable, graph: FactorGraph) -> bool:

@@ -10,7 +10,7 @@ from .base import QFactor
 from .chains import ChainQ
 from .crossed_gaussian import CrossedGaussianQ, hubs_if_crossed
 from .joint_gaussian import JointGaussianQ
-from .joint_state_space import JointStateSpaceQ
+from .joint_state_space import JointStateSpaceQ, JointStateSpaceWithGapsQ
 from .joint_with_gaps import JointWithGapsQ
 from .junction_tree import JunctionTreeQ
 from .mean_field import MeanFieldQ
@@ -28,7 +28,8 @@ def qfactor_for(variable: Variable, graph: FactorGraph) -> QFactor:
     if group and group.kind == CHAIN and not _joins_nothing(group, graph) and needs_state_space(variable, graph):
         return StateSpaceQ(*steps_of(variable, graph) or ())
     if group and group.kind == GAUSSIAN and any(is_noiseless_chain(x, graph) for x in group.variables):
-        return JointStateSpaceQ.for_group(group, graph)
+        has_gaps = any(member.missing is not None for member in group.variables)
+        return (JointStateSpaceWithGapsQ if has_gaps else JointStateSpaceQ).for_group(group, graph)
     for member in group.variables if group else (variable,):
         require_noise(member, graph)
     if group and not _joins_nothing(group, graph):

@@ -46,9 +46,6 @@ class Pattern:
     vectors are (*batch, size). A matrix that is not positive definite gives NaN.
     """
 
-    subspace: Any = None  # see `kernels.subspaces`
-    through: Any = None
-
     def __init__(self, rows: np.ndarray, columns: np.ndarray, size: int, batch: tuple[int, ...]) -> None:
         self.rows, self.columns, self.size, self.batch = rows, columns, size, batch
         self.on_diagonal = rows == columns
