@@ -11,6 +11,7 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import networkx as nx
 import numpy as np
 import numpyro
 from formulaic import model_matrix
@@ -119,6 +120,78 @@ def smooth(t):
     observe(dist.Normal(line + Z @ effect, noise(scale)), t.accel)
 
 
+def _thin_plate(first, second):
+    """A root of the covariance of a spline with a knot at every point, less its plane, with a mean variance of 1."""
+    points = np.stack([(x - x.mean()) / x.std(ddof=0) for x in (first, second)], 1)
+    distances = np.linalg.norm(points[:, None] - points, axis=-1)
+    planes = np.c_[np.ones(len(points)), points]
+    rest = np.eye(len(points)) - planes @ np.linalg.pinv(planes)
+    values, vectors = np.linalg.eigh(rest @ (distances**2 * np.log(distances + (distances == 0))) @ rest)
+    return vectors[:, 3:] * np.sqrt(values[3:] * len(points) / values[3:].sum())
+
+
+def _rough(name, root, sd):
+    return sd * (root @ sample(f"_{name}", dist.Normal(np.zeros(root.shape[1]), 1)))
+
+
+def _with_gaussian_parts(y, mean, shared, own, noise_variance):
+    """The parts, whose covariances are `shared` and `own` times the identity, are summed out and then drawn again."""
+    values, vectors = shared
+    variances, residuals = values + own, vectors.T @ (np.asarray(y, float) - mean)
+    factor("y", dist.Normal(0, jnp.sqrt(variances + noise_variance)).log_prob(residuals).sum())
+    kept = variances / (variances + noise_variance)
+    drawn = kept * residuals + jnp.sqrt(kept * noise_variance + 1e-300) * sample("_z", dist.Normal(np.zeros(len(y)), 1))
+    deterministic("rows", (mean + vectors @ drawn)[::10])
+
+
+def surface(t):
+    (mean, scale), root = real("x + y", t, t.z), _thin_plate(t.x, t.y)
+    values, vectors = np.linalg.eigh(root @ root.T)
+    sd = sample("s(x, y)_sd", dist.Exponential(1 / scale))
+    _with_gaussian_parts(t.z, mean, (sd**2 * abs(values), vectors), 0.0, noise(scale) ** 2)
+
+
+def surface_of_counts(t):
+    rough = _rough("u", _thin_plate(t.lat, t.long), sample("s(lat, long)_sd", dist.Exponential(1.0)))
+    logs = fixed("mag + lat + long", t, np.log(t.stations.mean())) + rough
+    deterministic("rows", logs[::10])
+    observe(dist.Poisson(jnp.exp(logs)), t.stations)
+
+
+def _field(t):
+    """A root of the covariance of an intrinsic autoregression whose variances have a geometric mean of 1."""
+    values, vectors = np.linalg.eigh(nx.laplacian_matrix(PROBLEMS["icar"].options["network"], list(t.county)).toarray())
+    root = vectors[:, 1:] / np.sqrt(values[1:])
+    return root / np.exp(0.5 * np.log((root**2).sum(1)).mean())
+
+
+def _deaths(t, effects):
+    logs = fixed("share", t, np.log(t.deaths.sum() / t.births.sum())) + effects
+    deterministic("rows", logs[::10])
+    observe(dist.Poisson(t.births.to_numpy() * jnp.exp(logs)), t.deaths)
+
+
+def _two_sds(scale):
+    shared, own = (sample(f"county_{part}_sd", dist.HalfNormal(scale / 2**0.5)) for part in ("field", "own"))
+    deterministic("county_mixing", (shared / deterministic("county_sd", jnp.hypot(shared, own))) ** 2)
+    return shared, own
+
+
+def icar(t):
+    _deaths(t, _rough("u", _field(t), sample("county_field_sd", dist.Exponential(1.0))))
+
+
+def bym2(t):
+    shared, own = _two_sds(1.0)
+    _deaths(t, _rough("u", _field(t), shared) + _rough("v", np.eye(len(t)), own))
+
+
+def bym2_with_noise(t):
+    (mean, scale), (values, vectors) = real("share", t, t.root), np.linalg.eigh(_field(t) @ _field(t).T)
+    shared, own = _two_sds(scale)
+    _with_gaussian_parts(t.root, mean, (shared**2 * abs(values), vectors), own**2, noise(scale) ** 2)
+
+
 def known_errors(t):
     mean, scale = real("1", t, t.effect)
     observe(dist.Normal(mean + grouped("study_sd", t.study, scale), t.se.to_numpy()), t.effect)
@@ -217,7 +290,8 @@ def start(site):
 
 
 def sampled(model, table):
-    kernel = NUTS(lambda: model(table), target_accept_prob=0.9, dense_mass=True, init_strategy=partial(start))
+    dense = model not in (icar, bym2, bym2_with_noise)  # too many coordinates to learn a matrix for
+    kernel = NUTS(lambda: model(table), target_accept_prob=0.9, dense_mass=dense, init_strategy=partial(start))
     run = MCMC(kernel, num_warmup=1000, num_samples=8000, progress_bar=False)
     run.run(jax.random.key(0))
     draws = {name: np.asarray(x) for name, x in run.get_samples().items() if name[0] != "_"}

@@ -13,12 +13,19 @@ from .problems import CURVE_AT, PROBLEMS
 REFERENCES = json.loads(Path(__file__).with_name("references.json").read_text())
 
 
+def estimate(fit, quantity):
+    """The mean, the sd and the interval's ends. The "rows" are every tenth one's predictor."""
+    at = {"curve": {"times": CURVE_AT}, "rows": None}
+    found = fit.predict("linear_predictor", at[quantity]) if quantity in at else fit[quantity]
+    values = np.array([found.mean, found.sd, *found.interval()])
+    return values[:, ::10] if quantity == "rows" else values
+
+
 def errors(fit, name):
     """Of each mean, in the reference's sds; of each sd, relative; and of the worse end of each interval, in sds."""
-    for quantity, (mean, sd, *ends) in ((key, np.array(x)) for key, x in REFERENCES[name].items()):
-        found = fit.predict("linear_predictor", {"times": CURVE_AT}) if quantity == "curve" else fit[quantity]
-        off = np.abs(np.array(found.interval()) - ends).max(0)
-        yield quantity, np.array([np.max(np.abs(x) / sd) for x in (found.mean - mean, found.sd - sd, off)])
+    for quantity, expected in REFERENCES[name].items():
+        off = (abs(estimate(fit, quantity) - expected) / expected[1]).reshape(4, -1).max(1)
+        yield quantity, np.r_[off[:2], off[2:].max()]
 
 
 @pytest.mark.parametrize("name", PROBLEMS)
