@@ -21,6 +21,7 @@ def absorbing(monkeypatch):
     monkeypatch.setattr(module, "_EARLY_UNITS", 0)
     monkeypatch.setattr("vmp.scale.split._VISITS", 0)
     monkeypatch.setattr(coreset, "ROWS", 64)
+    monkeypatch.setattr(coreset, "NUMBERS", 0)
 
 
 def streamed(graph, over, parts, **options):

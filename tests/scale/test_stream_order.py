@@ -19,6 +19,7 @@ from .test_stream import streamed
 @pytest.fixture(autouse=True)
 def small_memory(monkeypatch):
     monkeypatch.setattr(coreset, "ROWS", 200)
+    monkeypatch.setattr(coreset, "NUMBERS", 0)
     monkeypatch.setattr(sequential, "_EARLY_UNITS", 2)
 
 
@@ -161,6 +162,23 @@ def test_gaps_may_first_come_after_complete_cases():
     np.testing.assert_allclose(stream.posterior()["b_table"].mean, [[0.6, 0.4], [0.4, 0.6]], atol=0.02)
 
 
+def test_a_sorted_network_with_gaps_gives_the_likeliest_tables():
+    from scipy.optimize import minimize
+
+    rng = np.random.default_rng(0)
+    cases = np.cumsum(rng.random((3000, 3)) < [0.4, 0.1, 0.1], 1) % 2.0
+    cases = np.where(rng.random(cases.shape) < 0.3, np.nan, cases[np.argsort(cases[:, 1])])
+    graph = vmp.models.bayesian_network([("a", "b"), ("b", "c")], dict(zip("abc", cases.T)))
+    allowed = (cases.T[..., None] != [1, 0]).astype(float)  # (node, case, state)
+
+    def energy(logits):
+        tables = expit(np.outer(logits, [-1, 1]))
+        return -np.log(np.einsum("a,ab,bc,na,nb,nc->n", tables[0], tables[1:3], tables[3:], *allowed)).sum()
+
+    fit, best = streamed(graph, "case", 5).posterior(), expit(minimize(energy, np.zeros(5)).x)
+    np.testing.assert_allclose(np.r_[fit["b_table"].mean[:, 1], fit["c_table"].mean[:, 1]], best[1:], atol=0.012)
+
+
 def test_a_sorted_logistic_model_of_many_groups_is_near_the_mode():
     from scipy.optimize import minimize
 
@@ -181,7 +199,8 @@ def test_a_sorted_logistic_model_of_many_groups_is_near_the_mode():
     assert len(stream._state.memory.rows["y"]) < n / 2
 
 
-def test_subjects_that_come_in_order_of_their_means_give_the_analysis_of_variance(tmp_path):
+def test_subjects_that_come_in_order_of_their_means_give_the_analysis_of_variance(monkeypatch, tmp_path):
+    monkeypatch.setattr(coreset, "ROWS", 3200)
     rng, n, g = np.random.default_rng(0), 3000, vmp.FactorGraph()
     Y = 1 + rng.normal(size=(n, 1)) + 0.5 * rng.normal(size=(n, 3))
     Y, visit = Y[np.argsort(Y.mean(1))], g.plate("visit", 3 * n)
@@ -201,7 +220,8 @@ def test_subjects_that_come_in_order_of_their_means_give_the_analysis_of_varianc
     assert stream._state.memory.sample["subject"].size < n / 2
 
 
-def test_a_state_that_only_late_sequences_visit_is_found():
+def test_a_state_that_only_late_sequences_visit_is_found(monkeypatch):
+    monkeypatch.setattr(coreset, "ROWS", 1600)
     rng = np.random.default_rng(0)
     states = (rng.integers(2, size=(400, 4)) + (np.arange(400) >= 200)[:, None]).repeat(5, 1)
     graph = vmp.models.hmm(5 * states.ravel() + rng.normal(size=8000), 3, lengths=[20] * 400)

@@ -102,6 +102,11 @@ def settled(split: Split, known: Globals) -> Shard:
     return shard
 
 
+def elbo_of(shard: Shard) -> float:
+    """Or the estimate of the log evidence, where messages are stored."""
+    return shard.engine.log_evidence() if shard.stored else shard.engine.elbo()
+
+
 def local_elbo(shard: Shard) -> float:
     return shard.local_elbo() + (shard.corrections(bound=False) if shard.stored else 0.0)
 
@@ -120,7 +125,7 @@ def added(*parts: tuple[float, Share]) -> Share:
 def absorbed(shard: Shard, shown: Shard, history: History, seen: int) -> State:
     """`shown` has the same global beliefs, on the latest batch."""
     held, constant = added((1, (shard.outside, shard.constant)), (shard.local_weight, share_of(shard)))
-    fit = posterior_of(shown, history, shard.engine.log_evidence() if shard.stored else shard.engine.elbo())
+    fit = posterior_of(shown, history, elbo_of(shard))
     return State(fit, shard.known(), held, constant, seen)
 
 

@@ -21,9 +21,9 @@ from ..graph.plates import Plate
 from ..kernels.contraction.tensors import cut
 from .split import Piece, Split, appended, on_piece
 
-ROWS = 4096  # that are kept
+ROWS, NUMBERS = 4096, 2**17  # the fewest that are kept
+_MOST, _NARROW = 2**20, 2  # numbers that are kept, unless the parameters need more; and the fewest that a row counts as
 STRETCH = 512  # steps, into which a longer sequence is cut
-_NUMBERS = 32, 256  # times `ROWS`: that are kept where units have one weight; and the most, unless they are needed
 _EACH = 8  # the fewest rows for each number that they must tell; and the fewest units
 _MANY = 128  # numbers to tell, for which `ROWS` are enough
 _WIDEST = 512  # columns of a sparse table that are moved
@@ -62,9 +62,9 @@ def _to_tell(split: Split) -> float:
 
 def room(split: Split) -> int:
     """The elements to keep."""
-    fewest, most = (count * ROWS / _width(split) for count in _NUMBERS)
-    wanted = max(ROWS * max(_to_tell(split) / _MANY, 1), 0 if can_count(split) else min(fewest, 16 * ROWS))
-    return int(max(min(wanted, most), _EACH * _to_tell(split)))
+    width, count = _width(split), _to_tell(split)
+    wanted = max(ROWS, ROWS * count / _MANY, NUMBERS / max(width, _NARROW))
+    return int(max(min(wanted, _MOST / width), _EACH * count))
 
 
 # Units of one weight

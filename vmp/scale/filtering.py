@@ -84,13 +84,17 @@ def continued(split: Split, before: FactorGraph, earlier: Any) -> FactorGraph:
     return graph
 
 
-def _last_step(graph: FactorGraph, chain: Variable, marginal: Any) -> Any:
-    def last(name: str) -> Data:
-        values = np.take(getattr(marginal, name), -1, len(chain.plates) - 1)
-        return graph.put(Data(f"{chain.name} (last {name})", values, chain.plates[:-1]))
-
+def last_values(chain: Variable, marginal: Any) -> dict[str, np.ndarray]:
+    """The arguments of the front step's prior, by the names of their data."""
     if isinstance(chain.family, Gaussian):
-        if chain.shape:
-            return MultivariateNormal(last("mean"), cov=last("cov"))
-        return Normal(last("mean"), variance=last("var"))
-    return Bernoulli(last("mean")) if isinstance(chain.family, families.Bernoulli) else Categorical(last("probs"))
+        names = ["mean", "cov" if chain.shape else "var"]
+    else:
+        names = ["mean" if isinstance(chain.family, families.Bernoulli) else "probs"]
+    return {f"{chain.name} (last {x})": np.take(getattr(marginal, x), -1, len(chain.plates) - 1) for x in names}
+
+
+def _last_step(graph: FactorGraph, chain: Variable, marginal: Any) -> Any:
+    first, *spread = (graph.put(Data(name, x, chain.plates[:-1])) for name, x in last_values(chain, marginal).items())
+    if isinstance(chain.family, Gaussian):
+        return MultivariateNormal(first, cov=spread[0]) if chain.shape else Normal(first, variance=spread[0])
+    return Bernoulli(first) if isinstance(chain.family, families.Bernoulli) else Categorical(first)

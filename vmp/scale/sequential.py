@@ -26,6 +26,7 @@ from .absorbing import (
     absorbed,
     added,
     afresh,
+    elbo_of,
     has_proportions,
     last_rows,
     local_elbo,
@@ -42,7 +43,9 @@ from .state import Memory, State
 _EARLY_UNITS = 1000
 _EARLY_ENTRIES = 2**18
 _REFIT, _RESTART, _TRIAL = 1.125, 2, 4  # the growth at which the memory is fitted again, from scratch, and on trial
+_STALE, _SOON = 0.1, 1.03  # nats by which a refit may correct the ELBO; and the growth until the next, if it is more
 _SURPRISE = 4  # standard errors of a batch's share of the ELBO
+_MISFIT = 5  # nats beyond that, which an outlier or two does not reach
 _FORGETS = "this stream no longer keeps its data, so the learned parameters lean on what came first."
 
 
@@ -75,14 +78,16 @@ class Sequential:
                 new.fit.caveat = state.fit.caveat or _FORGETS
             return new
         memory = replace(state.memory, rows=appended(state.memory.rows, split))
-        due = seen >= _REFIT * memory.refitted or (not memory.started and _is_full(memory, split))
+        due = seen >= (_SOON if memory.is_drifting else _REFIT) * memory.refitted or (
+            not memory.started and _is_full(memory, split)
+        )
         if due and memory.started and seen >= _RESTART * memory.started:
             return self._refitted(afresh(both := _split_of(memory.rows, split), self.seed), both, memory, split, seen)
-        if not due or memory.sample or (memory.tried and not memory.started):
+        if not (due and memory.started):
             new, shard = self._advanced(state, split)
             shortfall = 0.0 if memory.started else _shortfall(split, shard, memory.level)
             memory = replace(_carried(memory, state, new, split), shortfall=memory.shortfall + shortfall)
-            if not (due or shortfall):
+            if not due and shortfall < _MISFIT:
                 return replace(new, memory=memory)
             state = new
         return self._renewed(state, memory, split, seen)
@@ -104,7 +109,7 @@ class Sequential:
     def _renewed(self, state: State, memory: Memory, split: Split, seen: int) -> State:
         """Fits the memory, whose last rows are the batch `split`, in place of the messages that it stands for.
 
-        The `state` has absorbed the batch, unless the memory is of plain rows and has one optimum.
+        The `state` has absorbed the batch, unless the data is still little.
         """
         if memory.sample:
             memory = self._reduced(state, memory, split)
@@ -116,8 +121,8 @@ class Sequential:
                 fitted = onward(state, both.graph, both, outside, memory.weight, closely=not has_proportions(both))
         if memory.tried and not memory.started:
             fitted, memory = self._searched(state, memory, both, fitted, seen)
-        elif not fitted and state.seen < seen:
-            fitted = afresh(both, self.seed)
+        elif fitted and not memory.started:
+            memory = replace(memory, is_drifting=bool(abs(elbo_of(fitted[0]) - state.fit.elbo) > _STALE))
         if fitted:
             return self._refitted(fitted, both, memory, split, seen)
         memory = replace(memory, refitted=seen)
@@ -180,6 +185,16 @@ class Sequential:
         parts += [(memory.weight, share(memory.sample))] if memory.sample else []
         remainder, rest = added(*parts, (-new.weight, share(new.sample or new.rows)))
         return replace(new, remainder=remainder, rest=rest)
+
+
+def upgraded(state: State, over: str) -> State:
+    """A state from an older file, in which a sample of rows with local variables had no remainder."""
+    memory, split = state.memory, Split(state.graph, over)
+    if memory is None or memory.remainder or memory.rows[over].counts is None or not _can_renew(split, memory):
+        return state
+    own = share_of(settled(_split_of(memory.rows, split), state.known))
+    remainder, rest = added((1, (state.held, state.constant)), (-1, own))
+    return replace(state, memory=replace(memory, remainder=remainder, rest=rest))
 
 
 def _split_of(rows: Piece, like: Split) -> Split:

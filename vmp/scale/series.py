@@ -13,10 +13,11 @@ import numpy as np
 
 from ..engine.shard import Shard
 from ..engine.shortcuts.filtering import StateSpaceModel
+from ..engine.transfer import take_last_rows
 from ..errors import DataError, ModelError
 from ..fitting.conditioning.filtered import FilteredFit
 from ..fitting.conditioning.importance import Proposal
-from ..fitting.conditioning.refits import PointFit, Points, observing
+from ..fitting.conditioning.refits import ExactPoints, PointFit
 from ..fitting.fit import Fit
 from ..graph.factor_graph import FactorGraph
 from ..graph.nodes import Variable
@@ -26,7 +27,6 @@ from ..posterior.beliefs import Posterior
 from ..posterior.conditioned.coordinates import Space, coordinates_for
 from ..posterior.conditioned.mixture import FitMixture
 from . import filtering
-from .absorbing import last_rows
 from .split import Split
 
 WINDOW = 2**16  # steps
@@ -188,28 +188,34 @@ class _Marginal(NamedTuple):
     var: np.ndarray
 
 
-class _Continued(Points):
-    """The chain's beliefs on a batch, after the `last` state before it. They are found when they are first read."""
+class _Continued(ExactPoints):
+    """The chain's beliefs on a batch, after each point's `last` state before it."""
 
-    def __init__(self, graph: FactorGraph, values: Mapping[str, np.ndarray], last: Any) -> None:
-        self.graph, self.values, self._last = observing(graph, {name: x[0] for name, x in values.items()}), values, last
+    last: Any = None
 
     @cached_property
     def posteriors(self) -> list[Posterior]:
-        if "_beliefs" in vars(self):
+        if self.last is None:
             return super().posteriors
+        (chain,), found = self.graph.groups.chains, []
         with using_threads():
-            return [self._posterior(k) for k in range(len(next(iter(self.values.values()))))]
-
-    def _posterior(self, position: int) -> Posterior:
-        (chain,) = self.graph.groups.chains
-        graph = (split := Split(self.graph_at(position), chain.plates[0])).graph
-        if self._last:
-            mean, cov = self._last.mean[position].reshape(1, *chain.shape), self._last.cov[position][None]
-            graph = filtering.continued(split, graph, {chain.name: _Marginal(mean, (cov + cov.mT) / 2, cov[0, 0])})
-        shard = Shard(graph, split.names)
-        shard.engine.update(shard.engine.blocks[0])
-        return Posterior.of((last_rows(shard, split) if self._last else shard).engine)
+            for position, (mean, cov) in enumerate(zip(self.last.mean, (self.last.cov + self.last.cov.mT) / 2)):
+                marginal = _Marginal(mean.reshape(1, *chain.shape), cov[None], cov[0])
+                given = {name: x[position] for name, x in self.values.items()}
+                front = filtering.last_values(chain, marginal)
+                if not position or self._vary_transitions():
+                    split = Split(self.graph_at(position), chain.plates[0])
+                    graph = filtering.continued(split, split.graph, {chain.name: marginal})
+                    longer = Shard(graph, split.names, changing=[*given, *front])
+                    shown = Shard(split.graph, split.names, changing=given)
+                else:
+                    longer.engine.set_values(given | front)
+                    shown.engine.move_to(given)
+                longer.engine.update(longer.engine.blocks[0])
+                with np.errstate(all="ignore"):
+                    take_last_rows(shown, longer)
+                found.append(Posterior.of(shown.engine))
+        return found
 
 
 class _StreamedFit(FilteredFit):
@@ -222,7 +228,8 @@ class _StreamedFit(FilteredFit):
         self.graph.groups, self.graph.is_fitted = graph.groups.declared(), True
         self.reasons, self.history, self.updates = sampled.reasons, sampled.history, sampled.updates
         self.log_evidence = self.elbo = float(log_evidence)
-        points = _Continued(self.graph, mixture.parts[0].points.values, last)
+        points = _Continued.of(self.graph, mixture.parts[0].points.values)
+        points.last = last
         parts = [PointFit(points, k, part.log_evidence) for k, part in enumerate(mixture.parts)]
         self.mixture = FitMixture(self.graph, parts, mixture.log_weights, mixture.cloud)
 

@@ -24,6 +24,7 @@ class Memory:
     weight: float = 1.0
     remainder: NamedMessages = field(default_factory=dict)  # the messages of the data, less those of the memory
     rest: float = 0.0  # likewise for the state's `constant`
+    is_drifting: bool = False  # whether the last refit found the messages stale
     level: float = 0.0  # a row's share of the ELBO, when it was last fitted
     shortfall: float = 0.0  # nats by which later batches have fallen short of that level, beyond chance
     patience: float = 1.0  # doubles with each search that a shortfall prompted in vain

@@ -18,7 +18,7 @@ from ..options import generator, require_count
 from . import filtering
 from .exact import Exact
 from .growth import distinct, grown
-from .sequential import Sequential
+from .sequential import Sequential, upgraded
 from .series import Series
 from .split import Split
 from .state import State
@@ -179,7 +179,8 @@ class Stream:
         elif "series" in kept:
             stream._state = Series.restored(loaded, stream._seed, **kept)
         else:
-            stream._state = State.restored(loaded, stream.over, **kept)
+            state = State.restored(loaded, stream.over, **kept)
+            stream._state = state if "tried" in kept else upgraded(state, stream.over)
         return stream
 
     def __repr__(self) -> str:
