@@ -1,6 +1,7 @@
 """The sds of minibatch fits, which conditioning and linear response widen, against exact ones."""
 
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -79,6 +80,21 @@ def test_student_s_noise_keeps_its_width_beside_a_conditioned_spread(tmp_path):
     for own in (fit,):
         assert "conditioned on" in str(own.approximation)
         assert own["noise_sd"].sd == pytest.approx(np.linalg.inv(fisher)[1, 1] ** 0.5, rel=0.1)
+
+
+def test_crossed_groupings_stay_joint(monkeypatch):
+    monkeypatch.setitem(sys.modules, "dask", None)  # which minibatches do not need
+    rng, g = np.random.default_rng(0), vmp.FactorGraph()
+    row, codes, y = g.plate("row", 600), rng.integers(70, size=(2, 600)), rng.normal(size=600)
+    a, b = (
+        g.add(name, vmp.Normal(0, sd=3), g.plate(f"{name}s", 70))[g.data(f"which {name}", own, row)]
+        for name, own in zip("ab", codes)
+    )
+    g.add("y", vmp.Normal(a + b, sd=1), row, y)
+    fit = vmp.infer_stochastic(g, "row", 200, epochs=1, step_size=lambda step: 1 / (step + 1))
+    design = np.hstack(np.eye(70)[codes])
+    cov = np.linalg.inv(design.T @ design + np.eye(140) / 9)
+    np.testing.assert_allclose([fit["a"].mean, fit["a"].var], [(cov @ design.T @ y)[:70], np.diag(cov)[:70]], 1e-6)
 
 
 def test_quadrature_over_sparse_groups_is_listed_as_left_out():

@@ -7,7 +7,10 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
+from itertools import combinations
 from typing import NamedTuple
+
+import numpy as np
 
 from ..engine.checks import check_graph
 from ..engine.choosing import choose_q
@@ -17,6 +20,7 @@ from ..engine.rules.groups import GroupQuadrature, grouping_of
 from ..engine.rules.kinds import RULES, choose_rules, declared_rule, require_vmp
 from ..fitting.conditioning.choosing import conditionable
 from ..graph.batching import Batching
+from ..graph.data.partitions import Partitions
 from ..graph.data.rebind import in_memory
 from ..graph.factor import VMP, Distribution, traits_of
 from ..graph.factor_graph import FactorGraph
@@ -203,6 +207,23 @@ def _too_paired(units: list[tuple[Variable, ...]], group: Group, split: Split) -
         else:
             kept += counts[unit]
     return dropped
+
+
+def pairing_rows(split: Split, most: int) -> np.ndarray | None:
+    """A row for each element and pair of elements that the rows look up, which a joint is laid out from.
+
+    None if that takes more than the `most` that a sample can hold.
+    """
+    if not split.looked_up:
+        return np.zeros(0, np.intp)
+    names = {plate.name for plate in split.groups}
+    indices = {x.name: split.sources[x] for x, plate in split.indices if x in split.sources and plate.name in names}
+    plain = all(split.graph[name].plates == (split.over,) and x.ndim == 1 for name, x in indices.items())
+    if not (indices and plain and split.looked_up == names and split.plates == [split.over]) or split.chained:
+        return None
+    columns = [(name, 0) for name in indices]
+    rows = Partitions(indices).covering(dict.fromkeys(combinations(columns, min(len(columns), 2)), math.inf))
+    return rows if rows is not None and len(rows) <= most else None
 
 
 def _listed(names: tuple[str, ...]) -> str:

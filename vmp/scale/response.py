@@ -24,7 +24,7 @@ from .split import Split
 
 UNCORRECTED = "its linear response needs all the data at once." + REMEDY
 _WHOLE = 2**21  # entries, which may be loaded for it
-_UNITS, _ENTRIES = (200, 2**14), 2**17  # of a sample
+_UNITS, _ENTRIES = (200, 2**14), 2**16  # of a sample
 _SWEEPS, _TOL = 300, 1e-4
 
 
@@ -61,6 +61,8 @@ def solved(start: Callable[[], Engine], hidden: Iterable[str] = ()) -> tuple[Cor
             found = (fit := Fit(run.engine, run.history))._corrections
     except NumericalError:
         return Corrections(otherwise=UNCORRECTED), {}
+    except MemoryError:  # a cluster's client may have little
+        return Corrections(otherwise="there is too little memory for its linear response."), {}
     shifts = {name: x for name, x in found.shifts.items() if name not in hidden}
     notes = found.notes | dict.fromkeys(hidden, UNCORRECTED)
     return Corrections(shifts, notes), {name: fit[name].uncorrected.var for name in shifts}

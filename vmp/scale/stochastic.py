@@ -24,7 +24,7 @@ from ..graph.groups import AUTO
 from ..kernels.device import is_on, using_device
 from ..kernels.threads import using_threads
 from ..options import generator, require_count
-from .choosing import choose, chosen
+from .choosing import choose, chosen, pairing_rows
 from .conditioning import conditioned, planned
 from .minibatches import Shards
 from .pilot import pilot
@@ -35,6 +35,7 @@ StepSize = Callable[[int], float]
 
 _AT_ONCE = 2**15  # units that are shuffled
 _CLOSELY = 1e-5  # nats a row. Natural-gradient steps all stop short on one side, which no averaging undoes.
+_JOINED, _PAIRS = 2**9, 2**16  # elements of crossed groupings, and the pairs of them that occur
 _PILOT_UNITS = 8192
 _PILOT_ENTRIES = 2**18
 _PILOT_SWEEPS = 5, 200
@@ -190,8 +191,11 @@ class Stochastic:
             affordable = _PILOT_ENTRIES * split.size // max(split.entries, 1)
             size = max(split.size // self._per_epoch, min(split.size // 4, _PILOT_UNITS, affordable))
             size = min(max(size, split.fewest * split.size // split.elements), split.size)
-            graph, init = split.subgraph(split.sample(size, self._rng)), global_start(split, init)
-            choose(split, q, graph, apart=lambda _: False, stores=split.local, plan=plan)
+            units, needed = split.sample(size, self._rng), self._pairing_rows(q)
+            if needed is not None and size < split.size:
+                size = len(units := np.union1d(units, needed))
+            graph, init = split.subgraph(units), global_start(split, init)
+            choose(split, q, graph, apart=(lambda _: False) if needed is None else None, stores=split.local, plan=plan)
         else:
             graph = chosen(split, q, plan)
             self._split = Split(graph, split.over)
@@ -204,6 +208,14 @@ class Stochastic:
         if searching and self._per_epoch > 1:
             self._sweep(1.0, local=False)
             shard.soften(shard.scale)
+
+    def _pairing_rows(self, q: str) -> np.ndarray | None:
+        """Those that let a joint hold crossed groupings whole, if it is small enough to be solved in every step."""
+        split = self._split
+        indices = {index for index, plate in split.indices if plate in split.groups}
+        crossed = len(indices) > 1 and sum(plate.size for plate in split.groups) <= _JOINED
+        at_hand = q == AUTO and self.sees_all and not any(index.unloaded for index in indices)
+        return pairing_rows(split, _PAIRS) if crossed and at_hand else None
 
     def _sweep(self, size: float, local: bool) -> None:
         """Moves each shared q-factor by `size` of the way to where it would be if all the data were like this batch."""

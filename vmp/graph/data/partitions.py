@@ -30,11 +30,12 @@ class Partitions:
     """
 
     def __init__(self, tables: Mapping[str, Any]) -> None:
-        import dask
-
-        self.tables = tables
+        self.tables, lengths = tables, {}
         lazy = {name: _parts_of(x) for name, x in tables.items() if is_dask(x)}
-        (lengths,) = dask.compute({name: _lengths_of(tables[name], own) for name, own in lazy.items()})
+        if lazy:
+            import dask
+
+            (lengths,) = dask.compute({name: _lengths_of(tables[name], own) for name, own in lazy.items()})
         ends = {name: np.cumsum([0, *(lengths[name] if name in lazy else [len(x)])]) for name, x in tables.items()}
         self._ends = np.unique(max(ends.values(), key=len))
         self.size = int(self._ends[-1]) if len({own[-1] for own in ends.values()}) == 1 else None
@@ -49,10 +50,11 @@ class Partitions:
         self._parts = [{x: between(x, *own) for x in tables} for own in zip(self._ends, self._ends[1:]) if self.size]
 
     def _each(self, function: Callable[..., Any], arguments: Iterable[Any]) -> tuple[Any, ...]:
+        if not any(map(is_dask, self.tables.values())):
+            return tuple(map(function, self._parts, arguments))
         import dask
 
-        call = dask.delayed(function) if any(map(is_dask, self.tables.values())) else function
-        return dask.compute(*map(call, self._parts, arguments))
+        return dask.compute(*map(dask.delayed(function), self._parts, arguments))
 
     def columns(self, name: str) -> list[tuple[str, int]]:
         table = self.tables[name]

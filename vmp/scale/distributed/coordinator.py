@@ -1,12 +1,10 @@
 """The client's side of `infer(g, over=..., client=...)`: global q-factors here, and local ones on Dask workers."""
 
-import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import combinations
 from typing import Any
 
 import cloudpickle
@@ -27,13 +25,12 @@ from ...fitting.history import History
 from ...fitting.search.restarts import search
 from ...fitting.settings import Settings
 from ...fitting.starts.start import Start
-from ...graph.data.partitions import Partitions
 from ...graph.data.rebind import in_memory
 from ...graph.factor_graph import FactorGraph
 from ...graph.nodes import Variable
 from ...kernels.contraction.tensors import Cell
 from ...options import generator
-from ..choosing import choose
+from ..choosing import choose, pairing_rows
 from ..conditioning import conditioned, planned
 from ..split import Split
 from ..split_fit import SplitFit, global_start
@@ -70,23 +67,6 @@ def _summable(split: Split) -> set[str]:
         for name, own in read.items()
         if all(x.complete or not (x.is_discrete or x.name in split.local) for x in own)
     }
-
-
-def _pairing_rows(split: Split) -> np.ndarray | None:
-    """A row for each element and pair of elements that the rows look up, which a joint is laid out from.
-
-    None if a sample cannot hold them all.
-    """
-    if not split.looked_up:
-        return np.zeros(0, np.intp)
-    names = {plate.name for plate in split.groups}
-    indices = {x.name: split.sources[x] for x, plate in split.indices if x in split.sources and plate.name in names}
-    plain = all(split.graph[name].plates == (split.over,) and x.ndim == 1 for name, x in indices.items())
-    if not (indices and plain and split.looked_up == names and split.plates == [split.over]) or split.chained:
-        return None
-    columns = [(name, 0) for name in indices]
-    rows = Partitions(indices).covering(dict.fromkeys(combinations(columns, min(len(columns), 2)), math.inf))
-    return rows if rows is not None and len(rows) * split.entries <= _EXACT_START * split.size else None
 
 
 class _ClusterStart(Start):
@@ -133,7 +113,7 @@ class Coordinator:
         options: dict[str, Any] = {"stores": _summable(split), "rule": rule, "plan": planned}
         if sampled:
             units = split.sample(max(1, split.size * _EXACT_START // (10 * split.entries)), rng, runs=16)
-            if (needed := _pairing_rows(split)) is not None:
+            if (needed := pairing_rows(split, _EXACT_START * split.size // split.entries)) is not None:
                 units = np.union1d(units, needed)
             graph, size, init = split.subgraph(units), len(units), global_start(split, init)
             choose(split, q, graph, apart=lambda variable: needed is None and bool(variable.plates), **options)
