@@ -12,6 +12,7 @@ import vmp
 ROWS, AHEAD, GROUPS = 24, 2, 4
 ALL = ROWS + AHEAD
 PARTS = ("walk", "trend", "autoregression", "LKJ", "HuangWand", "Wishart", "crossed", "lasso", "covariate", "scaled")
+PARTS += ("season", "horseshoe", "filled", "conjugate")
 NOISES = {  # the prior of its sd
     "known": None,
     "NoisePrior": (vmp.NoisePrior(0.7), stats.expon(scale=0.7)),
@@ -34,6 +35,7 @@ class RandomGaussians:
         )  # (draws, ...); and a part's number with its loadings (draws, k, sources)
         self.sd = self._parameter("noise", NOISES[self.noise][1]) if NOISES[self.noise] else np.full(draws, 0.7)
         self.shift, self.builders, self.loadings = np.zeros((draws, ALL)), [], []
+        self.constant = np.zeros(draws)  # the log density of the other observations
         for part in self.parts:
             build, loadings = getattr(self, f"_{part.lower()}")()
             self.builders.append(build)
@@ -74,6 +76,18 @@ class RandomGaussians:
 
         slopes = np.tri(ALL) * np.where(np.arange(ALL), sd[:, None], 0.1)[:, None]
         return build, np.concatenate([np.ones((self.draws, ALL, 1)), np.tri(ALL, k=-1) @ slopes], -1)
+
+    def _season(self):
+        move = np.array([[-1.0, -1], [1, 0]])
+
+        def build(g):
+            first = vmp.Normal(np.zeros(2), sd=1)
+            return g.chain("season", first, lambda x: vmp.Normal(move @ x, sd=[0.2, 0]), "row")[..., 0]
+
+        rows = [np.eye(ALL + 1)[1], np.eye(ALL + 1)[0]]
+        for shock in np.eye(ALL + 1)[2:]:
+            rows.append(0.2 * shock - rows[-1] - rows[-2])
+        return build, np.array(rows[1:])
 
     def _autoregression(self):
         phi = self._parameter("phi", stats.uniform(-1, 2), (1,))
@@ -138,12 +152,51 @@ class RandomGaussians:
 
         return build, X @ self._named("weights", sds * np.eye(2))
 
+    def _horseshoe(self):
+        local, X = (
+            stats.halfcauchy(0, 0.1).rvs((self.draws, 1, 7), self.rng).clip(0, 100),
+            self.rng.normal(size=(ALL, 7)),
+        )
+
+        def build(g):
+            sds = g.add("local", vmp.HalfCauchy(np.full(7, 0.1)))
+            return g.data("Z", X[:ROWS], "row") @ g.add("sparse", vmp.Normal(0, sd=sds))
+
+        return build, X @ self._named("sparse", local * np.eye(7))
+
+    def _filled(self):
+        """A covariate with gaps and a known slope, about a learned mean."""
+        v, gaps = self.rng.normal(size=ALL), (self.rng.random(ALL) < 0.4) | (np.arange(ALL) >= ROWS)
+        count = np.sum(~gaps)
+        self.constant += stats.multivariate_normal.logpdf(v[~gaps], cov=np.eye(count) + 1)
+        self.shift += 0.8 * np.where(gaps, v[~gaps].sum() / (1 + count), v)
+
+        def build(g):
+            density = vmp.Normal(g.add("centre", vmp.Normal(0, sd=1)), sd=1)
+            return 0.8 * g.add("v", density, "row", np.where(gaps, np.nan, v)[:ROWS])
+
+        return build, 0.8 * np.c_[gaps / np.sqrt(1 + count), np.eye(ALL)[:, gaps]]
+
+    def _conjugate(self):
+        """A level that is joint with its own precision."""
+        precision = self._parameter("precision", stats.gamma(4, scale=1 / 2))
+
+        def build(g):
+            own = g.add("precision", vmp.Gamma(4, rate=2))
+            g.joint(mean := g.add("mean", vmp.Normal(0, precision=own)), own)
+            g.add("reading", vmp.Normal(mean, precision=own), observed=0.0)
+            return 0.0
+
+        self.constant += 0.5 * np.log(precision / (4 * np.pi))
+        self._named("mean", (2 * precision[:, None, None]) ** -0.5)
+        return build, np.zeros((ALL, 1))
+
     def _covariate(self):
         """It has gaps, and an unknown slope."""
         slope, u = self._parameter("slope", stats.norm(0.5, 0.5)), self.rng.normal(size=ALL)
         gaps = (self.rng.random(ALL) < 0.3) | (np.arange(ALL) >= ROWS)
         self.shift += np.outer(slope, u * ~gaps)
-        self.constant = stats.norm.logpdf(u[~gaps]).sum()
+        self.constant += stats.norm.logpdf(u[~gaps]).sum()
 
         def build(g):
             seen = np.where(gaps, np.nan, u)[:ROWS]
@@ -159,8 +212,6 @@ class RandomGaussians:
 
         return build, np.ones((ALL, 1)) * self._named("level", 2 * self.sd[:, None, None])
 
-    constant = 0.0
-
     def graph(self):
         g = vmp.FactorGraph()
         row = g.plate("row", ROWS)
@@ -172,10 +223,10 @@ class RandomGaussians:
     def posterior(self):
         """Means and sds by name, the log evidence, and the effective number of draws. `y` is its predictive."""
         seen, loadings = np.flatnonzero(~np.isnan(self.y)), np.concatenate(self.loadings, -1)
-        rows, noise = loadings[:, seen], self.sd[:, None] ** 2
+        rows, noise = loadings[:, seen], 1e-8 + self.sd[:, None] ** 2
         white = np.linalg.inv(np.linalg.cholesky(rows @ rows.mT + noise[..., None] * np.eye(len(seen))))
         residuals, gains = np.einsum("dij,dj->di", white, self.y[seen] - self.shift[:, seen]), white @ rows
-        logs = (stats.norm.logpdf(residuals) + np.log(np.einsum("dii->di", white))).sum(1)
+        logs = (stats.norm.logpdf(residuals) + np.log(np.einsum("dii->di", white))).sum(1) + self.constant
         weights, starts = special.softmax(logs), np.cumsum([0, *(x.shape[-1] for x in self.loadings)])
 
         def given(own, gains):
@@ -191,4 +242,4 @@ class RandomGaussians:
             found[name] = averaged(*given(own[:, :ROWS], gains[..., starts[part] : starts[part + 1]]))
         mean, var = given(loadings, gains)
         found["y"] = averaged(mean + self.shift, var + noise)
-        return found, special.logsumexp(logs) - np.log(self.draws) + self.constant, 1 / (weights @ weights)
+        return found, special.logsumexp(logs) - np.log(self.draws), 1 / (weights @ weights)

@@ -1,7 +1,7 @@
 from typing import Any
 
 import numpy as np
-from scipy.special import betaln
+from scipy.special import betaln, erf
 
 from .. import families
 from ..families.base import Summary
@@ -13,17 +13,22 @@ from ..graph.traits import Arguments
 from ..kernels.special import LOG_ZERO, log_cosh
 from ..options import require_count
 
-_DRAWS = 20_000
+_DRAWS, _TINY = 20_000, 1e-30
+
+
+def _partials(coefficients: np.ndarray) -> np.ndarray:
+    """The partial autocorrelations, last first, by the Levinson-Durbin recursion. It takes complex numbers too."""
+    found = []
+    while coefficients.shape[-1]:
+        found.append(coefficients[..., -1])
+        last, rest = coefficients[..., -1:], coefficients[..., :-1]
+        last = last * (abs(last.real) < 1)
+        coefficients = (rest + last * rest[..., ::-1]) / (1 - last**2)
+    return np.stack(found, -1)
 
 
 def _wall(coefficients: np.ndarray) -> np.ndarray:
-    """log 0 unless all the partial autocorrelations lie within (-1, 1), by the Levinson-Durbin recursion."""
-    inside = np.ones(coefficients.shape[:-1], bool)
-    while coefficients.shape[-1]:
-        inside &= abs(coefficients[..., -1]) < 1
-        last, rest = coefficients[..., -1:] * inside[..., None], coefficients[..., :-1]
-        coefficients = (rest + last * rest[..., ::-1]) / (1 - last**2)
-    return np.where(inside, 0.0, LOG_ZERO)
+    return np.where((abs(_partials(coefficients)) < 1).all(-1), 0.0, LOG_ZERO)
 
 
 def _coefficients(partials: np.ndarray) -> np.ndarray:
@@ -33,14 +38,30 @@ def _coefficients(partials: np.ndarray) -> np.ndarray:
     return partials
 
 
-def _wall_at_mean(moments: tuple[np.ndarray, np.ndarray]) -> tuple[np.ndarray, tuple[np.ndarray, np.ndarray]]:
-    return _wall(moments[0]), (0 * moments[0], 0 * moments[1])
+def _barrier(mean: np.ndarray, cov: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A sum over the walls, each z of q's sds from the mean, of log(2 Phi(z) - 1); and its derivative in `cov`."""
+    stepped = _partials(mean[..., None, :] + 1j * _TINY * np.eye(mean.shape[-1]))
+    partials, slopes = stepped.real[..., 0, :], stepped.imag / _TINY
+    variances = np.maximum(((cov @ slopes) * slopes).sum(-2), _TINY)
+    gaps = np.maximum([1 - partials, 1 + partials], _TINY) / np.sqrt(2 * variances)
+    pulls = -(gaps * np.exp(-(gaps**2)) / erf(gaps)).sum(0) / (np.sqrt(np.pi) * variances)
+    return np.log(erf(gaps)).sum((0, -1)), (slopes * pulls[..., None, :]) @ slopes.mT
+
+
+def _expected_wall(moments: tuple[np.ndarray, np.ndarray]) -> tuple[np.ndarray, tuple[np.ndarray, np.ndarray]]:
+    """Under a Gaussian it would be -inf. The barrier holds q inside, about as far as truncating it would."""
+    mean, cov = moments
+    margins = np.maximum(1 - abs(_partials(mean)), 1e-9).min(-1)[..., None]
+    steps = 1e-5 * margins[..., None] * np.eye(mean.shape[-1])
+    ahead, behind = (_barrier(mean[..., None, :] + x, cov[..., None, :, :])[0] for x in (steps, -steps))
+    value, spread = _barrier(mean, cov)
+    return value + _wall(mean), ((ahead - behind) / (2e-5 * margins), spread)
 
 
 class Stationary(Distribution):
     """Uniform over the coefficients of a stationary autoregression, a vector that starts with that of lag 1.
 
-    Where the coefficients are conditioned on, all their mass is stationary. A Gaussian q only keeps its mean so.
+    Where the coefficients are conditioned on, all their mass is stationary. Of a Gaussian q, most is.
 
     Parameters
     ----------
@@ -73,7 +94,7 @@ class Stationary(Distribution):
     def log_density(self, x: Expression) -> Expression:
         a, b = self._shapes()
         volume = (betaln(a, b) + (a + b - 1) * np.log(2)).sum()
-        return Nonlinear((x,), "stationary", _wall, 1, kernel=_wall_at_mean, reads=(Reads.VECTOR,)) - volume
+        return Nonlinear((x,), "stationary", _wall, 1, kernel=_expected_wall, reads=(Reads.VECTOR,)) - volume
 
     def typical(self) -> Expression:
         return as_expression(np.zeros(self.order))
