@@ -13,7 +13,7 @@ import vmp
 from tests.random_regressions import RandomRegression
 
 pytestmark = pytest.mark.filterwarnings("error")
-SEEDS = [1, 2, 5, 7, 9, 16, 44, 63, 1002]
+SEEDS = [1, 2, 5, 7, 9, 16, 44, 63, 1221]
 if "VMP_CROSSED" in os.environ:
     SEEDS = list(range(*map(int, os.environ["VMP_CROSSED"].split(":"))))
 
