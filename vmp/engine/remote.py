@@ -26,6 +26,12 @@ class Remote(Protocol):
     def local_messages(self, qfactor: QFactor) -> NamedMessages:
         """To a global q-factor."""
 
+    def summed_messages(self, qfactor: QFactor) -> NamedMessages:
+        """The same, even for one that hears them through a stand-in for stored messages."""
+
+    def corrections(self, bound: bool) -> float:
+        """What the stored messages add to `local_elbo`."""
+
     def local_energy(self, qfactor: QFactor) -> tuple[float, float]:
         """The terms that hold a q-factor, and their rounding error."""
 

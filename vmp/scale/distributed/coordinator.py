@@ -15,6 +15,7 @@ from ...engine.core import Core
 from ...engine.qfactors.base import Key, QFactor
 from ...engine.remote import NamedMessages
 from ...engine.rules.base import StoredMessages
+from ...engine.rules.summed import SummedMessages
 from ...engine.shard import Shard, combined
 from ...engine.transfer import natural_of, row_arrays
 from ...errors import ModelError
@@ -36,7 +37,6 @@ from ..split import Split
 from ..split_fit import SplitFit, global_start
 from .cluster import Cluster, Handle, Instruction, Traffic, request
 from .remote import RemoteQ, total
-from .stored import SummedMessages
 from .worker import Worker
 
 _EXACT_START = 2**25  # entries; the start of more than this that is not in memory sees a sample of about a tenth
@@ -176,7 +176,7 @@ class Coordinator:
     def stored_stand_ins(self, twins: list[StoredMessages]) -> list[StoredMessages]:
         receivers = list(dict.fromkeys(qfactor for twin in twins for qfactor in twin.receivers))
         self._receivers = receivers
-        return [SummedMessages(twin, self, receivers if twin is twins[0] else []) for twin in twins]
+        return [SummedMessages(twin, self, self.shard, receivers if twin is twins[0] else []) for twin in twins]
 
     @contextmanager
     def on_client(self) -> Iterator[None]:

@@ -1,14 +1,17 @@
-"""Stored messages as the client sees them: each row's stays with its shard, and only their sums are here."""
+"""Stored messages as a cluster's client sees them: each row's stays with its shard, and only their sums are here."""
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ...engine.qfactors.base import QFactor
-from ...engine.rules.base import StoredMessages, Tables
 from ...graph.expansion.polynomial import Polynomial
 from ...kernels.contraction.changing import Changing
+from ..qfactors.base import QFactor
+from .base import StoredMessages, Tables
+
+if TYPE_CHECKING:
+    from ..remote import Remote
 
 _STEP = 1e-7  # of a natural parameter
 
@@ -19,10 +22,10 @@ class SummedMessages(StoredMessages):
     So a run damps and mixes the sums as it would each row's messages. One stand-in has every factor's receivers.
     """
 
-    def __init__(self, twin: StoredMessages, coordinator: Any, receivers: list[QFactor]) -> None:
+    def __init__(self, twin: StoredMessages, remote: "Remote", shard: Any, receivers: list[QFactor]) -> None:
         super().__init__(twin.node, twin.program)
         self.shape, self.size, self.receivers = (), 1, receivers
-        self._coordinator, self._shard = coordinator, coordinator.shard
+        self._remote, self._shard = remote, shard
         self._keys = [(qfactor, key) for qfactor in receivers for key in qfactor.inboxes]
         self.tables = [Changing(x, often=True) for x in self._laid_out(lambda _: self._shard.outside)]
 
@@ -38,7 +41,7 @@ class SummedMessages(StoredMessages):
         return [np.broadcast_to(message, inbox.shape) for inbox, message in found]
 
     def propose(self) -> Tables:
-        return self._laid_out(self._coordinator.summed_messages)
+        return self._laid_out(self._remote.summed_messages)
 
     def commit(self, tables: Tables) -> None:
         super().commit(tables)
@@ -66,7 +69,7 @@ class SummedMessages(StoredMessages):
         if not self.receivers:
             return np.zeros(())
         shard = self._shard
-        return np.array(self._coordinator.corrections(bound) - shard.pairing(shard.outside) - shard.constant)
+        return np.array(self._remote.corrections(bound) - shard.pairing(shard.outside) - shard.constant)
 
     def corrections(self) -> np.ndarray:
         return self._corrected(bound=False)
