@@ -151,8 +151,18 @@ def test_a_conjugate_stream_conditions_on_its_spread_as_a_batch_fit_does(tmp_pat
     fit = vmp.load(tmp_path / "stream.vmp")
     assert fit["spread"].mean == pytest.approx(np.average(grid, weights=mass), rel=0.01)
     assert fit["spread"].var == pytest.approx(np.cov(grid, aweights=mass), rel=0.05)
-    with pytest.raises(vmp.ModelError, match="all the data"):
-        fit.loo()
+    for question in (fit.loo, fit.psis, vmp.infer(fit.graph).psis):
+        with pytest.raises(vmp.ModelError, match="all the data"):
+            question()
+
+
+def test_a_black_box_may_be_the_prior_of_a_stream_with_sufficient_statistics():
+    g, y = vmp.FactorGraph(), np.random.default_rng(0).normal(size=30)
+    mean = g.add("mean", vmp.Normal(0, sd=1))
+    g.factor("box", vmp.BlackBox(lambda x: -4.5 * x**2, mean))
+    g.add("y", vmp.Normal(mean, sd=1), g.plate("row", 30), y)
+    found = streamed(g, "row", 3).posterior()["mean"]
+    assert (found.mean, found.var) == pytest.approx((y.sum() / 40, 1 / 40), rel=0.01)
 
 
 def test_gaps_may_first_come_after_complete_cases():

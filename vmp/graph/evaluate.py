@@ -8,10 +8,12 @@ from typing import Any, cast
 
 import numpy as np
 
+from ..errors import ModelError
 from ..families.base import with_ndim
 from ..kernels.contraction.changing import derived
 from .expansion.axes import aligned
 from .expansion.opaque import calls_of
+from .expansion.totals import Summed
 from .expressions import Add, Apply, Choice, Constant, Expression, Indexed, Opaque, Pick, PlateSum, Product
 from .nodes import Data, Variable, sizes
 from .plates import Plate
@@ -97,6 +99,8 @@ def _operation(expression: Expression, values: Values, memo: Memo) -> np.ndarray
             return expression.numbers[None]
         case Opaque():
             return _call(expression, values)
+        case Summed():
+            raise ModelError("this answer needs all the data, and the graph has only the totals of a stream's rows.")
         case PlateSum():
             (inner,) = expression.children
             return _whole(_value(inner, values, memo), inner).sum(1 + inner.plates.index(expression.over))

@@ -16,7 +16,7 @@ from ..engine.shortcuts.filtering import StateSpaceModel
 from ..engine.transfer import take_last_rows
 from ..errors import DataError, ModelError
 from ..fitting.conditioning.filtered import FilteredFit
-from ..fitting.conditioning.importance import Proposal
+from ..fitting.conditioning.importance import Proposal, evenly
 from ..fitting.conditioning.refits import ExactPoints, PointFit
 from ..fitting.fit import Fit
 from ..graph.factor_graph import FactorGraph
@@ -165,7 +165,7 @@ def _checked(series: Any) -> Any:
 
 def _probes(fit: Fit) -> dict[str, np.ndarray]:
     cloud = fit.mixture.cloud
-    rows = np.searchsorted(np.cumsum(cloud.masses)[:-1], (np.arange(_PROBES) + 0.5) / _PROBES)
+    rows = evenly(cloud.masses, _PROBES)
     return {name: x[rows] for name, x in cloud.values.items()}
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from ...kernels import special
 from ...options import generator, require_count
 from ..beliefs import entries
+from ..loo.units import require_data
 from .findings import findings_of
 from .importance import log_ratios, weighed
 from .verdicts import DOUBTFUL, POOR
@@ -78,6 +79,7 @@ def psis(fit: Any, draws: int | None = None, seed: Any = 0) -> ImportanceCheck:
     ImportanceCheck
         The `verdict`, the Pareto shape `k`, `effective_draws`, and an estimate of the `log_evidence`.
     """
+    require_data(fit, "importance sampling")
     if draws is not None:
         require_count("draws", draws, 100)  # for the tail of the weights
     ratios = _enough_ratios(fit, seed) if draws is None else log_ratios(fit, draws, seed)[0]
