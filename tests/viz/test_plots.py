@@ -151,3 +151,11 @@ def test_a_noisy_table_of_quantiles_is_drawn_smooth_and_keeps_its_modes(modes, a
 
 def test_a_finite_peak_at_an_edge_is_shown_whole(ax):
     assert viz.plot_density(prior(vmp.Gamma(1, rate=1)), ax).get_ylim()[1] > 1
+
+
+def test_an_expression_that_has_only_draws_is_a_histogram():
+    g = vmp.FactorGraph()
+    rate = g.add("rate", vmp.Gamma(20, rate=10))
+    g.add("y", vmp.Poisson(rate), observed=2)
+    x, y = viz.plot_density(vmp.infer(g)[1 / rate], Figure().add_subplot()).lines[0].get_data()
+    np.testing.assert_allclose(y, stats.invgamma.pdf(x, 22, scale=11), atol=0.3)

@@ -20,6 +20,7 @@ from .text import extra, number
 
 _MOST_CURVES, _MOST_ROWS, _MOST_POINTS, _MOST_CELLS = 8, 40, 2000, 20_000
 MOST_BANDS = 4
+_MOST_DRAWN = 2**23  # numbers
 
 
 def plot_density(marginal: Marginal, ax: Any = None, *, elements: Any = None) -> Any:
@@ -82,16 +83,24 @@ def _masses(one: Coordinates) -> tuple[np.ndarray, np.ndarray]:
 def _density(one: Coordinates) -> tuple[np.ndarray, np.ndarray]:
     tabulated = isinstance(one.part.distribution, Tabulated | Widened)
     if isinstance(one.part.family, Wishart | StickBreaking) and not tabulated:  # no coordinate has a closed form
-        draws = one.pick(one.part.sample(20_000, seed=0))[:, 0]
-        counts, edges = np.histogram(draws, 40, tuple(np.quantile(draws, [0.001, 0.999])))
-        return (edges[1:] + edges[:-1]) / 2, counts / len(draws) / np.diff(edges)
+        return _histogram(one)
     (lower,), (upper,) = one.interval(0.999)
     (first,), (third,) = one.interval(0.5)
     if first > 0 and third < 100 * first:  # a precision's tail may reach a million times as far as its bulk
         upper = min(upper, third + 20 * (third - first))
     x = np.linspace(lower, upper, 302)[1:-1]
-    y = np.nan_to_num(_evaluated(one, "pdf", x), posinf=0.0)
+    try:
+        y = np.nan_to_num(_evaluated(one, "pdf", x), posinf=0.0)
+    except ModelError:  # an expression is known through its draws alone
+        return _histogram(one)
     return x, _smoothed(one, x, y) if isinstance(one.part.distribution, Tabulated) else y
+
+
+def _histogram(one: Coordinates) -> tuple[np.ndarray, np.ndarray]:
+    count = np.clip(_MOST_DRAWN // math.prod(one.part.shape), 1000, 20_000)
+    draws = one.pick(one.part.sample(int(count), seed=0))[:, 0]
+    counts, edges = np.histogram(draws, 40, tuple(np.quantile(draws, [0.001, 0.999])))
+    return (edges[1:] + edges[:-1]) / 2, counts / len(draws) / np.diff(edges)
 
 
 def _smoothed(one: Coordinates, x: np.ndarray, y: np.ndarray) -> np.ndarray:
