@@ -120,3 +120,15 @@ def test_few_nodes_give_the_tails_of_a_count_whose_predictor_is_narrow(rows):
     logs = stats.poisson.logpmf(counts, np.exp(fit["level"].mean + fit["level"].sd * points))
     exact = special.logsumexp(logs, 0, special.softmax(-0.5 * points**2))
     assert_allclose(fit.score({"y": counts}), exact, atol=1e-6 if rows > 3 else 1e-3)
+
+
+def test_the_parts_of_a_conditioned_fit_share_few_draws_and_give_the_answer_of_many():
+    rng, group = np.random.default_rng(0), np.arange(600) % 4
+    table = {"x": rng.normal(size=600), "group": group}
+    table["y"] = np.digitize(table["x"] + 0.5 * rng.normal(size=4)[group] + rng.logistic(size=600), [-1, 1])
+    fit = vmp.infer(vmp.models.regression("y ~ x + (1 | group)", table, "ordinal"))
+    assert len(fit.mixture.parts) > 4
+    few, many = ({name: np.resize(x[:5], rows) for name, x in table.items()} for rows in (5, 10_000))
+    exact = fit.predict("y", {"x": few["x"], "group": few["group"]}, draws=40_000).probs
+    assert_allclose(fit.predict("y", {"x": many["x"], "group": many["group"]}).probs[:5], exact, atol=2e-3)
+    assert_allclose(fit.score(many)[:5], np.log(exact[np.arange(5), few["y"]]), atol=5e-3)

@@ -208,7 +208,7 @@ def test_rare_draws_of_almost_no_noise_leave_the_densities_of_a_small_group_soun
     g.add("y", vmp.Normal(effect[g.data("who", who, row)], sd=g.add("sd", vmp.HalfNormal(1))), row, observed=y)
     fit = vmp.infer(g)
     likelihood = Likelihood(Query(fit.graph, fit), units_of(fit.graph, ["y"])[0])
-    sds = np.array([0.5, 1e-7, 0.8, 3e-5])
-    found = likelihood({likelihood.variables[0]: sds}, 4)
+    sds = np.array([0.5, 1e-7, 0.8, 3e-5] + [0.5] * 96)
+    found = likelihood({likelihood.variables[0]: sds}, 100)[:4]
     exact = [gaussian_loo(4 * (who[:, None] == who) + sd**2 * np.eye(8), y) for sd in (0.5, 0.5, 0.8, 3e-5)]
     assert_allclose(found, exact, rtol=1e-5)

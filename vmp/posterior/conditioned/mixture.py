@@ -19,11 +19,11 @@ from ...graph.nodes import Variable
 from ...options import generator, require_count
 from ..beliefs import Draws, entries
 from ..marginal import Marginal
-from ..prediction.query import Query, require_room
+from ..prediction.query import Portion, Query, require_room
 from .cloud import Cloud
 
 _FEW = 4  # parts, which each get all the draws that an answer asks for
-_DRAWS, _FEWEST = 8000, 32  # that many parts share; and that one of them gets
+_FEWEST = 32  # draws that one of many parts gets of a given count
 
 Sampler = Callable[[int, np.random.Generator], np.ndarray]
 
@@ -191,9 +191,13 @@ class FitMixture:
 
     def _shared(self, weights: np.ndarray, draws: int | None, seed: Any) -> list[dict[str, Any]]:
         """Each part's `draws` and `seed`."""
-        if draws is not None:
+        if draws is not None and not isinstance(draws, Portion):
             require_count("draws", draws)
-        counts = [draws if len(weights) <= _FEW else max(_FEWEST, int(x * (draws or _DRAWS))) for x in weights]
+        counts: list[Any] = [draws] * len(weights)
+        if len(weights) > _FEW and (draws is None or isinstance(draws, Portion)):
+            counts = [Portion(x * (draws or 1.0)) for x in weights]
+        elif len(weights) > _FEW:
+            counts = [max(_FEWEST, int(x * draws)) for x in weights]
         return [{"draws": n, "seed": int(x)} for n, x in zip(counts, generator(seed).integers(2**63, size=len(counts)))]
 
     def predictive(self, name: Any, ask: Callable[..., Marginal], draws: int | None, seed: Any) -> Marginal:

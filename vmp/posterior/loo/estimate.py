@@ -14,7 +14,7 @@ from ...kernels.threads import parallel_map, split
 from ...options import require_count
 from ..pareto import smoothed_weights
 from ..prediction.query import Batches, Query
-from .likelihood import FEWEST, Likelihood, mended, suited
+from .likelihood import FEWEST, Likelihood, suited
 from .units import Units
 
 UNRELIABLE = 0.7  # of the Pareto shape
@@ -94,7 +94,7 @@ def _at_draws(fit: Any, likelihood: Likelihood, draws: int, seed: Any) -> np.nda
     for _, values in batches:
         for tile in likelihood.tiles(values):
             logs[start : (start := start + len(tile))] = tile
-    return mended(logs)
+    return likelihood.mended(logs)
 
 
 def _log_mean(logs: np.ndarray) -> np.ndarray:

@@ -15,6 +15,7 @@ from .units import Units
 WORK = 4e7  # numbers that are evaluated by default
 FEWEST, _MOST = 100, 10_000  # draws
 _TRIAL = 32  # draws
+_RARE = 0.02  # of the draws
 
 
 class Likelihood:
@@ -43,7 +44,15 @@ class Likelihood:
 
     def __call__(self, draws: Draws, n: int) -> np.ndarray:
         """(n, units)."""
-        return np.broadcast_to(mended(np.concatenate(self.tiles(draws))), (n, self.units.size))
+        return np.broadcast_to(self.mended(np.concatenate(self.tiles(draws))), (n, self.units.size))
+
+    def mended(self, logs: np.ndarray) -> np.ndarray:
+        """Logs (draws, units), with a unit's other draws in place of the rare ones at which its integral failed."""
+        if self._groups is not None:
+            failed = ~np.isfinite(logs)
+            for unit in np.flatnonzero(failed.any(0) & (failed.mean(0) <= _RARE)):
+                logs[failed[:, unit], unit] = logs[~failed[:, unit], unit][: failed[:, unit].sum()]
+        return logs
 
     def tiles(self, draws: Draws) -> list[np.ndarray]:
         """The logs (samples, units) of a few draws at a time."""
@@ -55,15 +64,6 @@ class Likelihood:
 
         factors = self.units.factors + (self._groups.factors if self._groups else [])
         return in_tiles(logs, {x: draws[x] for x in self.variables}, factors, 1 + self.work // (32 * self._width))
-
-
-def mended(logs: np.ndarray) -> np.ndarray:
-    """Logs (draws, units), with a unit's other draws in place of the rare ones at which its integral failed."""
-    sound = np.isfinite(logs)
-    for unit in np.flatnonzero(~sound.all(0) & sound.any(0)):
-        own = sound[:, unit]
-        logs[~own, unit] = np.resize(logs[own, unit], (~own).sum())
-    return logs
 
 
 def suited(query: Query, readers: list[Likelihood]) -> Query:
