@@ -77,7 +77,7 @@ def test_student_s_noise_keeps_its_width_beside_a_conditioned_spread(tmp_path):
     shifts = np.array([[step, 0], [0, step]])
     scores = [stats.t.logpdf(noise, df + a, 0, scale + b) - stats.t.logpdf(noise, df, 0, scale) for a, b in shifts]
     fisher = np.array(scores) @ np.transpose(scores) / step**2
-    for own in (fit,):
+    for own in (fit, vmp.load(tmp_path / "fit.vmp")):
         assert "conditioned on" in str(own.approximation)
         assert own["noise_sd"].sd == pytest.approx(np.linalg.inv(fisher)[1, 1] ** 0.5, rel=0.1)
 

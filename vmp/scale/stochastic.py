@@ -109,10 +109,11 @@ def infer_stochastic(
         raise ModelError(f"epochs must be a finite number that is not negative, and is {epochs!r}.")
     if callback is not None and not callable(callback):
         raise ModelError(f"callback must be a function of the run, and {callback!r} is not.")
-    with using_device(device), using_threads(threads), checkpointing(callback) as finished:
-        run = Stochastic(Split(graph, over), batch_size, epochs, step_size, q, seed, init)
-        run.history.stop_reason = run.finish(callback)
-        fit = run.posterior()
+    with using_threads(threads), checkpointing(callback) as finished:
+        with using_device(device):
+            run = Stochastic(Split(graph, over), batch_size, epochs, step_size, q, seed, init)
+            run.history.stop_reason = run.finish(callback)
+            fit = run.posterior()
         ended = run.sees_all and fit.stop_reason == "epochs"
         return finished(conditioned(fit, fit.heard, Settings()) if ended else fit)
 

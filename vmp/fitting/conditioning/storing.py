@@ -11,6 +11,7 @@ from ...io.values import Reader, Writer
 from ...posterior.conditioned.cloud import Cloud
 from ...posterior.conditioned.coordinates import Space, coordinates_for
 from ...posterior.conditioned.mixture import FitMixture
+from ...posterior.correction.shifts import Corrections
 from ..fit import Fit
 from ..saving import beliefs_of, document_of, fit_of, hidden_nodes, with_pairs
 from .fit import ConditionedFit
@@ -31,6 +32,8 @@ def conditioned_document(fit: Any, values: Writer, hidden: Collection[str]) -> d
         entry["evidences"] = values.encode(np.array([part.log_evidence for part in mixture.parts]))
         entry["given"] = ModelWriter(values, hidden_nodes(points.graph, hidden)).graph(points.graph)
         entry["beliefs"] = [[x.encoded(values) for x in beliefs_of(own, hidden)] for own in points.posteriors]
+        if mixture.parts[0]._corrections.shifts:
+            entry["corrections"] = [values.encode(x._corrections.stated(x._corrections.shifts)) for x in mixture.parts]
     else:
         entry["parts"] = [document_of(part, values, hidden) for part in mixture.parts]
     if fit.graph.conditions:
@@ -51,6 +54,8 @@ def conditioned_fit(entry: dict[str, Any], values: Reader, custom: list[str]) ->
         parts = [
             PointFit(points, position, float(log)) for position, log in enumerate(values.decode(entry["evidences"]))
         ]
+        for part, stated in zip(parts, entry.get("corrections", ())):
+            part._corrections = Corrections.restored(values.decode(stated), lambda name: graph[name].full_shape)
         if cloud.coordinates.shape != (len(cloud.masses), cloud.points.shape[1]) or not (
             len(cloud.points) == len(points.posteriors) == len(parts)
         ):
