@@ -113,13 +113,14 @@ def _rules(batching: Batching, split: Split, stores: Collection[str], rule: str 
 def _left_out(graph: FactorGraph, split: Split, plan: Plan) -> Rules:
     """A record of what `infer` might do after its run, and this one cannot."""
     rules, rows = Rules(), [node for node in graph.factors if node.name in split.local]
-    given = [x for x in conditionable(graph) if x.name not in plan.conditioned]
+    spreads = conditionable(graph)
+    given = [x for x in spreads if x.name not in plan.conditioned]
     why = f"the data comes in pieces, which leaves out conditioning on {_listed(tuple(x.name for x in given))}"
     why += "; linear response stands in for it" if plan.responds else ", and linear response. " + _SMALLER
     rules |= {node.name: (VMP, why) for x in given for node in graph.densities(x)}
     cut = split.graph.groups
     latent = (x for x in split.graph.variables if x.observed is None and cut.kind_of(x) != PREDICTIVE)
-    if not (given or plan.responds) and len({cut.of(x) or x for x in latent}) > 1:
+    if not (spreads or plan.responds) and len({cut.of(x) or x for x in latent}) > 1:
         why = "the data comes in pieces, which leaves out linear response. " + _SMALLER
         rules |= {node.name: (VMP, why) for node in rows}
     for node in (x for x in rows if not GroupQuadrature.obstacle(x, graph) and not is_gaussian(x)):

@@ -91,7 +91,9 @@ def _refitted(fit: SplitFit, above: set[str], messages: NamedMessages, settings:
     inner.engine.take_beliefs(engine)
     graph = observing(split.graph, values)
     graph.pairs = fit.known.pairs
-    graph.rules = {name: x for name, x in graph.rules.items() if "linear response" not in x[1]}
+    graph.rules = {
+        name: x for name, x in graph.rules.items() if name in split.local
+    }  # the rest were about conditioning
     result = integrated(fit, inner.engine, graph, chosen, settings)
     if not isinstance(result, ConditionedFit):
         return fit
