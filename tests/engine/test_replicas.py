@@ -1,6 +1,7 @@
 import networkx as nx
 import numpy as np
 import pytest
+from scipy import sparse
 
 import vmp
 from vmp.engine.replicas.form import Form, suits
@@ -65,3 +66,14 @@ def test_chains_abreast_match_chains_alone():
         np.testing.assert_allclose(probs[..., lane].T, alone.states, atol=1e-10)
         np.testing.assert_allclose(pairs[..., lane], alone.pairs[0], atol=1e-10)
         assert logs[lane] == pytest.approx(alone.log_normalizer.sum()) and pairs[1, 0, lane] == 0
+
+
+def test_a_mixture_of_sparse_counts_reaches_the_optimum_of_dense_ones():
+    def elbo(counts):
+        g = vmp.FactorGraph()
+        row, words = g.plate("row", 40), g.add("words", vmp.Dirichlet(np.ones(4)), g.plate("k", 2))
+        g.add("x", vmp.Multinomial(10, words[g.add("z", vmp.Categorical([0.5, 0.5]), row)]), row, counts)
+        return vmp.infer(g).elbo
+
+    counts = np.random.default_rng(0).multinomial(10, np.resize([0.6, 0.3, 0.1, 0, 0, 0.1, 0.3, 0.6], (40, 4)))
+    assert elbo(sparse.csr_array(counts)) == pytest.approx(elbo(counts))

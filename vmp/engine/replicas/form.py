@@ -12,7 +12,7 @@ from scipy import sparse
 
 from ...families.gamma import GEOMETRIC
 from ...graph.expansion.axes import aligned, unique, with_sources
-from ...graph.expansion.polynomial import Moment, Table, Term
+from ...graph.expansion.polynomial import Link, Moment, Table, Term
 from ...graph.nodes import Variable
 from ...kernels import device
 from ...kernels.contraction.changing import current
@@ -54,7 +54,8 @@ def _is_plain(term: Term, gate: Variable, is_chain: bool) -> bool:
     if not own or not Term(1.0, tuple(along)).known:
         return not own and all(plate not in atom.axes for atom in term.unknowns)
     if len(own) == 1 and own[0].element == (plate,):
-        return own[0].statistic not in _LINKS or not along
+        scattered = any(isinstance(x, Link) and x.axes[-1] is plate for x in along)  # as a sparse table's nonzeros are
+        return not scattered and (own[0].statistic not in _LINKS or not along)
     small = plate.size ** len(own) * math.prod(axis.size for axis in shared) <= _MOST_ENTRIES
     return small and not is_chain and plate.counts is None and len(own) <= 2 - bool(shared)
 
