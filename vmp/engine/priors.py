@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from ..errors import NumericalError
 from ..families.categorical import Discrete
 from ..graph.nodes import Variable
 from .core import Core
@@ -55,7 +56,9 @@ def _follow_data(engine: Core, variable: Variable, gates: set[Variable], faint: 
     if not (seen and any(x in gates for node in densities for x in node.parents)):
         return False
     prior = engine.program.messages(qfactor, densities)
-    engine.assign(
-        qfactor, qfactor.propose({key: x - (1 - faint) * prior[key] for key, x in qfactor.messages().items()})
-    )
+    messages = {key: x - (1 - faint) * prior[key] for key, x in qfactor.messages().items()}
+    try:
+        engine.assign(qfactor, qfactor.propose(messages))
+    except NumericalError:  # a likelihood that curves upward needs its prior's whole weight
+        return False
     return True

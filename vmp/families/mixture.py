@@ -188,10 +188,11 @@ class Mixture(Derived):
                 np.ones_like(weights[:1]),
             )
         weights = weights * (weights >= 0.5 * over(weights, np.max))
-        start, half = (
-            over(weights * np.where(weights > 0, frozen.ppf(p), 0.0)) / np.maximum(over(weights), 1e-300)
-            for p in (level, 0.5)
-        )
+        with np.errstate(invalid="ignore"):  # a far node of a quadrature may have an infinite spread
+            start, half = (
+                over(weights * np.where(weights > 0, frozen.ppf(p), 0.0)) / np.maximum(over(weights), 1e-300)
+                for p in (level, 0.5)
+            )
         whole = hasattr(frozen.dist, "pmf")
         return solve_quantile(cdf, level, np.round(start) if whole else start, np.abs(start - half), whole)
 
