@@ -25,6 +25,7 @@ _FEWEST, _SWEEPS = 20, 100
 _VISITS = 2**17  # rows times sweeps
 
 Share = tuple[NamedMessages, float]  # some data's messages to the global variables, and the rest of its ELBO
+Fitted = tuple[Shard, History]
 
 
 class Weighted(Shard):
@@ -47,9 +48,15 @@ def _sweeps(split: Split) -> int:
     return int(np.clip(share, 1, _SWEEPS) if has_proportions(split) else np.clip(8 * share, _FEWEST, _SWEEPS))
 
 
-def afresh(split: Split, seed: int, init: Any = None, weight: float = 1.0) -> tuple[Shard, History]:
-    """By `infer`'s search, with each unit at a `weight` once that has ended."""
-    fit = pilot(split.graph, split.elements, 4 * (_sweeps(split) if has_proportions(split) else _SWEEPS), seed, init)
+def afresh(split: Split, seed: int, init: Any = None, weight: float = 1.0, rival: bool = False) -> Fitted:
+    """By `infer`'s search, with each unit at a `weight` once that has ended.
+
+    One that has a `rival` is brief, since a clearly better optimum shows early.
+    """
+    sweeps = 4 * _sweeps(split)
+    if not has_proportions(split):
+        sweeps = sweeps // 4 if rival else max(sweeps, _SWEEPS)
+    fit = pilot(split.graph, split.elements, sweeps, seed, init)
     shard = Weighted(split.graph, split.names, make=Engine.unstarted)
     shard.engine.load(fit.saved)
     if weight == 1:
@@ -60,7 +67,7 @@ def afresh(split: Split, seed: int, init: Any = None, weight: float = 1.0) -> tu
 
 def onward(
     state: State, graph: FactorGraph, split: Split, outside: Share, weight: float = 1.0, closely: bool = False
-) -> tuple[Shard, History]:
+) -> Fitted:
     """Fits a graph from the state's beliefs, with the data `outside` it; `closely`, to a tenth of an sd."""
     shard = resumed(state, graph, split, outside, weight)
     shard.soften()

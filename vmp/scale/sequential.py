@@ -19,10 +19,10 @@ from scipy import sparse
 from ..engine.shard import Shard
 from ..errors import NumericalError
 from ..families import Gaussian
-from ..fitting.history import History
 from ..graph.nodes import Variable
 from . import coreset, filtering, gaps
 from .absorbing import (
+    Fitted,
     absorbed,
     added,
     afresh,
@@ -120,6 +120,9 @@ class Sequential:
                 outside = memory.remainder, memory.rest
                 fitted = onward(state, both.graph, both, outside, memory.weight, closely=not has_proportions(both))
         if memory.tried and not memory.started:
+            # Both are bounds for the same data. The local variables start afresh, and may end at worse optima.
+            if fitted and _is_whole(both, memory) and elbo_of(fitted[0]) < state.fit.elbo - _MISFIT:
+                fitted = None
             fitted, memory = self._searched(state, memory, both, fitted, seen)
         elif fitted and not memory.started:
             memory = replace(memory, is_drifting=bool(abs(elbo_of(fitted[0]) - state.fit.elbo) > _STALE))
@@ -141,12 +144,12 @@ class Sequential:
         least = now.global_elbo() + memory.weight * local_elbo(now) + chance
         patience = 1.0 if periodic else 2 * memory.patience
         for init in (state.fit, None)[: 2 - periodic]:
-            if (trial := afresh(both, self.seed, init, memory.weight))[0].engine.elbo() > least:
+            if (trial := afresh(both, self.seed, init, memory.weight, rival=True))[0].engine.elbo() > least:
                 fitted, least, patience = trial, trial[0].engine.elbo() + chance, 1.0
         level = local_elbo(now) / _total(both)
         return fitted, replace(memory, tried=seen, level=level, shortfall=0.0, patience=patience)
 
-    def _refitted(self, fitted: tuple[Shard, History], both: Split, memory: Memory, split: Split, seen: int) -> State:
+    def _refitted(self, fitted: Fitted, both: Split, memory: Memory, split: Split, seen: int) -> State:
         shard, history = fitted
         shown = settled(split, shard.known()) if memory.sample or gaps.may_join(split) else last_rows(shard, split)
         if memory.started and seen >= _RESTART * memory.started:
@@ -218,7 +221,11 @@ def _can_renew(split: Split, memory: Memory) -> bool:
     counts = has_proportions(split) or any(
         isinstance(x, Variable) and sparse.issparse(y) for x, y in split.sources.items()
     )
-    return not counts or (memory.sample is None and memory.rows[split.over.name].counts is None)
+    return not counts or _is_whole(split, memory)
+
+
+def _is_whole(split: Split, memory: Memory) -> bool:
+    return memory.sample is None and memory.rows[split.over.name].counts is None
 
 
 def _is_full(memory: Memory, like: Split) -> bool:
