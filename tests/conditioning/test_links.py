@@ -98,3 +98,19 @@ def test_wide_ard_keeps_its_coverage(rows, features):
     lower, upper = prediction.interval(0.9)
     assert 0.8 < np.mean((lower < y[rows:]) & (y[rows:] < upper)) < 0.97
     assert np.std(prediction.mean - y[rows:]) < 1.25
+
+
+def test_a_spread_for_each_of_a_few_kinds_of_group():
+    rng, kinds = np.random.default_rng(0), np.repeat(["calm", "wild"], 8)
+    y = rng.normal(size=16) * np.repeat([1.1, 2.5], 8)
+    g = vmp.FactorGraph()
+    group, sd = g.plate("group", 16), g.add("sd", vmp.HalfNormal(2.0), g.plate("kinds", ["calm", "wild"]))
+    effect = g.add("effect", vmp.Normal(0, sd=sd[g.data("kind", kinds, group)]), group)
+    g.add("y", vmp.Normal(effect, sd=1), group, observed=y)
+    fit, grid = vmp.infer(g), np.linspace(0, 10, 2000)
+    new = fit.predict("y", {"kinds": vmp.Plate(["wild", "other", "calm"]), "kind": ["calm", "wild", "other"]})
+    for k, own in enumerate(y.reshape(2, 8)):
+        mean, sd, ends = moments(grid, stats.norm.logpdf(own, 0, np.hypot(1, grid[:, None])).sum(1) - grid**2 / 8)
+        assert np.allclose([fit["sd"].mean[k], *np.array(fit["sd"].interval())[:, k]], [mean, *ends], atol=0.15 * sd)
+        assert new.var[k] == pytest.approx(1 + mean**2 + sd**2, rel=0.05)
+    assert new.var[2] == pytest.approx(5, rel=0.05)

@@ -140,3 +140,34 @@ def test_a_few_outliers_leave_their_share_and_spread_vague():
     assert_near(fit["sd"], sds, logs)
     assert_near(fit["share"], shares[:, 0], logs)
     assert fit["wild"].mean == approx(special.softmax(logs) @ (rare / (usual + rare + 1e-300)), abs=0.05)
+
+
+def test_two_groups_of_rows_under_heavy_tails_are_two_modes():
+    g, y, grid = vmp.FactorGraph(), np.array([-5, -4.5, 5, 5.5]), np.linspace(-30, 30, 3001)
+    g.add("y", vmp.StudentT(2, g.add("centre", vmp.Normal(0, sd=20)), precision=1), g.plate("row", 4), observed=y)
+    assert_near(vmp.infer(g)["centre"], grid, stats.t.logpdf(y, 2, grid[:, None]).sum(1) - grid**2 / 800)
+
+
+def test_walls_of_rows_that_were_added_in_a_loop():
+    g, x, draws = vmp.FactorGraph(), np.linspace(-1, 2, 10), np.random.default_rng(0).normal(0, 100, (40_000, 2))
+    a, b = (g.add(name, vmp.Normal(0, sd=100)) for name in "ab")
+    for k in range(10):
+        g.add(f"y{k}", counts(a + b * x[k]), observed=0)
+    assert_near(vmp.infer(g)["a"], draws[:, 0], ONE_SIDED["counts"][2](draws[:, :1] + draws[:, 1:] * x).sum(1))
+
+
+def test_walls_of_a_softmax():
+    X, draws = np.c_[np.ones(9), np.repeat([-1, 0, 1], 3)], np.random.default_rng(0).normal(0, 100, (80_000, 2, 3))
+    g, y = vmp.FactorGraph(), np.arange(9) // 3
+    logits = g.data("X", X, row := g.plate("row", 9)) @ g.add("w", vmp.Normal(np.zeros((2, 3)), sd=100))
+    g.add("y", vmp.Categorical(logits=logits), row, observed=y)
+    assert_near(vmp.infer(g)["w"], draws, special.log_softmax(X @ draws, -1)[:, np.arange(9), y].sum(1))
+
+
+def test_a_sampled_effect_is_recalled_among_new_groups():
+    table = {"g": np.repeat(list("abcd"), 4), "y": np.repeat([0.0, 1, 9, 10], 4) + np.tile([-0.3, -0.1, 0.1, 0.3], 4)}
+    fit = vmp.infer(vmp.models.regression("y ~ (1 | g)", table, "student", df=4))
+    found = fit.predict("y", new := {"g": ["d", "new"]})
+    assert fit.mixture.is_sampled and found.mean == approx([10, 5], abs=0.4) and found.sd[0] < 1 < 4 < found.sd[1]
+    scores = fit.score(new | {"y": [10, 10]})
+    assert scores == approx(found.log_density([10, 10]), abs=0.3) and scores[0] > -0.5

@@ -46,12 +46,23 @@ def laid_out(chosen: list[Chosen]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def _free(engine: Engine, *kinds: str) -> Iterator[Variable]:
-    """The latent variables on no plate that stand as the user wrote them, in no group but of these kinds."""
+    """The latent variables that stand as the user wrote them, in no group but of these kinds.
+
+    They lie on no plate, but for the spreads of a few kinds of effects.
+    """
     for variable in engine.qfactor_of:
-        plain = variable.observed is None and not variable.plates
+        plain = variable.observed is None and (not variable.plates or _spreads_effects(variable, engine.folded))
         loose = engine.graph.groups.kind_of(variable) in (None, *kinds) and variable not in engine.graph.groups.chains
         if plain and loose and engine.graph.nodes.get(variable.name) is variable and entries(variable):
             yield variable
+
+
+def _spreads_effects(variable: Variable, graph: FactorGraph) -> bool:
+    if not isinstance(variable.family, Gamma) or entries(variable) > MOST:
+        return False
+    outs = [node.out for node in graph.factors_of(variable) if node.out is not variable]
+    scales = all(x is not None and x.observed is None and isinstance(x.family, Gaussian) for x in outs)
+    return scales and all(plate.counts is None and not plate.is_time for plate in variable.plates)
 
 
 def conditionable(graph: FactorGraph) -> list[Variable]:
@@ -67,7 +78,11 @@ def conditionable(graph: FactorGraph) -> list[Variable]:
         own = coordinates_for(x) if isinstance(x.family, _SPREADS) and not has_gates else None
         return own is not None and own.size <= MOST
 
-    return [x for x in latent if not x.plates and (x.is_discrete or is_spread(x)) and is_apart(x)]
+    return [
+        x
+        for x in latent
+        if (not x.plates or _spreads_effects(x, graph)) and (x.is_discrete or is_spread(x)) and is_apart(x)
+    ]
 
 
 def global_choices(engine: Engine) -> list[Variable]:

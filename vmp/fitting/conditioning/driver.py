@@ -37,12 +37,11 @@ from .choosing import MOST, SMALL, Chosen, continuous_choices, global_choices, h
 from .design import integrate
 from .fit import ConditionedFit
 from .refits import Circling, PointFit, Points, Refits, converge, observing
-from .sampled import PATIENT, QUICK, of_any_shape, sampled
+from .sampled import MISFIT, PATIENT, QUICK, of_any_shape, sampled
 from .ties import require_no_collapse
 
 _POINTS = {True: 40, False: 15}  # for each coordinate at the most, in a small model and in a large one
 _LOOSE, _BOUNDING, _ENDLESS = 10.0, 15, 1000  # nats; sweeps; sweeps
-_MISFIT = "their posterior is too far from a Gaussian"
 
 
 @dataclass
@@ -71,7 +70,7 @@ class Driver:
         try:
             if gates := global_choices(engine):
                 return over_choices(fit, gates, settings, self.fit)
-            if (better := of_any_shape(fit, engine)) is None and has_one_optimum(engine):
+            if (better := of_any_shape(fit, engine, nodes)) is None and has_one_optimum(engine):
                 better = _refined(fit, engine, nodes, early, settings)
             return self._bounded(graph, engine, better or fit)
         except Circling:  # under a rule that the run itself had
@@ -88,7 +87,7 @@ class Driver:
             return None
         for node in nodes:
             require_no_collapse(fit, node)
-        return sampled(fit, _MISFIT, PATIENT)
+        return sampled(fit, MISFIT, PATIENT)
 
     def _bounded(self, graph: FactorGraph, engine: Engine, fit: Fit) -> Fit:
         """EP's q reaches past a wall, which makes its ELBO absurd. A few sweeps of VMP give a bound worth having."""
@@ -121,7 +120,7 @@ def _refined(fit: Fit, engine: Engine, nodes: list[FactorNode], early: State | N
     graph = observing(fit.graph, _values(chosen))
     skews = links.skewed(engine, nodes, graph)
     walled = any(x.wall for x in skews)
-    if (walled or len(skews) > 1) and (exact := sampled(fit, _MISFIT, QUICK if links.can_pin(skews) else PATIENT)):
+    if (walled or len(skews) > 1) and (exact := sampled(fit, MISFIT, QUICK if links.can_pin(skews) else PATIENT)):
         return exact
     pins, copies = links.pin_skewed(engine, skews, graph, (MOST if small else 2) - sum(len(x.start) for x in chosen))
     if walled and not pins and engine.graph.rule is None:  # EP's Gaussians reach past a wall, where a rate overflows
@@ -130,7 +129,7 @@ def _refined(fit: Fit, engine: Engine, nodes: list[FactorNode], early: State | N
     try:
         return refitted(graph.copy(), rules)
     except (Circling, NumericalError):
-        return sampled(fit, _MISFIT, PATIENT) or refitted(graph, {})
+        return sampled(fit, MISFIT, PATIENT) or refitted(graph, {})
 
 
 def _refitted(

@@ -94,11 +94,11 @@ class ConditionedFit(Fit):
         return MixedCovariance.of(self, marginals_of(self, (name, *others)))
 
     def _predict(self, name: Any, data: Any, draws: int | None, seed: Any) -> Marginal:
-        if getattr(name, "name", name) in self.mixture.names:
+        if (name := getattr(name, "name", name)) in self.mixture.names and not (data and self.graph[name].plates):
             return self[name]
-        if self._is_for_the_cloud(data):
-            return super()._predict(name, data, draws, seed)
-        name, known = getattr(name, "name", name), self.mixture.known_to
+        if (source := self._source(data)) is not None:
+            return Fit._predict(source, name, data, draws, seed)
+        known = self.mixture.known_to
         return self.mixture.predictive(name, lambda x, **each: x._predict(name, known(x, data), **each), draws, seed)
 
     def forecast(self, name: Any, steps: int, data: Any = None, *, draws: int | None = None, seed: Any = 0) -> Marginal:
@@ -108,15 +108,24 @@ class ConditionedFit(Fit):
         return self.mixture.predictive(name, ask, draws, seed)
 
     def _score(self, data: Any, over: Any, draws: int | None, seed: Any) -> Any:
-        ask = super()._score if self._is_for_the_cloud(data, over) else self.mixture.score
-        return ask(data, over, draws, seed)
+        if (source := self._source(data, getattr(over, "name", over))) is not None:
+            return Fit._score(source, data, over, draws, seed)
+        return self.mixture.score(data, over, draws, seed)
 
-    def _is_for_the_cloud(self, data: Any, over: Any = None) -> bool:
-        """Whether draws alone answer a question. If new elements must learn from their data, each part does that."""
-        if not self.mixture.is_sampled:
-            return False
-        query = Query(self.graph, self, data, over=getattr(over, "name", over))
-        return not with_priors(query, evidence(query))[1]
+    def _source(self, data: Any, over: str | None = None) -> Fit | None:
+        """The fit whose own draws answer a question; or None for the average of the parts' answers.
+
+        A part takes what is conditioned on for data, so on a new plate it would not recall the fitted elements.
+        """
+        mixture = self.mixture
+        plates = {plate for name in mixture.names for plate in self.graph[name].plates} if mixture.cloud else set()
+        if not (mixture.is_sampled or plates):
+            return None
+        query = Query(self.graph, self, data, over=over)
+        recalls, unknown = not plates.isdisjoint(query.rebound.fitted), with_priors(query, evidence(query))[1]
+        if any(over is None or not x.plates or over in (plate.name for plate in x.plates) for x in unknown):
+            return self.first if recalls else None  # new elements learn from their data, which takes a fit's beliefs
+        return self if mixture.is_sampled or recalls else None
 
 
 def _likeliest(fit: Fit, free: set[str]) -> tuple[float, dict[str, np.ndarray]]:

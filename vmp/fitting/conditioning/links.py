@@ -18,16 +18,19 @@ from ...families import Gamma, Gaussian
 from ...families.base import with_ndim
 from ...graph.evaluate import along, evaluate
 from ...graph.expansion.smooth import Smooth
-from ...graph.expressions import Apply, as_expression
+from ...graph.expressions import Apply, Expression, as_expression
 from ...graph.factor import traits_of
 from ...graph.factor_graph import FactorGraph
 from ...graph.functions import total
 from ...graph.nodes import FactorNode, Variable, sizes
+from ...graph.validate import is_linear, is_unknown, unknowns_in
 from ...posterior.beliefs import Posterior, entries
 from ...posterior.conditioned.coordinates import Coordinates
 from ...posterior.prediction.classifier import summed_to
 from ...posterior.prediction.log_factors import LogFactor
+from ...posterior.prediction.query import Query
 from ..engine import Engine
+from ..fit import Fit
 from ..stopping import entangled, work
 from .apart import Copy
 from .choosing import SMALL, Chosen, has_local_scale
@@ -42,6 +45,8 @@ _WALL = 15.0  # the move of a predictor, for one sd of a coefficient, beside whi
 _FLAT = 0.3  # of q's curvature. If the density has less where q's mass is, q is held in by a wall farther out.
 _AT_WALL = 0.03  # of the posterior's width, that stands for q's sd
 _STEEP = 3.0  # the posterior's width at a wall, in q's sds
+_VAGUE = 6.0  # the sd of a predictor
+_FEW_ROWS, _MOST_TESTED = 20, 2000
 _ALIKE = 0.7  # the squared correlation over which one copy serves two coefficients
 _PROBES, _TILE = 5, 2**22
 _ROWS_EACH = 4  # for a coordinate with its own spread; with more, mean-field q does well enough
@@ -65,11 +70,40 @@ class Skew(NamedTuple):
     position: int
 
 
-def linked(engine: Engine) -> list[FactorNode]:
-    """The observed factors that are not conjugate, as the user wrote them."""
-    nodes = (x for x in engine.folded.factors if engine.graph.nodes.get(x.name) is x)
+def linked(engine: Engine, folded: bool = False) -> list[FactorNode]:
+    """The observed factors that are not conjugate: as the user wrote them, or else those `folded` from a loop."""
+    nodes = (x for x in engine.folded.factors if (engine.graph.nodes.get(x.name) is not x) == folded)
     seen = (x for x in nodes if x.out is not None and x.out.observed is not None and not x.factor.needs_ep())
     return [x for x in seen if _has_link(x) and not traits_of(x).gaussian]
+
+
+def may_hide_walls(fit: Fit, engine: Engine, nodes: list[FactorNode]) -> bool:
+    """Whether q is vague about a link that `skewed` cannot examine: one built in a loop, or of several predictors."""
+    if any(engine.widest_input(node) > _VAGUE for node in linked(engine, folded=True)):
+        return True
+    for node in (x for x in nodes if math.prod(sizes(x.plates)) <= _MOST_TESTED):
+        predictors = [x for argument in node.factor.arguments.values() for x in _predictors(argument)]
+        if len(predictors) > 1 or any(x.shape for x in predictors):
+            read = [x for own in predictors for x in unknowns_in(own)]
+            draws = Query(fit.graph, fit).uncorrected().draw(read, 4 * _PROBES, np.random.default_rng(0))
+            if any(evaluate(x, draws).std(0).max(initial=0.0) > _VAGUE for x in predictors):
+                return True
+    return False
+
+
+def _predictors(expression: Expression) -> Iterator[Expression]:
+    """Its largest parts that are linear in latent Gaussians."""
+    read = list(unknowns_in(expression))
+    if read and all(isinstance(x.family, Gaussian) for x in read) and is_linear(expression, is_unknown):
+        yield expression
+    elif read:
+        yield from (x for child in expression.children for x in _predictors(child))
+
+
+def has_few_real_rows(nodes: list[FactorNode]) -> bool:
+    """Noise with heavy tails then leaves the posterior heavy tails too, and perhaps a mode for each group of rows."""
+    outs = [x.out for x in nodes if x.out is not None and not x.factor.message_rule]
+    return any(isinstance(x.family, Gaussian) for x in outs) and sum(map(entries, outs)) <= _FEW_ROWS
 
 
 def _has_link(node: FactorNode) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...errors import ModelError, NumericalError
 from ...families import Beta, Dirichlet, Gamma, Wishart
-from ...graph.nodes import Variable
+from ...graph.nodes import FactorNode, Variable
 from ...kernels.special import softmax
 from ...posterior.beliefs import entries
 from ...posterior.conditioned.cloud import Cloud
@@ -23,6 +23,7 @@ from ..fit import Fit
 from ..search.restarts import black_box_inputs
 from ..search.tuning import FEW_INPUTS
 from ..starts.gates import states_of
+from . import links
 from .exact import MOST_STATES, MOST_UNKNOWNS, Exact
 from .fit import ConditionedFit
 from .importance import Proposal, Sample, evenly, representatives, sample
@@ -31,6 +32,7 @@ from .moving import moved
 from .refits import ExactPoints, PointFit
 
 QUICK, PATIENT = 500, 2e5  # rows, where another method would do; and where none would
+MISFIT = "their posterior is too far from a Gaussian"
 _QUICK_UNKNOWNS = 12
 _ROUNDS, _MOST_MOVED = 16, (2e6, 4e8)  # of importance sampling; and the evaluations after it, of points and of rows
 _PILOT = 300  # draws of q
@@ -103,12 +105,16 @@ def _as_fit(exact: Exact, found: Sample, reason: str) -> Fit:
     return ConditionedFit(fit, mixture, dict.fromkeys(mixture.names, reason), evidence, stop_reason="converged")
 
 
-def of_any_shape(fit: Fit, engine: Engine) -> Fit | None:
-    """The exact posterior of a model that has no refits, if q falls short of it."""
+def of_any_shape(fit: Fit, engine: Engine, nodes: list[FactorNode]) -> Fit | None:
+    """The exact posterior of a model that no refit would mend, if q falls short of it. `nodes` are its links."""
     if vagueness := _contamination(fit, engine):
         return sampled(fit, "they are vague, and depend on each row's choice", _worth(vagueness), search=True)
     if engine.monotone and 0 < black_box_inputs(engine) <= FEW_INPUTS:
         return sampled(fit, "a black box leaves them skewed, or with several modes", 10 * QUICK, True, tested=True)
+    if engine.graph.rule is None and links.has_few_real_rows(nodes):
+        return sampled(fit, "a few rows with noise that is not Gaussian inform them", QUICK, search=True)
+    if links.may_hide_walls(fit, engine, nodes):
+        return sampled(fit, MISFIT, 4 * QUICK, tested=True)
     return None
 
 
