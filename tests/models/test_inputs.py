@@ -12,7 +12,7 @@ from scipy import sparse, special
 
 import vmp
 from vmp import models
-from vmp.models.scaling import units
+from vmp.graph.data.scaling import units
 
 pytestmark = pytest.mark.filterwarnings("ignore::vmp.ConvergenceWarning")
 

@@ -1,6 +1,9 @@
+import math
+from numbers import Real
 from typing import Any
 
 from .. import families
+from ..errors import ModelError
 from ..graph.expressions import Expression
 from ..graph.functions import gammaln, log
 from ..kernels.quadrature import laws
@@ -17,6 +20,8 @@ class Gamma(Continuous):
         Positive: known, or Gamma variables times known values.
     rate : array_like or Expression
         The inverse of the scale: known values, Gamma variables, `vmp.exp` of Gaussian ones, and their products.
+    start : float, optional
+        Its variable starts at this over the rate, and not at the prior.
 
     Examples
     --------
@@ -28,10 +33,14 @@ class Gamma(Continuous):
 
     kind, seen = families.Gamma, families.domains.POSITIVE
     ports = {"shape": SHAPE, "rate": RATE}
-    start: float | None = None  # if set, its variable starts at this over the rate, and not at the prior
+    start: float | None = None
 
-    def __init__(self, shape: Any, *, rate: Any) -> None:
+    def __init__(self, shape: Any, *, rate: Any, start: float | None = None) -> None:
         super().__init__(shape=shape, rate=rate)
+        if start is not None:
+            if not (isinstance(start, Real) and 0 < start < math.inf):
+                raise ModelError(f"start is a positive number, and {start!r} is not.")
+            self.start = float(start)
 
     def typical(self) -> Expression | None:
         """As `Distribution.typical`."""

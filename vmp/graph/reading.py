@@ -109,5 +109,5 @@ def without_nodes(self: "FactorGraph") -> "FactorGraph":
     other = type(self)()
     other.groups, other.q, other.pairs = copy(self.groups), self.q, self.pairs
     other.rule, other.rules, other.conditions = self.rule, self.rules, dict(self.conditions)
-    other.definitions, other.design = dict(self.definitions), self.design
+    other.definitions, other.design, other.scaled = dict(self.definitions), self.design, self.scaled
     return other

@@ -6,11 +6,11 @@ import numpy as np
 from scipy import sparse
 
 from ..factors import NoisePrior, Normal
+from ..graph.data.scaling import units
 from ..graph.data.tables import together
 from ..graph.factor_graph import FactorGraph
 from .inputs import design_table, name_columns, numeric, stays_lazy
-from .priors import Priors, add_spread, weak_precision, with_priors
-from .scaling import units
+from .priors import Priors, add_spread, record_units, weak_precision, with_priors
 
 _NEAR = 10.0  # sds from zero; centring only after the product then costs two digits
 
@@ -65,4 +65,4 @@ def ard_regression(X: Any, y: Any, *, priors: Priors = None) -> FactorGraph:
     else:
         effect = (features - inputs.centre) @ weights
     g.add("y", Normal(level + effect, **noise), plates=row, observed=y)
-    return with_priors(g, priors)
+    return with_priors(record_units(g, "y", "total"), priors)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .scaling import units
+from ..graph.data.scaling import units
 
 _WILD = 0.01  # the share of a column, at each end, that does not set its scale
 _LEAST = 1e-5  # of a variance, under which no direction is guessed to fall

@@ -9,12 +9,12 @@ from scipy import sparse
 from .. import families
 from ..errors import DataError, ModelError
 from ..factors import Exponential, MultivariateNormal, Normal
+from ..graph.data.scaling import FAR, Units, rarity, units
 from ..graph.data.tables import Table, by_column, together
 from ..graph.design.columns import Coded, coded
 from ..graph.factor_graph import FactorGraph
 from .inputs import name_columns, row_data
 from .priors import Priors, add_covariance, add_spread
-from .scaling import FAR, Units, rarity, units
 
 _WILD = 10.0  # times the sd of all but the outer hundredths
 

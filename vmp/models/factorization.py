@@ -6,11 +6,11 @@ import numpy as np
 
 from ..errors import ModelError
 from ..factors import Gamma, Normal, Poisson
+from ..graph.data.scaling import units
 from ..graph.data.tables import together
 from ..graph.factor_graph import FactorGraph
 from .inputs import count_table, distinct, numeric, require_size, row_data, stays_lazy, table
 from .priors import Priors, add_spread, weak_precision, with_priors
-from .scaling import units
 
 _MOST_ENTRIES = 10**7  # of covariances; up to here a needless rank is only switched off
 

@@ -9,13 +9,13 @@ import numpy as np
 from ..errors import DataError, ModelError, about
 from ..factors import Bernoulli, Categorical, Normal
 from ..graph.data.arrays import as_numbers, require_memory
+from ..graph.data.scaling import rarity
 from ..graph.data.tables import Table, read, together
 from ..graph.factor_graph import FactorGraph
 from .effects import Predictor, add_intercept, columns_of, on_rows
 from .inputs import categories, column, design_table, name_columns, row_data, stays_lazy, table
-from .priors import Priors, with_priors
+from .priors import Priors, record_units, with_priors
 from .responses import FAMILIES, REACH, require_few_ties
-from .scaling import rarity
 
 _FAMILIES = "logistic", "probit", "poisson", "negative_binomial", "gamma", "student"
 
@@ -94,7 +94,7 @@ def glm(
     predictor.add_groups(groups, slopes, spread := kind.spread(response, columns))
     g.add("y", kind.likelihood(predictor, spread, **options), plates="row", observed=response)
     g.joint(*predictor.effects)
-    return with_priors(g, priors)
+    return with_priors(kind.with_units(g, "y"), priors)
 
 
 def _per_row(g: FactorGraph, name: str, given: Table) -> Any:
@@ -151,7 +151,7 @@ def softmax_regression(X: Any, y: Any, *, prior_sd: float = REACH, priors: Prior
     logits = (intercept + features @ weights) @ (later - 1 / len(classes))  # centred, since the bound is not invariant
     g.add("y", Categorical(logits=logits), plates=row, observed=classes.states(y)).categories = classes
     g.joint(intercept, weights, first)
-    return with_priors(g, priors)
+    return with_priors(record_units(g, "y", None), priors)
 
 
 @stays_lazy("person", answers="answer")

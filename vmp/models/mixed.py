@@ -63,4 +63,4 @@ def linear_mixed_model(
     predictor.add_groups(groups, slopes, spread := family.spread(response, columns))
     g.add("y", family.likelihood(predictor, spread), plates="row", observed=response)
     (g.joint if joint else g.factorize)(*predictor.effects)
-    return with_priors(g, priors)
+    return with_priors(family.with_units(g, "y"), priors)

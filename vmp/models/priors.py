@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 from ..errors import ModelError
-from ..factors import LKJ, Exponential, Gamma, HuangWand
+from ..factors import LKJ, Exponential, Gamma, HuangWand, NoisePrior
+from ..graph.data.scaling import NO_UNIT, NOISE_UNIT, REACH_UNIT, SPREAD_UNIT
+from ..graph.expressions import Constant
 from ..graph.factor import Distribution
 from ..graph.factor_graph import FactorGraph
 
@@ -33,11 +35,36 @@ def with_priors(g: FactorGraph, priors: Priors) -> FactorGraph:
     return g
 
 
+def record_units(
+    g: FactorGraph, response: str, spread: str | None, logged: bool = False, others: Any = (), given: Any = ()
+) -> FactorGraph:
+    """Notes the unit of each default prior of a regression, so that a stream can follow its later rows.
+
+    `spread` says how a real response's was measured. Variables with a prefix among `others` do not share its units,
+    and the weights at the positions `given` have the caller's prior.
+    """
+    covariates = "X" if "X" in g.nodes and response != "X" else None
+    width = int(np.prod(g["X"].shape)) if covariates else 0
+    named: dict[str, Any] = {"intercept": REACH_UNIT, "level": REACH_UNIT, "weights": np.arange(width)}
+    named["weights"][list(given)] = NO_UNIT
+    named["first_class"] = np.append(REACH_UNIT, np.arange(width))
+    spreads = {Exponential: ("rate", SPREAD_UNIT, -1), HuangWand: ("scale", SPREAD_UNIT, 1)}
+    spreads[NoisePrior] = "mean", NOISE_UNIT, 1
+    priors = {}
+    for name, prior in ((x.out.name, x.factor) for x in g.factors if x.out is not None):
+        if name in named or (type(prior) in spreads and not name.startswith(tuple(others))):
+            port, unit, power = ("sd", named[name], 1) if name in named else spreads[type(prior)]
+            if isinstance(value := prior.arguments.get(port), Constant) and name != response:
+                unit = np.reshape(unit, value.shape[:1] + (1,) * (len(value.shape) - 1)) if np.ndim(unit) else unit
+                priors[name] = [port, value.values, np.broadcast_to(unit, value.shape).copy(), power]
+    g.scaled = {"response": response, "covariates": covariates, "spread": spread, "logged": logged, "priors": priors}
+    return g
+
+
 def weak_precision(scale: Any, floor: float = 1e-3) -> Gamma:
     """A conjugate prior for a precision. The sd's density falls as a power, from `floor * scale` to past `scale`."""
-    prior = Gamma(0.25, rate=(floor * scale) ** 2)
-    prior.start = floor**2  # at its mean, whatever it scales would start switched off
-    return prior
+    # At its mean, whatever it scales would start switched off.
+    return Gamma(0.25, rate=(floor * scale) ** 2, start=floor**2)
 
 
 def _is_named(priors: Priors, precision: str, *others: str) -> bool | None:

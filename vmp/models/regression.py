@@ -178,6 +178,7 @@ def regression(
         raise ModelError("no term reads the network. Add bym2(area) or icar(area) to the formula.")
     design.inputs |= {f"levels of {x.label}": x.recipe for x in factors.lone()}  # so that a new level is refused
     g.design = design
+    kind.with_units(g, design.response, [f"{name}_" for name in others_terms], builder.given)
     return lazy.on_all_rows(with_priors(g, priors)) if lazy else with_priors(g, priors)
 
 

@@ -9,11 +9,12 @@ import numpy as np
 from .. import factors
 from ..errors import DataError
 from ..factors import Bernoulli, Binomial, Gamma, LogNormal, NegativeBinomial, NoisePrior, Normal, Poisson, StudentT
+from ..graph.data.scaling import robust_sd, unexplained, units
 from ..graph.factor import Distribution
+from ..graph.factor_graph import FactorGraph
 from ..graph.functions import exp
 from .effects import Predictor
-from .priors import add_spread
-from .scaling import unexplained, units
+from .priors import add_spread, record_units
 
 REACH = 2.5  # the prior sd of the effect of one sd of a covariate, on a link's scale
 WIDE = 10.0  # the same, in sds of a real response
@@ -53,13 +54,12 @@ class Family(NamedTuple):
         if not self.is_real:
             return 2.0 if self.link == "logit" else 1.0
         linked = self._linked(response, offset)
-        return _robust_sd(linked) if self.link == "robust" else unexplained(columns, linked)
+        return robust_sd(linked) if self.link == "robust" else unexplained(columns, linked)
 
-
-def _robust_sd(response: np.ndarray) -> Any:
-    """From the median absolute deviation, which a few wild values do not move."""
-    seen = response[np.isfinite(response)]
-    return (1.4826 * np.median(np.abs(seen - np.median(seen))) if len(seen) else 0.0) or units(response).scale
+    def with_units(self, g: FactorGraph, response: str, others: Any = (), given: Any = ()) -> FactorGraph:
+        """Records how `location` and `spread` have set the priors, as `record_units` does."""
+        spread = None if not self.is_real else "robust" if self.link == "robust" else "residual"
+        return record_units(g, response, spread, logged=self.link == "log of values", others=others, given=given)
 
 
 def require_few_ties(response: np.ndarray, df: Any, name: str = "y") -> None:

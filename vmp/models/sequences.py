@@ -19,6 +19,7 @@ from ..factors import (
     Poisson,
     Wishart,
 )
+from ..graph.data.scaling import units
 from ..graph.data.tables import Table, is_dask, read
 from ..graph.data.timeline import require_regular
 from ..graph.factor_graph import FactorGraph
@@ -26,7 +27,6 @@ from ..graph.functions import plate_sum
 from .inputs import Builder, P, categories, column, name_columns, numeric, require_size, stays_lazy, table
 from .mixtures import gaussian_components
 from .priors import Priors, add_spread, weak_precision, with_priors
-from .scaling import units
 
 Emission = Literal["full", "diagonal", "poisson", "categorical"]
 _MOST_JOINT = 24  # dimensions; one q over the whole matrix of dynamics costs their sixth power

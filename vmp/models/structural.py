@@ -12,13 +12,13 @@ from scipy.linalg import block_diag
 from ..errors import DataError, ModelError
 from ..factors import Exponential, NoisePrior, Normal, Stationary
 from ..graph.data.arrays import require_memory
+from ..graph.data.scaling import units
 from ..graph.data.tables import Table, together
 from ..graph.expressions import Indexed, Position
 from ..graph.factor_graph import FactorGraph
 from ..options import require_count
 from .inputs import column, numeric, row_data
 from .priors import Priors, add_spread, with_priors
-from .scaling import units
 from .sequences import step_scale, time_plate
 
 _WIDE = 10.0  # prior sds of a first state, in the data's own

@@ -22,6 +22,7 @@ from .sequential import Sequential, upgraded
 from .series import Series
 from .split import Split
 from .state import State
+from .units import Following
 
 
 class Stream:
@@ -77,7 +78,8 @@ class Stream:
         self.over, self.half_life, self.threads = Split(graph, over).over.name, half_life, threads
         self._seed = int(generator(seed).integers(2**62))
         with using_threads(threads):
-            self._state = self._first(Split(in_memory(graph), over), q, init)
+            self._state = self._first(Split(graph := in_memory(graph), over), q, init)
+            self._units = Following.of(graph, self._seed)
 
     def _first(self, split: Split, q: str, init: Any = None) -> State | Exact | Series:
         if filtering.continues(split):
@@ -130,7 +132,10 @@ class Stream:
         """
         if (split := self._checked(batch)).over.size:
             with using_threads(self.threads):
-                self._state = self._next(self._state, split)
+                units = self._units and self._units.next(split.graph, self._seed)
+                if units and self._units and (units.ratios != self._units.ratios).any():
+                    split = Split(split.graph, self.over)
+                self._state, self._units = self._next(self._state, split), units
         return self
 
     def _checked(self, batch: Mapping[str, Any]) -> Split:
@@ -164,7 +169,8 @@ class Stream:
         The file holds the latest batch, and the statistics or rows that the stream keeps.
         """
         options = {"over": self.over, "half_life": self.half_life, "_seed": self._seed}
-        saving.save(self.posterior(), path, extra={"stream": self._state.stated(), "options": options})
+        extra = {"stream": self._state.stated(), "options": options, "units": self._units and vars(self._units)}
+        saving.save(self.posterior(), path, extra=extra)
 
     @classmethod
     def load(cls, path: Any, custom: Any = (), threads: int | None = None) -> Self:
@@ -174,6 +180,7 @@ class Stream:
             raise DataError(f"{str(path)!r} holds a fit, and not a stream. Read it with vmp.load.")
         stream, kept = cls.__new__(cls), extra["stream"]
         vars(stream).update(extra["options"], threads=threads)
+        stream._units = Following(**extra["units"]) if extra.get("units") else None
         if "sums" in kept:
             stream._state = Exact.restored(loaded, stream._seed, **kept)
         elif "series" in kept:

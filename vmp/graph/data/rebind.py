@@ -202,7 +202,7 @@ class Rebound:
         others = (group for group in original.groups.mapped(latent) if group.kind != CHAIN)
         graph.groups = Groups([*(Group(CHAIN, (chain,)) for chain in chains if not chain.complete), *others])
         graph.q, graph.conditions = original.q, dict(original.conditions)
-        graph.definitions, graph.design = dict(original.definitions), original.design
+        graph.definitions, graph.design, graph.scaled = dict(original.definitions), original.design, original.scaled
 
 
 def _named(given: Any, name: str) -> Plate:

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from ...errors import DataError
+from ...graph.data.scaling import FAR, Units
 from ...graph.design.transforms import Recipe, columns_in
 from ...graph.nodes import SPARSE_RATIO
 from ..effects import steady_units
-from ..scaling import FAR, Units
 from .factors import Categorical, Factors, Numeric, apply
 from .syntax import Term
 

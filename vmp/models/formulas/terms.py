@@ -50,6 +50,7 @@ class TermBuilder:
         )
         self._g, self._syntax, self._run = predictor.g, factors.syntax, factors.run
         self.offsets: list[Recipe] = []
+        self.given: list[int] = []  # the weights whose prior is the caller's
         self._smooths: list[Smooth] = []
         self._areal: list[tuple[str, ast.expr]] = []
         self._fixed: dict[frozenset[str], Term] = {}
@@ -120,7 +121,8 @@ class TermBuilder:
         places = {self._syntax.label(term): tuple(own) for term, own in matrix.positions.items() if own} | places
         places = {prefix + label: own for label, own in places.items()}
         places = {x: own for label, own in places.items() for x in (compact(label), label.replace("[T.", "["))} | places
-        prior = _prior((reach if intercept else np.hypot(reach, 3 * centre)) / inputs.scale, places, priors)
+        sds = (reach if intercept else np.hypot(reach, 3 * centre)) / inputs.scale
+        prior, self.given = _prior(sds, places, priors)
         self.predictor.add_fixed(name, centre, reach, data, inputs.centre, prior, vector := f"{prefix}weights")
         (weights := self._g[vector]).columns = data.columns
         self._design.terms |= {label: (vector, own) for label, own in places.items()}
@@ -212,18 +214,19 @@ class TermBuilder:
         self.predictor.add_group(name, who, scale, data, effects.intercept, term.correlated)
 
 
-def _prior(sds: np.ndarray, places: Mapping[str, Any], priors: dict[str, Any]) -> Normal:
-    """Of the weights. A term or a column that `priors` names takes that Normal."""
-    means = np.zeros(len(sds))
+def _prior(sds: np.ndarray, places: Mapping[str, Any], priors: dict[str, Any]) -> tuple[Normal, list[int]]:
+    """Of the weights. A term or a column that `priors` names takes that Normal; their positions come second."""
+    means, given = np.zeros(len(sds)), []
     for name in [name for name in priors if isinstance(name, str) and places.keys() & {name, compact(name)}]:
         prior, own = priors.pop(name), np.array(places[name if name in places else compact(name)])
         if not (isinstance(prior, Normal) and all(type(x) is Constant for x in prior.arguments.values())):
             raise ModelError(f"the prior of the term {name!r} must be a vmp.Normal of known numbers.")
         if prior.family.shape not in ((), own.shape):
             raise ModelError(f"the prior of {name!r} has the shape {prior.family.shape}, and needs {own.shape}.")
+        given += own.ravel().tolist()
         for port, x in prior.arguments.items():
             values = evaluate(x)[0]
             if port != "mean" and not (values > 0).all():
                 raise ModelError(f"the prior of {name!r} needs a positive {port}.")
             (means if port == "mean" else sds)[own] = values ** {"variance": 0.5, "precision": -0.5}.get(port, 1)
-    return Normal(means if means.any() else 0, sd=sds)
+    return Normal(means if means.any() else 0, sd=sds), given

@@ -1,4 +1,4 @@
-"""Priors in the data's own units, so that neither units nor offsets change a fit."""
+"""The data's own units, for priors under which neither units nor offsets change a fit."""
 
 import math
 from functools import partial
@@ -7,11 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from ..kernels.contraction.tensors import cut, scattered
+from ...kernels.contraction.tensors import cut, scattered
 
 FAR = 1e4  # sds from zero; beyond that, rounding blurs an intercept at zero with a covariate's effect
 _RARE = 0.01  # of the rows
 _BLOCK = 1 << 16  # entries read at a time, so that no copy of the data is made
+
+
+REACH_UNIT, SPREAD_UNIT, NOISE_UNIT, NO_UNIT = range(-4, 0)  # of a prior; from 0, that of a covariate's weight
 
 
 class Units(NamedTuple):
@@ -85,6 +88,12 @@ def _sparse_units(values: sparse.csr_array, unvaried: float) -> Units:
         centre, zeros = np.bincount(columns, values.data, width) / rows, rows - np.bincount(columns, minlength=width)
         variance = (np.bincount(columns, (values.data - centre[columns]) ** 2, width) + zeros * centre**2) / rows
     return Units(centre, np.sqrt(np.where(variance > 1e-28 * centre**2, variance, unvaried**2)))
+
+
+def robust_sd(response: np.ndarray) -> Any:
+    """From the median absolute deviation, which a few wild values do not move."""
+    seen = response[np.isfinite(response)]
+    return (1.4826 * np.median(np.abs(seen - np.median(seen))) if len(seen) else 0.0) or units(response).scale
 
 
 def unexplained(columns: Any, response: np.ndarray) -> np.ndarray:

@@ -1,0 +1,87 @@
+"""A stream of a ready-made regression whose first batch does not show the data's units."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import sparse
+
+import vmp
+
+
+def streamed(build, table, cuts, path, batch=lambda rows: rows):
+    """Saved and loaded before each batch."""
+    stream = vmp.Stream(build(table[: cuts[0]]), over="row")
+    for start, stop in zip(cuts, [*cuts[1:], len(table)]):
+        stream.save(path / "stream.vmp")
+        stream = vmp.Stream.load(path / "stream.vmp").update(batch(table[start:stop]))
+    return stream.posterior()
+
+
+def least_squares(table):
+    """The slope, its standard error and the noise's sd."""
+    (slope, intercept), covariance = np.polyfit(table.x, table.y, 1, cov=True)
+    return slope, covariance[0, 0] ** 0.5, np.std(table.y - intercept - slope * table.x)
+
+
+def tables():
+    x, noise = np.random.default_rng(0).normal(size=(2, 1500))
+    late = np.where(np.arange(1500) < 100, 0, 1e-3 * x)
+    return {
+        "zeros first": pd.DataFrame({"x": x, "y": np.maximum(0, 1000 * x + 500 * noise)}).sort_values("y"),
+        "zeros first, and small": pd.DataFrame({"x": x, "y": 1e-6 * np.maximum(0, x + noise)}).sort_values("y"),
+        "a covariate that varies late": pd.DataFrame({"x": late, "y": 3000 * late + noise}),
+    }
+
+
+@pytest.mark.parametrize("name", tables())
+def test_a_formula_gives_least_squares(name, tmp_path):
+    table = tables()[name]
+    fit = streamed(lambda rows: vmp.models.regression("y ~ x", rows), table, [100, 101, 500], tmp_path)
+    slope, error, noise = least_squares(table)
+    assert abs(fit["x"].mean - slope) < 0.1 * error
+    assert fit["x"].sd == pytest.approx(error, rel=0.02)
+    assert fit["noise_sd"].mean == pytest.approx(noise, rel=0.005)
+
+
+def test_sparse_covariates_follow_too(tmp_path):
+    def batch(rows):
+        return {"X": sparse.csr_array(rows[["x"]].to_numpy()), "y": rows.y.to_numpy()}
+
+    table = tables()["zeros first"]
+    fit = streamed(lambda rows: vmp.models.linear_mixed_model(**batch(rows), groups={}), table, [100], tmp_path, batch)
+    slope, error, _ = least_squares(table)
+    assert abs(fit["weights"].mean[0] - slope) < 0.1 * error
+
+
+def test_the_spread_of_groups_that_come_one_by_one(tmp_path):
+    rng = np.random.default_rng(0)
+    effects, group = 100 * rng.normal(size=30), np.repeat(np.arange(30), 20)
+    table = pd.DataFrame({"g": group, "y": effects[group] + rng.normal(size=600)})
+    table["x"] = rng.normal(size=600)
+    fit = streamed(lambda rows: vmp.models.regression("y ~ x + (1 | g)", rows), table, [20, 100], tmp_path)
+    assert fit["g_sd"].mean == pytest.approx(effects.std(ddof=1), rel=0.05)
+
+
+@pytest.mark.parametrize("name", ["x", "weights"])
+def test_the_callers_prior_stays(name, tmp_path):
+    def build(rows):
+        return vmp.models.regression("y ~ x", rows, priors={name: vmp.Normal(0, sd=1e-3)})
+
+    assert streamed(build, tables()["zeros first"], [100], tmp_path)["x"].sd == pytest.approx(1e-3, rel=1e-3)
+
+
+def test_a_loaded_stream_keeps_relevant_weights_on(tmp_path):
+    def batch(rows):
+        return {"X": rows[["x"]].to_numpy(), "y": rows.y.to_numpy()}
+
+    x, noise = np.random.default_rng(0).normal(size=(2, 1500))
+    table = pd.DataFrame({"x": x, "y": 20 * x + 13 * noise}).sort_values("y")
+    fit = streamed(lambda rows: vmp.models.ard_regression(**batch(rows)), table, [5, 100], tmp_path, batch)
+    slope, error, _ = least_squares(table)
+    assert abs(fit["weights"].mean[0] - slope) < 0.1 * error
+    assert fit.graph["p(relevance)"].factor.start == 1e-6
+
+
+def test_a_gammas_start_is_positive():
+    with pytest.raises(vmp.ModelError, match="start is a positive number"):
+        vmp.Gamma(1, rate=1, start=0)
