@@ -131,6 +131,14 @@ class StoredMessages(ABC):
     def _textbook(self) -> Any:
         return self.program.tensor(self.program.prepare(self.program.textbook_terms(self.node)), self.node.plates)
 
+    def match_beliefs(self) -> bool:
+        """Sets the messages from beliefs that another rule fitted. False if an update does as well."""
+        return False
+
+    def marginals(self) -> dict[str, np.ndarray]:
+        """By variable, those that it knows better than q does, as `Reshaped.sums`."""
+        return {}
+
     def first(self) -> Tables | None:
         """The tables to start from, where those it was made with would leave a prior improper."""
         return None

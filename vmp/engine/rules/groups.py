@@ -221,7 +221,7 @@ class GroupQuadrature(ExpectationPropagation):
     def corrections(self) -> np.ndarray:
         return self._integral().gained.reshape(self.shape)
 
-    def match_beliefs(self) -> None:
+    def match_beliefs(self) -> bool:
         """Sets the messages to VMP's for the beliefs as they are, which starts them warm."""
         (edge,) = self._edges
         mean, variance = (x.ravel() for x in edge.moments())
@@ -230,3 +230,4 @@ class GroupQuadrature(ExpectationPropagation):
         curvature = np.maximum(curvature, 0.0)
         site = np.stack([slope + curvature * mean, curvature]).reshape(1, 2, *self.shape)
         self.commit([np.where(self._likelihood.applies, site, 0.0)])
+        return True

@@ -163,9 +163,10 @@ class LocalScales(ExpectationPropagation):
     def first(self) -> Tables | None:
         return None
 
-    def match_beliefs(self) -> None:
+    def match_beliefs(self) -> bool:
         """Starts every coordinate from the same spread, since mean-field q's choices among them may be of noise."""
         (edge,), square = self._edges, self._square()
         known = (self._known() + edge.origin())[0]
         precision = 1 / np.maximum(square, np.median(square) + 0.1 * square.mean())
         self.commit([np.stack(np.broadcast_arrays(-precision * known, precision))[None]])
+        return True

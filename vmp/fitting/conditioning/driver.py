@@ -154,7 +154,8 @@ def _refitted(
         return fit
     inner.take_beliefs(engine)
     for block in (block for block in inner.blocks if block.factor and block.factor.name in rules):
-        getattr(inner.stored(block), "match_beliefs", partial(inner.update, block))()
+        if not inner.stored(block).match_beliefs():
+            inner.update(block)
     if chosen:
         return integrated(fit, inner, graph, together, settings, _POINTS[work(engine) <= SMALL], copies)
     converge(inner, settings)
@@ -166,7 +167,7 @@ def _refitted(
 def _shapes(engine: Core) -> dict[str, np.ndarray]:
     """The marginals that stored messages know better than q does."""
     rules = (engine.stored(block) for block in engine.blocks if block.factor)
-    return {name: x for rule in rules for name, x in getattr(rule, "marginals", dict)().items()}
+    return {name: x for rule in rules for name, x in rule.marginals().items()}
 
 
 def integrated(

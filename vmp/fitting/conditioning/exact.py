@@ -133,9 +133,13 @@ class Exact:
         points = np.hstack(blocks)
         return points[np.isfinite(points).all(1)]
 
+    def log_joint(self, coordinates: np.ndarray) -> np.ndarray:
+        """Of the data and the values at some of the space's coordinates."""
+        return self._log_factors(self._values(coordinates))[:, 0]
+
     def log_density(self, points: np.ndarray) -> np.ndarray:
         points, logs = self.in_space(points)
-        logs += self._log_factors(self._values(points))[:, 0]
+        logs += self.log_joint(points)
         return np.nan_to_num(logs + self.space.log_jacobian(points), nan=-np.inf, posinf=-np.inf, neginf=-np.inf)
 
 

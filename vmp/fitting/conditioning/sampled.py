@@ -100,7 +100,7 @@ def _as_fit(exact: Exact, found: Sample, reason: str) -> Fit:
     count = _PARTS[exact.gate is not None]
     chosen, weights = cloud[representatives(cloud, found.masses, count)], np.full(count, 1 / count)
     points = ExactPoints.of(fit.graph, exact.space.values(chosen))
-    parts = [PointFit(points, position, evidence) for position in range(count)]
+    parts = [PointFit(points, position, float(log)) for position, log in enumerate(exact.log_joint(chosen))]
     mixture = FitMixture(fit.graph, parts, np.log(weights), Cloud(exact.space, cloud, found.masses, chosen, weights))
     return ConditionedFit(fit, mixture, dict.fromkeys(mixture.names, reason), evidence, stop_reason="converged")
 
