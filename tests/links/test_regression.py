@@ -190,3 +190,17 @@ def test_a_wide_softmax_in_one_pass_gives_the_maximum_likelihood_fit():
     fit, peer = vmp.infer(vmp.models.softmax_regression(X, y)), sm.MNLogit(y, sm.add_constant(X)).fit(disp=False)
     assert (np.abs(fit["weights"].mean - peer.params[1:]) < 0.1 * peer.bse[1:]).all()
     np.testing.assert_allclose(fit["weights"].sd, peer.bse[1:], rtol=0.01)
+
+
+def test_a_median_regression_may_start_on_a_response():
+    """Its weights start at 0, which is the kink of that row."""
+
+    def weights(first):
+        rng, g = np.random.default_rng(0), vmp.FactorGraph()
+        X, row = rng.normal(size=(200, 4)), g.plate("row", 200)
+        mean = g.data("X", X, row) @ g.add("w", vmp.Normal(np.zeros(4), sd=10))
+        g.add("y", vmp.Laplace(mean, scale=1), row, np.r_[first, (X.sum(1) + rng.normal(size=200))[1:]])
+        found = vmp.infer(g)["w"]
+        return found.mean, found.sd
+
+    np.testing.assert_allclose(weights(0.0), weights(1e-3), rtol=1e-2)

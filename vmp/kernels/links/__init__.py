@@ -110,6 +110,8 @@ def absolute(gaussian: Moments) -> tuple[np.ndarray, Moments]:
     bell, slope = np.exp(-0.5 * ratio * ratio) * (2 / np.pi) ** 0.5, erf(ratio * 0.5**0.5)
     exact, bound = (sd * bell + mean * slope, slope, 0.5 * bell / sd), (root, mean / root, 0.5 / root)
     value, by_mean, by_variance = (x + _TRACE * (y - x) for x, y in zip(exact, bound))
+    if (on_kink := mean == 0).any():  # as a start's point may be, whose curvature would swamp every other row's
+        by_variance = np.where(on_kink & (sd < 1e-9 * (widest := root.max())), 0.5 / widest, by_variance)
     return value, (by_mean, by_variance)
 
 
