@@ -244,3 +244,13 @@ def test_the_rating_pass_is_the_dense_algebra(rng, rank):
         logdet -= np.linalg.slogdet(precision[:-1, :-1])[1]
     np.testing.assert_allclose(rating_pass.unpacked(sums, rank)[0], expected, atol=1e-12)
     assert logdet == pytest.approx(0, abs=1e-9)
+
+
+def test_scores_with_a_correlated_prior_converge():
+    rng, g = np.random.default_rng(0), vmp.FactorGraph()
+    X = 2 * rng.normal(size=(30, 2)) @ rng.normal(size=(2, 7)) + rng.normal(size=(30, 7))
+    row, column = g.plate("row", 30), g.plate("column", 7)
+    loadings = g.add("w", vmp.Normal(0, precision=g.add("a", vmp.Gamma(np.full(3, 0.01), rate=0.01))), column)
+    scores = g.add("z", vmp.MultivariateNormal(np.zeros(3), cov=np.eye(3) + 0.5), row)
+    g.add("x", vmp.Normal(scores @ loadings, precision=g.add("s", vmp.Gamma(1, rate=1))), (row, column), X)
+    assert vmp.infer(g, max_sweeps=200).converged

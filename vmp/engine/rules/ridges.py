@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from ...families import Gamma, Gaussian
+from ...graph.evaluate import evaluate
 from ...graph.expansion.axes import Axis
 from ...graph.expansion.expectation import expected
 from ...graph.expansion.polynomial import Polynomial, Table, Term, product, summed
@@ -66,7 +67,7 @@ class Components(NamedTuple):
         scores, loadings = sorted(sides, key=lambda x: len(learned[x]))
         if learned[scores] or [(x.plates, x.shape) for x in learned[loadings]] != [((), loadings.shape)]:
             return None
-        if any(x.is_discrete and x.observed is None for x in graph.variables):
+        if any(x.is_discrete and x.observed is None for x in graph.variables) or _is_tilted(graph.densities(scores)[0]):
             return None
         centred = any(x.observed is None and x.plates == loadings.plates for x in node.parents if x is not loadings)
         return cls(scores, loadings, learned[loadings][0], PRECISION_POWERS[traits.spread[1]], centred)
@@ -77,6 +78,13 @@ def _is_side(x: Any, graph: FactorGraph) -> bool:
         return False
     is_plain = len(x.plates) == 1 and graph.groups.of(x) is None and x not in graph.groups.chains
     return is_plain and len(graph.factors_of(x)) == 2 == 1 + len(graph.densities(x))
+
+
+def _is_tilted(prior: FactorNode) -> bool:
+    """Whether it correlates the scores. The messages would then turn the components for ever."""
+    if not (traits := traits_of(prior)).correlated:
+        return False
+    return not traits.spread or bool(np.triu(evaluate(prior.factor.arguments[traits.spread[0]]), 1).any())
 
 
 class Ridges(StoredMessages):
