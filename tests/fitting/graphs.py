@@ -70,8 +70,7 @@ def crossed(rows=3000, seed=0, unit=1.0):
     return g
 
 
-def low_rank(rows=100, columns=10, rank=4, seed=0):
+def low_rank(rows=100, columns=10, rank=4, seed=0, gaps=0.0):
     rng = np.random.default_rng(seed)
-    return vmp.models.pca(
-        rng.normal(size=(rows, 2)) @ rng.normal(size=(2, columns)) + rng.normal(size=(rows, columns)), rank
-    )
+    X = rng.normal(size=(rows, 2)) @ rng.normal(size=(2, columns)) + rng.normal(size=(rows, columns))
+    return vmp.models.pca(np.where(rng.random(X.shape) < gaps, np.nan, X), rank)

@@ -10,7 +10,7 @@ from vmp.fitting.starts.clustering import embedded_counts, shares
 
 from . import graphs
 
-SLOW = {"overlapping": graphs.overlapping, "crossed": graphs.crossed, "low rank": graphs.low_rank}
+SLOW = {"overlapping": graphs.overlapping, "crossed": graphs.crossed, "low rank": lambda: graphs.low_rank(gaps=0.2)}
 
 
 @pytest.mark.parametrize("name", SLOW)

@@ -74,7 +74,7 @@ class Replicas:
         self._copies = [_Copies(qfactor, Plate(count)) for qfactor in form.qfactors]
         self._moments = {key: np.repeat(x.moment(key, ())[None], count, 0) for x in form.qfactors for key in x.inboxes}
         self._tables = self._before = self._gate_messages()
-        self._streaks, self.elbos = np.zeros(count), np.full(count, -np.inf)
+        self._streaks, self.elbos = np.zeros(count, int), np.full(count, -np.inf)
 
     def _gate_messages(self) -> np.ndarray:
         form, shape = self.form, (self.count, self.form.states, -1)
@@ -98,11 +98,18 @@ class Replicas:
             own[position] = parent.moments[key]
 
     @np.errstate(all="ignore")
-    def sweep(self, new: Mapping[int, tuple[Replica | None, np.ndarray]]) -> None:
-        """`new` sets some replicas instead: each from a parent, with memberships (K, N) that need not add up to 1."""
+    def sweep(self, new: Mapping[int, tuple[Replica | None, np.ndarray]], coldness: np.ndarray | None = None) -> None:
+        """`new` sets some replicas instead: each from a parent, with memberships (K, N) that need not add up to 1.
+
+        `coldness` (S,) multiplies each gate's logits.
+        """
+        if coldness is not None:
+            self._streaks *= coldness == 1
         if len(new) < self.count:
             momentum = (self._streaks / (self._streaks + 2))[:, None, None]
             tables = self._tables + momentum * np.clip(self._tables - self._before, -1e30, 1e30)
+            if coldness is not None:
+                tables *= coldness[:, None, None]
             logs, sums = self.data.update(tables)
             entropies = logs - np.einsum("skf,skf->s", tables, sums)
         else:

@@ -32,13 +32,20 @@ def _common_values(rows: np.ndarray) -> np.ndarray:
 
 
 class Mutator:
-    """`features` describe the elements. Those of a chain are `in_sequence`. With `swaps`, labels matter."""
+    """`features` describe the elements. Those of a chain are `in_sequence`. With `swaps`, labels matter.
 
-    def __init__(self, features: Features, states: int, in_sequence: bool, swaps: bool, rng: Any) -> None:
+    `pliancy`, up to 1, says how much call there is to free elements from components that have bent to them.
+    """
+
+    def __init__(
+        self, features: Features, states: int, in_sequence: bool, swaps: bool, pliancy: float, rng: Any
+    ) -> None:
         self._columns, rows = features.rows, features.compact
         self._ties = _common_values(features.rows if features.measured else rows[:0])
         unused = {"swap": not swaps, "tie": not len(self._ties)}
-        kinds = {kind: share for kind, share in T.MUTATIONS.items() if not unused.get(kind)}
+        kinds = {kind: float(share) for kind, share in T.MUTATIONS.items() if not unused.get(kind)}
+        kinds["forget"] *= pliancy
+        self.pliancy = pliancy
         self._kinds, self._shares = [getattr(self, f"_{kind}") for kind in kinds], np.array([*kinds.values()])
         self._rows, self._states, self._rng = rows, states, rng
         self._widths = [width for width in _WIDTHS if in_sequence and 4 * width < len(rows)]
@@ -190,11 +197,18 @@ class Mutator:
             probs = self._given(probs, other.probs[state])
         return probs
 
-    def _shake(self, parent: Replica, masses: np.ndarray) -> np.ndarray:
-        """In many dimensions a component bends to each of its own points, which then never leave it."""
-        size = len(self._rows)
-        chosen = self._rng.random(size) < 0.6 * 10 ** -self._rng.random()
-        return parent.probs[:, np.where(chosen, self._rng.integers(size, size=size), np.arange(size))]
+    def _forget(self, parent: Replica, masses: np.ndarray) -> np.ndarray:
+        """In many dimensions a component bends to each of its own points, which then never leave it.
+
+        So some sit out one update: those that fit their clusters worst, those on the borders, or any.
+        """
+        way, (second, best) = self._rng.random(), np.sort(parent.logits, 0)[[-min(self._states, 2), -1]]
+        if way < 0.5:
+            safety = best - (parent.probs @ best / (masses + 1e-9)) @ parent.probs
+        else:
+            safety = best - second if way < 0.8 else self._rng.random(len(best))
+        count = int(len(best) * self._rng.uniform(0.05, 0.6))
+        return parent.probs * (safety >= np.partition(safety, count)[count])
 
     def _melt(self, parent: Replica, masses: np.ndarray) -> np.ndarray:
         """The memberships at a higher temperature, which frees the elements on the clusters' edges."""

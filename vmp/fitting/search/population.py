@@ -108,8 +108,12 @@ class Population:
                 else:
                     break
                 self._owners[place], self._ages[place], new[place] = line, 0, (line.best, probs)
+                if (
+                    line.best and self._rng.random() < T.WARMED * self._mutator.pliancy
+                ):  # its age counts from when it has cooled
+                    self._ages[place] = -T.COOLING
             if not any(self._owners):
                 return
-            self._replicas.sweep(new)
+            self._replicas.sweep(new, T.WARMEST ** (np.minimum(self._ages - 1, 0) / -T.COOLING))
             self.sweeps += 1
             self._review(min(most_sweeps, T.LONGEST if mutates else T.LAST))

@@ -79,11 +79,16 @@ class _Stage:
         self.given = 1.0 * (labels[sample.rows] == np.arange(form.states)[:, None])
         self.swaps = swaps = not replicas.are_exchangeable(self.given)
         seen = Features(features.rows[sample.rows], features.measured)
-        self.mutator = Mutator(seen, form.states, form.is_chain, swaps, rng)
+        self.mutator = Mutator(seen, form.states, form.is_chain, swaps, min(_pliancy(form, size), 1), rng)
         self.population = Population(replicas, self.mutator, self.margin, rng)
 
     def evolve(self, starts: int, patience: float, most_sweeps: int) -> None:
         self.population.evolve(islice(chain([self.given], self.mutator.starts()), starts), patience, most_sweeps)
+
+
+def _pliancy(form: Form, size: int) -> float:
+    """How far components can bend to their own elements, among so many. From 1 up, optima multiply."""
+    return min(T.ROWS_FOR_A_PARAMETER * form.states * form.width / size, T.MOST_PLIANT)
 
 
 def _work(form: Form, size: int) -> float:
@@ -118,7 +123,7 @@ def explore(engine: Engine, starts: int | None, moves: bool, most_sweeps: int) -
             return None
         stage = staged(size, T.PLACES)
     count = starts or T.STARTS
-    effort = max(count / T.STARTS, 1)
+    effort = max(count / T.STARTS, 1) * max(_pliancy(form, size), 1)
     patience = moves * T.PATIENCE * min(form.states, T.THOROUGH_STATES) * effort
     patience *= max(min(T.FEW_ELEMENTS / length, 1), 0.5) if size == length else 0.7
     affordable = (T.BUDGET + T.BUDGET_SWEEPS * _work(form, length)) / (T.PLACES * _work(form, size))
