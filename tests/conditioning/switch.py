@@ -8,5 +8,5 @@ from vmp.fitting.conditioning import driver
 @pytest.fixture
 def unconditioned(monkeypatch):
     monkeypatch.setattr(driver, "global_choices", lambda engine: [])
-    monkeypatch.setattr(driver, "of_any_shape", lambda fit, engine: None)
+    monkeypatch.setattr(driver, "of_any_shape", lambda *_: None)
     monkeypatch.setattr(driver, "has_one_optimum", lambda engine: False)

@@ -56,6 +56,6 @@ def test_a_rank_that_could_only_cost_time_is_refused():
 
 def test_units_are_the_same_by_either_route():
     values = np.random.default_rng(0).normal(size=(50, 3))
-    near, far = vmp.graph.data.scaling.units(values + 3), vmp.models.scaling.units(values + 300)
+    near, far = vmp.graph.data.scaling.units(values + 3), vmp.graph.data.scaling.units(values + 300)
     np.testing.assert_allclose([near.centre - 3, far.centre - 300], [values.mean(0)] * 2, atol=1e-12)
     np.testing.assert_allclose([near.scale, far.scale], [values.std(0)] * 2, rtol=1e-12)
