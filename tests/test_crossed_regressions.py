@@ -14,6 +14,7 @@ from tests.random_regressions import POSITIVE, RandomRegression
 
 pytestmark = pytest.mark.filterwarnings("error")
 SEEDS = [1, 2, 5, 7, 9, 16, 44, 63, 1221]
+DRAWS = 60_000 if "VMP_CROSSED" in os.environ else 12_000  # with fewer, the oracle misses some seeds' tails
 if "VMP_CROSSED" in os.environ:
     SEEDS = list(range(*map(int, os.environ["VMP_CROSSED"].split(":"))))
 
@@ -23,7 +24,7 @@ def test_the_answer_is_the_posterior(seed, tmp_path, monkeypatch):
     if seed >= POSITIVE and seed % 2:  # groups are integrated by quadrature, as those with few rows are
         monkeypatch.setattr("vmp.fitting.conditioning.links._BIAS", {True: 0.0})
     model = RandomRegression(seed)
-    fit, exact = vmp.infer(model.graph(), **model.options), model.posterior(12_000)
+    fit, exact = vmp.infer(model.graph(), **model.options), model.posterior(DRAWS)
     errors, evidence = model.errors(fit, exact), exact[2]
     assert fit.converged and fit.elbo < evidence + 0.1, model
     assert max(errors.values()) < 0.3 and fit.log_evidence == approx(evidence, abs=0.25), model

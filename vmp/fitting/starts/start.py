@@ -211,7 +211,8 @@ class Start:
         mixed = {gate: x for gate in gates if (x := self.features.get(gate)) is not None and x.shares is not None}
         for gate, features in mixed.items():
             shares: Any = self._qfactor(features.shares).belief  # type: ignore[arg-type]
-            labels = shares.mean.argmax(-1).ravel()[features.groups].reshape(sizes(gate.plates))
+            likeliest = shares.mean.argmax(-1) if shares.family.shape else 1 * (shares.mean > 0.5)  # or of a Beta
+            labels = likeliest.ravel()[features.groups].reshape(sizes(gate.plates))
             self.engine.assign(self._qfactor(gate), self._qfactor(gate).with_states(gate, labels))
         self.update(v for v in self.latent if mixed and not isinstance(v.family, Discrete))
 
