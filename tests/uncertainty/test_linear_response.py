@@ -295,3 +295,18 @@ def test_components_that_no_row_hesitates_over_are_left_out(collapsed, monkeypat
     assert_agrees(fit, "precision", *refitted(fit, "precision", ["mean", "precision", "weights"]))
     growth, far = fit.linear_response("mean").sd[:, 0] / fit["mean"].sd[:, 0], fit["mean"].mean[:, 1] > 20
     assert (growth[far] == 1).all() and (growth[~far] > 1.05).all()
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+def test_a_weakly_identified_noise_is_not_taken_for_a_rotation(seed):
+    rng = np.random.default_rng(seed)
+    scores, loadings = rng.normal(size=(5000, 2)), rng.normal(size=(2, 6))
+    fit = vmp.infer(vmp.models.factor_analysis(scores @ loadings + 0.6 * rng.normal(size=(5000, 6)), 2))
+
+    # Fisher's information, from how the data's covariance changes with each noise variance and each loading.
+    changes = [np.diag(unit) for unit in np.eye(6)]
+    changes += [np.outer(unit, row) + np.outer(row, unit) for unit in np.eye(6) for row in loadings]
+    whitened = np.linalg.solve(loadings.T @ loadings + 0.36 * np.eye(6), np.array(changes))
+    information = 5000 / 2 * np.einsum("aij,bji->ab", whitened, whitened)
+    expected = np.sqrt(np.diag(np.linalg.pinv(information, 1e-10))[:6]) / 0.36
+    assert_allclose(fit["noise"].sd / fit["noise"].mean, expected, rtol=0.06)

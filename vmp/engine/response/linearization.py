@@ -7,15 +7,15 @@ import numpy as np
 from ...errors import ModelError, NumericalError
 from ...graph.data.arrays import require_memory
 from ...graph.factor_graph import FactorGraph
+from ...graph.nodes import Variable
 from ...kernels.threads import using_threads
 from ..core import State
 from ..products import products
 from ..program import Program
 from ..rules.kinds import Rules
 from .plan import Plan, Planning, Target, mean_keys
-from .solve import Correction, System, solve
+from .solve import RESOLVED, Correction, System, solve
 
-_RESOLVED = 1e-9  # a smaller curvature is lost in the differences' error
 _STATIONARY, _EACH = 1e-2, 1e-5  # nats that one update may still gain; and for each coordinate of a converged run
 
 
@@ -40,9 +40,17 @@ class Linearization:
             gain = self._require_stationary()
             # Rotating a product of Gaussians can leave the ELBO as it is. Short of the very optimum, that direction
             # has a curvature of about the gradient's size.
-            flat = max(1e-6, math.sqrt(2 * gain)) if products(self._program) else _RESOLVED
+            turning = {variable for product in products(self._program) for variable in product}
+            flat = max(1e-6, math.sqrt(2 * gain)) if turning else RESOLVED
+            invariant = [bool(turning) and x.variable not in turning and self._is_leaf(x.variable) for x in targets]
             variances = np.concatenate([np.nan_to_num(np.ravel(x.marginal.var), posinf=0.0) for x in targets])
-            return solve(System(self._program, plan, targets), variances, flat, 2 * budget)
+            system = System(self._program, plan, targets)
+            return solve(system, variances, flat, np.repeat(invariant, [x.size for x in targets]), 2 * budget)
+
+    def _is_leaf(self, variable: Variable) -> bool:
+        """Whether all its children are observed, as those of a noise are."""
+        outs = (node.out for node in self._program.graph.factors_of(variable))
+        return all(out is variable or (out is not None and out.observed is not None) for out in outs)
 
     def _require_stationary(self) -> float:
         """What updates would still gain."""

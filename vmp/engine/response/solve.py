@@ -23,6 +23,7 @@ from .variation import Basis, Coordinates, Variation, dimension, moving, whitene
 _AT_ONCE = 2**22  # entries
 _TOLERANCE = 1e-5  # of a variance, at the most; less where the curvature is known more finely
 _SADDLE = -1e-2
+RESOLVED = 1e-9  # a smaller curvature is lost in the differences' error
 
 
 class TooSlow(ModelError):
@@ -200,8 +201,11 @@ def _diagonalised(matrix: np.ndarray, gram: np.ndarray | None, flat: float) -> t
     return np.where(values == 0, flat, values), vectors
 
 
-def solve(system: System, variances: np.ndarray, flat: float, budget: float) -> Correction:
-    """`variances` are q's own. An eigenvalue of I - T under `flat` counts as zero."""
+def solve(system: System, variances: np.ndarray, flat: float, invariant: np.ndarray, budget: float) -> Correction:
+    """`variances` are q's own. An eigenvalue of I - T under `flat` may belong to a symmetry, and counts as zero.
+
+    No symmetry moves the `invariant` coordinates, so for them it is a direction that the data holds weakly.
+    """
     block, own = system.seeds()
     added, doubt, earlier = own[:0], np.zeros(system.answers), list[Basis]()
     means, lost, gram, quiet, tolerance = own, np.zeros(()), None, 0, min(flat / 10, _TOLERANCE)
@@ -213,8 +217,9 @@ def solve(system: System, variances: np.ndarray, flat: float, budget: float) -> 
         values, vectors = _diagonalised(np.eye(len(coupling)) - 0.5 * (coupling + coupling.T) - lost, gram, flat)
         along = _inner((means + through).T, vectors.T).T
         rows = along / np.sqrt(np.abs(values))[:, None]
-        doubt += (rows[values <= flat] ** 2).sum(0)
-        added = np.concatenate([added, rows[values > flat]])
+        counted = (values > flat)[:, None] | (np.abs(values) > RESOLVED)[:, None] & invariant
+        doubt += (rows**2).sum(0, where=~counted)
+        added = np.concatenate([added, (rows * counted)[counted.any(1)]])
         if len(added) > 2 * system.answers + 32:
             added = np.asarray(np.linalg.qr(added, "r"))
         quiet = quiet + 1 if ((rows**2).sum(0) <= tolerance * (variances + (added**2).sum(0))).all() else 0
