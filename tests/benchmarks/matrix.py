@@ -5,6 +5,7 @@ The first cell to use a kernel includes its compilation.
 """
 
 import argparse
+import gc
 import importlib.util
 import resource
 import signal
@@ -319,9 +320,9 @@ class OutOfTime(BaseException):
 
 
 def _out_of_time(_, frame):
-    """An import or a compilation must not be cut short. The timer comes round again."""
+    """An import, a compilation or a callback must not be cut short. The timer comes round again."""
     callers = (caller.f_globals.get("__name__", "") for caller, _ in traceback.walk_stack(frame))
-    if not any(name.startswith(("numba", "importlib")) for name in callers):
+    if not any(name.startswith(("numba", "importlib", "weakref")) for name in callers):
         raise OutOfTime
 
 
@@ -371,6 +372,7 @@ def run(models=tuple(PROBLEMS), shapes=tuple(SHAPES), cells=tuple(CELLS), cap=CA
         print(f"\n{title:34}" + "".join(f"{name:>11}" for name in chosen), flush=True)
         for model in models:
             problem, got = PROBLEMS[model](np.random.default_rng(0), *SHAPES[shape]), Results()
+            gc.collect()  # the last model's engines are cycles, and would count against this one's memory
             with tempfile.TemporaryDirectory() as folder:
                 found = {name: run_cell(name, problem, got, Path(folder, "fit.vmp"), cap, clock) for name in chosen}
             notes = [f"    {name} {note}" for name, (_, note) in found.items() if note]
