@@ -319,6 +319,6 @@ def test_mixed_membership_of_two_kinds_by_a_beta():
     g, ends = vmp.FactorGraph(), np.nonzero(1 - np.eye(12))
     link, share = g.plate("link", len(ends[0])), g.add("share", vmp.Beta(0.3, 0.3), g.plate("node", 12))
     a, b = (g.add(f"{x} kind", vmp.Bernoulli(share[g.data(x, end, link)]), link) for x, end in zip("ab", ends))
-    mean = g.data("mean", [[3.0, 0.0], [0.0, 3.0]], (g.plate("from", 2), g.plate("to", 2)))[a, b]
+    mean = g.add("mean", vmp.Normal(0, sd=3), (g.plate("from", 2), g.plate("to", 2)))[a, b]
     g.add("y", vmp.Normal(mean, sd=1), link, observed=rng.normal(3 * (kind[ends[0]] == kind[ends[1]])))
     assert abs(np.corrcoef(vmp.infer(g)["share"].mean, kind)[0, 1]) > 0.99
