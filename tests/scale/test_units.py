@@ -1,4 +1,4 @@
-"""A stream of a ready-made regression whose first batch does not show the data's units."""
+"""A stream of a ready-made model whose first batch does not show the data's units."""
 
 import numpy as np
 import pandas as pd
@@ -8,9 +8,9 @@ from scipy import sparse
 import vmp
 
 
-def streamed(build, table, cuts, path, batch=lambda rows: rows):
+def streamed(build, table, cuts, path, batch=lambda rows: rows, over="row"):
     """Saved and loaded before each batch."""
-    stream = vmp.Stream(build(table[: cuts[0]]), over="row")
+    stream = vmp.Stream(build(table[: cuts[0]]), over)
     for start, stop in zip(cuts, [*cuts[1:], len(table)]):
         stream.save(path / "stream.vmp")
         stream = vmp.Stream.load(path / "stream.vmp").update(batch(table[start:stop]))
@@ -80,6 +80,38 @@ def test_a_loaded_stream_keeps_relevant_weights_on(tmp_path):
     slope, error, _ = least_squares(table)
     assert abs(fit["weights"].mean[0] - slope) < 0.1 * error
     assert fit.graph["p(relevance)"].factor.start == 1e-6
+
+
+def test_a_series_that_starts_flat(tmp_path):
+    steps, noise = np.random.default_rng(0).normal(size=(2, 600))
+    y = np.append(np.zeros(3), np.cumsum(100 * steps) + 200 * noise)
+    fit = streamed(vmp.models.local_level, y, [3, 4, 100], tmp_path, lambda y: {"y": y}, "time")
+    # The steps' covariance at lag 1 is minus the noise's variance.
+    assert fit["noise_sd"].mean == pytest.approx((-np.mean(np.diff(y)[1:] * np.diff(y)[:-1])) ** 0.5, rel=0.1)
+    assert fit["drift_sd"].mean == pytest.approx(100, rel=0.2)
+
+
+@pytest.mark.parametrize("model", [vmp.models.pca, vmp.models.factor_analysis])
+def test_a_sorted_table_keeps_its_mean(model, tmp_path):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(600, 1)) * np.arange(3, 7) + 0.3 * rng.normal(size=(600, 4))
+    X = X[np.argsort(X[:, 0])]
+    fit = streamed(lambda x: model(x, 1), X, [6, 100], tmp_path, lambda x: {"x": x})
+    assert (abs(fit["mean"].mean - X.mean(0)) < 0.3 * X.std(0) / 600**0.5).all()
+
+
+def test_classes_that_are_listed_may_come_late(tmp_path):
+    def batch(rows):
+        return {"X": rows[["x"]].to_numpy(), "y": rows.y.to_numpy()}
+
+    def build(rows):
+        return vmp.models.softmax_regression(**batch(rows), classes=["a", "b", "c"])
+
+    table = pd.DataFrame({"x": np.arange(600.0) % 2, "y": np.repeat(["a", "b", "c"], [100, 200, 300])})
+    fit = streamed(build, table, [50, 200], tmp_path, batch)
+    assert fit.predict("y", {"X": [[0.5]]}).probs[0] == pytest.approx([1 / 6, 2 / 6, 3 / 6], abs=0.005)
+    with pytest.raises(vmp.DataError, match="'c'"):
+        vmp.models.softmax_regression(**batch(table), classes=["a", "b"])
 
 
 def test_a_gammas_start_is_positive():

@@ -10,7 +10,7 @@ from ..graph.data.scaling import units
 from ..graph.data.tables import together
 from ..graph.factor_graph import FactorGraph
 from .inputs import count_table, distinct, numeric, require_size, row_data, stays_lazy, table
-from .priors import Priors, add_spread, weak_precision, with_priors
+from .priors import Priors, add_spread, record_centre, weak_precision, with_priors
 
 _MOST_ENTRIES = 10**7  # of covariances; up to here a needless rank is only switched off
 
@@ -104,7 +104,7 @@ def _linear_factors(X: Any, rank: int, priors: Priors, by_column: bool) -> Facto
     mean = g.add("mean", Normal(centre, sd=scale), plates=column)
     scores = g.add("scores", Normal(np.zeros(rank), sd=1), plates=row)
     g.add("x", Normal(scores @ loadings + mean, **noise), plates=(row, column), observed=X)
-    return with_priors(g, priors)
+    return with_priors(record_centre(g, "x"), priors)
 
 
 @stays_lazy("pair", "user", "item", "rating", labels=["user", "item"])
@@ -171,7 +171,7 @@ def matrix_factorization(
     sensitivity = effect("sensitivity", users, 0.3, floor=0.1, centre=1.0)
     expected = mean + user_bias[who] + sensitivity[who] * item_bias[what] + taste[who] @ traits[what]
     g.add("rating", Normal(expected, **noise), plates=pair, observed=rating)
-    return with_priors(g, priors)
+    return with_priors(record_centre(g, "rating"), priors)
 
 
 def _without_wild(values: np.ndarray) -> np.ndarray:

@@ -102,7 +102,9 @@ def _per_row(g: FactorGraph, name: str, given: Table) -> Any:
 
 
 @stays_lazy("row", "X", "y", labels=["y"])
-def softmax_regression(X: Any, y: Any, *, prior_sd: float = REACH, priors: Priors = None) -> FactorGraph:
+def softmax_regression(
+    X: Any, y: Any, *, classes: Any = None, prior_sd: float = REACH, priors: Priors = None
+) -> FactorGraph:
     """Multinomial logistic regression.
 
     Parameters
@@ -111,6 +113,8 @@ def softmax_regression(X: Any, y: Any, *, prior_sd: float = REACH, priors: Prior
         Complete covariates, dense or sparse, without a column of ones.
     y : (rows,)
         Labels of any type, with None where missing. The plate `classes` lists them, sorted.
+    classes : sequence, optional
+        All the labels, if `y` lacks some, as the first batch of a stream may.
     prior_sd
         As for `glm`, on the log odds of any class against any other.
     priors : dict, optional
@@ -132,9 +136,10 @@ def softmax_regression(X: Any, y: Any, *, prior_sd: float = REACH, priors: Prior
     rows, given = together({"X": design_table("X", X, ("row", "feature")), "y": y})
     X, y = given["X"], given.get("y")
     g = FactorGraph()
-    row, classes = g.plate("row", rows), g.plate("classes", categories("y", y))
+    name, labels = ("y", y) if classes is None else ("classes", classes)
+    row, classes = g.plate("row", rows), g.plate("classes", categories(name, labels))
     if len(classes) < 2:
-        raise DataError(f"'y' holds {len(classes)} distinct labels, and needs two or more.")
+        raise DataError(f"{name!r} holds {len(classes)} distinct labels, and needs two or more.")
     require_memory(4 * ((X.shape[1] + 1) * len(classes)) ** 2, f"a regression on the {len(classes):,} classes of 'y'")
     data, later = row_data(g, "X", X), np.eye(len(classes))[1:]
     features, inputs, intercept = add_intercept(g, data, (len(later),))

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..errors import ModelError
 from ..factors import LKJ, Exponential, Gamma, HuangWand, NoisePrior
-from ..graph.data.scaling import NO_UNIT, NOISE_UNIT, REACH_UNIT, SPREAD_UNIT
+from ..graph.data.scaling import CENTRE_UNIT, NO_UNIT, NOISE_UNIT, REACH_UNIT, SPREAD_UNIT, signature
 from ..graph.expressions import Constant
 from ..graph.factor import Distribution
 from ..graph.factor_graph import FactorGraph
@@ -38,12 +38,12 @@ def with_priors(g: FactorGraph, priors: Priors) -> FactorGraph:
 def record_units(
     g: FactorGraph, response: str, spread: str | None, logged: bool = False, others: Any = (), given: Any = ()
 ) -> FactorGraph:
-    """Notes the unit of each default prior of a regression, so that a stream can follow its later rows.
+    """Notes the unit of each default prior of a regression or a series, so that a stream can follow its later rows.
 
     `spread` says how a real response's was measured. Variables with a prefix among `others` do not share its units,
     and the weights at the positions `given` have the caller's prior.
     """
-    covariates = "X" if "X" in g.nodes and response != "X" else None
+    covariates = "X" if "X" in g.nodes and response != "X" and spread != "steps" else None
     width = int(np.prod(g["X"].shape)) if covariates else 0
     named: dict[str, Any] = {"intercept": REACH_UNIT, "level": REACH_UNIT, "weights": np.arange(width)}
     named["weights"][list(given)] = NO_UNIT
@@ -51,13 +51,20 @@ def record_units(
     spreads = {Exponential: ("rate", SPREAD_UNIT, -1), HuangWand: ("scale", SPREAD_UNIT, 1)}
     spreads[NoisePrior] = "mean", NOISE_UNIT, 1
     priors = {}
-    for name, prior in ((x.out.name, x.factor) for x in g.factors if x.out is not None):
+    for name, prior in ((x.out.name, x.factor) for x in g.factors if x.out is not None and not x.steps):
         if name in named or (type(prior) in spreads and not name.startswith(tuple(others))):
             port, unit, power = ("sd", named[name], 1) if name in named else spreads[type(prior)]
             if isinstance(value := prior.arguments.get(port), Constant) and name != response:
                 unit = np.reshape(unit, value.shape[:1] + (1,) * (len(value.shape) - 1)) if np.ndim(unit) else unit
-                priors[name] = [port, value.values, np.broadcast_to(unit, value.shape).copy(), power]
+                priors[name] = [port, signature(value), np.broadcast_to(unit, value.shape).copy(), power]
     g.scaled = {"response": response, "covariates": covariates, "spread": spread, "logged": logged, "priors": priors}
+    return g
+
+
+def record_centre(g: FactorGraph, table: str) -> FactorGraph:
+    """As `record_units`, for a model whose `mean` has a Normal prior about the average of that table or column."""
+    prior = ["sd", signature(g["p(mean)"].factor.arguments["sd"]), np.array(CENTRE_UNIT), 1]
+    g.scaled = {"response": None, "covariates": table, "spread": None, "logged": False, "priors": {"mean": prior}}
     return g
 
 

@@ -26,7 +26,7 @@ from ..graph.factor_graph import FactorGraph
 from ..graph.functions import plate_sum
 from .inputs import Builder, P, categories, column, name_columns, numeric, require_size, stays_lazy, table
 from .mixtures import gaussian_components
-from .priors import Priors, add_spread, weak_precision, with_priors
+from .priors import Priors, add_spread, record_units, weak_precision, with_priors
 
 Emission = Literal["full", "diagonal", "poisson", "categorical"]
 _MOST_JOINT = 24  # dimensions; one q over the whole matrix of dynamics costs their sixth power
@@ -182,7 +182,7 @@ def local_level(y: Any, *, lengths: Any = None, priors: Priors = None) -> Factor
     first = Normal(data.centre, sd=10 * data.scale)
     level = g.chain("level", first, lambda previous: Normal(previous, **drift), along=time)
     g.add("y", Normal(level, **noise), plates=time, observed=y)
-    return with_priors(g, priors)
+    return with_priors(record_units(g, "y", "steps"), priors)
 
 
 @_lazy_sequences("Y", "y")

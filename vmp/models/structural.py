@@ -18,7 +18,7 @@ from ..graph.expressions import Indexed, Position
 from ..graph.factor_graph import FactorGraph
 from ..options import require_count
 from .inputs import column, numeric, row_data
-from .priors import Priors, add_spread, with_priors
+from .priors import Priors, add_spread, record_units, with_priors
 from .sequences import step_scale, time_plate
 
 _WIDE = 10.0  # prior sds of a first state, in the data's own
@@ -132,7 +132,7 @@ def structural_time_series(
     for name, row in (named | ({"autoregression": reads["ar"]} if ar else {})).items():
         g.define(name, row @ state, summary=False)
     g.add("y", Normal(g.define("signal", data.centre + loadings @ state, summary=False), **noise), time, observed=y)
-    return with_priors(g, priors)
+    return with_priors(record_units(g, "y", "steps"), priors)
 
 
 def _mean_slope(series: np.ndarray) -> float:

@@ -14,7 +14,8 @@ _RARE = 0.01  # of the rows
 _BLOCK = 1 << 16  # entries read at a time, so that no copy of the data is made
 
 
-REACH_UNIT, SPREAD_UNIT, NOISE_UNIT, NO_UNIT = range(-4, 0)  # of a prior; from 0, that of a covariate's weight
+# The units that a prior may be in. From 0 on, they are those of the covariates' weights.
+CENTRE_UNIT, REACH_UNIT, SPREAD_UNIT, NOISE_UNIT, NO_UNIT = range(-5, 0)
 
 
 class Units(NamedTuple):
@@ -88,6 +89,11 @@ def _sparse_units(values: sparse.csr_array, unvaried: float) -> Units:
         centre, zeros = np.bincount(columns, values.data, width) / rows, rows - np.bincount(columns, minlength=width)
         variance = (np.bincount(columns, (values.data - centre[columns]) ** 2, width) + zeros * centre**2) / rows
     return Units(centre, np.sqrt(np.where(variance > 1e-28 * centre**2, variance, unvaried**2)))
+
+
+def signature(argument: Any) -> Any:
+    """What tells a prior's argument from another: its values, or the name of the data that holds them."""
+    return getattr(argument, "name", None) or getattr(argument, "values", None)
 
 
 def robust_sd(response: np.ndarray) -> Any:
