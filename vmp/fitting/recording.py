@@ -148,7 +148,7 @@ class Recorder:
     def _hold(self, change: _Change) -> bool:
         (anchor, rows, _, states), engine = change, self._engine
         size = self._bytes(qfactor := engine.qfactor_of[anchor])
-        if rows is None and size > _SMALL:
+        if size > _SMALL if rows is None else size * len(rows) > _WATCHED_BYTES // 2 * qfactor.size:
             return False
         belief = qfactor.snapshot() if rows is None else _rows(qfactor.belief, rows)
         if belief is not self._held.get(anchor):
