@@ -27,9 +27,11 @@ class Run:
     def __init__(self, engine: Engine, settings: Settings, cold: bool = False) -> None:
         """`cold` says that the run begins at the library's own start."""
         self.engine, self.settings, self.history = engine, settings, History()
-        self.stopping = Stopping(engine, settings, cold, settings.statistical and engine.start.has_many_optima)
+        symmetric = settings.statistical and engine.start.has_many_optima
+        solved = cold and settings.statistical and engine.start.is_solved
+        self.stopping = Stopping(engine, settings, cold, symmetric, solved)
         # The ELBO that a solver's start reached. Such a start has already waited for the slow directions.
-        self._solved = engine.log_evidence() if cold and settings.statistical and engine.start.is_solved else -math.inf
+        self._solved = engine.log_evidence() if solved else -math.inf
         self.recorder = self.history.recording = Recorder(schedule=settings.schedule)
         self._began, self._updates = time.perf_counter(), 0
         self._unfinished: Iterator[Any] | None = None

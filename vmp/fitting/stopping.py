@@ -63,13 +63,19 @@ def work(engine: Core) -> int:
 
 
 class Stopping:
-    """`cold` says that no start was given, and `symmetric` that the model has many optima."""
+    """`cold` says that no start was given, and `symmetric` that the model has many optima.
 
-    def __init__(self, engine: Core, settings: Settings, cold: bool, symmetric: bool = False) -> None:
+    After a `solved` start, sweeps are most of the cost, so none is spent on further digits.
+    """
+
+    def __init__(
+        self, engine: Core, settings: Settings, cold: bool, symmetric: bool = False, solved: bool = False
+    ) -> None:
         self.engine, self.tol, self.param_tol = engine, settings.tol, settings.param_tol
         # Among discrete variables alone, sweeps may reach the exact answer, and nothing rotates.
         continuous = any(not x.discrete for x in engine.qfactors)
         self._statistical, self._symmetric = settings.statistical and continuous, symmetric
+        self._solved = solved
         self._enough = max(_LEAST, _TYPICAL**2 / 2 * sum(qfactor.weight for qfactor in engine.qfactors))  # nats
         self._coupled = sum(block.size for block in engine.blocks if block.elements is not None) if cold else 0
         self._largest_gain, self._fewest = 0.0, _FEWEST if entangled(engine) else 0
@@ -158,7 +164,7 @@ class Stopping:
             enough = self._is_near(self._enough, _NEAR, slowness, noise)
         if not enough:
             return False
-        self._deadline = min(self._deadline, len(self._gains) + self._spare_sweeps)
+        self._deadline = min(self._deadline, len(self._gains) + self._spare_sweeps * (not self._solved))
         each = math.inf if self._symmetric else _NEAR
         return len(self._gains) >= self._deadline and self._no_block_is_left(self._enough, each, noise)
 
