@@ -209,6 +209,20 @@ def test_a_sorted_logistic_model_of_many_groups_is_near_the_mode():
     assert len(stream._state.memory.rows["y"]) < n / 2
 
 
+def test_a_remainder_from_rows_that_were_all_alike_does_not_run_away(monkeypatch):
+    from scipy.optimize import minimize
+
+    monkeypatch.setattr(coreset, "ROWS", 256)
+    rng, who = np.random.default_rng(1), np.arange(2400) % 3
+    X = rng.normal(size=(2400, 3))
+    y = 1.0 * (rng.random(2400) < expit(X @ [0.5, -0.5, 0] + 0.5 * rng.normal(size=3)[who]))
+    X, who, y = (column[np.argsort(y, kind="stable")] for column in (X, who, y))
+    graph, design = vmp.models.glm(X, y, groups={"group": who}), np.c_[X, np.eye(3)[who]]
+    best = minimize(lambda w: np.logaddexp(0, design @ w).sum() - y @ design @ w, np.zeros(6)).x
+    found = streamed(graph, "row", 8).posterior()["weights"]
+    assert (np.abs(found.mean - best[:3]) < 0.5 * found.sd).all()
+
+
 def test_subjects_that_come_in_order_of_their_means_give_the_analysis_of_variance(monkeypatch, tmp_path):
     monkeypatch.setattr(coreset, "ROWS", 3200)
     rng, n, g = np.random.default_rng(0), 3000, vmp.FactorGraph()

@@ -78,19 +78,24 @@ class Sequential:
                 new.fit.caveat = state.fit.caveat or _FORGETS
             return new
         memory = replace(state.memory, rows=appended(state.memory.rows, split))
-        due = seen >= (_SOON if memory.is_drifting else _REFIT) * memory.refitted or (
-            not memory.started and _is_full(memory, split)
-        )
-        if due and memory.started and seen >= _RESTART * memory.started:
-            return self._refitted(afresh(both := _split_of(memory.rows, split), self.seed), both, memory, split, seen)
-        if not (due and memory.started):
+        due = seen >= (_SOON if memory.is_drifting else _REFIT) * memory.refitted
+        if due and memory.started:
+            both, restarts = _split_of(memory.rows, split), seen >= _RESTART * memory.started
+            fitted = None if restarts else _with_remainder(state, memory, both)
+            return self._refitted(fitted or afresh(both, self.seed), both, memory, split, seen)
+        try:
             new, shard = self._advanced(state, split)
-            shortfall = 0.0 if memory.started else _shortfall(split, shard, memory.level)
-            memory = replace(_carried(memory, state, new, split), shortfall=memory.shortfall + shortfall)
-            if not due and shortfall < _MISFIT:
-                return replace(new, memory=memory)
-            state = new
-        return self._renewed(state, memory, split, seen)
+        except NumericalError:
+            return self._rescued(state, memory, split, seen)
+        if _has_run_away(new.fit.elbo - local_elbo(shard) - state.fit.elbo, split, seen):
+            return self._rescued(state, memory, split, seen)
+        if memory.started:
+            return replace(new, memory=memory)
+        shortfall = _shortfall(split, shard, memory.level)
+        memory = replace(_carried(memory, state, new, split), shortfall=memory.shortfall + shortfall)
+        if due or shortfall > _MISFIT or _is_full(memory, split):
+            return self._renewed(new, memory, split)
+        return replace(new, memory=memory)
 
     def kept(self, split: Split) -> float:
         """The share of their weight that the earlier batches keep when this one comes."""
@@ -106,38 +111,39 @@ class Sequential:
 
     # Repairing
 
-    def _renewed(self, state: State, memory: Memory, split: Split, seen: int) -> State:
-        """Fits the memory, whose last rows are the batch `split`, in place of the messages that it stands for.
-
-        The `state` has absorbed the batch, unless the data is still little.
-        """
+    def _renewed(self, state: State, memory: Memory, split: Split) -> State:
+        """Fits the memory in place of the messages that it stands for. Both end with the batch `split`."""
         if memory.sample:
             memory = self._reduced(state, memory, split)
-        both, fitted = _split_of(memory.sample or memory.rows, split), None
-        if _can_renew(both, memory):
-            # The remainder is a difference, and may outweigh the rows.
-            with suppress(*[NumericalError] * bool(memory.remainder)):
-                outside = memory.remainder, memory.rest
-                fitted = onward(state, both.graph, both, outside, memory.weight, closely=not has_proportions(both))
-        if memory.tried and not memory.started:
+        both = _split_of(memory.sample or memory.rows, split)
+        fitted = _with_remainder(state, memory, both) if _can_renew(both, memory) else None
+        if memory.tried or not fitted:
             # Both are bounds for the same data. The local variables start afresh, and may end at worse optima.
             if fitted and _is_whole(both, memory) and elbo_of(fitted[0]) < state.fit.elbo - _MISFIT:
                 fitted = None
-            fitted, memory = self._searched(state, memory, both, fitted, seen)
-        elif fitted and not memory.started:
+            fitted, memory = self._searched(state, memory, both, fitted)
+        else:
             memory = replace(memory, is_drifting=bool(abs(elbo_of(fitted[0]) - state.fit.elbo) > _STALE))
         if fitted:
-            return self._refitted(fitted, both, memory, split, seen)
-        memory = replace(memory, refitted=seen)
+            return self._refitted(fitted, both, memory, split, state.seen)
+        memory = replace(memory, refitted=state.seen)
         return replace(state, memory=self._reduced(state, memory, split) if _is_full(memory, split) else memory)
 
-    def _searched(self, state: State, memory: Memory, both: Split, fitted: Any, seen: int) -> tuple[Any, Memory]:
+    def _rescued(self, state: State, memory: Memory, split: Split, seen: int) -> State:
+        """Where a likelihood is not concave, its old messages may have no optimum. A bad batch fails here too."""
+        if memory.sample:
+            memory = self._thinned(memory, _split_of(memory.rows, split), seen)
+        both = _split_of(memory.sample or memory.rows, split)
+        fitted = _with_remainder(state, memory, both) if memory.remainder and not memory.sample else None
+        return self._refitted(fitted or afresh(both, self.seed, weight=memory.weight), both, memory, split, seen)
+
+    def _searched(self, state: State, memory: Memory, both: Split, fitted: Any) -> tuple[Any, Memory]:
         """Where it is time to look, and the memory alone has a clearly better optimum, that in place of `fitted`."""
         weights = memory.weight * both.over.copies
         # Fitting a sample gains about half its mean weight for each parameter, by chance.
         mean = weights @ weights / max(weights.sum(), 1e-300)
         chance = 1 + sum(math.prod(x.full_shape) for x in coreset.learned(both)) * (mean - 1)
-        periodic = seen >= _TRIAL * memory.tried
+        periodic = state.seen >= _TRIAL * memory.tried
         if not (periodic or memory.shortfall > memory.patience * chance):
             return fitted, memory
         now = settled(both, fitted[0].known() if fitted else state.known)
@@ -147,7 +153,8 @@ class Sequential:
             if (trial := afresh(both, self.seed, init, memory.weight, rival=True))[0].engine.elbo() > least:
                 fitted, least, patience = trial, trial[0].engine.elbo() + chance, 1.0
         level = local_elbo(now) / _total(both)
-        return fitted, replace(memory, tried=seen, level=level, shortfall=0.0, patience=patience)
+        tried = memory.tried and state.seen
+        return fitted, replace(memory, tried=tried, level=level, shortfall=0.0, patience=patience)
 
     def _refitted(self, fitted: Fitted, both: Split, memory: Memory, split: Split, seen: int) -> State:
         shard, history = fitted
@@ -170,14 +177,16 @@ class Sequential:
         memory = replace(memory, started=0, level=local_elbo(shard) / _total(both))
         return replace(state, memory=self._reduced(state, memory, both, shard) if _is_full(memory, both) else memory)
 
+    def _thinned(self, memory: Memory, recent: Split, seen: int) -> Memory:
+        rng = np.random.default_rng([self.seed, seen])
+        if coreset.can_count(recent):
+            return replace(memory, rows=coreset.reduced(recent, rng, match=not _has_gates(recent)))
+        sample, weight = coreset.thinned(recent, memory.sample, memory.weight, rng)
+        return replace(memory, rows=recent.piece(slice(0, 0)), sample=sample, weight=float(weight))
+
     def _reduced(self, state: State, memory: Memory, like: Split, fitted: Shard | None = None) -> Memory:
         """With fewer units. What that changes in their messages joins the remainder."""
-        rng, recent = np.random.default_rng([self.seed, state.seen]), _split_of(memory.rows, like)
-        if coreset.can_count(recent):
-            new = replace(memory, rows=coreset.reduced(recent, rng, match=not _has_gates(recent)))
-        else:
-            sample, weight = coreset.thinned(recent, memory.sample, memory.weight, rng)
-            new = replace(memory, rows=recent.piece(slice(0, 0)), sample=sample, weight=weight)
+        new = self._thinned(memory, recent := _split_of(memory.rows, like), state.seen)
         if not _can_renew(recent, new):
             return new
 
@@ -202,6 +211,21 @@ def upgraded(state: State, over: str) -> State:
 
 def _split_of(rows: Piece, like: Split) -> Split:
     return gaps.joined(coreset.split_of(rows, like))
+
+
+def _with_remainder(state: State, memory: Memory, both: Split) -> Fitted | None:
+    """None if the remainder outweighs the memory. It is a difference, and has no bound far from where it was taken."""
+    with suppress(*[NumericalError] * bool(memory.remainder)):
+        outside = memory.remainder, memory.rest
+        shard, history = onward(state, both.graph, both, outside, memory.weight, closely=not has_proportions(both))
+        if not _has_run_away(shard.pairing(shard.outside) + shard.constant, both, state.seen):
+            return shard, history
+    return None
+
+
+def _has_run_away(gain: float, like: Split, seen: int) -> bool:
+    """Whether old messages claim a gain of over a nat for each number that has come, as only unbounded ones can."""
+    return gain > _MISFIT + seen * like.entries / like.over.size
 
 
 def _carried(memory: Memory, old: State, new: State, split: Split) -> Memory:
