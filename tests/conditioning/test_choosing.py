@@ -20,7 +20,6 @@ Y = X.sum(1) + RNG.normal(size=400)[WHO] + RNG.normal(size=40_000)
     "make",
     [
         lambda: vmp.models.linear_mixed_model(X, Y, {"who": WHO}),
-        lambda: vmp.models.ard_regression(np.tile(X[:500], 2) + RNG.normal(size=(500, 4)), Y[:500]),
         lambda: vmp.models.glm(X[:500], Y[:500] > 0),
         lambda: vmp.models.gaussian_mixture(X[:40], 2),
         lambda: vmp.models.pca(np.c_[X[:40], Y[:40]], 1),

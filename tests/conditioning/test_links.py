@@ -114,3 +114,22 @@ def test_a_spread_for_each_of_a_few_kinds_of_group():
         assert np.allclose([fit["sd"].mean[k], *np.array(fit["sd"].interval())[:, k]], [mean, *ends], atol=0.15 * sd)
         assert new.var[k] == pytest.approx(1 + mean**2 + sd**2, rel=0.05)
     assert new.var[2] == pytest.approx(5, rel=0.05)
+
+
+def test_a_weight_near_zero_keeps_its_tails_on_tall_data():
+    rng = np.random.default_rng(2)
+    X = np.linalg.qr(rng.normal(size=(400, 6)))[0] * 20  # orthogonal, so each weight's posterior is one integral
+    y = X[:, :2] @ [2, 0.15] + rng.normal(size=400)
+    g = vmp.FactorGraph()
+    row, relevance = g.plate("row", 400), g.add("relevance", vmp.Gamma(np.full(6, 0.5), rate=1e-4))
+    weights = g.add("weights", vmp.Normal(0, precision=relevance))
+    g.add("y", vmp.Normal(g.data("X", X, row) @ weights, sd=1), row, observed=y)
+    found = vmp.infer(g)["weights"]
+
+    grid = np.linspace(-1, 3, 8001)[:, None]
+    density = np.exp(-200 * (grid - X.T @ y / 400) ** 2) / (2e-4 + grid**2)
+    density /= density.sum(0)
+    mean = (density * grid).sum(0)
+    sd = np.sqrt((density * (grid - mean) ** 2).sum(0))
+    assert (abs(found.mean - mean) < 0.05 * sd).all()
+    np.testing.assert_allclose(found.sd, sd, rtol=0.05)

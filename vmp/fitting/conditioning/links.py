@@ -49,7 +49,6 @@ _VAGUE = 6.0  # the sd of a predictor
 _FEW_ROWS, _MOST_TESTED = 20, 2000
 _ALIKE = 0.7  # the squared correlation over which one copy serves two coefficients
 _PROBES, _TILE = 5, 2**22
-_ROWS_EACH = 4  # for a coordinate with its own spread; with more, mean-field q does well enough
 _MANY_ROWS, _MANY_EACH, _SHARP = 4096, 50, 0.025  # in all; for each latent coordinate; and the sd of a log
 _PIN = 0.4  # q's sds
 _STEP = 2.5  # sds. A Gaussian q keeps three or four of them away from a wall.
@@ -148,18 +147,13 @@ def _sparseness(variances: np.ndarray, groups: int) -> float:
 
 
 def local_scales(engine: Engine) -> list[FactorNode]:
-    """The Gaussian priors with a latent spread for each coordinate, where mean-field q of those misleads.
-
-    It does if the coordinates are so many that they could fit noise, or if they also share a learned spread.
-    """
-    rows = sum(entries(x) for x in engine.folded.variables if x.observed is not None)
+    """The Gaussian priors with a latent spread for each coordinate. Mean-field q of those is too sure of a zero."""
     priors = (x for x in engine.folded.factors if x.out is not None and x.out.observed is None)
     return [
         node
         for node in priors
         if engine.graph.rule is None and engine.graph.nodes.get(node.name) is node and not node.factor.message_rule
         if any(has_local_scale(node, x) for x in node.parents)
-        if entries(node.out) >= rows / _ROWS_EACH or sum(not x.complete for x in node.parents) > 1
     ]
 
 
