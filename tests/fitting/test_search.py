@@ -30,6 +30,16 @@ def test_wild_values_leave_the_other_rows_clusters_alone(covariance, wild, count
     assert adjusted_rand_score(labels[count:], found[count:]) > 0.95 and not set(found[:count]) & set(found[count:])
 
 
+@pytest.mark.parametrize(
+    ("covariance", "wild"), [("full", [[-9999, 0], [1e7, 1e7], [0, 999]]), ("diagonal", [[0, -4e6], [3e5, 2]])]
+)
+def test_wild_rows_share_the_one_spare_component(covariance, wild):
+    X, labels = _three_clusters()
+    X[: len(wild)], labels[: len(wild)] = wild, 3
+    found = vmp.infer(vmp.models.gaussian_mixture(X, 4, covariance=covariance))["z"].probs.argmax(1)
+    assert adjusted_rand_score(labels, found) > 0.95
+
+
 @pytest.mark.parametrize("build", [vmp.models.gaussian_mixture, vmp.models.hmm])
 def test_a_wild_row_among_thousands_gets_its_own_state(build, tmp_path):
     X, labels = _three_clusters(3500)

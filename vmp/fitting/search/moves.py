@@ -19,7 +19,7 @@ from ..run import Run
 from ..settings import Settings
 from ..starts.gates import Features, states_of
 from .reassigning import followers, reassign
-from .regrouping import ROUGH, THOROUGH, Grouping, Move, Rigour
+from .regrouping import ROUGH, THOROUGH, Grouping, Move, Rigour, strays
 from .tuning import (
     MOST_STATES_MERGED_IN_PAIRS,
     MOST_STATES_TO_MOVE,
@@ -83,6 +83,11 @@ class Mover:
         with np.errstate(all="ignore"):
             grouping = Grouping(features.compact, self._drawn(gate).ravel(), states_of(gate), ROUGH, self.engine.rng)
             return grouping.gaussian_share() > PLAIN_SHARE
+
+    def sees_strays(self) -> bool:
+        """Whether outliers take up states that clusters may need."""
+        labels = ((self._drawn(gate, median=True), states_of(gate)) for gate in self.engine.start.gates)
+        return any(strays(np.bincount(own.ravel(), minlength=states)) for own, states in labels)
 
     def _reassign(self, gate: Variable, pace: float) -> bool:
         target = self.engine.elbo() + SAME_OPTIMUM + pace

@@ -13,6 +13,9 @@ import numpy as np
 from .shapes import Cloud, Clusters, Tree, price
 from .tuning import CONFUSED_SHARE, MOST_MERGE_TRIALS, MOST_SPLIT_CANDIDATES, PERSISTENT_SPLIT, PROMISING_SPLIT
 
+_FEWEST = 4  # elements, for a state to be a cluster
+_STRAY = 0.05  # of the average state's elements
+
 
 class Rigour(NamedTuple):
     """How many points of a cluster are looked at, and how many standard errors from Gaussian count as a sign."""
@@ -82,6 +85,13 @@ def _disjoint(trees: list[Tree]) -> list[Tree]:
 def _batched(trees: list[Tree]) -> list[Move]:
     together = max(1, -(-len(trees) // MOST_MERGE_TRIALS))
     return [Move(tuple(trees[i : i + together])) for i in range(0, len(trees), together)]
+
+
+def strays(sizes: np.ndarray) -> list[Tree]:
+    """Two states that hold only outliers, if none is empty. Each is most like some cluster, yet they can share one."""
+    order = np.argsort(sizes, kind="stable")[:2].tolist()
+    few = len(sizes) > 2 and sizes.all() and sizes[order[1]] < max(_FEWEST, _STRAY * sizes.mean())
+    return [(order[0], order[1])] if few else []
 
 
 class Grouping:
@@ -166,10 +176,12 @@ class Grouping:
         merging = {state for tree in groups for state in _leaves(tree)}
         merges = _batched(groups) + (_batched(_disjoint(pairs)) if len(pairs) > 4 * MOST_MERGE_TRIALS else [])
         merges += [Move((pair,)) for pair in pairs[: 4 * MOST_MERGE_TRIALS]]
-        candidates = [x for x in self.used if x not in merging and self._sizes[x] >= 4 and (self._spare or not groups)]
+        candidates = [
+            x for x in self.used if x not in merging and self._sizes[x] >= _FEWEST and (self._spare or not groups)
+        ]
         candidates = sorted(candidates, key=lambda state: -self._sizes[state])[:MOST_SPLIT_CANDIDATES]
         divisions = {x: division for x in candidates if (division := self._division(x, in_sequence))}
-        splits, partners = [], pairs + self.neighbours() if divisions and not self._spare else []
+        splits, partners = [], pairs + strays(self._sizes) + self.neighbours() if divisions and not self._spare else []
         for i, state in enumerate(sorted(divisions, key=lambda state: -divisions[state][0])):
             if self._spare:
                 splits.append(Move((), Split(state, self._spare[i % len(self._spare)], *divisions[state])))

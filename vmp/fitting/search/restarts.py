@@ -154,7 +154,8 @@ class _Search:
             self.run = None
         if (found := explore(engine, settings.restarts, self.moves, settings.max_sweeps)) is None:
             return False
-        self.explored, self.moves = found, self.moves and not found.thorough
+        self.explored = found
+        self.moves = self.moves and (not found.thorough or Mover(engine, settings).sees_strays())
         self._run()
         self.endings = [self.best]  # the search began with the earlier one, and lists it
         return True
