@@ -212,3 +212,14 @@ def test_rare_draws_of_almost_no_noise_leave_the_densities_of_a_small_group_soun
     found = likelihood({likelihood.variables[0]: sds}, 100)[:4]
     exact = [gaussian_loo(4 * (who[:, None] == who) + sd**2 * np.eye(8), y) for sd in (0.5, 0.5, 0.8, 3e-5)]
     assert_allclose(found, exact, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("each", "outlier"), [(3, 0), (150, 0), (150, 9)])
+def test_logs_that_are_too_many_to_hold_give_the_same_answer_in_two_passes(each, outlier, monkeypatch):
+    who = np.arange(300) // each
+    fit, _ = grouped(who, np.r_[outlier, 0.1 * np.random.default_rng(0).normal(size=299)])
+    held = fit.loo(draws=200, refits=20)
+    monkeypatch.setattr("vmp.posterior.loo.estimate._HELD", 0)
+    summed = fit.loo(draws=200, refits=20)
+    for name in ("pointwise", "pareto_k", "fitted"):
+        assert_allclose(getattr(summed, name), getattr(held, name), rtol=1e-9)

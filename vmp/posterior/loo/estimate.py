@@ -1,7 +1,7 @@
 """Leave-one-out by Pareto-smoothed importance sampling (Vehtari, Gelman and Gabry, 2017)."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -19,7 +19,7 @@ from .units import Units
 
 UNRELIABLE = 0.7  # of the Pareto shape
 _EVEN = 2.0  # nats; weights within this range have no tail to smooth
-_TILE = 2**18  # entries
+_TILE, _HELD = 2**18, 2**27  # entries
 
 
 @dataclass(frozen=True, repr=False)
@@ -85,34 +85,44 @@ class LeaveOneOut:
         return "\n".join(lines)
 
 
-def _at_draws(fit: Any, likelihood: Likelihood, draws: int, seed: Any) -> np.ndarray:
-    """(draws, units)."""
-    query, units = suited(Query(fit.graph, fit, None, draws, seed), [likelihood]), likelihood.units
-    batches = Batches(query, units.nodes, likelihood.variables, tiled=True)
-    require_memory(batches.count * units.size, "leave-one-out")
-    logs, start = np.empty((batches.count, units.size)), 0
-    for _, values in batches:
-        for tile in likelihood.tiles(values):
-            logs[start : (start := start + len(tile))] = tile
-    return likelihood.mended(logs)
-
-
 def _log_mean(logs: np.ndarray) -> np.ndarray:
     return log_sum(logs) - math.log(len(logs))
 
 
-def _weighed(logs: np.ndarray) -> np.ndarray:
+def _weighed(logs: np.ndarray, even: float) -> np.ndarray:
     """(3, units): the log density with each unit, that without it, and its Pareto shape."""
     found = np.stack([_log_mean(logs), -_log_mean(-logs), np.full(logs.shape[1], -np.inf)])
-    if (uneven := np.ptp(logs, 0) > _EVEN).any():
+    if (uneven := np.ptp(logs, 0) > even).any():
         weights, found[2, uneven] = smoothed_weights(-(own := logs.T[uneven]))
         found[1, uneven] = log_sum((weights + own).T)
     return found
 
 
-def _by_units(function: Callable[[np.ndarray], np.ndarray], logs: np.ndarray) -> np.ndarray:
-    tiles = split(logs.shape[1], logs.size // _TILE)
-    return np.concatenate(parallel_map(lambda units: function(logs[:, units].copy()), tiles), -1)
+def _judged(fit: Any, likelihood: Likelihood, draws: int, seed: Any, even: float = _EVEN) -> np.ndarray:
+    """As `_weighed`, at draws of the posterior. If their logs are too many to hold, a first pass sums them."""
+    query, units = suited(Query(fit.graph, fit, None, draws, seed), [likelihood]), likelihood.units
+    batches = Batches(query, units.nodes, likelihood.variables, tiled=True)
+    found, kept = np.full((3, units.size), -np.inf), np.arange(units.size)
+
+    def tiles() -> Iterator[np.ndarray]:
+        return (tile for _, values in batches for tile in likelihood.tiles(values))
+
+    if batches.count * units.size > _HELD:
+        extremes = np.full((2, units.size), -np.inf)
+        with np.errstate(invalid="ignore"):
+            for tile in tiles():
+                for side, own in enumerate((tile, -tile)):
+                    np.logaddexp(found[side], own[0] if len(own) == 1 else log_sum(own), out=found[side])
+                    np.maximum(extremes[side], own.max(0), out=extremes[side])
+            found[:2] = (found[:2] - math.log(batches.count)) * [[1], [-1]]
+            kept = np.flatnonzero(~(extremes.sum(0) <= even))
+    require_memory(batches.count * len(kept), "leave-one-out")
+    logs, start = np.empty((batches.count, len(kept))), 0
+    for tile in tiles() if len(kept) else ():
+        logs[start : (start := start + len(tile))] = tile if len(kept) == units.size else tile[:, kept]
+    logs, parts = likelihood.mended(logs), split(len(kept), logs.size // _TILE)
+    found[:, kept] = np.concatenate(parallel_map(lambda own: _weighed(logs[:, own].copy(), even), parts), -1)
+    return found
 
 
 def estimated(fit: Any, units: Units, draws: int | None, seed: Any) -> LeaveOneOut:
@@ -120,10 +130,10 @@ def estimated(fit: Any, units: Units, draws: int | None, seed: Any) -> LeaveOneO
         require_count("draws", draws, FEWEST)  # for the tail of the weights
     likelihood = Likelihood(Query(fit.graph, fit), units)
     draws = draws or likelihood.draws
-    fitted, pointwise, shapes = _by_units(_weighed, _at_draws(fit, likelihood, draws, seed))
+    fitted, pointwise, shapes = _judged(fit, likelihood, draws, seed)
     if likelihood.pools:  # its densities have already left each unit out of its group's effect
         plain = Likelihood(Query(fit.graph, fit), units, integrates=False)
-        fitted = _by_units(_log_mean, _at_draws(fit, plain, draws, seed))
+        fitted = _judged(fit, plain, draws, seed, even=np.inf)[0]
     shape = sizes(units.plates)
     return LeaveOneOut(
         pointwise.reshape(shape), shapes.reshape(shape), units.copies.reshape(shape), fitted.reshape(shape)
