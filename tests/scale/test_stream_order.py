@@ -165,6 +165,24 @@ def test_a_black_box_may_be_the_prior_of_a_stream_with_sufficient_statistics():
     assert (found.mean, found.var) == pytest.approx((y.sum() / 40, 1 / 40), rel=0.01)
 
 
+def test_the_graph_of_a_streams_posterior_starts_another():
+    g, y = vmp.FactorGraph(), np.arange(30.0)
+    g.add("y", vmp.Normal(g.add("mean", vmp.Normal(0, sd=1)), sd=1), g.plate("row", 20), y[:20])
+    found = vmp.Stream(streamed(g, "row", 2).posterior().graph, "row").update({"y": y[20:]}).posterior()["mean"]
+    assert (found.mean, found.var) == pytest.approx((y.sum() / 31, 1 / 31))
+
+
+def test_every_early_batch_of_counted_documents_is_absorbed(monkeypatch):
+    monkeypatch.setattr(sequential, "_EARLY_UNITS", 1000)
+    rng, g = np.random.default_rng(0), vmp.FactorGraph()
+    row, topics = g.plate("row", 40, counts=np.full(40, 2)), g.add("topics", vmp.Dirichlet(np.ones(6)), g.plate("k", 2))
+    tokens = row, g.plate("place", 5)
+    z = g.add("z", vmp.Categorical(g.add("shares", vmp.Dirichlet(np.ones(2)), row)), tokens)
+    g.add("word", vmp.Categorical(topics[z]), tokens, rng.integers(6, size=(40, 5)))
+    stream = vmp.Stream(g, "row").update({"word": rng.integers(6, size=(10, 5)), "row": vmp.Plate(10, np.full(10, 2))})
+    assert stream.posterior()["topics"].params["concentration"].sum() == pytest.approx(12 + 50 * 2 * 5)
+
+
 def test_gaps_may_first_come_after_complete_cases():
     stream = vmp.Stream(vmp.models.bayesian_network([("a", "b")], {"a": [0, 0, 1], "b": [0, 1, 1]}), "case")
     stream.update({"a": [0], "b": [0]}).update({"a": [np.nan, 1], "b": [np.nan, 1]}).update({"a": [1], "b": [0]})

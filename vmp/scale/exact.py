@@ -75,9 +75,10 @@ class Exact:
         """None unless the batch has sufficient statistics."""
         if (found := totals_of(split, {})) is None:
             return None
-        sums = Sums(found, float(split.over.copies.sum()))
-        early = None if split.chained or split.labelled or split.entries > _EARLY else whole(split)
-        return cls(split.graph, split.graph, sums, split.over.size, seed, [], early, init)._centred(split)
+        before = split.graph[totals.PLATE].copies.sum() if totals.PLATE in split.graph else 0  # in a stream's own graph
+        sums = Sums(found, float(before + split.over.copies.sum()))
+        early = None if before or split.chained or split.labelled or split.entries > _EARLY else whole(split)
+        return cls(_latest(split.graph), split.graph, sums, split.over.size, seed, [], early, init)._centred(split)
 
     def next(self, split: Split, keep: float) -> "Exact | None":
         """None if this batch has no sufficient statistics, as when it has gaps where the others had none."""
@@ -126,12 +127,17 @@ class Exact:
 
     @classmethod
     def restored(cls, fit: Fit, seed: int, sums: list[Any], seen: int, levels: list[float], early: Any) -> Self:
-        graph = fit.graph.without_nodes()
-        for node in (node for name, node in fit.graph.nodes.items() if name not in totals.NAMES):
-            graph.put(node)
-        state = cls(graph, fit.graph, Sums.restored(*sums), seen, seed, levels, restored(early))
+        state = cls(_latest(fit.graph), fit.graph, Sums.restored(*sums), seen, seed, levels, restored(early))
         vars(state)["fit"] = fit
         return state
+
+
+def _latest(summed: FactorGraph) -> FactorGraph:
+    """Without the factor for the earlier rows."""
+    graph = summed.without_nodes()
+    for node in (node for name, node in summed.nodes.items() if name not in totals.NAMES):
+        graph.put(node)
+    return graph
 
 
 def _finite(found: dict[Form, Total]) -> dict[Form, Total]:
