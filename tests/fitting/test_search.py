@@ -57,6 +57,16 @@ def test_a_rare_cluster_is_found_in_a_large_table():
     assert np.flatnonzero(found == found[0]).tolist() == list(range(15))
 
 
+def test_the_exact_zeros_of_one_measurement_among_many_keep_their_width():
+    rng = np.random.default_rng(0)
+    X, absent = rng.normal(size=(800, 9)), rng.random(800) < 0.4
+    X[:, 0] = np.where(absent, 0, rng.gamma(4, size=800))
+    fit = vmp.infer(vmp.models.gaussian_mixture(X, 4))
+    found = fit["z"].probs.argmax(1)
+    own = found[absent][0]
+    assert np.array_equal(found == own, absent) and np.linalg.inv(fit["precision"].mean[own])[0, 0] < 0.02**2
+
+
 def test_no_component_shrinks_onto_one_value_of_a_rounded_column():
     rng = np.random.default_rng(0)
     X = np.column_stack([np.round(rng.gamma(4, 1.5, 20_000)), rng.gamma(2, size=20_000)])

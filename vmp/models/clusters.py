@@ -15,6 +15,7 @@ _LEAST = 1e-5  # of a variance, under which no direction is guessed to fall
 _BLUR = 0.05  # of a column's variance within clusters, the most that is put down to rounding
 _STRETCH = 1e9  # a ratio of variances
 _NARROWEST = 1e-3  # the most by which a column's tight places shrink its variance
+_MANY_VALUES = 25  # a column with fewer is a count or a code
 
 
 class Guess(NamedTuple):
@@ -65,6 +66,12 @@ def _rounding(ordered: np.ndarray) -> np.ndarray:
     return (ties / np.maximum(densities, 1e-150)) ** 2 / 12
 
 
+def _has_point_mass(ordered: np.ndarray) -> np.ndarray:
+    """Whether each sorted column (D,) is a measurement, of many values, of which one fills a quarter."""
+    quarter = max(len(ordered) // 4, 1)
+    return (ordered[quarter:] == ordered[:-quarter]).any(0) & ((ordered[1:] > ordered[:-1]).sum(0) >= _MANY_VALUES)
+
+
 def guess_from_neighbours(values: np.ndarray, clusters: int, full: bool) -> Guess:
     """From `values` (rows, D), by each row's neighbour that would lie halfway across its cluster."""
     (rows, order), rng = values.shape, np.random.default_rng(0)
@@ -104,6 +111,7 @@ def guess_from_neighbours(values: np.ndarray, clusters: int, full: bool) -> Gues
     near /= near.sum(1, keepdims=True)
     local = np.maximum(near @ points**2 - 2 * points * (near @ points) + points**2, 0) + 1e-12
     tightness = np.sqrt(np.clip(5 * np.sort(local, 0)[size // 5] / local.mean(0), _NARROWEST, 1))
+    tightness[_has_point_mass(ordered)] = _NARROWEST**0.5
     within = within * (np.outer(tightness, tightness) if full else tightness**2)
     # A broad prior steadies clusters that have few rows for their parameters, and only blurs the others.
     parameters = clusters * ((order + 1) * (order + 2) / 2 if full else 2 * order + 1)
