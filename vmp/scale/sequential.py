@@ -43,6 +43,7 @@ from .state import Memory, State
 _EARLY_UNITS = 1000
 _EARLY_ENTRIES = 2**18
 _REFIT, _RESTART, _TRIAL = 1.125, 2, 4  # the growth at which the memory is fitted again, from scratch, and on trial
+_OFTEN, _CHEAP_ENTRIES = 1.25, 2**15  # the growth in place of those last two, up to so many numbers
 _STALE, _SOON = 0.1, 1.03  # nats by which a refit may correct the ELBO; and the growth until the next, if it is more
 _SURPRISE = 4  # standard errors of a batch's share of the ELBO
 _MISFIT = 5  # nats beyond that, which an outlier or two does not reach
@@ -60,7 +61,8 @@ class Sequential:
         """The graph may have a factor for the `seen` elements before the batch."""
         # Only the first plate of a joint's member can gain elements.
         predicts = not filtering.continues(split)
-        choose(split, split.graph.q, apart=lambda x: len(x.plates) > 1, predicts=predicts, stores=split.local)
+        stores = {*split.local, *(node.name for node in split.graph.factors if node.factor.needs_ep())}
+        choose(split, split.graph.q, apart=lambda x: len(x.plates) > 1, predicts=predicts, stores=stores)
         shard, history = afresh(gaps.joined(split), self.seed, init)
         state = absorbed(shard, shard, history, seen := seen + split.over.size)
         if self.half_life or split.labelled or not shard.shared:
@@ -79,10 +81,8 @@ class Sequential:
             return new
         memory = replace(state.memory, rows=appended(state.memory.rows, split))
         due = seen >= (_SOON if memory.is_drifting else _REFIT) * memory.refitted
-        if due and memory.started:
-            both, restarts = _split_of(memory.rows, split), seen >= _RESTART * memory.started
-            fitted = None if restarts else _with_remainder(state, memory, both)
-            return self._refitted(fitted or afresh(both, self.seed), both, memory, split, seen)
+        if due and memory.started and not memory.tried:
+            return self._again(state, memory, split, seen)
         try:
             new, shard = self._advanced(state, split)
         except NumericalError:
@@ -90,7 +90,10 @@ class Sequential:
         if _has_run_away(new.fit.elbo - local_elbo(shard) - state.fit.elbo, split, seen):
             return self._rescued(state, memory, split, seen)
         if memory.started:
-            return replace(new, memory=memory)
+            # Where there are many optima, a batch that fits badly may hold a new cluster.
+            if memory.tried and _shortfall(split, shard, memory.level) > _MISFIT * memory.patience:
+                return self._again(state, replace(memory, patience=2 * memory.patience), split, seen, misfit=True)
+            return self._again(state, memory, split, seen) if due else replace(new, memory=memory)
         shortfall = _shortfall(split, shard, memory.level)
         memory = replace(_carried(memory, state, new, split), shortfall=memory.shortfall + shortfall)
         if due or shortfall > _MISFIT or _is_full(memory, split):
@@ -110,6 +113,16 @@ class Sequential:
         return absorbed(shard, shown, history, state.seen + split.over.size), shard
 
     # Repairing
+
+    def _again(self, state: State, memory: Memory, split: Split, seen: int, misfit: bool = False) -> State:
+        """Fits all the data, which is still little; now and then from scratch."""
+        both = _split_of(memory.rows, split)
+        growth = _OFTEN if _is_cheap(both, memory) else _RESTART
+        fitted = None if misfit or seen >= growth * memory.started else _with_remainder(state, memory, both)
+        if not fitted:
+            patience = memory.patience if misfit else 1.0
+            memory = replace(memory, started=seen, tried=memory.tried and seen, patience=patience)
+        return self._refitted(fitted or afresh(both, self.seed), both, memory, split, seen)
 
     def _renewed(self, state: State, memory: Memory, split: Split) -> State:
         """Fits the memory in place of the messages that it stands for. Both end with the batch `split`."""
@@ -143,7 +156,7 @@ class Sequential:
         # Fitting a sample gains about half its mean weight for each parameter, by chance.
         mean = weights @ weights / max(weights.sum(), 1e-300)
         chance = 1 + sum(math.prod(x.full_shape) for x in coreset.learned(both)) * (mean - 1)
-        periodic = state.seen >= _TRIAL * memory.tried
+        periodic = state.seen >= (_OFTEN if _is_cheap(both, memory) else _TRIAL) * memory.tried
         if not (periodic or memory.shortfall > memory.patience * chance):
             return fitted, memory
         now = settled(both, fitted[0].known() if fitted else state.known)
@@ -159,8 +172,6 @@ class Sequential:
     def _refitted(self, fitted: Fitted, both: Split, memory: Memory, split: Split, seen: int) -> State:
         shard, history = fitted
         shown = settled(split, shard.known()) if memory.sample or gaps.may_join(split) else last_rows(shard, split)
-        if memory.started and seen >= _RESTART * memory.started:
-            memory = replace(memory, started=seen, tried=memory.tried and seen)
         return self._remembering(absorbed(shard, shown, history, seen), memory, both, shard)
 
     # Remembering
@@ -171,10 +182,16 @@ class Sequential:
         few = both.size < _EARLY_UNITS and both.elements < 2 * coreset.ROWS
         small = (few or filtering.continues(both)) and both.entries < _EARLY_ENTRIES
         if memory.started and (small or both.elements < both.fewest):
-            return replace(state, memory=memory)
+            level = local_elbo(shard) / _total(both) if memory.tried else 0.0
+            return replace(state, memory=replace(memory, level=level))
         if filtering.continues(both) or not both.arrays or not both.over.copies.sum():
             return state
-        memory = replace(memory, started=0, level=local_elbo(shard) / _total(both))
+        memory = replace(
+            memory,
+            started=0,
+            patience=1.0 if memory.started else memory.patience,
+            level=local_elbo(shard) / _total(both),
+        )
         return replace(state, memory=self._reduced(state, memory, both, shard) if _is_full(memory, both) else memory)
 
     def _thinned(self, memory: Memory, recent: Split, seen: int) -> Memory:
@@ -250,6 +267,11 @@ def _can_renew(split: Split, memory: Memory) -> bool:
 
 def _is_whole(split: Split, memory: Memory) -> bool:
     return memory.sample is None and memory.rows[split.over.name].counts is None
+
+
+def _is_cheap(both: Split, memory: Memory) -> bool:
+    """Whether there are many optima, and so little data that they can be searched often."""
+    return bool(memory.tried) and both.entries < _CHEAP_ENTRIES and _is_whole(both, memory)
 
 
 def _is_full(memory: Memory, like: Split) -> bool:

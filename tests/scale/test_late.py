@@ -1,0 +1,51 @@
+"""Small streams whose last rows bring something new."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import special, stats
+
+import vmp
+
+
+def fed(graph, over, name, values, batch):
+    stream = vmp.Stream(graph, over)
+    for start in range(batch, len(values), batch):
+        stream.update({name: values[start : start + batch]})
+    return stream.posterior()
+
+
+@pytest.mark.parametrize(("sizes", "batch"), [((200, 200, 60), 20), ((500, 300, 100), 100)])
+def test_a_cluster_in_the_last_rows_is_found(sizes, batch):
+    X = np.repeat([[0, 0], [8, 0], [0, 8]], sizes, axis=0) + np.random.default_rng(0).normal(size=(sum(sizes), 2))
+    weights = fed(vmp.models.gaussian_mixture(X[:batch], 5), "point", "x", X, batch)["weights"].mean
+    assert np.sort(weights)[-3:] == pytest.approx(np.sort(sizes) / len(X), abs=0.01)
+
+
+def test_a_late_class_that_differs_little_is_found():
+    profiles, sizes = np.full((3, 10), 0.1), np.array([300, 300, 150])
+    profiles[1, :4] = profiles[2, 2:5] = 0.9
+    answers = 1 * (np.random.default_rng(0).random((750, 10)) < np.repeat(profiles, sizes, 0))
+    weights = fed(vmp.models.latent_class(answers[:50], 3), "respondent", "answer", answers, 50)["weights"].mean
+    assert np.sort(weights) == pytest.approx(np.sort(sizes) / 750, abs=0.04)
+
+
+def test_an_ordinal_response_may_come_in_order():
+    table = pd.DataFrame({"y": pd.Categorical(np.repeat(range(4), [100, 50, 150, 100]), ordered=True)})
+    stream = vmp.Stream(vmp.models.regression("y ~ 1", table[:80], "ordinal"), "row").update(table[80:])
+    assert stream.posterior()["cutpoints"].mean == pytest.approx(special.logit([0.25, 0.375, 0.75]), abs=0.02)
+
+
+def test_a_constraint_on_a_global_variable_counts_once(tmp_path):
+    y = np.random.default_rng(0).normal(size=3000)
+    g = vmp.FactorGraph()
+    mean = g.add("mean", vmp.Normal(0, sd=100))
+    g.factor("positive", vmp.Constraint(mean, low=0))
+    g.add("y", vmp.Normal(mean, sd=1), g.plate("row", 100), observed=y[:100])
+    stream = vmp.Stream(g, "row")
+    for start in range(100, 3000, 100):
+        stream.update({"y": y[start : start + 100]})
+    stream.save(tmp_path / "stream.vmp")
+    found, sd = vmp.Stream.load(tmp_path / "stream.vmp").posterior()["mean"], 3000**-0.5
+    exact = stats.truncnorm(-y.mean() / sd, np.inf, y.mean(), sd)
+    assert (found.mean, found.sd) == pytest.approx((exact.mean(), exact.std()), rel=0.01)
