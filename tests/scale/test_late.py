@@ -8,8 +8,8 @@ from scipy import special, stats
 import vmp
 
 
-def fed(graph, over, name, values, batch):
-    stream = vmp.Stream(graph, over)
+def fed(graph, over, name, values, batch, **options):
+    stream = vmp.Stream(graph, over, **options)
     for start in range(batch, len(values), batch):
         stream.update({name: values[start : start + batch]})
     return stream.posterior()
@@ -20,6 +20,15 @@ def test_a_cluster_in_the_last_rows_is_found(sizes, batch):
     X = np.repeat([[0, 0], [8, 0], [0, 8]], sizes, axis=0) + np.random.default_rng(0).normal(size=(sum(sizes), 2))
     weights = fed(vmp.models.gaussian_mixture(X[:batch], 5), "point", "x", X, batch)["weights"].mean
     assert np.sort(weights)[-3:] == pytest.approx(np.sort(sizes) / len(X), abs=0.01)
+
+
+def test_a_fading_stream_gains_clusters():
+    centres = np.array([[0, 0], [8, 0], [0, 8]])
+    X = np.repeat(centres, 500, axis=0) + np.random.default_rng(0).normal(size=(1500, 2))
+    fit = fed(vmp.models.gaussian_mixture(X[:100], 6), "point", "x", X, 100, half_life=500)
+    order = np.argsort(fit["weights"].mean)[-3:]
+    assert fit["weights"].mean[order] == pytest.approx(np.array([1, 2, 4]) / 7, abs=0.01)
+    assert fit["mean"].mean[order] == pytest.approx(centres, abs=0.2)
 
 
 def test_a_late_class_that_differs_little_is_found():
