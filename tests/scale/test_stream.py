@@ -196,9 +196,10 @@ def test_a_saved_stream_resumes(model, early, tmp_path, monkeypatch):
 
 @pytest.mark.usefixtures("absorbing")
 def test_absorbed_messages_do_not_grow():
-    stream, sizes = vmp.Stream(models.mixture(1200), "row", half_life=1000), []
+    stream, sizes = vmp.Stream(models.logistic(1200), "row", half_life=1000), []
     for seed in range(8):
-        sizes.append(len(pickle.dumps(stream.update({"x": models.points(50, seed)}))))
+        X = np.random.default_rng(seed).normal(size=(50, 3))
+        sizes.append(len(pickle.dumps(stream.update({"X": X, "y": X.sum(1) > 0}))))
     assert max(sizes) < 1.1 * min(sizes)
 
 

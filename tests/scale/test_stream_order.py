@@ -83,6 +83,23 @@ def test_clusters_that_come_in_turn_are_all_found():
     assert np.linalg.norm(fit["mean"].mean[:, None] - centres, axis=-1).min(0).max() < 0.3
 
 
+def test_rows_with_their_own_counts_are_all_absorbed(monkeypatch):
+    monkeypatch.setattr(sequential, "_EARLY_UNITS", 1000)
+    g = vmp.FactorGraph()
+    row, counts = g.plate("row", 10, counts=np.full(10, 2)), sparse.csr_array(np.eye(10, 3))
+    rate = g.add("own", vmp.Gamma(1, rate=1), row) * g.add("shared", vmp.Gamma(1, rate=1), g.plate("column", 3))
+    g.add("y", vmp.Poisson(rate), (row, "column"), counts)
+    stream = vmp.Stream(g, "row")
+    assert [stream.update({"y": counts}).seen for _ in range(5)] == [20, 30, 40, 50, 60]
+
+
+def test_clusters_are_born_under_a_half_life():
+    centres = np.array([[0.0, 0.0], [0.0, 8.0], [8.0, 0.0]])
+    X = centres.repeat(600, 0) + np.random.default_rng(0).normal(size=(1800, 2))
+    fit = streamed(models.mixture_of(X), "row", 6, half_life=600).posterior()
+    np.testing.assert_allclose(np.sort(fit["weights"].mean), np.array([1, 2, 4]) / 7, atol=0.02)
+
+
 def test_the_memory_is_bounded():
     stream = vmp.Stream(models.mixture(300), "row")
     for seed in range(1, 4):

@@ -18,8 +18,10 @@ from scipy import sparse
 
 from ..engine.shard import Shard
 from ..errors import NumericalError
+from ..factors import totals
 from ..families import Gaussian
 from ..graph.nodes import Variable
+from ..graph.plates import Plate
 from . import coreset, filtering, gaps
 from .absorbing import (
     Fitted,
@@ -66,9 +68,10 @@ class Sequential:
         choose(split, split.graph.q, apart=lambda x: len(x.plates) > 1, predicts=predicts, stores=stores)
         shard, history = afresh(gaps.joined(split), self.seed, init)
         state = absorbed(shard, shard, history, seen := seen + split.over.size)
-        if self.half_life or split.labelled or not shard.shared:
-            return state
         tried = seen * shard.engine.start.has_many_optima
+        fades = tried and coreset.can_count(split) and totals.PLATE not in split.graph  # rows fade by their counts
+        if (self.half_life and not fades) or split.labelled or not shard.shared:
+            return state
         return self._remembering(state, Memory(coreset.whole(split), seen, seen, tried), split, shard)
 
     def next(self, state: State, split: Split) -> State:
@@ -80,7 +83,12 @@ class Sequential:
             if shard.shared and not self.half_life and (len(shard.qfactors) > 1 or shard.engine.stepper.qfactors):
                 new.fit.caveat = state.fit.caveat or _FORGETS
             return new
-        memory = replace(state.memory, rows=appended(state.memory.rows, split))
+        memory, keep = state.memory, self.kept(split)
+        if keep < 1:
+            over, (remainder, rest) = memory.rows[split.over.name], added((keep, (memory.remainder, memory.rest)))
+            rows = memory.rows | {split.over.name: Plate(over.size, keep * over.copies)}
+            memory = replace(memory, rows=rows, remainder=remainder, rest=rest)
+        memory = replace(memory, rows=appended(memory.rows, split))
         due = seen >= (_SOON if memory.is_drifting else _REFIT) * memory.refitted
         if due and memory.started and not memory.tried:
             return self._again(state, memory, split, seen)
@@ -88,7 +96,7 @@ class Sequential:
             new, shard = self._advanced(state, split)
         except NumericalError:
             return self._rescued(state, memory, split, seen)
-        if _has_run_away(new.fit.elbo - local_elbo(shard) - state.fit.elbo, split, seen):
+        if _has_run_away(new.fit.elbo - local_elbo(shard) - keep * state.fit.elbo, split, seen):
             return self._rescued(state, memory, split, seen)
         if memory.started:
             # Where there are many optima, a batch that fits badly may hold a new cluster.
@@ -158,7 +166,7 @@ class Sequential:
         weights = memory.weight * both.over.copies
         # Fitting a sample gains about half its mean weight for each parameter, by chance.
         mean = weights @ weights / max(weights.sum(), 1e-300)
-        chance = 1 + sum(math.prod(x.full_shape) for x in coreset.learned(both)) * (mean - 1)
+        chance = 1 + sum(math.prod(x.full_shape) for x in coreset.learned(both)) * max(mean - 1, 0)
         periodic = state.seen >= (_OFTEN if _is_cheap(both, memory) else _TRIAL) * memory.tried
         if not (periodic or memory.shortfall > memory.patience * chance):
             return fitted, memory

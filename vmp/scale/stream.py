@@ -43,7 +43,8 @@ class Stream:
     seed
         Seeds the starts, and the choice of the rows that are kept.
     half_life : float, optional
-        A batch's weight halves each time that this many more elements have come. No rows are then kept.
+        A batch's weight halves each time that this many more elements have come. Rows are then kept only to search
+        among many optima.
     init : Fit or mapping, optional
         Starts the first batch, as in `infer`.
     threads : int, optional
