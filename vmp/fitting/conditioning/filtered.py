@@ -120,9 +120,12 @@ class FilteredFit(ConditionedFit):
             cloud, masses, totals, settled = sample(
                 search.log_density, proposal, skewed, care * batch, rng, tails=tails
             )
-        cloud = search.in_space(cloud)[0]
+        cloud, stretch = search.in_space(cloud)
         count = 1 if model.work > _HUGE else care**2 * int(np.clip(_PARTS[0] // model.work, *_PARTS[1:]))
-        chosen = representatives(np.where(skewed, np.exp(cloud * skewed), cloud), masses, count)
+        matched = np.where(skewed, np.exp(cloud * skewed), cloud)
+        if stretch.any():  # near a unit root, where the search's coordinates stretch, the states' variance has no bound
+            matched = np.c_[matched, np.exp(-0.5 * (stretch - masses @ stretch).clip(-50))]
+        chosen = representatives(matched, masses, count)
         values, weights = space.values(cloud[chosen]), np.full(count, 1 / count)
         points = ExactPoints.of(graph, values)
         parts = [PointFit(points, position, float(log)) for position, log in enumerate(model.log_joint(values))]

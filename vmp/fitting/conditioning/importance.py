@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from scipy import special
 
 from ...errors import NumericalError
 from ...kernels.special import LOG_2PI, softmax
@@ -18,6 +19,7 @@ _PLAIN = 1e-9  # the power that changes nothing
 _KEPT = 0.12, 0.3  # of a batch, the effective size that tempering leaves: more in a larger one, which is a cheaper one
 _WIDE = 0.2, 2.0  # the share and the width of a Gaussian that guards the mixture's tails
 _FARTHEST = 0.003  # the mass of a tail, down to which it is favoured
+_STEPS = np.sqrt([2, 3, 5, 7, 11, 13, 17, 19])
 _NEAR = 0.6  # the power from which earlier rounds are worth keeping
 _MOST_COMPONENTS, _FEW = 8, 600  # and the points that stand for a sample
 
@@ -49,6 +51,13 @@ def _log_sum(logs: np.ndarray) -> np.ndarray:
     """Along the first axis."""
     peak = np.maximum(logs.max(0), -1e300)
     return peak + np.log(np.exp(logs - peak).sum(0))
+
+
+def _even_normals(count: int, size: int, rng: np.random.Generator) -> np.ndarray:
+    """Standard normals (count, size). A Kronecker sequence spreads the first columns of any run of rows."""
+    scores, steps = rng.standard_normal((count, size)), _STEPS[:size]
+    scores[:, : len(steps)] = special.ndtri((rng.random(len(steps)) + np.arange(count)[:, None] * steps) % 1)
+    return scores
 
 
 def _warped(points: np.ndarray, centre: Any, powers: Any) -> np.ndarray:
@@ -112,7 +121,7 @@ class Proposal:
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """Those of `count` draws, in mirrored pairs, that lie within the transform's range."""
         which = evenly(self._shares, count // 2, rng.random())
-        moves = np.einsum("nij,nj->ni", self._roots[which], rng.standard_normal((len(which), len(self._centre))))
+        moves = np.einsum("nij,nj->ni", self._roots[which], _even_normals(len(which), len(self._centre), rng))
         scaled = self._powers * np.r_[self._means[which] + moves, self._means[which] - moves]
         return self._centre + np.log1p(scaled[(scaled > -1).all(1)]) / self._powers
 
