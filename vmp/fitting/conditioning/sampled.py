@@ -8,9 +8,10 @@ import numpy as np
 
 from ...errors import ModelError, NumericalError
 from ...families import Beta, Dirichlet, Gamma, Wishart
+from ...graph.factor_graph import FactorGraph
 from ...graph.nodes import FactorNode, Variable
 from ...kernels.special import softmax
-from ...posterior.beliefs import entries
+from ...posterior.beliefs import Posterior, entries
 from ...posterior.conditioned.cloud import Cloud
 from ...posterior.conditioned.mixture import FitMixture
 from ...posterior.prediction.gates import is_gate
@@ -134,23 +135,23 @@ def _contamination(fit: Fit, engine: Engine) -> float:
         return 0.0
     if states_of(gate) > MOST_STATES or sum(map(entries, others)) > MOST_UNKNOWNS:
         return 0.0
-    bounded = ((x, fit._posterior.marginal(x)) for x in others if isinstance(x.family, Gamma | Beta | Dirichlet))
+    posterior = Posterior.of(engine)  # a refit's own would have to be compiled
+    bounded = ((x, posterior.marginal(x)) for x in others if isinstance(x.family, Gamma | Beta | Dirichlet))
     vagueness = max((float(np.max(np.sqrt(own.var) / _room(x, own.mean))) for x, own in bounded), default=0.0)
     if states_of(gate) * entries(gate) > _worth(vagueness := max(vagueness, _VAGUE)):
         return 0.0
     chosen = (x for x, _ in engine.start.gates.get(gate, ()))
-    return 0.0 if any(_is_exchangeable(fit, gate, x) for x in chosen) else vagueness
+    return 0.0 if any(_is_exchangeable(posterior, fit.graph, gate, x) for x in chosen) else vagueness
 
 
 def _room(variable: Variable, mean: np.ndarray) -> np.ndarray:
     return np.minimum(mean, 1 - mean) if isinstance(variable.family, Beta) else mean
 
 
-def _is_exchangeable(fit: Fit, gate: Variable, chosen: Variable) -> bool:
+def _is_exchangeable(posterior: Posterior, graph: FactorGraph, gate: Variable, chosen: Variable) -> bool:
     """Whether neither the prior of what the gate chooses nor its own tells the states apart."""
-    rng, graph = np.random.default_rng(0), fit.graph
-    read = [x for node in graph.densities(chosen) for x in node.variables]
-    values = Query(graph, fit).uncorrected().draw(read, 1, rng)
+    read = (x for node in graph.densities(chosen) for x in node.variables)
+    values = {x: np.asarray(posterior.marginal(x).mean)[None] for x in read if not x.complete}
     if chosen not in values:
         return True
     both = values | {
