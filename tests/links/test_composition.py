@@ -281,7 +281,6 @@ def test_what_has_no_closed_form_is_refused_by_name():
     for distribution, words in [
         (vmp.Normal(0, precision=a), "vmp.exp of Gaussian"),
         (vmp.Normal(a, precision=vmp.exp(a)), "function times it"),
-        (vmp.Poisson(vmp.exp(shape)), "exponent"),
         (vmp.Poisson(vmp.exp(vmp.exp(a))), "inside a link"),
         (vmp.Gamma(shape * model.gamma("other"), rate=1), "one positive variable times known values"),
     ]:

@@ -183,7 +183,7 @@ def test_a_fitted_row_given_again_gets_its_fitted_posterior(graph, name, data, s
 @pytest.mark.parametrize("gaps", [False, True])
 def test_regression_predicts_new_rows(gaps):
     table = _with((3, 1), np.nan) if gaps else X
-    fit = vmp.infer(regression(table))
+    fit = vmp.infer(regression(table), rule="vmp")  # EP's marginals and its joint agree only to its tolerance
     expected = fit["level"].mean + (X[:3, 1:] - np.nanmean(table[:, 1:], 0)) @ fit["weights"].mean
     np.testing.assert_allclose(fit.predict("y", {"X": X[:3, 1:]}).mean, expected)
 

@@ -281,7 +281,8 @@ def test_a_response_before_the_optimum(way):
 @follows("Repeat the elements")
 def test_the_response_of_counted_elements(way):
     g, row, a, _ = graph(**copies(way))
-    return vmp.infer(seen(g, a + g.add("v", vmp.Bernoulli(0.5), row))).linear_response("v")["v"].sd
+    fit = vmp.infer(seen(g, a + g.add("v", vmp.Bernoulli(0.5), row)), q="mean-field")
+    return fit.linear_response("v")["v"].sd
 
 
 @follows("Name it in the call to linear_response")
