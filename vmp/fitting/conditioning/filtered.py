@@ -121,7 +121,7 @@ class FilteredFit(ConditionedFit):
                 search.log_density, proposal, skewed, care * batch, rng, tails=tails
             )
         cloud, stretch = search.in_space(cloud)
-        count = 1 if model.work > _HUGE else care**2 * int(np.clip(_PARTS[0] // model.work, *_PARTS[1:]))
+        count = 1 if model.work > _HUGE else care**3 * int(np.clip(_PARTS[0] // model.work, *_PARTS[1:]))
         matched = np.where(skewed, np.exp(cloud * skewed), cloud)
         if stretch.any():  # near a unit root, where the search's coordinates stretch, the states' variance has no bound
             matched = np.c_[matched, np.exp(-0.5 * (stretch - masses @ stretch).clip(-50))]
