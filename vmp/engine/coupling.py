@@ -45,9 +45,10 @@ def _relation(pairs: list[tuple[np.ndarray, np.ndarray]], shape: tuple[int, int]
 def colour_classes(program: Program, qfactor: QFactor) -> np.ndarray | None:
     """A colour for each flat element, such that no term holds two of one colour; None if one colour will do."""
     found: list[tuple[Owner, Any, Any, list[Mask]]] = []
+    members = set(qfactor.variables)
     for owner in dict.fromkeys(owner for owner, _, _ in program.incoming[qfactor]):
         for moments, masks in (product for term in program.terms[owner] for product in _products(term, [])):
-            elements = [qfactor.element(moment) for moment in moments if moment.variable in qfactor.variables]
+            elements = [qfactor.element(moment) for moment in moments if moment.variable in members]
             found += [(owner, a, b, masks) for a, b in combinations(elements, 2)]
     if not found:
         return None

@@ -172,8 +172,8 @@ class Start:
                 v for v in free if v not in seeded and isinstance(v.family, Discrete) and self._follows(v, given)
             )
             self.settle((v for v in free if not isinstance(v.family, Discrete)), _CLOSELY if gates else 1.0)
-            for gate in gates:
-                self._mingle(gate)
+            for qfactor in dict.fromkeys(map(self._qfactor, gates)):
+                self._mingle([gate for gate in gates if self._qfactor(gate) is qfactor and self._has_categories(gate)])
             if attempt % 2 == 0:
                 self._harden(gates)
             stored = [engine.stored(block) for block in engine.blocks if block.factor and given]
@@ -188,22 +188,26 @@ class Start:
             and features.labels is None
         )
 
-    def _mingle(self, gate: Variable) -> None:
-        """A few sweeps in which a rare category can still change its state.
+    def _has_categories(self, gate: Variable) -> bool:
+        if (features := self.features.get(gate)) is None or features.measured or gate in self.graph.groups.chains:
+            return False
+        return features.labels is not None or any(isinstance(x.family, Dirichlet) for x, _ in self.gates[gate])
+
+    def _mingle(self, gates: list[Variable]) -> None:
+        """A few sweeps in which a rare category can still change its state, for the gates of one q-factor.
 
         exp E[log p] is about a count less a half, so plain updates shut a word out of any topic that starts with
         little of it. Giving that half back ends thousands of nats higher.
         """
-        heard, features = self._qfactor(gate).heard, self.features.get(gate)
-        if features is None or features.measured or gate in self.graph.groups.chains:
+        if not gates:
             return
-        if features.labels is None and not any(isinstance(x.family, Dirichlet) for x, _ in self.gates[gate]):
-            return
+        heard, chosen = self._qfactor(gates[0]).heard, [variable for gate in gates for variable, _ in self.gates[gate]]
         tables = [v for v in self.latent if isinstance(v.family, Dirichlet) and self._qfactor(v).source in heard]
+        others = [variable for variable in chosen if variable not in tables]
         for _ in range(_MINGLING):
             for qfactor in map(self._qfactor, tables):
                 self.engine.assign(qfactor, qfactor.propose({key: x + 0.5 for key, x in qfactor.messages().items()}))
-            self.update([gate, *(variable for variable, _ in self.gates[gate] if variable not in tables)])
+            self.update([*gates, *others])
         self.update(tables)
 
     def _harden(self, gates: list[Variable]) -> None:
@@ -308,13 +312,18 @@ class Start:
         return all(node.out in sides for node in self.graph.factors_of(gate))
 
     def _seed_gates(self, gates: list[Variable], attempt: int) -> None:
-        engine, states = self.engine, dict[Variable, np.ndarray]()
+        engine, states, waiting = self.engine, dict[Variable, np.ndarray](), dict[Variable, np.ndarray]()
         for gate in gates:
+            outs = (node.out for node in self.graph.factors_of(gate))
+            if any(x is not None and x is not gate and x.observed is None for x in outs):
+                self._set_states(waiting)  # its features read beliefs
+                waiting = {}
             if gate not in self.features or len(self.gates) > 1 or attempt > 0 and self._has_covariates(gate):
                 self.features[gate] = gate_features(engine, gate, states, engine.rng, attempt)
             features, count, shape = self.features[gate], states_of(gate), sizes(gate.plates)
-            # Gates in one tree that started alike would stay alike, so each looks at what the others leave.
-            for other in (x for x in states if self._qfactor(x) is self._qfactor(gate) and x.plates == gate.plates):
+            # Gates of one factor and one tree that started alike would stay alike, so each sees what the others leave.
+            met = {x for node in self.graph.factors_of(gate) for x in node.variables if x.plates == gate.plates}
+            for other in (x for x in states if x in met and self._qfactor(x) is self._qfactor(gate)):
                 features = features and features.within(states[other].ravel())
             if gate in self.graph.groups.chains and features is not None and features.groups is None:
                 labels = chain_labels(features, shape[-1], count, attempt, engine.rng)
@@ -323,8 +332,17 @@ class Start:
             labels = labels.reshape(shape)
             if gate.missing is not None:
                 labels = _matched(labels, gate, count)
-            states[gate] = labels[None]
-            engine.assign(self._qfactor(gate), self._qfactor(gate).with_states(gate, labels))
+            states[gate], waiting[gate] = labels[None], labels
+        self._set_states(waiting)
+
+    def _set_states(self, labels: Mapping[Variable, np.ndarray]) -> None:
+        """The gates of one tree are set together, since each new belief costs a whole propagation."""
+        for qfactor in dict.fromkeys(map(self._qfactor, labels)):
+            own = [gate for gate in labels if self._qfactor(gate) is qfactor]
+            if len(own) == 1:
+                self.engine.assign(qfactor, qfactor.with_states(own[0], labels[own[0]]))
+            else:
+                self.engine.assign(qfactor, qfactor.near({x: x.family.statistics["onehot"](labels[x]) for x in own}))
 
     def _has_covariates(self, gate: Variable) -> bool:
         return any(covariates(node) for node in self.graph.factors_of(gate))
