@@ -125,6 +125,19 @@ def test_inputs_of_several_kinds_and_plates_match_conjugate_factors(with_grad):
         assert max(errors(fit[name].mean, fit[name].sd, (exact[name].mean, exact[name].sd))) < 0.05
 
 
+def test_a_run_stops_where_only_the_noise_of_the_gradient_is_left():
+    def function(w):
+        return -2 * ((w[:, 1:] - w[:, :1]) ** 2).sum(1) - (w[:, 0] ** 2 - 4) ** 2
+
+    g = vmp.FactorGraph()
+    g.factor("f", vmp.BlackBox(function, g.add("w", vmp.Normal(np.zeros(5), sd=3))))
+    fit = vmp.infer(g, q="mean-field", restarts=1, max_sweeps=30)
+    assert fit.converged
+    first = np.linspace(-4, 4, 2001)  # the other four are Gaussian given it, and integrate out
+    density = np.exp(-((first**2 - 4) ** 2) - first**2 / 18 - 4 * first**2 / (2 * 9.25))
+    assert vmp.infer(g)["w"].sd[0] == pytest.approx(np.sqrt(density @ first**2 / density.sum()), rel=0.02)
+
+
 def test_correlated_inputs_and_a_loop_of_black_boxes():
     def function(a, b, y):
         return -0.5 * ((y - a - 2 * b) ** 2 + np.log(2 * np.pi))

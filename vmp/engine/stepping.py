@@ -112,6 +112,7 @@ class Stepper:
             for moment in term.moments()
         }
         self._stalled: dict[QFactor, Any] = {}  # the belief at which its last step gained nothing
+        self._misled: dict[QFactor, Messages] = {}  # estimated messages, toward which no step gained
         self._shares: dict[tuple[QFactor, frozenset[Owner] | None], list[tuple[float, Tensor]]] = {}
         self._errors = [
             program.tensor([Term(term.coefficient, (atom._replace(rule=Rule(atom.rule.error)),))]).tensor
@@ -258,6 +259,8 @@ class Stepper:
         if qfactor in self._slack:
             is_stalled = search.most < _MOST_SLACK / 100 and search.length < 0.1
             self._stalled[qfactor] = search.best if is_stalled and elements is None else None
+        if search.best is old and elements is None and self._is_estimated(qfactor):
+            self._misled[qfactor] = {key: np.array(message) for key, message in messages.items()}
         # Links give a Gaussian a positive curvature, so only rounding can spoil it. A rough rule may curve either way.
         is_stuck = search.best is old if qfactor in self._slack else search.most < 0.1
         if qfactor.gaussians and is_stuck and not self._is_estimated(qfactor) and not math.isfinite(widening):
@@ -274,8 +277,15 @@ class Stepper:
                 trial = qfactor.propose(mixed(qfactor.natural(old), qfactor.messages(), length))
             if np.isfinite(found := qfactor.divergences(old, trial)).all():
                 found = np.minimum(found, qfactor.divergences(trial, old)) / length**2
-                return np.broadcast_to(qfactor.counted(np.maximum(found, 0.0)), qfactor.shape)
+                found = np.broadcast_to(qfactor.counted(np.maximum(found, 0.0)), qfactor.shape)
+                return np.zeros(qfactor.shape) if self._is_noise(qfactor, float(found.sum())) else found
         return np.full(qfactor.shape, math.inf)
+
+    def _is_noise(self, qfactor: QFactor, gain: float) -> bool:
+        """Whether these very messages have failed to bring a gain, which is within the error for each coordinate."""
+        if (tried := self._misled.get(qfactor)) is None or gain > qfactor.weight * self.error(qfactor):
+            return False
+        return all(np.array_equal(tried.get(key, ()), message) for key, message in qfactor.messages().items())
 
 
 def _toward(qfactor: QFactor, old: Any, messages: Messages, length: float) -> Any:

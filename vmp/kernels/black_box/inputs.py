@@ -7,7 +7,7 @@ draw of normals serves every element, because only each element's own marginal m
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 from scipy import special
@@ -18,6 +18,7 @@ from ..quadrature import gamma_moments
 Shape = tuple[int, ...]
 _NUDGE = 1e-6
 _TINY = 1e-300
+_MOST_KEPT = 2**18  # quantiles
 
 
 def sum_to(array: np.ndarray, plates: Shape, lead: int = 0) -> np.ndarray:
@@ -207,14 +208,29 @@ class Gammas(Constrained):
 
     def _quantiles(self, parameters: np.ndarray, normals: np.ndarray) -> np.ndarray:
         shape, mean = parameters[..., :1], parameters[..., 1:]
-        shape, normals = np.broadcast_arrays(shape, normals)
-        values, upper = np.empty(shape.shape), normals > 0
-        values[upper] = special.gammainccinv(shape[upper], special.ndtr(-normals[upper]))
-        values[~upper] = special.gammaincinv(shape[~upper], special.ndtr(normals[~upper]))
+        if len(normals) * shape.size > _MOST_KEPT:
+            values = _gamma_quantiles(shape, normals)
+        else:
+            values = _kept_gamma_quantiles(*((x.tobytes(), x.shape) for x in (shape, normals)))
         return np.maximum(values * mean / shape, _TINY)
 
     def _statistics(self, values: np.ndarray) -> np.ndarray:
         return np.concatenate([values, np.log(values)], -1)
+
+
+def _gamma_quantiles(shape: np.ndarray, normals: np.ndarray) -> np.ndarray:
+    """At rate 1."""
+    shape, normals = np.broadcast_arrays(shape, normals)
+    values, upper = np.empty(shape.shape), normals > 0
+    values[upper] = special.gammainccinv(shape[upper], special.ndtr(-normals[upper]))
+    values[~upper] = special.gammaincinv(shape[~upper], special.ndtr(normals[~upper]))
+    return values
+
+
+@lru_cache(maxsize=8)
+def _kept_gamma_quantiles(*packed: tuple[bytes, Shape]) -> np.ndarray:
+    """They cost more than most densities do, and stay the same while any other input is updated."""
+    return _gamma_quantiles(*(np.frombuffer(data).reshape(shape) for data, shape in packed))
 
 
 class Simplex(Constrained):
