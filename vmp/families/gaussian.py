@@ -269,7 +269,11 @@ class FullGaussian(DenseGaussian):
             root = np.linalg.cholesky(self.covariance)
         except np.linalg.LinAlgError:  # a chain's step may have no noise in some directions
             root = square_root(self.covariance).root
-        return self.location + self.family.unflat(np.einsum("...ij,...j->...i", root, noise))
+        if root.size and math.prod(root.shape[:-2]) == 1:  # one matrix product serves every draw
+            noise = (noise.reshape(-1, root.shape[-1]) @ root.reshape(root.shape[-2:]).T).reshape(noise.shape)
+        else:
+            noise = np.einsum("...ij,...j->...i", root, noise)
+        return self.location + self.family.unflat(noise)
 
     def to_scipy(self) -> Any:
         means = self.family.flat(self.location)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Self
 
 import numpy as np
@@ -19,7 +20,8 @@ from .units import Units
 
 UNRELIABLE = 0.7  # of the Pareto shape
 _EVEN = 2.0  # nats; weights within this range have no tail to smooth
-_TILE, _HELD = 2**18, 2**27  # entries
+_WIDEST = 600.0  # nats; a wider range could overflow
+_TILE, _HELD, _CACHED = 2**18, 2**27, 2**15  # entries
 
 
 @dataclass(frozen=True, repr=False)
@@ -98,6 +100,23 @@ def _weighed(logs: np.ndarray, even: float) -> np.ndarray:
     return found
 
 
+def _streamed(tiles: Iterator[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """From logs (samples, units): each unit's log density with and without it, (2, units), and its logs' range."""
+    first = next(tiles)
+    origin, count = first[0].copy(), 0
+    sums, least, most = np.zeros((2, len(origin))), np.ones(len(origin)), np.ones(len(origin))
+    with np.errstate(all="ignore"):
+        for tile in chain([first], tiles):
+            count, step = count + len(tile), max(_CACHED // len(tile), 256)
+            for own in (slice(start, start + step) for start in range(0, len(origin), step)):
+                ratios = np.exp(tile[:, own] - origin[own])
+                sums[0, own] += ratios.sum(0)
+                sums[1, own] += (1 / ratios).sum(0)
+                np.minimum(least[own], ratios.min(0), out=least[own])
+                np.maximum(most[own], ratios.max(0), out=most[own])
+        return origin + np.log(sums / count) * [[1], [-1]], np.log(most / least)
+
+
 def _judged(fit: Any, likelihood: Likelihood, draws: int, seed: Any, even: float = _EVEN) -> np.ndarray:
     """As `_weighed`, at draws of the posterior. If their logs are too many to hold, a first pass sums them."""
     query, units = suited(Query(fit.graph, fit, None, draws, seed), [likelihood]), likelihood.units
@@ -108,14 +127,8 @@ def _judged(fit: Any, likelihood: Likelihood, draws: int, seed: Any, even: float
         return (tile for _, values in batches for tile in likelihood.tiles(values))
 
     if batches.count * units.size > _HELD:
-        extremes = np.full((2, units.size), -np.inf)
-        with np.errstate(invalid="ignore"):
-            for tile in tiles():
-                for side, own in enumerate((tile, -tile)):
-                    np.logaddexp(found[side], own[0] if len(own) == 1 else log_sum(own), out=found[side])
-                    np.maximum(extremes[side], own.max(0), out=extremes[side])
-            found[:2] = (found[:2] - math.log(batches.count)) * [[1], [-1]]
-            kept = np.flatnonzero(~(extremes.sum(0) <= even))
+        found[:2], ranges = _streamed(tiles())
+        kept = np.flatnonzero(~(ranges <= min(even, _WIDEST)))
     require_memory(batches.count * len(kept), "leave-one-out")
     logs, start = np.empty((batches.count, len(kept))), 0
     for tile in tiles() if len(kept) else ():
