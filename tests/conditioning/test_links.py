@@ -133,3 +133,14 @@ def test_a_weight_near_zero_keeps_its_tails_on_tall_data():
     sd = np.sqrt((density * (grid - mean) ** 2).sum(0))
     assert (abs(found.mean - mean) < 0.05 * sd).all()
     np.testing.assert_allclose(found.sd, sd, rtol=0.05)
+
+
+def test_a_separated_regression_predicts_and_scores():
+    X, new = np.random.default_rng(0).normal(size=(80, 2)), np.array([[0.1, 0.0], [-0.3, 1.0]])
+    fit = vmp.infer(vmp.models.glm(X, X[:, 0] > 0))
+    assert fit.mixture.names[0] not in fit.graph  # a copy of the skewed weight
+
+    draws = fit.sample(40_000, seed=0)
+    expected = special.expit(draws["intercept"][:, None] + draws["weights"] @ new.T).mean(0)
+    np.testing.assert_allclose(fit.predict("y", {"X": new}).mean, expected, atol=0.005)
+    np.testing.assert_allclose(np.exp(fit.score({"X": new, "y": [1, 1]})), expected, atol=0.005)

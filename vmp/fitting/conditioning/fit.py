@@ -118,7 +118,8 @@ class ConditionedFit(Fit):
         A part takes what is conditioned on for data, so on a new plate it would not recall the fitted elements.
         """
         mixture = self.mixture
-        plates = {plate for name in mixture.names for plate in self.graph[name].plates} if mixture.cloud else set()
+        own = (self.graph[name] for name in mixture.names if name in self.graph)  # not the copies of skewed ones
+        plates = {plate for variable in own for plate in variable.plates} if mixture.cloud else set()
         if not (mixture.is_sampled or plates):
             return None
         query = Query(self.graph, self, data, over=over)
