@@ -49,7 +49,7 @@ class Matched(Derived):
         return self._otherwise()
 
     def _otherwise(self) -> Any:
-        return super()
+        raise ModelError("no named distribution has its moments. Use .mean, .sd, .interval() or .sample().")
 
     @property
     def params(self) -> dict[str, Any]:
