@@ -1,4 +1,4 @@
-"""The sds of minibatch fits, which conditioning and linear response widen, against exact ones."""
+"""The sds of minibatch fits and streams, which conditioning and linear response widen, against exact ones."""
 
 import pickle
 import sys
@@ -9,7 +9,8 @@ from scipy import stats
 
 import vmp
 from vmp.graph.data.rebind import Rebound
-from vmp.scale import response
+from vmp.scale import coreset, response
+from vmp.scale.split import Split
 
 from . import models
 
@@ -100,3 +101,43 @@ def test_crossed_groupings_stay_joint(monkeypatch):
 def test_quadrature_over_sparse_groups_is_listed_as_left_out():
     fit = vmp.infer_stochastic(models.poisson_mixed(30), "subject", 10, epochs=1)
     assert "leaves out quadrature" in fit.approximation["p(y)"].reason
+
+
+def in_batches(graph, over, **options):
+    split = Split(graph, over)
+    first, *later = split.even(4)
+    stream = vmp.Stream(split.subgraph(first), over, **options)
+    for units in later:
+        stream.update(split.piece(units))
+    return stream
+
+
+@pytest.mark.parametrize("sampled", [False, True])
+def test_a_stream_responds_on_the_units_that_it_keeps(sampled, monkeypatch, tmp_path):
+    if sampled:
+        monkeypatch.setattr(coreset, "room", lambda _: 1000)
+    stream = in_batches(subjects(1200), "subject")
+    fit = stream.posterior()
+    assert fit["mean"].uncorrected.sd == pytest.approx(4800**-0.5) and "_corrections" not in vars(fit)
+    stream.save(tmp_path / "stream.vmp")
+    vmp.load(tmp_path / "stream.vmp").save(tmp_path / "again.vmp")
+    fit.save(tmp_path / "light.vmp", data=False)
+    loaded = [vmp.load(tmp_path / f"{name}.vmp") for name in ("again", "light")]
+    for own in (fit, *loaded, vmp.Stream.load(tmp_path / "stream.vmp").posterior(), pickle.loads(pickle.dumps(fit))):
+        assert own["mean"].sd == pytest.approx((1.25 / 1200) ** 0.5, rel=0.001)
+        assert not any("mean" in choice.variables for choice in own.approximation.uncorrected)
+    assert (stream._state.memory.sample is not None) == sampled
+
+
+def test_the_latest_batch_s_own_variables_respond_while_all_the_data_is_kept():
+    fit = in_batches(subjects(8), "subject").posterior()
+    design = np.c_[np.ones(32), np.tile(np.eye(8), (4, 1))]
+    exact = np.diag(np.linalg.inv(design.T @ design + np.diag([1e-4, *np.ones(8)])))
+    np.testing.assert_allclose(fit["effect"].var, exact[-len(fit["effect"].mean) :], 1e-5)
+
+
+def test_a_stream_that_keeps_no_rows_lists_what_has_no_response(tmp_path):
+    fit = in_batches(subjects(100), "subject", half_life=50).posterior()
+    fit.save(tmp_path / "fit.vmp", data=False)
+    for own in (fit, vmp.load(tmp_path / "fit.vmp")):
+        assert "mean, effect: q's own sds" in str(own.approximation) and "keeps no rows" in str(own.approximation)

@@ -102,7 +102,13 @@ class Fit:
     @property
     def approximation(self) -> Approximation:
         """What q made exact, joined or left apart, and why. Print it."""
-        return Approximation.of(self.graph, lambda variable: self._posterior.qfactor(variable).caveat, self.caveat)
+        notes = self._corrections.notes if self._lacks_rows else {}
+        return Approximation.of(self.graph, lambda x: self._posterior.qfactor(x).caveat, self.caveat, notes)
+
+    @property
+    def _lacks_rows(self) -> bool:
+        """Whether some of the data is in its graph in no form, as in most streams."""
+        return not (self.holds_all_data or self.sums_all_data)
 
     def resume(self) -> Core:
         """A new engine that holds this posterior."""

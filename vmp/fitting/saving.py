@@ -71,7 +71,8 @@ def document_of(
     posterior = posterior or fit._posterior
     beliefs = beliefs_of(posterior, {*local, *hidden})
     believed = {name for stated in beliefs for name in stated.variables if name not in hidden}
-    solved = fit.graph.q == AUTO and (hidden or fit._uncorrected)  # else the loaded fit finds the same by itself
+    # Otherwise the loaded fit finds the same by itself.
+    solved = fit.graph.q == AUTO and (hidden or fit._uncorrected or fit._lacks_rows)
     return {
         "model": ModelWriter(values, hidden_nodes(fit.graph, hidden)).graph(fit.graph),
         "beliefs": [stated.encoded(values) for stated in beliefs],

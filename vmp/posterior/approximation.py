@@ -1,7 +1,7 @@
 """`fit.approximation`: what q keeps together and what it leaves apart, in words."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -48,6 +48,8 @@ class Approximation:
         The same for the factors that take another rule than VMP, or fell back to it: names, rule and reason.
     caveat : str
         What else limits the answer, such as a stream's dependence on the order of its data; or empty.
+    uncorrected : tuple of Choice
+        The variables of a stream that get no linear response, and why.
 
     Examples
     --------
@@ -64,10 +66,22 @@ class Approximation:
     choices: tuple[Choice, ...]
     rules: tuple[Choice, ...] = ()
     caveat: str = ""
+    uncorrected: tuple[Choice, ...] = ()
 
     @classmethod
-    def of(cls, graph: FactorGraph, caveat_of: Callable[[Variable], str], caveat: str = "") -> Self:
-        return cls(graph.q, tuple(_choices(graph, caveat_of)), tuple(_rules(graph)), caveat)
+    def of(
+        cls,
+        graph: FactorGraph,
+        caveat_of: Callable[[Variable], str],
+        caveat: str = "",
+        uncorrected: Mapping[str, str] | None = None,
+    ) -> Self:
+        """`uncorrected` says why each of some variables has no linear response."""
+        names = defaultdict(list)
+        for name, reason in (uncorrected or {}).items():
+            names[reason.rstrip(".")].append(name)
+        narrow = tuple(Choice(tuple(x), "q's own sds, which may be too small", reason) for reason, x in names.items())
+        return cls(graph.q, tuple(_choices(graph, caveat_of)), tuple(_rules(graph)), caveat, narrow)
 
     def __getitem__(self, name: str) -> Choice:
         """The choice that holds a variable, or a factor with stored messages."""
@@ -77,7 +91,7 @@ class Approximation:
         lines = [f"  {choice}" for choice in self.choices[:_MOST_LINES]]
         if len(self.choices) > _MOST_LINES:
             lines.append(f"  ... and {len(self.choices) - _MOST_LINES:,} more")
-        lines += [f"  {rule}" for rule in self.rules[:_MOST_LINES]]
+        lines += [f"  {x}" for x in self.rules[:_MOST_LINES] + self.uncorrected[:_MOST_LINES]]
         lines += [f"  but {self.caveat}"] * bool(self.caveat)
         return "\n".join([f'q="{self.q}"', *lines])
 

@@ -38,9 +38,12 @@ EP = ExpectationPropagation.name
 
 
 class Plan(NamedTuple):
-    """What a driver does after its run: whether it `responds` linearly, and what may be `conditioned` on."""
+    """What a driver does after its run: whether it `responds` linearly, and what may be `conditioned` on.
 
-    responds: bool = False
+    `responds` is None where only a later fit can tell, and say so.
+    """
+
+    responds: bool | None = False
     conditioned: Collection[str] = ()
 
 
@@ -116,11 +119,12 @@ def _left_out(graph: FactorGraph, split: Split, plan: Plan) -> Rules:
     spreads = conditionable(graph)
     given = [x for x in spreads if x.name not in plan.conditioned]
     why = f"the data comes in pieces, which leaves out conditioning on {_listed(tuple(x.name for x in given))}"
-    why += "; linear response stands in for it" if plan.responds else ", and linear response. " + _SMALLER
+    if plan.responds is not None:
+        why += "; linear response stands in for it" if plan.responds else ", and linear response. " + _SMALLER
     rules |= {node.name: (VMP, why) for x in given for node in graph.densities(x)}
     cut = split.graph.groups
     latent = (x for x in split.graph.variables if x.observed is None and cut.kind_of(x) != PREDICTIVE)
-    if not (spreads or plan.responds) and len({cut.of(x) or x for x in latent}) > 1:
+    if not spreads and plan.responds is False and len({cut.of(x) or x for x in latent}) > 1:
         why = "the data comes in pieces, which leaves out linear response. " + _SMALLER
         rules |= {node.name: (VMP, why) for node in rows}
     for node in (x for x in rows if not GroupQuadrature.obstacle(x, graph) and not is_gaussian(x)):

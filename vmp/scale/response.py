@@ -43,6 +43,11 @@ def sample_size(split: Split, groups: bool = False) -> int:
     return split.size if is_small(split) else 0
 
 
+def fewer(split: Split, size: int) -> int:
+    """A quarter of a sample on which the response was too slow, if that would still stand for the units."""
+    return size if split.groups or size // 4 < _UNITS[0] else size // 4
+
+
 def on_sample(split: Split, size: int, known: Globals) -> Engine:
     """From the whole fit's beliefs, so that its components keep their places."""
     graph = split.subgraph(split.sample(size, np.random.default_rng(0)))

@@ -38,7 +38,7 @@ from .absorbing import (
     share_of,
     with_birth,
 )
-from .choosing import choose
+from .choosing import Plan, choose
 from .exact import faded
 from .split import Piece, Split, appended
 from .state import Memory, State
@@ -65,7 +65,7 @@ class Sequential:
         # Only the first plate of a joint's member can gain elements.
         predicts = not filtering.continues(split)
         stores = {*split.local, *(node.name for node in split.graph.factors if node.factor.needs_ep())}
-        choose(split, split.graph.q, apart=lambda x: len(x.plates) > 1, predicts=predicts, stores=stores)
+        choose(split, split.graph.q, None, lambda x: len(x.plates) > 1, predicts, stores, plan=lambda _: Plan(None))
         shard, history = afresh(gaps.joined(split), self.seed, init)
         state = absorbed(shard, shard, history, seen := seen + split.over.size)
         tried = seen * shard.engine.start.has_many_optima

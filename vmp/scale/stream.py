@@ -22,6 +22,7 @@ from .sequential import Sequential, upgraded
 from .series import Series
 from .split import Split
 from .state import State
+from .stream_fit import StreamFit
 from .units import Following
 
 
@@ -30,7 +31,7 @@ class Stream:
 
     A conjugate model with no local variables keeps sufficient statistics, and gives the batch fit. In any other, each
     batch is fitted together with the messages of those before it. Some weighted rows stand for the past, and repair
-    those messages where the order of the data has misled them.
+    those messages where the order of the data has misled them. Linear response is solved on those rows.
 
     Parameters
     ----------
@@ -60,6 +61,8 @@ class Stream:
     >>> print(stream.seen, stream.posterior()["rate"].mean)
     4 3.0
     """
+
+    _shown: StreamFit | None = None
 
     def __init__(
         self,
@@ -115,7 +118,11 @@ class Stream:
     def posterior(self) -> Fit:
         """q over the global variables and the latest batch's local ones. Later updates do not change it."""
         with using_threads(self.threads):
-            return self._state.fit
+            if not isinstance(state := self._state, State):
+                return state.fit
+            if self._shown is None or self._shown._state is not state:
+                self._shown = StreamFit(state, self.over)
+            return self._shown
 
     def update(self, batch: Mapping[str, Any]) -> Self:
         """Fits one more batch. If it raises, the stream is as it was.
@@ -190,6 +197,9 @@ class Stream:
             state = State.restored(loaded, stream.over, **kept)
             stream._state = state if "tried" in kept else upgraded(state, stream.over)
         return stream
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).items() if name != "_shown"}
 
     def __repr__(self) -> str:
         return f"Stream(over={self.over!r}, seen={self.seen:,}, elbo={self.posterior().elbo:.10g})"
