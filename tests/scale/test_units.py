@@ -117,3 +117,24 @@ def test_classes_that_are_listed_may_come_late(tmp_path):
 def test_a_gammas_start_is_positive():
     with pytest.raises(vmp.ModelError, match="start is a positive number"):
         vmp.Gamma(1, rate=1, start=0)
+
+
+@pytest.mark.parametrize(("first", "covariance"), [(1e-3, "full"), (1e3, "diagonal")])
+def test_a_mixture_s_prior_follows_later_clusters(first, covariance, tmp_path):
+    noise = np.random.default_rng(0).normal(size=(3, 300, 2))
+    clusters = noise * np.reshape([first, 1, 1], (3, 1, 1)) + np.array([[[0, 0]], [[10, 10]], [[20, 0]]])
+    fit = streamed(
+        lambda x: vmp.models.gaussian_mixture(x, 5, covariance=covariance),
+        np.vstack(clusters),
+        [100, 300, 600],
+        tmp_path,
+        lambda x: {"x": x},
+        "point",
+    )
+    for rows in clusters[1:]:
+        own = np.linalg.norm(fit["mean"].mean - rows.mean(0), axis=1).argmin()
+        precision = fit["precision"].mean[own]
+        assert fit["weights"].mean[own] == pytest.approx(1 / 3, abs=0.01)
+        np.testing.assert_allclose(
+            (np.diag(precision) if precision.ndim == 2 else precision) ** -0.5, rows.std(0), 0.03
+        )

@@ -44,7 +44,7 @@ class FactorGraph:
         self._declared: tuple[list[Group], int] | None = None  # before `observe` cut them, and how many then stood
         self.definitions: dict[str, Definition] = {}  # `g[name]` puts one on this graph's own nodes
         self.design: Design | None = None  # how a table's columns become its data, if a formula built it
-        self.scaled: dict[str, Any] | None = None  # which priors were set from which data, if a regression built it
+        self.scaled: dict[str, Any] | None = None  # which priors were set from which data, in a ready-made model
         self._open: Condition = ()
         self._scope = ""
         self._variables: dict[str, Variable] = {}

@@ -7,10 +7,11 @@ import numpy as np
 from ..errors import ModelError, about
 from ..factors import Categorical, Dirichlet, Gamma, MultivariateNormal, Normal, StickBreaking, Wishart
 from ..graph.data.arrays import require_memory
+from ..graph.data.clusters import guessed
+from ..graph.data.scaling import signature
 from ..graph.data.tables import read, together
 from ..graph.factor_graph import FactorGraph
 from ..kernels import linalg
-from .clusters import guess_from_neighbours, guess_from_spread
 from .inputs import categories, distinct, label_table, name_columns, require_size, row_data, stays_lazy, table
 from .priors import Priors, with_priors
 
@@ -135,16 +136,16 @@ def gaussian_components(
         require_memory(8 * len(component) * values.shape[1] ** 2, what)
     if spread is not None and not spread > 0:
         raise ModelError(f"spread must be positive, and is {spread!r}.")
-    guess = (
-        guess_from_neighbours(values, len(component), full)
-        if spread is None
-        else guess_from_spread(values, spread, full)
-    )
+    guess = guessed(values, len(component), full, spread)
     gaussian: Any = MultivariateNormal if full else Normal
     prior = Wishart(values.shape[1], linalg.invert(guess.scatter)[0]) if full else Gamma(1.0, rate=guess.scatter / 2)
     precision = g.add("precision", prior, plates=component)
     mean = g.add("mean", gaussian(guess.centre, precision=guess.strength * precision), plates=component)
     g.joint(mean, precision)
+    ports = {"precision": "scale" if full else "rate", "mean": "mean"}
+    priors = {name: [port, signature(g[f"p({name})"].factor.arguments[port])] for name, port in ports.items()}
+    g.scaled = {"response": None, "covariates": "x", "spread": None, "logged": False, "priors": priors}
+    g.scaled |= {"guess": list(guess), "share": spread}  # so that a stream can guess again from its later rows
     return lambda z: gaussian(mean[z], precision=precision[z])
 
 

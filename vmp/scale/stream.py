@@ -140,7 +140,7 @@ class Stream:
         """
         if (split := self._checked(batch)).over.size:
             with using_threads(self.threads):
-                units = self._units and self._units.next(split.graph, self._seed)
+                units = self._units and self._units.next(split.graph, self._seed, self.half_life)
                 if units and self._units and (units.ratios != self._units.ratios).any():
                     split = Split(split.graph, self.over)
                 self._state, self._units = self._next(self._state, split), units

@@ -11,10 +11,12 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from ..graph.data.clusters import Guess
 from ..graph.data.scaling import CENTRE_UNIT, NOISE_UNIT, robust_sd, signature, unexplained, units
 from ..graph.expressions import Constant, as_expression
 from ..graph.factor_graph import FactorGraph
 from ..graph.nodes import Data
+from .cluster_prior import renewed
 
 _ENTRIES, _ROWS = 2**14, (50, 1000)  # of the sample
 _GROWTH = 1.125  # of the rows, at which it is measured again
@@ -27,7 +29,8 @@ class Following:
     """`record` is the graph's `scaled`, and `y` and `X` are a uniform sample of the `seen` rows.
 
     `first` holds the units of the first batch, and `ratios` how much wider than for those the priors now are. Of a
-    series, `y` samples the steps, and `last` holds the latest value, if there is any.
+    series, `y` samples the steps, and `last` holds the latest value, if there is any. Of a mixture, `first`
+    holds the guess that its priors now have, and `ratios` counts the guesses.
     """
 
     record: dict[str, Any]
@@ -51,16 +54,23 @@ class Following:
             return None
         y, X, last = _rows(graph, record, np.zeros(0))
         centre = units(X).centre
+        if "guess" in record:
+            own = cls(record, y[:0], X[:0], 0, len(y), record["guess"], np.ones(1), centre, last)
+            return own._sampled(y, X, last, seed) if priors.keys() == graph.scaled["priors"].keys() else None
         unvaried = np.where(centre != 0, np.abs(centre), 1.0) if record["response"] else np.ones_like(centre)
         first = _measures(record, y, X, [1.0, 1.0, unvaried], is_all=True)
         ratios = np.ones(X.shape[1] - CENTRE_UNIT)
         return cls(record, y[:0], X[:0], 0, len(y), first, ratios, centre, last)._sampled(y, X, last, seed)
 
-    def next(self, graph: FactorGraph, seed: int) -> "Following":
+    def next(self, graph: FactorGraph, seed: int, half_life: float | None) -> "Following":
         """After the batch of `graph`, whose priors it replaces if the units have changed."""
         new = self._sampled(*_rows(graph, self.record, self.last), seed)
         if new.seen < _GROWTH * new.measured:
             return new
+        if "guess" in new.record:
+            rows = math.ceil(min(new.seen, (half_life or math.inf) / math.log(2)))
+            guess = renewed(graph, old := Guess(*new.first), new.X, rows, new.record["share"])
+            return replace(new, measured=new.seen, first=list(guess), ratios=new.ratios + (guess is not old))
         now = _measures(new.record, new.y, new.X, new.first, is_all=len(new.y) == new.seen)
         reach, spread, columns = (x / y for x, y in zip(now, new.first))
         far = np.hypot(columns, (units(new.X).centre - new.centre) / new.first[2]).max(initial=0)
@@ -71,8 +81,8 @@ class Following:
             ratios[NOISE_UNIT] = spread * _NARROWER**0.5
         for name, (port, _, unit, power) in new.record["priors"].items():
             if np.any((change := (ratios[unit] / new.ratios[unit]) ** power) != 1):
-                old = (prior := graph.densities(graph[name])[0].factor).arguments[port]
-                widened = as_expression((old.values if isinstance(old, Constant) else old) * change)
+                given = (prior := graph.densities(graph[name])[0].factor).arguments[port]
+                widened = as_expression((given.values if isinstance(given, Constant) else given) * change)
                 graph.replace(name, prior.with_arguments(prior.arguments | {port: widened}))
         return replace(new, measured=new.seen, ratios=ratios)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..graph.data.scaling import units
+from .scaling import units
 
 _WILD = 0.01  # the share of a column, at each end, that does not set its scale
 _LEAST = 1e-5  # of a variance, under which no direction is guessed to fall
@@ -24,6 +24,13 @@ class Guess(NamedTuple):
     centre: np.ndarray
     scatter: np.ndarray
     strength: float
+
+
+def guessed(values: np.ndarray, clusters: int, full: bool, spread: float | None, total: int = 0) -> Guess:
+    """From `values` (rows, D), which may be a sample of a `total`."""
+    if spread is None:
+        return guess_from_neighbours(values, clusters, full, total or len(values))
+    return guess_from_spread(values, spread, full)
 
 
 def guess_from_spread(values: np.ndarray, spread: float, full: bool) -> Guess:
@@ -72,7 +79,7 @@ def _has_point_mass(ordered: np.ndarray) -> np.ndarray:
     return (ordered[quarter:] == ordered[:-quarter]).any(0) & ((ordered[1:] > ordered[:-1]).sum(0) >= _MANY_VALUES)
 
 
-def guess_from_neighbours(values: np.ndarray, clusters: int, full: bool) -> Guess:
+def guess_from_neighbours(values: np.ndarray, clusters: int, full: bool, total: int) -> Guess:
     """From `values` (rows, D), by each row's neighbour that would lie halfway across its cluster."""
     (rows, order), rng = values.shape, np.random.default_rng(0)
     size = min(rows, int(np.clip(8 * clusters, 200, 1000)))
@@ -104,7 +111,7 @@ def guess_from_neighbours(values: np.ndarray, clusters: int, full: bool) -> Gues
     # Left to itself, a component with many rows would shrink onto one value of a rounded column.
     # Its scatter gets the rounding error in advance, along the column's regression line, so thin clusters stay thin.
     variances = within.diagonal() if full else within
-    rounding = rows / clusters * np.minimum(_rounding(ordered / scale), _BLUR * variances)
+    rounding = total / clusters * np.minimum(_rounding(ordered / scale), _BLUR * variances)
     rounding = within * (rounding / variances**2) @ within if full else rounding
 
     # A skewed column, or one with many ties, is far tighter in some clusters than in the average one.
@@ -115,7 +122,7 @@ def guess_from_neighbours(values: np.ndarray, clusters: int, full: bool) -> Gues
     within = within * (np.outer(tightness, tightness) if full else tightness**2)
     # A broad prior steadies clusters that have few rows for their parameters, and only blurs the others.
     parameters = clusters * ((order + 1) * (order + 2) / 2 if full else 2 * order + 1)
-    weight = float(np.clip(4 * parameters / rows, 0.05, 0.5))
+    weight = float(np.clip(4 * parameters / total, 0.05, 0.5))
     strength = min(2 * weight / max(np.square(whitened()).mean(), 1e-300), 1.0)
     scatter = (order + 1 if full else 2) * weight * within + rounding
     scatter = (scatter + scatter.T) / 2
