@@ -55,7 +55,7 @@ class Following:
         y, X, last = _rows(graph, record, np.zeros(0))
         centre = units(X).centre
         if "guess" in record:
-            own = cls(record, y[:0], X[:0], 0, len(y), record["guess"], np.ones(1), centre, last)
+            own = cls(record, y[:0], X[:0], 0, len(y), list(record["guess"]), np.ones(1), centre, last)
             return own._sampled(y, X, last, seed) if priors.keys() == graph.scaled["priors"].keys() else None
         unvaried = np.where(centre != 0, np.abs(centre), 1.0) if record["response"] else np.ones_like(centre)
         first = _measures(record, y, X, [1.0, 1.0, unvaried], is_all=True)
