@@ -68,11 +68,13 @@ def test_it_says_why_it_did_not_correct(monkeypatch):
     assert "correct=True" in fit.summary().notes["beta"] and not fit.summary(correct=True).notes
 
 
-def test_a_stream_is_not_corrected_from_its_last_batch(tmp_path):
+def test_a_stream_s_summary_notes_only_what_is_not_corrected(tmp_path):
     fit = vmp.Stream(large.mixture(200), over="row").update({"x": large.points(100, seed=1)}).posterior()
     fit.save(tmp_path / "fit.vmp")
     for one in (fit, vmp.load(tmp_path / "fit.vmp")):
-        assert "stream" in one.summary().notes["mean"]
+        assert "mean" not in one.summary().notes
+    fading = vmp.Stream(large.mixed(30), over="subject", half_life=50).posterior()
+    assert "keeps no rows" in fading.summary().notes["beta"]
 
 
 def test_large_variables_are_left_out_until_named():
