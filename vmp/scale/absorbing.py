@@ -1,7 +1,5 @@
 """Fitting some data together with the messages of the rest, and adding its own to theirs (Broderick et al., 2013)."""
 
-from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -11,14 +9,11 @@ from ..engine.checks import parents_first
 from ..engine.remote import NamedMessages
 from ..engine.shard import ROUGHLY, Globals, Shard, combined
 from ..engine.transfer import take_last_rows
-from ..errors import NumericalError
 from ..families import Dirichlet
 from ..fitting.engine import Engine
 from ..fitting.history import History
 from ..fitting.run import Run
-from ..fitting.starts.gates import states_of
 from ..graph.factor_graph import FactorGraph
-from ..graph.nodes import sizes
 from .growth import widened
 from .pilot import briefly, pilot
 from .split import Split
@@ -26,7 +21,6 @@ from .state import State, posterior_of
 
 TOL = 1e-4  # nats a row
 _CLOSELY = 0.01  # nats in all
-_UNUSED, _BIRTH = 0.01, 3.0  # of the busiest state's messages; and the nats that a new state must gain
 _FEWEST, _SWEEPS = 20, 100
 _VISITS = 2**17  # rows times sweeps
 
@@ -79,28 +73,6 @@ def onward(
     shard.soften()
     shard.settle(ROUGHLY)
     return shard, _run(shard, split, closely)
-
-
-def with_birth(fitted: Fitted, split: Split, again: Callable[[], Shard]) -> Fitted:
-    """Tries the batch in a state that the past has left unused, for a stream with no rows to search.
-
-    `again` makes the shard of `fitted` anew.
-    """
-    for gate, chosen in fitted[0].engine.start.gates.items():
-        names = {x.name for x, plate in chosen if x.plates[:1] == (plate,)}
-        held = [np.abs(x).reshape(len(x), -1).sum(1) for key, x in fitted[0].outside.items() if key[0] in names]
-        held = [x / x.max() for x in held if len(x) == states_of(gate) and x.max() > 0]
-        if not held or gate.name not in split.local or gate.missing is not None or np.max(held, 0).min() > _UNUSED:
-            continue
-        engine = (shard := again()).engine
-        qfactor, labels = shard.qfactor_of(gate.name), np.full(sizes(gate.plates), np.max(held, 0).argmin())
-        with suppress(NumericalError), np.errstate(all="ignore"):
-            engine.assign(qfactor, qfactor.with_states(shard.compiled[gate.name], labels))
-            for block in [x for x in engine.blocks if not shard.is_local(x.anchor)] * 2:
-                engine.update(block)
-            history = _run(shard, split, closely=False)
-            fitted = (shard, history) if elbo_of(shard) > elbo_of(fitted[0]) + _BIRTH else fitted
-    return fitted
 
 
 def resumed(state: State, graph: FactorGraph, split: Split, outside: Share, weight: float = 1.0) -> Shard:

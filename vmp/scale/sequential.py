@@ -36,7 +36,6 @@ from .absorbing import (
     resumed,
     settled,
     share_of,
-    with_birth,
 )
 from .choosing import Plan, choose
 from .exact import faded
@@ -117,9 +116,7 @@ class Sequential:
         """The batch's messages join the sum."""
         continues, keep = filtering.continues(split) and state.graph[split.over.name].lengths is None, self.kept(split)
         graph = faded(filtering.continued(split, state.graph, state.fit) if continues else split.graph, keep)
-        shard, history = onward(state, graph, split, past := added((keep, (state.held, state.constant))))
-        if self.half_life and not has_proportions(split):
-            shard, history = with_birth((shard, history), split, lambda: resumed(state, graph, split, past))
+        shard, history = onward(state, graph, split, added((keep, (state.held, state.constant))))
         shown = last_rows(shard, Split(faded(split.graph, keep), split.over.name)) if continues else shard
         return absorbed(shard, shown, history, state.seen + split.over.size), shard
 
