@@ -115,7 +115,9 @@ def _operation(expression: Expression, values: Values, memo: Memo) -> np.ndarray
         pairs: list[Any] = [part for array, own in zip(arrays, expression.subscripts) for part in (array, [..., *own])]
         # Pair by pair, sums go to BLAS. NumPy's own search would leave a quadratic form as one slow loop.
         path = [] if expression.elementwise else [(0, 1)] * (len(arrays) - 1)
-        return np.einsum(*pairs, [..., *expression.out], optimize=bool(path) and ["einsum_path", *path])
+        product = np.einsum(*pairs, [..., *expression.out], optimize=bool(path) and ["einsum_path", *path])
+        # BLAS may leave a table transposed, and every later operation with the data would then stride across it.
+        return product.copy() if path and len(expression.plates) > 1 and not product.flags.c_contiguous else product
     ndim = max(array.ndim for array in arrays)
     arrays = [with_ndim(array, ndim) for array in arrays]
     if isinstance(expression, Add):
