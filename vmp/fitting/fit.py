@@ -28,7 +28,7 @@ from ..posterior.expressions import marginal_of, predict_defined
 from ..posterior.levels import in_levels
 from ..posterior.linear_response import linear_response
 from ..posterior.loo.estimate import LeaveOneOut
-from ..posterior.marginal import Marginal
+from ..posterior.marginal import Marginal, answer
 from ..posterior.prediction.forecast import forecast
 from ..posterior.prediction.predict import predict
 from ..posterior.prediction.query import Query
@@ -138,6 +138,7 @@ class Fit:
         """The q-factor of a variable of the compiled graph, and its belief."""
         return self._posterior.qfactor(variable), self._posterior.belief(variable)
 
+    @answer
     def __getitem__(self, name: Any) -> Marginal:
         """q of a variable; or, through draws, of a defined quantity or an expression such as `p - q`."""
         if self._is_derived(name):
@@ -214,6 +215,7 @@ class Fit:
         with using_threads():
             return sampling.most_probable(self)
 
+    @answer
     def predict(
         self, name: Any, data: Any = None, *, groups: Any = True, draws: int | None = None, seed: Any = 0
     ) -> Marginal:
@@ -294,6 +296,7 @@ class Fit:
         with using_threads():
             return score(self, data, over, draws, seed)
 
+    @answer
     def forecast(self, name: Any, steps: int, data: Any = None, *, draws: int | None = None, seed: Any = 0) -> Marginal:
         """The predictive distribution of a variable past the end of every sequence.
 

@@ -2,7 +2,11 @@
 
 import math
 import numbers
-from typing import Any
+import pickle
+from collections.abc import Callable
+from functools import wraps
+from operator import call, methodcaller
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -18,6 +22,8 @@ from ..graph.data.tables import Table, read
 from ..graph.nodes import Variable, sizes
 from ..graph.plates import Plate
 from ..options import generator, require_count
+
+_Method = TypeVar("_Method", bound=Callable[..., "Marginal"])
 
 
 class _GaussianParams(dict[str, Any]):
@@ -60,6 +66,18 @@ def _own(array: Any) -> Any:
     return np.array(array, order="C")[()]
 
 
+def answer(method: _Method) -> _Method:
+    """For a method of a fit that gives a `Marginal`, which then knows how to ask for itself again."""
+
+    @wraps(method)
+    def asking(fit: Any, *arguments: Any, **options: Any) -> Marginal:
+        marginal = method(fit, *arguments, **options)
+        marginal._question = methodcaller(method.__name__, *arguments, **options), fit
+        return marginal
+
+    return cast(_Method, asking)
+
+
 class Marginal:
     """A distribution for each plate element, as `fit[name]` and `fit.predict` give. Arrays are the caller's to keep.
 
@@ -80,11 +98,30 @@ class Marginal:
     array([0.11, 2.89])
     """
 
+    _question: Any = None  # how a fit was asked for it, and that fit
+
     def __init__(self, name: str, plates: tuple[Plate, ...], distribution: Summary, labelled: Any = None) -> None:
         """`labelled` is the model's variable, which may have names for its states or its coordinates."""
         self.name, self.plates, self.family, self._labelled = name, plates, distribution.family, labelled
         self.distribution: Any = distribution.expanded(sizes(plates))
         self.shape = sizes(plates) + self.family.shape
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_question"}
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """One that draws through a fit's compiled code is pickled as that fit and the question."""
+        try:
+            pickle.dumps(self.__getstate__(), 5, buffer_callback=lambda _: None)
+        except (pickle.PicklingError, AttributeError, TypeError):
+            if question := self._question:
+                if not np.allclose(call(*question).mean, self.mean, rtol=1e-9, atol=0, equal_nan=True):
+                    raise pickle.PicklingError(
+                        f"the answer for {self.name!r} cannot be made again. Leave its new data as it was, and give "
+                        "a number as the seed."
+                    ) from None
+                return call, question
+        return super().__reduce_ex__(protocol)
 
     @property
     def labels(self) -> dict[str, np.ndarray]:

@@ -10,7 +10,7 @@ from ...graph.nodes import Variable
 from ...kernels.threads import using_threads
 from ...posterior.approximation import Approximation, Choice
 from ...posterior.conditioned.mixture import FitMixture
-from ...posterior.marginal import Marginal
+from ...posterior.marginal import Marginal, answer
 from ...posterior.prediction.local import evidence, with_priors
 from ...posterior.prediction.query import Query
 from ...posterior.sampling import likeliest_states, named_states
@@ -59,6 +59,7 @@ class ConditionedFit(Fit):
             return True
         return name in self.graph and isinstance(self.graph[name], Variable) and self.graph[name] in self.mixture
 
+    @answer
     def __getitem__(self, name: Any) -> Marginal:
         if self._is_derived(name):
             return super().__getitem__(name)
@@ -101,6 +102,7 @@ class ConditionedFit(Fit):
         known = self.mixture.known_to
         return self.mixture.predictive(name, lambda x, **each: x._predict(name, known(x, data), **each), draws, seed)
 
+    @answer
     def forecast(self, name: Any, steps: int, data: Any = None, *, draws: int | None = None, seed: Any = 0) -> Marginal:
         def ask(part: Fit, **each: Any) -> Marginal:
             return part.forecast(getattr(name, "name", name), steps, self.mixture.known_to(part, data), **each)

@@ -87,5 +87,5 @@ class CorrectedMarginal(Marginal):
         return _draws(self._corrections, self._labelled, self._own.distribution, values, rng)
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {name: x for name, x in vars(self).items() if name not in ("distribution", "_source")}
+        state = {name: x for name, x in super().__getstate__().items() if name not in ("distribution", "_source")}
         return state | {"_corrections": self._corrections}  # and not the whole fit
