@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from pytest import approx
-from scipy import special, stats
+from scipy import signal, special, stats
 
 import vmp
 from vmp.fitting.conditioning.exact import Exact
@@ -171,3 +171,65 @@ def test_a_sampled_effect_is_recalled_among_new_groups():
     assert fit.mixture.is_sampled and found.mean == approx([10, 5], abs=0.4) and found.sd[0] < 1 < 4 < found.sd[1]
     scores = fit.score(new | {"y": [10, 10]})
     assert scores == approx(found.log_density([10, 10]), abs=0.3) and scores[0] > -0.5
+
+
+@pytest.mark.parametrize("noise, centre, prior", [(0.5, 0, 1), (0.5, 0.3, 1), (0.01, 0, 1), (0.2, 0, 10)])
+def test_a_product_keeps_both_its_signs_and_all_its_ridge(noise, centre, prior):
+    g, grid = vmp.FactorGraph(), prior * np.linspace(-7, 7, 20_001)
+    a, b = g.add("a", vmp.Normal(centre, sd=prior)), g.add("b", vmp.Normal(0, sd=prior))
+    g.add("y", vmp.Normal(a * b, sd=noise), observed=4.0)
+    logs = stats.norm.logpdf(grid, centre, prior) + stats.norm.logpdf(4, 0, np.hypot(noise, prior * grid))
+    assert_near((fit := vmp.infer(g))["a"], grid, logs)
+    assert fit.log_evidence == approx(special.logsumexp(logs) + np.log(grid[1] - grid[0]), abs=0.05)
+
+
+@pytest.mark.parametrize("in_a_loop", [False, True])
+def test_a_loading_keeps_one_sign(in_a_loop):
+    g, y = vmp.FactorGraph(), [3.0, -4.0, 5.0]
+    loading, row = g.add("loading", vmp.Normal(0, sd=3)), g.plate("row", 3)
+    for k, own in enumerate(y) if in_a_loop else [(0, y)]:
+        score = g.add(f"score{k}", vmp.Normal(0, sd=1), plates := () if in_a_loop else row)
+        g.add(f"y{k}", vmp.Normal(loading * score, sd=0.5), plates, observed=own)
+    assert abs(vmp.infer(g)["loading"].mean) > 2
+
+
+@pytest.mark.parametrize("shape, rate", [(2, 1), (0.5, 1e-3)])
+def test_one_event_makes_a_funnel_of_a_weibull_shape(shape, rate):
+    g, time = vmp.FactorGraph(), np.random.default_rng(0).exponential(size=12)
+    row, level = g.plate("row", 12), g.add("level", vmp.Normal(0, sd=1000))
+    life = vmp.Weibull(g.add("shape", vmp.Gamma(shape, rate=rate)), scale=vmp.exp(level))
+    g.add("y", vmp.Censored(life, event=g.data("event", np.arange(12) == 0, row)), row, observed=time)
+    shapes, scaled = (x.ravel() for x in np.meshgrid(np.geomspace(1e-4, 30, 200), np.linspace(-5, 60, 400)))
+    scores = shapes[:, None] * np.log(time) - scaled[:, None]
+    logs = scores[:, 0] - np.exp(scores).sum(1) - (scaled / shapes) ** 2 / 2e6 + shape * np.log(shapes) - rate * shapes
+    assert_near((fit := vmp.infer(g))["level"], scaled / shapes, logs)
+    assert_near(fit["shape"], shapes, logs)
+
+
+def test_an_explosive_series_presses_into_a_corner_of_the_stationary_region():
+    y = signal.lfilter([1], [1, -0.6, -0.5], np.random.default_rng(0).normal(size=150))
+    g, lags = vmp.FactorGraph(), np.c_[y[1:-1], y[:-2]]
+    mean = g.data("lags", lags, row := g.plate("row", 148)) @ g.add("ar", vmp.Stationary(2))
+    g.add("y", vmp.Normal(mean, sd=g.add("precision", vmp.Gamma(1, rate=1)) ** -0.5), row, observed=y[2:])
+    under, over = (x.ravel() for x in np.meshgrid(np.geomspace(1e-9, 1e-3, 150), np.geomspace(1e-7, 0.1, 150)))
+    values = np.c_[2 - over - under, over - 1]  # by their distances from two walls
+    logs = np.log(under * over) - 75 * np.log1p(((y[2:] - values @ lags.T) ** 2).sum(1) / 2)
+    assert (fit := vmp.infer(g)).converged and fit.sweeps < 100
+    assert_near(fit["ar"], values, logs)
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_what_constraints_order_is_drawn_in_order(size):
+    g, draws = vmp.FactorGraph(), np.sort(np.random.default_rng(0).normal(size=(20_000, size)))
+    x = g.add("x", vmp.Normal(np.zeros(size), sd=1))
+    g.constrain("rises", np.diff(np.eye(size), axis=0) @ x > 0)
+    assert_near((fit := vmp.infer(g))["x"], draws, np.zeros(len(draws)))
+    assert np.diff(fit.sample(1000, "x", seed=0)).min() > 0
+
+
+def test_a_bound_shapes_what_follows_the_bounded_variable():
+    g, rng = vmp.FactorGraph(), np.random.default_rng(0)
+    g.constrain("positive", (x := g.add("x", vmp.Normal(0, sd=1))) > 0)
+    g.add("y", vmp.Normal(g.add("twin", vmp.Normal(x, sd=0.1)), sd=1), observed=0.0)
+    draws = abs(rng.normal(size=20_000)) + 0.1 * rng.normal(size=20_000)
+    assert_near(vmp.infer(g)["twin"], draws, -(draws**2) / 2)

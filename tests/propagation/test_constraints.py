@@ -29,6 +29,7 @@ def test_one_constraint_is_exact(low, high, condition):
     assert fit.converged and fit.elbo == -np.inf
     assert (fit["x"].mean, fit["x"].var) == pytest.approx((truth.mean(), truth.var()), rel=1e-5)
     assert fit.log_evidence == pytest.approx(stats.norm.logpdf(truth.mean()) - truth.logpdf(truth.mean()), abs=1e-5)
+    assert fit["x"].interval() == pytest.approx(truth.interval(0.95), abs=0.01 * truth.std())
 
 
 @pytest.mark.parametrize(("mean", "sd"), [(1e9, 1.0), (0.0, 1e-8), (3e8, 1e8)])
@@ -73,6 +74,23 @@ def test_a_chain_held_above_zero(q):
     assert fit.log_evidence == pytest.approx(np.log(len(kept) / len(paths)), abs=0.04)
 
 
+@pytest.mark.parametrize("learned", [False, True])
+def test_every_read_of_many_bounded_entries_keeps_within_the_bounds(learned, tmp_path):
+    g, floors = vmp.FactorGraph(), np.linspace(-1, 2, 50)
+    row, sd = g.plate("row", 50), g.add("sd", vmp.Gamma(2, rate=2)) if learned else 1.0
+    x = g.add("x", vmp.Normal(np.zeros(2), sd=1), row)
+    g.constrain("over", x[..., 1] > g.data("floor", floors, row), plates=row)
+    g.add("y", vmp.Normal(x[..., 0], sd=sd), row, observed=np.sin(floors))
+    vmp.infer(g).save(tmp_path / "fit.vmp")
+    fit, truth = vmp.load(tmp_path / "fit.vmp"), stats.truncnorm(floors, np.inf)
+    assert (fit.mixture is not None) == learned
+    assert np.array(fit["x"].interval())[..., 1] == pytest.approx(np.array(truth.interval(0.95)), abs=1e-3)
+    assert (fit[2 * fit.graph["x"][..., 1]].interval()[0] > 2 * floors).all()
+    for draws in (fit["x"].sample(2000, seed=0), fit.sample(2000, "x", seed=0), fit.predict("x").sample(2000, seed=0)):
+        assert (draws[..., 1] >= floors).all() and draws[..., 1].mean(0) == pytest.approx(truth.mean(), abs=0.07)
+        assert draws[..., 0].min() < -1
+
+
 def test_constraints_added_in_a_loop_give_order_statistics():
     g = vmp.FactorGraph()
     xs = [g.add(f"x{i}", vmp.Normal(0, sd=1)) for i in range(10)]
@@ -110,6 +128,7 @@ def test_new_elements_are_constrained_too():
     g.add("y", vmp.Normal(x, sd=1e3), row, observed=[0.0, 0.0])
     fit, floors = vmp.infer(g), np.array([0.5, 2.0, -1.0])
     assert fit.predict("x", {"floor": floors}).mean == pytest.approx(stats.truncnorm(floors, np.inf).mean(), abs=1e-3)
+    assert (fit.predict("x", {"floor": floors}).interval(0.999)[0] > floors).all()
     assert fit.score({"floor": floors}) == pytest.approx(stats.norm.logsf(floors), abs=1e-3)
 
 

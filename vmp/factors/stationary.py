@@ -61,7 +61,7 @@ def _expected_wall(moments: tuple[np.ndarray, np.ndarray]) -> tuple[np.ndarray, 
 class Stationary(Distribution):
     """Uniform over the coefficients of a stationary autoregression, a vector that starts with that of lag 1.
 
-    Where the coefficients are conditioned on, all their mass is stationary. Of a Gaussian q, most is.
+    Where the coefficients are conditioned on or sampled, all their mass is stationary. Of a Gaussian q, most is.
 
     Parameters
     ----------
@@ -109,6 +109,10 @@ class Stationary(Distribution):
         """Values (n, order) from Fisher transforms of their partial autocorrelations, and log Jacobians (n,)."""
         (a, b), logs = self._shapes(), log_cosh(points)
         return _coefficients(np.tanh(points)), (points - logs) @ a - (points + logs) @ b
+
+    def to_unbounded(self, values: np.ndarray) -> np.ndarray:
+        """The inverse, which puts a value that is not stationary just within the walls."""
+        return np.arctanh(np.clip(_partials(values)[:, ::-1], 1e-9 - 1, 1 - 1e-9))
 
 
 class _Shared(Empirical):

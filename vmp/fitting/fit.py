@@ -20,6 +20,7 @@ from ..kernels.threads import using_threads
 from ..posterior import sampling
 from ..posterior.approximation import Approximation
 from ..posterior.beliefs import Posterior
+from ..posterior.correction.bounds import bounds_of
 from ..posterior.correction.choosing import corrections_of
 from ..posterior.correction.marginals import CorrectedMarginal
 from ..posterior.correction.shifts import Corrections
@@ -157,8 +158,9 @@ class Fit:
 
     def _marginal(self, variable: Variable, posterior: Posterior) -> Marginal:
         own = Marginal(variable.name, variable.plates, posterior.marginal(variable), variable)
-        plain = self.graph.q != AUTO or isinstance(variable.family, Discrete)
-        return own if plain else CorrectedMarginal(own, lambda: self._corrections)
+        if self.graph.q != AUTO or isinstance(variable.family, Discrete):
+            return own
+        return CorrectedMarginal(own, lambda: self._corrections, bounds_of(variable, self.graph.factors_of(variable)))
 
     def _is_derived(self, name: Any) -> bool:
         return bool(name.children) if isinstance(name, Expression) else self.graph.defines(name)

@@ -76,8 +76,12 @@ class Constraint(Factor):
         if (bad := (widths := evaluate(width)[0]) <= 0).any():
             raise ArgumentError(f"high must be over low, and their difference is {culprit(widths, bad)}.")
 
-    def log_density(self, value: Expression, low: Any = None, high: Any = None) -> Expression:
-        gaps = ([] if low is None else [value - low]) + ([] if high is None else [high - value])
+    def margins(self, **arguments: Expression) -> list[Expression]:
+        value, low, high = map(arguments.get, ("value", "low", "high"))
+        return ([] if low is None else [value - low]) + ([] if high is None else [high - value])  # type: ignore[operator]
+
+    def log_density(self, **arguments: Expression) -> Expression:
+        gaps = self.margins(**arguments)
         logs = [Nonlinear((x,), "holds", _log_positive, kernel=_no_expectation, reads=(Reads.GAUSSIAN,)) for x in gaps]
         return sum(logs[1:], logs[0])
 

@@ -93,6 +93,10 @@ class Factor(ABC):
         """The discrete arguments that it must be normalised over, if its parameters are learned."""
         return []
 
+    def margins(self, **arguments: Expression) -> list[Expression]:
+        """The expressions, linear in Gaussians, that it requires to be positive."""
+        return []
+
     def needs_ep(self) -> str | None:
         """If it has no VMP message, a sentence that says what to write in its place; else None."""
         return None

@@ -20,7 +20,7 @@ def affine_distribution(query: Query, expression: Expression) -> Any:
     latent = unknowns_in(expression)
     if not (latent and all(isinstance(x.family, Gaussian) and x.observed is None for x in latent)):
         return None
-    if len(expression.shape) > 1 or not is_linear(expression, is_unknown):
+    if len(expression.shape) > 1 or not is_linear(expression, is_unknown) or any(map(query.walled, latent)):
         return None
     if any(isinstance(x, PlateSum) for x in expression.walk()):  # it would read the covariance of every pair
         return None

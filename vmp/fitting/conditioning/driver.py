@@ -37,7 +37,7 @@ from .choosing import MOST, SMALL, Chosen, continuous_choices, global_choices, h
 from .design import integrate
 from .fit import ConditionedFit
 from .refits import Circling, PointFit, Points, Refits, converge, observing
-from .sampled import MISFIT, PATIENT, QUICK, of_any_shape, sampled
+from .sampled import MISFIT, PATIENT, QUICK, has_walled_prior, of_any_shape, sampled
 from .ties import require_no_collapse
 
 _POINTS = {True: 40, False: 15}  # for each coordinate at the most, in a small model and in a large one
@@ -60,7 +60,8 @@ class Driver:
         engine = self.make_engine(graph, self.seed, init, q=self.q, rule=self.rule)
         early = engine.state() if self.q == AUTO and links.local_scales(engine) else None
         nodes = links.linked(engine) if self.q == AUTO else []
-        fit = search(engine, settings, partial(self._rescued, nodes, settings))
+        walled = self.q == AUTO and has_walled_prior(engine)
+        fit = search(engine, settings, partial(self._rescued, nodes, walled, settings), 40 if walled else math.inf)
         if fit.mixture is not None:
             return self._bounded(graph, engine, fit)
         for node in nodes if fit.stop_reason in ("converged", "max_sweeps") else ():
@@ -80,10 +81,10 @@ class Driver:
             warnings.warn("the run was interrupted; the fit holds its last posterior.", ConvergenceWarning, 3)
             return fit
 
-    def _rescued(self, nodes: list[FactorNode], settings: Settings, fit: Fit) -> Fit | None:
+    def _rescued(self, nodes: list[FactorNode], walled: bool, settings: Settings, fit: Fit) -> Fit | None:
         """A run on links may crawl along a wall, or circle, where the user set it no limit and chose no rule."""
         is_free = settings.statistical and self.rule is None and not any(x.factor.message_rule for x in nodes)
-        if not (nodes and is_free) or (fit.stop_reason == "max_sweeps" and fit.sweeps < _ENDLESS):
+        if not ((nodes or walled) and is_free) or (fit.stop_reason == "max_sweeps" and fit.sweeps < _ENDLESS):
             return None
         for node in nodes:
             require_no_collapse(fit, node)
@@ -120,7 +121,10 @@ def _refined(fit: Fit, engine: Engine, nodes: list[FactorNode], early: State | N
     graph = observing(fit.graph, _values(chosen))
     skews = links.skewed(engine, nodes, graph)
     walled = any(x.wall for x in skews)
-    if (walled or len(skews) > 1) and (exact := sampled(fit, MISFIT, QUICK if links.can_pin(skews) else PATIENT)):
+    shaped = any(x.name in _values(needed) for node in nodes for x in node.parents)  # a vague shape makes a funnel
+    if (walled or len(skews) + shaped > 1) and (
+        exact := sampled(fit, MISFIT, QUICK if links.can_pin(skews) else PATIENT)
+    ):
         return exact
     pins, copies = links.pin_skewed(engine, skews, graph, (MOST if small else 2) - sum(len(x.start) for x in chosen))
     if walled and not pins and engine.graph.rule is None:  # EP's Gaussians reach past a wall, where a rate overflows

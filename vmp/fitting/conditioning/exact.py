@@ -12,6 +12,7 @@ from ...graph.data.rebind import Rebound, given_values
 from ...graph.evaluate import along, evaluate
 from ...graph.expressions import Indexed, Opaque, PlateSum
 from ...graph.factor import subspace_of, traits_of
+from ...graph.factor_graph import FactorGraph
 from ...graph.groups import FACTORIZED
 from ...graph.nodes import Data, FactorNode, Variable, sizes
 from ...graph.plates import Plate
@@ -36,7 +37,7 @@ class Exact:
 
     Its points are those of a `space`, but that a Gaussian with a learned spread is in units of a power of that spread.
     The power is near 1 where the data say little, which straightens the funnel (Papaspiliopoulos and others, 2007).
-    A constrained field has only the coordinates of its subspace.
+    A constrained field has only the coordinates of its subspace, and a prior with walls may bring its own.
     """
 
     def __init__(self, fit: Fit, variables: list[Variable], gate: Variable | None) -> None:
@@ -47,6 +48,7 @@ class Exact:
         self.rows *= 1 if gate is None else states_of(gate)
         self._log_factors = LogFactors(nodes, gate, Elements(None, nodes, []))
         self._powers, self._bases = dict[Variable, Any](), dict[Variable, np.ndarray]()
+        self.unbounded = {x: prior for x in variables if (prior := unbounded_prior(fit.graph, x))}
 
     @classmethod
     def of(cls, fit: Fit) -> Self | None:
@@ -72,6 +74,11 @@ class Exact:
     def logs(self) -> np.ndarray:
         """Which coordinates of a point are logs of positive numbers."""
         return np.repeat([x.positive.any() for x in self.space.parts], [self._size(k) for k in self._variables])
+
+    @property
+    def names(self) -> np.ndarray:
+        """The variable of each coordinate."""
+        return np.repeat([x.name for x in self._variables], list(map(self._size, self._variables)))
 
     def _size(self, variable: Variable) -> int:
         own = self.space.parts[self._variables.index(variable)]
@@ -111,6 +118,9 @@ class Exact:
         found = np.hstack([z @ self._bases[x] if x in self._bases else z for x, z in zip(self._variables, blocks)])
         logs = np.zeros(len(points))
         for variable, span in zip(self._variables, self.space.spans):
+            if variable in self.unbounded:
+                values, more = self.unbounded[variable].from_unbounded(found[:, span].reshape(-1, *variable.shape))
+                found[:, span], logs = values.reshape(len(logs), -1), logs + more.reshape(len(logs), -1).sum(1)
             if variable in self._powers and (prior := self._prior(variable, self._values(found))):
                 found[:, span] = prior[0] + found[:, span] * np.exp(scales := self._powers[variable] * prior[1])
                 logs += scales.mean(1) * self._size(variable)
@@ -123,7 +133,9 @@ class Exact:
         blocks = []
         for variable, own in zip(self._variables, self.space.parts):
             block, is_held = own.of(values[variable]), bool(subspace_of(graph.densities(variable)))
-            if prior := self._prior(variable, values):
+            if variable in self.unbounded:
+                block = self.unbounded[variable].to_unbounded(block.reshape(-1, *variable.shape)).reshape(count, -1)
+            elif prior := self._prior(variable, values):
                 shares = (block.std(0) / np.exp(prior[1].mean(0))).clip(0, 1)
                 power = self._powers.setdefault(variable, np.median(shares) if is_held else shares)
                 block = (block - prior[0]) / np.exp(power * prior[1])
@@ -141,6 +153,11 @@ class Exact:
         points, logs = self.in_space(points)
         logs += self.log_joint(points)
         return np.nan_to_num(logs + self.space.log_jacobian(points), nan=-np.inf, posinf=-np.inf, neginf=-np.inf)
+
+
+def unbounded_prior(graph: FactorGraph, variable: Variable) -> Any:
+    """Its density's factor, if that has walls, and coordinates in which it has none."""
+    return next((x.factor for x in graph.densities(variable) if hasattr(x.factor, "to_unbounded")), None)
 
 
 def _on_distinct_rows(fit: Fit, node: FactorNode) -> FactorNode:

@@ -4,10 +4,14 @@ It serves where no refit would be right either: a posterior that walls cut off, 
 whose few outliers leave its parameters vague.
 """
 
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+
 import numpy as np
 
 from ...errors import ModelError, NumericalError
-from ...families import Beta, Dirichlet, Gamma, Wishart
+from ...families import Beta, Dirichlet, Gamma, Gaussian, Wishart
 from ...graph.factor_graph import FactorGraph
 from ...graph.nodes import FactorNode, Variable
 from ...kernels.special import softmax
@@ -25,12 +29,13 @@ from ..search.restarts import black_box_inputs
 from ..search.tuning import FEW_INPUTS
 from ..starts.gates import states_of
 from . import links
-from .exact import MOST_STATES, MOST_UNKNOWNS, Exact
+from .exact import MOST_STATES, MOST_UNKNOWNS, Exact, unbounded_prior
 from .fit import ConditionedFit
 from .importance import Proposal, Sample, evenly, representatives, sample
 from .modes import find_modes
 from .moving import moved
 from .refits import ExactPoints, PointFit
+from .spine import along
 
 QUICK, PATIENT = 500, 2e5  # rows, where another method would do; and where none would
 MISFIT = "their posterior is too far from a Gaussian"
@@ -40,14 +45,23 @@ _PILOT = 300  # draws of q
 _PARTS = 32, 96  # values at which the rest is kept; and where that has each row's choice
 _VAGUE = 0.1  # q's sd of a log or of a log odds, from which on more rows are worth sampling
 _UNEVEN, _UNEVEN_EACH = 0.03, 0.005  # the variance of q's log weights, which a skew of 0.45 gives; and for each number
+_FUNNEL = 0.2  # the correlation of a positive number's log with that of another's distance from its median
 _STARTS, _MINOR = 24, 6.0  # points from which modes are sought; and nats under the best, where one no longer counts
 _FAILURES = NumericalError, ModelError, np.linalg.LinAlgError  # a user's function may overflow far from q
 
 
-def sampled(fit: Fit, reason: str, most_rows: float, search: bool = False, tested: bool = False) -> Fit | None:
+def sampled(
+    fit: Fit,
+    reason: str,
+    most_rows: float,
+    search: bool = False,
+    tested: bool = False,
+    product: Sequence[Variable] = (),
+) -> Fit | None:
     """`reason` says what is wrong with the fit. None if the sampler cannot do better.
 
     It may `search` for other modes. A fit that is `tested` stands unless there are some, or its q has the wrong shape.
+    `product` has Gaussians that multiply each other, the smallest first.
     """
     if (exact := Exact.of(fit)) is None or exact.rows > most_rows:
         return None
@@ -57,12 +71,15 @@ def sampled(fit: Fit, reason: str, most_rows: float, search: bool = False, teste
     try:
         with np.errstate(all="ignore"):
             pilot = exact.drawn(_PILOT, rng)
-            modes = _at_modes(exact, pilot.mean(0), rng) if search and pilot.shape[1] <= _QUICK_UNKNOWNS else None
+            search = (search or not fit.converged and bool(exact.unbounded)) and pilot.shape[1] <= _QUICK_UNKNOWNS
+            modes = _at_modes(exact, pilot.mean(0), rng) if search else None
             if tested and modes is None and np.var(log_ratios(fit, _PILOT, rng)[0]) < _uneven(pilot):
                 return None
             found = sample(
                 exact.log_density, modes or _about(pilot), exact.logs, 700 + 30 * pilot.shape[1], rng, _ROUNDS
             )
+            if pilot.shape[1] <= _QUICK_UNKNOWNS:
+                found = _followed(exact, found, pilot, product, rng)
             if not found.settled and most_rows > QUICK:
                 best = found.points[evenly(found.masses, 3 * _PILOT)]
                 start = modes or _about(np.r_[pilot, best])
@@ -70,6 +87,33 @@ def sampled(fit: Fit, reason: str, most_rows: float, search: bool = False, teste
     except _FAILURES:
         return None
     return _as_fit(exact, found, reason) if found.settled and found.log_totals[-1] > fit.elbo - 1 else None
+
+
+def _followed(
+    exact: Exact, found: Sample, pilot: np.ndarray, product: Sequence[Variable], rng: np.random.Generator
+) -> Sample:
+    """A better sample, if it follows a product's ridge or a funnel to ends that were missed, and loses no mass."""
+    points, names = found.points[evenly(found.masses, 1000)], exact.names
+    starts = found.points[
+        [np.argmax(found.masses * (abs(found.points - np.median(points, 0)) <= points.std(0)).all(1))]
+    ]
+    if product:
+        axis, starts = int(np.argmax(names == product[0].name)), pilot.mean(0)[None]
+        starts = np.r_[starts, np.where(np.isin(names, [x.name for x in product[:2]]), -starts, starts)]
+    else:
+        reaches = np.log(abs(points - np.median(points, 0)) + 1e-3 * points.std(0))
+        ties = abs(np.corrcoef(points.T, reaches.T)[: len(names), len(names) :]) * np.outer(exact.logs, ~exact.logs)
+        if not ties.max() > _FUNNEL * found.settled:
+            return found
+        axis = int(ties.max(1).argmax())
+    with suppress(*_FAILURES):
+        other = along(exact.log_density, axis, starts, np.cov(pilot.T), rng)
+        return (
+            other
+            if other.settled and other.log_totals[-1] > found.log_totals[-1] - (0.1 if found.settled else 1)
+            else found
+        )
+    return found
 
 
 def _uneven(pilot: np.ndarray) -> float:
@@ -81,7 +125,7 @@ def _about(points: np.ndarray) -> Proposal:
 
 
 def _at_modes(exact: Exact, fitted: np.ndarray, rng: np.random.Generator) -> Proposal | None:
-    """Laplace's approximation at each mode that draws from the prior lead to, if there are several."""
+    """Laplace's approximation at each mode that draws from the prior lead to, if there are several or q is lost."""
     try:
         draws = exact.drawn(_STARTS, rng, from_prior=True)
     except ModelError:  # with no prior, there is nowhere else to look
@@ -91,13 +135,15 @@ def _at_modes(exact: Exact, fitted: np.ndarray, rng: np.random.Generator) -> Pro
     starts = np.r_[starts, np.array([fitted - centre, -fitted - centre]) / scales]
     points, logs, covariances = find_modes(lambda x: exact.log_density(centre + scales * x), starts, 2 * _MINOR)
     masses = logs + 0.5 * np.linalg.slogdet(covariances)[1]
-    if np.sum(masses > masses.max(initial=-np.inf) - _MINOR) < 2:
+    if np.sum(masses > masses.max(initial=-np.inf) - _MINOR) < 1 + exact.fit.converged:
         return None
     return Proposal.at(softmax(0.5 * masses)[0], centre + scales * points, covariances * np.outer(scales, scales))
 
 
 def _as_fit(exact: Exact, found: Sample, reason: str) -> Fit:
     fit, cloud, evidence = exact.fit, exact.in_space(found.points)[0], max(found.log_totals[-1], exact.fit.elbo)
+    if _constraints(fit.graph) and (masses := _calibrated(exact, cloud, found.masses)) is not None:
+        found, evidence = found._replace(masses=masses), fit.log_evidence
     count = _PARTS[exact.gate is not None]
     chosen, weights = cloud[representatives(cloud, found.masses, count)], np.full(count, 1 / count)
     points = ExactPoints.of(fit.graph, exact.space.values(chosen))
@@ -114,9 +160,48 @@ def of_any_shape(fit: Fit, engine: Engine, nodes: list[FactorNode]) -> Fit | Non
         return sampled(fit, "a black box leaves them skewed, or with several modes", 10 * QUICK, True, tested=True)
     if engine.graph.rule is None and links.has_few_real_rows(nodes):
         return sampled(fit, "a few rows with noise that is not Gaussian inform them", QUICK, search=True)
+    if _multiplies_few(engine):
+        reason = "their product leaves them skewed, or with several modes"
+        return sampled(fit, reason, 10 * QUICK, True, True, next(iter(engine.start.products)))
+    if engine.graph.rule is None and (_has_shared_walls(engine.folded) or has_walled_prior(engine)):
+        return sampled(fit, "walls cut off their posterior", QUICK, tested=True)
     if links.may_hide_walls(fit, engine, nodes):
         return sampled(fit, MISFIT, 4 * QUICK, tested=True)
     return None
+
+
+def _multiplies_few(engine: Engine) -> bool:
+    """Whether it has products of Gaussians, and none is of scores and loadings, whose signs are mere names."""
+    sides = [x for product in engine.start.products for x in product]
+    return bool(sides) and len(set(sides)) == len(sides) and not any(x.plates for x in sides)
+
+
+def has_walled_prior(engine: Engine) -> bool:
+    return any(unbounded_prior(engine.folded, x) for x in engine.qfactor_of)
+
+
+def _constraints(graph: FactorGraph) -> list[FactorNode]:
+    return [x for x in graph.factors if x.out is None and x.factor.margins(**x.factor.arguments)]
+
+
+def _has_shared_walls(graph: FactorGraph) -> bool:
+    """A bound on a number that stands alone needs no sample, since its marginal is read as a truncated normal."""
+    bounded = {x for node in _constraints(graph) for x in node.variables if not x.complete}
+    near = ({y for node in graph.factors_of(x) for y in node.variables if not y.complete} for x in bounded)
+    return any(sum(map(entries, own)) > 1 for own in near)
+
+
+def _calibrated(exact: Exact, cloud: np.ndarray, masses: np.ndarray) -> np.ndarray | None:
+    """EP's moments are often exact under constraints. If the sample agrees, its masses are tilted to have them."""
+    own = [exact.fit[x.name] for x in exact.space.parts]
+    if not all(isinstance(x.family, Gaussian) for x in own):
+        return None
+    scores = (cloud - np.concatenate([np.ravel(x.mean) for x in own])) / np.concatenate([np.ravel(x.sd) for x in own])
+    errors = np.c_[scores, (scores**2 - 1) / 2]
+    if not abs(masses @ errors).max() < 4 * math.sqrt(masses @ masses):
+        return None
+    masses = masses * np.maximum(1 - errors @ np.linalg.lstsq(errors.T * masses @ errors, masses @ errors)[0], 0.01)
+    return masses / masses.sum()
 
 
 def _worth(vagueness: float) -> float:

@@ -71,8 +71,12 @@ class _Ending:
 
 
 class _Search:
-    def __init__(self, engine: Engine, settings: Settings) -> None:
+    def __init__(
+        self, engine: Engine, settings: Settings, rescue: Callable[[Fit], Fit | None], patience: float
+    ) -> None:
         self.engine, self.settings, self.progress = engine, settings, Progress(settings.progress)
+        self._rescue, self._patience = rescue, patience
+        self.rescued: Fit | None = None
         self.endings: list[_Ending] = []
         self.run: Run | None = None
         self.failures = 0  # starts that overflowed
@@ -111,6 +115,10 @@ class _Search:
             self.progress.sweep(trace[-1], len(self.endings))
             if reason == "callback" or len(trace) >= settings.max_sweeps:
                 break
+            if not reason and len(trace) == self._patience and not self.endings:
+                self.rescued = self._rescue(self.engine.posterior(run.history))
+            if self.rescued:
+                return "max_sweeps"
             if settings.restarts is None and abs(trace[-1] - rival) < SAME_OPTIMUM and run.pace < SAME_OPTIMUM / 5:
                 return reason or "repeated"
             stalled = reason is not None or run.is_hopeless(rival - SAME_OPTIMUM)
@@ -270,11 +278,13 @@ class _Search:
         )
 
 
-def search(engine: Engine, settings: Settings, rescue: Callable[[Fit], Fit | None] = lambda _: None) -> Fit:
-    """`rescue` may find a posterior in place of a run that cannot settle."""
-    searcher = _Search(engine, settings)
+def search(
+    engine: Engine, settings: Settings, rescue: Callable[[Fit], Fit | None] = lambda _: None, patience: float = math.inf
+) -> Fit:
+    """`rescue` may find a posterior in place of a run that cannot settle, or has not in `patience` sweeps."""
+    searcher = _Search(engine, settings, rescue, patience)
     fit = searcher.fit()
-    if fit.stop_reason in ("oscillating", "max_sweeps") and (rescued := rescue(fit)):
+    if fit.stop_reason in ("oscillating", "max_sweeps") and (rescued := searcher.rescued or rescue(fit)):
         return rescued
     if fit.stop_reason == "interrupted":
         warnings.warn("the run was interrupted; the fit holds its last posterior.", ConvergenceWarning, stacklevel=3)

@@ -71,7 +71,8 @@ class Start:
         return [variable for variable in self.latent if variable in summed]
 
     @cached_property
-    def _products(self) -> dict[tuple[Variable, ...], FactorNode]:
+    def products(self) -> dict[tuple[Variable, ...], FactorNode]:
+        """The sets of Gaussians that multiply each other, each with a factor in which they do."""
         return products_of(self.engine)
 
     @cached_property
@@ -100,7 +101,7 @@ class Start:
     @property
     def has_many_optima(self) -> bool:
         """Whether another attempt could start, and so end, elsewhere."""
-        return bool(self.gates or self._products or self.rates or self._fields or self.switches)
+        return bool(self.gates or self.products or self.rates or self._fields or self.switches)
 
     @property
     def is_spectral(self) -> bool:
@@ -115,7 +116,7 @@ class Start:
     def _solves(self, attempt: int) -> bool:
         """Whether a solver for the usual factor models has set every belief."""
         is_plain = not any(isinstance(variable.family, Discrete) for variable in self.latent)
-        self._solved = start_low_rank(self, self._products, attempt) if is_plain else None
+        self._solved = start_low_rank(self, self.products, attempt) if is_plain else None
         return self._solved is not None
 
     def parameters(self, gate: Variable) -> int:
@@ -159,7 +160,7 @@ class Start:
             gates = [gate for gate in self.gates if self._needs_seed(gate, given, attempt)]
             late = [gate for gate in gates if self._is_behind_product(gate)]
             self._seed_gates([gate for gate in gates if gate not in late], attempt)
-            seeded = {*gates, *bilinear.start_products(self, self._products, given)}
+            seeded = {*gates, *bilinear.start_products(self, self.products, given)}
             self._seed_gates(late, attempt)
             self._seed_rates(given)
             self._perturb((v for v in self._fields if v not in given), 1.0 if attempt else 1e-3)
@@ -308,7 +309,7 @@ class Start:
 
     def _is_behind_product(self, gate: Variable) -> bool:
         """Whether it sees the data only through a side of a product, which is zero until that is started."""
-        sides = {gate, *(variable for key in self._products for variable in key)}
+        sides = {gate, *(variable for key in self.products for variable in key)}
         return all(node.out in sides for node in self.graph.factors_of(gate))
 
     def _seed_gates(self, gates: list[Variable], attempt: int) -> None:

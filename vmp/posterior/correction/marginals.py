@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...families import Gaussian
+from ...families.walled import Walled
 from ...families.widened import widened
 from ...graph.nodes import Variable, sizes
 from ...options import generator
@@ -49,11 +50,11 @@ def _noise(corrections: Corrections, variable: Variable, own: Any, rng: np.rando
 
 
 class CorrectedMarginal(Marginal):
-    """It has q's mean, and the spread that the fit's `corrections` give."""
+    """It has q's mean, and the spread that the fit's `corrections` give, within any `bounds`."""
 
-    def __init__(self, own: Marginal, corrections: Callable[[], Corrections]) -> None:
+    def __init__(self, own: Marginal, corrections: Callable[[], Corrections], bounds: np.ndarray | None) -> None:
         vars(self).update({name: value for name, value in vars(own).items() if name != "distribution"})
-        self._own, self._source = own, corrections
+        self._own, self._source, self._bounds = own, corrections, bounds
 
     @property
     def uncorrected(self) -> Marginal:
@@ -69,7 +70,8 @@ class CorrectedMarginal(Marginal):
 
     @cached_property
     def distribution(self) -> Any:  # type: ignore[override]
-        return corrected(self._corrections, self._labelled, self._own.distribution)
+        found = corrected(self._corrections, self._labelled, self._own.distribution)
+        return found if self._bounds is None else Walled(self.family, found, *self._bounds)
 
     def _optional(self, name: str) -> Any:
         own = self._own._optional(name)
@@ -82,9 +84,9 @@ class CorrectedMarginal(Marginal):
 
     def sample(self, n: int = 1, seed: Any = None) -> np.ndarray:
         values = self._own.sample(n, rng := generator(seed))
-        if self.name not in self._corrections.shifts:
-            return values
-        return _draws(self._corrections, self._labelled, self._own.distribution, values, rng)
+        if self.name in self._corrections.shifts:
+            values = _draws(self._corrections, self._labelled, self._own.distribution, values, rng)
+        return values if self._bounds is None else self.distribution.moved(values)
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: x for name, x in super().__getstate__().items() if name not in ("distribution", "_source")}

@@ -101,7 +101,7 @@ def predict(fit: Any, name: Any, data: Any, draws: int | None, seed: Any) -> Pre
     if query.rebound.recalls(old := fit.graph[target.name]):
         return _Recalled(query, old)
     query = suited(conditioned(query, target), target)
-    return Prediction(query, target, predictive(query, target))
+    return Prediction(query, target, query.walled(target) or predictive(query, target))
 
 
 def suited(query: Query, target: Variable) -> Query:

@@ -16,6 +16,7 @@ from ...errors import DataError, ModelError, about
 from ...families import Gamma, Gaussian
 from ...families.base import with_ndim
 from ...families.categorical import Discrete
+from ...families.walled import Walled
 from ...graph.conditions import Condition
 from ...graph.data.arrays import require_memory
 from ...graph.data.new_data import with_states
@@ -29,6 +30,7 @@ from ...graph.validate import check_values, is_unknown
 from ...kernels.threads import split
 from ...options import generator, require_count
 from ..beliefs import Draws, Posterior, entries
+from ..correction.bounds import bounds_of
 from ..correction.draws import moved, offsets
 from ..correction.marginals import corrected
 from .conditional import drawn, is_integrated, paths
@@ -199,6 +201,16 @@ class Query:
         fitted = variable not in self._given and self.posterior_of(variable) is not None
         return fitted and variable.name in self.fit._corrections.shifts
 
+    def walled(self, variable: Variable) -> Walled | None:
+        """Its belief within its bounds, if constraints give it some and q is a Gaussian that reaches past them."""
+        if self._corrects and ("walled", variable) not in self.memo:
+            is_plain = isinstance(variable.family, Gaussian) and isinstance(self.posterior_of(variable), Posterior)
+            nodes = self.model.factors_of(variable.name) if is_plain else ()
+            bounds = bounds_of(variable, (self.factor(node) for node in nodes if node.out is None))
+            found = None if bounds is None else Walled(variable.family, self.marginal(variable), *bounds)
+            self.memo["walled", variable] = found
+        return self.memo.get(("walled", variable))
+
     def auxiliary(self, like: Variable, distribution: Any) -> Variable:
         """A variable outside the model, on the plates of another, that is independent of all else."""
         variable = Variable(f"part of {like.name}", distribution.family, like.plates)
@@ -242,6 +254,7 @@ class Query:
         require_room(n, ancestry)
         joints, plain, shifted = self.joints(ancestry), self.uncorrected(), list(filter(self.is_corrected, ancestry))
         waiting = offsets(self.fit._corrections, shifted, n, noise) if shifted else {}
+        walls = {x: walled for x in ancestry if (walled := self.walled(x))}
         for variable in (x for x in ancestry if x not in draws):
             own = noise if isinstance(variable.family, Gaussian) else rng
             home = self.posterior_of(variable) if self.decimates and variable not in self._given else None
@@ -256,6 +269,8 @@ class Query:
                 draws[variable] = self.simulate(variable, draws, n, own, keep_seen=self.fit is not None)
             for x in [x for x in waiting if x in draws]:
                 draws[x] = moved(plain.marginal(x), self.fit._corrections.shifts[x.name], draws[x], waiting.pop(x))
+            for x in [x for x in walls if x in draws]:
+                draws[x] = walls.pop(x).moved(draws[x])
         return draws
 
     def simulate(self, variable: Variable, draws: Draws, n: int, rng: np.random.Generator, keep_seen: bool) -> Any:
