@@ -39,6 +39,25 @@ def test_a_late_class_that_differs_little_is_found():
     assert np.sort(weights) == pytest.approx(np.sort(sizes) / 750, abs=0.04)
 
 
+def test_labels_that_come_late_may_be_listed():
+    labels, listed = np.repeat(list("abc"), [40, 20, 20]), list("abc")
+    posterior = np.array([41, 21, 21]) / 83
+    answers = labels[:, None]
+    fit = fed(vmp.models.latent_class(answers[:40], 1, categories=listed), "respondent", "answer", answers, 40)
+    assert fit["profile"].mean[0, 0] == pytest.approx(posterior)
+    fit = fed(vmp.models.hmm(labels[:40], 1, emission="categorical", categories=listed), "time", "x", labels, 40)
+    assert fit["profile"].mean[0] == pytest.approx(posterior)
+
+    ratings = {"item": np.arange(80).repeat(3), "rater": np.tile(range(3), 80), "label": labels.repeat(3)}
+    first, later = ({name: x[rows] for name, x in ratings.items()} for rows in (slice(120), slice(120, None)))
+    with pytest.raises(vmp.DataError, match="classes= or categories="):
+        vmp.Stream(vmp.models.dawid_skene(**first), "items").update(later)
+    stream = vmp.Stream(vmp.models.dawid_skene(**first, classes=listed), "items").update(later)
+    assert stream.posterior()["prevalence"].mean == pytest.approx(posterior, abs=0.002)
+    with pytest.raises(vmp.ModelError, match="categories= lists"):
+        vmp.models.hmm([0.1, 0.2], categories=listed)
+
+
 def test_an_ordinal_response_may_come_in_order():
     table = pd.DataFrame({"y": pd.Categorical(np.repeat(range(4), [100, 50, 150, 100]), ordered=True)})
     stream = vmp.Stream(vmp.models.regression("y ~ 1", table[:80], "ordinal"), "row").update(table[80:])

@@ -242,7 +242,8 @@ class Plate(Sealed, Axis):
         if (unknown := positions == -1).any():
             raise DataError(
                 f"{keys_of(array[first(unknown) + (None,)])[0]!r}{at(first(unknown))} is not one of its states, "
-                f"{listed(self.index, 12)}. Give one of those, or None to mark it missing."
+                f"{listed(self.index, 12)}. Give one of those, or None to mark it missing; or list it among "
+                "the states when the model is made, as classes= or categories= of a ready-made one does."
             )
         return np.where(missing, np.nan, positions) if (missing := positions == _GAP).any() else positions
 

@@ -14,7 +14,7 @@ from ..graph.data.tables import by_column, is_dask
 from ..graph.factor_graph import FactorGraph
 from ..io.cases import case_plate, in_order
 from ..options import require_count
-from .inputs import categories, stays_lazy
+from .inputs import states_of, stays_lazy
 
 
 def bayesian_network(
@@ -86,7 +86,7 @@ def _learned(cases: Any, parents: dict[str, list[str]], declared: dict[str, Any]
         raise ModelError(f"the network has a cycle, {listed(error.args[1])}. Remove one of its edges.") from None
     for name in order:
         own: Any = declared.get(name)
-        own = own if own is not None else categories(name, observed[name]) if name in observed else 2
+        own = own if own is not None else states_of(name, observed[name]) if name in observed else 2
         with about(name):
             if isinstance(own, numbers.Number):
                 require_count("its number of states", own)

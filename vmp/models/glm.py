@@ -13,7 +13,7 @@ from ..graph.data.scaling import rarity
 from ..graph.data.tables import Table, read, together
 from ..graph.factor_graph import FactorGraph
 from .effects import Predictor, add_intercept, columns_of, on_rows
-from .inputs import categories, column, design_table, name_columns, row_data, stays_lazy, table
+from .inputs import column, design_table, name_columns, row_data, states_of, stays_lazy, table
 from .priors import Priors, record_units, with_priors
 from .responses import FAMILIES, REACH, require_few_ties
 
@@ -136,8 +136,8 @@ def softmax_regression(
     rows, given = together({"X": design_table("X", X, ("row", "feature")), "y": y})
     X, y = given["X"], given.get("y")
     g = FactorGraph()
-    name, labels = ("y", y) if classes is None else ("classes", classes)
-    row, classes = g.plate("row", rows), g.plate("classes", categories(name, labels))
+    name = "y" if classes is None else "classes"
+    row, classes = g.plate("row", rows), g.plate("classes", states_of("y", y, classes=classes))
     if len(classes) < 2:
         raise DataError(f"{name!r} holds {len(classes)} distinct labels, and needs two or more.")
     require_memory(4 * ((X.shape[1] + 1) * len(classes)) ** 2, f"a regression on the {len(classes):,} classes of 'y'")

@@ -163,8 +163,9 @@ def row_data(g: FactorGraph, name: str, values: Any, plate: str = "row") -> Any:
         raise
 
 
-def categories(name: str, labels: Any) -> np.ndarray:
-    """The states of a Categorical variable that was given as labels."""
+def states_of(name: str, labels: Any, **listed: Any) -> np.ndarray:
+    """The states of a Categorical variable that was given as labels; or those that a keyword has `listed`."""
+    name, labels = next((x for x in listed.items() if x[1] is not None), (name, labels))
     if not len(found := distinct(labels)):
         raise DataError(f"{name!r} holds no label, so its categories are unknown. Give at least one.")
     if found.dtype.kind == "f" and np.isinf(found).any():

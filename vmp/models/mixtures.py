@@ -12,7 +12,7 @@ from ..graph.data.scaling import signature
 from ..graph.data.tables import read, together
 from ..graph.factor_graph import FactorGraph
 from ..kernels import linalg
-from .inputs import categories, distinct, label_table, name_columns, require_size, row_data, stays_lazy, table
+from .inputs import distinct, label_table, name_columns, require_size, row_data, states_of, stays_lazy, table
 from .priors import Priors, with_priors
 
 Covariance = Literal["full", "diagonal"]
@@ -150,7 +150,9 @@ def gaussian_components(
 
 
 @stays_lazy("respondent", answers="answer", labels=["answers"])
-def latent_class(answers: Any, classes: int = 2, *, concentration: float = 1.0, priors: Priors = None) -> FactorGraph:
+def latent_class(
+    answers: Any, classes: int = 2, *, categories: Any = None, concentration: float = 1.0, priors: Priors = None
+) -> FactorGraph:
     """Classes of respondents, within which the answers are independent.
 
     Parameters
@@ -159,6 +161,8 @@ def latent_class(answers: Any, classes: int = 2, *, concentration: float = 1.0, 
         Labels of any type, with None where missing. Observed as `answer`; new data gives labels too.
     classes
         Their number.
+    categories : sequence, optional
+        All the answers, if `answers` lacks some, as the first batch of a stream may. Every question then offers each.
     concentration
         Of the weights' Dirichlet prior.
     priors : dict, optional
@@ -181,12 +185,12 @@ def latent_class(answers: Any, classes: int = 2, *, concentration: float = 1.0, 
     rows, columns = answers.elements(0), answers.elements(1)
     g = FactorGraph()
     group, respondent, question = g.plate("class", classes), g.plate("respondent", rows), g.plate("question", columns)
-    category = g.plate("category", categories("answers", answers))
+    category = g.plate("category", states_of("answers", answers, categories=categories))
     states = category.states(answers)
 
     # Questions may offer different answers: one that a question never got has next to no prior weight there.
     offered = np.array([np.isin(np.arange(len(category)), column) for column in states.T])
-    pseudo_counts = g.data("pseudo_counts", np.where(offered, 1.0, 1e-3), plates=question)
+    pseudo_counts = g.data("pseudo_counts", np.where(offered | (categories is not None), 1.0, 1e-3), plates=question)
 
     weights = g.add("weights", Dirichlet(np.full(classes, concentration)))
     profile = g.add("profile", Dirichlet(pseudo_counts), plates=(group, question))
@@ -197,7 +201,7 @@ def latent_class(answers: Any, classes: int = 2, *, concentration: float = 1.0, 
 
 
 @stays_lazy("rating", "item", "rater", "label", labels=["item", "rater", "label"])
-def dawid_skene(item: Any, rater: Any, label: Any, *, priors: Priors = None) -> FactorGraph:
+def dawid_skene(item: Any, rater: Any, label: Any, *, classes: Any = None, priors: Priors = None) -> FactorGraph:
     """The true classes of items, from raters who each err in their own way (Dawid and Skene, 1979).
 
     Parameters
@@ -206,6 +210,8 @@ def dawid_skene(item: Any, rater: Any, label: Any, *, priors: Priors = None) -> 
         Labels of any type.
     label : (ratings,)
         The class that the rater gave the item. The plate `classes` lists them, sorted; new data gives labels too.
+    classes : sequence, optional
+        All the labels, if `label` lacks some, as the first batch of a stream may.
     priors : dict, optional
         From a variable's name to a distribution, in place of the default.
 
@@ -224,7 +230,7 @@ def dawid_skene(item: Any, rater: Any, label: Any, *, priors: Priors = None) -> 
     item, rater, label = (given.get(name) for name in ("item", "rater", "label"))
     g = FactorGraph()
     items, raters = g.plate("items", distinct(item)), g.plate("raters", distinct(rater))
-    classes, rating = g.plate("classes", categories("label", label)), g.plate("rating", rows)
+    classes, rating = g.plate("classes", states_of("label", label, classes=classes)), g.plate("rating", rows)
     which, who = row_data(g, "item", item, "rating"), row_data(g, "rater", rater, "rating")
 
     # Raters are expected to beat chance, which ties each class to its own label.

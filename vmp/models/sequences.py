@@ -24,7 +24,7 @@ from ..graph.data.tables import Table, is_dask, read
 from ..graph.data.timeline import require_regular
 from ..graph.factor_graph import FactorGraph
 from ..graph.functions import plate_sum
-from .inputs import Builder, P, categories, column, name_columns, numeric, require_size, stays_lazy, table
+from .inputs import Builder, P, column, name_columns, numeric, require_size, states_of, stays_lazy, table
 from .mixtures import gaussian_components
 from .priors import Priors, add_spread, record_units, weak_precision, with_priors
 
@@ -57,6 +57,7 @@ def hmm(
     *,
     lengths: Any = None,
     emission: Emission = "full",
+    categories: Any = None,
     stickiness: float = 0.0,
     priors: Priors = None,
 ) -> FactorGraph:
@@ -74,6 +75,8 @@ def hmm(
         What each state has. "full" or "diagonal": a Gaussian's `mean` and `precision`, which are vectors also for
         one column. "poisson": a `rate` for counts. "categorical": a `profile` over the plate `category`, which
         lists the labels in `X` (steps,), sorted.
+    categories : sequence, optional
+        For "categorical": all the labels, if `X` lacks some, as the first batch of a stream may.
     stickiness
         A number of further prior counts for staying in a state. Each transition has 1 / `states`, or at least 1/4.
     priors : dict, optional
@@ -93,6 +96,8 @@ def hmm(
     """
     if emission not in get_args(Emission):
         raise ModelError(f'emission is "full", "diagonal", "poisson" or "categorical", and {emission!r} is none.')
+    if categories is not None and emission != "categorical":
+        raise ModelError(f'categories= lists the labels of emission="categorical", and emission is {emission!r}.')
     require_size("states", states, axes=2)
     g = FactorGraph()
     with about("X"):
@@ -104,7 +109,7 @@ def hmm(
     # A whole count for each transition would make much of those that never happen.
     state = _regimes(g, "state", regime, time, stickiness, min(max(1 / states, 0.25), 0.5))
     if emission == "categorical":
-        category = g.plate("category", categories("X", X))
+        category = g.plate("category", states_of("X", X, categories=categories))
         profile = g.add("profile", Dirichlet(np.ones(len(category))), plates=regime)
         g.add("x", Categorical(profile[state]), plates=time, observed=category.states(X)).categories = category
     elif emission == "poisson":
