@@ -135,12 +135,6 @@ def test_a_sorted_table_gives_the_least_squares_effects(by):
     assert (np.abs(found.mean - exact) < 0.2 * found.sd).all()
 
 
-def test_a_level_that_the_first_batch_lacked_is_refused():
-    table = formula_table(300).sort_values("kind")
-    with pytest.raises(vmp.DataError, match=r"new levels.*levels=\[...\]"):
-        vmp.Stream(vmp.models.regression("y ~ x + kind", table[:50]), "row").update(table[50:])
-
-
 @pytest.mark.parametrize("order", ["sorted", "shuffled", "ends first"])
 def test_many_groups_and_sparse_rows_give_the_closed_form(order):
     rng, n = np.random.default_rng(0), 3000

@@ -46,8 +46,9 @@ def save(
     """Writes a fit to one file, which replaces any earlier one only when it is whole.
 
     With `data=False` observed values, `g.data` and row labels are left out; a list of names keeps just those.
-    `extra` is any further arrays and settings, which `read` gives back. For a fit that never held its local beliefs,
-    `part` is one that has the global ones, with the names of the local nodes; it serves if data is left out.
+    `extra` is any further arrays and settings, and distributions under "priors", which `read` gives back. For a fit
+    that never held its local beliefs, `part` is one that has the global ones, with the names of the local nodes; it
+    serves if data is left out.
     """
     values, left_out = Writer(), _left_out(fit.graph, data)
     source, local = part if part and left_out else (fit, ())
@@ -56,7 +57,9 @@ def save(
         hidden |= {plate.name for plate in _unlabelled(fit.graph, left_out, _believed(source, {*local, *hidden}))}
     document = document_of(fit, values, hidden, source._posterior if source is not fit else None, local)
     values.context = "extra"
-    document["extra"] = values.encode(dict(extra or {}))
+    extra = dict(extra or {})
+    priors = {name: ModelWriter(values, ()).factor(x) for name, x in extra.pop("priors", {}).items()}
+    document |= {"extra": values.encode(extra)} | ({"priors": priors} if priors else {})
     archive.write(path, {"custom": list(values.custom)} | document, values.arrays)
 
 
@@ -120,7 +123,8 @@ def read(path: Any, custom: Any = ()) -> tuple[Fit, dict[str, Any]]:
     with archive.opened(path) as (document, array), np.errstate(all="ignore"):
         values = Reader(array, supplied, document["custom"])
         fit = fit_of(document, values, document["custom"])
-        return fit, values.decode(document["extra"])
+        priors = {name: ModelReader(values).factor(x) for name, x in document.get("priors", {}).items()}
+        return fit, values.decode(document["extra"]) | ({"priors": priors} if priors else {})
 
 
 def fit_of(document: dict[str, Any], values: Reader, custom: list[str]) -> Fit:

@@ -79,7 +79,7 @@ class ModelWriter:
 
     def _design(self, design: Design, graph: FactorGraph) -> dict[str, Any]:
         self.values.context = design.formula
-        entry = self.values.each({name: x for name, x in vars(design).items() if name != "quantities"})
+        entry = self.values.each({name: x for name, x in vars(design).items() if name not in ("quantities", "source")})
         whole = (
             x
             for x in design.quantities.values()
@@ -128,7 +128,7 @@ class ModelWriter:
                 return entry | {"observed": "left out"}
             as_held = node.missing is None and not node.unloaded
             return entry | {"observed": self.values.encode(node.observed if as_held else np.asarray(node.with_gaps))}
-        entry = {"factor": node.name} | plates | self._factor(node.factor)
+        entry = {"factor": node.name} | plates | self.factor(node.factor)
         rule = {} if node.factor.message_rule is None else {"rule": node.factor.message_rule}
         return entry | rule | {"out": getattr(node.out, "name", None), "steps": node.steps}
 
@@ -151,7 +151,7 @@ class ModelWriter:
         options = family.__getstate__() if options is None else options
         return self._class(type(family), families) | {"options": self.values.each(options)}
 
-    def _factor(self, factor: Factor) -> dict[str, Any]:
+    def factor(self, factor: Factor) -> dict[str, Any]:
         entry = self._class(type(factor), factors)
         options = {name: value for name, value in vars(factor).items() if name != "arguments"}
         if "class" in entry:  # only what its signature has, which later releases keep
@@ -159,7 +159,7 @@ class ModelWriter:
             named = {_ARGUMENT_OF.get(name, name): value for name, value in options.items()}
             options = {name: value for name, value in named.items() if name in parameters}
         inner = getattr(factor, "distribution", None) if "class" in entry else None  # one that it wraps
-        entry |= {} if inner is None else {"distribution": self._factor(inner)}
+        entry |= {} if inner is None else {"distribution": self.factor(inner)}
         own = (port for port in factor.arguments if port in getattr(factor, "own_ports", factor.arguments))
         arguments = {port: self._expression(factor.arguments[port]) for port in own}
         return entry | {"arguments": arguments, "options": self.values.each(options)}
@@ -248,7 +248,7 @@ class ModelReader:
                 graph.variable(name, self._family(entry), plates, decode(observed))
             case {"factor": str(name), "plates": plates, "out": out, "steps": None | "first" | "later" as steps}:
                 out = None if out is None else graph[out]
-                factor = self._factor(entry).with_rule(entry.get("rule"))
+                factor = self.factor(entry).with_rule(entry.get("rule"))
                 self._attach(FactorNode(name, factor, self._nodes(plates), out, steps))
             case _:
                 raise ValueError("a node is of no known kind")
@@ -293,14 +293,14 @@ class ModelReader:
             return self._custom(entry, families.Family)
         return _public(families)[entry["class"]](**self.values.each(entry["options"]))
 
-    def _factor(self, entry: dict[str, Any]) -> Factor:
+    def factor(self, entry: dict[str, Any]) -> Factor:
         arguments = {port: self._expression(argument) for port, argument in entry["arguments"].items()}
         if "custom" in entry:
             return self._custom(entry, Factor).with_arguments(arguments)
         kind = _public(factors)[entry["class"]]
         parameters, given = _parameters(kind), arguments | self.values.each(entry["options"])
         if "distribution" in entry:
-            given["distribution"] = self._factor(entry["distribution"])
+            given["distribution"] = self.factor(entry["distribution"])
         if not any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters.values()):
             return kind(**given)
         leading = [given.pop(name) for name, x in parameters.items() if x.kind is x.POSITIONAL_OR_KEYWORD]

@@ -13,6 +13,7 @@ from ..errors import DataError, ModelError
 from ..graph.data.tables import is_dask
 from ..graph.design import ROWS, Design
 from ..graph.design.columns import Columns
+from ..graph.design.source import Source
 from ..graph.design.transforms import Evaluator
 from ..graph.factor import Distribution
 from ..graph.factor_graph import FactorGraph
@@ -126,11 +127,13 @@ def regression(
     >>> fit.predict("y", {"dose": [1.0], "sex": ["m"]}).mean.round(1)
     array([3.])
     """
+    call = {"formula": formula, "family": family, "zero": zero, "noise": noise, "network": network, "df": df}
+    call |= {"missing": missing, "prior_sd": prior_sd, "priors": dict(checked(priors))}
     family, priors = _family_named(family), dict(checked(priors))
     given = {"weights": weights, "offset": offset, "exposure": exposure, "trials": trials}
     given |= {"censored": censored, "event": event, "until": until, "truncated": truncated}
     lazy = LazyFrame(table) if is_dask(table) and hasattr(table, "columns") and _are_named(given.values()) else None
-    kind, syntax = FAMILIES[family], Syntax(columns := lazy.columns if lazy else Columns(table))
+    kind, syntax = FAMILIES[family], Syntax(columns := lazy.columns if lazy else Columns.of(table))
     response, calls, right = syntax.sides(formula)
     response, options = options_of(syntax, response, calls, given)
     for name in [*options, *(name for name, x in {"zero": zero, "noise": noise, "df": df}.items() if x is not None)]:
@@ -142,9 +145,9 @@ def regression(
     others = {"zero": "1" if zero is None and "zero" in kind.options else zero, "noise": noise}
     terms = syntax.terms(right)
     others_terms = {name: syntax.right_side(name, text) for name, text in others.items() if text is not None}
-    _load(columns, syntax, response, options, missing, lazy, [terms, *others_terms.values()])
+    complete = _load(columns, syntax, response, options, missing, lazy, [terms, *others_terms.values()])
 
-    factors, design, g = Factors(syntax, Evaluator(columns)), Design(formula), FactorGraph()
+    factors, design, g = Factors(syntax, Evaluator(columns)), Design(formula, complete=complete), FactorGraph()
     is_binary = family in ("logistic", "probit") and "trials" not in options
     outcome = Outcome(
         factors,
@@ -179,7 +182,11 @@ def regression(
     design.inputs |= {f"levels of {x.label}": x.recipe for x in factors.lone()}  # so that a new level is refused
     g.design = design
     kind.with_units(g, design.response, [f"{name}_" for name in others_terms], builder.given)
-    return lazy.on_all_rows(with_priors(g, priors)) if lazy else with_priors(g, priors)
+    with_priors(g, priors)
+    if (factors.measured or factors.labelled) and not lazy:
+        call |= {name: _by_name(x, options[name], syntax) for name, x in given.items() if x is not None}
+        design.source = Source(call, columns.copied(), factors.measured, factors.labelled, g.copy())
+    return lazy.on_all_rows(g) if lazy else g
 
 
 def _family_named(family: Any) -> str:
@@ -199,6 +206,13 @@ def _are_named(options: Iterable[Any]) -> bool:
     return all(isinstance(x, str | Real | None) for x in flat)
 
 
+def _by_name(option: Any, tree: Any, syntax: Syntax) -> Any:
+    """With the names under which any values for each row have joined the table."""
+    if isinstance(tree, tuple):
+        return tuple(_by_name(x, own, syntax) for x, own in zip(option, tree))
+    return option if _are_named([option]) else syntax.columns_of(tree).pop()
+
+
 def _load(
     columns: Columns,
     syntax: Syntax,
@@ -207,22 +221,24 @@ def _load(
     missing: str,
     lazy: LazyFrame | None,
     formulas: list[Terms],
-) -> None:
+) -> list[str]:
+    """Returns the columns in which a gap drops a row."""
     if missing not in ("raise", "drop"):
         raise ModelError(f'missing is "raise" or "drop", and {missing!r} is not.')
     ends = syntax.columns_of(options["until"]) if {"cens", "until"} <= options.keys() else ()  # of intervals alone
     needed = [x for x in syntax.used if x not in ends]
+    complete = needed if missing == "drop" else []
     groupings = (x for terms in formulas for term in terms.groups for x in term.groupings)
     if lazy:
         labels = [{name for code in own for name in syntax.columns_of(syntax.tree(code))} for own in groupings]
-        lazy.sample(syntax.used, needed if missing == "drop" else [], labels)
+        lazy.sample(syntax.used, complete, labels)
     columns.load(syntax.used)
-    if missing == "drop":
-        columns.drop_gaps(needed)
+    columns.drop_gaps(complete)
     if not len(columns) and syntax.used:
         raise DataError("the table has no complete row." if missing == "drop" else "the table has no rows.")
     remedy = 'Fill them in, or pass missing="drop" to leave those rows out.'
     columns.require_complete((x for x in needed if x not in syntax.columns_of(response)), remedy)
+    return complete
 
 
 def _add_cutpoints(predictor: Predictor, kind: Family, outcome: Outcome, centre: Any, reach: Any) -> Any:

@@ -19,11 +19,13 @@ from ..graph.factor_graph import FactorGraph
 from ..graph.plates import Plate
 from . import filtering
 from .coreset import split_of, whole
+from .pilot import pilot
 from .split import Piece, Split, appended
 from .state import restored, stated
 from .summing import difference, totals_of
 
 _GROWTH = 4  # of any sum of squares, at which the model is fitted to see whether the origins still serve
+_SWEEPS = 30
 _EARLY = 2**16  # numbers, up to which the rows are kept too: sums about a poor origin lose digits for good
 
 
@@ -71,14 +73,15 @@ class Exact:
     init: Any = None
 
     @classmethod
-    def first(cls, split: Split, seed: int, init: Any) -> "Exact | None":
+    def first(cls, split: Split, seed: int, init: Any, seen: int = 0) -> "Exact | None":
         """None unless the batch has sufficient statistics."""
         if (found := totals_of(split, {})) is None:
             return None
         before = split.graph[totals.PLATE].copies.sum() if totals.PLATE in split.graph else 0  # in a stream's own graph
         sums = Sums(found, float(before + split.over.copies.sum()))
-        early = None if before or split.chained or split.labelled or split.entries > _EARLY else whole(split)
-        return cls(_latest(split.graph), split.graph, sums, split.over.size, seed, [], early, init)._centred(split)
+        early = None if before or seen or split.chained or split.labelled or split.entries > _EARLY else whole(split)
+        seen += split.over.size
+        return cls(_latest(split.graph), split.graph, sums, seen, seed, [], early, init)._centred(split)
 
     def next(self, split: Split, keep: float) -> "Exact | None":
         """None if this batch has no sufficient statistics, as when it has gaps where the others had none."""
@@ -101,15 +104,20 @@ class Exact:
 
     def _centred(self, split: Split) -> "Exact":
         """About the origins that a fit takes. That fit also refuses data that is impossible, or too large."""
-        fit, sums = self.fit, self.sums
+        fit, sums = self.rough, self.sums
         named = (fit.graph[name] for name in {name for form in sums.totals for name, *_ in form.leaves})
         taken = {x: fit._posterior.origin(x) for x in named if x in fit._posterior}
         origins = {x.name: padded(origin, x) for x, origin in taken.items() if origin is not None}
         if (origins or sums.origins) and (found := totals_of(split, origins)) is not None:
             sums = Sums(_finite(found), sums.rows, origins)
-        state = replace(self, sums=sums, levels=sums.sizes(self.graph), init=None)
-        vars(state)["fit"] = fit
+        state = replace(self, sums=sums, levels=sums.sizes(self.graph))
+        vars(state)["rough"] = fit
         return state
+
+    @cached_property
+    def rough(self) -> Fit:
+        """Good for its means, and many times sooner where the fit is conditioned."""
+        return pilot(self.summed, 1, _SWEEPS, self.seed, self.init, self.graph.q)
 
     @cached_property
     def fit(self) -> Fit:

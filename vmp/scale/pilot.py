@@ -20,11 +20,14 @@ def briefly(sweeps: int, tol: float) -> Settings:
     return Settings(Cyclic(), sweeps, tol, math.inf, accelerate=True)
 
 
-def pilot(graph: FactorGraph, rows: int, sweeps: int, seed: Any, init: Any = None) -> Fit:
-    """It searches as `infer` does, but need not converge, since later batches go on from it."""
+def pilot(graph: FactorGraph, rows: int, sweeps: int, seed: Any, init: Any = None, q: str | None = None) -> Fit:
+    """It searches as `infer` does, but need not converge, since later batches go on from it.
+
+    With no `q`, the graph's groups stand as they are.
+    """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)
-        fit = search(Engine(graph, seed, init, q=None), briefly(sweeps, _TOL * max(rows, 1)))
+        fit = search(Engine(graph, seed, init, q=q), briefly(sweeps, _TOL * max(rows, 1)))
     if fit.stop_reason == "interrupted":
         raise KeyboardInterrupt
     return fit

@@ -82,14 +82,15 @@ class Sequential:
             if shard.shared and not self.half_life and (len(shard.qfactors) > 1 or shard.engine.stepper.qfactors):
                 new.fit.caveat = state.fit.caveat or _FORGETS
             return new
-        memory, keep = state.memory, self.kept(split)
+        memory, keep = state.memory, self.kept(split.over.size)
         if keep < 1:
             over, (remainder, rest) = memory.rows[split.over.name], added((keep, (memory.remainder, memory.rest)))
             rows = memory.rows | {split.over.name: Plate(over.size, keep * over.copies)}
             memory = replace(memory, rows=rows, remainder=remainder, rest=rest)
         memory = replace(memory, rows=appended(memory.rows, split))
         due = seen >= (_SOON if memory.is_drifting else _REFIT) * memory.refitted
-        if due and memory.started and not memory.tried:
+        is_quick = seen * split.entries < _CHEAP_ENTRIES * split.over.size and not filtering.continues(split)
+        if (due or is_quick) and memory.started and not memory.tried:
             return self._again(state, memory, split, seen)
         try:
             new, shard = self._advanced(state, split)
@@ -108,13 +109,14 @@ class Sequential:
             return self._renewed(new, memory, split)
         return replace(new, memory=memory)
 
-    def kept(self, split: Split) -> float:
-        """The share of their weight that the earlier batches keep when this one comes."""
-        return 0.5 ** (split.over.size / self.half_life) if self.half_life else 1.0
+    def kept(self, size: int) -> float:
+        """The share of their weight that the earlier batches keep when one of this size comes."""
+        return 0.5 ** (size / self.half_life) if self.half_life else 1.0
 
     def _advanced(self, state: State, split: Split) -> tuple[State, Shard]:
         """The batch's messages join the sum."""
-        continues, keep = filtering.continues(split) and state.graph[split.over.name].lengths is None, self.kept(split)
+        continues = filtering.continues(split) and state.graph[split.over.name].lengths is None
+        keep = self.kept(split.over.size)
         graph = faded(filtering.continued(split, state.graph, state.fit) if continues else split.graph, keep)
         shard, history = onward(state, graph, split, added((keep, (state.held, state.constant))))
         shown = last_rows(shard, Split(faded(split.graph, keep), split.over.name)) if continues else shard

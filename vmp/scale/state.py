@@ -45,6 +45,10 @@ class State:
     def graph(self) -> FactorGraph:
         return self.fit.graph
 
+    @property
+    def rough(self) -> Fit:
+        return self.fit
+
     def stated(self) -> dict[str, Any]:
         memory = dict(vars(self.memory)) if self.memory else {"rows": None, "sample": None}
         memory["early"], memory["sample"] = stated(memory.pop("rows")), stated(memory["sample"])

@@ -2,28 +2,34 @@
 
 import numbers
 from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any, Self
 
 from ..errors import DataError, ModelError, about
 from ..fitting import saving
 from ..fitting.fit import Fit
-from ..graph.data.new_data import with_states
-from ..graph.data.rebind import Rebound, in_memory
+from ..graph.data.rebind import in_memory
 from ..graph.data.timeline import require_continues
+from ..graph.design import ROWS
+from ..graph.design.columns import Columns
+from ..graph.design.transforms import NewLevels
 from ..graph.factor_graph import FactorGraph
 from ..graph.groups import AUTO
-from ..graph.plates import Plate
 from ..kernels.threads import using_threads
 from ..options import generator, require_count
 from . import filtering
+from .batch import checked
 from .exact import Exact
-from .growth import distinct, grown
 from .sequential import Sequential, upgraded
 from .series import Series
 from .split import Split
 from .state import State
 from .stream_fit import StreamFit
+from .table import KeptTable
 from .units import Following
+
+AnyState = State | Exact | Series
 
 
 class Stream:
@@ -63,6 +69,7 @@ class Stream:
     """
 
     _shown: StreamFit | None = None
+    _table: KeptTable | None = None
 
     def __init__(
         self,
@@ -82,18 +89,22 @@ class Stream:
         self.over, self.half_life, self.threads = Split(graph, over).over.name, half_life, threads
         self._seed = int(generator(seed).integers(2**62))
         with using_threads(threads):
+            self._table = KeptTable.of(graph) if self.over == ROWS else None
             self._state = self._first(Split(graph := in_memory(graph), over), q, init)
             self._units = Following.of(graph, self._seed)
 
-    def _first(self, split: Split, q: str, init: Any = None) -> State | Exact | Series:
+    def _first(self, split: Split, q: str, init: Any = None, seen: int = 0) -> AnyState:
+        """`seen` counts the elements that the graph's own stand for, beyond themselves."""
         if filtering.continues(split):
             filtering.require_filterable(split)
         split.graph.q = q
         if q == AUTO and init is None and not self.half_life and (series := Series.first(split, self._seed)):
             return series
-        return Exact.first(split, self._seed, init) or Sequential(self._seed, self.half_life).first(split, init)
+        if exact := Exact.first(split, self._seed, init, seen):
+            return exact
+        return Sequential(self._seed, self.half_life).first(split, init, seen)
 
-    def _next(self, state: State | Exact | Series, split: Split) -> State | Exact | Series:
+    def _next(self, state: AnyState, split: Split) -> AnyState:
         rule = Sequential(self._seed, self.half_life)
         if not state.seen:
             return self._first(split, split.graph.q)
@@ -105,7 +116,7 @@ class Stream:
             return rule.next(state, split)
         if isinstance(state, Series):
             return state.next(split)
-        keep = rule.kept(split)
+        keep = rule.kept(split.over.size)
         return state.next(split, keep) or rule.first(
             Split(state.sums.beside(split.graph, keep), self.over), None, state.seen
         )
@@ -118,6 +129,8 @@ class Stream:
     def posterior(self) -> Fit:
         """q over the global variables and the latest batch's local ones. Later updates do not change it."""
         with using_threads(self.threads):
+            if self._table and self._table.is_stale:
+                self._renew(self._table)
             if not isinstance(state := self._state, State):
                 return state.fit
             if self._shown is None or self._shown._state is not state:
@@ -138,36 +151,62 @@ class Stream:
         Stream
             The stream itself.
         """
-        if (split := self._checked(batch)).over.size:
-            with using_threads(self.threads):
-                units = self._units and self._units.next(split.graph, self._seed, self.half_life)
-                if units and self._units and (units.ratios != self._units.ratios).any():
-                    split = Split(split.graph, self.over)
-                self._state, self._units = self._next(self._state, split), units
+        with using_threads(self.threads):
+            if self._table:
+                self._add_rows(self._table, self._table.read(batch))
+            else:
+                self._add(checked(self._state.graph, self.over, batch))
         return self
 
-    def _checked(self, batch: Mapping[str, Any]) -> Split:
-        before = Split(self._state.graph, self.over)
-        if (design := before.graph.design) is not None:
-            batch = design.new_data(before.graph, batch, outcomes=True, fits=True)
-        graph, data = grown(before, with_states(before.graph, batch, self.over))
-        needed = [node.name for node in before.arrays]
-        for name in (name for name in data if name in graph and name not in {*needed, *before.names}):
-            raise DataError(f"a batch holds {needed}, and {name!r} is not data on {self.over!r} or on its rows.")
-        for name in (name for name in needed if data.get(name) is None):
-            raise DataError(f"the batch has no {name!r}. Give it; NaN marks an observation as missing.")
-        carried = {before.home(node)[1] for node in before.arrays}
-        for index, plate in before.lookups.items():
-            if plate not in carried:
-                data.setdefault(plate.name, Plate(distinct(data[index.name])))
-        rebound = Rebound(graph, data, self.over)
-        for plate in rebound.new_plates:
-            if plate.name not in before.names:
-                raise DataError(
-                    f"the batch has {rebound[plate].size} elements along {plate.name!r}, and the model has "
-                    f"{plate.size}. A batch renews only {sorted(before.names)}."
-                )
-        return Split(in_memory(rebound.graph), self.over)
+    def _add(self, split: Split) -> None:
+        if split.over.size:
+            units = self._units and self._units.next(split.graph, self._seed, self.half_life)
+            if units and self._units and (units.ratios != self._units.ratios).any():
+                split = Split(split.graph, self.over)
+            self._state, self._units = self._next(self._state, split), units
+
+    # A formula, whose design follows the rows
+
+    def _add_rows(self, table: KeptTable, rows: Columns) -> None:
+        if table.is_full(self._state.graph):
+            table = self._renew(table) if table.reaches_further else table
+            table = table.thinned(self._state, [self._seed, self.seen])
+        try:
+            split = checked(self._state.graph, self.over, rows)
+        except NewLevels as error:
+            try:
+                self._begin_anew(table.next(rows, self._kept(rows)), self.seen + len(rows))
+            except NewLevels:  # the formula lists them
+                raise error from None
+            return
+        if len(rows) and (table := table.next(rows, self._kept(rows))).is_outgrown:
+            with suppress(DataError):  # these rows make no design, so the old one serves
+                self._begin_anew(table, self.seen + len(rows))
+                return
+            table = table.settled()
+        self._add(split)
+        self._table = table if len(rows) else self._table
+
+    def _kept(self, rows: Columns) -> float:
+        return Sequential(self._seed, self.half_life).kept(len(rows))
+
+    def _renew(self, table: KeptTable) -> KeptTable:
+        try:
+            self._begin_anew(table, self.seen)
+        except DataError:
+            self._table = table.settled()
+        return self._table or table
+
+    def _begin_anew(self, table: KeptTable, seen: int) -> None:
+        """On the design that the table's rows make."""
+        table, graph = table.remade(self._seed)
+        earlier, counts, latest = table.parts()
+        before = checked(graph, self.over, earlier, counts / self._kept(latest))
+        state = self._first(before, self._state.graph.q, seen=seen - len(table.counts))
+        if isinstance(state, State) and state.memory:  # a level that only the batch has can change any row's message
+            state = replace(state, memory=replace(state.memory, refitted=0))
+        state = self._next(state, checked(state.graph, self.over, latest))
+        self._state, self._units, self._table = state, Following.of(graph, self._seed), table
 
     # Saving
 
@@ -176,9 +215,9 @@ class Stream:
 
         The file holds the latest batch, and the statistics or rows that the stream keeps.
         """
-        options = {"over": self.over, "half_life": self.half_life, "_seed": self._seed}
+        fit, options = self.posterior(), {"over": self.over, "half_life": self.half_life, "_seed": self._seed}
         extra = {"stream": self._state.stated(), "options": options, "units": self._units and vars(self._units)}
-        saving.save(self.posterior(), path, extra=extra)
+        saving.save(fit, path, extra=extra | (self._table.stated() if self._table else {}))
 
     @classmethod
     def load(cls, path: Any, custom: Any = (), threads: int | None = None) -> Self:
@@ -189,6 +228,7 @@ class Stream:
         stream, kept = cls.__new__(cls), extra["stream"]
         vars(stream).update(extra["options"], threads=threads)
         stream._units = Following(**extra["units"]) if extra.get("units") else None
+        stream._table = KeptTable.restored(extra.get("priors"), **extra["table"]) if "table" in extra else None
         if "sums" in kept:
             stream._state = Exact.restored(loaded, stream._seed, **kept)
         elif "series" in kept:

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from ...errors import DataError, ModelError
-from ..data.labels import Labels, listed
 from ..data.tables import by_column
 from ..definitions import Coordinates, Definition
 from ..plates import Plate
-from .columns import Coded, Columns
+from .columns import Coded, Columns, new_levels
+from .source import Source
 from .transforms import Evaluator, Recipe, columns_in, require_known_steps
 
 if TYPE_CHECKING:
@@ -52,6 +52,8 @@ class Design:
     terms: dict[str, tuple[str, int | tuple[int, ...]]] = field(default_factory=dict)  # a vector, and positions in it
     details: list[str] = field(default_factory=list)  # effects that a summary lists only when they are named
     quantities: dict[str, Definition] = field(default_factory=dict)  # too large to list unless they are asked for
+    complete: list[str] = field(default_factory=list)  # the columns in which a gap drops a row that is to be fitted
+    source: Source | None = None  # which no file holds
 
     @classmethod
     def stated(cls, fields: dict[str, Any], quantities: dict[str, Definition]) -> "Design":
@@ -72,12 +74,12 @@ class Design:
         return Coordinates.of(name, vector, found[1])
 
     def new_data(self, graph: "FactorGraph", table: Any, outcomes: bool, groups: Any = True, fits: bool = False) -> Any:
-        """A table as new data by the nodes' names. With `fits`, its rows have their weights."""
+        """A table as new data by the nodes' names. With `fits`, its rows are dropped and weighted for a fit."""
         left_out = self._left_out(groups)
         data: dict[str, Any] = {x.effect: Zero for x in left_out}
         if table is None:
             return data or None
-        columns = Columns(table)
+        columns = Columns.of(table)
         absent = [x for x in self.groupings if x not in left_out and _is_absent(self.inputs[x.labels], columns)]
         skipped = {x.labels for x in (*left_out, *absent)}
         skipped |= {x for x in self.stand_ins if x in self.inputs and not _has(self.inputs[x], columns)}
@@ -85,6 +87,8 @@ class Design:
         recipes |= self.outcomes if outcomes else {}
         weights = [self.counts] if fits and self.counts else []
         columns.load(name for recipe in (*recipes.values(), *weights) for name in columns_in(recipe))
+        if fits:
+            columns.drop_gaps(filter(columns.__contains__, self.complete))
         needed = (column for name, x in recipes.items() if name not in self.outcomes for column in columns_in(x))
         columns.require_complete(needed, "Drop or fill those rows.")
         run, size = Evaluator(columns), len(columns)
@@ -98,7 +102,7 @@ class Design:
                 data[grouping.labels] = fitted.index[np.zeros(size, int)]
             elif grouping in absent:  # each row is of a new group
                 data[grouping.labels], data[grouping.plate] = np.arange(size), Plate(size)
-            elif _has_new_levels(column := data[grouping.labels], fitted, grouping.name):
+            elif new_levels(column := data[grouping.labels], fitted.shown, grouping.name).any():
                 data[grouping.plate] = Plate(column.levels)
         data |= {name: x.labels for name, x in data.items() if isinstance(x, Coded)}
         own = {name: x for name, x in columns.given.items() if name in graph.nodes and name not in self._made(graph)}
@@ -133,20 +137,6 @@ def _is_absent(recipe: Recipe, columns: Columns) -> bool:
     for name in (name for name in columns_in(recipe) if name not in columns and name.strip().lower() in spellings):
         raise columns.lacks(name)
     return not _has(recipe, columns)
-
-
-def _has_new_levels(column: Coded, fitted: Plate, name: str) -> bool:
-    new = fitted.shown.find(Labels(column.levels)) < 0
-    if new.any() and not set(map(_text, column.levels[new])).isdisjoint(map(_text, fitted.index)):
-        raise DataError(
-            f"{name!r} has the labels {listed(column.levels[new])}, and the fitted ones are of another type: "
-            f"{listed(fitted.index)}. Cast them to that type."
-        )
-    return bool(new.any())
-
-
-def _text(label: Any) -> Any:
-    return tuple(map(str, label)) if isinstance(label, tuple) else str(label)
 
 
 def question(graph: "FactorGraph", name: Any, data: Any, groups: Any) -> tuple[Any, Any]:

@@ -30,6 +30,9 @@ class Coded:
     def labels(self) -> np.ndarray:
         return self.levels[self.codes]
 
+    def __len__(self) -> int:
+        return len(self.codes)
+
     def among(self, levels: np.ndarray, positions: np.ndarray) -> Self:
         """With other levels, given each of its own's position there."""
         same = np.array_equal(positions, np.arange(len(positions)))
@@ -76,6 +79,46 @@ def _sorted(column: Coded) -> Coded:
     return column.among(levels[order], positions)
 
 
+def in_order(column: Column) -> Column:
+    """With its levels sorted, unless their order was declared."""
+    return _sorted(column) if isinstance(column, Coded) and not column.declared else column
+
+
+def stacked(name: str, first: Column, later: Column) -> Column:
+    """The rows of both. New levels come last, unless `later` declares an order for them all."""
+    if not isinstance(first, Coded) and not isinstance(later, Coded):
+        return np.concatenate([first, later])
+    first, later = coded(first), coded(later)
+    new = new_levels(later, Labels(first.levels), name)
+    if not new.any():
+        levels = first.levels
+    elif first.declared and later.declared and (~new).sum() == len(first.levels):
+        levels = later.levels
+    elif first.ordered:
+        raise DataError(f"{name!r} is ordered, and {listed(later.levels[new])} has no place. Declare all its levels.")
+    else:
+        levels = np.concatenate([x.astype(object) for x in (first.levels, later.levels[new])])
+    parts = [
+        x if x.levels is levels else x.among(levels, Labels(levels).find(Labels(x.levels))) for x in (first, later)
+    ]
+    return replace(parts[0], codes=np.concatenate([x.codes for x in parts]))
+
+
+def new_levels(column: Coded, known: Labels, name: str) -> np.ndarray:
+    """Which of its levels are not known. One that differs from a known one only in its type is refused."""
+    new = known.find(Labels(column.levels)) < 0
+    if new.any() and not set(map(_text, column.levels[new])).isdisjoint(map(_text, known.values)):
+        raise DataError(
+            f"{name!r} has the labels {listed(column.levels[new])}, and the fitted ones are of another type: "
+            f"{listed(known.values)}. Cast them to that type."
+        )
+    return new
+
+
+def _text(label: Any) -> Any:
+    return tuple(map(str, label)) if isinstance(label, tuple) else str(label)
+
+
 def _values(series: Any) -> np.ndarray:
     """Without a copy of its index, if it is a pandas series of plain numbers."""
     is_plain = type(values := getattr(series, "values", None)) is np.ndarray and values.dtype.kind in "biuf"
@@ -115,6 +158,22 @@ class Columns:
         self.rows: Labels | int = 0
         self._read: dict[str, Column] = {}
 
+    @classmethod
+    def of(cls, table: Any) -> "Columns":
+        return table if isinstance(table, Columns) else cls(table)
+
+    @classmethod
+    def holding(cls, read: Mapping[str, Column], rows: Labels | int | None = None) -> Self:
+        """Of columns that have been read already."""
+        columns = cls({})
+        columns.given, columns._read = dict(read), dict(read)
+        columns.rows = len(next(iter(read.values()))) if rows is None else rows
+        return columns
+
+    def copied(self) -> dict[str, Column]:
+        """Those that were read, in the table's order, and safe from later changes to it."""
+        return {name: take(self[name], slice(None), np.copy) for name in self.given if name in self._read}
+
     def __contains__(self, name: str) -> bool:
         return name in self.given
 
@@ -131,6 +190,8 @@ class Columns:
 
     def load(self, names: Iterable[str]) -> None:
         names = list(dict.fromkeys(names))
+        if self._read and self._read.keys() >= set(names):
+            return
         for name in (name for name in names if name not in self):
             raise self.lacks(name)
         self._repeat_single_values([*self._read, *names] or list(self.given)[:1])
@@ -148,7 +209,7 @@ class Columns:
         else:  # a dict of series, which are matched by their indexes
             axes = {name: (Labels.of(index),) for name, index in indexes.items()}
             self.rows, order = together({x: Table(np.arange(lengths[0]), axes.get(x, ())) for x in given})
-            self._read = {name: _take(column, order[name].values) for name, column in self._read.items()}
+            self._read = {name: take(column, order[name].values) for name, column in self._read.items()}
 
     def _repeat_single_values(self, names: list[str]) -> None:
         """A single value stands for every row, as in pandas. A table of them alone is one row."""
@@ -177,8 +238,8 @@ class Columns:
         if (missing := np.any([self.gaps(name) for name in names], axis=0)).any():
             kept = np.flatnonzero(~missing)
             self.rows = Labels(kept) if isinstance(self.rows, int) else self.rows.take(kept)
-            self._read = {name: _take(column, kept) for name, column in self._read.items()}
+            self._read = {name: take(column, kept) for name, column in self._read.items()}
 
 
-def _take(column: Column, rows: np.ndarray) -> Column:
-    return replace(column, codes=column.codes[rows]) if isinstance(column, Coded) else column[rows]
+def take(column: Column, rows: Any, then: Any = np.asarray) -> Column:
+    return replace(column, codes=then(column.codes[rows])) if isinstance(column, Coded) else then(column[rows])

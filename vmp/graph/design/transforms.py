@@ -21,6 +21,10 @@ Recipe = list[Any]
 Block = Any  # (rows, columns), dense or CSR
 
 
+class NewLevels(DataError):
+    """A factor has levels that the design lacks."""
+
+
 def columns_in(recipe: Any) -> Iterator[str]:
     if isinstance(recipe, list) and recipe[0] == "column":
         yield recipe[1]
@@ -113,7 +117,7 @@ def _factor(run: Evaluator, recipe: Recipe, levels: np.ndarray, label: str) -> C
     column = run(recipe)
     positions = Labels(levels).find(Labels(column.levels))
     if (positions < 0).any() and (unseen := np.append(positions < 0, False)[column.codes]).any():
-        raise DataError(
+        raise NewLevels(
             f"{label!r} has the new levels {listed(column.levels[np.unique(column.codes[unseen])])} in "
             f"{run.columns.where(unseen)}, and the model has {listed(levels, 12)}. Drop those rows; or, to predict "
             "for new levels, fit it as a grouping, with (1 | name), or list them all, with C(name, levels=[...])."

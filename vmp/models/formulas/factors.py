@@ -98,6 +98,7 @@ class Factors:
 
     def __init__(self, syntax: Syntax, run: Evaluator) -> None:
         self.syntax, self.run, self._made = syntax, run, dict[str, Numeric | Categorical]()
+        self.measured, self.labelled = list[Recipe](), list[Recipe]()  # as in `Source`
 
     def __getitem__(self, code: str) -> Numeric | Categorical:
         if code not in self._made:
@@ -123,6 +124,7 @@ class Factors:
 
     def categorical(self, recipe: Recipe, label: str, levels: Any = None) -> Categorical:
         labels = ["labels", recipe]
+        self.labelled += [labels] * (levels is None)
         levels = self.run(labels).used().levels if levels is None else Labels.of(levels).values
         return Categorical(label, ["factor", labels, levels, label], levels)
 
@@ -135,9 +137,14 @@ class Factors:
     def numbers(self, node: ast.expr) -> tuple[Recipe, np.ndarray]:
         return (recipe := ["finite", self.recipe(node), self.syntax.label(node)]), self.run(recipe)
 
+    def measure(self, recipe: Recipe) -> np.ndarray:
+        """Numbers from which a constant of the design is about to be taken."""
+        self.measured.append(recipe)
+        return self.run.numbers(recipe)
+
     def _statistic(self, name: str, recipe: Recipe) -> float:
         """Of all the rows, even if the terms are made from a sample: what a coefficient means depends on it."""
-        values, all_rows = self.run.numbers(recipe), self.run.columns.all_rows
+        values, all_rows = self.measure(recipe), self.run.columns.all_rows
         return float(_STATISTICS[name](all_rows(recipe) if all_rows else values, axis=0))
 
     def standardised(self, recipe: Recipe) -> Recipe:
@@ -263,8 +270,7 @@ class Factors:
         return self.standardised(self.recipe(x))
 
     def _basis(self, x: Any, make: Callable[..., splines.Piecewise], *options: Any) -> Numeric:
-        recipe, values = self.numbers(x)
-        pieces = make(values, *map(self.constant, options))
+        pieces = make(self.measure(recipe := self.numbers(x)[0]), *map(self.constant, options))
         return Numeric("", ["piecewise", recipe, *pieces], tuple(f"[{k + 1}]" for k in range(pieces[1].shape[2])))
 
     def _call_poly(self, x: Any, degree: Any = 1, raw: Any = False) -> Numeric:

@@ -45,7 +45,7 @@ class Matrix:
     """The columns of some terms, without the intercept's. `shifted` says that a covariate was centred."""
 
     def __init__(self, factors: Factors, terms: list[Term], intercept: bool) -> None:
-        self._run, self._intercept, self.shifted = factors.run, intercept, False
+        self._run, self._measure, self._intercept, self.shifted = factors.run, factors.measure, intercept, False
         self._factors = {code: self._within_reach(factors[code]) for term in terms for code in term}
         self._units = cache(lambda block: steady_units(self._numbers(block)))
         self.blocks: list[Block] = []
@@ -71,8 +71,8 @@ class Matrix:
     def _within_reach(self, factor: Numeric | Categorical) -> Numeric | Categorical:
         if isinstance(factor, Numeric) and self._intercept and self._run(factor.recipe).ndim == 1:
             values = self._run(factor.recipe)
-            if _may_be_far(values) and np.ptp(values) > 0 and abs(centre := values.mean()) > FAR * values.std():
-                self.shifted = True
+            if _may_be_far(values) and np.ptp(values) > 0 and abs(values.mean()) > FAR * values.std():
+                self.shifted, centre = True, self._measure(factor.recipe).mean()
                 return Numeric(factor.label, apply("subtract", factor.recipe, float(centre)))
         return factor
 

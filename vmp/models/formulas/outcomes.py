@@ -20,6 +20,7 @@ from .syntax import Syntax, function_of
 Options = dict[str, Any]  # a syntax tree for each, or a pair of them
 _PAIRS = "censored", "truncated"
 _SINGLE = {"weights": "weights", "trials": "trials", "se": "se", "rate": "exposure", "event": "event"}
+_LIST_THEM = " If other rows have other levels, list them all: C(name, levels=[...])."
 _CENSORING = {"none": (0, "none"), "right": (1, "right"), "left": (-1, "left"), "interval": (2, "interval")}
 
 
@@ -85,6 +86,8 @@ class Outcome:
         self.levels: Any = None
         if kind == "ordinal":
             found = self._ordered(found, node)
+        elif kind == "binary" and isinstance(found, Categorical) and len(found.levels) == 1:
+            found = factors.categorical(labels := found.recipe[1], self.name, factors.run(labels).levels)  # declared
         if not isinstance(found, Categorical):
             self.values = factors.run(self.recipe)
             if self.values.ndim > 1:
@@ -95,6 +98,8 @@ class Outcome:
             raise DataError(
                 f"the response {self.name!r} holds the labels {listed(found.levels)}. Two labels suit the family "
                 '"logistic", ordered ones "ordinal", and others vmp.models.softmax_regression. Cast numbers to float.'
+                + _LIST_THEM
+                * (len(found.levels) < 2)
             )
         else:
             codes = factors.run(found.recipe).codes
@@ -132,7 +137,9 @@ class Outcome:
             elif (np.diff(found.levels) < 0).any():
                 found = self._factors.categorical(labels, self.name, np.sort(found.levels))
         if len(found.levels) < 2:
-            raise DataError(f'{self.name!r} has {len(found.levels)} levels, and "ordinal" needs two or more.')
+            raise DataError(
+                f'{self.name!r} has {len(found.levels)} levels, and "ordinal" needs two or more.{_LIST_THEM}'
+            )
         return found
 
     def numbers(self, option: str) -> np.ndarray | None:
@@ -194,12 +201,12 @@ class Outcome:
     def _among(self, option: str, kinds: Mapping[str, tuple[Any, ...]]) -> dict[str, Recipe]:
         """For each kind, whether a row is of it. A row of no kind is refused, also in a new table."""
         levels = Labels.of(x for own in kinds.values() for x in own).values
-        found = self._factors.categorical(self._factors.recipe(node := self.options[option]), "")
+        found = self._factors.run(labels := ["labels", self._factors.recipe(node := self.options[option])]).used()
         label = self._factors.syntax.label(node)
         if (strange := Labels(levels).find(Labels(found.levels)) < 0).any():
             raise DataError(
                 f"{label!r} holds {listed(found.levels[strange])}, and {option} takes {dict(kinds)}. "
                 f"Recode it, or give a condition, such as {label} == {found.levels[-1:].tolist()[0]!r}."
             )
-        known = ["factor", found.recipe[1], levels, label]
+        known = ["factor", labels, levels, label]
         return {kind: ["is in", known, own] for kind, own in kinds.items()}

@@ -81,7 +81,7 @@ class TermBuilder:
         if kind not in ("tp", "cr", "cc") or (z is not None and (kind != "tp" or period is not None)):
             raise ModelError('bs is "tp"; or, for one covariate, "cr", which is the same, or "cc" for a cyclic smooth.')
         if z is None:
-            recipe, values = factors.numbers(x)
+            values = factors.measure(recipe := factors.numbers(x)[0])
             period = float(np.ptp(values)) if kind == "cc" and period is None else period
             basis = ["piecewise", recipe, *splines.penalised(values, 20 if size is None else size, period)]
         else:
@@ -161,7 +161,7 @@ class TermBuilder:
         if not hasattr(network, "edges"):
             raise ModelError(f"{kind}({label}) needs network=, a NetworkX graph whose nodes are the areas' labels.")
         areas, name = Labels.of(network.nodes), self._prefix + label
-        present = self._factors.categorical(recipe := self._factors.recipe(node), label).levels
+        present = self._run(["labels", recipe := self._factors.recipe(node)]).used().levels
         if (absent := areas.find(Labels(present)) < 0).any():
             raise DataError(f"the network has no node for {listed(present[absent])} of {label!r}. Add those to it.")
         recipe = self._design.inputs[f"{name}_area"] = self._factors.categorical(recipe, label, areas.values).recipe
