@@ -58,6 +58,28 @@ def test_a_constant_covariate_keeps_its_prior_beside_an_exact_fit(value):
     assert fit["x"].sd * value == approx(10, rel=1e-3) and fit.predict("y").mean == approx(5)
 
 
+@pytest.mark.parametrize("terms", ["x + copy", "x + line + (1 | g)"])
+def test_an_exact_fit_with_a_repeated_column_is_named(terms):
+    x = np.random.default_rng(0).normal(size=30)
+    table = {"y": 1 + 2 * x, "x": x, "copy": x, "line": 3 * x - 1, "g": np.arange(30) % 3}
+    with pytest.raises(vmp.DataError, match="'y' is fitted exactly.*repeats"):
+        vmp.infer(vmp.models.regression(f"y ~ {terms}", table))
+    assert vmp.infer(vmp.models.regression("y ~ x", table))["x"].mean == approx(2)
+
+
+def test_an_exact_fit_under_a_prior_that_reaches_zero_is_named():
+    def fitted(prior):
+        g = vmp.FactorGraph()
+        row, sd = g.plate("row", 9), g.add("sd", prior)
+        mean = g.data("x", np.arange(9.0), row) * g.add("slope", vmp.Normal(0, sd=10))
+        g.add("y", vmp.Normal(mean, sd=sd), row, observed=2 * np.arange(9.0))
+        return vmp.infer(g)
+
+    with pytest.raises(vmp.DataError, match="'y' is fitted exactly.*NoisePrior"):
+        fitted(vmp.HalfCauchy(1))
+    assert fitted(vmp.NoisePrior(1))["slope"].mean == approx(2)
+
+
 def test_a_map_with_no_rows_keeps_its_prior():
     fit = vmp.infer(vmp.models.bym2([], nx.cycle_graph(6), area=np.zeros(0, int)))
     assert fit.log_evidence == approx(0, abs=0.05) and fit["area_mixing"].mean == approx(0.5, abs=0.03)

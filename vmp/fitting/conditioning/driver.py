@@ -38,7 +38,7 @@ from .design import integrate
 from .fit import ConditionedFit
 from .refits import Circling, PointFit, Points, Refits, converge, observing
 from .sampled import MISFIT, PATIENT, QUICK, has_walled_prior, of_any_shape, sampled
-from .ties import require_no_collapse
+from .ties import naming_exact_fits, require_no_collapse
 
 _POINTS = {True: 40, False: 15}  # for each coordinate at the most, in a small model and in a large one
 _LOOSE, _BOUNDING, _ENDLESS = 10.0, 15, 1000  # nats; sweeps; sweeps
@@ -57,11 +57,13 @@ class Driver:
         """A run that was stopped, is of the textbook q, or ends under the `floor`, is left as it is."""
         if getattr(graph, "conditions", None):
             return over_submodels(graph, init, settings, self.fit)
-        engine = self.make_engine(graph, self.seed, init, q=self.q, rule=self.rule)
+        with naming_exact_fits(graph):
+            engine = self.make_engine(graph, self.seed, init, q=self.q, rule=self.rule)
         early = engine.state() if self.q == AUTO and links.local_scales(engine) else None
         nodes = links.linked(engine) if self.q == AUTO else []
         walled = self.q == AUTO and has_walled_prior(engine)
-        fit = search(engine, settings, partial(self._rescued, nodes, walled, settings), 40 if walled else math.inf)
+        with naming_exact_fits(graph, engine):
+            fit = search(engine, settings, partial(self._rescued, nodes, walled, settings), 40 if walled else math.inf)
         if fit.mixture is not None:
             return self._bounded(graph, engine, fit)
         for node in nodes if fit.stop_reason in ("converged", "max_sweeps") else ():

@@ -1,16 +1,66 @@
-"""Refusing a fit whose heavy-tailed noise has collapsed onto tied values, where its likelihood has no maximum."""
+"""Refusing a fit whose noise has collapsed, onto tied values or an exact fit, where its likelihood has no maximum."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import numpy as np
 
 from ...engine.rules.likelihoods import Unsuited, by_quadrature
-from ...errors import DataError
+from ...errors import DataError, ModelError, NumericalError
 from ...families import Gamma, Gaussian
 from ...graph.evaluate import along, evaluate
+from ...graph.factor import traits_of
+from ...graph.factor_graph import FactorGraph
 from ...graph.nodes import FactorNode
+from ...graph.traits import PRECISION_POWERS
+from ...graph.validate import unknowns_in
+from ...posterior.beliefs import Posterior
+from ...posterior.prediction.conditional import known_distribution
+from ..engine import Engine
 from ..fit import Fit
 from .refits import observing
 
 _SPIKE = 30.0  # a density, times the least gap between the observed values; or a third of it, times their sd
+_EXACT = 1e-3  # the noise's sd over the data's
+
+
+@contextmanager
+def naming_exact_fits(graph: FactorGraph, engine: Engine | None = None) -> Iterator[None]:
+    """If a run fails because a Gaussian's learned noise has vanished, the fault is the data's.
+
+    Before there is an `engine`, the noise is at its prior, which a ready-made model scales by the residuals.
+    """
+    try:
+        yield
+    except NumericalError as error:
+        graph = engine.graph if engine else graph
+        for node in (x for x in graph.factors if x.out is not None and x.out.observed is not None):
+            with suppress(ModelError, KeyError), np.errstate(all="ignore"):
+                if (sd := _least_noise(graph, engine, node)) < math.inf:
+                    raise DataError(
+                        f"{node.variables[0].name!r} is fitted exactly, or nearly so: its noise has an sd of "
+                        f"{sd:.1g}, and the posterior is improper or too narrow for float64. Drop any covariate that "
+                        "repeats the response or other covariates; and if the noise's prior reaches zero, use "
+                        "vmp.NoisePrior."
+                    ) from error
+        raise
+
+
+def _least_noise(graph: FactorGraph, engine: Engine | None, node: FactorNode) -> float:
+    """The sd of an observed Gaussian, if that is learned and has vanished; or else infinity."""
+    if not (traits := traits_of(node)).gaussian or traits.correlated or not traits.spread:
+        return math.inf
+    read = unknowns_in(spread := node.factor.arguments[traits.spread[0]])
+    if not read or not all(isinstance(x.family, Gamma) and graph.densities(x) for x in read):
+        return math.inf
+    beliefs = (
+        Posterior.of(engine).marginal(x) if engine else known_distribution(graph.densities(x)[0], {}) for x in read
+    )
+    means = {x: np.broadcast_to(own.mean, x.full_shape)[None] for x, own in zip(read, beliefs)}
+    sd = np.min(evaluate(spread, means) ** (PRECISION_POWERS[traits.spread[1]] / -2), initial=np.inf)
+    seen = (values := node.variables[0].with_gaps)[~np.isnan(values)]
+    return float(sd) if seen.size and 0 < sd < _EXACT * (seen.std() or _EXACT) < np.inf else math.inf
 
 
 def require_no_collapse(fit: Fit, node: FactorNode) -> None:
