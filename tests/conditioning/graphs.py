@@ -50,6 +50,32 @@ def mixed(m, gammas=False):
     return g
 
 
+def many(m):
+    g = vmp.FactorGraph()
+    row = g.plate("row", len(m.y))
+    predictor = g.data("X", m.X, row) @ g.add("beta", vmp.Normal(np.zeros(m.X.shape[1]), sd=5))
+    for name, (codes, Z, kind) in m.terms.items():
+        ones = np.ones(order := Z.shape[1])
+        if kind == "alike":
+            prior = vmp.Normal(0 * ones, sd=g.add(f"{name}_sd", vmp.Exponential(1.0)))
+        elif kind == "lkj":
+            sds, matrix = g.add(f"{name}_sd", vmp.Exponential(ones)), g.add(f"{name}_correlation", vmp.LKJ(order))
+            prior = vmp.MultivariateNormal(0, sd=sds, correlation=matrix)
+        else:
+            prior = vmp.MultivariateNormal(0, precision=g.add(f"{name}_precision", vmp.HuangWand(ones)))
+        effect = g.add(f"{name}_effect", prior, g.plate(f"{name}_levels", int(codes.max()) + 1) if codes.any() else ())
+        predictor += g.data(f"{name}_columns", Z, row) @ (effect[g.data(name, codes, row)] if codes.any() else effect)
+    if m.family != "normal":
+        rows = vmp.Poisson(vmp.exp(predictor)) if m.family == "poisson" else vmp.Bernoulli(logits=predictor)
+    elif m.noise is None:
+        rows = vmp.Normal(predictor, sd=g.add("noise_sd", vmp.Exponential(1.0)))
+    else:
+        sds = g.add("noise_sd", vmp.Exponential(1.0), g.plate("kinds", int(m.noise.max()) + 1))
+        rows = vmp.Normal(predictor, sd=sds[g.data("kind", m.noise, row)])
+    g.add("y", rows, row, observed=m.y)
+    return g
+
+
 def local_level(y, centre=1000, reach=1000, scale=100):
     g = vmp.FactorGraph()
     time, drift = g.plate("time", len(y)), spread(g, "drift", scale)
@@ -81,6 +107,8 @@ def tall_horseshoe():
 
 
 def graph(name):
+    if name in problems.MANY:
+        return many(problems.MANY[name]())
     if name in problems.MIXED:
         return mixed(problems.MIXED[name]())
     return local_level(problems.nile()) if name == "nile" else globals()[name]()
@@ -99,6 +127,9 @@ def estimate(fit, quantity):
     """The mean, the sd and the 95% interval of a quantity such as "beta[1]", "noise_sd" or "subject_correlation"."""
     name, _, index = quantity.rstrip("]").partition("[")
     index = (int(index),) if index else ()
+    if name.endswith("correlation") and index:  # which counts the pairs under the diagonal
+        row = int((1 + (1 + 8 * index[0]) ** 0.5) / 2)
+        index = row, index[0] - row * (row - 1) // 2
     if name in fit:
         marginal = fit[name]
         return [np.asarray(x)[index] for x in (marginal.mean, marginal.sd, *marginal.interval())]
@@ -108,7 +139,10 @@ def estimate(fit, quantity):
         return _of_draws(draws**-0.5)
     covariance = np.linalg.inv(draws)
     sds = np.sqrt(np.diagonal(covariance, axis1=1, axis2=2))
-    return _of_draws(sds[:, index[0]] if kind == "sd" else covariance[:, 0, 1] / sds.prod(1))
+    if kind == "sd":
+        return _of_draws(sds[:, index[0]])
+    i, j = index or (1, 0)
+    return _of_draws(covariance[:, i, j] / sds[:, i] / sds[:, j])
 
 
 def errors(fit, name):

@@ -138,13 +138,15 @@ def errors_in_variables():
     return on_grid(axes | {"noise_sd": sds(1.0, 70, 8, 1, 0.3)}, evaluate, ["intercept", "centre"])
 
 
-def nuts(model, draws=5000, **options):
+def nuts(model, draws=5000, chains=4, **options):
     import jax
     from numpyro.infer import MCMC, NUTS
 
     jax.config.update("jax_enable_x64", True)
     sampler = NUTS(model, **{"target_accept_prob": 0.9} | options)
-    run = MCMC(sampler, num_warmup=1000, num_samples=draws, num_chains=4, chain_method="vectorized", progress_bar=False)
+    run = MCMC(
+        sampler, num_warmup=1000, num_samples=draws, num_chains=chains, chain_method="vectorized", progress_bar=False
+    )
     run.run(jax.random.PRNGKey(0))
     found = {}
     for name, values in run.get_samples().items():
@@ -177,6 +179,73 @@ def generalised(m):
     return model
 
 
+def with_many_spreads(m):
+    """The NumPyro model of a `Many`."""
+    import jax.numpy as jnp
+    import numpyro.distributions as dist
+    from jax.scipy.linalg import block_diag
+    from numpyro import deterministic, factor, sample
+
+    def root_of(name, order, kind):
+        if kind == "alike":
+            return sample(f"{name}_sd", dist.Exponential(1.0)) * np.eye(order)
+        sds = sample(f"{name}_sd", dist.Exponential(np.ones(order)))
+        unit = sample(f"_{name}_root", dist.LKJCholesky(order))
+        deterministic(f"{name}_correlation", (unit @ unit.T)[np.tril_indices(order, -1)])
+        root = sds[:, None] * unit
+        if kind == "huang_wand":  # in place of the sds' prior, with the Jacobian from them to the precision
+            tails = (1 + order / 2) * jnp.log1p(2 * (jnp.linalg.inv(root) ** 2).sum(0))
+            factor(
+                f"_{name}_prior", (sds - tails + order * jnp.log(sds) - 2 * (order + 1) * jnp.log(jnp.diag(root))).sum()
+            )
+        return root
+
+    def model():
+        predictor = m.X @ sample("beta", dist.Normal(0, 5).expand([m.X.shape[1]]))
+        for name, (codes, Z, kind) in m.terms.items():
+            units = sample(f"_{name}", dist.Normal(0, 1).expand([int(codes.max()) + 1, Z.shape[1]]))
+            predictor += ((units @ root_of(name, Z.shape[1], kind).T)[codes] * Z).sum(1)
+        rows = dist.Poisson(jnp.exp(predictor)) if m.family == "poisson" else dist.Bernoulli(logits=predictor)
+        sample("y", rows, obs=m.y)
+
+    blocks = [(np.eye(x.max() + 1)[x][:, :, None] * Z[:, None]).reshape(len(x), -1) for x, Z, _ in m.terms.values()]
+    columns, p = np.column_stack([*blocks, m.X, m.y]), m.X.shape[1]
+    kinds = np.ones((1, len(m.y))) if m.noise is None else np.eye(m.noise.max() + 1)[m.noise].T
+    squares = np.array([columns.T @ (columns * x[:, None]) for x in kinds])
+
+    def collapsed():
+        """The Gaussians are summed out, since NUTS sticks in their funnels, and beta is then drawn again."""
+        sds = jnp.ravel(sample("noise_sd", dist.Exponential(1.0 if m.noise is None else np.ones(len(kinds)))))
+        priors, logs = [], -kinds.sum(1) @ jnp.log(sds)
+        for name, (codes, Z, kind) in m.terms.items():
+            inverse = jnp.linalg.inv(root := root_of(name, Z.shape[1], kind))
+            priors.append(jnp.kron(np.eye(codes.max() + 1), inverse.T @ inverse))
+            logs -= (codes.max() + 1) * jnp.log(jnp.diag(root)).sum()
+        root = jnp.linalg.cholesky(jnp.tensordot(sds**-2, squares, 1) + block_diag(*priors, np.eye(p) / 25, 0.0))
+        factor("y", logs - jnp.log(jnp.diag(root)[:-1]).sum() - root[-1, -1] ** 2 / 2)
+        own, units = slice(-p - 1, -1), sample("_units", dist.Normal(0, 1).expand([p]))
+        deterministic("beta", jnp.linalg.solve(root[own, own].T, root[-1, own] + units))
+
+    return collapsed if m.family == "normal" else model
+
+
+def known_in_sum():
+    """The effects are summed out, since NUTS sticks where the noise is small."""
+    import jax.numpy as jnp
+    import numpyro.distributions as dist
+    from numpyro import factor, sample
+
+    m = problems.known_in_sum()
+    values, vectors = np.linalg.eigh(1.0 * (m.terms["town"][0][:, None] == m.terms["town"][0]))
+
+    def model():
+        town, *own = (sample(f"{name}_sd", dist.Exponential(1.0)) for name in (*m.terms, "noise"))
+        residuals = vectors.T @ m.y - (vectors.T @ m.X) @ sample("beta", dist.Normal(0, 5).expand([2]))
+        factor("y", dist.Normal(0, jnp.sqrt(town**2 * abs(values) + sum(x**2 for x in own))).log_prob(residuals).sum())
+
+    return nuts(model, target_accept_prob=0.97)
+
+
 def horseshoe(rows=60):
     import numpyro
     import numpyro.distributions as dist
@@ -197,6 +266,8 @@ def tall_horseshoe():
 
 
 def reference(name):
+    if name in problems.MANY and name not in globals():
+        return nuts(with_many_spreads(problems.MANY[name]()), 20_000, 1, target_accept_prob=0.8)
     if name not in problems.MIXED:
         return globals()[name]()
     m = problems.MIXED[name]()
@@ -204,7 +275,14 @@ def reference(name):
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or [*problems.MIXED, "nile", "errors_in_variables", "horseshoe", "tall_horseshoe"]:
+    for name in sys.argv[1:] or [
+        *problems.MIXED,
+        *problems.MANY,
+        "nile",
+        "errors_in_variables",
+        "horseshoe",
+        "tall_horseshoe",
+    ]:
         found = {key: np.round(value, 5).tolist() for key, value in reference(name).items()}
         known = (json.loads(PATH.read_text()) if PATH.exists() else {}) | {name: found}
         lines = (f" {json.dumps(key)}: {json.dumps(value)}" for key, value in known.items())

@@ -10,6 +10,8 @@ from . import graphs, problems, simulation
 # Of a mean, in sds; of an sd, relative; and of an end of the 95% interval, in sds.
 LIMITS = dict.fromkeys(graphs.REFERENCES, (0.05, 0.05, 0.25)) | {
     "grouseticks": (0.2, 0.05, 0.3),
+    **dict.fromkeys(problems.MANY, (0.1, 0.1, 0.3)),
+    "noise_by_child": (0.1, 0.15, 0.4),  # the worst of 27 long tails, which four rows each inform
 }
 
 

@@ -18,6 +18,7 @@ from .nodes import Data, FactorNode, Variable
 from .plates import Plate
 
 FEWEST = 8  # like nodes that are worth folding
+_MANY = 128  # and like parameters that can change: a fold copies their values, so that new ones cost a compile
 
 
 class Place(NamedTuple):
@@ -162,7 +163,7 @@ class Batching:
                 state = variable.observed is None, variable.complete
                 reason = group.reason if (group := graph.groups.of(variable)) else None
                 groups[_family(variable), variable.plates, state, parts[variable], reason].append(variable)
-        runs = [run for run in groups.values() if len(run) >= FEWEST]
+        runs = [run for run in groups.values() if len(run) >= (_MANY if _changes(run[0]) else FEWEST)]
         joints = (group for group in graph.groups.deciding if group.kind != FACTORIZED)
         runs += [list(run) for group in joints for run in group.folds if graph.groups.of(run[0]) is group]
         return {variable: run for run in runs for variable in run}
@@ -255,6 +256,10 @@ def _kinds(factors: list[FactorNode], childless: set[Variable]) -> list[int]:
         return None if alone and uses[plate] < FEWEST and plate.counts is None else plate
 
     return [numbers.setdefault((node.form, node.plates and plate_of(node)), len(numbers)) for node in factors]
+
+
+def _changes(variable: Variable) -> bool:
+    return variable.changing is not None and not variable.plates and not variable.is_discrete
 
 
 def _own_lengths(nodes: list[Any]) -> list[int] | None:

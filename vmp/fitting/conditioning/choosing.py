@@ -20,14 +20,14 @@ from ..engine import Engine
 from ..stopping import entangled, work
 
 SMALL = 30_000  # of `work`: a refit takes a few milliseconds at the most
-MOST = 7  # coordinates
+FEW, MOST = 7, 40  # coordinates that a design can afford, and that a surface can
 _BLOCK = 700  # what an update costs, however few its numbers
 _MOST_STATES, _FEW_STATES = 128, 4  # of all the global discrete variables together; and that a large model can pay for
 _VAGUE = (8000, SMALL), (0.04, 0.3)  # by the model's `work`, the sd of a log precision that is worth refits
 _ERROR = 0.05  # of an sd, by which q may be off
 _INFORMED = 0.75  # the share of q's information that is in the data, under which its sd is over 13% too small
 _NUDGE = 0.2  # of a coordinate
-_SPREADS = Gamma | Wishart | Correlation
+SPREADS = Gamma | Wishart | Correlation
 
 
 class Chosen(NamedTuple):
@@ -46,22 +46,35 @@ def laid_out(chosen: list[Chosen]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def _free(engine: Engine, *kinds: str) -> Iterator[Variable]:
-    """The latent variables that stand as the user wrote them, in no group but of these kinds.
+    """The latent variables that stand as the user wrote them, in no group but of these kinds."""
+    return (x for x in engine.qfactor_of if _is_free(x, engine.graph, *kinds))
 
-    They lie on no plate, but for the spreads of a few kinds of effects.
-    """
-    for variable in engine.qfactor_of:
-        plain = variable.observed is None and (not variable.plates or _spreads_effects(variable, engine.folded))
-        loose = engine.graph.groups.kind_of(variable) in (None, *kinds) and variable not in engine.graph.groups.chains
-        if plain and loose and engine.graph.nodes.get(variable.name) is variable and entries(variable):
-            yield variable
+
+def _is_free(variable: Variable, graph: FactorGraph, *kinds: str) -> bool:
+    """It lies on no plate, unless it is the spreads of some kinds of effect or of row."""
+    if graph.nodes.get(variable.name) is not variable or variable.observed is not None or not entries(variable):
+        return False
+    loose = graph.groups.kind_of(variable) in (None, *kinds) and variable not in graph.groups.chains
+    return loose and (not variable.plates or _spreads_effects(variable, graph))
+
+
+def _members(engine: Engine, variable: Variable) -> list[Variable]:
+    """As the user wrote them, if like ones were folded into it."""
+    return engine.batching.members.get(variable, [variable])
+
+
+def _unfolded(engine: Engine, arrays: dict[Variable, np.ndarray]) -> Iterator[tuple[Variable, Variable, np.ndarray]]:
+    """Each variable, with each of its members and that one's part of its flat array."""
+    for variable, array in arrays.items():
+        members = _members(engine, variable)
+        yield from ((variable, *pair) for pair in zip(members, array.reshape(len(members), -1)))
 
 
 def _spreads_effects(variable: Variable, graph: FactorGraph) -> bool:
     if not isinstance(variable.family, Gamma) or entries(variable) > MOST:
         return False
     outs = [node.out for node in graph.factors_of(variable) if node.out is not variable]
-    scales = all(x is not None and x.observed is None and isinstance(x.family, Gaussian) for x in outs)
+    scales = all(x is not None and isinstance(x.family, Gaussian) for x in outs)
     return scales and all(plate.counts is None and not plate.is_time for plate in variable.plates)
 
 
@@ -75,7 +88,7 @@ def conditionable(graph: FactorGraph) -> list[Variable]:
         return any(y.observed is None and (own is None or graph.groups.of(y) is not own) for y in others)
 
     def is_spread(x: Variable) -> bool:
-        own = coordinates_for(x) if isinstance(x.family, _SPREADS) and not has_gates else None
+        own = coordinates_for(x) if isinstance(x.family, SPREADS) and not has_gates else None
         return own is not None and own.size <= MOST
 
     return [
@@ -140,13 +153,20 @@ def has_local_scale(node: FactorNode, scale: Variable) -> bool:
     return is_prior and isinstance(scale.family, Gamma) and not scale.complete and entries(scale) == entries(out) > 2
 
 
-def _is_sd(variable: Variable, graph: FactorGraph) -> bool:
-    """Whether its log moves half as far as that of the precision that it sets."""
+def precision_power(variable: Variable, graph: FactorGraph) -> int:
+    """That which turns a positive variable into the precision that it sets."""
     for node in graph.factors_of(variable):
         for port in (port for port, argument in node.factor.arguments.items() if variable in argument.walk()):
             if port in ("sd", "scale") or (node.out is not None and traits_of(node).spread == (port, "sd")):
-                return True
-    return False
+                return -2
+            if port == "variance":
+                return -1
+    return 1
+
+
+def _is_sd(variable: Variable, graph: FactorGraph) -> bool:
+    """Whether its log moves half as far as that of the precision that it sets."""
+    return precision_power(variable, graph) == -2
 
 
 def located(posterior: Posterior, variable: Variable, reason: str) -> Chosen:
@@ -159,7 +179,7 @@ def located(posterior: Posterior, variable: Variable, reason: str) -> Chosen:
         scales = np.full(
             coordinates.size, scales.max(initial=0.0, where=coordinates.positive | ~coordinates.positive.any())
         )
-    if _is_sd(variable, posterior.batching.original):
+    if _is_sd(posterior.batching.place(variable).node, posterior.batching.graph):
         coordinates.longest *= 0.6
     return Chosen(coordinates, coordinates.of(mean[None])[0], np.nan_to_num(scales.ravel(), nan=1.0), reason)
 
@@ -205,17 +225,19 @@ def continuous_choices(engine: Engine) -> tuple[list[Chosen], list[Chosen]] | No
         return None
     spreads = {
         variable: located(posterior, variable, "")
-        for variable in _free(engine)
-        if isinstance(variable.family, _SPREADS) and (own := coordinates_for(variable)) and own.size <= MOST
+        for variable in engine.qfactor_of
+        if isinstance(variable.family, SPREADS) and (own := coordinates_for(variable)) and own.size <= MOST
+        if all(_is_free(x, engine.graph) for x in _members(engine, variable))
         if (qfactor := engine.qfactor_of[variable]).heard or engine.is_stepped(qfactor)
         if not any(has_local_scale(node, variable) for node in engine.folded.factors_of(variable))
     }
     chosen = [located(posterior, x, "it multiplies other Gaussians, which are joint given it") for x in multipliers]
     chosen = [x._replace(scales=1.5 * x.scales) for x in chosen]
     doubtful, accurate, narrow = [], [], set[str]()
-    for variable, informed in (_informed(engine, spreads) if spreads else {}).items():
-        x = spreads[variable]
-        logs = x.scales * (1 + _is_sd(variable, engine.graph))
+    shares = _informed(engine, spreads) if spreads else {}
+    for variable, member, informed in _unfolded(engine, shares):
+        x = spreads[variable] if member is variable else located(posterior, member, "")
+        logs = x.scales * (1 + _is_sd(variable, engine.folded))
         # A q that is not conjugate, or parts a matrix's correlations, may also have the wrong shape.
         rough = engine.is_stepped(engine.qfactor_of[variable]) or isinstance(variable.family, Correlation)
         width, error = (logs / informed).max(), max(1 / informed.min() - 1, rough * logs.max() ** 2 / 2)
@@ -231,8 +253,9 @@ def continuous_choices(engine: Engine) -> tuple[list[Chosen], list[Chosen]] | No
     ranked = [x for _, x in sorted(doubtful, key=lambda pair: (pair[1].coordinates.size > 3, -pair[0]))]
     spare: list[Chosen] = []
     for candidates, taken in ((ranked, chosen), (accurate, spare)):
+        is_many = taken is chosen or sum(len(x.start) for x in chosen) > FEW
         for x in _with_children(candidates, ranked + accurate, engine):
-            if sum(len(y.start) for y in (*chosen, *spare, x)) <= (MOST if small else 3):
+            if sum(len(y.start) for y in (*chosen, *spare, x)) <= (MOST if is_many else FEW if small else 3):
                 taken.append(x)
     return chosen, spare
 
@@ -247,6 +270,6 @@ def _with_children(chosen: list[Chosen], known: list[Chosen], engine: Engine) ->
         others = (x for node in graph.factors_of(variable) for x in node.variables if x is not variable)
         above = all(node.out is not None and node.out.name in names for node in children)
         alone = all(x.complete or x.name in names for x in others)
-        return above and alone and not engine.is_stepped(engine.qfactor_of[variable])
+        return above and alone and not engine.is_stepped(engine.qfactor_of[engine.batching.place(variable).node])
 
     return [x for x in chosen if not is_settled(x.coordinates.name)]

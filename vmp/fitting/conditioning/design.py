@@ -31,7 +31,7 @@ _MOST_PARTS = 64
 class Design:
     """`points` (K, d) are where the density was evaluated, as the `kept` of all its calls; `weights` integrate by them.
 
-    `cloud` (M, d) with its `masses` is the density itself, finely.
+    `cloud` (M, d) with its `masses` is the density itself, finely. It `is_sure` if its last points held no surprise.
     """
 
     kept: np.ndarray
@@ -40,6 +40,7 @@ class Design:
     cloud: np.ndarray
     masses: np.ndarray
     log_total: float
+    is_sure: bool = True
 
 
 @cache
@@ -161,6 +162,7 @@ class _Explorer:
         self.points: list[np.ndarray] = []
         self.logs: list[float] = []
         self._wasted = 0  # evaluations on the way to the mass
+        self.is_sure = True
         self._seen: dict[bytes, float] = {}
 
     def evaluate(self, point: np.ndarray) -> float:
@@ -225,7 +227,7 @@ class _Explorer:
             heights = np.exp(0.4 * (np.maximum(logs[count:], expected) - logs.max()))
             error = math.sqrt(np.mean((heights * np.minimum(abs(logs[count:] - expected), 3.0)) ** 2))
             sure = (sure + 1 + (error < _SURE / 4)) * (error < _SURE)
-        surrogate.is_cautious = error > 4 * _SURE
+        surrogate.is_cautious, self.is_sure = error > 4 * _SURE, error < 2 * _SURE
         return surrogate.cloud(_FINAL * min(size - 1, 2), centre, root)
 
 
@@ -273,4 +275,6 @@ def integrate(
     points = np.array(explorer.points)[finite]
     weights = _weights(explorer.scores(points), cloud, masses)
     kept = weights > 0
-    return Design(finite[kept], points[kept], weights[kept], explorer.positions(cloud), masses, log_total)
+    return Design(
+        finite[kept], points[kept], weights[kept], explorer.positions(cloud), masses, log_total, explorer.is_sure
+    )

@@ -33,9 +33,9 @@ from ..stopping import entangled, work
 from . import links
 from .apart import Copy, integrate_apart
 from .branches import over_choices, over_submodels
-from .choosing import MOST, SMALL, Chosen, continuous_choices, global_choices, has_one_optimum, laid_out, located
-from .design import integrate
+from .choosing import FEW, SMALL, Chosen, continuous_choices, global_choices, has_one_optimum, laid_out, located
 from .fit import ConditionedFit
+from .many import explore
 from .refits import Circling, PointFit, Points, Refits, converge, observing
 from .sampled import MISFIT, PATIENT, QUICK, has_walled_prior, of_any_shape, sampled
 from .ties import naming_exact_fits, require_no_collapse
@@ -128,7 +128,7 @@ def _refined(fit: Fit, engine: Engine, nodes: list[FactorNode], early: State | N
         exact := sampled(fit, MISFIT, QUICK if links.can_pin(skews) else PATIENT)
     ):
         return exact
-    pins, copies = links.pin_skewed(engine, skews, graph, (MOST if small else 2) - sum(len(x.start) for x in chosen))
+    pins, copies = links.pin_skewed(engine, skews, graph, (FEW if small else 2) - sum(len(x.start) for x in chosen))
     if walled and not pins and engine.graph.rule is None:  # EP's Gaussians reach past a wall, where a rate overflows
         graph.rules, rules = ({name: x for name, x in own.items() if x[0] != EP.name} for own in (graph.rules, rules))
     refitted = partial(_refitted, fit, engine, chosen + pins, copies, settings)
@@ -187,19 +187,19 @@ def integrated(
 ) -> Fit:
     """Refits the `inner` engine of the `graph` at up to about so many points for `each` coordinate, and weighs them."""
     chosen = together + [x.chosen for x in copies]
-    space, (start, scales, longest) = Space([x.coordinates for x in chosen]), laid_out(chosen)
+    space, scales = Space([x.coordinates for x in chosen]), laid_out(chosen)[1]
     refits, shapes = Refits(inner, space, scales, settings), dict[int, dict[str, np.ndarray]]()
 
-    def log_density(point: np.ndarray) -> float:
-        if (log := refits(point)) > -math.inf and not inner.monotone:
+    def log_density(point: np.ndarray, keep: bool) -> float:
+        if (log := refits(point, keep)) > -math.inf and keep and not inner.monotone:
             shapes[len(refits.posteriors) - 1] = _shapes(inner)
         return log
 
     if copies:
-        design = integrate_apart(refits, together, list(copies), each)
+        design = integrate_apart(refits, fit.graph, together, list(copies), each)
     else:
-        design = integrate(log_density, start, scales, longest, each * len(start))
-    if design.log_total < fit.elbo - 1:  # it has missed mass, as in a tail that only an all but improper prior ends
+        design = explore(log_density, fit.graph, chosen, each)
+    if not design.log_total > fit.elbo - 1:  # it has missed mass, as in a tail that only a nearly improper prior ends
         return fit
     posteriors = [x for k in design.kept if (x := refits.posteriors[k])]
     points = Points(graph, space.values(design.points), posteriors)

@@ -151,7 +151,7 @@ def tempered(logs: np.ndarray, wanted: float) -> tuple[np.ndarray, float]:
     return softmax(math.exp(high) * logs)[0], math.exp(high)
 
 
-def _outlying(points: np.ndarray, masses: np.ndarray) -> np.ndarray:
+def outlying(points: np.ndarray, masses: np.ndarray) -> np.ndarray:
     """A log weight that favours each coordinate's tails, where an interval ends, and a thin arm may begin."""
     order, least = points.argsort(0), np.empty(points.shape)
     below = masses[order].cumsum(0) - masses[order] / 2
@@ -187,7 +187,7 @@ def sample(
             break
         count = batch * (1 + (_effective(masses) > batch / 2))
         if power == 1:
-            masses = tempered(weights + tails * _caution(len(skewed)) * _outlying(points, masses), kept)[0]
+            masses = tempered(weights + tails * _caution(len(skewed)) * outlying(points, masses), kept)[0]
         proposal, rounds = Proposal.fitted(points, masses, skewed, rng), rounds[-1 if power < _NEAR else 0 :]
     masses = softmax(weights)[0]
     settled = _effective(masses) > batch / 4

@@ -27,6 +27,7 @@ from ..stopping import remaining
 _TOL = 1e-3  # nats that a refit may stop short by
 _MOST_SWEEPS = 40  # of a warm refit
 _HEAVY = 3.0  # nats under the peak, down to which a refit must converge
+_STARTS = 64  # refits that are held only as starts for later ones
 _PLAIN = 3  # sweeps before any is accelerated
 
 
@@ -86,7 +87,7 @@ def converge(engine: Core, settings: Settings, peak: float = -math.inf) -> float
 class Refits:
     """The log density of a space's coordinates, as a function. Each call starts from the nearest earlier one.
 
-    `posteriors` has each call's result, and None where the refit failed, as it may far out in a tail.
+    `posteriors` has the result of each call that is to `keep` it, and None where that failed, as it may in a tail.
     """
 
     def __init__(self, engine: Core, space: Space, scales: np.ndarray, settings: Settings) -> None:
@@ -96,7 +97,7 @@ class Refits:
         self._fitted: list[tuple[np.ndarray, State]] = []
         self._peak, self._is_warm = -math.inf, not _takes_one_sweep(engine)
 
-    def __call__(self, point: np.ndarray) -> float:
+    def __call__(self, point: np.ndarray, keep: bool = True) -> float:
         engine, before = self.engine, self.engine.state()
         try:
             with np.errstate(all="ignore"):
@@ -107,14 +108,16 @@ class Refits:
             if not log > IMPOSSIBLE:
                 raise NumericalError("the data is impossible here.")
         except (NumericalError, DataError, ModelError, np.linalg.LinAlgError):
-            if not self.evidences:
+            if self._peak == -math.inf:
                 raise
             engine.restore(before)
-            self.posteriors.append(None)
+            self.posteriors += [None] * keep
             return -math.inf
-        self.evidences[len(self.posteriors)] = log - offset
-        self.posteriors.append(posterior := Posterior.of(engine))
-        self._fitted += [(point, posterior.state)] * self._is_warm
+        if keep:
+            self.evidences[len(self.posteriors)] = log - offset
+            self.posteriors.append(Posterior.of(engine))
+        if self._is_warm:
+            self._fitted = [*self._fitted[0 if keep else -_STARTS :], (point, engine.state())]
         self._peak = max(self._peak, log)
         return log
 
