@@ -109,6 +109,16 @@ class CrossedModel(RandomModel):
     def draws(self, fit, samples=2000):
         return {node.name: fit[node.name].sample(samples, seed=i) for i, node in enumerate(self.unknown)}
 
+    def draws_by_row(self, fit, samples=2000):
+        """The globals jointly, and each element on the rows on its own, as the oracle's q of those has it."""
+        rng, names = np.random.default_rng(0), [node.name for node in self.unknown]
+        draws = dict(zip(names, fit.sample(samples, names, seed=0)))
+        for node in (node for node in self.unknown if "row" in node.plates):
+            own, lead = draws[node.name], 1 + len(node.plates)
+            order = rng.random(own.shape[:lead] + (1,) * (own.ndim - lead)).argsort(0)
+            draws[node.name] = np.take_along_axis(own, order, 0)
+        return draws
+
     def argument_draws(self, node, draws):
         """Its first argument, (samples, *plates, ...)."""
         values = {}
@@ -133,7 +143,11 @@ class RowByRow:
 @lru_cache(maxsize=len(SEEDS) if len(SEEDS) < 100 else 1)
 def fitted(seed):
     model = CrossedModel(seed)
-    return model, vmp.infer(model.built())
+    try:
+        return model, vmp.infer(model.built())
+    except vmp.DataError as error:
+        assert model.form == "counted" and "fitted exactly" in str(error)
+        pytest.skip("identical copies are fitted exactly, and the evidence is infinite")
 
 
 def share(third):
@@ -269,6 +283,7 @@ def test_predictions_and_scores_agree_with_the_oracle(seed):
         assert score.shape == (SIZES["row"],) and np.isfinite(score).all()
         # Importance sampling from q gives each row's predictive density, and the mean log weight a bound on it.
         oracle = type("Oracle", (RowByRow, CrossedModel), {})(seed)
+        draws = model.draws_by_row(fit)
         logs = oracle.log_joint(draws) - sum(oracle._log_q(x, fit[x.name], draws[x.name]) for x in oracle.unknown)
         logs = np.broadcast_to(logs, (len(logs), SIZES["row"]))
         if all("row" not in node.plates or node.kind in STATES for node in model.unknown):
@@ -312,6 +327,12 @@ def test_minibatches_and_streams_keep_a_fixed_point(seed):
         posterior = stream.posterior()
         for node in (node for node in model.unknown if "row" not in node.plates):
             assert np.isfinite(posterior[node.name].mean[node.free]).all()
+
+
+def test_a_start_that_passes_a_saddle_is_kept():
+    fit = vmp.infer(CrossedModel(13025).built())
+    assert fit.elbo > max(restart.elbo for restart in fit.restarts) - 0.005
+    assert_settled(fit)
 
 
 def test_mixed_membership_of_two_kinds_by_a_beta():

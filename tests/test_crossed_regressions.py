@@ -75,8 +75,9 @@ def test_an_exact_fit_under_a_prior_that_reaches_zero_is_named():
         g.add("y", vmp.Normal(mean, sd=sd), row, observed=2 * np.arange(9.0))
         return vmp.infer(g)
 
-    with pytest.raises(vmp.DataError, match="'y' is fitted exactly.*NoisePrior"):
-        fitted(vmp.HalfCauchy(1))
+    for prior in (vmp.HalfCauchy(1), vmp.LogNormal(0, sd=3)):  # under the second, it settles at an sd of 1e-31
+        with pytest.raises(vmp.DataError, match="'y' is fitted exactly.*NoisePrior"):
+            fitted(prior)
     assert fitted(vmp.NoisePrior(1))["slope"].mean == approx(2)
 
 

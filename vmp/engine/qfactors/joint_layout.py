@@ -172,7 +172,10 @@ class JointLayout(QFactor):
                         seen[a.element, b.element] = self._codes(a, b)[0]
         for left, right in product(self.variables, repeat=2):
             if more := extra.get((left.name, f"{right.name} pair")):
-                given = np.ravel_multi_index(more, (self._counts[left], self._counts[right]))
+                try:
+                    given = np.ravel_multi_index(more, (self._counts[left], self._counts[right]))
+                except (TypeError, ValueError):
+                    raise ModelError(f"the saved joint of {left.name!r} pairs elements that it lacks.") from None
                 others = {key: x for key, x in codes[left, right].items() if not _stays_among(x, given)}
                 codes[left, right] = others | {None: given}
         for chain in self._chains:

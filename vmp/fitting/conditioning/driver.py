@@ -38,7 +38,7 @@ from .fit import ConditionedFit
 from .many import explore
 from .refits import Circling, PointFit, Points, Refits, converge, observing
 from .sampled import MISFIT, PATIENT, QUICK, has_walled_prior, of_any_shape, sampled
-from .ties import naming_exact_fits, require_no_collapse
+from .ties import naming_exact_fits, require_no_collapse, require_no_underflow
 
 _POINTS = {True: 40, False: 15}  # for each coordinate at the most, in a small model and in a large one
 _LOOSE, _BOUNDING, _ENDLESS = 10.0, 15, 1000  # nats; sweeps; sweeps
@@ -70,6 +70,7 @@ class Driver:
             require_no_collapse(fit, node)
         if self.q != AUTO or not fit.converged or fit.log_evidence < floor:
             return fit
+        require_no_underflow(engine)
         try:
             if gates := global_choices(engine):
                 return over_choices(fit, gates, settings, self.fit)

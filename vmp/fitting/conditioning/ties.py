@@ -22,7 +22,7 @@ from ..fit import Fit
 from .refits import observing
 
 _SPIKE = 30.0  # a density, times the least gap between the observed values; or a third of it, times their sd
-_EXACT = 1e-3  # the noise's sd over the data's
+_EXACT, _ROUNDING = 1e-3, 1e-22  # the noise's sd over the data's: in a run that failed, and in one that did not
 
 
 @contextmanager
@@ -33,23 +33,33 @@ def naming_exact_fits(graph: FactorGraph, engine: Engine | None = None) -> Itera
     """
     try:
         yield
-    except NumericalError as error:
-        graph = engine.graph if engine else graph
-        for node in (x for x in graph.factors if x.out is not None and x.out.observed is not None):
-            with suppress(ModelError, KeyError), np.errstate(all="ignore"):
-                if (sd := _least_noise(graph, engine, node)) < math.inf:
-                    raise DataError(
-                        f"{node.variables[0].name!r} is fitted exactly, or nearly so: its noise has an sd of "
-                        f"{sd:.1g}, and the posterior is improper or too narrow for float64. Drop any covariate that "
-                        "repeats the response or other covariates; and if the noise's prior reaches zero, use "
-                        "vmp.NoisePrior."
-                    ) from error
+    except NumericalError:
+        _require_noise(engine.graph if engine else graph, engine, _EXACT)
         raise
 
 
+def require_no_underflow(engine: Engine) -> None:
+    """A run whose evidence has no bound may seem to converge, once its residuals are mere rounding."""
+    spreads = (x.belief.mean for x in engine.qfactors if isinstance(x.variables[0].family, Gamma) and x.at_hand)
+    if any(x.size and not _ROUNDING < x.min() <= x.max() < _ROUNDING**-2 for x in map(np.asarray, spreads)):
+        _require_noise(engine.graph, engine, _ROUNDING)
+
+
+def _require_noise(graph: FactorGraph, engine: Engine | None, least: float) -> None:
+    for node in (x for x in graph.factors if x.out is not None and x.out.observed is not None):
+        with suppress(ModelError, KeyError), np.errstate(all="ignore"):
+            seen = (values := node.variables[0].with_gaps)[~np.isnan(values)] if traits_of(node).gaussian else ()
+            if len(seen) and 0 < (sd := _least_noise(graph, engine, node)) < least * (np.std(seen) or _EXACT) < np.inf:
+                raise DataError(
+                    f"{node.variables[0].name!r} is fitted exactly, or nearly so: its noise has an sd of {sd:.1g}, and "
+                    "the posterior is improper or too narrow for float64. Drop any covariate that repeats the "
+                    "response or other covariates; and if the noise's prior reaches zero, use vmp.NoisePrior."
+                )
+
+
 def _least_noise(graph: FactorGraph, engine: Engine | None, node: FactorNode) -> float:
-    """The sd of an observed Gaussian, if that is learned and has vanished; or else infinity."""
-    if not (traits := traits_of(node)).gaussian or traits.correlated or not traits.spread:
+    """The sd of an observed Gaussian, if that is learned; or else infinity."""
+    if (traits := traits_of(node)).correlated or not traits.spread:
         return math.inf
     read = unknowns_in(spread := node.factor.arguments[traits.spread[0]])
     if not read or not all(isinstance(x.family, Gamma) and graph.densities(x) for x in read):
@@ -58,9 +68,7 @@ def _least_noise(graph: FactorGraph, engine: Engine | None, node: FactorNode) ->
         Posterior.of(engine).marginal(x) if engine else known_distribution(graph.densities(x)[0], {}) for x in read
     )
     means = {x: np.broadcast_to(own.mean, x.full_shape)[None] for x, own in zip(read, beliefs)}
-    sd = np.min(evaluate(spread, means) ** (PRECISION_POWERS[traits.spread[1]] / -2), initial=np.inf)
-    seen = (values := node.variables[0].with_gaps)[~np.isnan(values)]
-    return float(sd) if seen.size and 0 < sd < _EXACT * (seen.std() or _EXACT) < np.inf else math.inf
+    return float(np.min(evaluate(spread, means) ** (PRECISION_POWERS[traits.spread[1]] / -2), initial=np.inf))
 
 
 def require_no_collapse(fit: Fit, node: FactorNode) -> None:

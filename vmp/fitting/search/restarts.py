@@ -119,7 +119,9 @@ class _Search:
                 self.rescued = self._rescue(self.engine.posterior(run.history))
             if self.rescued:
                 return "max_sweeps"
-            if settings.restarts is None and abs(trace[-1] - rival) < SAME_OPTIMUM and run.pace < SAME_OPTIMUM / 5:
+            # One that has passed its rival shows that the rival stopped short, as at a saddle, so it goes on.
+            repeats = -SAME_OPTIMUM < trace[-1] - rival < SAME_OPTIMUM / 10
+            if settings.restarts is None and repeats and run.pace < SAME_OPTIMUM / 5:
                 return reason or "repeated"
             stalled = reason is not None or run.is_hopeless(rival - SAME_OPTIMUM)
             settled = stalled or run.pace < SETTLED_PACE
