@@ -170,7 +170,8 @@ def _is_sd(variable: Variable, graph: FactorGraph) -> bool:
 
 
 def located(posterior: Posterior, variable: Variable, reason: str) -> Chosen:
-    coordinates, marginal = coordinates_for(variable), posterior.marginal(variable)
+    graph, marginal = posterior.batching.original, posterior.marginal(variable)
+    coordinates = coordinates_for(variable, graph.densities(variable) if variable.name in graph else ())
     assert coordinates is not None
     mean, sd = (np.broadcast_to(x, coordinates.shape) for x in (marginal.mean, np.sqrt(marginal.var)))
     with np.errstate(all="ignore"):

@@ -12,7 +12,6 @@ from ...graph.data.rebind import Rebound, given_values
 from ...graph.evaluate import along, evaluate
 from ...graph.expressions import Indexed, Opaque, PlateSum
 from ...graph.factor import subspace_of, traits_of
-from ...graph.factor_graph import FactorGraph
 from ...graph.groups import FACTORIZED
 from ...graph.nodes import Data, FactorNode, Variable, sizes
 from ...graph.plates import Plate
@@ -37,18 +36,17 @@ class Exact:
 
     Its points are those of a `space`, but that a Gaussian with a learned spread is in units of a power of that spread.
     The power is near 1 where the data say little, which straightens the funnel (Papaspiliopoulos and others, 2007).
-    A constrained field has only the coordinates of its subspace, and a prior with walls may bring its own.
+    A constrained field has only the coordinates of its subspace.
     """
 
     def __init__(self, fit: Fit, variables: list[Variable], gate: Variable | None) -> None:
         self.fit, self._variables, self.gate = fit, variables, gate
-        self.space = Space([own for x in variables if (own := coordinates_for(x))])
+        self.space = Space([own for x in variables if (own := coordinates_for(x, fit.graph.densities(x)))])
         nodes = [_on_distinct_rows(fit, node) for node in fitted_factors(fit)]
         self.rows = sum(math.prod(sizes(x.plates) + getattr(x.out, "shape", ())) for x in nodes)
         self.rows *= 1 if gate is None else states_of(gate)
         self._log_factors = LogFactors(nodes, gate, Elements(None, nodes, []))
         self._powers, self._bases = dict[Variable, Any](), dict[Variable, np.ndarray]()
-        self.unbounded = {x: prior for x in variables if (prior := unbounded_prior(fit.graph, x))}
 
     @classmethod
     def of(cls, fit: Fit) -> Self | None:
@@ -118,9 +116,6 @@ class Exact:
         found = np.hstack([z @ self._bases[x] if x in self._bases else z for x, z in zip(self._variables, blocks)])
         logs = np.zeros(len(points))
         for variable, span in zip(self._variables, self.space.spans):
-            if variable in self.unbounded:
-                values, more = self.unbounded[variable].from_unbounded(found[:, span].reshape(-1, *variable.shape))
-                found[:, span], logs = values.reshape(len(logs), -1), logs + more.reshape(len(logs), -1).sum(1)
             if variable in self._powers and (prior := self._prior(variable, self._values(found))):
                 found[:, span] = prior[0] + found[:, span] * np.exp(scales := self._powers[variable] * prior[1])
                 logs += scales.mean(1) * self._size(variable)
@@ -133,9 +128,7 @@ class Exact:
         blocks = []
         for variable, own in zip(self._variables, self.space.parts):
             block, is_held = own.of(values[variable]), bool(subspace_of(graph.densities(variable)))
-            if variable in self.unbounded:
-                block = self.unbounded[variable].to_unbounded(block.reshape(-1, *variable.shape)).reshape(count, -1)
-            elif prior := self._prior(variable, values):
+            if prior := self._prior(variable, values):
                 shares = (block.std(0) / np.exp(prior[1].mean(0))).clip(0, 1)
                 power = self._powers.setdefault(variable, np.median(shares) if is_held else shares)
                 block = (block - prior[0]) / np.exp(power * prior[1])
@@ -153,11 +146,6 @@ class Exact:
         points, logs = self.in_space(points)
         logs += self.log_joint(points)
         return np.nan_to_num(logs + self.space.log_jacobian(points), nan=-np.inf, posinf=-np.inf, neginf=-np.inf)
-
-
-def unbounded_prior(graph: FactorGraph, variable: Variable) -> Any:
-    """Its density's factor, if that has walls, and coordinates in which it has none."""
-    return next((x.factor for x in graph.densities(variable) if hasattr(x.factor, "to_unbounded")), None)
 
 
 def _on_distinct_rows(fit: Fit, node: FactorNode) -> FactorNode:

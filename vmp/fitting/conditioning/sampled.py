@@ -17,6 +17,7 @@ from ...graph.nodes import FactorNode, Variable
 from ...kernels.special import softmax
 from ...posterior.beliefs import Posterior, entries
 from ...posterior.conditioned.cloud import Cloud
+from ...posterior.conditioned.coordinates import Unbounded
 from ...posterior.conditioned.mixture import FitMixture
 from ...posterior.prediction.gates import is_gate
 from ...posterior.prediction.log_factors import LogFactor
@@ -29,7 +30,7 @@ from ..search.restarts import black_box_inputs
 from ..search.tuning import FEW_INPUTS
 from ..starts.gates import states_of
 from . import links
-from .exact import MOST_STATES, MOST_UNKNOWNS, Exact, unbounded_prior
+from .exact import MOST_STATES, MOST_UNKNOWNS, Exact
 from .fit import ConditionedFit
 from .importance import Proposal, Sample, evenly, representatives, sample
 from .modes import find_modes
@@ -71,7 +72,8 @@ def sampled(
     try:
         with np.errstate(all="ignore"):
             pilot = exact.drawn(_PILOT, rng)
-            search = (search or not fit.converged and bool(exact.unbounded)) and pilot.shape[1] <= _QUICK_UNKNOWNS
+            lost = not fit.converged and any(isinstance(x, Unbounded) for x in exact.space.parts)
+            search = (search or lost) and pilot.shape[1] <= _QUICK_UNKNOWNS
             modes = _at_modes(exact, pilot.mean(0), rng) if search else None
             if tested and modes is None and np.var(log_ratios(fit, _PILOT, rng)[0]) < _uneven(pilot):
                 return None
@@ -177,7 +179,7 @@ def _multiplies_few(engine: Engine) -> bool:
 
 
 def has_walled_prior(engine: Engine) -> bool:
-    return any(unbounded_prior(engine.folded, x) for x in engine.qfactor_of)
+    return any(hasattr(node.factor, "to_unbounded") for node in engine.folded.factors)
 
 
 def _constraints(graph: FactorGraph) -> list[FactorNode]:
@@ -196,6 +198,7 @@ def _calibrated(exact: Exact, cloud: np.ndarray, masses: np.ndarray) -> np.ndarr
     own = [exact.fit[x.name] for x in exact.space.parts]
     if not all(isinstance(x.family, Gaussian) for x in own):
         return None
+    (cloud,) = exact.space.plain(cloud)[1]
     scores = (cloud - np.concatenate([np.ravel(x.mean) for x in own])) / np.concatenate([np.ravel(x.sd) for x in own])
     errors = np.c_[scores, (scores**2 - 1) / 2]
     if not abs(masses @ errors).max() < 4 * math.sqrt(masses @ masses):

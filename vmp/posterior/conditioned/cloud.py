@@ -42,8 +42,8 @@ class Cloud:
     def __init__(
         self, space: Space, coordinates: np.ndarray, masses: np.ndarray, points: np.ndarray, weights: np.ndarray
     ) -> None:
-        self.space, self.coordinates, self.masses = space, coordinates, masses / masses.sum()
-        self.points, self.weights = points, weights
+        self.space, (self.coordinates, self.points) = space.plain(coordinates, points)
+        self.masses, self.weights = masses / masses.sum(), weights
         self.names = [part.name for part in space.parts]
 
     @cached_property

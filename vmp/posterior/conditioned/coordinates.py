@@ -3,12 +3,13 @@
 import math
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 from scipy import special
 
 from ...families import Beta, Correlation, Dirichlet, Gamma, Gaussian, Wishart
-from ...graph.nodes import Variable, sizes
+from ...graph.nodes import FactorNode, Variable, sizes
 from ...kernels import partial_correlations
 from ...kernels.special import log_cosh
 
@@ -135,7 +136,30 @@ class Precisions(Coordinates):
         return self._correlations.log_jacobian(angles) - (self._order + 1) * (logdet + 0.5 * logs.sum(1))
 
 
-def coordinates_for(variable: Variable) -> Coordinates | None:
+class Unbounded(Coordinates):
+    """Of real vectors whose `prior` has walls, and coordinates of its own that have none."""
+
+    longest = 0.8
+
+    def __init__(self, variable: Variable, prior: Any) -> None:
+        super().__init__(variable)
+        self.plain, self._prior = Coordinates(variable), prior
+
+    def of(self, values: np.ndarray) -> np.ndarray:
+        return super().of(self._prior.to_unbounded(values.reshape(-1, self.shape[-1])).reshape(values.shape))
+
+    def values(self, coordinates: np.ndarray) -> np.ndarray:
+        return self._prior.from_unbounded(coordinates.reshape(-1, self.shape[-1]))[0].reshape(-1, *self.shape)
+
+    def log_jacobian(self, coordinates: np.ndarray) -> np.ndarray:
+        logs = self._prior.from_unbounded(coordinates.reshape(-1, self.shape[-1]))[1]
+        return logs.reshape(len(coordinates), -1).sum(1)
+
+
+def coordinates_for(variable: Variable, densities: Sequence[FactorNode] = ()) -> Coordinates | None:
+    """Given its `densities`, they are those in which to explore it. A cloud keeps those that need no prior."""
+    if len(densities) == 1 and hasattr(densities[0].factor, "to_unbounded"):
+        return Unbounded(variable, densities[0].factor)
     family = variable.family
     if isinstance(family, Wishart):
         return Precisions(variable) if family.order > 1 else Logs(variable)
@@ -160,3 +184,11 @@ class Space:
 
     def log_jacobian(self, coordinates: np.ndarray) -> np.ndarray:
         return sum((x.log_jacobian(coordinates[:, own]) for x, own in zip(self.parts, self.spans)), np.zeros(1))
+
+    def plain(self, *arrays: np.ndarray) -> tuple["Space", list[np.ndarray]]:
+        """The space that `coordinates_for` gives with no priors, and some arrays (n, d) of points in that."""
+        found = list(arrays)
+        for x, own in zip(self.parts, self.spans):
+            if isinstance(x, Unbounded):
+                found = [np.c_[z[:, : own.start], x.plain.of(x.values(z[:, own])), z[:, own.stop :]] for z in found]
+        return Space([getattr(x, "plain", x) for x in self.parts]), found
