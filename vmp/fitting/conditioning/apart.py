@@ -65,13 +65,14 @@ def _profiles(refits: Refits, others: np.ndarray, copies: list[Copy]) -> tuple[l
 
 def integrate_apart(
     refits: Refits, graph: FactorGraph, together: list[Chosen], copies: list[Copy], each: int
-) -> Design:
+) -> Design | None:
     """The refits' coordinates are those of the variables that are integrated `together`, and then the copies."""
     start, rng = np.concatenate([x.chosen.start for x in copies]), np.random.default_rng(0)
     count = _PARTS[any(x.at_wall for x in copies)]
     points, cloud, masses, log_total = np.zeros((count, 0)), np.zeros((count, 0)), np.ones(count), math.nan
     if together:
-        design = explore(lambda x, keep: refits(np.r_[x, start], keep), graph, together, each)
+        if not (design := explore(lambda x, keep: refits(np.r_[x, start], keep), graph, together, each)):
+            return None
         cloud, masses, log_total = design.cloud, design.masses, design.log_total
         points = cloud[representatives(cloud, masses, count)]
     profiles, height = _profiles(refits, np.median(points, 0), copies)

@@ -200,7 +200,7 @@ def integrated(
         design = integrate_apart(refits, fit.graph, together, list(copies), each)
     else:
         design = explore(log_density, fit.graph, chosen, each)
-    if not design.log_total > fit.elbo - 1:  # it has missed mass, as in a tail that only a nearly improper prior ends
+    if not design or design.log_total < fit.elbo - 1:  # it has missed mass, as in an all but improper prior's tail
         return fit
     posteriors = [x for k in design.kept if (x := refits.posteriors[k])]
     points = Points(graph, space.values(design.points), posteriors)

@@ -195,12 +195,17 @@ def sample(
     return Sample(points[masses > 1e-10], masses[masses > 1e-10] / masses.sum(), totals, settled)
 
 
-def representatives(values: np.ndarray, masses: np.ndarray, count: int) -> np.ndarray:
-    """The positions of `count` of `values` (M, d) whose plain average has about the moments of them all."""
+def representatives(
+    values: np.ndarray, masses: np.ndarray, count: int, ties: float = 0.5, farthest: float = 5.0
+) -> np.ndarray:
+    """The positions of `count` of `values` (M, d) whose plain average has about the moments of them all.
+
+    A correlation counts `ties` times as much as a variance, and no value as more than `farthest` sds out.
+    """
     scores = values - masses @ values
-    scores = np.clip(scores / np.sqrt(masses @ scores**2 + 1e-300), -5, 5)
+    scores = np.clip(scores / np.sqrt(masses @ scores**2 + 1e-300), -farthest, farthest)
     pairs = np.triu_indices(scores.shape[1], 1)
-    features = np.c_[2 * scores, scores**2, 0.5 * scores[:, pairs[0]] * scores[:, pairs[1]]]
+    features = np.c_[2 * scores, scores**2, ties * scores[:, pairs[0]] * scores[:, pairs[1]]]
     candidates = evenly(masses, _FEW)
     gaps = features[candidates] - masses @ features
     chosen, lengths = np.arange(count) * len(gaps) // count, (gaps**2).sum(1)

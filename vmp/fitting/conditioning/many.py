@@ -7,10 +7,12 @@ features: a marginal's error is that of as many independent draws as there were 
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
+from ...errors import NumericalError
 from ...families import Correlation, Gamma, Wishart
 from ...graph.factor_graph import FactorGraph
 from ...kernels.linalg import diagonal
@@ -71,8 +73,11 @@ class _Density:
         return [np.ascontiguousarray(x.reshape(count, -1, *x.shape[-2:]).T) for x in matrices], others
 
     def __call__(self, points: np.ndarray) -> np.ndarray:
-        values = self._space.values(points)
-        logs = self.log_prior(points, values) + np.minimum(self.surface(*self.inputs(points, values)), self.ceiling)
+        try:
+            values = self._space.values(points)
+            logs = self.log_prior(points, values) + np.minimum(self.surface(*self.inputs(points, values)), self.ceiling)
+        except np.linalg.LinAlgError:  # far out, a correlation rounds to 1
+            return np.concatenate(list(map(self, np.array_split(points, 2)))) if len(points) > 1 else -np.r_[np.inf]
         return np.where(np.isfinite(logs), logs, -np.inf)
 
     def felt(self, points: np.ndarray) -> np.ndarray:
@@ -131,8 +136,7 @@ class _Learner:
 
 def _by_surface(
     log_density: LogDensity, graph: FactorGraph, space: Space, start: np.ndarray, scales: np.ndarray
-) -> Design:
-    """Its `log_total` is minus infinity if the surface never came near the refits."""
+) -> Design | None:
     rng, density = np.random.default_rng(0), _Density(graph, space, start, scales)
     learner = _Learner(density, Proposal(np.ones(1), start[None], np.diag(scales**2)[None]), rng)
     count, calls = 20 + 3 * len(start), 0
@@ -142,26 +146,29 @@ def _by_surface(
         if turn >= _ROUNDS or (turn > 2 and error < _ERROR):
             learner.follow()
             found = sample(density, learner.proposal, density.logs, _BATCH + _EACH * len(start), rng, _BATCHES)
-            parts = found.points[representatives(density.felt(found.points), found.masses, _PARTS)]
+            parts = found.points[
+                representatives(density.felt(found.points), found.masses, _PARTS, 1.5 / len(start), math.inf)
+            ]
             logs, calls = np.array([log_density(x, True) for x in parts]), calls + _PARTS
             # The parts are a last test, since the longer search may have found mass that the surface made up.
             if (error := learner.add(parts, logs)) < 2 * _ERROR:
                 break
         points = learner.next_points(count)
+    if not (found.settled and error < _USELESS):
+        return None
     kept, (rows, copies) = np.isfinite(logs), np.unique(evenly(found.masses, _CLOUD), return_counts=True)
-    total = found.log_totals[-1] if found.settled and error < _USELESS else -math.inf
     called, weights = calls - _PARTS + np.flatnonzero(kept), np.ones(kept.sum()) / kept.sum()
-    return Design(called, parts[kept], weights, found.points[rows], copies / _CLOUD, total)
+    return Design(called, parts[kept], weights, found.points[rows], copies / _CLOUD, found.log_totals[-1])
 
 
-def explore(log_density: LogDensity, graph: FactorGraph, chosen: list[Chosen], each: int) -> Design:
+def explore(log_density: LogDensity, graph: FactorGraph, chosen: list[Chosen], each: int) -> Design | None:
     """Integrates over what is `chosen`: a few coordinates by a design of about so many points for `each`.
 
-    The design's `kept` counts the calls whose refit was to be kept.
+    The design's `kept` counts the calls whose refit was to be kept. None if no surface came near the refits.
     """
     space, (start, scales, longest) = Space([x.coordinates for x in chosen]), laid_out(chosen)
     are_spreads = all(x.name in graph and isinstance(graph[x.name].family, SPREADS) for x in space.parts)
-    calls = []
+    calls, design = [], None
 
     def counted(point: np.ndarray) -> float:
         calls.append(point)
@@ -171,6 +178,7 @@ def explore(log_density: LogDensity, graph: FactorGraph, chosen: list[Chosen], e
         design = integrate(counted, start, scales, longest, each * len(start))
         if design.is_sure or not are_spreads or len(start) < 3 or len(calls) < _THOROUGH:
             return design
-    with np.errstate(all="ignore"):
-        found = _by_surface(log_density, graph, space, start, scales)
-    return design if calls and found.log_total == -math.inf else replace(found, kept=found.kept + len(calls))
+    with np.errstate(all="ignore"), suppress(np.linalg.LinAlgError, NumericalError):
+        if found := _by_surface(log_density, graph, space, start, scales):
+            return replace(found, kept=found.kept + len(calls))
+    return design

@@ -158,9 +158,14 @@ class FitMixture:
     def draw_size(self, variables: Sequence[Variable]) -> int:
         return sum(map(entries, variables))
 
-    def draw(self, variables: Sequence[Variable], n: int, rng: np.random.Generator, noise: Any) -> Draws:
+    def draw(
+        self, variables: Sequence[Variable], n: int, rng: np.random.Generator, noise: Any, at_parts: bool = False
+    ) -> Draws:
+        """A draw of theta goes with the nearest parts' draws of the rest; or, `at_parts`, is that part's own value."""
         if self.cloud:
             drawn, choices = self.cloud.draw(n, rng, blurred=not self.is_sampled)
+            if at_parts and not self.is_sampled:
+                drawn = self.cloud.space.values(self.cloud.points[choices])
         else:
             drawn, choices = {}, rng.choice(len(self._leaves), n, p=np.exp([log for _, log, _ in self._leaves]))
 

@@ -70,11 +70,15 @@ def suited(query: Query, readers: list[Likelihood]) -> Query:
     """Uncorrected, if unknowns multiply and linear response's Gaussian leaves the curved ridge that the data allow.
 
     A posterior's spread costs the likelihood up to half a nat for each number. Off the ridge, it costs more.
+    So it does where a draw of what is conditioned on is far from the part that the other variables are drawn from.
     """
     parts = (part for reader in readers for node in reader.units.nodes for part in node.walk())
     variables = list(dict.fromkeys(x for reader in readers for x in reader.variables))
-    if not any(map(multiplies_unknowns, parts)) or not (shifted := list(filter(query.is_corrected, variables))):
+    shifted = list(filter(query.is_corrected, variables)) if any(map(multiplies_unknowns, parts)) else []
+    mixture = query.fit.mixture
+    is_paired = mixture and mixture.cloud and not mixture.is_sampled and any(x.name in mixture.names for x in variables)
+    if not shifted and not is_paired:
         return query
     draws = (x.draw(variables, _TRIAL, np.random.default_rng(0)) for x in (query.uncorrected(), query))
     plain, corrected = (sum(x(own, _TRIAL).mean(0) @ x.units.copies for x in readers) for own in draws)
-    return query if plain - corrected < sum(map(entries, shifted)) / 2 else query.uncorrected()
+    return query if plain - corrected < max(sum(map(entries, shifted)), 1) / 2 else query.uncorrected()

@@ -101,7 +101,7 @@ class Query:
         return other
 
     def uncorrected(self) -> Self:
-        """With q's own beliefs, before any correction by linear response."""
+        """With q's own beliefs, before any correction by linear response; of a mixture, those of its parts."""
         if self._corrects and "uncorrected" not in self.memo:
             self.memo["uncorrected"] = other = self.with_beliefs()
             other._corrects = False
@@ -262,7 +262,8 @@ class Query:
                 draws |= linked
             elif variable in joints:
                 posterior, members = joints[variable]
-                draws |= posterior.draw(members, n, rng, noise)
+                options = {"at_parts": True} if plain is self and posterior is self.fit.mixture else {}
+                draws |= posterior.draw(members, n, rng, noise, **options)
             elif (distribution := plain.marginal(variable)) is not None:
                 draws[variable] = drawn(distribution, variable.plates, n, own)
             else:
