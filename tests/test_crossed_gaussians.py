@@ -12,7 +12,7 @@ from tests.random_gaussians import RandomGaussians
 from vmp.kernels.precision import crossed
 
 pytestmark = pytest.mark.filterwarnings("error")
-SEEDS = [2, 6, 8, 10, 15, 25, 124, 156]  # with the other generators' seeds, they reach every factor and kind of q
+SEEDS = [2, 6, 8, 10, 15, 25, 124, 156, 243]  # with the other generators' seeds, they reach every factor and kind of q
 if "VMP_CROSSED" in os.environ:
     SEEDS = list(range(*map(int, os.environ["VMP_CROSSED"].split(":"))))
 

@@ -21,6 +21,7 @@ from ...posterior.prediction.log_factors import LogFactor
 from .choosing import FEW, SPREADS, Chosen, laid_out, precision_power
 from .design import Design, integrate
 from .importance import Proposal, evenly, outlying, representatives, sample, tempered
+from .rivals import rival
 from .surface import Surface
 
 _DESIGNED = 4  # coordinates of spreads, up to which a design takes fewer refits
@@ -135,12 +136,14 @@ class _Learner:
 
 
 def _by_surface(
-    log_density: LogDensity, graph: FactorGraph, space: Space, start: np.ndarray, scales: np.ndarray
+    log_density: LogDensity, graph: FactorGraph, space: Space, starts: np.ndarray, scales: np.ndarray
 ) -> Design | None:
-    rng, density = np.random.default_rng(0), _Density(graph, space, start, scales)
-    learner = _Learner(density, Proposal(np.ones(1), start[None], np.diag(scales**2)[None]), rng)
+    rng, density = np.random.default_rng(0), _Density(graph, space, start := starts[0], scales)
+    learner = _Learner(
+        density, Proposal(np.ones(len(starts)), starts, np.array([np.diag(scales**2)] * len(starts))), rng
+    )
     count, calls = 20 + 3 * len(start), 0
-    points = np.r_[[start], learner.proposal.draw(3 * count // 2, rng)]
+    points = np.r_[starts, learner.proposal.draw(3 * len(starts) * count // 2, rng)]
     for turn in range(1, _ROUNDS + _RETRIES + 1):
         error = learner.add(points, np.array([log_density(x, False) for x in points]))
         if turn >= _ROUNDS or (turn > 2 and error < _ERROR):
@@ -170,15 +173,23 @@ def explore(log_density: LogDensity, graph: FactorGraph, chosen: list[Chosen], e
     are_spreads = all(x.name in graph and isinstance(graph[x.name].family, SPREADS) for x in space.parts)
     calls, design = [], None
 
-    def counted(point: np.ndarray) -> float:
-        calls.append(point)
-        return log_density(point, True)
+    def counted(point: np.ndarray, keep: bool = True) -> float:
+        calls.extend([point] * keep)
+        return log_density(point, keep)
+
+    def by_surface(starts: np.ndarray, scales: np.ndarray) -> Design | None:
+        earlier = len(calls)
+        with np.errstate(all="ignore"), suppress(np.linalg.LinAlgError, NumericalError):
+            if found := _by_surface(counted, graph, space, starts, scales):
+                return replace(found, kept=found.kept + earlier)
+        return None
 
     if len(start) <= (_DESIGNED if are_spreads else FEW):
         design = integrate(counted, start, scales, longest, each * len(start))
-        if design.is_sure or not are_spreads or len(start) < 3 or len(calls) < _THOROUGH:
-            return design
-    with np.errstate(all="ignore"), suppress(np.linalg.LinAlgError, NumericalError):
-        if found := _by_surface(log_density, graph, space, start, scales):
-            return replace(found, kept=found.kept + len(calls))
+    if design is None or not (design.is_sure or not are_spreads or len(start) < 3 or len(calls) < _THOROUGH):
+        design = by_surface(start[None], scales) or design
+    if design and are_spreads and (other := rival(lambda x: counted(x, False), graph, space, design)) is not None:
+        centre = design.masses @ design.cloud
+        both = by_surface(np.array([centre, other]), np.sqrt(design.masses @ (design.cloud - centre) ** 2))
+        design = both if both and both.log_total > design.log_total - 0.05 else design
     return design
