@@ -11,6 +11,7 @@ from scipy import stats
 import vmp
 from vmp.engine.program import Program
 from vmp.engine.qfactors.joint_gaussian import JointGaussianQ
+from vmp.posterior.prediction import reweighting
 
 
 def posterior(design, y, prior_precision):
@@ -147,7 +148,7 @@ def test_a_few_members_of_a_large_joint_are_drawn_without_the_rest(monkeypatch):
     assert_allclose(draws.mean(), stranger.mean[0], atol=1e-3)
 
 
-def test_the_score_of_a_new_group_counts_the_covariance_of_the_coefficients():
+def test_the_score_of_a_new_group_counts_the_covariance_of_the_coefficients(monkeypatch):
     g, x, y = vmp.FactorGraph(), np.array([9.0, 10, 11, 12]), np.array([1.0, 2, 2, 4])
     row, group = g.plate("row", 4), g.plate("group", 2)
     a, b = g.add("a", vmp.Normal(0, sd=10)), g.add("b", vmp.Normal(0, sd=10))
@@ -156,7 +157,11 @@ def test_the_score_of_a_new_group_counts_the_covariance_of_the_coefficients():
     mean, cov = posterior(np.c_[np.ones(4), x, np.tile(np.eye(2), (2, 1))], y, [0.01, 0.01, 1, 1])
     rows = np.c_[np.ones(2), x[:2], np.zeros((2, 2))]
     bound = stats.multivariate_normal(rows @ mean, 1 + np.eye(2)).logpdf(y[:2]) - np.trace(rows @ cov @ rows.T) / 2
-    assert_allclose(vmp.infer(g).score({"group": vmp.Plate(1), "who": [0, 0], "x": x[:2], "y": y[:2]}), bound)
+    exact = stats.multivariate_normal(rows @ mean, 1 + np.eye(2) + rows @ cov @ rows.T).logpdf(y[:2])
+    fit, new = vmp.infer(g), {"group": vmp.Plate(1), "who": [0, 0], "x": x[:2], "y": y[:2]}
+    assert_allclose(fit.score(new), exact, atol=0.05)
+    monkeypatch.setattr(reweighting, "_MOST_COORDINATES", 0)
+    assert_allclose(fit.score(new), bound)
 
 
 @pytest.mark.parametrize("q", ["auto", "mean-field"])

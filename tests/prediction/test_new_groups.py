@@ -206,7 +206,8 @@ def test_no_rows():
     assert fit.score(none).shape == fit.predict("y", none).interval()[0].shape == (0,)
 
 
-def test_a_black_box_scores_as_the_factor_that_it_restates():
+@pytest.mark.parametrize("q", ["auto", "mean-field"])
+def test_a_black_box_scores_as_the_factor_that_it_restates(q):
     rng, who = np.random.default_rng(6), np.repeat(np.arange(20), 3)
     y = rng.normal(size=20)[who] + rng.normal(size=60)
     g = vmp.FactorGraph()
@@ -214,7 +215,8 @@ def test_a_black_box_scores_as_the_factor_that_it_restates():
     mean, u = g.add("mean", vmp.Normal(0, sd=10)), g.add("u", vmp.Normal(0, sd=1), plates=group)
     inputs = mean + u[g.data("who", who, row)], g.data("y", y, row)
     g.factor("likelihood", vmp.BlackBox(lambda m, y: -0.5 * ((y - m) ** 2 + np.log(2 * np.pi)), *inputs), plates=row)
-    fit, plain = vmp.infer(g), mixed_model(y, who, 20, noise=1.0, spread=1.0, joint=True)
+    g.joint(mean, u)
+    fit, plain = (vmp.infer(x, q=q) for x in (g, mixed_model(y, who, 20, noise=1.0, spread=1.0, joint=True).graph))
     data = {"who": [0, 1, 1], "y": [0.5, -1.0, 2.0]}
     assert_allclose(fit.score(data), plain.score(data), atol=0.02)
     data["group"] = vmp.Plate(2)
@@ -237,7 +239,8 @@ def test_a_large_batch_of_gated_rows_scores_as_a_small_one():
 def test_rows_that_stop_one_by_one_agree_with_plain_sweeps(monkeypatch):
     rng = np.random.default_rng(8)
     counts = rng.poisson(rng.gamma(0.5, 2, (60, 3)) @ rng.gamma(0.5, 2, (3, 12)))
-    fit, data = vmp.infer(vmp.models.poisson_factorization(counts[:40], 3), restarts=1), {"count": counts[40:]}
+    fit = vmp.infer(vmp.models.poisson_factorization(counts[:40], 3), restarts=1, q="mean-field")  # so scores are ELBOs
+    data = {"count": counts[40:]}
     scores, rows = fit.score(data), fit.predict("scores", data)
     assert fit.score({"count": counts[:0]}).shape == (0,)
     monkeypatch.setattr(local, "_by_rows", local._by_sweeps)

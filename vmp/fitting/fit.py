@@ -281,8 +281,8 @@ class Fit:
         -------
         ndarray, shape (elements,), or float
             In nats; one for each sequence where a latent chain runs along the plate, and one number if no plate is
-            new. Where an element's own variables cannot be summed out it is a lower bound, or for the documents of
-            a topic model with the collapsed rule an estimate.
+            new. Where an element's own variables cannot be summed out it is an estimate, or if they are many a lower
+            bound; the page on prediction says which.
 
         Examples
         --------

@@ -21,9 +21,10 @@ from .closed_form import log_predictive
 from .documents import Documents
 from .gates import lone_gate
 from .local import evidence, with_priors
-from .local_fit import local_fit
+from .local_fit import LocalFit, local_fit
 from .log_factors import LogFactors, masked
 from .query import Batches, Query, parents_of
+from .reweighting import draws_for, reweighted
 
 _UNLIKELY = -100.0  # a log density under which later draws may be far larger than the first
 
@@ -60,7 +61,7 @@ def _scores(query: Query, over: str | None) -> np.ndarray:
         for weights in (x for x in own if x.plates == (elements.plate,) and is_collapsed(query.model)):
             if (documents := Documents.of(query, nodes, own, weights)) and documents.collapsed:
                 return documents.fitted(query)[1]
-        return _bound(query, nodes, elements)
+        return _fitted(query, nodes, own, elements)
     if (scores := _exact(query, nodes, gate, elements, over)) is None:
         scores = _sampled(query, nodes, gate, elements)
     return scores[0] if elements.plate is None else scores
@@ -164,22 +165,30 @@ def _sampled(query: Query, nodes: list[FactorNode], gate: Any, elements: Element
     return total - np.log(batches.count)
 
 
-def _bound(query: Query, nodes: list[FactorNode], elements: Elements) -> np.ndarray:
-    """Each element's ELBO, with its own variables fitted and all others held at q."""
+def _fitted(query: Query, nodes: list[FactorNode], own: list[Variable], elements: Elements) -> np.ndarray:
+    """With each element's own variables fitted: its ELBO, or where they are few, an estimate that starts from them."""
     keeps = None if elements.plate is None else partial(_is_within, query, elements)
     with local_fit(query, nodes, keeps) as fitted, np.errstate(all="ignore"):
-        if elements.plate is None:
-            return np.asarray(fitted.engine.log_evidence())
-        opaque = [node for node in nodes if isinstance(node.log_density(), Opaque)]  # the engine has only their sums
-        if elements.chained and elements.size == 1 and not opaque:  # one sequence's share is the whole
-            return np.array([fitted.engine.log_evidence()])
-        shares = fitted.shares(elements.anchor, [node.name for node in opaque])
-        total = sum((_by_element(share, elements) for share in shares), np.zeros(elements.size))
-        if opaque:
-            log_factors = LogFactors(opaque, None, elements)
-            for size, draws in (batches := Batches(query.with_beliefs(fitted.posterior()), opaque, parents_of(opaque))):
-                total += log_factors(draws).mean(0) * (size / batches.count)
-        return total
+        bound = _bound(query, nodes, elements, fitted)
+        if elements.plate is None or not (most := draws_for(query, nodes, own, elements.plate)):
+            return bound
+        return np.fmax(bound, reweighted(query.with_beliefs(fitted.posterior()), nodes, own, elements, most))
+
+
+def _bound(query: Query, nodes: list[FactorNode], elements: Elements, fitted: LocalFit) -> np.ndarray:
+    """Each element's ELBO, with all other variables held at q."""
+    if elements.plate is None:
+        return np.asarray(fitted.engine.log_evidence())
+    opaque = [node for node in nodes if isinstance(node.log_density(), Opaque)]  # the engine has only their sums
+    if elements.chained and elements.size == 1 and not opaque:  # one sequence's share is the whole
+        return np.array([fitted.engine.log_evidence()])
+    shares = fitted.shares(elements.anchor, [node.name for node in opaque])
+    total = sum((_by_element(share, elements) for share in shares), np.zeros(elements.size))
+    if opaque:
+        log_factors = LogFactors(opaque, None, elements)
+        for size, draws in (batches := Batches(query.with_beliefs(fitted.posterior()), opaque, parents_of(opaque))):
+            total += log_factors(draws).mean(0) * (size / batches.count)
+    return total
 
 
 def _is_within(query: Query, elements: Elements, group: Group) -> bool:
