@@ -11,8 +11,8 @@ import numpy as np
 from scipy.special import ndtri
 
 from ...errors import NumericalError
-from ...graph.factor_graph import FactorGraph
 from ...graph.nodes import Variable
+from ..fit import Fit
 from .choosing import Chosen
 from .design import Design
 from .importance import representatives
@@ -63,15 +63,13 @@ def _profiles(refits: Refits, others: np.ndarray, copies: list[Copy]) -> tuple[l
     return [Profile(*np.array(sorted(own.items())).T) for own in knots], height
 
 
-def integrate_apart(
-    refits: Refits, graph: FactorGraph, together: list[Chosen], copies: list[Copy], each: int
-) -> Design | None:
+def integrate_apart(refits: Refits, fit: Fit, together: list[Chosen], copies: list[Copy], each: int) -> Design | None:
     """The refits' coordinates are those of the variables that are integrated `together`, and then the copies."""
     start, rng = np.concatenate([x.chosen.start for x in copies]), np.random.default_rng(0)
     count = _PARTS[any(x.at_wall for x in copies)]
     points, cloud, masses, log_total = np.zeros((count, 0)), np.zeros((count, 0)), np.ones(count), math.nan
     if together:
-        if not (design := explore(lambda x, keep: refits(np.r_[x, start], keep), graph, together, each)):
+        if not (design := explore(lambda x, keep: refits(np.r_[x, start], keep), fit, together, each)):
             return None
         cloud, masses, log_total = design.cloud, design.masses, design.log_total
         points = cloud[representatives(cloud, masses, count)]

@@ -10,10 +10,13 @@ from ...engine.choosing.couplings import Couplings
 from ...errors import NumericalError
 from ...families import Correlation, Gamma, Gaussian, Wishart
 from ...families.categorical import Discrete
+from ...graph.expressions import Expression
 from ...graph.factor import traits_of
 from ...graph.factor_graph import FactorGraph
 from ...graph.groups import DISCRETE, FACTORIZED, GAUSSIAN
 from ...graph.nodes import FactorNode, Variable
+from ...graph.traits import PRECISION_POWERS
+from ...graph.validate import unknowns_in
 from ...posterior.beliefs import Posterior, entries
 from ...posterior.conditioned.coordinates import Coordinates, coordinates_for
 from ..engine import Engine
@@ -26,6 +29,8 @@ _MOST_STATES, _FEW_STATES = 128, 4  # of all the global discrete variables toget
 _VAGUE = (8000, SMALL), (0.04, 0.3)  # by the model's `work`, the sd of a log precision that is worth refits
 _ERROR = 0.05  # of an sd, by which q may be off
 _INFORMED = 0.75  # the share of q's information that is in the data, under which its sd is over 13% too small
+_ROWS_EACH = 100  # for each coefficient of a log spread, over which q's errors are under a tenth of an sd
+_POWERS = PRECISION_POWERS | {"scale": -2}
 _NUDGE = 0.2  # of a coordinate
 SPREADS = Gamma | Wishart | Correlation
 
@@ -123,6 +128,29 @@ def global_choices(engine: Engine) -> list[Variable]:
     return found if count <= max(_FEW_STATES, min(_MOST_STATES, 10 * SMALL // cost)) else []
 
 
+def log_spreads(graph: FactorGraph) -> dict[Expression, tuple[int, list[Variable]]]:
+    """The rows' spreads that are functions of Gaussians: the power that gives a precision, and those Gaussians."""
+    found = {}
+    for node in (x for x in graph.factors if x.out is not None and x.out.observed is not None):
+        for port, argument in ((k, x) for k, x in node.factor.arguments.items() if k in _POWERS):
+            read = list(dict.fromkeys(unknowns_in(argument)))
+            if read and all(isinstance(x.family, Gaussian) for x in read):
+                found[argument] = _POWERS[port], read
+    return found
+
+
+def _vague_logs(engine: Engine) -> list[Variable]:
+    """The Gaussians of the rows' log spreads, if there is room for them all and few rows inform each."""
+    graph, found = engine.graph, log_spreads(engine.graph)
+    logs = list(dict.fromkeys(x for _, read in found.values() for x in read))
+    rows, size = sum(map(entries, found)), sum(map(entries, logs))
+    plain = all(engine.folded.nodes.get(x.name) is x and x.observed is None for x in logs)
+    if not (plain and 3 < size <= MOST - FEW and rows < _ROWS_EACH * size):
+        return []
+    ties = any(node.steps or node.factor.ties_elements for x in logs for node in graph.densities(x))
+    return [] if ties or any(graph.groups.declared().of(x) for x in logs) else logs
+
+
 def _multipliers(engine: Engine) -> list[Variable] | None:
     """The few Gaussians without which the others would be joint. None if there are no such few, as in PCA.
 
@@ -130,6 +158,8 @@ def _multipliers(engine: Engine) -> list[Variable] | None:
     """
     if not entangled(engine):
         return []
+    if logs := _vague_logs(engine):
+        return logs
     gaussians = [x for x in engine.qfactor_of if isinstance(x.family, Gaussian)]
     small = sorted((x for x in _free(engine, GAUSSIAN) if x in gaussians and entries(x) <= 3), key=entries)
     if not small:

@@ -197,9 +197,9 @@ def integrated(
         return log
 
     if copies:
-        design = integrate_apart(refits, fit.graph, together, list(copies), each)
+        design = integrate_apart(refits, fit, together, list(copies), each)
     else:
-        design = explore(log_density, fit.graph, chosen, each)
+        design = explore(log_density, fit, chosen, each)
     if not design or design.log_total < fit.elbo - 1:  # it has missed mass, as in an all but improper prior's tail
         return fit
     posteriors = [x for k in design.kept if (x := refits.posteriors[k])]

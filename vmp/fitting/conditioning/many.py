@@ -1,6 +1,6 @@
 """Integrating over many spreads, with a number of refits that grows about as fast as their number.
 
-Their prior is exact, and a `Surface` stands in for their evidence. That product is cheap to sample, and each round
+Their prior is exact, and a surface stands in for their evidence. That product is cheap to sample, and each round
 refits at some of its draws. So the surface is fitted where the mass is, and its residuals are orthogonal to its
 features: a marginal's error is that of as many independent draws as there were refits, times the residuals' sd.
 """
@@ -13,16 +13,13 @@ from dataclasses import replace
 import numpy as np
 
 from ...errors import NumericalError
-from ...families import Correlation, Gamma, Wishart
-from ...graph.factor_graph import FactorGraph
-from ...kernels.linalg import diagonal
 from ...posterior.conditioned.coordinates import Space
-from ...posterior.prediction.log_factors import LogFactor
-from .choosing import FEW, SPREADS, Chosen, laid_out, precision_power
+from ..fit import Fit
+from .choosing import FEW, SPREADS, Chosen, laid_out, log_spreads
 from .design import Design, integrate
 from .importance import Proposal, evenly, outlying, representatives, sample, tempered
 from .rivals import rival
-from .surface import Surface
+from .stand_in import StandIn
 
 _DESIGNED = 4  # coordinates of spreads, up to which a design takes fewer refits
 _THOROUGH = 100  # refits. A design that is unsure after so many has met a curved ridge.
@@ -35,67 +32,11 @@ _CLOUD, _PARTS = 16_000, 64
 LogDensity = Callable[[np.ndarray, bool], float]  # of a point, given whether to keep its refit
 
 
-class _Density:
-    """That of a space's points (n, d), as their prior and a `surface`, which is held under a `ceiling`."""
-
-    def __init__(self, graph: FactorGraph, space: Space, start: np.ndarray, scales: np.ndarray) -> None:
-        self._space, self._start, self._scales = space, start, scales
-        self._variables = variables = [graph[x.name] for x in space.parts]
-        own = (node for x in variables for node in graph.densities(x))
-        self._priors = [LogFactor(x) for x in own if all(y.complete or y in variables for y in x.variables)]
-        self._powers = {x.name: precision_power(x, graph) for x in variables if isinstance(x.family, Gamma)}
-        self._precisions, self._sds = [x.name for x in variables if isinstance(x.family, Wishart)], dict[str, str]()
-        for x in (x for x in variables if isinstance(x.family, Correlation)):
-            beside = (y for node in graph.factors_of(x) for y in node.variables if y.name in self._powers)
-            for sds in (y for y in beside if y.full_shape == x.full_shape[:-1]):
-                self._sds[x.name] = sds.name
-        spreads, sizes = {*self._powers, *self._precisions, *self._sds}, [x.size for x in space.parts]
-        self._others = np.repeat([x.name not in spreads for x in space.parts], sizes)
-        self.logs = np.repeat([x.positive.any() for x in space.parts], sizes)
-        self.surface, self.ceiling = Surface(*self.inputs(start[None])), math.inf
-
-    def log_prior(self, points: np.ndarray, values: dict[str, np.ndarray] | None = None) -> np.ndarray:
-        own = dict(zip(self._variables, (values or self._space.values(points)).values()))
-        return sum((x(own).reshape(len(points), -1).sum(1) for x in self._priors), self._space.log_jacobian(points))
-
-    def inputs(
-        self, points: np.ndarray, values: dict[str, np.ndarray] | None = None
-    ) -> tuple[list[np.ndarray], np.ndarray]:
-        """The surface's."""
-        values, count = values or self._space.values(points), len(points)
-        variances = {name: values[name] ** -power for name, power in self._powers.items()}
-        matrices = [np.linalg.inv(values[name]) for name in self._precisions]
-        for name, own in self._sds.items():
-            sds = np.sqrt(variances[own])
-            matrices.append(values[name] * sds[..., None] * sds[..., None, :])
-        if alone := [x.reshape(count, -1, 1, 1) for name, x in variances.items() if name not in self._sds.values()]:
-            matrices.append(np.hstack(alone))
-        others = ((points - self._start) / (2 * self._scales))[:, self._others].T
-        return [np.ascontiguousarray(x.reshape(count, -1, *x.shape[-2:]).T) for x in matrices], others
-
-    def __call__(self, points: np.ndarray) -> np.ndarray:
-        try:
-            values = self._space.values(points)
-            logs = self.log_prior(points, values) + np.minimum(self.surface(*self.inputs(points, values)), self.ceiling)
-        except np.linalg.LinAlgError:  # far out, a correlation rounds to 1
-            return np.concatenate(list(map(self, np.array_split(points, 2)))) if len(points) > 1 else -np.r_[np.inf]
-        return np.where(np.isfinite(logs), logs, -np.inf)
-
-    def felt(self, points: np.ndarray) -> np.ndarray:
-        """(n, d): the sds and correlations, with which the rest of the model moves more evenly than with their logs."""
-        covariances, others = self.inputs(points)
-        found = [others.T]
-        for x in (x.T for x in covariances):
-            sds, (rows, columns) = np.sqrt(diagonal(x)), np.tril_indices(x.shape[-1], -1)
-            found += [sds, x[..., rows, columns] / sds[..., rows] / sds[..., columns]]
-        return np.hstack([x.reshape(len(points), -1) for x in found])
-
-
 class _Learner:
     """Keeps the `density`'s surface fitted to the refits so far, and a `proposal` near it."""
 
-    def __init__(self, density: _Density, proposal: Proposal, rng: np.random.Generator) -> None:
-        self._density, self.proposal, self._rng = density, proposal, rng
+    def __init__(self, density: StandIn, rng: np.random.Generator) -> None:
+        self._density, self.proposal, self._rng = density, density.first, rng
         self._points, self._logs = np.zeros((0, len(density.logs))), np.zeros(0)
 
     def _nearness(self, logs: np.ndarray) -> np.ndarray:
@@ -110,8 +51,8 @@ class _Learner:
         self._points, self._logs = np.r_[self._points, points], np.r_[self._logs, logs]
         expected = self._logs if is_first else density(self._points)
         claimed = self._nearness(np.maximum(expected, self._logs))  # so that mass which was made up is refuted
-        trust, evidences = claimed * self._nearness(self._logs), self._logs - density.log_prior(self._points)
-        density.surface.fit(*density.inputs(self._points), evidences, trust)
+        trust, (priors, covariances, others) = claimed * self._nearness(self._logs), density.parted(self._points)
+        density.surface.fit(covariances, others, evidences := self._logs - priors, trust)
         density.ceiling = evidences.max() + 1 + math.sqrt(points.shape[1]) / 2
         if is_first or not len(logs):
             return math.inf
@@ -136,41 +77,44 @@ class _Learner:
 
 
 def _by_surface(
-    log_density: LogDensity, graph: FactorGraph, space: Space, starts: np.ndarray, scales: np.ndarray
+    log_density: LogDensity, fit: Fit, space: Space, starts: np.ndarray, scales: np.ndarray
 ) -> Design | None:
-    rng, density = np.random.default_rng(0), _Density(graph, space, start := starts[0], scales)
-    learner = _Learner(
-        density, Proposal(np.ones(len(starts)), starts, np.array([np.diag(scales**2)] * len(starts))), rng
-    )
-    count, calls = 20 + 3 * len(start), 0
-    points = np.r_[starts, learner.proposal.draw(3 * len(starts) * count // 2, rng)]
+    learner = _Learner(density := StandIn(fit, space, starts, scales, rng := np.random.default_rng(0)), rng)
+    size, calls = len(density.logs), 0
+
+    def refitted(points: np.ndarray, keep: bool) -> np.ndarray:
+        coordinates, logs = density.in_space(points)
+        return logs + [log_density(x, keep) for x in coordinates]
+
+    points = np.r_[density.starts, density.first.draw(3 * len(starts) * (count := 20 + 3 * size) // 2, rng)]
     for turn in range(1, _ROUNDS + _RETRIES + 1):
-        error = learner.add(points, np.array([log_density(x, False) for x in points]))
+        error = learner.add(points, refitted(points, False))
         if turn >= _ROUNDS or (turn > 2 and error < _ERROR):
             learner.follow()
-            found = sample(density, learner.proposal, density.logs, _BATCH + _EACH * len(start), rng, _BATCHES)
-            parts = found.points[
-                representatives(density.felt(found.points), found.masses, _PARTS, 1.5 / len(start), math.inf)
-            ]
-            logs, calls = np.array([log_density(x, True) for x in parts]), calls + _PARTS
+            cloud, masses, totals, settled = sample(
+                density, learner.proposal, density.logs, _BATCH + _EACH * size, rng, _BATCHES
+            )
+            parts = cloud[representatives(density.felt(cloud), masses, _PARTS, 1.5 / size, math.inf)]
+            logs, calls = refitted(parts, True), calls + _PARTS
             # The parts are a last test, since the longer search may have found mass that the surface made up.
             if (error := learner.add(parts, logs)) < 2 * _ERROR:
                 break
         points = learner.next_points(count)
-    if not (found.settled and error < _USELESS):
+    if not (settled and error < _USELESS):
         return None
-    kept, (rows, copies) = np.isfinite(logs), np.unique(evenly(found.masses, _CLOUD), return_counts=True)
-    called, weights = calls - _PARTS + np.flatnonzero(kept), np.ones(kept.sum()) / kept.sum()
-    return Design(called, parts[kept], weights, found.points[rows], copies / _CLOUD, found.log_totals[-1])
+    kept, (rows, copies) = np.flatnonzero(np.isfinite(logs)), np.unique(evenly(masses, _CLOUD), return_counts=True)
+    parts, cloud = (density.in_space(x)[0] for x in (parts[kept], cloud[rows]))
+    return Design(calls - _PARTS + kept, parts, np.ones(len(kept)) / len(kept), cloud, copies / _CLOUD, totals[-1])
 
 
-def explore(log_density: LogDensity, graph: FactorGraph, chosen: list[Chosen], each: int) -> Design | None:
+def explore(log_density: LogDensity, fit: Fit, chosen: list[Chosen], each: int) -> Design | None:
     """Integrates over what is `chosen`: a few coordinates by a design of about so many points for `each`.
 
     The design's `kept` counts the calls whose refit was to be kept. None if no surface came near the refits.
     """
-    space, (start, scales, longest) = Space([x.coordinates for x in chosen]), laid_out(chosen)
-    are_spreads = all(x.name in graph and isinstance(graph[x.name].family, SPREADS) for x in space.parts)
+    graph, space, (start, scales, longest) = fit.graph, Space([x.coordinates for x in chosen]), laid_out(chosen)
+    others = {x.name for x in space.parts if not (x.name in graph and isinstance(graph[x.name].family, SPREADS))}
+    are_spreads = others <= {x.name for _, read in log_spreads(graph).values() for x in read}
     calls, design = [], None
 
     def counted(point: np.ndarray, keep: bool = True) -> float:
@@ -180,7 +124,7 @@ def explore(log_density: LogDensity, graph: FactorGraph, chosen: list[Chosen], e
     def by_surface(starts: np.ndarray, scales: np.ndarray) -> Design | None:
         earlier = len(calls)
         with np.errstate(all="ignore"), suppress(np.linalg.LinAlgError, NumericalError):
-            if found := _by_surface(counted, graph, space, starts, scales):
+            if found := _by_surface(counted, fit, space, starts, scales):
                 return replace(found, kept=found.kept + earlier)
         return None
 
@@ -188,7 +132,7 @@ def explore(log_density: LogDensity, graph: FactorGraph, chosen: list[Chosen], e
         design = integrate(counted, start, scales, longest, each * len(start))
     if design is None or not (design.is_sure or not are_spreads or len(start) < 3 or len(calls) < _THOROUGH):
         design = by_surface(start[None], scales) or design
-    if design and are_spreads and (other := rival(lambda x: counted(x, False), graph, space, design)) is not None:
+    if design and not others and (other := rival(lambda x: counted(x, False), graph, space, design)) is not None:
         centre = design.masses @ design.cloud
         both = by_surface(np.array([centre, other]), np.sqrt(design.masses @ (design.cloud - centre) ** 2))
         design = both if both and both.log_total > design.log_total - 0.05 else design
