@@ -23,7 +23,7 @@ from .stand_in import StandIn
 
 _DESIGNED = 4  # coordinates of spreads, up to which a design takes fewer refits
 _THOROUGH = 100  # refits. A design that is unsure after so many has met a curved ridge.
-_ROUNDS, _RETRIES = 12, 3  # the most, and those that follow if the last test fails
+_ROUNDS, _RETRIES = 16, 3  # the most, and those that follow if the last test fails
 _ERROR, _USELESS = 0.02, 0.15  # of a marginal, in sds: at which the rounds stop, and over which they have failed
 _DRAWS, _MOST_STEPS, _NEAR = 1200, 4, 0.7  # of the proposal in a round; and the power of its weights that ends them
 _BATCH, _EACH, _BATCHES = 1200, 100, 8  # of the last sampler: its draws, more for each coordinate, and its most rounds
@@ -72,7 +72,7 @@ class _Learner:
     def next_points(self, count: int) -> np.ndarray:
         """They are wider than the density, and favour each coordinate's tails, where an interval ends."""
         draws, masses = self.follow()
-        odds = 0.7 * (np.log(masses) + outlying(draws, masses)) + self._rng.gumbel(size=len(masses))
+        odds = 0.45 * np.log(masses) + 0.7 * outlying(draws, masses) + self._rng.gumbel(size=len(masses))
         return draws[np.argsort(odds)[-count:]]
 
 
