@@ -69,6 +69,10 @@ def many(m):
         rows = vmp.Poisson(vmp.exp(predictor)) if m.family == "poisson" else vmp.Bernoulli(logits=predictor)
     elif m.noise is None:
         rows = vmp.Normal(predictor, sd=g.add("noise_sd", vmp.Exponential(1.0)))
+    elif m.pooled:
+        prior = vmp.Normal(0, sd=g.add("log_noise_sd", vmp.Exponential(1.0)))
+        own = g.add("log_noise", prior, g.plate("kinds", int(m.noise.max()) + 1))[g.data("kind", m.noise, row)]
+        rows = vmp.Normal(predictor, sd=vmp.exp(g.add("centre", vmp.Normal(0, sd=1)) + own))
     else:
         sds = g.add("noise_sd", vmp.Exponential(1.0), g.plate("kinds", int(m.noise.max()) + 1))
         rows = vmp.Normal(predictor, sd=sds[g.data("kind", m.noise, row)])

@@ -215,7 +215,11 @@ def with_many_spreads(m):
 
     def collapsed():
         """The Gaussians are summed out, since NUTS sticks in their funnels, and beta is then drawn again."""
-        sds = jnp.ravel(sample("noise_sd", dist.Exponential(1.0 if m.noise is None else np.ones(len(kinds)))))
+        if m.pooled:
+            own = sample("log_noise_sd", dist.Exponential(1.0)) * sample("_own", dist.Normal(np.zeros(len(kinds)), 1))
+            sds = jnp.exp(sample("centre", dist.Normal(0, 1)) + deterministic("log_noise", own))
+        else:
+            sds = jnp.ravel(sample("noise_sd", dist.Exponential(1.0 if m.noise is None else np.ones(len(kinds)))))
         priors, logs = [], -kinds.sum(1) @ jnp.log(sds)
         for name, (codes, Z, kind) in m.terms.items():
             inverse = jnp.linalg.inv(root := root_of(name, Z.shape[1], kind))

@@ -4,7 +4,7 @@ The data sets are those of R's lme4, nlme, MASS, plm, geepack and datasets packa
 Eight schools is Rubin's (1981).
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import numpy as np
@@ -138,6 +138,7 @@ class Many:
 
     A level's effects are "alike", with one Exponential(1) sd; have such sds and an "lkj" matrix; or have a "huang_wand"
     precision of scale 1. A Gaussian y is standardised, and has an Exponential(1) sd for each level of `noise`.
+    If those are `pooled`, their logs are Normal about a Normal(0, 1) centre, with an Exponential(1) sd.
     """
 
     y: np.ndarray
@@ -145,6 +146,7 @@ class Many:
     terms: dict
     family: str = "normal"
     noise: np.ndarray | None = None
+    pooled: bool = False
 
     def __post_init__(self):
         self.y = standard(self.y) if self.family == "normal" else np.asarray(self.y, float)
@@ -217,6 +219,10 @@ def noise_by_child():
     return Many(d.distance, slopes(d, "age"), {"child": intercepts(d.Subject)}, noise=d.Subject)
 
 
+def pooled_noise():
+    return replace(noise_by_child(), pooled=True)
+
+
 def known_in_sum():
     """Two effects for each row, beside the noise."""
     d = data("MASS", "Boston")[::4]
@@ -237,6 +243,7 @@ MANY = {
         eight_smooths,
         ten_components,
         noise_by_child,
+        pooled_noise,
         known_in_sum,
         binary_smooths,
     )
