@@ -22,7 +22,7 @@ _PILOT = 300  # draws of q
 class StandIn:
     """Its points (n, d) are those of the `space`, but that `Exact` straightens the funnel of any log spreads.
 
-    `logs` (d,) marks the logs of positive numbers, and `first` is a proposal about the `starts`. The `surface` has a `ceiling`.
+    `logs` (d,) marks the logs of positive numbers. `first` is a proposal about the `starts` (K, d).
     """
 
     def __init__(
@@ -53,7 +53,7 @@ class StandIn:
             self.starts, covariance = pilot.mean(0)[None], np.corrcoef(pilot.T) * np.outer(widths, widths)
         self._others = np.repeat([x.name not in spreads for x in variables], sizes)
         self.first = Proposal(np.ones(len(self.starts)), self.starts, np.array([covariance] * len(self.starts)))
-        self.surface, self.ceiling = Surface(*self.parted(self.starts[:1])[1:]), math.inf
+        self.surface, self.ceiling = Surface(*self.parted(self.starts[:1])[1:]), math.inf  # of the evidence
 
     def _log_variances(self, spread: Expression, power: int, rng: np.random.Generator) -> np.ndarray | None:
         """(1 + d, groups): their affine map from the space, if the rows fall in a few groups and it is one."""
