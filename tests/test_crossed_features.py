@@ -335,6 +335,17 @@ def test_a_start_that_passes_a_saddle_is_kept():
     assert_settled(fit)
 
 
+def test_gaps_in_a_vector_with_a_learned_precision_can_be_sampled():
+    g, y = vmp.FactorGraph(), np.random.default_rng(0).normal(size=(8, 2))
+    y[0, 1] = np.nan
+    mean, precision = g.add("mean", vmp.Normal(np.zeros(2), sd=1)), g.add("P", vmp.Wishart(4, np.eye(2)))
+    g.add("y", vmp.MultivariateNormal(mean, precision=precision), g.plate("row", 8), observed=y)
+    found = vmp.infer(g, q="mean-field")["y"]
+    draws = found.sample(4000, seed=0)
+    assert (draws[:, 1:] == y[1:]).all() and draws[:, 0].mean(0) == approx(found.mean[0], abs=0.06)
+    assert draws[:, 0, 1].std() == approx(found.sd[0, 1], rel=0.1)
+
+
 def test_mixed_membership_of_two_kinds_by_a_beta():
     rng, kind = np.random.default_rng(0), np.arange(12) % 2
     g, ends = vmp.FactorGraph(), np.nonzero(1 - np.eye(12))

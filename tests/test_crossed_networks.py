@@ -11,7 +11,7 @@ from tests.propagation.fields import textbook_bp
 from tests.random_networks import RandomNetwork
 
 pytestmark = pytest.mark.filterwarnings("error")
-SEEDS = [1, 2, 10]
+SEEDS = [1, 2, 10, 713]
 if "VMP_CROSSED" in os.environ:
     SEEDS = list(range(*map(int, os.environ["VMP_CROSSED"].split(":"))))
 

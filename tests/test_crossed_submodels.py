@@ -10,7 +10,7 @@ import vmp
 from tests.random_submodels import RandomSubmodels
 
 pytestmark = pytest.mark.filterwarnings("error")
-SEEDS = [1, 5, 6, 10]
+SEEDS = [1, 5, 6, 10, 774]
 if "VMP_CROSSED" in os.environ:
     SEEDS = list(range(*map(int, os.environ["VMP_CROSSED"].split(":"))))
 

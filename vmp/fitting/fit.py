@@ -25,7 +25,7 @@ from ..posterior.correction.choosing import corrections_of
 from ..posterior.correction.marginals import CorrectedMarginal
 from ..posterior.correction.shifts import Corrections
 from ..posterior.export import to_arviz
-from ..posterior.expressions import marginal_of, predict_defined
+from ..posterior.expressions import drawn_jointly, marginal_of, predict_defined
 from ..posterior.levels import in_levels
 from ..posterior.linear_response import linear_response
 from ..posterior.loo.estimate import LeaveOneOut
@@ -190,7 +190,8 @@ class Fit:
         if variable.missing is None:
             return prediction
         gaps = PartlyObserved(variable.family, prediction.distribution, variable.missing, variable.numbers)
-        return in_levels(self.graph, Marginal(variable.name, variable.plates, gaps, variable))
+        own = Marginal(variable.name, variable.plates, gaps, variable)
+        return in_levels(self.graph, drawn_jointly(own, Query(self.graph, self), variable))
 
     def __iter__(self) -> Iterator[str]:
         """The names of the latent variables. Those of the defined quantities are in `graph.definitions`."""

@@ -22,14 +22,18 @@ from .sampling import checked, variables_of
 def _distribution(query: Query, expression: Expression) -> Marginal:
     labelled = expression if isinstance(expression, Definition) else None
     if (exact := affine_distribution(query, expression)) is not None:
-        own = Marginal(repr(expression), expression.plates, exact, labelled)
-        return MixedMarginal(own, own.distribution, partial(_draws, query, expression), labelled, own._title())
+        return drawn_jointly(Marginal(repr(expression), expression.plates, exact, labelled), query, expression)
     shape, batches = (
         expression.full_shape,
         Batches(query, [expression], variables_of(expression)),
     )
     draws = np.concatenate([np.broadcast_to(evaluate(expression, x), (size, *shape)) for size, x in batches])
     return Marginal(repr(expression), expression.plates, Empirical(Gaussian(expression.shape), draws), labelled)
+
+
+def drawn_jointly(own: Marginal, query: Query, expression: Expression) -> Marginal:
+    """The same marginal, with samples that go through all that the expression depends on."""
+    return MixedMarginal(own, own.distribution, partial(_draws, query, expression), own._labelled, own._title())
 
 
 def _draws(query: Query, expression: Expression, n: int, rng: np.random.Generator) -> np.ndarray:

@@ -70,6 +70,13 @@ def join_discrete(graph: FactorGraph, once: bool = False) -> Iterator[Group]:
         yield from _Chooser(graph, free, once).groups()
 
 
+def _learns_a_table(node: FactorNode) -> bool:
+    """A lone number, such as a shared mean or noise, leaves the states no names to swap."""
+    return not node.factor.undirected and any(
+        x.full_shape and x.observed is None and not x.is_discrete for x in node.variables
+    )
+
+
 def _may_couple(node: FactorNode, free: Collection[Variable]) -> bool:
     """Expanding costs more than this look. A chain's own q already holds each step and the one before."""
     read = [variable for variable in node.variables if variable in free]
@@ -164,7 +171,7 @@ class _Chooser:
         if VMP in (graph.rule, *(x.factor.message_rule for x in nodes)) or any(map(graph.groups.of, members)):
             return False
         return all(
-            not (x.obstacle() or (x.learned and not x.node.factor.undirected)) and x.is_cheap()
+            not (x.obstacle() or (x.learned and _learns_a_table(x.node))) and x.is_cheap()
             for x in (Slots(node, graph) for node in nodes)
             if len(x.gates) > 1 or x.obstacle() != Slots.UNCOUPLED
         )

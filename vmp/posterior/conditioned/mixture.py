@@ -145,7 +145,8 @@ class FitMixture:
         if (name := variable.name) not in self.cache:
             if name in self.states:
                 onehot = variable.family.statistics["onehot"](self.states[name])
-                self.cache[name] = Probabilities(variable.family, np.tensordot(self.weights, onehot, 1))
+                probs = np.tensordot(self.weights, onehot, 1)  # a sure state's may round to just under 1
+                self.cache[name] = Probabilities(variable.family, probs / probs.sum(-1, keepdims=True))
             elif self.cloud and name in self.names:
                 self.cache[name] = self.cloud.marginal(variable)
             else:

@@ -51,12 +51,17 @@ def gate_of(node: FactorNode) -> Expression | None:
     return found[0] if len(found) == 1 else None
 
 
-def lone_gate(nodes: list[FactorNode], unknown: list[Variable]) -> Variable | None:
-    """The only unknown variable, if it is discrete and each of its elements has its own entries of each factor."""
+def lone_gate(nodes: list[FactorNode], unknown: list[Variable], beside: bool = False) -> Variable | None:
+    """The only unknown variable, if it is discrete and each of its elements has its own entries of each factor.
+
+    It may stand `beside` other gates, if the caller draws those.
+    """
     if len(unknown) != 1 or not isinstance((gate := unknown[0]).family, Discrete):
         return None
     readers = [node for node in nodes if gate in node.parents]
-    direct = all(gate_of(node) is gate and not node.steps and node.out is not None for node in readers)
+    read = ([x for x in gates_of(node) or () if not beside or referent(x) is gate] for node in readers)
+    direct = all(len(own) == 1 and own[0] is gate for own in read)
+    direct = direct and all(not node.steps and node.out is not None for node in readers)
     direct = direct and not any(node.steps for node in nodes if node.out is gate)
     return gate if direct and gate.observed is None and not gate.shape else None
 

@@ -54,7 +54,7 @@ def _scores(query: Query, over: str | None) -> np.ndarray:
     # A new variable that several elements share is drawn from its prior: each element is scored on its own.
     own = [variable for variable in unknown if elements.anchor(variable.plates) is not None or elements.plate is None]
     nodes = [node for node in nodes if node.out not in unknown or node.out in own]
-    gate = lone_gate(nodes, own)
+    gate = lone_gate(nodes, own, beside=True)
     if own and gate is None:
         if shared := [variable.name for variable in unknown if variable not in own]:
             raise ModelError(f"elements of {over!r} share the new variable {shared[0]!r}. Score over a plate of that.")
@@ -62,7 +62,7 @@ def _scores(query: Query, over: str | None) -> np.ndarray:
             if (documents := Documents.of(query, nodes, own, weights)) and documents.collapsed:
                 return documents.fitted(query)[1]
         return _fitted(query, nodes, own, elements)
-    if (scores := _exact(query, nodes, gate, elements, over)) is None:
+    if gate is not lone_gate(nodes, own) or (scores := _exact(query, nodes, gate, elements, over)) is None:
         scores = _sampled(query, nodes, gate, elements)
     return scores[0] if elements.plate is None else scores
 
