@@ -34,6 +34,12 @@ def test_folded_spreads_are_read_and_saved_by_name(tmp_path):
     assert fit.sample(4000, "nox_sd", seed=0).std() == pytest.approx(fit["nox_sd"].sd, rel=0.1)
 
 
+def test_eight_smooths_of_eight_columns_are_not_taken_for_a_spread_for_each_column():
+    m = problems.eight_smooths()
+    wider = problems.smooths({name: m.X[:80, k + 1] for k, name in enumerate(m.terms)}, m.terms, knots=10)
+    assert len(vmp.infer(graphs.many(problems.Many(m.y[:80], m.X[:80], wider))).mixture.names) == 9
+
+
 def test_leaving_one_out_pairs_each_noise_with_its_own_effects():
     """With a noise sd from one part and effects from another, the rows are all but impossible."""
     m, fit = problems.known_in_sum(), graphs.fitted("known_in_sum")

@@ -183,6 +183,12 @@ def has_local_scale(node: FactorNode, scale: Variable) -> bool:
     return is_prior and isinstance(scale.family, Gamma) and not scale.complete and entries(scale) == entries(out) > 2
 
 
+def _is_local(engine: Engine, scale: Variable) -> bool:
+    """Folded spreads may be as many as one effect's entries by chance. They are local only if it is folded too."""
+    members, nodes = engine.batching.members, engine.folded.factors_of(scale)
+    return any(has_local_scale(x, scale) and (scale not in members or x.out in members) for x in nodes)
+
+
 def precision_power(variable: Variable, graph: FactorGraph) -> int:
     """That which turns a positive variable into the precision that it sets."""
     for node in graph.factors_of(variable):
@@ -260,7 +266,7 @@ def continuous_choices(engine: Engine) -> tuple[list[Chosen], list[Chosen]] | No
         if isinstance(variable.family, SPREADS) and (own := coordinates_for(variable)) and own.size <= MOST
         if all(_is_free(x, engine.graph) for x in _members(engine, variable))
         if (qfactor := engine.qfactor_of[variable]).heard or engine.is_stepped(qfactor)
-        if not any(has_local_scale(node, variable) for node in engine.folded.factors_of(variable))
+        if not _is_local(engine, variable)
     }
     chosen = [located(posterior, x, "it multiplies other Gaussians, which are joint given it") for x in multipliers]
     chosen = [x._replace(scales=1.5 * x.scales) for x in chosen]
@@ -277,7 +283,7 @@ def continuous_choices(engine: Engine) -> tuple[list[Chosen], list[Chosen]] | No
             doubtful.append((width, x._replace(reason="the data leave it uncertain, and other variables depend on it")))
         else:
             accurate.append(x._replace(reason="the rest is then quicker to refit"))
-            narrow |= {variable.name} if informed.min() < _INFORMED and not small else set()
+            narrow |= {member.name} if informed.min() < _INFORMED and not small else set()
     if doubtful:  # a refit gets no linear response, which would otherwise have widened these
         doubtful += [(0.0, x._replace(reason="q is too sure of it")) for x in accurate if x.coordinates.name in narrow]
         accurate = [x for x in accurate if x.coordinates.name not in narrow]

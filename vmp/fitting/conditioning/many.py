@@ -128,10 +128,14 @@ def explore(log_density: LogDensity, fit: Fit, chosen: list[Chosen], each: int) 
                 return replace(found, kept=found.kept + earlier)
         return None
 
+    def by_design() -> Design | None:
+        earlier, found = len(calls), integrate(counted, start, scales, longest, each * len(start))
+        return replace(found, kept=found.kept + earlier)
+
     if len(start) <= (_DESIGNED if are_spreads else FEW):
-        design = integrate(counted, start, scales, longest, each * len(start))
+        design = by_design()
     if design is None or not (design.is_sure or not are_spreads or len(start) < 3 or len(calls) < _THOROUGH):
-        design = by_surface(start[None], scales) or design
+        design = by_surface(start[None], scales) or design or (by_design() if len(start) <= FEW else None)
     if design and not others and (other := rival(lambda x: counted(x, False), graph, space, design)) is not None:
         centre = design.masses @ design.cloud
         both = by_surface(np.array([centre, other]), np.sqrt(design.masses @ (design.cloud - centre) ** 2))
