@@ -56,7 +56,7 @@ def test_the_levels_of_a_logistic_keep_their_digits_in_the_tails():
     assert_allclose(probs, np.diff(special.expit(ends - points[..., None])), atol=1e-15)
 
 
-def test_importance_sampling_stops_only_where_it_is_hopeless():
+def test_importance_sampling_stops_once_its_verdict_is_plain():
     rng, fits = np.random.default_rng(0), {}
     for q in ("auto", "mean-field"):
         g = vmp.FactorGraph()
@@ -65,7 +65,7 @@ def test_importance_sampling_stops_only_where_it_is_hopeless():
         g.add("y", vmp.Normal(a + b, sd=0.5), row, observed=y)
         fits[q] = vmp.infer(g, q=q), stats.norm.logpdf(y, 0, 1.5).sum()
     exact, apart = fits["auto"][0].psis(), fits["mean-field"][0].psis()
-    assert (exact.draws, exact.verdict, exact.log_evidence) == (4000, "good", pytest.approx(fits["auto"][1]))
+    assert (exact.draws, exact.verdict, exact.log_evidence) == (800, "good", pytest.approx(fits["auto"][1]))
     assert (apart.draws, apart.verdict) == (200, fits["mean-field"][0].psis(2000).verdict) == (200, "unreliable")
 
 

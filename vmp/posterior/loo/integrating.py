@@ -11,18 +11,18 @@ from itertools import combinations, product
 from typing import Any
 
 import numpy as np
-from scipy import special
 
 from ...families import Beta, Gamma, Gaussian
 from ...families.categorical import Discrete
 from ...families.mixture import log_sum
 from ...graph.expressions import Indexed, Previous, referent
 from ...graph.groups import PREDICTIVE
-from ...graph.nodes import FactorNode, Variable, sizes
+from ...graph.nodes import FactorNode, Variable
 from ...graph.plates import Plate
 from ...kernels import linalg
 from ..beliefs import Draws, entries
 from ..prediction.log_factors import LogFactor
+from ..prediction.own_coordinates import unconstrained, values_at
 from ..prediction.query import Query, parents_of
 from ..prediction.score import Elements
 from .units import Units
@@ -117,23 +117,14 @@ class Groups:
 
     def _values(self, coordinates: np.ndarray) -> tuple[Draws, Any]:
         """The reals at some coordinates, which are unconstrained and in q's sds; and the log Jacobians."""
-        values, log_jacobian, start = {}, 0.0, 0
-        for x in self._reals:
-            shape, marginal = (*sizes(x.plates), *x.shape), self._query.marginal(x)
-            mean, sd = np.broadcast_to(marginal.mean, shape), np.broadcast_to(np.sqrt(marginal.var), shape)
-            own = coordinates[..., start : (start := start + entries(x) // self._size)].reshape(-1, *shape)
-            if isinstance(x.family, Gaussian):
-                slope = np.where(np.isfinite(sd) & (sd > 0), sd, 1.0)
-                values[x] = mean + slope * own
-            elif isinstance(x.family, Gamma):
-                values[x] = mean * np.exp(np.clip((step := np.fmin(sd / mean, 1.0)) * own, -300, 300))
-                slope = step * values[x]
-            else:
-                step = np.fmin(sd / (mean * (1 - mean)), 1.0)
-                values[x] = special.expit(np.clip(special.logit(mean) + step * own, -36, 36))
-                slope = step * values[x] * (1 - values[x])
-            log_jacobian = log_jacobian + np.log(slope).reshape(-1, self._size, entries(x) // self._size).sum(-1)
-        return values, log_jacobian
+        centre, steps, log_volume = self._frame
+        values, log_jacobian = values_at(self._reals, centre + steps * coordinates)
+        return values, log_jacobian + log_volume
+
+    @cached_property
+    def _frame(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        centre, sds = unconstrained(self._query, self._reals, self._size, vaguest=1.0)
+        return centre, sds, np.log(sds).sum(1)
 
     def _columns(self, values: Draws, log_jacobian: Any) -> np.ndarray:
         rest = np.zeros((1, self._size)) + log_jacobian

@@ -14,7 +14,7 @@ from .units import Units
 
 WORK = 4e7  # numbers that are evaluated by default
 FEWEST, _MOST = 100, 10_000  # draws
-_TRIAL = 32  # draws
+_TRIAL = 4, 32  # the fewest draws and the most
 _RARE = 0.02  # of the draws
 
 
@@ -79,6 +79,7 @@ def suited(query: Query, readers: list[Likelihood]) -> Query:
     is_paired = mixture and mixture.cloud and not mixture.is_sampled and any(x.name in mixture.names for x in variables)
     if not shifted and not is_paired:
         return query
-    draws = (x.draw(variables, _TRIAL, np.random.default_rng(0)) for x in (query.uncorrected(), query))
-    plain, corrected = (sum(x(own, _TRIAL).mean(0) @ x.units.copies for x in readers) for own in draws)
+    count = int(np.clip(WORK / (4 * sum(x.work for x in readers)), *_TRIAL))
+    draws = (x.draw(variables, count, np.random.default_rng(0)) for x in (query.uncorrected(), query))
+    plain, corrected = (sum(x(own, count).mean(0) @ x.units.copies for x in readers) for own in draws)
     return query if plain - corrected < max(sum(map(entries, shifted)), 1) / 2 else query.uncorrected()

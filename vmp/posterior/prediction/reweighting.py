@@ -18,8 +18,9 @@ from ...graph.groups import AUTO
 from ...graph.nodes import FactorNode, Variable, sizes
 from ...kernels.threads import split
 from ...options import generator
-from ..beliefs import Draws, entries
+from ..beliefs import entries
 from .log_factors import LogFactors
+from .own_coordinates import unconstrained, values_at
 from .query import Query, multiplies_unknowns, parents_of
 
 _MOST_COORDINATES = 24  # of one element
@@ -27,7 +28,7 @@ _FEWEST, _MOST, _WORK = 64, 8192, 4e7  # draws; and the numbers that they evalua
 _CHUNK = 2**21  # entries
 _ERROR, _CHEAP = 0.02, 2**14  # nats, at which the average element is done; and draws in all that cost little
 _WIDE, _WIDER = 8, 2.0  # one draw in so many lies so much further out, for the tails
-_VAGUEST = 25.0  # variance of a log, at the start
+_VAGUEST = 5.0  # sd of a log, at the start
 _SHARP = 0.1  # fitted numbers for each fitted element; a factor model's bound falls short by half of that
 
 
@@ -65,7 +66,7 @@ def reweighted(query: Query, nodes: list[FactorNode], own: list[Variable], eleme
         """(2, draws, elements), at the draws and at their mirror images."""
         seed, sides = rng.integers(2**63), []
         for sign in (1, -1):
-            values, log_jacobian = _values(own, centre + (root @ (sign * z.T)).transpose(2, 0, 1))
+            values, log_jacobian = values_at(own, centre + (root @ (sign * z.T)).transpose(2, 0, 1))
             draws = query.draw(fitted, len(z), np.random.default_rng(seed), sign < 0)
             sides.append(log_factors(draws | values) + log_jacobian)
         return np.stack(sides)
@@ -99,32 +100,11 @@ def _standard_draws(pairs: int, width: int, rng: np.random.Generator) -> tuple[n
 
 
 def _start(query: Query, own: list[Variable], size: int) -> tuple[np.ndarray, np.ndarray]:
-    """The mean (elements, d) of q in unconstrained coordinates, and the Cholesky factor of its covariance."""
-    width = sum(map(entries, own)) // size
-    centre, covariance, start = np.empty((size, width)), np.zeros((size, width, width)), 0
+    """The centre (elements, d) of q, and the Cholesky factor of its covariance within each variable."""
+    (centre, sds), start = unconstrained(query, own, size, _VAGUEST), 0
+    root = sds[..., None] * np.eye(sds.shape[1])
     for x in own:
-        marginal, span = query.marginal(x), slice(start, start := start + entries(x) // size)
-        mean, var = (np.broadcast_to(y, x.full_shape).reshape(size, -1) for y in (marginal.mean, marginal.var))
-        if isinstance(x.family, Gamma):
-            mean, var = np.log(mean), np.fmin(var / mean**2, _VAGUEST)
-        elif isinstance(x.family, Beta):
-            mean, var = special.logit(mean), np.fmin(var / (mean * (1 - mean)) ** 2, _VAGUEST)
-        centre[:, span], covariance[:, span, span] = mean, var[..., None] * np.eye(var.shape[1])
+        span = slice(start, start := start + entries(x) // size)
         if isinstance(x.family, Gaussian) and len(x.full_shape) == 2 and x.shape:
-            covariance[:, span, span] = marginal.cov
-    return centre, np.linalg.cholesky(covariance * (1 + 1e-12 * np.eye(width)))
-
-
-def _values(own: list[Variable], coordinates: np.ndarray) -> tuple[Draws, np.ndarray]:
-    """From (draws, elements, d): the variables' values, and the log Jacobians (draws, elements)."""
-    values, log_jacobian, start = Draws(), np.zeros(coordinates.shape[:2]), 0
-    for x in own:
-        at = coordinates[..., start : (start := start + entries(x) // coordinates.shape[1])]
-        if isinstance(x.family, Beta):
-            log_jacobian -= (np.logaddexp(0, at) + np.logaddexp(0, -at)).sum(-1)
-            at = special.expit(np.clip(at, -600, 36))
-        elif isinstance(x.family, Gamma):
-            log_jacobian += at.sum(-1)
-            at = np.exp(np.clip(at, -600, 600))
-        values[x] = at.reshape(len(at), *x.full_shape)
-    return values, log_jacobian
+            root[:, span, span] = np.linalg.cholesky(query.marginal(x).cov * (1 + 1e-12 * np.eye(x.shape[0])))
+    return centre, root

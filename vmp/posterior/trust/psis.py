@@ -15,6 +15,7 @@ from .verdicts import DOUBTFUL, POOR
 
 _DRAWS, _TRIAL, _LARGE = 4000, 200, 2000  # draws; and the numbers in a model that repay a trial
 _HOPELESS, _FEW = 1.5, 5.0  # a Pareto shape and effective draws; 200 draws give the shape to about 0.3
+_SOME, _UNSURE = 800, (0.35, 1.0)  # draws; and the shapes at which more of them might change the verdict
 _REPAIRABLE = 0.4  # sds; weights can make up for a smaller error
 
 
@@ -59,7 +60,10 @@ def _enough_ratios(fit: Any, seed: Any) -> np.ndarray:
     weights, k = weighed(trial)
     if k > _HOPELESS and weights @ weights > 1 / _FEW:
         return trial
-    return np.concatenate([trial, log_ratios(fit, _DRAWS - _TRIAL, rng)[0]])
+    ratios = np.concatenate([trial, log_ratios(fit, _SOME - _TRIAL, rng)[0]])
+    if not _UNSURE[0] < weighed(ratios)[1] < _UNSURE[1]:
+        return ratios
+    return np.concatenate([ratios, log_ratios(fit, _DRAWS - _SOME, rng)[0]])
 
 
 def psis(fit: Any, draws: int | None = None, seed: Any = 0) -> ImportanceCheck:
@@ -70,8 +74,7 @@ def psis(fit: Any, draws: int | None = None, seed: Any = 0) -> ImportanceCheck:
     Parameters
     ----------
     draws : int, optional
-        At least 100. By default 4,000; or 200 for a large model, if those already show that a few draws have all
-        the weight.
+        At least 100. By default 4,000; or for a large model 200 or 800, if those leave no doubt of the verdict.
     seed : int or numpy.random.Generator
 
     Returns
