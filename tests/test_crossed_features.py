@@ -346,6 +346,18 @@ def test_gaps_in_a_vector_with_a_learned_precision_can_be_sampled():
     assert draws[:, 0, 1].std() == approx(found.sd[0, 1], rel=0.1)
 
 
+def test_a_spread_that_no_data_reaches_changes_no_linear_response():
+    def response(groups):
+        g, y = vmp.FactorGraph(), np.random.default_rng(0).normal(size=6)
+        row, sd = g.plate("row", 6), g.add("sd", vmp.HalfNormal(2.0), g.plate("group", groups))
+        mean = g.add("mean", vmp.Normal(2, sd=1), row)
+        density = vmp.Normal(mean, sd=sd[g.data("which", np.arange(6) % 2, row)])
+        g.add("y", density, row, observed=y)
+        return vmp.infer(g, q="mean-field").linear_response("mean", "sd").sd[:8]
+
+    assert response(3) == approx(response(2), rel=1e-3)
+
+
 def test_mixed_membership_of_two_kinds_by_a_beta():
     rng, kind = np.random.default_rng(0), np.arange(12) % 2
     g, ends = vmp.FactorGraph(), np.nonzero(1 - np.eye(12))

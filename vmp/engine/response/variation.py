@@ -14,6 +14,7 @@ import numpy as np
 from ...families import Wishart
 from ...families.base import with_ndim
 from ...families.categorical import RARE
+from ...families.powers import is_further
 from ...graph.expansion.axes import aligned
 from ...graph.nodes import Variable
 from ...graph.plates import Plate
@@ -186,8 +187,17 @@ class Coordinates(Variation):
         return {key: part.reshape(len(part), *shape) for (key, shape), part in zip(self.shapes.items(), parts)}
 
     def respond(self, directions: np.ndarray) -> Basis:
+        directions = directions if self._heard is None else directions * self._heard
         changes = self.along(self.named(directions), [(key, ()) for key in self.shapes])
-        return Basis(directions, self.flat({key: changes[key, ()] for key in self.shapes}))
+        moments = self.flat({key: changes[key, ()] for key in self.shapes})
+        return Basis(directions, moments if self._heard is None else np.where(self._heard, moments, 0.0))
+
+    @cached_property
+    def _heard(self) -> np.ndarray | None:
+        """Of a positive variable. An element that no data reaches may have no such moment as its x**-2."""
+        if not (further := [key for key in self.shapes if is_further(key[1])]):
+            return None
+        return self.flat({key: ((self.natural[key] != 0) | (key not in further))[None] for key in self.shapes})
 
     def means(self, directions: np.ndarray, variable: Variable) -> np.ndarray:
         """The changes of a variable's mean."""
