@@ -74,6 +74,12 @@ def test_a_logistic_curve_is_followed_past_the_tables_size():
     assert_alike(found, vmp.infer(regression(formula, table, "logistic")), table, 0.3)
 
 
+def test_each_groups_slope_outlasts_the_thinning(monkeypatch):
+    monkeypatch.setattr("vmp.scale.table._NUMBERS", 0)
+    table, formula = rows(40_000, "kind"), "y ~ x + kind + (1 + x | area)"
+    assert_alike(streamed(formula, table, 10_000), vmp.infer(regression(formula, table)), table, 0.2)
+
+
 def test_an_ordinal_response_gains_levels():
     table = pd.DataFrame({"y": np.repeat([2, 3, 1, 4], [100, 50, 150, 100])})
     found = streamed("y ~ 1", table, 120, family="ordinal")["cutpoints"]

@@ -14,7 +14,8 @@ from scipy import sparse
 
 from ..families import Gaussian
 from ..families.domains import REAL
-from ..graph.expressions import Choice, Opaque, referent
+from ..graph.design.transforms import by_row
+from ..graph.expressions import Choice, Opaque, Product, referent
 from ..graph.nodes import Data, Variable, sizes
 from ..graph.plates import Plate
 from ..kernels.contraction.tensors import cut
@@ -148,9 +149,13 @@ def reduced(split: Split, rng: np.random.Generator, match: bool) -> Piece:
 
 
 def covariates(split: Split) -> list[Any]:
-    """The features (rows, columns) of each array of `g.data`, dense or sparse."""
+    """The features (rows, columns) of each `g.data`; also for each label apart, where its effect multiplies them."""
     tables, indices = _tables(whole(split), split), _indices(split)
-    return [_features(x, node in indices) for node, x in tables.items() if isinstance(node, Data)]
+    features = {node: _features(x, node in indices) for node, x in tables.items() if isinstance(node, Data)}
+    products = (part for _, part in split.parts if isinstance(part, Product))
+    read = dict.fromkeys(tuple(dict.fromkeys(x for x in part.walk() if x in features)) for part in products)
+    slopes = (own for own in read if len(own) == 2 and sum(x in indices for x in own) == 1)
+    return [*features.values(), *(by_row(features[a], features[b]) for a, b in slopes)]
 
 
 def _rows_of(piece: Piece, split: Split, rows: np.ndarray, weights: np.ndarray) -> Piece:
@@ -189,12 +194,12 @@ def _indices(split: Split) -> set[Any]:
 def _tables(piece: Piece, split: Split) -> dict[Any, Any]:
     """(rows, columns) for each array."""
 
-    def by_row(values: Any, axis: int) -> Any:
+    def flat(values: Any, axis: int) -> Any:
         if sparse.issparse(values):
             return sparse.csr_array(values.T if axis else values)
         return np.moveaxis(values, axis, 0).reshape(values.shape[axis], -1)
 
-    return {node: by_row(piece[node.name], split.home(node)[0]) for node in split.arrays}
+    return {node: flat(piece[node.name], split.home(node)[0]) for node in split.arrays}
 
 
 def _features(table: Any, labels: bool) -> Any:

@@ -166,7 +166,7 @@ def _as_sparse(block: Block) -> sparse.csr_array:
     return sparse.csr_array(entries, block.shape)
 
 
-def _by_row(left: Block, right: Block) -> Block:
+def by_row(left: Block, right: Block) -> Block:
     """Every product of a column of each. Those of `left` vary fastest, as in R."""
     shape = left.shape[0], left.shape[1] * right.shape[1]
     if not sparse.issparse(left) and not sparse.issparse(right):
@@ -180,7 +180,7 @@ def _by_row(left: Block, right: Block) -> Block:
 
 
 def _product(run: Evaluator, *recipes: Recipe) -> Block:
-    return reduce(_by_row, (x[:, None] if x.ndim == 1 else x for x in map(run, recipes)))
+    return reduce(by_row, (x[:, None] if x.ndim == 1 else x for x in map(run, recipes)))
 
 
 def _side_by_side(blocks: list[sparse.csr_array]) -> sparse.csr_array:
