@@ -13,6 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 from ...errors import NumericalError
+from ...kernels.special import softmax
 from ...posterior.conditioned.coordinates import Space
 from ..fit import Fit
 from .choosing import FEW, SPREADS, Chosen, laid_out, log_spreads
@@ -95,16 +96,18 @@ def _by_surface(
                 density, learner.proposal, density.logs, _BATCH + _EACH * size, rng, _BATCHES
             )
             parts = cloud[representatives(density.felt(cloud), masses, _PARTS, 1.5 / size, math.inf)]
-            logs, calls = refitted(parts, True), calls + _PARTS
+            logs, calls, before = refitted(parts, True), calls + _PARTS, density(cloud)
             # The parts are a last test, since the longer search may have found mass that the surface made up.
             if (error := learner.add(parts, logs)) < 2 * _ERROR:
                 break
         points = learner.next_points(count)
     if not (settled and error < _USELESS):
         return None
+    masses, gain = softmax(np.log(masses) + (density(cloud) - before).clip(-2, 2))  # for what that test taught it
     kept, (rows, copies) = np.flatnonzero(np.isfinite(logs)), np.unique(evenly(masses, _CLOUD), return_counts=True)
     parts, cloud = (density.in_space(x)[0] for x in (parts[kept], cloud[rows]))
-    return Design(calls - _PARTS + kept, parts, np.ones(len(kept)) / len(kept), cloud, copies / _CLOUD, totals[-1])
+    weights = np.ones(len(kept)) / len(kept)
+    return Design(calls - _PARTS + kept, parts, weights, cloud, copies / _CLOUD, totals[-1] + float(gain[0]))
 
 
 def explore(log_density: LogDensity, fit: Fit, chosen: list[Chosen], each: int) -> Design | None:
