@@ -59,6 +59,7 @@ def test_minibatches_integrate_over_a_covariance_of_order_four():
 
 def test_a_surface_that_never_fits_leaves_the_run(monkeypatch):
     monkeypatch.setattr(many, "_ROUNDS", 1)
+    monkeypatch.setattr(many, "_RETRIES", 0)
     monkeypatch.setattr(surface.Surface, "__call__", lambda self, covariances, others: 1e3 * covariances[0][0, 0, 0])
     fit = vmp.infer(graphs.graph("schools_with_three_slopes"))
     assert fit.mixture is None and not fit.check().trusted
