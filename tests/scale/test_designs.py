@@ -133,6 +133,7 @@ def test_later_batches_drop_their_gaps_too(formula):
         ("y ~ C(area)", {"area": "1"}, "another type"),
         ("y ~ x + kind", {"x": np.inf}, "'x' is inf"),
         ("y ~ x + kind", {"x": "many"}, "holds labels"),
+        ("y ~ kind + w", {"w": "many"}, "held numbers"),
         ("y ~ x", {"x": np.inf}, "'x' is inf"),
     ],
 )

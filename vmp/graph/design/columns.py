@@ -88,8 +88,10 @@ def stacked(name: str, first: Column, later: Column) -> Column:
     """The rows of both. New levels come last, unless `later` declares an order for them all."""
     if not isinstance(first, Coded) and not isinstance(later, Coded):
         return np.concatenate([first, later])
-    first, later = coded(first), coded(later)
+    were_numbers, first, later = not isinstance(first, Coded), coded(first), coded(later)
     new = new_levels(later, Labels(first.levels), name)
+    if were_numbers and len(first.levels) and (words := [x for x in later.levels if isinstance(x, str)]):
+        raise DataError(f"{name!r} held numbers, and now holds labels: {listed(words)}. Give it one type throughout.")
     if not new.any():
         levels = first.levels
     elif first.declared and later.declared and (~new).sum() == len(first.levels):
