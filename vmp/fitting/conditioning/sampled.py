@@ -96,9 +96,6 @@ def _followed(
 ) -> Sample:
     """A better sample, if it follows a product's ridge or a funnel to ends that were missed, and loses no mass."""
     points, names = found.points[evenly(found.masses, 1000)], exact.names
-    starts = found.points[
-        [np.argmax(found.masses * (abs(found.points - np.median(points, 0)) <= points.std(0)).all(1))]
-    ]
     if product:
         axis, starts = int(np.argmax(names == product[0].name)), pilot.mean(0)[None]
         starts = np.r_[starts, np.where(np.isin(names, [x.name for x in product[:2]]), -starts, starts)]
@@ -107,14 +104,12 @@ def _followed(
         ties = abs(np.corrcoef(points.T, reaches.T)[: len(names), len(names) :]) * np.outer(exact.logs, ~exact.logs)
         if not ties.max() > _FUNNEL * found.settled:
             return found
-        axis = int(ties.max(1).argmax())
+        is_typical = (abs(found.points - np.median(points, 0)) <= points.std(0)).all(1)
+        axis, starts = int(ties.max(1).argmax()), found.points[[np.argmax(found.masses * is_typical)]]
     with suppress(*_FAILURES):
         other = along(exact.log_density, axis, starts, np.cov(pilot.T), rng)
-        return (
-            other
-            if other.settled and other.log_totals[-1] > found.log_totals[-1] - (0.1 if found.settled else 1)
-            else found
-        )
+        if other.settled and other.log_totals[-1] > found.log_totals[-1] - (0.1 if found.settled else 1):
+            return other
     return found
 
 

@@ -53,7 +53,7 @@ def _matched(log_density: LogDensity, guess: _Knot, scores: np.ndarray) -> _Knot
         gaps = scores - (centre := masses @ scores)
         spread = gaps.T * masses @ gaps + 1e-4 * np.eye(len(mean))
         mean, root = mean + root @ centre, root @ np.linalg.cholesky(spread)
-        if power == 1:
+        if power == 1 and np.linalg.eigvalsh(spread)[-1] < 1.3:  # draws that are too narrow can weigh evenly
             break
     return _Knot(at, mean, root, float(special.logsumexp(logs)) - math.log(len(logs)))
 
