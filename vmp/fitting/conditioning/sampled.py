@@ -47,6 +47,7 @@ _PARTS = 32, 96  # values at which the rest is kept; and where that has each row
 _VAGUE = 0.1  # q's sd of a log or of a log odds, from which on more rows are worth sampling
 _UNEVEN, _UNEVEN_EACH = 0.03, 0.005  # the variance of q's log weights, which a skew of 0.45 gives; and for each number
 _FUNNEL = 0.2  # the correlation of a positive number's log with that of another's distance from its median
+_VAGUE_LOG = 0.8  # the sd of that log
 _STARTS, _MINOR = 24, 6.0  # points from which modes are sought; and nats under the best, where one no longer counts
 _FAILURES = NumericalError, ModelError, np.linalg.LinAlgError  # a user's function may overflow far from q
 
@@ -99,10 +100,15 @@ def _followed(
     if product:
         axis, starts = int(np.argmax(names == product[0].name)), pilot.mean(0)[None]
         starts = np.r_[starts, np.where(np.isin(names, [x.name for x in product[:2]]), -starts, starts)]
+    elif exact.logs.all() or not exact.logs.any():
+        return found
     else:
-        reaches = np.log(abs(points - np.median(points, 0)) + 1e-3 * points.std(0))
-        ties = abs(np.corrcoef(points.T, reaches.T)[: len(names), len(names) :]) * np.outer(exact.logs, ~exact.logs)
-        if not ties.max() > _FUNNEL * found.settled:
+        rest = (points / points.std(0))[:, ~exact.logs]
+        rest = np.c_[rest, rest @ np.linalg.svd(rest - rest.mean(0), full_matrices=False)[2].T]  # it may lie aslant
+        reaches = np.log(abs(rest - np.median(rest, 0)) + 1e-3 * rest.std(0))
+        ties = abs(np.corrcoef(points.T, reaches.T)[: len(names), len(names) :]) * exact.logs[:, None]
+        is_vague = exact.logs.sum() == 1 and points[:, exact.logs].std() > _VAGUE_LOG  # its funnel may be all unseen
+        if found.settled and not (is_vague or ties.max() > _FUNNEL):
             return found
         is_typical = (abs(found.points - np.median(points, 0)) <= points.std(0)).all(1)
         axis, starts = int(ties.max(1).argmax()), found.points[[np.argmax(found.masses * is_typical)]]
