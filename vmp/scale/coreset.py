@@ -151,7 +151,7 @@ def reduced(split: Split, rng: np.random.Generator, match: bool) -> Piece:
 def covariates(split: Split) -> list[Any]:
     """The features (rows, columns) of each `g.data`; also for each label apart, where its effect multiplies them."""
     tables, indices = _tables(whole(split), split), _indices(split)
-    features = {node: _features(x, node in indices) for node, x in tables.items() if isinstance(node, Data)}
+    features: Any = {node: _features(x, node in indices) for node, x in tables.items() if isinstance(node, Data)}
     products = (part for _, part in split.parts if isinstance(part, Product))
     read = dict.fromkeys(tuple(dict.fromkeys(x for x in part.walk() if x in features)) for part in products)
     slopes = (own for own in read if len(own) == 2 and sum(x in indices for x in own) == 1)

@@ -16,9 +16,9 @@ from ..fit import Fit
 from .choosing import Chosen
 from .design import Design
 from .importance import representatives
-from .many import explore
 from .profiles import Profile
 from .refits import Refits
+from .rough import explored
 
 _PARTS = 32, 60  # and at a wall, where each is narrow
 _DEPTH, _MOST_STEPS = 8.0, 40  # nats that a walk falls by, on each side
@@ -69,7 +69,7 @@ def integrate_apart(refits: Refits, fit: Fit, together: list[Chosen], copies: li
     count = _PARTS[any(x.at_wall for x in copies)]
     points, cloud, masses, log_total = np.zeros((count, 0)), np.zeros((count, 0)), np.ones(count), math.nan
     if together:
-        if not (design := explore(lambda x, keep: refits(np.r_[x, start], keep), fit, together, each)):
+        if not (design := explored(refits, fit, together, each, start)):
             return None
         cloud, masses, log_total = design.cloud, design.masses, design.log_total
         points = cloud[representatives(cloud, masses, count)]

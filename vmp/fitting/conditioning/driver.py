@@ -35,8 +35,8 @@ from .apart import Copy, integrate_apart
 from .branches import over_choices, over_submodels
 from .choosing import FEW, SMALL, Chosen, continuous_choices, global_choices, has_one_optimum, laid_out, located
 from .fit import ConditionedFit
-from .many import explore
-from .refits import Circling, PointFit, Points, Refits, converge, observing
+from .refits import Circling, PointFit, Points, Refits, converge, observing, shapes_of
+from .rough import explored
 from .sampled import MISFIT, PATIENT, QUICK, has_walled_prior, of_any_shape, sampled
 from .ties import naming_exact_fits, require_no_collapse, require_no_underflow
 
@@ -167,14 +167,8 @@ def _refitted(
         return integrated(fit, inner, graph, together, settings, _POINTS[work(engine) <= SMALL], copies)
     converge(inner, settings)
     part = Fit(inner, History(stop_reason="converged"))
-    mixture = FitMixture(fit.graph, [part], np.zeros(1), shapes=_shapes(inner))
+    mixture = FitMixture(fit.graph, [part], np.zeros(1), shapes=shapes_of(inner))
     return ConditionedFit(fit, mixture, {}, part.log_evidence)
-
-
-def _shapes(engine: Core) -> dict[str, np.ndarray]:
-    """The marginals that stored messages know better than q does."""
-    rules = (engine.stored(block) for block in engine.blocks if block.factor)
-    return {name: x for rule in rules for name, x in rule.marginals().items()}
 
 
 def integrated(
@@ -189,17 +183,11 @@ def integrated(
     """Refits the `inner` engine of the `graph` at up to about so many points for `each` coordinate, and weighs them."""
     chosen = together + [x.chosen for x in copies]
     space, scales = Space([x.coordinates for x in chosen]), laid_out(chosen)[1]
-    refits, shapes = Refits(inner, space, scales, settings), dict[int, dict[str, np.ndarray]]()
-
-    def log_density(point: np.ndarray, keep: bool) -> float:
-        if (log := refits(point, keep)) > -math.inf and keep and not inner.monotone:
-            shapes[len(refits.posteriors) - 1] = _shapes(inner)
-        return log
-
+    refits = Refits(inner, space, scales, settings)
     if copies:
         design = integrate_apart(refits, fit, together, list(copies), each)
     else:
-        design = explore(log_density, fit, chosen, each)
+        design = explored(refits, fit, chosen, each)
     if not design or design.log_total < fit.elbo - 1:  # it has missed mass, as in an all but improper prior's tail
         return fit
     posteriors = [x for k in design.kept if (x := refits.posteriors[k])]
@@ -207,7 +195,7 @@ def integrated(
     cloud = Cloud(space, design.cloud, design.masses, design.points, design.weights)
     parts = [PointFit(points, position, refits.evidences[k]) for position, k in enumerate(design.kept)]
     reasons, evidence = {x.coordinates.name: x.reason for x in chosen}, max(design.log_total, fit.elbo)
-    kept = [shapes.get(k, {}) for k in design.kept]
+    kept = [refits.shapes.get(k, {}) for k in design.kept]
     average = {name: np.average([x[name] for x in kept], 0, design.weights) for name in kept[0]}
     mixture = FitMixture(fit.graph, parts, np.log(design.weights), cloud, shapes=average)
     return ConditionedFit(fit, mixture, reasons, evidence)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...engine.core import Core
 from ...engine.rules.ep import ExpectationPropagation as EP
 from ...engine.rules.groups import GroupQuadrature, grouping_of
 from ...engine.rules.likelihoods import ByQuadrature, Unsuited, by_quadrature
@@ -69,7 +70,7 @@ class Skew(NamedTuple):
     position: int
 
 
-def linked(engine: Engine, folded: bool = False) -> list[FactorNode]:
+def linked(engine: Core, folded: bool = False) -> list[FactorNode]:
     """The observed factors that are not conjugate: as the user wrote them, or else those `folded` from a loop."""
     nodes = (x for x in engine.folded.factors if (engine.graph.nodes.get(x.name) is not x) == folded)
     seen = (x for x in nodes if x.out is not None and x.out.observed is not None and not x.factor.needs_ep())

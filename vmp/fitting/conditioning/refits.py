@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from ...engine.core import Core, State
+from ...engine.frozen import Frozen
 from ...errors import DataError, ModelError, NumericalError
 from ...families import Gaussian
 from ...graph.data.rebind import Rebound
@@ -84,6 +85,12 @@ def converge(engine: Core, settings: Settings, peak: float = -math.inf) -> float
     return evidence
 
 
+def shapes_of(engine: Core) -> dict[str, np.ndarray]:
+    """The marginals that stored messages know better than q does."""
+    rules = (engine.stored(block) for block in engine.blocks if block.factor)
+    return {name: x for rule in rules for name, x in rule.marginals().items()}
+
+
 class Refits:
     """The log density of a space's coordinates, as a function. Each call starts from the nearest earlier one.
 
@@ -93,17 +100,18 @@ class Refits:
     def __init__(self, engine: Core, space: Space, scales: np.ndarray, settings: Settings) -> None:
         self.engine, self._space, self._scales, self._settings = engine, space, scales, settings
         self.posteriors: list[Posterior | None] = []
-        self.evidences: dict[int, float] = {}
+        self.evidences, self.shapes = dict[int, float](), dict[int, dict[str, np.ndarray]]()
         self._fitted: list[tuple[np.ndarray, State]] = []
-        self._peak, self._is_warm = -math.inf, not _takes_one_sweep(engine)
+        self._peak, self.is_warm = -math.inf, not _takes_one_sweep(engine)
 
-    def __call__(self, point: np.ndarray, keep: bool = True) -> float:
+    def __call__(self, point: np.ndarray, keep: bool = True, frozen: Frozen | None = None) -> float:
+        """It is only rough if it is made about a `frozen` engine."""
         engine, before = self.engine, self.engine.state()
         try:
             with np.errstate(all="ignore"):
                 self._set(point)
                 offset = float(self._space.log_jacobian(point[None])[0])
-                log = converge(engine, self._settings, self._peak - offset)
+                log = frozen.refit() if frozen else converge(engine, self._settings, self._peak - offset)
             log += offset
             if not log > IMPOSSIBLE:
                 raise NumericalError("the data is impossible here.")
@@ -115,8 +123,9 @@ class Refits:
             return -math.inf
         if keep:
             self.evidences[len(self.posteriors)] = log - offset
+            self.shapes[len(self.posteriors)] = {} if engine.monotone else shapes_of(engine)
             self.posteriors.append(Posterior.of(engine))
-        if self._is_warm:
+        if self.is_warm:
             self._fitted = [*self._fitted[0 if keep else -_STARTS :], (point, engine.state())]
         self._peak = max(self._peak, log)
         return log
