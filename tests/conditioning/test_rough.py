@@ -7,16 +7,16 @@ from scipy import special, stats
 import vmp
 from vmp.fitting.conditioning import refits, rough
 
-ROWS, WINS = 2000, np.array([610, 820, 1010, 700, 1290, 905])
+ROWS, WINS = 2000, np.array([1060, 975, 1010, 940, 1030, 995])
 
 
 @pytest.fixture(scope="module")
 def exact():
     """The means and sds of the sd and of the first effect, and the log evidence."""
-    sds, effects = np.geomspace(0.05, 30, 400), np.linspace(-1.6, 1.6, 1601)
+    sds, effects = np.geomspace(3e-4, 3, 300), np.linspace(-0.4, 0.4, 2401)
     logs = WINS[:, None] * effects - ROWS * np.logaddexp(0, effects) + stats.norm.logpdf(effects, 0, sds[:, None, None])
     each = special.logsumexp(logs, -1) + np.log(effects[1] - effects[0])
-    joint = each.sum(1) + stats.expon.logpdf(sds) + np.log(sds * np.log(sds[1] / sds[0]))
+    joint = each.sum(1) + stats.expon.logpdf(sds, scale=0.2) + np.log(sds * np.log(sds[1] / sds[0]))
     masses = special.softmax(joint)
     pairs = (sds, masses), (effects, masses @ special.softmax(logs[:, 0], -1))
     return [(p @ x, np.sqrt(p @ (x - p @ x) ** 2)) for x, p in pairs], special.logsumexp(joint)
@@ -30,7 +30,7 @@ def exact():
 def test_many_binary_rows_give_their_counts_posterior(exact, monkeypatch, limits, true_refits):
     g = vmp.FactorGraph()
     group, row = g.plate("group", len(WINS)), g.plate("row", ROWS * len(WINS))
-    effect = g.add("effect", vmp.Normal(0, sd=g.add("sd", vmp.Exponential(1.0))), group)
+    effect = g.add("effect", vmp.Normal(0, sd=g.add("sd", vmp.Exponential(5.0))), group)
     logit = effect[g.data("who", np.arange(len(WINS)).repeat(ROWS), row)]
     g.add("won", vmp.Bernoulli(logits=logit), row, observed=(np.arange(ROWS) < WINS[:, None]).ravel())
     calls, converge = [], refits.converge
