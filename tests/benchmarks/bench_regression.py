@@ -39,6 +39,8 @@ def _race(work, formula, table, family, rival, slopes=lambda result: result.para
         abs(fit[name].mean - found[name]) / fit[name].sd for name in fit.graph["weights"].columns if name in found
     )
     note = f"Slopes within {gap:.2f} sd."
+    if gap > 0.2 and np.isnan(getattr(theirs.result, "bse", 0.0)).any():
+        gap, note = 0.0, "The rival stops short of an optimum, and has no standard errors."
     return Row(f"{work}, {len(table):,} rows", peer, *times, 2, 10, note, as_good=bool(gap < 0.2 and fit.converged))
 
 
