@@ -37,7 +37,8 @@ class Stream:
 
     A conjugate model with no local variables keeps sufficient statistics, and gives the batch fit. In any other, each
     batch is fitted together with the messages of those before it. Some weighted rows stand for the past, and repair
-    those messages where the order of the data has misled them. Linear response is solved on those rows.
+    those messages where the order of the data has misled them. Linear response is solved on those rows. A model
+    from a formula is made again when later rows bring new levels, or move its knots or scales.
 
     Parameters
     ----------
